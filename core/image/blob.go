@@ -1,0 +1,201 @@
+package image
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/fsutil"
+)
+
+const (
+	// stagingPrefix starts the name of every unfinished file, fsutil's too.
+	stagingPrefix = ".partial-"
+	pageSize      = 4096
+)
+
+// Import copies a host file into the store. Runs of zeros take no space.
+func (s *Store) Import(ctx context.Context, path string) (Digest, error) {
+	source, err := openRegular(path)
+	if err != nil {
+		return "", err
+	}
+	defer release(source)
+	return s.put(ctx, source)
+}
+
+// put stores all that source yields.
+func (s *Store) put(ctx context.Context, source io.Reader) (Digest, error) {
+	return s.create(func(file *os.File) (Digest, error) {
+		hash := sha256.New()
+		if err := copySparse(file, io.TeeReader(contextReader{ctx, source}, hash)); err != nil {
+			return "", err
+		}
+		return digestOf(hash.Sum(nil)), nil
+	})
+}
+
+// putWritten stores what write leaves in an empty file.
+func (s *Store) putWritten(ctx context.Context, write func(*os.File) error) (Digest, error) {
+	return s.create(func(file *os.File) (Digest, error) {
+		if err := write(file); err != nil {
+			return "", err
+		}
+		return hashFile(ctx, file)
+	})
+}
+
+func (s *Store) create(fill func(*os.File) (Digest, error)) (Digest, error) {
+	lock, err := s.lockForWriting()
+	if err != nil {
+		return "", err
+	}
+	defer release(lock)
+	file, err := os.CreateTemp(s.blobs, stagingPrefix+"*")
+	if err != nil {
+		return "", err
+	}
+	defer discard(file)
+	digest, err := fill(file)
+	if err != nil {
+		return "", err
+	}
+	// Keeping the old file keeps the page cache that running guests share.
+	if s.has(digest) {
+		return digest, nil
+	}
+	if err := file.Chmod(0o444); err != nil {
+		return "", err
+	}
+	if err := fsutil.Commit(file.Name(), s.Path(digest)); err != nil {
+		return "", err
+	}
+	return digest, nil
+}
+
+// lockForWriting keeps Prune away until the result is closed.
+func (s *Store) lockForWriting() (*os.File, error) {
+	folder, err := os.Open(s.blobs)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(folder.Fd()), unix.LOCK_SH); err != nil {
+		release(folder)
+		return nil, fmt.Errorf("lock %s: %w", s.blobs, err)
+	}
+	return folder, nil
+}
+
+func copySparse(target *os.File, source io.Reader) error {
+	buffer := make([]byte, 256*pageSize)
+	var size int64
+	for {
+		// Not io.ReadFull, which would hide a decoder's io.ErrUnexpectedEOF.
+		var n int
+		var err error
+		for n < len(buffer) && err == nil {
+			var more int
+			more, err = source.Read(buffer[n:])
+			n += more
+		}
+		if err != nil && err != io.EOF {
+			return err
+		}
+		if err := writeNonZeroPages(target, buffer[:n], size); err != nil {
+			return err
+		}
+		size += int64(n)
+		if err == io.EOF {
+			return target.Truncate(size)
+		}
+	}
+}
+
+func writeNonZeroPages(target *os.File, data []byte, offset int64) error {
+	var zeros [pageSize]byte
+	isZero := func(at int) bool {
+		page := data[at:min(at+pageSize, len(data))]
+		return bytes.Equal(page, zeros[:len(page)])
+	}
+	for start := 0; start < len(data); {
+		end := start
+		for end < len(data) && !isZero(end) {
+			end = min(end+pageSize, len(data))
+		}
+		if _, err := target.WriteAt(data[start:end], offset+int64(start)); err != nil {
+			return err
+		}
+		start = end + pageSize
+	}
+	return nil
+}
+
+// hashFile hashes all of file and leaves it rewound.
+func hashFile(ctx context.Context, file *os.File) (Digest, error) {
+	if _, err := file.Seek(0, io.SeekStart); err != nil {
+		return "", err
+	}
+	hash := sha256.New()
+	if _, err := io.Copy(hash, contextReader{ctx, file}); err != nil {
+		return "", err
+	}
+	_, err := file.Seek(0, io.SeekStart)
+	return digestOf(hash.Sum(nil)), err
+}
+
+func digestOf(sum []byte) Digest { return Digest(digestPrefix + hex.EncodeToString(sum)) }
+
+// openRegular opens a file that a person named.
+func openRegular(path string) (*os.File, error) {
+	// Without O_NONBLOCK, opening a named pipe would wait for a writer.
+	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, errdefs.Invalid.Errorf("cannot read %q: %w", path, errors.Unwrap(err))
+	}
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+		release(file)
+		return nil, errdefs.Invalid.Errorf("%q is not a regular file", path)
+	}
+	return file, nil
+}
+
+// removeStaged removes the unfinished files in a folder where nothing is writing.
+func removeStaged(folder string) error {
+	names, err := fs.Glob(os.DirFS(folder), stagingPrefix+"*")
+	for _, name := range names {
+		err = errors.Join(err, os.Remove(filepath.Join(folder, name)))
+	}
+	return err
+}
+
+// release closes something that has no unwritten data to lose.
+func release(c io.Closer) { _ = c.Close() }
+
+// discard closes a staged file, and removes it unless it was renamed into place.
+func discard(file *os.File) {
+	release(file)
+	_ = os.Remove(file.Name())
+}
+
+// contextReader makes a long copy stop when its context ends.
+type contextReader struct {
+	ctx    context.Context
+	source io.Reader
+}
+
+func (r contextReader) Read(p []byte) (int, error) {
+	if err := r.ctx.Err(); err != nil {
+		return 0, err
+	}
+	return r.source.Read(p)
+}

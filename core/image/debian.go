@@ -1,0 +1,158 @@
+package image
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/url"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+const debianSuite = "bookworm"
+
+// stopGrace is how long mmdebstrap has to clean up before it is killed.
+var stopGrace = 3 * time.Second
+
+// bootstrap runs mmdebstrap with a recipe's options and hands consume the tar
+// stream. What consume made is good only if bootstrap returns nil.
+func (s *Store) bootstrap(ctx context.Context, opts Options, subject string, recipe []string, consume func(io.Reader) error) error {
+	sources, err := aptSources(opts.DebianMirror)
+	if err != nil {
+		return err
+	}
+	b, err := findBuilder(os.Geteuid())
+	if err != nil {
+		return err
+	}
+	workspace, err := s.newWorkspace()
+	if err != nil {
+		return err
+	}
+	defer func() {
+		if err := removeWorkspace(workspace.Name()); err != nil {
+			opts.report("could not clear the build folder: " + err.Error())
+		}
+		release(workspace)
+	}()
+
+	log := &buildLog{report: func(step string) { opts.report(subject + ": " + step) }}
+	cmd := exec.Command(b.program, slices.Concat(
+		[]string{"--mode=" + b.mode, "--format=tar", "--architectures=amd64", "--verbose", "--keyring=" + debianKeyring},
+		recipe, []string{debianSuite, "-"}, sources)...)
+	cmd.Env, cmd.Dir, cmd.Stderr = toolEnvironment("TMPDIR="+workspace.Name()), "/", log
+	cmd.ExtraFiles = []*os.File{workspace}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	if b.privateMounts {
+		cmd.SysProcAttr.Unshareflags = syscall.CLONE_NEWNS
+	}
+
+	runErr, consumeErr := runPiped(ctx, cmd, consume)
+	switch {
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case runErr != nil:
+		return fmt.Errorf("could not build the %s: mmdebstrap: %w\n%s", subject, runErr, log.cause())
+	case consumeErr != nil:
+		return fmt.Errorf("could not build the %s: %w", subject, consumeErr)
+	}
+	return nil
+}
+
+// runPiped feeds the output of cmd, which leads a process group, to consume. It
+// stops the group when ctx ends or consume gives up, and then runErr is nil.
+func runPiped(ctx context.Context, cmd *exec.Cmd, consume func(io.Reader) error) (runErr, consumeErr error) {
+	reader, writer, err := os.Pipe()
+	if err != nil {
+		return err, nil
+	}
+	defer release(reader)
+	cmd.Stdout, cmd.WaitDelay = writer, stopGrace
+	err = cmd.Start()
+	release(writer)
+	if err != nil {
+		return err, nil
+	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	done := make(chan error, 1)
+	go func() { done <- superviseGroup(ctx, cmd) }()
+	defer context.AfterFunc(ctx, func() { release(reader) })()
+
+	output := &endNoticer{source: reader}
+	if consumeErr = consume(output); consumeErr == nil {
+		// Tar pads its output, and the writer must not meet a closed pipe.
+		_, consumeErr = io.Copy(io.Discard, output)
+	}
+	if consumeErr != nil && !output.ended {
+		stop()
+		<-done
+		return nil, consumeErr
+	}
+	return <-done, consumeErr
+}
+
+// superviseGroup waits for cmd and leaves no member of its process group behind.
+func superviseGroup(ctx context.Context, cmd *exec.Cmd) error {
+	pid := cmd.Process.Pid
+	exited := make(chan struct{})
+	go func() {
+		defer close(exited)
+		// Left unreaped, the leader keeps the group's id from being reused.
+		for errors.Is(unix.Waitid(unix.P_PID, pid, nil, unix.WEXITED|unix.WNOWAIT, nil), unix.EINTR) {
+			continue
+		}
+	}()
+	select {
+	case <-exited:
+	case <-ctx.Done():
+		// The leader only waits for its workers, so all must hear the signal.
+		_ = unix.Kill(-pid, unix.SIGTERM)
+		select {
+		case <-exited:
+		case <-time.After(stopGrace):
+		}
+	}
+	_ = unix.Kill(-pid, unix.SIGKILL)
+	<-exited
+	return cmd.Wait()
+}
+
+// endNoticer tells a stream that was cut short from a reader that gave up.
+type endNoticer struct {
+	source io.Reader
+	ended  bool
+}
+
+func (r *endNoticer) Read(p []byte) (int, error) {
+	n, err := r.source.Read(p)
+	r.ended = r.ended || err == io.EOF
+	return n, err
+}
+
+// aptSources spells out a mirror's three suites. Given a bare URL, mmdebstrap
+// would leave out the security suite, which is where the kernel is.
+func aptSources(mirror string) ([]string, error) {
+	if mirror == "" {
+		return nil, nil
+	}
+	parsed, err := url.Parse(mirror)
+	if err != nil || parsed.Host == "" || (parsed.Scheme != "http" && parsed.Scheme != "https") || strings.ContainsAny(mirror, " \t#") {
+		return nil, errdefs.Invalid.Errorf("the Debian mirror %q is not an http or https URL", mirror)
+	}
+	mirror = strings.TrimRight(mirror, "/")
+	return []string{
+		fmt.Sprintf("deb %s %s main", mirror, debianSuite),
+		fmt.Sprintf("deb %s %s-updates main", mirror, debianSuite),
+		fmt.Sprintf("deb %s-security %s-security main", mirror, debianSuite),
+	}, nil
+}

@@ -1,0 +1,107 @@
+package image
+
+import (
+	"archive/tar"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"strings"
+
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+// Kernel is a guest kernel in the forms that VMMs and the initramfs need.
+type Kernel struct {
+	// Release is what uname -r prints.
+	Release string `json:"release"`
+	// ELF is the uncompressed kernel, which every VMM boots.
+	ELF Digest `json:"elf"`
+	// BzImage is the kernel as Debian ships it.
+	BzImage Digest `json:"bzimage"`
+	// Modules is a tar archive of /lib/modules/RELEASE, each module still compressed.
+	Modules Digest `json:"modules"`
+}
+
+const kernelPackage = "linux-image-6.12-cloud-amd64"
+
+var (
+	kernelRecipe = []string{"--variant=extract", "--include=" + kernelPackage}
+	kernelRecord = recordName("kernel", append([]string{debianSuite}, kernelRecipe...)...)
+)
+
+// Kernel returns the default kernel, if it has been fetched.
+func (s *Store) Kernel() (Kernel, error) {
+	if kernel := s.readRecord(kernelRecord).Kernel; kernel != nil {
+		return *kernel, nil
+	}
+	return Kernel{}, errdefs.NotFound.Errorf("the guest kernel has not been fetched: run `forkd setup`")
+}
+
+// EnsureKernel returns the default kernel, Debian's cloud kernel. It fetches
+// the package if need be, and apt checks its signature.
+func (s *Store) EnsureKernel(ctx context.Context, opts Options) (Kernel, error) {
+	return ensure(ctx, s, opts, s.Kernel, func() error {
+		var contents kernelContents
+		modules, err := s.putWritten(ctx, func(file *os.File) error {
+			return s.bootstrap(ctx, opts, "kernel", kernelRecipe, func(tree io.Reader) error {
+				return contents.split(tree, file)
+			})
+		})
+		if err != nil {
+			return err
+		}
+		kernel := Kernel{Release: contents.release, Modules: modules}
+		if kernel.ELF, err = s.putELF(ctx, kernelPackage, contents.bzImage); err != nil {
+			return err
+		}
+		if kernel.BzImage, err = s.put(ctx, bytes.NewReader(contents.bzImage)); err != nil {
+			return err
+		}
+		return s.writeRecord(kernelRecord, record{Kernel: &kernel})
+	})
+}
+
+type kernelContents struct {
+	release string
+	bzImage []byte
+}
+
+// split keeps the kernel in a tar stream of unpacked packages, and writes its
+// modules to an archive of their own.
+func (c *kernelContents) split(tree io.Reader, modules io.Writer) error {
+	in, out := tar.NewReader(tree), tar.NewWriter(modules)
+	for {
+		header, err := in.Next()
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		if err != nil {
+			return err
+		}
+		if header.Typeflag != tar.TypeReg {
+			continue
+		}
+		name := strings.TrimPrefix(path.Clean("/"+header.Name), "/usr")
+		if release, ok := strings.CutPrefix(name, "/boot/vmlinuz-"); ok {
+			c.release = release
+			c.bzImage, err = readAtMost(in, maxKernelBytes)
+		} else if inside, ok := strings.CutPrefix(name, "/lib/modules/"); ok {
+			_, inside, _ = strings.Cut(inside, "/")
+			// No times or owners, so that one package always gives one digest.
+			if err = out.WriteHeader(&tar.Header{Name: inside, Size: header.Size, Mode: 0o644}); err == nil {
+				_, err = io.Copy(out, in)
+			}
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+	}
+	if c.release == "" {
+		return fmt.Errorf("%s holds no /boot/vmlinuz-*", kernelPackage)
+	}
+	return out.Close()
+}

@@ -1,0 +1,79 @@
+package image
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/forkd/forkd/core/fsutil"
+)
+
+// Prune removes the blobs that neither keep nor the current kernel and image
+// name, the records that name a removed blob, and what interrupted builds left.
+// It does nothing while a build or an import runs. The caller must not let it
+// run between obtaining a digest and adding that digest to keep.
+func (s *Store) Prune(ctx context.Context, keep []Digest) error {
+	return ifUnlocked(s.assets, func() error {
+		return s.whenIdle(func() error {
+			keep := slices.Concat(keep, s.readRecord(kernelRecord).blobs(), s.readRecord(pythonRecord).blobs())
+			if err := s.removeBlobsExcept(ctx, keep); err != nil {
+				return err
+			}
+			return errors.Join(s.removeDanglingRecords(), s.removeLeftovers())
+		})
+	})
+}
+
+// whenIdle runs do if nothing is being written, and holds writers off meanwhile.
+func (s *Store) whenIdle(do func() error) error { return ifUnlocked(s.blobs, do) }
+
+func ifUnlocked(path string, do func() error) error {
+	lock, err := fsutil.TryLock(path)
+	if errors.Is(err, fsutil.ErrLocked) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	defer release(lock)
+	return do()
+}
+
+func (s *Store) removeBlobsExcept(ctx context.Context, keep []Digest) error {
+	kept := make(map[Digest]bool, len(keep))
+	for _, digest := range keep {
+		kept[digest] = true
+	}
+	entries, err := os.ReadDir(s.blobs)
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if digest := Digest(digestPrefix + entry.Name()); digest.Validate() == nil && !kept[digest] {
+			if err := os.Remove(s.Path(digest)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (s *Store) removeDanglingRecords() error {
+	entries, err := os.ReadDir(s.assets)
+	for _, entry := range entries {
+		if filepath.Ext(entry.Name()) == ".json" && s.readRecord(entry.Name()).Format == 0 {
+			err = errors.Join(err, os.Remove(filepath.Join(s.assets, entry.Name())))
+		}
+	}
+	return err
+}
+
+// removeLeftovers needs both of the store's locks.
+func (s *Store) removeLeftovers() error {
+	return errors.Join(removeStaged(s.blobs), removeStaged(s.assets), s.removeAbandonedWorkspaces())
+}

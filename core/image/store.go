@@ -1,0 +1,130 @@
+// Package image makes and keeps what a guest boots from: the kernel, the
+// initramfs, the root image and the empty private disk. It also installs
+// Firecracker.
+//
+// Files are immutable blobs named by their SHA-256. Small records say which
+// blobs a recipe produced. Neither holds a host path, so both can be copied or
+// hard-linked into another data folder.
+package image
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/fsutil"
+)
+
+const digestPrefix = "sha256:"
+
+var digestShape = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)
+
+// Digest names a blob by its content: "sha256:" and 64 hexadecimal digits.
+type Digest string
+
+// Validate reports whether d is well formed.
+func (d Digest) Validate() error {
+	if !digestShape.MatchString(string(d)) {
+		return errdefs.Invalid.Errorf("%.80q is not a digest: want sha256: and 64 hexadecimal digits", string(d))
+	}
+	return nil
+}
+
+// Options are the settings of a build.
+type Options struct {
+	// Progress receives short lines for a person to read. It may be nil.
+	Progress func(line string)
+	// DebianMirror is the URL of a Debian archive, whose security updates are
+	// at the same URL plus "-security". Empty means mmdebstrap's default.
+	DebianMirror string
+}
+
+func (o Options) report(line string) {
+	if o.Progress != nil {
+		o.Progress(line)
+	}
+}
+
+// Store holds the blobs and records of one data folder. Several goroutines and
+// processes may use it at once.
+type Store struct {
+	// blobs is locked shared by writers, and exclusively to remove from it.
+	blobs string
+	// assets is locked exclusively for the length of a build.
+	assets string
+}
+
+// Open returns the store in dataDir, creating its folders if need be.
+func Open(dataDir string) (*Store, error) {
+	dataDir, err := filepath.Abs(dataDir)
+	if err != nil {
+		return nil, err
+	}
+	s := &Store{blobs: filepath.Join(dataDir, "blobs"), assets: filepath.Join(dataDir, "assets")}
+	if err := makeFolders(dataDir, s.blobs, s.assets); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+func makeFolders(dataDir string, folders ...string) error {
+	if err := os.MkdirAll(dataDir, 0o700); err != nil {
+		return fmt.Errorf("create the data folder: %w", err)
+	}
+	for _, folder := range folders {
+		if err := os.MkdirAll(folder, 0o755); err != nil {
+			return fmt.Errorf("prepare the data folder: %w", err)
+		}
+	}
+	return nil
+}
+
+// Path returns where the blob is kept, whether or not it is there. A malformed
+// digest gives "", which no file operation accepts.
+func (s *Store) Path(d Digest) string {
+	if d.Validate() != nil {
+		return ""
+	}
+	return filepath.Join(s.blobs, strings.TrimPrefix(string(d), digestPrefix))
+}
+
+func (s *Store) has(digests ...Digest) bool {
+	for _, d := range digests {
+		if _, err := os.Stat(s.Path(d)); err != nil {
+			return false
+		}
+	}
+	return true
+}
+
+// ensure returns what find finds, after running build if that is nothing.
+func ensure[T any](ctx context.Context, s *Store, opts Options, find func() (T, error), build func() error) (T, error) {
+	var none T
+	if found, err := find(); !errors.Is(err, errdefs.NotFound) {
+		return found, err
+	}
+	lock, err := fsutil.TryLock(s.assets)
+	if errors.Is(err, fsutil.ErrLocked) {
+		opts.report("waiting for another build in this data folder")
+		lock, err = fsutil.Lock(ctx, s.assets)
+	}
+	if err != nil {
+		return none, err
+	}
+	defer release(lock)
+	if found, err := find(); !errors.Is(err, errdefs.NotFound) {
+		return found, err
+	}
+	if err := s.whenIdle(s.removeLeftovers); err != nil {
+		opts.report("could not clear an interrupted build: " + err.Error())
+	}
+	if err := build(); err != nil {
+		return none, err
+	}
+	return find()
+}

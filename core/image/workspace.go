@@ -1,0 +1,122 @@
+package image
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/forkd/forkd/core/fsutil"
+)
+
+// A workspace is the folder in which mmdebstrap assembles a system. It is
+// outside the data folder, which is private, because a plain user's build runs
+// under subordinate ids that must be able to reach it.
+
+func workspaceParent() string {
+	for _, folder := range []string{os.Getenv("TMPDIR"), "/var/tmp"} {
+		if filepath.IsAbs(folder) && usableForBuilds(folder) {
+			return folder
+		}
+	}
+	return "/tmp"
+}
+
+func usableForBuilds(folder string) bool {
+	const writeAndSearch = 3
+	if syscall.Access(folder, writeAndSearch) != nil {
+		return false
+	}
+	for ; os.Geteuid() != 0 && folder != "/"; folder = filepath.Dir(folder) {
+		if info, err := os.Stat(folder); err != nil || info.Mode()&0o001 == 0 {
+			return false
+		}
+	}
+	return true
+}
+
+// workspacePrefix lets a later run find the workspaces of this store alone.
+func (s *Store) workspacePrefix() string {
+	sum := sha256.Sum256([]byte(s.assets))
+	return fmt.Sprintf("forkd-build-%x-", sum[:6])
+}
+
+// newWorkspace returns a new workspace, open and locked.
+func (s *Store) newWorkspace() (*os.File, error) {
+	path, err := os.MkdirTemp(workspaceParent(), s.workspacePrefix())
+	if err != nil {
+		return nil, fmt.Errorf("create a folder to build in (TMPDIR chooses where): %w", err)
+	}
+	if err := os.Chmod(path, 0o755); err != nil {
+		return nil, errors.Join(err, os.Remove(path))
+	}
+	return fsutil.TryLock(path)
+}
+
+func (s *Store) removeAbandonedWorkspaces() error {
+	parent := workspaceParent()
+	names, err := fs.Glob(os.DirFS(parent), s.workspacePrefix()+"*")
+	for _, name := range names {
+		if path := filepath.Join(parent, name); isOwnFolder(path) {
+			// An mmdebstrap that outlived its parent still holds the lock.
+			err = errors.Join(err, ifUnlocked(path, func() error { return removeWorkspace(path) }))
+		}
+	}
+	return err
+}
+
+func isOwnFolder(path string) bool {
+	var stat syscall.Stat_t
+	return syscall.Lstat(path, &stat) == nil && stat.Mode&syscall.S_IFMT == syscall.S_IFDIR && int(stat.Uid) == os.Geteuid()
+}
+
+func removeWorkspace(path string) error {
+	if os.Remove(path) == nil {
+		return nil
+	}
+	// Builds mount in a namespace of their own, so none is expected here. But
+	// deleting through a bind mount of /dev would wreck the host.
+	mount, err := mountBeneath(path)
+	if err != nil {
+		return err
+	}
+	if mount != "" {
+		return fmt.Errorf("%s was kept because %s is mounted: unmount it and remove the folder", path, mount)
+	}
+	if err := os.RemoveAll(path); !errors.Is(err, fs.ErrPermission) {
+		return err
+	}
+	// The files belong to subordinate ids. The outcome shows in the last step.
+	if mmdebstrap, err := LookTool("mmdebstrap", "mmdebstrap"); err == nil {
+		remove := exec.Command(mmdebstrap, "--unshare-helper", "rm", "-rf", "--one-file-system", "--", path)
+		remove.Env, remove.Dir = toolEnvironment(), "/"
+		_ = remove.Run()
+	}
+	return os.RemoveAll(path)
+}
+
+// mountBeneath returns a mount point at or under folder, or "".
+func mountBeneath(folder string) (string, error) {
+	folder, err := filepath.EvalSymlinks(folder)
+	if err != nil {
+		return "", err
+	}
+	table, err := os.ReadFile("/proc/self/mounts")
+	if err != nil {
+		return "", err
+	}
+	unescape := strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
+	for line := range strings.Lines(string(table)) {
+		if fields := strings.Split(line, " "); len(fields) > 1 {
+			if point := unescape.Replace(fields[1]); strings.HasPrefix(point+"/", folder+"/") {
+				return point, nil
+			}
+		}
+	}
+	return "", nil
+}
