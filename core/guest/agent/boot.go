@@ -1,0 +1,161 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"log"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	newRoot    = "/mnt/root"
+	imageDir   = "/mnt/image"
+	privateDir = "/mnt/private"
+	// deviceTimeout is how long a device may take to appear.
+	deviceTimeout = 30 * time.Second
+	noDevices     = unix.MS_NOSUID | unix.MS_NODEV
+	noPrograms    = noDevices | unix.MS_NOEXEC
+)
+
+type mount struct {
+	source, target, kind string
+	flags                uintptr
+	options              string
+}
+
+// boot turns the bare initramfs into an ordinary Linux on the image's root.
+func boot() error {
+	kernel := []mount{
+		{"devtmpfs", "/dev", "devtmpfs", unix.MS_NOSUID, "mode=0755"},
+		{"proc", "/proc", "proc", noPrograms, ""},
+		{"sysfs", "/sys", "sysfs", noPrograms, ""},
+	}
+	if err := mountAll(kernel...); err != nil {
+		return err
+	}
+	loadModules()
+	if err := mountRoot(); err != nil {
+		return err
+	}
+	for _, m := range kernel {
+		if err := mountAll(mount{source: m.target, target: newRoot + m.target, flags: unix.MS_MOVE}); err != nil {
+			return err
+		}
+	}
+	// pivot_root does not work from an initramfs.
+	if err := errors.Join(os.Chdir(newRoot), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), os.Chdir("/")); err != nil {
+		return fmt.Errorf("switching root: %w", err)
+	}
+	// The tmpfs sizes leave room for commands when they are full.
+	err := mountAll(
+		mount{"devpts", "/dev/pts", "devpts", unix.MS_NOSUID | unix.MS_NOEXEC, "gid=5,mode=0620,ptmxmode=0666"},
+		mount{"tmpfs", "/dev/shm", "tmpfs", noDevices, "mode=1777,size=50%"},
+		mount{"mqueue", "/dev/mqueue", "mqueue", noPrograms, ""},
+		mount{"tmpfs", "/run", "tmpfs", noDevices, "mode=0755,size=10%"},
+		mount{"cgroup2", cgroupRoot, "cgroup2", noPrograms, "favordynmods"},
+	)
+	if err != nil {
+		return err
+	}
+	return errors.Join(furnish(), createIdentityFiles(), createCgroups(), configureNetwork())
+}
+
+func mountAll(mounts ...mount) error {
+	for _, m := range mounts {
+		if err := os.MkdirAll(m.target, 0o755); err != nil {
+			return err
+		}
+		if err := unix.Mount(m.source, m.target, m.kind, m.flags, m.options); err != nil {
+			return fmt.Errorf("mounting %s on %s: %w", m.source, m.target, err)
+		}
+	}
+	return nil
+}
+
+// loadModules goes on after a failure: a user's own kernel may have the drivers built in.
+func loadModules() {
+	paths, _ := filepath.Glob("/modules/*.ko")
+	for _, path := range paths {
+		module, err := os.ReadFile(path)
+		if err == nil {
+			err = unix.InitModule(module, "")
+		}
+		if err != nil {
+			log.Printf("loading %s: %v", path, err)
+		}
+	}
+	_ = os.RemoveAll("/modules") // they would occupy memory for ever
+}
+
+func mountRoot() error {
+	image, err := awaitDevice("the image disk", func() string { return firstDisk("1") })
+	if err != nil {
+		return err
+	}
+	private, err := awaitDevice("the private disk", func() string { return firstDisk("0") })
+	if err != nil {
+		return err
+	}
+	err = mountAll(
+		mount{image, imageDir, "ext4", unix.MS_RDONLY, ""},
+		// Both options stop background work that every child would repeat.
+		mount{private, privateDir, "ext4", unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"},
+	)
+	if err != nil {
+		return err
+	}
+	upper, work := privateDir+"/upper", privateDir+"/work"
+	if err := errors.Join(os.MkdirAll(upper, 0o755), os.MkdirAll(work, 0o755)); err != nil {
+		return err
+	}
+	// Without redirect_dir, renaming one of the image's folders fails with EXDEV.
+	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,redirect_dir=on", imageDir, upper, work)
+	return mountAll(mount{"overlay", newRoot, "overlay", unix.MS_NOATIME, options})
+}
+
+// firstDisk tells disks apart by their read-only flag, since VMMs order them differently.
+func firstDisk(readOnly string) string {
+	flags, _ := filepath.Glob("/sys/block/vd*/ro")
+	for _, flag := range flags {
+		if value, err := os.ReadFile(flag); err == nil && strings.TrimSpace(string(value)) == readOnly {
+			return "/dev/" + filepath.Base(filepath.Dir(flag))
+		}
+	}
+	return ""
+}
+
+func awaitDevice(name string, find func() string) (string, error) {
+	for began := time.Now(); time.Since(began) < deviceTimeout; time.Sleep(5 * time.Millisecond) {
+		if path := find(); path != "" && unix.Access(path, unix.F_OK) == nil {
+			return path, nil
+		}
+	}
+	return "", fmt.Errorf("%s did not appear: does the kernel have the virtio drivers?", name)
+}
+
+// furnish does what udev and a service manager would have done.
+func furnish() error {
+	var errs []error
+	for link, target := range map[string]string{
+		"/dev/fd":     "/proc/self/fd",
+		"/dev/stdin":  "/proc/self/fd/0",
+		"/dev/stdout": "/proc/self/fd/1",
+		"/dev/stderr": "/proc/self/fd/2",
+		"/run/shm":    "/dev/shm",
+	} {
+		errs = append(errs, os.Symlink(target, link))
+	}
+	for _, dir := range []string{"/tmp", "/run/lock"} {
+		if os.Mkdir(dir, 0o777) == nil {
+			errs = append(errs, unix.Chmod(dir, 0o1777))
+		}
+	}
+	_ = os.Chmod("/dev/fuse", 0o666) // absent under a kernel without FUSE
+	errs = append(errs, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 65536, Max: 1 << 20}))
+	return errors.Join(errs...)
+}

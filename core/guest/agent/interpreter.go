@@ -1,0 +1,152 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/guest/wire"
+)
+
+// interruptGrace is how long code has to heed each way of stopping it.
+const interruptGrace = 2 * time.Second
+
+// interpreter runs code in the warm Python process, one job at a time, and
+// starts a fresh process when there is none.
+type interpreter struct {
+	launcher *launcher
+	// turn is held by the job that runs. Go's channels serve waiters in order.
+	turn chan struct{}
+
+	mu     sync.Mutex
+	python *python
+}
+
+func newInterpreter(launcher *launcher) *interpreter {
+	return &interpreter{launcher: launcher, turn: make(chan struct{}, 1)}
+}
+
+func (in *interpreter) current() *python {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return in.python
+}
+
+func (in *interpreter) replace(p *python) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.python = p
+}
+
+func (in *interpreter) describe() *wire.Pong {
+	if p := in.current(); p != nil && p.isReady() {
+		return &wire.Pong{InterpreterPid: int32(p.pid), NumpyVersion: p.numpyVersion}
+	}
+	return &wire.Pong{}
+}
+
+// reseed never waits. No later code can run before it has taken effect.
+func (in *interpreter) reseed() {
+	if p := in.current(); p != nil {
+		p.reseed()
+	}
+}
+
+func (in *interpreter) eval(j *job, code string, env []string) {
+	select {
+	case in.turn <- struct{}{}:
+		defer func() { <-in.turn }()
+	case <-j.stopped:
+		j.finish(&wire.Exit{Code: 1, TimedOut: true, Failure: "TimeoutError: the interpreter was still busy with earlier code"})
+		return
+	}
+	p, err := in.ensure(j, env)
+	if err != nil {
+		j.fail(err)
+		return
+	}
+	select {
+	case <-p.ready:
+	case <-p.ended:
+	case <-j.stopped:
+		j.finish(&wire.Exit{Code: 1, TimedOut: true, Failure: "TimeoutError: the interpreter was still starting"})
+		return
+	}
+	p.job.Store(j)
+	if !slices.Equal(env, p.env) {
+		p.send(messageEnv, strings.Join(rootAccount.environment(env), "\x00"))
+		p.env = env
+	}
+	p.send(messageCode, code)
+	exit := in.await(j, p)
+	p.streams.flush()
+	p.job.Store(nil)
+	j.finish(exit)
+}
+
+// ensure returns a running interpreter. If the last one died unseen, the job is told.
+func (in *interpreter) ensure(j *job, env []string) (*python, error) {
+	if p := in.current(); p != nil {
+		if !isClosed(p.ended) {
+			return p, nil
+		}
+		j.write(wire.Stream_STREAM_STDERR, fmt.Appendf(nil, "forkd: %s; this is a fresh one, without the earlier variables\n", p.causeOfDeath()))
+	}
+	p, err := startPython(in.launcher, env, j)
+	in.replace(p)
+	if err != nil {
+		return nil, errors.Join(errors.New("InterpreterError: eval needs Python in the image"), err)
+	}
+	return p, nil
+}
+
+// await waits for the code's end. Once the job is stopped it gets firmer step by step.
+func (in *interpreter) await(j *job, p *python) *wire.Exit {
+	steps := []func(){
+		func() { _ = unix.Tgkill(p.pid, p.pid, unix.SIGINT) },
+		// As Ctrl-C does: os.system ignores the signal while its command runs.
+		func() { _ = unix.Kill(-p.pid, unix.SIGINT) },
+		p.group.kill,
+	}
+	stopped, taken := j.stopped, 0
+	var next <-chan time.Time
+	for {
+		select {
+		case outcome := <-p.outcomes:
+			exit := &wire.Exit{HasResult: outcome == outcomeValue, TimedOut: taken > 0}
+			if outcome == outcomeRaised {
+				exit.Code = 1
+			}
+			return exit
+		case <-p.ended:
+			in.replace(nil)
+			failure := "InterpreterError: " + p.causeOfDeath()
+			if taken == len(steps) {
+				failure = "TimeoutError: the code ignored the interrupt, so the interpreter was killed"
+			}
+			failure += "; its variables are lost, and the next call starts a fresh one"
+			return &wire.Exit{Code: 1, TimedOut: taken > 0, OomKilled: p.oomKilled, Failure: failure}
+		case <-stopped:
+		case <-next:
+		}
+		steps[taken]()
+		taken++
+		if stopped, next = nil, nil; taken < len(steps) {
+			next = time.After(interruptGrace)
+		}
+	}
+}
+
+func isClosed(c chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}

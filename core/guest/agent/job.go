@@ -1,0 +1,138 @@
+package agent
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/forkd/forkd/core/guest/wire"
+)
+
+const (
+	// maxBuffered is how much unread output a job holds before its writer must wait.
+	maxBuffered = 2 * wire.MaxData
+	// maxChunks bounds a reply's overhead when streams alternate byte by byte.
+	maxChunks = 4096
+)
+
+// job is a command or a piece of code, with the output that the host has not read yet.
+type job struct {
+	began time.Time
+	input input
+
+	mu      sync.Mutex
+	changed sync.Cond
+	chunks  []*wire.Chunk
+	// The chunks cover the offsets from first to end.
+	first, end uint64
+	exit       *wire.Exit
+	// unattended output has no reader, so it is dropped and never holds up its writer.
+	unattended bool
+	// stopped is closed to end the work early.
+	stopped  chan struct{}
+	timedOut bool
+	timer    *time.Timer
+}
+
+func newJob(timeout time.Duration) *job {
+	j := &job{began: time.Now(), stopped: make(chan struct{})}
+	j.changed.L = &j.mu
+	if timeout > 0 {
+		j.timer = time.AfterFunc(timeout, func() { j.stop(true) })
+	}
+	return j
+}
+
+func (j *job) stop(timedOut bool) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	select {
+	case <-j.stopped:
+	default:
+		j.timedOut = timedOut
+		close(j.stopped)
+	}
+}
+
+// abandon is for a job whose output nobody will read.
+func (j *job) abandon() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.unattended = true
+	j.dropBefore(j.end)
+}
+
+// write appends output, and waits while the host is behind. After the job's end it discards.
+func (j *job) write(stream wire.Stream, data []byte) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	for (j.end-j.first >= maxBuffered || len(j.chunks) >= 2*maxChunks) && j.exit == nil && !j.unattended {
+		j.changed.Wait()
+	}
+	if j.exit != nil || j.unattended || len(data) == 0 {
+		return
+	}
+	if last := len(j.chunks) - 1; last >= 0 && j.chunks[last].Stream == stream && len(j.chunks[last].Data) < pipeReadSize {
+		j.chunks[last].Data = append(j.chunks[last].Data, data...)
+	} else {
+		j.chunks = append(j.chunks, &wire.Chunk{Stream: stream, Data: slices.Clone(data)})
+	}
+	j.end += uint64(len(data))
+	j.changed.Broadcast()
+}
+
+func (j *job) finish(exit *wire.Exit) {
+	if j.timer != nil {
+		j.timer.Stop()
+	}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	exit.TimedOut = exit.TimedOut && j.timedOut // and not merely released
+	exit.Failure = printable(exit.Failure)
+	exit.DurationMicros = time.Since(j.began).Microseconds()
+	j.exit = exit
+	j.changed.Broadcast()
+}
+
+// fail ends a job that could not do its work.
+func (j *job) fail(err error) { j.finish(&wire.Exit{Code: 1, Failure: err.Error()}) }
+
+// read waits for output from offset on, or for the job's end.
+func (j *job) read(offset uint64, batch bool) *wire.Output {
+	wanted := uint64(1)
+	if batch {
+		wanted = wire.MaxData
+	}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.dropBefore(offset)
+	for j.exit == nil && !j.unattended && j.end < offset+wanted && len(j.chunks) < maxChunks {
+		j.changed.Wait()
+	}
+	output := &wire.Output{Offset: j.first}
+	room := wire.MaxData
+	for _, chunk := range j.chunks[:min(len(j.chunks), maxChunks)] {
+		if size := min(len(chunk.Data), room); size > 0 {
+			output.Chunks = append(output.Chunks, &wire.Chunk{Stream: chunk.Stream, Data: chunk.Data[:size]})
+			room -= size
+		}
+	}
+	if j.first+uint64(wire.MaxData-room) == j.end {
+		output.Exit = j.exit
+	}
+	return output
+}
+
+func (j *job) dropBefore(offset uint64) {
+	for j.first < min(offset, j.end) {
+		chunk := j.chunks[0]
+		size := min(uint64(len(chunk.Data)), offset-j.first)
+		chunk.Data = chunk.Data[size:]
+		j.first += size
+		if len(chunk.Data) == 0 {
+			j.chunks[0] = nil
+			j.chunks = j.chunks[1:]
+		}
+	}
+	j.changed.Broadcast()
+}

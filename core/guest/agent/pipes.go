@@ -1,0 +1,152 @@
+package agent
+
+import (
+	"errors"
+	"os"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/guest/wire"
+)
+
+const pipeReadSize = 64 << 10
+
+var pipeBuffers = sync.Pool{New: func() any { return new([pipeReadSize]byte) }}
+
+// outputPipe carries one stream of a program to a sink. It reads until the last
+// writer is gone, so that a background job is not killed for printing.
+type outputPipe struct {
+	// programEnd is for the program. Close it after the start.
+	programEnd *os.File
+	raw        syscall.RawConn
+	sink       func([]byte)
+	// moving is held while bytes are between the pipe and the sink.
+	moving sync.Mutex
+}
+
+func newOutputPipe(sink func([]byte)) (*outputPipe, error) {
+	ours, theirs, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	p := &outputPipe{programEnd: theirs, sink: sink}
+	if p.raw, err = ours.SyscallConn(); err != nil {
+		return nil, errors.Join(err, ours.Close(), theirs.Close())
+	}
+	go func() {
+		defer ours.Close()
+		_ = p.raw.Read(p.pump)
+	}()
+	return p, nil
+}
+
+// pump reports whether the pipe has ended.
+func (p *outputPipe) pump(fd uintptr) bool {
+	for {
+		p.moving.Lock()
+		n, err := p.move(fd, pipeReadSize)
+		p.moving.Unlock()
+		if n <= 0 && !errors.Is(err, unix.EINTR) {
+			return !errors.Is(err, unix.EAGAIN)
+		}
+	}
+}
+
+func (p *outputPipe) move(fd uintptr, limit int) (int, error) {
+	buffer := pipeBuffers.Get().(*[pipeReadSize]byte)
+	defer pipeBuffers.Put(buffer)
+	n, err := unix.Read(int(fd), buffer[:min(limit, pipeReadSize)])
+	if n > 0 {
+		p.sink(buffer[:n])
+	}
+	return n, err
+}
+
+// flush delivers what has been written so far, and does not wait for more: a
+// background job may hold the pipe open, or write to it without end.
+func (p *outputPipe) flush() {
+	p.moving.Lock()
+	defer p.moving.Unlock()
+	_ = p.raw.Control(func(fd uintptr) {
+		pending, _ := unix.IoctlGetInt(int(fd), unix.TIOCINQ)
+		for pending > 0 {
+			n, _ := p.move(fd, pending)
+			if n <= 0 {
+				return
+			}
+			pending -= n
+		}
+	})
+}
+
+// stdio is a program's first three descriptors.
+type stdio struct {
+	files          []*os.File
+	stdout, stderr *outputPipe
+}
+
+// newStdio takes over stdin, or uses /dev/null if that is nil.
+func newStdio(stdin *os.File, sink func(wire.Stream, []byte)) (s *stdio, err error) {
+	if stdin == nil {
+		if stdin, err = os.Open(os.DevNull); err != nil {
+			return nil, err
+		}
+	}
+	s = &stdio{files: []*os.File{stdin}}
+	for stream, pipe := range []**outputPipe{&s.stdout, &s.stderr} {
+		if *pipe, err = newOutputPipe(func(data []byte) { sink(wire.Stream(stream), data) }); err != nil {
+			s.closeProgramEnds()
+			return nil, err
+		}
+		s.files = append(s.files, (*pipe).programEnd)
+	}
+	return s, nil
+}
+
+func (s *stdio) closeProgramEnds() {
+	for _, file := range s.files {
+		file.Close()
+	}
+}
+
+func (s *stdio) flush() {
+	s.stdout.flush()
+	s.stderr.flush()
+}
+
+// input is a command's stdin, written by offset so that a repeated request adds nothing.
+type input struct {
+	// pipe is nil if the job takes no input.
+	pipe *os.File
+
+	mu     sync.Mutex
+	offset uint64
+}
+
+func (in *input) write(request *wire.Write) error {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.pipe == nil || request.GetOffset() > in.offset {
+		return errors.New("the job takes no input at this offset")
+	}
+	if skip := in.offset - request.GetOffset(); skip < uint64(len(request.GetData())) {
+		n, err := in.pipe.Write(request.GetData()[skip:])
+		in.offset += uint64(n)
+		if err != nil {
+			return err
+		}
+	}
+	if request.GetClose() {
+		in.close()
+	}
+	return nil
+}
+
+// close also ends a write that is waiting.
+func (in *input) close() {
+	if in.pipe != nil {
+		in.pipe.Close()
+	}
+}

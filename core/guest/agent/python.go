@@ -1,0 +1,195 @@
+package agent
+
+import (
+	"bufio"
+	_ "embed"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/guest/wire"
+)
+
+//go:embed interpreter.py
+var interpreterSource []byte
+
+// Messages to and from interpreter.py: a kind, a length and the data.
+const (
+	messageCode   = 'c'
+	messageEnv    = 'e'
+	messageReseed = 's'
+	messageReady  = 'y'
+	messageDone   = 'd'
+	headerSize    = 5
+
+	outcomeValue  = 'v'
+	outcomeRaised = 'x'
+)
+
+var messageStreams = map[byte]wire.Stream{
+	'r': wire.Stream_STREAM_RESULT,
+	'x': wire.Stream_STREAM_ERROR,
+	't': wire.Stream_STREAM_TRACEBACK,
+}
+
+const (
+	interpreterPath = identityDir + "/interpreter.py"
+	// reseedSignal is SIGRTMAX-1, which programs are unlikely to claim.
+	reseedSignal = unix.Signal(63)
+	// interpreterOOMScore spares the user's variables when many small processes fill the memory.
+	interpreterOOMScore = -200
+)
+
+// python is one run of the interpreter process.
+type python struct {
+	*process
+	streams *stdio
+	env     []string
+	// job receives the output. What is printed between jobs is dropped.
+	job      atomic.Pointer[job]
+	outcomes chan byte
+
+	// numpyVersion is set before ready is closed.
+	ready        chan struct{}
+	numpyVersion string
+	// exitCode and oomKilled are set before ended is closed.
+	ended     chan struct{}
+	exitCode  int32
+	oomKilled bool
+
+	reseedOwed atomic.Bool
+	sending    sync.Mutex
+	requests   *os.File
+}
+
+// startPython sends the start-up's output to first, to which it explains a failure.
+func startPython(l *launcher, env []string, first *job) (*python, error) {
+	p := &python{env: env, outcomes: make(chan byte, 1), ready: make(chan struct{}), ended: make(chan struct{})}
+	p.job.Store(first)
+	if err := errors.Join(os.MkdirAll(identityDir, 0o755), os.WriteFile(interpreterPath, interpreterSource, 0o644)); err != nil {
+		return nil, err
+	}
+	var err error
+	if p.streams, err = newStdio(nil, p.output); err != nil {
+		return nil, err
+	}
+	defer p.streams.closeProgramEnds()
+	requestsEnd, requests, requestsErr := os.Pipe()
+	replies, repliesEnd, repliesErr := os.Pipe()
+	p.requests = requests
+	p.streams.files = append(p.streams.files, requestsEnd, repliesEnd)
+	if err = errors.Join(requestsErr, repliesErr); err == nil {
+		p.process, err = l.launch(program{
+			args: []string{"python3", interpreterPath}, env: env, account: rootAccount,
+			files: p.streams.files, oomScore: interpreterOOMScore,
+		})
+	}
+	if err != nil {
+		requests.Close()
+		replies.Close()
+		return nil, err
+	}
+	go p.receive(replies)
+	go func() {
+		p.exitCode = p.wait()
+		p.oomKilled = p.exitCode == -int32(unix.SIGKILL) && p.group.oomKills() > 0
+		requests.Close()
+		replies.Close()
+		close(p.ended)
+		l.retire(p.group)
+	}()
+	return p, nil
+}
+
+func (p *python) isReady() bool { return isClosed(p.ready) && !isClosed(p.ended) }
+
+func (p *python) causeOfDeath() string {
+	switch {
+	case p.oomKilled:
+		return "the interpreter ran out of memory and was killed"
+	case p.exitCode < 0:
+		return fmt.Sprintf("the interpreter was ended by %s", unix.SignalName(unix.Signal(-p.exitCode)))
+	}
+	return fmt.Sprintf("the interpreter exited with status %d", p.exitCode)
+}
+
+func (p *python) output(stream wire.Stream, data []byte) {
+	if j := p.job.Load(); j != nil {
+		j.write(stream, data)
+	}
+}
+
+// reseed reaches an idle interpreter by a message and a busy one by a signal.
+func (p *python) reseed() {
+	p.reseedOwed.Store(true)
+	if p.job.Load() != nil && p.isReady() {
+		_ = unix.Tgkill(p.pid, p.pid, reseedSignal)
+	}
+	go p.write(nil)
+}
+
+func (p *python) send(kind byte, data string) { p.write(appendMessage(nil, kind, data)) }
+
+// write puts an owed reseed before any later message. If it fails, the process has ended.
+func (p *python) write(messages []byte) {
+	p.sending.Lock()
+	defer p.sending.Unlock()
+	if p.reseedOwed.Swap(false) {
+		messages = append(appendMessage(nil, messageReseed, ""), messages...)
+	}
+	if len(messages) > 0 {
+		_, _ = p.requests.Write(messages)
+	}
+}
+
+func appendMessage(out []byte, kind byte, data string) []byte {
+	return append(binary.LittleEndian.AppendUint32(append(out, kind), uint32(len(data))), data...)
+}
+
+// receive reads until the process ends. User code can write to the pipe, so an
+// interpreter that sends nonsense is killed.
+func (p *python) receive(replies io.Reader) {
+	reader := bufio.NewReaderSize(replies, headerSize+pipeReadSize)
+	for {
+		header, err := reader.Peek(headerSize)
+		if err != nil {
+			return
+		}
+		kind, size := header[0], int(binary.LittleEndian.Uint32(header[1:]))
+		message, err := reader.Peek(headerSize + size)
+		if err != nil || !p.accept(kind, message[headerSize:]) {
+			if !isClosed(p.ended) {
+				_ = unix.Kill(p.pid, unix.SIGKILL)
+			}
+			return
+		}
+		_, _ = reader.Discard(len(message))
+	}
+}
+
+func (p *python) accept(kind byte, data []byte) bool {
+	switch {
+	case kind == messageDone && len(data) == 1:
+		select {
+		case p.outcomes <- data[0]:
+			return true
+		default:
+			return false
+		}
+	case kind == messageReady && !isClosed(p.ready):
+		p.numpyVersion = printable(string(data))
+		close(p.ready)
+		return true
+	}
+	stream, known := messageStreams[kind]
+	if known {
+		p.output(stream, data)
+	}
+	return known
+}

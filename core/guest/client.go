@@ -1,0 +1,247 @@
+// Package guest is the host's side of the channel to forkd-agent. Everything
+// that comes from the guest is untrusted and bounded.
+package guest
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest/wire"
+)
+
+const (
+	// patience is how long a guest may stay silent when it owes an answer.
+	patience = 60 * time.Second
+	// greetingTimeout ends one attempt to connect. A Hello is lost if the agent dies with it.
+	greetingTimeout = 10 * time.Second
+	// clockTolerance is the longest round trip after which the clock that it carried counts as right.
+	clockTolerance = 500 * time.Millisecond
+	maxRedialDelay = 20 * time.Millisecond
+)
+
+// Dialer opens the byte stream to one guest's agent.
+type Dialer func(context.Context) (net.Conn, error)
+
+// Client talks to one guest. It connects on first use and again whenever the
+// channel breaks, and calls in flight carry on. It is safe for concurrent use.
+type Client struct {
+	dial   Dialer
+	closed context.Context
+	close  context.CancelCauseFunc
+
+	// turn is held to read or replace session. A channel, so that waiting can be cancelled.
+	turn    chan struct{}
+	session *session
+
+	mu       sync.Mutex
+	finished []uint64
+}
+
+// NewClient returns a client that has not connected yet.
+func NewClient(dial Dialer) *Client {
+	c := &Client{dial: dial, turn: make(chan struct{}, 1)}
+	c.closed, c.close = context.WithCancelCause(context.Background())
+	return c
+}
+
+// Close ends the connection. Calls in flight and later ones fail with cause.
+func (c *Client) Close(cause error) {
+	c.close(cause)
+	c.turn <- struct{}{}
+	c.hangUp(cause)
+	<-c.turn
+}
+
+// Suspend hangs up and holds calls back until resume is called. A snapshot
+// needs this: it resets the guest's side of the channel without telling the host.
+func (c *Client) Suspend(ctx context.Context) (resume func(), err error) {
+	select {
+	case c.turn <- struct{}{}:
+		c.hangUp(errors.New("suspended for a snapshot"))
+		return func() { <-c.turn }, nil
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
+func (c *Client) hangUp(cause error) {
+	if c.session != nil {
+		c.session.close(cause)
+		c.session = nil
+	}
+}
+
+// AwaitBoot returns once the agent answers, however long ctx lets that take.
+func (c *Client) AwaitBoot(ctx context.Context) error {
+	ctx, cancel := c.untilClosed(ctx)
+	defer cancel()
+	_, err := c.connect(ctx, 0)
+	return err
+}
+
+func (c *Client) untilClosed(ctx context.Context) (context.Context, func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	stop := context.AfterFunc(c.closed, func() { cancel(context.Cause(c.closed)) })
+	return ctx, func() { stop(); cancel(nil) }
+}
+
+// connect returns the live session, or opens one within limit (0 is none).
+func (c *Client) connect(ctx context.Context, limit time.Duration) (*session, error) {
+	select {
+	case c.turn <- struct{}{}:
+		defer func() { <-c.turn }()
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+	if c.closed.Err() != nil {
+		return nil, context.Cause(c.closed)
+	}
+	if c.session != nil && c.session.ended.Err() == nil {
+		return c.session, nil
+	}
+	began := time.Now()
+	for delay := time.Millisecond; ; delay = min(2*delay, maxRedialDelay) {
+		opened, err := c.open(ctx)
+		if err == nil || errors.Is(err, errdefs.Unsupported) {
+			c.session = opened
+			return opened, err
+		}
+		if limit > 0 && time.Since(began) > limit {
+			return nil, errdefs.Unavailable.Errorf("the guest has not answered for %s: %w", limit, err)
+		}
+		select {
+		case <-time.After(delay):
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+func (c *Client) open(ctx context.Context) (*session, error) {
+	ctx, cancel := context.WithTimeout(ctx, greetingTimeout)
+	defer cancel()
+	conn, err := c.dial(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return openSession(ctx, conn)
+}
+
+// call sends request until it is answered, on as many sessions as that takes.
+func (c *Client) call(ctx context.Context, request *wire.Request) (*wire.Reply, error) {
+	ctx, cancel := c.untilClosed(ctx)
+	defer cancel()
+	request.Release = c.takeFinished()
+	reply, err := c.deliver(ctx, request)
+	if err != nil {
+		c.noteFinished(request.GetRelease()...)
+		return nil, err
+	}
+	if reply.GetError() != "" {
+		return nil, errdefs.Unavailable.Errorf("the guest's agent reports: %.500s", reply.GetError())
+	}
+	return reply, nil
+}
+
+func (c *Client) deliver(ctx context.Context, request *wire.Request) (*wire.Reply, error) {
+	var sentTo *session
+	for delay := time.Duration(0); ; delay = min(2*delay+time.Millisecond, maxRedialDelay) {
+		time.Sleep(delay) // a guest that breaks every session must not make the host spin
+		current, err := c.connect(ctx, patience)
+		if err != nil {
+			return nil, err
+		}
+		// A new agent does not know whether the old one started the job.
+		if sentTo != nil && sentTo.agent != current.agent && request.GetStart() != nil {
+			return nil, errdefs.Unavailable.Errorf("the guest's agent was killed and has restarted; the call's outcome is lost")
+		}
+		sentTo = current
+		if reply, err := current.roundTrip(ctx, request); !errors.Is(err, errBroken) {
+			return reply, err
+		}
+	}
+}
+
+// callPromptly is call for a request that the agent answers without waiting for anything.
+func (c *Client) callPromptly(ctx context.Context, request *wire.Request) (*wire.Reply, error) {
+	ctx, cancel := withPatience(ctx, 0)
+	defer cancel()
+	return c.call(ctx, request)
+}
+
+func withPatience(ctx context.Context, work time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, work+patience,
+		errdefs.Unavailable.Errorf("the guest is %s late with its answer", patience))
+}
+
+func (c *Client) takeFinished() []uint64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	jobs := c.finished
+	c.finished = nil
+	return jobs
+}
+
+func (c *Client) noteFinished(jobs ...uint64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.finished = append(c.finished, jobs...)
+}
+
+// Ping asks the agent about the warm interpreter.
+func (c *Client) Ping(ctx context.Context) (*wire.Pong, error) {
+	reply, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Ping{Ping: &wire.Ping{}}})
+	return reply.GetPong(), err
+}
+
+// Sync flushes the guest's file systems to its disk.
+func (c *Client) Sync(ctx context.Context) error {
+	_, err := c.call(ctx, &wire.Request{Op: &wire.Request_Sync{Sync: &wire.Sync{}}})
+	return err
+}
+
+// Identity is what Renew gives a guest, besides the time and fresh randomness.
+type Identity struct {
+	Hostname string
+	// Reseed also reseeds the warm interpreter's generators.
+	Reseed bool
+	// Online says that the guest's link leads somewhere.
+	Online bool
+}
+
+// Renew makes the guest a machine of its own.
+func (c *Client) Renew(ctx context.Context, identity Identity) error {
+	// Connecting is the slow part of waking, so the time is read after it.
+	connecting, cancel := withPatience(ctx, 0)
+	defer cancel()
+	if err := c.AwaitBoot(connecting); err != nil {
+		return err
+	}
+	random := make([]byte, 48)
+	rand.Read(random)
+	sent := time.Now()
+	_, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Renew{Renew: &wire.Renew{
+		UnixNanos: sent.UnixNano(),
+		Entropy:   random[:32],
+		MachineId: hex.EncodeToString(random[32:]),
+		Hostname:  identity.Hostname,
+		Reseed:    identity.Reseed,
+		Online:    identity.Online,
+	}}})
+	// On a busy host the time may have been stale when it arrived.
+	for tries := 0; err == nil && tries < 3 && time.Since(sent) > clockTolerance; tries++ {
+		sent = time.Now()
+		_, err = c.callPromptly(ctx, &wire.Request{Op: &wire.Request_SetClock{SetClock: &wire.SetClock{UnixNanos: sent.UnixNano()}}})
+	}
+	if err != nil {
+		return fmt.Errorf("renewing the guest's identity: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,169 @@
+// Package wire holds the agent protocol's messages and their framing.
+//
+// A virtio-serial port is one endless byte stream: a new connection may find
+// half a frame of the last one in it. So each connection opens with a Hello,
+// after which the host sends nothing until it is answered. A reader can thus
+// spot a Hello at the end of what has arrived, even in the middle of a frame,
+// without scanning the data. Each frame ends with its session's number, which
+// exposes one that foreign bytes completed.
+package wire
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+)
+
+const (
+	// Version is the newest protocol version.
+	Version = 1
+	// VsockPort is where the agent listens when the channel is vsock.
+	VsockPort = 52
+	// SerialArgument on the kernel command line selects a virtio-serial port over vsock.
+	SerialArgument = "forkd.channel=serial"
+	// MaxData bounds the input or output in one message.
+	MaxData = 256 << 10
+	// MaxRequest bounds a frame from the host.
+	MaxRequest = 64 << 20
+	// MaxReply bounds a frame from the guest.
+	MaxReply = 1 << 20
+
+	lengthSize  = 4
+	sessionSize = 8
+	magicSize   = 12
+	helloSize   = magicSize + 4 + sessionSize + 8
+	readSize    = 32 << 10
+)
+
+// magic is computed so that a file which holds forkd itself does not contain it.
+var magic = func() []byte {
+	text := []byte("forkd-hello!")
+	for i := range text {
+		text[i] ^= 0xff
+	}
+	return text
+}()
+
+// ErrDesync means that the bytes read are no frame of this session.
+var ErrDesync = errors.New("the channel is out of step")
+
+// Hello opens a session, and answers one with the same Session. An agent that
+// has just started announces itself with Session 0.
+type Hello struct {
+	Version uint32
+	Session uint64
+	// Agent differs for each start of the agent, whose jobs end with it.
+	Agent uint64
+}
+
+// Bytes encodes the Hello.
+func (h Hello) Bytes() []byte {
+	out := append(make([]byte, 0, helloSize), magic...)
+	out = binary.LittleEndian.AppendUint32(out, h.Version)
+	out = binary.LittleEndian.AppendUint64(out, h.Session)
+	return binary.LittleEndian.AppendUint64(out, h.Agent)
+}
+
+// Frame encodes one message of a session.
+func Frame(session uint64, message proto.Message) ([]byte, error) {
+	out := make([]byte, lengthSize, lengthSize+proto.Size(message)+sessionSize)
+	out, err := proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(out, message)
+	if err != nil {
+		return nil, err
+	}
+	binary.LittleEndian.PutUint32(out, uint32(len(out)-lengthSize))
+	return binary.LittleEndian.AppendUint64(out, session), nil
+}
+
+// Reader splits a byte stream into Hellos and frames.
+type Reader struct {
+	source   io.Reader
+	maxFrame int
+	buffer   []byte
+	// used counts the bytes of buffer that were handed out already. The last of
+	// them stay, because they may be the start of a Hello.
+	used int
+}
+
+// NewReader reads frames of at most maxFrame bytes.
+func NewReader(source io.Reader, maxFrame int) *Reader {
+	return &Reader{source: source, maxFrame: maxFrame}
+}
+
+// Hello discards input until what has arrived ends with a Hello.
+func (r *Reader) Hello() (Hello, error) {
+	for !r.endsWithHello() {
+		r.used = len(r.buffer)
+		if err := r.fill(0); err != nil {
+			return Hello{}, err
+		}
+	}
+	fields := r.buffer[len(r.buffer)-helloSize+magicSize:]
+	r.buffer, r.used = r.buffer[:0], 0
+	return Hello{
+		Version: binary.LittleEndian.Uint32(fields),
+		Session: binary.LittleEndian.Uint64(fields[4:]),
+		Agent:   binary.LittleEndian.Uint64(fields[4+sessionSize:]),
+	}, nil
+}
+
+// Message decodes the session's next frame. After ErrDesync, call Hello.
+func (r *Reader) Message(session uint64, message proto.Message) error {
+	for {
+		if r.endsWithHello() {
+			return ErrDesync
+		}
+		unread, missing := r.buffer[r.used:], 0
+		if len(unread) >= lengthSize {
+			size := int(binary.LittleEndian.Uint32(unread))
+			if size > r.maxFrame {
+				return fmt.Errorf("%w: a frame of %d bytes, over the limit of %d", ErrDesync, size, r.maxFrame)
+			}
+			if missing = lengthSize + size + sessionSize - len(unread); missing <= 0 {
+				r.used += lengthSize + size + sessionSize
+				return decode(unread[lengthSize:], size, session, message)
+			}
+		}
+		if err := r.fill(missing); err != nil {
+			return err
+		}
+	}
+}
+
+func decode(frame []byte, size int, session uint64, message proto.Message) error {
+	if binary.LittleEndian.Uint64(frame[size:]) != session {
+		return fmt.Errorf("%w: a frame of another session", ErrDesync)
+	}
+	if err := proto.Unmarshal(frame[:size], message); err != nil {
+		return fmt.Errorf("%w: %w", ErrDesync, err)
+	}
+	return nil
+}
+
+func (r *Reader) endsWithHello() bool {
+	start := len(r.buffer) - helloSize
+	return start >= 0 && bytes.HasPrefix(r.buffer[start:], magic)
+}
+
+// fill reads once, into room for at least the missing bytes.
+func (r *Reader) fill(missing int) error {
+	if drop := r.used - helloSize; drop > 0 {
+		kept := r.buffer[drop:]
+		if cap(r.buffer) > 2*MaxReply && missing == 0 {
+			r.buffer = nil // one huge frame must not pin its memory
+		}
+		r.buffer, r.used = append(r.buffer[:0], kept...), helloSize
+	}
+	r.buffer = slices.Grow(r.buffer, max(missing, readSize))
+	n, err := r.source.Read(r.buffer[len(r.buffer):cap(r.buffer)])
+	r.buffer = r.buffer[:len(r.buffer)+n]
+	if n > 0 {
+		return nil
+	}
+	return err
+}
