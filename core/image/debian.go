@@ -69,7 +69,7 @@ func (s *Store) bootstrap(ctx context.Context, opts Options, subject string, rec
 }
 
 // runPiped feeds the output of cmd, which leads a process group, to consume. It
-// stops the group when ctx ends or consume gives up, and then runErr is nil.
+// stops the group when ctx ends or consume gives up; the latter is no runErr.
 func runPiped(ctx context.Context, cmd *exec.Cmd, consume func(io.Reader) error) (runErr, consumeErr error) {
 	reader, writer, err := os.Pipe()
 	if err != nil {
@@ -93,12 +93,14 @@ func runPiped(ctx context.Context, cmd *exec.Cmd, consume func(io.Reader) error)
 		// Tar pads its output, and the writer must not meet a closed pipe.
 		_, consumeErr = io.Copy(io.Discard, output)
 	}
-	if consumeErr != nil && !output.ended {
+	gaveUp := consumeErr != nil && !output.ended
+	if gaveUp {
 		stop()
-		<-done
-		return nil, consumeErr
 	}
-	return <-done, consumeErr
+	if runErr = <-done; gaveUp {
+		runErr = nil
+	}
+	return runErr, consumeErr
 }
 
 // superviseGroup waits for cmd and leaves no member of its process group behind.

@@ -8,8 +8,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/Microsoft/hcsshim/ext4/tar2ext4"
-
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -54,7 +52,7 @@ func (s *Store) EnsurePythonImage(ctx context.Context, opts Options) (Image, err
 	return ensure(ctx, s, opts, s.PythonImage, func() error {
 		root, err := s.putWritten(ctx, func(file *os.File) error {
 			return s.bootstrap(ctx, opts, "Python image", pythonRecipe, func(archive io.Reader) error {
-				return tar2ext4.ConvertTarToExt4(archive, file)
+				return writeExt4(archive, file)
 			})
 		})
 		if err != nil {

@@ -120,9 +120,14 @@ func ensure[T any](ctx context.Context, s *Store, opts Options, find func() (T, 
 	if found, err := find(); !errors.Is(err, errdefs.NotFound) {
 		return found, err
 	}
-	if err := s.whenIdle(s.removeLeftovers); err != nil {
-		opts.report("could not clear an interrupted build: " + err.Error())
+	sweep := func() {
+		if err := s.whenIdle(s.removeLeftovers); err != nil {
+			opts.report("could not clear an interrupted build: " + err.Error())
+		}
 	}
+	sweep()
+	// Once more, for a killed run's mmdebstrap that was still going the first time.
+	defer sweep()
 	if err := build(); err != nil {
 		return none, err
 	}

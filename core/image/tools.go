@@ -20,6 +20,7 @@ var (
 	toolFolders   = []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
 	debianKeyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
 	subIDFiles    = []string{"/etc/subuid", "/etc/subgid"}
+	mountTable    = "/proc/self/mounts"
 )
 
 // LookTool finds a program on PATH or, since PATH may be empty or lack sbin, in

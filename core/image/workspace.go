@@ -106,7 +106,7 @@ func mountBeneath(folder string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	table, err := os.ReadFile("/proc/self/mounts")
+	table, err := os.ReadFile(mountTable)
 	if err != nil {
 		return "", err
 	}

@@ -1,0 +1,62 @@
+package image
+
+import (
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+// plainUser has subordinate ids on a fakeHost.
+const plainUser = 4242
+
+func TestLookToolNeedsNoPath(t *testing.T) {
+	bin := fakeHost(t, "mkfs.ext4")
+	t.Setenv("PATH", "")
+	_, err := LookTool("mkfs.ext4", "e2fsprogs")
+	assert.ErrorIs(t, err, errdefs.Unsupported)
+	assert.EqualError(t, err, "mkfs.ext4 is not installed: as root, run `apt-get install e2fsprogs`")
+
+	override(t, &toolFolders, []string{bin})
+	path, err := LookTool("mkfs.ext4", "e2fsprogs")
+	require.NoError(t, err)
+	assert.Equal(t, filepath.Join(bin, "mkfs.ext4"), path)
+}
+
+func TestBareHostGetsOneMessage(t *testing.T) {
+	override(t, &debianKeyring, filepath.Join(fakeHost(t), "absent"))
+	_, err := findBuilder(0)
+	assert.ErrorContains(t, err, "`apt-get install mmdebstrap debian-archive-keyring`")
+	_, err = findBuilder(plainUser + 1)
+	assert.ErrorIs(t, err, errdefs.Unsupported)
+	assert.ErrorContains(t, err, "`apt-get install mmdebstrap debian-archive-keyring uidmap`")
+	assert.ErrorContains(t, err, "/etc/subuid")
+}
+
+func TestPlainUserFallsBackToFakechroot(t *testing.T) {
+	bin := fakeHost(t, "mmdebstrap", "newuidmap", "newgidmap")
+	b, err := findBuilder(plainUser)
+	require.NoError(t, err)
+	assert.Equal(t, "unshare", b.mode)
+
+	writeScript(t, filepath.Join(bin, "mmdebstrap"), "echo 'E: unshare syscall failed' >&2; exit 1")
+	_, err = findBuilder(plainUser)
+	assert.ErrorContains(t, err, "allow unprivileged user namespaces (E: unshare syscall failed)")
+
+	writeScript(t, filepath.Join(bin, "fakechroot"), "")
+	writeScript(t, filepath.Join(bin, "fakeroot"), "")
+	b, err = findBuilder(plainUser)
+	require.NoError(t, err)
+	assert.Equal(t, "fakechroot", b.mode)
+}
+
+func TestToolsSeeOnlyTheProxySettings(t *testing.T) {
+	t.Setenv("SOURCE_DATE_EPOCH", "1")
+	t.Setenv("http_proxy", "")
+	t.Setenv("HTTP_PROXY", "http://proxy.example")
+	assert.Contains(t, toolEnvironment(), "http_proxy=http://proxy.example")
+	assert.NotContains(t, toolEnvironment(), "SOURCE_DATE_EPOCH=1")
+}
