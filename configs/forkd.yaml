@@ -1,0 +1,33 @@
+# Every key, at its default. docs/configuration.md describes them.
+# Use it with: forkd serve --config configs/forkd.yaml
+
+listen: 127.0.0.1:8889
+# data_dir: ~/.local/share/forkd
+log_level: info
+
+hypervisor: auto
+memory: mmap
+storage: files
+network: none
+
+# Unset, a host without KVM emulates, and then listens only on loopback.
+# require_kvm: true
+
+# Unset, these programs are searched for.
+# firecracker: /usr/local/bin/firecracker
+# qemu: /usr/bin/qemu-system-x86_64
+# agent: /usr/local/bin/forkd-agent
+
+# plugin_dir: ~/.local/share/forkd/plugins
+# plugin_settings:
+#   - storage.zfs.pool=tank/forkd
+
+# Where forkd setup downloads from, if not the official sites.
+# debian_mirror: http://mirror.example/debian
+# firecracker_releases: https://mirror.example/firecracker/releases
+
+limits:
+  request_bytes: 16MiB
+  children: 1000
+  output_bytes: 16MiB
+  child_reserve_bytes: 32MiB

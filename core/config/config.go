@@ -1,0 +1,108 @@
+// Package config reads forkd's settings from flags, FORKD_* variables and a
+// YAML, TOML or JSON file, in that order of precedence.
+package config
+
+import (
+	"cmp"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/pflag"
+	"github.com/spf13/viper"
+
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+// Config holds every setting, checked and with defaults filled in. Its paths are absolute.
+type Config struct {
+	// Listen is the daemon's host:port. Port 0 picks a free one.
+	Listen string
+	// DataDir holds all state.
+	DataDir string
+	// Hypervisor, Memory, Storage and Network name the backends. Only their shape is checked here.
+	Hypervisor, Memory, Storage, Network string
+	// RequireKVM is nil when unset, which differs from both true and false.
+	RequireKVM *bool
+	// Firecracker, QEMU and Agent are paths of programs, or empty to search for them.
+	Firecracker, QEMU, Agent string
+	// PluginDir holds third-party plugins.
+	PluginDir string
+	// PluginSettings holds their settings, as "KIND.NAME.key=value".
+	PluginSettings []string
+	// DebianMirror and FirecrackerReleases are URLs, or empty for the official ones.
+	DebianMirror, FirecrackerReleases string
+	// LogLevel is debug, info, warn or error.
+	LogLevel string
+	// Limits bounds what callers may ask for.
+	Limits Limits
+}
+
+// Limits bounds what callers may ask for.
+type Limits struct {
+	// RequestBytes is the largest JSON request body.
+	RequestBytes int64
+	// Children is the most children in one call.
+	Children int
+	// OutputBytes is how much of each stream a buffered exec or eval keeps.
+	OutputBytes int64
+	// ChildReserveBytes is the free host memory that each new child needs. 0 turns the check off.
+	ChildReserveBytes int64
+}
+
+// SettingsFor returns one plugin's entries of PluginSettings, by key.
+func (c Config) SettingsFor(kind, name string) map[string]string {
+	found := map[string]string{}
+	for _, entry := range c.PluginSettings {
+		if pair, ok := strings.CutPrefix(entry, kind+"."+name+"."); ok {
+			key, value, _ := strings.Cut(pair, "=")
+			found[key] = value
+		}
+	}
+	return found
+}
+
+// Load reads the settings. An empty file means $FORKD_CONFIG, or else none.
+// flags may be nil; a flag that was given sets the key of its name, with - for _.
+// Every mistake is an errdefs.Invalid that says where it is.
+func Load(file string, flags *pflag.FlagSet) (Config, error) {
+	layers := viper.New()
+	if file = cmp.Or(file, os.Getenv("FORKD_CONFIG")); file != "" {
+		values, err := readFile(file)
+		if err != nil {
+			return Config{}, errdefs.Invalid.Errorf("%w", err)
+		}
+		if err := layers.MergeConfigMap(values); err != nil {
+			return Config{}, err
+		}
+	}
+	var c Config
+	for _, s := range settings {
+		if err := s.load(&c, layers, flags); err != nil {
+			return Config{}, err
+		}
+	}
+	if c.DataDir = cmp.Or(c.DataDir, DefaultDataDir()); c.DataDir == "" {
+		return Config{}, errdefs.Invalid.Errorf("this user has no home folder to keep data in: set data_dir or FORKD_DATA_DIR")
+	}
+	c.PluginDir = cmp.Or(c.PluginDir, filepath.Join(c.DataDir, "plugins"))
+	return c, nil
+}
+
+func (s setting) load(c *Config, layers *viper.Viper, flags *pflag.FlagSet) error {
+	// The file's values have been checked, so only a variable or a flag can be at fault.
+	origin := "FORKD_" + strings.ToUpper(strings.ReplaceAll(s.key, ".", "_"))
+	if err := layers.BindEnv(s.key, origin); err != nil {
+		return err
+	}
+	if name := strings.ReplaceAll(s.key, "_", "-"); flags != nil && flags.Changed(name) {
+		origin = "--" + name
+		if err := layers.BindPFlag(s.key, flags.Lookup(name)); err != nil {
+			return err
+		}
+	}
+	if err := s.assign(c, layers.Get(s.key)); err != nil {
+		return errdefs.Invalid.Errorf("%s: %w", origin, err)
+	}
+	return nil
+}

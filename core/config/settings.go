@@ -1,0 +1,119 @@
+package config
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+
+	"github.com/agnivade/levenshtein"
+)
+
+// setting is one key of the configuration.
+type setting struct {
+	key string
+	// isPath makes a relative value in a file relative to that file.
+	isPath bool
+	// assign checks a value, which is nil when unset, and stores it.
+	assign func(c *Config, value any) error
+}
+
+const pluginSettingsKey = "plugin_settings"
+
+var settings = []setting{
+	single("listen", "127.0.0.1:8889", parseListen, func(c *Config) *string { return &c.Listen }),
+	pathSetting("data_dir", func(c *Config) *string { return &c.DataDir }),
+	single("hypervisor", "auto", parseName, func(c *Config) *string { return &c.Hypervisor }),
+	single("memory", "mmap", parseName, func(c *Config) *string { return &c.Memory }),
+	single("storage", "files", parseName, func(c *Config) *string { return &c.Storage }),
+	single("network", "none", parseName, func(c *Config) *string { return &c.Network }),
+	single("require_kvm", "", parseSwitch, func(c *Config) **bool { return &c.RequireKVM }),
+	pathSetting("firecracker", func(c *Config) *string { return &c.Firecracker }),
+	pathSetting("qemu", func(c *Config) *string { return &c.QEMU }),
+	pathSetting("agent", func(c *Config) *string { return &c.Agent }),
+	pathSetting("plugin_dir", func(c *Config) *string { return &c.PluginDir }),
+	{key: pluginSettingsKey, assign: assignPluginSettings},
+	single("debian_mirror", "", parseURL, func(c *Config) *string { return &c.DebianMirror }),
+	single("firecracker_releases", "", parseURL, func(c *Config) *string { return &c.FirecrackerReleases }),
+	single("log_level", "info", parseLogLevel, func(c *Config) *string { return &c.LogLevel }),
+	single("limits.request_bytes", "16MiB", sizeFrom(1), func(c *Config) *int64 { return &c.Limits.RequestBytes }),
+	single("limits.children", "1000", parseCount, func(c *Config) *int { return &c.Limits.Children }),
+	single("limits.output_bytes", "16MiB", sizeFrom(1), func(c *Config) *int64 { return &c.Limits.OutputBytes }),
+	single("limits.child_reserve_bytes", "32MiB", sizeFrom(0), func(c *Config) *int64 { return &c.Limits.ChildReserveBytes }),
+}
+
+// single describes a key that takes one value. parse's error says what is accepted.
+func single[T any](key, fallback string, parse func(string) (T, error), field func(*Config) *T) setting {
+	return setting{key: key, assign: func(c *Config, value any) error {
+		if _, isList := value.([]string); isList {
+			return fmt.Errorf("%s takes one value, not a list", key)
+		}
+		text := cmp.Or(textOf(value), fallback)
+		if text == "" {
+			return nil
+		}
+		parsed, err := parse(text)
+		if err != nil {
+			return fmt.Errorf("%s cannot be %.200q: %w", key, text, err)
+		}
+		*field(c) = parsed
+		return nil
+	}}
+}
+
+func pathSetting(key string, field func(*Config) *string) setting {
+	s := single(key, "", parsePath, field)
+	s.isPath = true
+	return s
+}
+
+// textOf drops what surrounds a value by accident: spaces, and the quotes that
+// an environment file or a word processor leaves in it.
+func textOf(value any) string {
+	if value == nil {
+		return ""
+	}
+	text := strings.TrimSpace(fmt.Sprint(value))
+	for _, quotes := range [][2]string{{`"`, `"`}, {"'", "'"}, {"“", "”"}, {"‘", "’"}} {
+		if rest, opened := strings.CutPrefix(text, quotes[0]); opened && strings.HasSuffix(rest, quotes[1]) {
+			return strings.TrimSpace(strings.TrimSuffix(rest, quotes[1]))
+		}
+	}
+	return text
+}
+
+func findSetting(key string) (setting, bool) {
+	for _, s := range settings {
+		if s.key == key {
+			return s, true
+		}
+	}
+	return setting{}, false
+}
+
+// keysUnder lists the keys of a section, and nothing if there is no such section.
+func keysUnder(section string) (keys []string) {
+	for _, s := range settings {
+		if strings.HasPrefix(s.key, section+".") {
+			keys = append(keys, s.key)
+		}
+	}
+	return keys
+}
+
+// nearestKey also compares last parts, to catch a key in the wrong section.
+func nearestKey(unknown string) (nearest string) {
+	const longestCompared = 100
+	unknown = unknown[:min(len(unknown), longestCompared)]
+	lastPart := func(key string) string { return key[strings.LastIndex(key, ".")+1:] }
+	best := 2 * longestCompared
+	for _, s := range settings {
+		distance := min(
+			levenshtein.ComputeDistance(unknown, s.key),
+			levenshtein.ComputeDistance(lastPart(unknown), lastPart(s.key))+1,
+		)
+		if distance < best {
+			best, nearest = distance, s.key
+		}
+	}
+	return nearest
+}

@@ -1,0 +1,69 @@
+package config
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"net/url"
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+const namePattern = `[a-z0-9][a-z0-9_-]*`
+
+var (
+	nameShape = regexp.MustCompile(`^` + namePattern + `$`)
+	// A host name has a letter, which tells it from a mistyped IP address.
+	hostShape = regexp.MustCompile(`^[\w.-]*[A-Za-z][\w.-]*$`)
+)
+
+func parseListen(text string) (string, error) {
+	address := strings.TrimSuffix(strings.TrimPrefix(text, "http://"), "/")
+	if !strings.Contains(address, ":") {
+		address = "127.0.0.1:" + address
+	}
+	host, portText, splitErr := net.SplitHostPort(address)
+	port, portErr := strconv.ParseUint(portText, 10, 16)
+	_, ipErr := netip.ParseAddr(host)
+	if splitErr != nil || portErr != nil || (ipErr != nil && host != "" && !hostShape.MatchString(host)) {
+		return "", errors.New("want a port from 0 to 65535, or host:port as in 127.0.0.1:8889 or [::1]:8889")
+	}
+	return net.JoinHostPort(host, strconv.FormatUint(port, 10)), nil
+}
+
+func parseName(text string) (string, error) {
+	name := strings.ToLower(text)
+	if !nameShape.MatchString(name) {
+		return "", errors.New("want a backend's name: a letter or digit, then letters, digits, - and _")
+	}
+	return name, nil
+}
+
+func parseSwitch(text string) (*bool, error) {
+	switch strings.ToLower(text) {
+	case "true", "yes", "y", "on", "1":
+		return new(true), nil
+	case "false", "no", "n", "off", "0":
+		return new(false), nil
+	}
+	return nil, errors.New("want true or false")
+}
+
+func parseURL(text string) (string, error) {
+	parsed, err := url.Parse(text)
+	if err != nil || parsed.Host == "" || (parsed.Scheme != "http" && parsed.Scheme != "https") || strings.ContainsAny(text, " ?#") {
+		return "", errors.New("want an http:// or https:// URL with no spaces, query or fragment")
+	}
+	return strings.TrimRight(parsed.String(), "/"), nil
+}
+
+func parseLogLevel(text string) (string, error) {
+	switch level := strings.ToLower(text); level {
+	case "debug", "info", "warn", "error":
+		return level, nil
+	case "warning":
+		return "warn", nil
+	}
+	return "", errors.New("want debug, info, warn or error")
+}

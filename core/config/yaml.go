@@ -1,0 +1,110 @@
+package config
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"regexp"
+	"sort"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+)
+
+var yamlLocation = regexp.MustCompile(`^yaml: (line \d+: )?`)
+
+func parseYAML(text []byte) (node, error) {
+	var root node
+	converter := yamlConverter{budget: 2 * maxFileBytes}
+	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
+		var document yaml.Node
+		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+			return root, nil
+		} else if err != nil {
+			return node{}, explainYAML(text, err)
+		}
+		content, err := converter.convert(document.Content[0], 1)
+		switch {
+		case err != nil:
+			return node{}, err
+		case root.kind == null:
+			root = content
+		case content.kind != null:
+			return node{}, errorAt(document.Line, "a second YAML document starts here: a configuration file holds one")
+		}
+	}
+}
+
+func explainYAML(text []byte, err error) error {
+	message := yamlLocation.ReplaceAllString(err.Error(), "")
+	line := faultyLine(text, message)
+	if strings.Contains(message, "exceeded max depth") {
+		return tooDeep(line)
+	}
+	for number, content := range strings.Split(string(text), "\n") {
+		indent := content[:len(content)-len(strings.TrimLeft(content, " \t"))]
+		if number+1 == line && strings.Contains(indent, "\t") {
+			return errorAt(line, "invalid YAML: indent with spaces, not tabs")
+		}
+	}
+	return errorAt(line, "invalid YAML: %s", message)
+}
+
+// faultyLine finds the shortest run of leading lines that gives the message.
+// The library's own number is often absent, or that of the enclosing block.
+func faultyLine(text []byte, message string) int {
+	var ends []int
+	end := 0
+	for line := range bytes.Lines(text) {
+		end += len(line)
+		ends = append(ends, end)
+	}
+	return 1 + sort.Search(len(ends)-1, func(i int) bool {
+		decoder := yaml.NewDecoder(bytes.NewReader(text[:ends[i]]))
+		for {
+			if err := decoder.Decode(new(yaml.Node)); err != nil {
+				return strings.HasSuffix(err.Error(), message)
+			}
+		}
+	})
+}
+
+// yamlConverter expands aliases, but only to about the size that a file may have.
+type yamlConverter struct{ budget int }
+
+func (c *yamlConverter) convert(source *yaml.Node, depth int) (node, error) {
+	n := node{line: source.Line}
+	if source.Kind == yaml.AliasNode {
+		source = source.Alias
+	}
+	if c.budget -= 1 + len(source.Value); c.budget < 0 {
+		return node{}, errorAt(n.line, "its aliases expand past the 1 MiB that a configuration file may have")
+	}
+	if source.Kind == yaml.ScalarNode {
+		if source.ShortTag() != "!!null" {
+			n.kind, n.text = scalar, source.Value
+		}
+		return n, nil
+	}
+	if depth > maxDepth {
+		return node{}, tooDeep(n.line)
+	}
+	n.kind = list
+	if source.Kind == yaml.MappingNode {
+		n.kind = table
+	}
+	for i, item := range source.Content {
+		if n.kind == table && i%2 == 0 {
+			continue
+		}
+		child, err := c.convert(item, depth+1)
+		if err != nil {
+			return node{}, err
+		}
+		if n.kind == table {
+			child.key, child.line = source.Content[i-1].Value, source.Content[i-1].Line
+		}
+		n.children = append(n.children, child)
+	}
+	return n, nil
+}
