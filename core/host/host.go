@@ -1,0 +1,51 @@
+// Package host reads facts about the machine that forkd runs on.
+package host
+
+import (
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+)
+
+// CPUModel names the processor closely enough to tell whether a snapshot can run on it.
+func CPUModel() string {
+	return fmt.Sprintf("%s (family %s, model %s)", cpuField("model name"), cpuField("cpu family"), cpuField("model"))
+}
+
+func cpuField(name string) string { return procFields("/proc/cpuinfo")[name] }
+
+// AvailableMemory is how many bytes can be allocated without swapping.
+func AvailableMemory() int64 { return kibibytes(procFields("/proc/meminfo")["MemAvailable"]) }
+
+// Memory is what one process occupies.
+type Memory struct {
+	// Private is what it has written, and would free by ending.
+	Private int64
+	// Proportional (PSS) adds its share of the pages that it has in common with others.
+	Proportional int64
+}
+
+// ProcessMemory returns zeros for a process that has ended.
+func ProcessMemory(pid int) Memory {
+	fields := procFields(fmt.Sprintf("/proc/%d/smaps_rollup", pid))
+	return Memory{Private: kibibytes(fields["Anonymous"]), Proportional: kibibytes(fields["Pss"])}
+}
+
+// procFields reads "name: value" lines up to the first empty one.
+func procFields(path string) map[string]string {
+	text, _ := os.ReadFile(path)
+	first, _, _ := strings.Cut(string(text), "\n\n")
+	fields := map[string]string{}
+	for line := range strings.Lines(first) {
+		if name, value, ok := strings.Cut(line, ":"); ok {
+			fields[strings.TrimSpace(name)] = strings.TrimSpace(value)
+		}
+	}
+	return fields
+}
+
+func kibibytes(text string) int64 {
+	count, _ := strconv.ParseInt(strings.TrimSuffix(text, " kB"), 10, 64)
+	return count << 10
+}

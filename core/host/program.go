@@ -1,0 +1,30 @@
+package host
+
+import (
+	"cmp"
+	"fmt"
+	"os/exec"
+	"path/filepath"
+)
+
+// usualFolders are searched after PATH, which may be empty or lack sbin.
+var usualFolders = []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
+
+// FindProgram returns the absolute path of the configured program or, if none
+// is configured, of the one called name.
+func FindProgram(configured, name string) (string, error) {
+	name = cmp.Or(configured, name)
+	path, err := exec.LookPath(name)
+	if err == nil {
+		return filepath.Abs(path)
+	}
+	if filepath.Base(name) != name {
+		return "", fmt.Errorf("%s is not a program that this user can run", name)
+	}
+	for _, folder := range usualFolders {
+		if path, err := exec.LookPath(filepath.Join(folder, name)); err == nil {
+			return path, nil
+		}
+	}
+	return "", fmt.Errorf("%s is not installed", name)
+}

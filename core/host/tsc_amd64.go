@@ -1,0 +1,39 @@
+package host
+
+import (
+	"fmt"
+	"time"
+)
+
+func readTSC() uint64
+
+// EmulatedKernelArgs are what a kernel under QEMU's emulation needs on this host.
+func EmulatedKernelArgs() []string {
+	return []string{
+		// The guest reads the host's counter. Left to calibrate it on a busy host, it fails and hangs.
+		fmt.Sprintf("tsc_early_khz=%d", tscKilohertz()),
+		// These checks compare timers, which a busy host upsets too.
+		"tsc=reliable", "no_timer_check",
+		// An emulated CPU does not speculate.
+		"mitigations=off",
+	}
+}
+
+func tscKilohertz() uint64 {
+	firstTime, firstCount := sampleTSC()
+	time.Sleep(50 * time.Millisecond)
+	lastTime, lastCount := sampleTSC()
+	return uint64(float64(lastCount-firstCount) / lastTime.Sub(firstTime).Seconds() / 1000)
+}
+
+// sampleTSC pairs the counter with the clock, keeping the try that was least disturbed.
+func sampleTSC() (at time.Time, count uint64) {
+	tightest := ^uint64(0)
+	for range 50 {
+		before, now, after := readTSC(), time.Now(), readTSC()
+		if after-before < tightest {
+			tightest, at, count = after-before, now, before+(after-before)/2
+		}
+	}
+	return at, count
+}

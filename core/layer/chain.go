@@ -1,0 +1,95 @@
+package layer
+
+import (
+	"os"
+
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+// Chain is a stack of layers, the base first.
+type Chain []*Layer
+
+// Piece is a range of a chain's content, and the file that holds it at the same offset.
+type Piece struct {
+	Extent
+	Path string
+}
+
+// Size returns the full size of a part. It fails if the layers disagree.
+func (c Chain) Size(part Part) (int64, error) {
+	if len(c) == 0 {
+		return 0, errdefs.Invalid.Errorf("the chain has no layers")
+	}
+	size := c[0].Parts[part].Size
+	for _, l := range c {
+		if l.Parts[part].Size != size {
+			return 0, errdefs.Invalid.Errorf("the layers of a chain have different %s sizes", part)
+		}
+	}
+	return size, nil
+}
+
+// Pieces says, in order, which layer gives each range. What none covers is zero.
+func (c Chain) Pieces(part Part) []Piece {
+	// By halves, so that the work does not grow with depth times extents.
+	if len(c) > 1 {
+		return overlay(c[:len(c)/2].Pieces(part), c[len(c)/2:].Pieces(part))
+	}
+	var pieces []Piece
+	for _, l := range c {
+		path := l.Path(part)
+		for _, extent := range l.Parts[part].Extents {
+			pieces = append(pieces, Piece{extent, path})
+		}
+	}
+	return pieces
+}
+
+// overlay uses up lower.
+func overlay(lower, upper []Piece) []Piece {
+	merged := make([]Piece, 0, len(lower)+len(upper))
+	for _, top := range upper {
+		for len(lower) > 0 && lower[0].Offset < top.End() {
+			below := &lower[0]
+			if visible := min(below.End(), top.Offset) - below.Offset; visible > 0 {
+				merged = append(merged, Piece{Extent{below.Offset, visible}, below.Path})
+			}
+			if below.End() > top.End() {
+				below.Extent = Extent{top.End(), below.End() - top.End()}
+				break
+			}
+			lower = lower[1:]
+		}
+		merged = append(merged, top)
+	}
+	return append(merged, lower...)
+}
+
+// Flatten writes one part of the chain to a new sparse file.
+func (c Chain) Flatten(part Part, path string) error {
+	size, err := c.Size(part)
+	if err != nil {
+		return err
+	}
+	return Create(path, size, func(target *os.File) error { return CopyPieces(target, c.Pieces(part)) })
+}
+
+// CopyPieces writes each piece to its own offset of target.
+func CopyPieces(target *os.File, pieces []Piece) error {
+	byFile := map[string][]Extent{}
+	for _, piece := range pieces {
+		byFile[piece.Path] = append(byFile[piece.Path], piece.Extent)
+	}
+	for path, extents := range byFile {
+		source, err := os.Open(path)
+		if err != nil {
+			return err
+		}
+		err = Copy(target, source, extents...)
+		source.Close()
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,135 @@
+// Package layer is the format of a snapshot's data, the same under every backend.
+//
+// A layer is a folder with two sparse files of the guest's full sizes, memory
+// and disk, and a list of the extents that it holds of each. Outside them the
+// layer beneath applies, and zeros beneath the base. The list is explicit
+// because copies make and fill holes. A layer never changes.
+package layer
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/fsutil"
+)
+
+// Format is the newest version of the layer format.
+const Format = 1
+
+// Part is one of a layer's two files, by its name.
+type Part string
+
+// The parts.
+const (
+	Memory Part = "memory"
+	Disk   Part = "disk"
+)
+
+// IndexFile is the name of the file that describes a layer.
+const IndexFile = "layer.json"
+
+// Content describes one part.
+type Content struct {
+	Size int64 `json:"size"`
+	// SHA256 covers each extent in turn: offset and length as little-endian uint64, then its bytes.
+	SHA256 string `json:"sha256"`
+	// Extents are sorted and do not overlap.
+	Extents []Extent `json:"extents"`
+}
+
+// Layer is an open layer folder.
+type Layer struct {
+	Dir    string           `json:"-"`
+	Format int              `json:"format"`
+	Parts  map[Part]Content `json:"parts"`
+}
+
+// Path returns the file of a part.
+func (l *Layer) Path(part Part) string { return filepath.Join(l.Dir, string(part)) }
+
+// Finish makes a layer of a folder that holds the two files. It does not sync them.
+func Finish(dir string, memory, disk []Extent) (*Layer, error) {
+	l := &Layer{Dir: dir, Format: Format, Parts: map[Part]Content{}}
+	for part, extents := range map[Part][]Extent{Memory: memory, Disk: disk} {
+		content, err := describe(l.Path(part), extents)
+		if err != nil {
+			return nil, err
+		}
+		l.Parts[part] = content
+	}
+	index, err := json.Marshal(l)
+	if err != nil {
+		return nil, err
+	}
+	return l, os.WriteFile(filepath.Join(dir, IndexFile), index, 0o600)
+}
+
+func describe(path string, extents []Extent) (Content, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return Content{}, err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return Content{}, err
+	}
+	content := Content{Size: info.Size(), Extents: extents}
+	if err := content.check(); err != nil {
+		return Content{}, fmt.Errorf("%s: %w", path, err)
+	}
+	hash, buffer := sha256.New(), make([]byte, 1<<20)
+	for _, extent := range extents {
+		_ = binary.Write(hash, binary.LittleEndian, extent)
+		if _, err := io.CopyBuffer(hash, io.NewSectionReader(file, extent.Offset, extent.Length), buffer); err != nil {
+			return Content{}, err
+		}
+	}
+	content.SHA256 = fmt.Sprintf("%x", hash.Sum(nil))
+	return content, nil
+}
+
+func (c Content) check() error {
+	if c.Size <= 0 {
+		return errors.New("it has no size")
+	}
+	var end int64
+	for _, extent := range c.Extents {
+		if extent.Offset < end || extent.Length <= 0 || extent.Length > c.Size-extent.Offset {
+			return fmt.Errorf("the extent of %d bytes at %d is out of order or out of range", extent.Length, extent.Offset)
+		}
+		end = extent.End()
+	}
+	return nil
+}
+
+// Open reads and checks a layer's index. It does not read the data.
+func Open(dir string) (*Layer, error) {
+	l := &Layer{Dir: dir}
+	name := filepath.Base(dir)
+	if err := fsutil.ReadJSON(filepath.Join(dir, IndexFile), l); errors.Is(err, os.ErrNotExist) {
+		return nil, errdefs.NotFound.Errorf("layer %s not found", name)
+	} else if err != nil {
+		return nil, err
+	}
+	if l.Format != Format {
+		return nil, errdefs.Unsupported.Errorf("layer %s has format %d and this forkd reads %d: upgrade forkd", name, l.Format, Format)
+	}
+	for _, part := range []Part{Memory, Disk} {
+		info, err := os.Stat(l.Path(part))
+		if err == nil && info.Size() != l.Parts[part].Size {
+			err = fmt.Errorf("its file has %d bytes, not %d", info.Size(), l.Parts[part].Size)
+		}
+		if err := errors.Join(err, l.Parts[part].check()); err != nil {
+			return nil, fmt.Errorf("the %s of layer %s is damaged: %w", part, name, err)
+		}
+	}
+	return l, nil
+}

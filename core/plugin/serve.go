@@ -1,0 +1,49 @@
+package plugin
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"syscall"
+
+	"github.com/hashicorp/go-hclog"
+	goplugin "github.com/hashicorp/go-plugin"
+	"google.golang.org/grpc"
+)
+
+// Serve is a plugin's whole main. It ends the process when the daemon is gone.
+// Nothing may be printed to stdout before it, and no child may inherit stdout or stderr.
+func (k Kind[Server, Client]) Serve(build func(Env) Server) {
+	var env Env
+	if err := json.Unmarshal([]byte(os.Getenv(envVariable)), &env); err != nil {
+		fmt.Fprintf(os.Stderr, "This is a %s plugin of forkd, which starts it when the configuration names it.\n", k.Name)
+		os.Exit(2)
+	}
+	syscall.CloseOnExec(lifelineFD)
+	go func() {
+		_, _ = io.Copy(io.Discard, os.NewFile(lifelineFD, "lifeline"))
+		os.Exit(0)
+	}()
+	goplugin.Serve(&goplugin.ServeConfig{
+		HandshakeConfig: handshake,
+		Logger:          hclog.New(&hclog.LoggerOptions{Level: hclog.Warn}),
+		Plugins: goplugin.PluginSet{serviceName: bridge{register: func(server *grpc.Server) {
+			k.Register(server, build(env))
+		}}},
+		GRPCServer: func(options []grpc.ServerOption) *grpc.Server {
+			return grpc.NewServer(append(options, grpc.MaxRecvMsgSize(maxMessage), grpc.UnaryInterceptor(intercept))...)
+		},
+	})
+}
+
+func intercept(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+	if named, ok := request.(interface{ GetId() string }); ok {
+		if err := CheckID(named.GetId()); err != nil {
+			return nil, toStatus(err)
+		}
+	}
+	reply, err := handle(ctx, request)
+	return reply, toStatus(err)
+}
