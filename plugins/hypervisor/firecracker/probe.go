@@ -1,0 +1,97 @@
+package firecracker
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
+	"github.com/forkd/forkd/core/plugin/memory"
+	"github.com/forkd/forkd/core/plugin/network"
+)
+
+// oldestVersion has the last of the fixes to the restore path, which every fork takes.
+var oldestVersion = []int{1, 16, 1}
+
+func (d *driver) Probe() (*hypervisor.Info, error) {
+	if err := host.CheckKVM(); err != nil {
+		return nil, errdefs.Unsupported.Errorf("Firecracker needs KVM, and %w", err)
+	}
+	program, err := host.FindProgram(d.program, "firecracker")
+	if err != nil && d.program == "" && d.fallback != "" {
+		program, err = host.FindProgram(d.fallback, "")
+	}
+	if err != nil {
+		return nil, errdefs.NotFound.Errorf("%w: `forkd setup` fetches Firecracker", err)
+	}
+	d.program = program
+	version, err := d.version()
+	if err != nil {
+		return nil, err
+	}
+	if err := checkIsolatedLink(); err != nil {
+		return nil, err
+	}
+	// Run as a VMM would be, to learn whether the host allows that.
+	command := exec.Command(d.program, "--snapshot-version")
+	command.SysProcAttr = new(isolatedLink())
+	output, err := command.Output()
+	if err != nil {
+		return nil, errdefs.Unsupported.Errorf("Firecracker cannot be given a network namespace of its own (%w): run as root, or allow user namespaces", err)
+	}
+	format, _, _ := strings.Cut(strings.TrimPrefix(string(output), "v"), ".")
+	return &hypervisor.Info{
+		Version:     version,
+		Isolation:   hypervisor.Isolation_ISOLATION_KVM,
+		StateFormat: "Firecracker state " + format,
+		Cpu:         host.CPUModel(),
+		SourceKinds: []memory.SourceKind{memory.SourceKind_SOURCE_KIND_FILE},
+		LinkKinds:   []network.LinkKind{network.LinkKind_LINK_KIND_ISOLATED},
+	}, nil
+}
+
+func (d *driver) version() (string, error) {
+	output, _ := exec.Command(d.program, "--version").Output()
+	found := make([]int, 3)
+	if _, err := fmt.Sscanf(string(output), "Firecracker v%d.%d.%d", &found[0], &found[1], &found[2]); err != nil {
+		return "", errdefs.Unsupported.Errorf("%s does not report a Firecracker version: it printed %.80q", d.program, output)
+	}
+	version := fmt.Sprintf("%d.%d.%d", found[0], found[1], found[2])
+	if slices.Compare(found, oldestVersion) < 0 {
+		return "", errdefs.Unsupported.Errorf("%s is Firecracker %s, and forkd needs %d.%d.%d or later",
+			d.program, version, oldestVersion[0], oldestVersion[1], oldestVersion[2])
+	}
+	return version, nil
+}
+
+// isolatedLink starts the VMM in an empty network namespace. Firecracker makes
+// its own tap there, which stays down and ends with the process.
+func isolatedLink() syscall.SysProcAttr {
+	if os.Geteuid() == 0 {
+		return syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}
+	}
+	return syscall.SysProcAttr{
+		Cloneflags:  unix.CLONE_NEWNET | unix.CLONE_NEWUSER,
+		UidMappings: []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}},
+		GidMappings: []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}},
+	}
+}
+
+func checkIsolatedLink() error {
+	if err := unix.Access("/dev/net/tun", unix.R_OK|unix.W_OK); err != nil {
+		return errdefs.Unsupported.Errorf("Firecracker needs /dev/net/tun (%w): load the module tun, and give the device its usual mode 0666", err)
+	}
+	restricted, _ := os.ReadFile("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+	if os.Geteuid() != 0 && strings.TrimSpace(string(restricted)) == "1" {
+		return errdefs.Unsupported.Errorf("AppArmor keeps plain users from making Firecracker's tap: run as root, " +
+			"or set kernel.apparmor_restrict_unprivileged_userns=0")
+	}
+	return nil
+}

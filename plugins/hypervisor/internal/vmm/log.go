@@ -1,0 +1,59 @@
+package vmm
+
+import (
+	"context"
+	"os"
+	"strings"
+	"time"
+	"unicode"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// logName holds the VMM's own messages and the guest's console.
+	logName = "vmm.log"
+	// keptLog is how much of a log stays on disk: a guest can write to its console without end.
+	keptLog      = 256 << 10
+	trimInterval = 5 * time.Second
+	reportedLog  = 1500
+)
+
+func trimLog(until context.Context, path string) {
+	ticker := time.NewTicker(trimInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-until.Done():
+			return
+		case <-ticker.C:
+		}
+		if info, err := os.Stat(path); err != nil || info.Size() < 2*keptLog {
+			continue
+		} else if fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CLOEXEC, 0); err == nil {
+			_ = unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, info.Size()-keptLog)
+			unix.Close(fd)
+		}
+	}
+}
+
+// logTail returns the end of a log as plain text, since the guest wrote part of it.
+func logTail(path string) string {
+	file, err := os.Open(path)
+	if err != nil {
+		return ""
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return ""
+	}
+	tail := make([]byte, min(info.Size(), reportedLog))
+	n, _ := file.ReadAt(tail, info.Size()-int64(len(tail)))
+	return strings.TrimSpace(strings.Map(func(r rune) rune {
+		if r == '\n' || unicode.IsPrint(r) {
+			return r
+		}
+		return -1
+	}, string(tail[:n])))
+}

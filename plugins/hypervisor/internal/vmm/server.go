@@ -1,0 +1,230 @@
+// Package vmm is what the built-in hypervisors share: a VMM's folder, process
+// and record, and the contract's rules on repeated calls and adoption.
+package vmm
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/plugin"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
+	"github.com/forkd/forkd/core/plugin/memory"
+	"github.com/forkd/forkd/plugins/internal/idlock"
+)
+
+// Driver speaks to one kind of VMM. Calls for one VMM never overlap, and its
+// files are in its folder under their fixed names.
+type Driver interface {
+	// Probe is called once, before anything else.
+	Probe() (*hypervisor.Info, error)
+	Channel() hypervisor.ChannelKind
+	Launch(context.Context, *VMM) error
+	Boot(context.Context, *VMM, *hypervisor.BootRequest) error
+	Load(context.Context, *VMM, *hypervisor.LoadRequest) error
+	Pause(context.Context, *VMM) error
+	Capture(context.Context, *VMM, *hypervisor.CaptureRequest) ([]layer.Extent, error)
+	Resume(context.Context, *VMM) error
+}
+
+type server struct {
+	hypervisor.UnimplementedHypervisorServer
+	driver  Driver
+	probe   func() (*hypervisor.Info, error)
+	records string
+	// locks guard each VMM's fields, and are taken before mu.
+	locks idlock.Locks
+
+	mu   sync.Mutex
+	vmms map[string]*VMM
+}
+
+// NewServer serves the hypervisor contract with a driver.
+func NewServer(env plugin.Env, driver Driver) hypervisor.HypervisorServer {
+	return &server{driver: driver, probe: sync.OnceValues(driver.Probe), records: env.StateDir, vmms: map[string]*VMM{}}
+}
+
+func (s *server) Probe(context.Context, *hypervisor.ProbeRequest) (*hypervisor.Info, error) {
+	return s.probe()
+}
+
+// find adopts a VMM that an earlier run of the plugin started. The caller holds its lock.
+func (s *server) find(id string) (*VMM, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if v := s.vmms[id]; v != nil {
+		return v, nil
+	}
+	v := &VMM{id: id, recordPath: filepath.Join(s.records, id)}
+	if !fsutil.Exists(v.recordPath) {
+		return nil, errdefs.NotFound.Errorf("instance %s has no VMM", id)
+	}
+	// A record is damaged only by the host's crash, which its VMM did not survive.
+	if fsutil.ReadJSON(v.recordPath, &v.record) == nil {
+		v.watch()
+	}
+	s.vmms[id] = v
+	return v, nil
+}
+
+// with runs one step on a VMM, under its lock.
+func (s *server) with(id string, step func(*VMM) error) error {
+	defer s.locks.Lock(id)()
+	v, err := s.find(id)
+	if err != nil {
+		return err
+	}
+	return step(v)
+}
+
+// control is with for a step that needs a live guest.
+func (s *server) control(ctx context.Context, id string, step func(context.Context, *VMM) error) (*hypervisor.Done, error) {
+	return &hypervisor.Done{}, s.with(id, func(v *VMM) error {
+		if !s.describe(v).GetRunning() {
+			return errdefs.Conflict.Errorf("instance %s has no running guest", id)
+		}
+		return v.explain(step(ctx, v))
+	})
+}
+
+func (s *server) describe(v *VMM) *hypervisor.VM {
+	if v.MemoryBytes == 0 || !v.process.alive() {
+		return &hypervisor.VM{Id: v.id}
+	}
+	return &hypervisor.VM{Id: v.id, Running: true, Pid: int32(v.Pid()), Channel: v.Path(ChannelSocket), ChannelKind: s.driver.Channel()}
+}
+
+func (s *server) Launch(ctx context.Context, request *hypervisor.LaunchRequest) (*hypervisor.Done, error) {
+	info, err := s.probe()
+	if err != nil {
+		return nil, err
+	}
+	if kind := request.GetLink().GetKind(); !slices.Contains(info.GetLinkKinds(), kind) {
+		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot use a link of the kind %s", kind)
+	}
+	if wanted := request.GetConfinement(); len(wanted.GetCgroups()) > 0 || wanted.GetUid() != 0 || wanted.GetGid() != 0 {
+		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot confine a VMM")
+	}
+	defer s.locks.Lock(request.GetId())()
+	if _, err := s.find(request.GetId()); err == nil {
+		return &hypervisor.Done{}, nil
+	}
+	v := &VMM{id: request.GetId(), recordPath: filepath.Join(s.records, request.GetId()), record: record{Dir: request.GetDir()}}
+	if err := v.explain(errors.Join(v.save(), s.driver.Launch(ctx, v))); err != nil {
+		return nil, errors.Join(err, s.stop(context.WithoutCancel(ctx), v))
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.vmms[v.id] = v
+	return &hypervisor.Done{}, nil
+}
+
+// begin gives a launched VMM its guest, once.
+func (s *server) begin(id string, machine *hypervisor.Machine, files map[string]string, run func(*VMM) error) (vm *hypervisor.VM, err error) {
+	files[ImageFile], files[DiskFile] = machine.GetImage(), machine.GetDisk()
+	err = s.with(id, func(v *VMM) error {
+		if v.MemoryBytes == 0 {
+			if err := v.link(files); err != nil {
+				return errdefs.NotFound.Errorf("%w", err)
+			}
+			if err := v.explain(run(v)); err != nil {
+				return err
+			}
+			v.MemoryBytes = machine.GetMemoryMib() << 20
+			if err := v.save(); err != nil {
+				return err
+			}
+		}
+		if vm = s.describe(v); !vm.GetRunning() {
+			return errors.New(v.obituary())
+		}
+		return nil
+	})
+	return vm, err
+}
+
+func (s *server) Boot(ctx context.Context, request *hypervisor.BootRequest) (*hypervisor.VM, error) {
+	files := map[string]string{KernelFile: request.GetKernel(), InitramfsFile: request.GetInitramfs()}
+	return s.begin(request.GetId(), request.GetMachine(), files, func(v *VMM) error { return s.driver.Boot(ctx, v, request) })
+}
+
+func (s *server) Load(ctx context.Context, request *hypervisor.LoadRequest) (*hypervisor.VM, error) {
+	info, err := s.probe()
+	if err != nil {
+		return nil, err
+	}
+	source := request.GetSource()
+	if !slices.Contains(info.GetSourceKinds(), source.GetKind()) || (len(source.GetPatches()) > 0 && !info.GetPatches()) {
+		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot load from such a source (%s, %d patches)", source.GetKind(), len(source.GetPatches()))
+	}
+	files := map[string]string{StateFile: request.GetState(), MemoryFile: source.GetPath()}
+	return s.begin(request.GetId(), request.GetMachine(), files, func(v *VMM) error { return s.driver.Load(ctx, v, request) })
+}
+
+func (s *server) Pause(ctx context.Context, instance *hypervisor.Instance) (*hypervisor.Done, error) {
+	return s.control(ctx, instance.GetId(), s.driver.Pause)
+}
+
+func (s *server) Resume(ctx context.Context, instance *hypervisor.Instance) (*hypervisor.Done, error) {
+	return s.control(ctx, instance.GetId(), s.driver.Resume)
+}
+
+func (s *server) Capture(ctx context.Context, request *hypervisor.CaptureRequest) (*hypervisor.Captured, error) {
+	var extents []layer.Extent
+	_, err := s.control(ctx, request.GetId(), func(ctx context.Context, v *VMM) (err error) {
+		extents, err = s.driver.Capture(ctx, v, request)
+		return err
+	})
+	return &hypervisor.Captured{Extents: memory.EncodeExtents(extents)}, err
+}
+
+func (s *server) Wait(ctx context.Context, instance *hypervisor.Instance) (*hypervisor.Ended, error) {
+	var watched VMM
+	if err := s.with(instance.GetId(), func(v *VMM) error { watched = *v; return nil }); err != nil {
+		return nil, err
+	}
+	if watched.process != nil {
+		select {
+		case <-watched.Ended():
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+	return &hypervisor.Ended{Reason: watched.obituary()}, nil
+}
+
+func (s *server) Stop(ctx context.Context, instance *hypervisor.Instance) (*hypervisor.Done, error) {
+	err := s.with(instance.GetId(), func(v *VMM) error { return s.stop(ctx, v) })
+	if errors.Is(err, errdefs.NotFound) {
+		err = nil
+	}
+	return &hypervisor.Done{}, err
+}
+
+func (s *server) stop(ctx context.Context, v *VMM) error {
+	if err := v.process.kill(ctx); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.vmms, v.id)
+	return errors.Join(os.RemoveAll(v.recordPath+".new"), os.RemoveAll(v.recordPath))
+}
+
+func (s *server) List(context.Context, *hypervisor.ListRequest) (*hypervisor.VMs, error) {
+	ids, err := plugin.IDsIn(s.records)
+	list := &hypervisor.VMs{}
+	for _, id := range ids {
+		_ = s.with(id, func(v *VMM) error { // one that was stopped meanwhile is left out
+			list.Vms = append(list.Vms, s.describe(v))
+			return nil
+		})
+	}
+	return list, err
+}

@@ -1,0 +1,145 @@
+package vmm
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// The names of a VMM's files in its folder, which is its working directory.
+// They are the same for all, because a capture records them and reopens them as they are.
+const (
+	KernelFile    = "kernel"
+	InitramfsFile = "initramfs"
+	ImageFile     = "image"
+	DiskFile      = "disk"
+	MemoryFile    = "memory"
+	StateFile     = "state"
+	ControlSocket = "control.sock"
+	ChannelSocket = "channel.sock"
+)
+
+// deathNotice is how long a failed call may precede the end of the VMM that failed it.
+const deathNotice = 200 * time.Millisecond
+
+// record is what a later run of the plugin needs. It is not synced: a VMM does not outlive the host.
+type record struct {
+	Dir     string   `json:"dir"`
+	Process identity `json:"process"`
+	// MemoryBytes is 0 until the VMM has a guest.
+	MemoryBytes int64 `json:"memory_bytes"`
+}
+
+// VMM is one instance's process and folder.
+type VMM struct {
+	record
+	id, recordPath string
+	process        *process
+}
+
+// Path returns the path of a file in the VMM's folder.
+func (v *VMM) Path(name string) string { return filepath.Join(v.Dir, name) }
+
+// Pid returns the process's id.
+func (v *VMM) Pid() int { return v.Process.Pid }
+
+func (v *VMM) save() error {
+	data, err := json.Marshal(v.record)
+	if err != nil {
+		return err
+	}
+	if err := os.WriteFile(v.recordPath+".new", data, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(v.recordPath+".new", v.recordPath)
+}
+
+// link gives each target its fixed name in the folder.
+func (v *VMM) link(targets map[string]string) error {
+	for name, target := range targets {
+		// QEMU would create a missing memory file, and run a guest on zeros.
+		if _, err := os.Stat(target); err != nil {
+			return fmt.Errorf("the guest's %s: %w", name, err)
+		}
+		if err := os.Symlink(target, v.Path(name)); err != nil && !errors.Is(err, os.ErrExist) {
+			return err
+		}
+	}
+	return nil
+}
+
+// Start runs the VMM in a session of its own, with files as descriptors 3 and
+// up. It inherits nothing of the plugin, so that it can outlive it.
+func (v *VMM) Start(args []string, attr syscall.SysProcAttr, files ...*os.File) error {
+	null, err := os.Open(os.DevNull)
+	if err != nil {
+		return err
+	}
+	defer null.Close()
+	log, err := os.OpenFile(v.Path(logName), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+	descriptors := []uintptr{null.Fd(), log.Fd(), log.Fd()}
+	for _, file := range files {
+		descriptors = append(descriptors, file.Fd())
+	}
+	attr.Setsid = true
+	pid, err := syscall.ForkExec(args[0], args, &syscall.ProcAttr{Dir: v.Dir, Files: descriptors, Sys: &attr})
+	if err != nil {
+		return fmt.Errorf("starting %s: %w", args[0], err)
+	}
+	if v.Process, err = identify(pid); err == nil {
+		err = v.save()
+	}
+	if err == nil && !v.watch() {
+		err = errors.New("cannot watch the VMM: forkd needs Linux 5.3 or later, and a free file descriptor")
+	}
+	if err != nil {
+		_ = unix.Kill(pid, unix.SIGKILL) // an unreaped child keeps its pid
+		_, _ = unix.Wait4(pid, nil, 0, nil)
+	}
+	return err
+}
+
+func (v *VMM) watch() bool {
+	if v.process = attach(v.Process); v.process != nil {
+		go trimLog(v.process.ended, v.Path(logName))
+	}
+	return v.process != nil
+}
+
+// Ended is closed when the process has ended. Call it only after Start.
+func (v *VMM) Ended() <-chan struct{} { return v.process.ended.Done() }
+
+func (v *VMM) obituary() string {
+	manner := errGone
+	if v.process != nil {
+		manner = context.Cause(v.process.ended)
+	}
+	if tail := logTail(v.Path(logName)); tail != "" {
+		return fmt.Sprintf("%v; its log ends:\n%s", manner, tail)
+	}
+	return manner.Error()
+}
+
+// explain adds the VMM's last words to an error, if it has died.
+func (v *VMM) explain(err error) error {
+	if err == nil || v.process == nil {
+		return err
+	}
+	select {
+	case <-v.Ended():
+		return fmt.Errorf("%w: %s", err, v.obituary())
+	case <-time.After(deathNotice):
+		return err
+	}
+}

@@ -1,0 +1,182 @@
+// Package qemu is the hypervisor that runs everywhere: QEMU's microvm machine,
+// on KVM if the host has it and otherwise emulated.
+package qemu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/plugin"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
+	"github.com/forkd/forkd/core/plugin/memory"
+	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
+)
+
+type driver struct {
+	program      string
+	kvm          bool
+	emulatedArgs func() []string
+}
+
+// New returns the backend. The setting "path" names the program.
+func New(env plugin.Env) hypervisor.HypervisorServer {
+	return vmm.NewServer(env, &driver{program: env.Settings["path"], emulatedArgs: sync.OnceValue(host.EmulatedKernelArgs)})
+}
+
+var versionPattern = regexp.MustCompile(`version ((\d+)\.(\d+)\.\d+)`)
+
+func (d *driver) Probe() (*hypervisor.Info, error) {
+	var err error
+	if d.program, err = host.FindProgram(d.program, "qemu-system-x86_64"); err != nil {
+		return nil, errdefs.NotFound.Errorf("%w: install QEMU with `apt-get install qemu-system-x86`", err)
+	}
+	output, err := exec.Command(d.program, "--version").Output()
+	version := versionPattern.FindStringSubmatch(string(output))
+	if version == nil {
+		return nil, errdefs.Unsupported.Errorf("%s does not report a QEMU version: %w", d.program, errors.Join(err, fmt.Errorf("it printed %.80q", output)))
+	}
+	if major, _ := strconv.Atoi(version[2]); major < 6 {
+		return nil, errdefs.Unsupported.Errorf("%s is QEMU %s, and forkd needs 6.0 or later", d.program, version[1])
+	}
+	info := &hypervisor.Info{
+		Version:     version[1],
+		Isolation:   hypervisor.Isolation_ISOLATION_KVM,
+		StateFormat: fmt.Sprintf("QEMU %s.%s on KVM", version[2], version[3]),
+		Cpu:         host.CPUModel(),
+		SourceKinds: []memory.SourceKind{memory.SourceKind_SOURCE_KIND_FILE},
+		LinkKinds:   []network.LinkKind{network.LinkKind_LINK_KIND_ISOLATED},
+	}
+	noKVM := host.CheckKVM()
+	if d.kvm = noKVM == nil; !d.kvm {
+		info.Isolation, info.Note = hypervisor.Isolation_ISOLATION_EMULATED, noKVM.Error()
+		info.StateFormat = fmt.Sprintf("QEMU %s.%s emulated", version[2], version[3])
+	}
+	return info, nil
+}
+
+func (*driver) Channel() hypervisor.ChannelKind { return hypervisor.ChannelKind_CHANNEL_KIND_STREAM }
+
+// Launch starts nothing: QEMU takes the whole machine on its command line.
+func (*driver) Launch(context.Context, *vmm.VMM) error { return nil }
+
+// Boot maps a file of holes privately, so that a capture finds a booted guest's pages as it does a child's.
+func (d *driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootRequest) error {
+	size := request.GetMachine().GetMemoryMib() << 20
+	if err := layer.Create(v.Path(vmm.MemoryFile), size, func(*os.File) error { return nil }); err != nil {
+		return err
+	}
+	kernelArgs := slices.Concat(request.GetKernelArgs(), []string{"reboot=t", "pci=off", wire.SerialArgument})
+	if !d.kvm {
+		kernelArgs = append(kernelArgs, d.emulatedArgs()...)
+	}
+	return d.start(ctx, v, request.GetMachine(),
+		[]string{"-kernel", vmm.KernelFile, "-initrd", vmm.InitramfsFile, "-append", strings.Join(kernelArgs, " ")})
+}
+
+func (d *driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadRequest) error {
+	state, err := os.Open(v.Path(vmm.StateFile))
+	if err != nil {
+		return err
+	}
+	// Through a pipe, which every QEMU version takes; newer ones refuse a plain file here.
+	incoming, feed, err := os.Pipe()
+	if err != nil {
+		return errors.Join(err, state.Close())
+	}
+	go func() {
+		defer state.Close()
+		defer feed.Close()
+		_, _ = io.Copy(feed, state) // QEMU reports a state that is cut short
+	}()
+	// The state of xen-save-devices-state has no configuration section.
+	return d.start(ctx, v, request.GetMachine(), []string{"-global", "migration.send-configuration=off", "-incoming", "fd:5"}, incoming)
+}
+
+// start closes files. QEMU gets its sockets ready-made, so that nobody polls for them.
+func (d *driver) start(ctx context.Context, v *vmm.VMM, machine *hypervisor.Machine, args []string, files ...*os.File) error {
+	control, controlErr := fsutil.ListenUnix(v.Path(vmm.ControlSocket))
+	channel, channelErr := fsutil.ListenUnix(v.Path(vmm.ChannelSocket))
+	files = append([]*os.File{control, channel}, files...)
+	err := errors.Join(controlErr, channelErr)
+	if err == nil {
+		err = v.Start(append(d.commandLine(machine), args...), syscall.SysProcAttr{}, files...)
+	}
+	for _, file := range files {
+		file.Close()
+	}
+	if err != nil {
+		return err
+	}
+	return withMonitor(ctx, v, (*monitor).awaitRunning)
+}
+
+func (d *driver) commandLine(machine *hypervisor.Machine) []string {
+	// Without arat an idle guest burns a twelfth of a core; on an older CPU, OpenBLAS dies.
+	accelerator, cpu := "tcg,tb-size=32", "Nehalem-v1,+rdrand,+arat"
+	if d.kvm {
+		accelerator, cpu = "kvm", "host"
+	}
+	return []string{
+		d.program, "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
+		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
+		// With merging on, the host's KSM would share pages between sandboxes.
+		"-machine", "microvm,memory-backend=ram,suppress-vmdesc=on,mem-merge=off",
+		"-accel", accelerator, "-cpu", cpu,
+		"-smp", fmt.Sprint(machine.GetVcpus()),
+		"-m", fmt.Sprint(machine.GetMemoryMib()),
+		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%dM,mem-path=%s,share=off", machine.GetMemoryMib(), vmm.MemoryFile),
+		"-chardev", "socket,id=control,fd=3,server=on,wait=off", "-mon", "chardev=control,mode=control",
+		"-chardev", "file,id=console,path=/dev/stdout,append=on", "-serial", "chardev:console",
+		"-global", "virtio-mmio.force-legacy=false",
+		"-blockdev", "driver=file,node-name=image,read-only=on,locking=off,filename=" + vmm.ImageFile,
+		"-device", "virtio-blk-device,drive=image",
+		"-blockdev", "driver=file,node-name=disk,locking=off,filename=" + vmm.DiskFile,
+		"-device", "virtio-blk-device,drive=disk,werror=report",
+		// A hub with one port is the link that leads nowhere.
+		"-netdev", "hubport,id=link,hubid=0",
+		"-device", "virtio-net-device,netdev=link,mac=" + machine.GetMac(),
+		"-device", "virtio-rng-device",
+		"-chardev", "socket,id=channel,fd=4,server=on,wait=off",
+		"-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=channel,nr=1,name=forkd",
+	}
+}
+
+func (*driver) Pause(ctx context.Context, v *vmm.VMM) error {
+	return withMonitor(ctx, v, func(m *monitor) error { return m.execute("stop", nil, nil) })
+}
+
+func (*driver) Resume(ctx context.Context, v *vmm.VMM) error {
+	return withMonitor(ctx, v, func(m *monitor) error { return m.execute("cont", nil, nil) })
+}
+
+func (*driver) Capture(ctx context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest) ([]layer.Extent, error) {
+	err := withMonitor(ctx, v, func(m *monitor) error {
+		if running, err := m.running(); err != nil {
+			return err
+		} else if running {
+			return errdefs.Conflict.Errorf("the guest must be paused for a capture")
+		}
+		// It writes devices and no memory, and needs no Xen. With "live" it would release the disks.
+		return m.execute("xen-save-devices-state", map[string]any{"filename": request.GetState(), "live": false}, nil)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return captureMemory(v, request.GetMemory(), request.GetFull())
+}

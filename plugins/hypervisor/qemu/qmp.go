@@ -1,0 +1,94 @@
+package qemu
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net"
+
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
+)
+
+// monitor is a connection to QEMU's machine protocol, for one plugin call.
+type monitor struct {
+	conn    net.Conn
+	decoder *json.Decoder
+	// resumed is set once the guest has been seen to start running.
+	resumed bool
+}
+
+type qmpMessage struct {
+	Return json.RawMessage `json:"return"`
+	Event  string          `json:"event"`
+	Error  *struct {
+		Desc string `json:"desc"`
+	} `json:"error"`
+}
+
+func withMonitor(ctx context.Context, v *vmm.VMM, use func(*monitor) error) error {
+	conn, err := fsutil.DialUnix(ctx, v.Path(vmm.ControlSocket))
+	if err != nil {
+		return fmt.Errorf("connecting to QEMU: %w", err)
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	m := &monitor{conn: conn, decoder: json.NewDecoder(conn)}
+	// The greeting comes first: QEMU drops what it has read when it notices a new connection.
+	if _, err := m.next(); err != nil {
+		return err
+	}
+	if err := m.execute("qmp_capabilities", nil, nil); err != nil {
+		return err
+	}
+	return use(m)
+}
+
+func (m *monitor) next() (message qmpMessage, err error) {
+	if err := m.decoder.Decode(&message); err != nil {
+		return message, fmt.Errorf("QEMU did not answer: %w", err)
+	}
+	m.resumed = m.resumed || message.Event == "RESUME"
+	return message, nil
+}
+
+func (m *monitor) execute(command string, arguments map[string]any, result any) error {
+	request := struct {
+		Execute   string         `json:"execute"`
+		Arguments map[string]any `json:"arguments,omitempty"`
+	}{command, arguments}
+	if err := json.NewEncoder(m.conn).Encode(request); err != nil {
+		return fmt.Errorf("sending %s to QEMU: %w", command, err)
+	}
+	for {
+		message, err := m.next()
+		switch {
+		case err != nil:
+			return err
+		case message.Error != nil:
+			return fmt.Errorf("QEMU refused %s: %s", command, message.Error.Desc)
+		case message.Return == nil:
+			continue
+		case result == nil:
+			return nil
+		}
+		return json.Unmarshal(message.Return, result)
+	}
+}
+
+func (m *monitor) running() (bool, error) {
+	var status struct {
+		Running bool `json:"running"`
+	}
+	err := m.execute("query-status", nil, &status)
+	return status.Running, err
+}
+
+// awaitRunning returns when a boot or load has started the guest. A failed one ends QEMU.
+func (m *monitor) awaitRunning() error {
+	running, err := m.running()
+	for err == nil && !running && !m.resumed {
+		_, err = m.next()
+	}
+	return err
+}
