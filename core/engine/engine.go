@@ -1,0 +1,124 @@
+// Package engine puts core together over one data folder.
+package engine
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"path/filepath"
+
+	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/plugin"
+	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/store"
+)
+
+// Options are what an engine is made from.
+type Options struct {
+	Registry backend.Registry
+	// Agent is the path of forkd-agent.
+	Agent string
+	// Accept may refuse the backends, before anything is written to the data folder.
+	Accept func(*backend.Set) error
+}
+
+// Engine is a running core.
+type Engine struct {
+	Config    config.Config
+	Backends  *backend.Set
+	Snapshots *snapshot.Catalog
+	Builder   *snapshot.Builder
+	Sandboxes *sandbox.Manager
+
+	store *store.Store
+}
+
+// Open starts the backends and recovers what the last daemon left. The caller has claimed the data folder.
+func Open(ctx context.Context, options Options) (*Engine, error) {
+	e := &Engine{Config: options.Registry.Config}
+	if err := e.open(ctx, options); err != nil {
+		e.Close()
+		return nil, err
+	}
+	return e, nil
+}
+
+func (e *Engine) path(name string) string { return filepath.Join(e.Config.DataDir, name) }
+
+func (e *Engine) open(ctx context.Context, options Options) error {
+	inUse, err := e.backendsInUse()
+	if err != nil {
+		return err
+	}
+	if e.Backends, err = options.Registry.Start(ctx, inUse); err != nil {
+		return err
+	}
+	if options.Accept != nil {
+		if err := options.Accept(e.Backends); err != nil {
+			return err
+		}
+	}
+	if e.store, err = store.Open(e.path("store.db")); err != nil {
+		return err
+	}
+	images, err := image.Open(e.Config.DataDir)
+	if err != nil {
+		return err
+	}
+	if e.Snapshots, err = snapshot.Open(e.path("snapshots"), e.Backends, images); err != nil {
+		return err
+	}
+	if err := fsutil.WriteJSON(e.path(backendsFile), e.Backends.Names()); err != nil {
+		return err
+	}
+	runner := instance.NewRunner(e.Backends, images, e.path(instancesDir))
+	e.Builder = &snapshot.Builder{Catalog: e.Snapshots, Runner: runner, Agent: options.Agent}
+	e.Sandboxes, err = sandbox.Open(ctx, sandbox.Parts{
+		Store: e.store, Backends: e.Backends, Runner: runner, Snapshots: e.Snapshots, Limits: e.Config.Limits,
+	})
+	if err != nil {
+		return err
+	}
+	return e.Snapshots.Sweep(ctx)
+}
+
+const instancesDir, backendsFile = "instances", "backends.json"
+
+// HasInstances reports whether a data folder has VMs, running or not.
+func HasInstances(dataDir string) bool {
+	ids, _ := plugin.IDsIn(filepath.Join(dataDir, instancesDir))
+	return len(ids) > 0
+}
+
+// backendsInUse names the backends that hold instances: any others would not know of them.
+func (e *Engine) backendsInUse() (names backend.Names, err error) {
+	if !HasInstances(e.Config.DataDir) {
+		return nil, nil
+	}
+	if err = fsutil.ReadJSON(e.path(backendsFile), &names); errors.Is(err, os.ErrNotExist) {
+		return nil, nil
+	}
+	return names, err
+}
+
+// Close stops the engine once no call is in flight. Sandboxes run on.
+func (e *Engine) Close() {
+	if e.Sandboxes != nil {
+		e.Sandboxes.Close()
+	}
+	if e.Backends != nil {
+		e.Backends.Close()
+	}
+	if e.store != nil {
+		if err := e.store.Close(); err != nil {
+			slog.Error("closing the store", "error", err)
+		}
+	}
+	_ = os.Remove(e.path("run")) // only if no plugin keeps anything there
+}

@@ -1,0 +1,56 @@
+package guest
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+// maxArgument is Linux's limit on one argument or variable.
+const maxArgument = 128<<10 - 1
+
+// Shell returns the arguments that run a command line in bash if the image has it, and otherwise in sh.
+func Shell(line string) []string {
+	return []string{"/bin/sh", "-c", `command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"`, "sh", line}
+}
+
+// CheckText refuses what cannot be passed to a program. field names it in the error.
+func CheckText(field string, texts ...string) error {
+	for _, text := range texts {
+		if strings.ContainsRune(text, 0) {
+			return errdefs.Invalid.Errorf("%s: %.60q holds a NUL character", field, text)
+		}
+		if len(text) > maxArgument {
+			return errdefs.Invalid.Errorf("%s: %.60q… is over Linux's limit of 128 KiB for one entry", field, text)
+		}
+	}
+	return nil
+}
+
+// CheckEnv refuses variables that cannot be in an environment.
+func CheckEnv(env map[string]string) error {
+	for name, value := range env {
+		if name == "" || strings.Contains(name, "=") {
+			return errdefs.Invalid.Errorf("env: %.60q is not a variable's name", name)
+		}
+		if err := CheckText("env", name+"="+value); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// MergeEnv lays overrides over NAME=value entries. The same input gives the same order.
+func MergeEnv(base []string, overrides map[string]string) []string {
+	merged := slices.DeleteFunc(slices.Clone(base), func(entry string) bool {
+		name, _, _ := strings.Cut(entry, "=")
+		_, overridden := overrides[name]
+		return overridden
+	})
+	for _, name := range slices.Sorted(maps.Keys(overrides)) {
+		merged = append(merged, name+"="+overrides[name])
+	}
+	return merged
+}

@@ -1,0 +1,70 @@
+package instance
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/forkd/forkd/core/plugin"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
+	"github.com/forkd/forkd/core/plugin/memory"
+	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/core/plugin/storage"
+)
+
+// Halt ends an instance's VMM and frees all but its disk, even if ctx has ended.
+func (r *Runner) Halt(ctx context.Context, id string) error {
+	ctx, cancel := uninterrupted(ctx)
+	defer cancel()
+	if _, err := r.backends.Hypervisor.Client.Stop(ctx, &hypervisor.Instance{Id: id}); err != nil {
+		return err
+	}
+	_, memoryErr := r.backends.Memory.Client.Release(ctx, &memory.Instance{Id: id})
+	_, linkErr := r.backends.Network.Client.Release(ctx, &network.Instance{Id: id})
+	return errors.Join(memoryErr, linkErr)
+}
+
+// Remove is Halt, and deletes the disk too. It is safe to repeat.
+func (r *Runner) Remove(ctx context.Context, id string) error {
+	ctx, cancel := uninterrupted(ctx)
+	defer cancel()
+	if err := r.Halt(ctx, id); err != nil {
+		return err
+	}
+	if _, err := r.backends.Storage.Client.ReleaseDisk(ctx, &storage.Instance{Id: id}); err != nil {
+		return err
+	}
+	return os.RemoveAll(filepath.Join(r.dir, id))
+}
+
+// Recover attaches to the wanted instances that still run, and removes those that nobody wants.
+func (r *Runner) Recover(ctx context.Context, wanted map[string]bool) (map[string]*Instance, error) {
+	folders, foldersErr := plugin.IDsIn(r.dir)
+	vms, vmsErr := r.backends.Hypervisor.Client.List(ctx, &hypervisor.ListRequest{})
+	sources, sourcesErr := r.backends.Memory.Client.List(ctx, &memory.ListRequest{})
+	stored, storedErr := r.backends.Storage.Client.List(ctx, &storage.ListRequest{})
+	links, linksErr := r.backends.Network.Client.List(ctx, &network.ListRequest{})
+	if err := errors.Join(foldersErr, vmsErr, sourcesErr, storedErr, linksErr); err != nil {
+		return nil, err
+	}
+	held := slices.Concat(folders, sources.GetIds(), stored.GetDisks(), links.GetIds())
+	for _, vm := range vms.GetVms() {
+		held = append(held, vm.GetId())
+	}
+	for _, id := range slices.Compact(slices.Sorted(slices.Values(held))) {
+		if !wanted[id] {
+			if err := r.Remove(ctx, id); err != nil {
+				return nil, err
+			}
+		}
+	}
+	running := map[string]*Instance{}
+	for _, vm := range vms.GetVms() {
+		if wanted[vm.GetId()] && vm.GetRunning() {
+			running[vm.GetId()] = r.attach(vm)
+		}
+	}
+	return running, nil
+}

@@ -1,0 +1,142 @@
+package instance
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/ident"
+	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
+	"github.com/forkd/forkd/core/plugin/memory"
+	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/core/plugin/storage"
+)
+
+const (
+	// guestMAC is every guest's, so that any snapshot runs on any link.
+	guestMAC = "06:00:00:00:00:02"
+	// bootTimeout allows for emulation on a busy host.
+	bootTimeout = 5 * time.Minute
+)
+
+var kernelArgs = []string{
+	"console=ttyS0", "quiet",
+	// A panic ends the VMM, which is how the host learns of it.
+	"panic=-1",
+	// Otherwise a child's first touch of a fresh page would cost the host 2 MiB.
+	"transparent_hugepage=madvise",
+	// Idle guests should not wake, and a restore looks like a lockup to the watchdogs.
+	"nowatchdog", "rcupdate.rcu_cpu_stall_suppress=1",
+}
+
+// Machine is all that is fixed when a guest boots.
+type Machine struct {
+	VCPUs     int          `json:"vcpus"`
+	MemoryMiB int64        `json:"memory_mib"`
+	DiskMiB   int64        `json:"disk_mib"`
+	Kernel    image.Digest `json:"kernel"`
+	Initramfs image.Digest `json:"initramfs"`
+	Image     image.Digest `json:"image"`
+}
+
+// Origin is what instances start from. One serves any number of them.
+type Origin struct {
+	Machine Machine
+	// Chain gives the private disk; without one, it is a copy of DiskTemplate.
+	Chain        []string
+	DiskTemplate string
+	// State and Memory are restored. Without them the machine boots.
+	State  string
+	Memory *memory.View
+}
+
+// Runner starts and removes instances.
+type Runner struct {
+	backends *backend.Set
+	images   *image.Store
+	dir      string
+}
+
+// NewRunner keeps a folder for each instance in dir.
+func NewRunner(backends *backend.Set, images *image.Store, dir string) *Runner {
+	return &Runner{backends: backends, images: images, dir: dir}
+}
+
+// Start returns an instance that has not been opened yet. On failure nothing of it is left.
+func (r *Runner) Start(ctx context.Context, origin Origin) (*Instance, error) {
+	id := ident.New("vm")
+	// The folder comes first and goes last, so it marks whatever a crash leaves.
+	if err := os.MkdirAll(filepath.Join(r.dir, id), 0o700); err != nil {
+		return nil, err
+	}
+	vm, err := r.run(ctx, id, origin)
+	if err != nil {
+		return nil, errors.Join(err, r.Remove(ctx, id))
+	}
+	inst := r.attach(vm)
+	if origin.Memory == nil {
+		booting, cancel := context.WithTimeoutCause(ctx, bootTimeout, errdefs.Unavailable.Errorf("its agent has not answered after %s", bootTimeout))
+		defer cancel()
+		if err := inst.Guest.AwaitBoot(booting); err != nil {
+			return nil, errors.Join(fmt.Errorf("the guest did not boot: %w", err), inst.Destroy(ctx, err))
+		}
+	}
+	return inst, nil
+}
+
+func (r *Runner) run(caller context.Context, id string, origin Origin) (*hypervisor.VM, error) {
+	// A call that was abandoned could still act after the clean-up, so each is seen through.
+	ctx, cancel := uninterrupted(caller)
+	defer cancel()
+	vmms := r.backends.Hypervisor.Client
+
+	// The disk is made while the VMM starts.
+	var disk *storage.Disk
+	diskMade := make(chan error, 1)
+	go func() {
+		var err error
+		disk, err = r.backends.Storage.Client.CreateDisk(ctx, &storage.CreateDiskRequest{Id: id, Chain: origin.Chain, Template: origin.DiskTemplate})
+		diskMade <- err
+	}()
+	source, err := r.launch(ctx, id, origin.Memory)
+	if err := errors.Join(err, <-diskMade, context.Cause(caller)); err != nil {
+		return nil, err
+	}
+
+	machine := &hypervisor.Machine{
+		Vcpus: int32(origin.Machine.VCPUs), MemoryMib: origin.Machine.MemoryMiB,
+		Image: r.images.Path(origin.Machine.Image), Disk: disk.GetPath(), Mac: guestMAC,
+	}
+	if origin.Memory != nil {
+		return vmms.Load(ctx, &hypervisor.LoadRequest{Id: id, Machine: machine, State: origin.State, Source: source})
+	}
+	return vmms.Boot(ctx, &hypervisor.BootRequest{
+		Id: id, Machine: machine, KernelArgs: kernelArgs,
+		Kernel: r.images.Path(origin.Machine.Kernel), Initramfs: r.images.Path(origin.Machine.Initramfs),
+	})
+}
+
+func (r *Runner) launch(ctx context.Context, id string, view *memory.View) (*memory.Source, error) {
+	link, err := r.backends.Network.Client.Prepare(ctx, &network.Instance{Id: id})
+	if err != nil {
+		return nil, err
+	}
+	_, err = r.backends.Hypervisor.Client.Launch(ctx, &hypervisor.LaunchRequest{Id: id, Dir: filepath.Join(r.dir, id), Link: link})
+	if err != nil || view == nil {
+		return nil, err
+	}
+	return r.backends.Memory.Client.Prepare(ctx, &memory.PrepareRequest{Id: id, View: view})
+}
+
+// stepTimeout bounds work that goes on after its caller has given up.
+const stepTimeout = 10 * time.Minute
+
+func uninterrupted(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), stepTimeout)
+}
