@@ -1,0 +1,31 @@
+// Package api holds the bodies of the REST API, for the server and the Go client.
+// Their tags also make the OpenAPI document.
+package api
+
+import "github.com/forkd/forkd/core/errdefs"
+
+// Error is the body of every failure.
+type Error struct {
+	Message string        `json:"error"`
+	Code    errdefs.Class `json:"code" doc:"The kind of failure, such as invalid or not_found"`
+	Status  int           `json:"-"`
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// Unwrap lets errors.Is test the class.
+func (e *Error) Unwrap() error { return e.Code }
+
+// GetStatus returns the HTTP status.
+func (e *Error) GetStatus() int { return e.Status }
+
+// Health answers /healthz.
+type Health struct {
+	OK bool `json:"ok"`
+}
+
+// Version answers /version.
+type Version struct {
+	Version string `json:"version"`
+	API     string `json:"api"`
+}

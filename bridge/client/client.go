@@ -1,0 +1,116 @@
+// Package client calls a forkd daemon. A refusal is an *api.Error, whose class errors.Is can test.
+package client
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"strings"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+// Client is safe for concurrent use. It sets no time limit of its own.
+type Client struct {
+	url, token string
+	http       *http.Client
+}
+
+// New returns a client of the daemon at address, such as "http://127.0.0.1:8889".
+func New(address, token string) (*Client, error) {
+	parsed, err := url.Parse(address)
+	if err != nil || (parsed.Scheme != "http" && parsed.Scheme != "https") || parsed.Host == "" {
+		return nil, errdefs.Invalid.Errorf("the daemon's URL %q is not like http://127.0.0.1:8889", address)
+	}
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	transport.MaxIdleConnsPerHost = transport.MaxIdleConns
+	return &Client{url: strings.TrimRight(address, "/"), token: token, http: &http.Client{Transport: transport}}, nil
+}
+
+// URL returns the daemon's address.
+func (c *Client) URL() string { return c.url }
+
+// IsLoopback reports whether a host, or host:port, can only be this machine.
+func IsLoopback(host string) bool {
+	if name, _, err := net.SplitHostPort(host); err == nil {
+		host = name
+	}
+	address, err := netip.ParseAddr(strings.Trim(host, "[]"))
+	return strings.EqualFold(host, "localhost") || (err == nil && address.IsLoopback())
+}
+
+func (c *Client) send(ctx context.Context, method, path string, body io.Reader) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, method, c.url+path, body)
+	if err != nil {
+		return nil, err
+	}
+	if c.token != "" {
+		request.Header.Set("Authorization", "Bearer "+c.token)
+	}
+	request.Header.Set("Content-Type", "application/json")
+	response, err := c.http.Do(request)
+	if err != nil {
+		return nil, errdefs.Unavailable.Errorf("the daemon at %s does not answer: %w", c.url, unwrapURL(err))
+	}
+	if response.StatusCode < http.StatusMultipleChoices {
+		return response, nil
+	}
+	defer response.Body.Close()
+	failure := &api.Error{Status: response.StatusCode}
+	if json.NewDecoder(io.LimitReader(response.Body, 1<<20)).Decode(failure) != nil || failure.Message == "" {
+		failure.Code, failure.Message = errdefs.Internal, fmt.Sprintf("%s answered %s: is it a forkd daemon?", c.url, response.Status)
+	}
+	return nil, failure
+}
+
+func unwrapURL(err error) error {
+	if failure, ok := errors.AsType[*url.Error](err); ok {
+		return failure.Err
+	}
+	return err
+}
+
+type empty struct{}
+
+func call[Reply any](ctx context.Context, c *Client, method, path string, request any) (reply Reply, err error) {
+	var body bytes.Buffer
+	if request != nil {
+		encoder := json.NewEncoder(&body)
+		encoder.SetEscapeHTML(false)
+		if err := encoder.Encode(request); err != nil {
+			return reply, err
+		}
+	}
+	response, err := c.send(ctx, method, path, &body)
+	if err != nil {
+		return reply, err
+	}
+	defer response.Body.Close()
+	if _, ignored := any(reply).(empty); !ignored {
+		if err := json.NewDecoder(response.Body).Decode(&reply); err != nil {
+			return reply, fmt.Errorf("reading the reply of %s: %w", c.url, err)
+		}
+	}
+	return reply, nil
+}
+
+func (c *Client) do(ctx context.Context, method, path string) error {
+	_, err := call[empty](ctx, c, method, path, nil)
+	return err
+}
+
+// segment keeps a name inside its part of a path.
+func segment(name string) string {
+	if strings.Trim(name, ".") == "" {
+		name += " " // so that it is refused as a name, and not read as a step up
+	}
+	return "/" + url.PathEscape(name)
+}

@@ -1,0 +1,78 @@
+package rest
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+
+	"github.com/danielgtaylor/huma/v2"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+var classStatus = map[errdefs.Class]int{
+	errdefs.Invalid:      http.StatusBadRequest,
+	errdefs.Unsupported:  http.StatusBadRequest,
+	errdefs.Unauthorized: http.StatusUnauthorized,
+	errdefs.NotFound:     http.StatusNotFound,
+	errdefs.Conflict:     http.StatusConflict,
+	errdefs.RolledBack:   http.StatusConflict,
+	errdefs.TooLarge:     http.StatusRequestEntityTooLarge,
+	errdefs.Internal:     http.StatusInternalServerError,
+	errdefs.Unavailable:  http.StatusServiceUnavailable,
+	errdefs.DiskFull:     http.StatusInsufficientStorage,
+}
+
+func toAPI(err error) *api.Error {
+	class := errdefs.ClassOf(err)
+	return &api.Error{Message: err.Error(), Code: class, Status: classStatus[class]}
+}
+
+func writeError(w http.ResponseWriter, failure *api.Error) {
+	w.Header().Set("Content-Type", jsonType)
+	w.WriteHeader(failure.Status)
+	_ = json.NewEncoder(w).Encode(failure) // the client may be gone
+}
+
+// maxReported is how many of a body's faults one message names.
+const maxReported = 5
+
+// huma has one hook for the whole process.
+func init() { huma.NewError = decodingError }
+
+// decodingError gives the framework's own refusals our shape, and names each wrong field.
+func decodingError(status int, message string, causes ...error) huma.StatusError {
+	var faults []string
+	for _, cause := range causes[:min(len(causes), maxReported)] {
+		if detail, ok := errors.AsType[*huma.ErrorDetail](cause); ok {
+			faults = append(faults, describe(detail))
+		} else if cause != nil {
+			faults = append(faults, message+": "+cause.Error())
+		}
+	}
+	if len(faults) > 0 {
+		message = strings.Join(faults, "; ")
+	}
+	class := errdefs.Invalid
+	switch {
+	case status == http.StatusRequestEntityTooLarge:
+		class = errdefs.TooLarge
+	case status >= http.StatusInternalServerError:
+		class = errdefs.Internal
+	}
+	return toAPI(class.Errorf("%s", message))
+}
+
+func describe(detail *huma.ErrorDetail) string {
+	where, field, _ := strings.Cut(detail.Location, ".")
+	switch {
+	case detail.Message == "unexpected property":
+		return fmt.Sprintf("unknown field %.80q", field)
+	case where == "body" && field == "":
+		return fmt.Sprintf("the JSON body is malformed: %.200s", detail.Message)
+	}
+	return fmt.Sprintf("%.80s: %.200s", field, detail.Message)
+}

@@ -1,0 +1,104 @@
+package rest
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"crypto/subtle"
+	"errors"
+	"io"
+	"net/http"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+const (
+	jsonType   = "application/json"
+	healthPath = "/healthz"
+	// bodyTimeout keeps a client that stalls from holding a buffer.
+	bodyTimeout = time.Minute
+)
+
+// guard stands before every route, so that a new one cannot lack the token check or the size limit.
+type guard struct {
+	routes    *http.ServeMux
+	tokenHash [sha256.Size]byte
+	maxBody   int64
+}
+
+func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	if r.URL.Path != healthPath {
+		if err := g.authenticate(r); err != nil {
+			w.Header().Set("WWW-Authenticate", "Bearer")
+			writeError(w, toAPI(err))
+			return
+		}
+	}
+	if _, pattern := g.routes.Handler(r); pattern == "" {
+		g.refuseRoute(w, r)
+	} else if err := g.readBody(w, r); err != nil {
+		writeError(w, toAPI(err))
+	} else {
+		g.routes.ServeHTTP(w, r)
+	}
+}
+
+func (g *guard) authenticate(r *http.Request) error {
+	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	if !strings.EqualFold(scheme, "Bearer") {
+		return errdefs.Unauthorized.Errorf("a token is required: send \"Authorization: Bearer TOKEN\", with the token from the daemon's data folder")
+	}
+	if given := sha256.Sum256([]byte(strings.TrimSpace(token))); subtle.ConstantTimeCompare(given[:], g.tokenHash[:]) != 1 {
+		return errdefs.Unauthorized.Errorf("the token is wrong: FORKD_TOKEN must match the file \"token\" in the daemon's data folder")
+	}
+	return nil
+}
+
+// refuseRoute answers in JSON where the mux would answer in text.
+func (g *guard) refuseRoute(w http.ResponseWriter, r *http.Request) {
+	var allowed []string
+	for _, method := range []string{http.MethodGet, http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete} {
+		if _, pattern := g.routes.Handler(&http.Request{Method: method, URL: r.URL}); pattern != "" {
+			allowed = append(allowed, method)
+		}
+	}
+	if len(allowed) == 0 {
+		writeError(w, toAPI(errdefs.NotFound.Errorf("there is no route %.200s; /openapi.json lists them", r.URL.Path)))
+		return
+	}
+	methods := strings.Join(allowed, ", ")
+	w.Header().Set("Allow", methods)
+	writeError(w, &api.Error{Status: http.StatusMethodNotAllowed, Code: errdefs.Invalid, Message: "this route takes " + methods + " only"})
+}
+
+// readBody bounds the body, and passes it on as JSON whatever it is labelled:
+// curl's default label is a form, and PowerShell adds a byte-order mark.
+func (g *guard) readBody(w http.ResponseWriter, r *http.Request) error {
+	if r.ContentLength == 0 || r.URL.Path == healthPath {
+		return nil
+	}
+	tooLarge := errdefs.TooLarge.Errorf("the request body is over the limit of %d bytes (limits.request_bytes)", g.maxBody)
+	if r.ContentLength > g.maxBody {
+		return tooLarge
+	}
+	controller := http.NewResponseController(w)
+	_ = controller.SetReadDeadline(time.Now().Add(bodyTimeout))
+	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, g.maxBody))
+	if errors.As(err, new(*http.MaxBytesError)) {
+		return tooLarge
+	} else if err != nil {
+		return errdefs.Invalid.Errorf("reading the request body: %w", err)
+	}
+	_ = controller.SetReadDeadline(time.Time{})
+	// The decoder would replace such bytes in silence.
+	if !utf8.Valid(body) {
+		return errdefs.Invalid.Errorf("the JSON body is malformed: it is not UTF-8")
+	}
+	r.Body = io.NopCloser(bytes.NewReader(bytes.TrimPrefix(body, []byte("\ufeff"))))
+	r.Header.Set("Content-Type", jsonType)
+	return nil
+}

@@ -1,0 +1,93 @@
+package rest
+
+import (
+	"cmp"
+	"context"
+	"encoding/base64"
+	"fmt"
+	"math"
+	"net/http"
+	"time"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/sandbox"
+)
+
+const defaultTimeoutSecs = 30
+
+func (s *server) guestRoutes() {
+	registerJSON(s, route{"exec", http.MethodPost, sandboxPath + "/exec", "Run a program", 0}, s.exec)
+	registerJSON(s, route{"eval", http.MethodPost, sandboxPath + "/eval", "Run Python in the warm interpreter", 0}, s.eval)
+	registerJSON(s, route{"ping", http.MethodPost, sandboxPath + "/ping", "Ask the guest whether it is there", 0}, s.ping)
+}
+
+func timeout(seconds *float64) time.Duration {
+	return time.Duration(math.Ceil(valueOr(seconds, defaultTimeoutSecs) * float64(time.Second)))
+}
+
+func (s *server) exec(ctx context.Context, in *sandboxCall[api.ExecRequest]) (api.ExecResult, error) {
+	request := in.Body
+	// The JSON encoder replaces the bytes that are not UTF-8.
+	stdin, encode := []byte(request.Stdin), func(data []byte) string { return string(data) }
+	if request.Encoding == api.Base64 {
+		var err error
+		if stdin, err = base64.StdEncoding.DecodeString(request.Stdin); err != nil {
+			return api.ExecResult{}, errdefs.Invalid.Errorf("stdin: %w", err)
+		}
+		encode = base64.StdEncoding.EncodeToString
+	}
+	outcome, err := s.Engine.Sandboxes.Exec(ctx, in.ID, sandbox.Command{
+		Args: request.Args, Env: request.Env, Dir: request.Cwd, User: request.User, Stdin: stdin, Timeout: timeout(request.TimeoutSecs),
+	})
+	if err != nil {
+		return api.ExecResult{}, err
+	}
+	stderr := outcome.Output.Bytes(wire.Stream_STREAM_STDERR)
+	if failure := outcome.Exit.GetFailure(); failure != "" {
+		stderr = fmt.Appendf(stderr, "forkd: %s\n", failure)
+	}
+	return api.ExecResult{Stdout: encode(outcome.Output.Bytes(wire.Stream_STREAM_STDOUT)), Stderr: encode(stderr), Ending: encodeEnding(outcome)}, nil
+}
+
+func (s *server) eval(ctx context.Context, in *sandboxCall[api.EvalRequest]) (api.EvalResult, error) {
+	limit := timeout(in.Body.TimeoutSecs)
+	outcome, err := s.Engine.Sandboxes.Eval(ctx, in.ID, in.Body.Code, limit)
+	if err != nil {
+		return api.EvalResult{}, err
+	}
+	text := func(stream wire.Stream) string { return string(outcome.Output.Bytes(stream)) }
+	raised := text(wire.Stream_STREAM_ERROR)
+	if outcome.Exit.GetTimedOut() {
+		raised = fmt.Sprintf("TimeoutError: the code was interrupted after %s", limit)
+	}
+	result := api.EvalResult{
+		Error: nullIfZero(cmp.Or(outcome.Exit.GetFailure(), raised)), Traceback: nullIfZero(text(wire.Stream_STREAM_TRACEBACK)),
+		Stdout: text(wire.Stream_STREAM_STDOUT), Stderr: text(wire.Stream_STREAM_STDERR), Ending: encodeEnding(outcome),
+	}
+	if outcome.Exit.GetHasResult() && result.Error == nil {
+		result.Result = new(text(wire.Stream_STREAM_RESULT))
+	}
+	return result, nil
+}
+
+func encodeEnding(outcome *sandbox.Outcome) api.Ending {
+	exit := outcome.Exit
+	ending := api.Ending{
+		ExitCode: int(exit.GetCode()), TimedOut: exit.GetTimedOut(), OOMKilled: exit.GetOomKilled(),
+		Truncated: outcome.Output.Truncated, DurationMS: float64(exit.GetDurationMicros()) / 1000,
+	}
+	if ending.TimedOut {
+		ending.ExitCode = 1 // as the Rust forkd has it
+	}
+	return ending
+}
+
+func (s *server) ping(ctx context.Context, in *sandboxInput) (api.Pong, error) {
+	pong, err := s.Engine.Sandboxes.Ping(ctx, in.ID)
+	return api.Pong{
+		Pong: true, NumpyVersion: cmp.Or(pong.GetNumpyVersion(), "not-installed"),
+		Pid: int(pong.GetInterpreterPid()), AgentLang: "python", WarmupReady: pong.GetInterpreterPid() != 0,
+	}, err
+}

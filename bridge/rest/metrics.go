@@ -1,0 +1,47 @@
+package rest
+
+import (
+	"bytes"
+	"context"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/common/expfmt"
+
+	"github.com/forkd/forkd/core/engine"
+	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/version"
+)
+
+type metrics struct{ registry *prometheus.Registry }
+
+func newMetrics(e *engine.Engine) metrics {
+	registry := prometheus.NewRegistry()
+	gauge := func(name, help string, labels prometheus.Labels, read func() int) {
+		registry.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help, ConstLabels: labels},
+			func() float64 { return float64(read()) }))
+	}
+	gauge("forkd_build_info", "Always 1.", prometheus.Labels{"version": version.Version}, func() int { return 1 })
+	gauge("forkd_snapshots_total", "Snapshots that have a tag.", nil, func() int { return len(e.Snapshots.List()) })
+	gauge("forkd_sandboxes_active", "Sandboxes that are running.", nil, func() int { return e.Sandboxes.Count(sandbox.Running) })
+	gauge("forkd_sandboxes_failed", "Sandboxes whose VM has ended by itself.", nil, func() int { return e.Sandboxes.Count(sandbox.Failed) })
+	return metrics{registry}
+}
+
+type metricsReply struct {
+	ContentType string `header:"Content-Type"`
+	Body        []byte
+}
+
+func (m metrics) serve(context.Context, *none) (*metricsReply, error) {
+	families, err := m.registry.Gather()
+	if err != nil {
+		return nil, err
+	}
+	var text bytes.Buffer
+	for _, family := range families {
+		if _, err := expfmt.MetricFamilyToText(&text, family); err != nil {
+			return nil, err
+		}
+	}
+	return &metricsReply{ContentType: "text/plain; version=0.0.4", Body: text.Bytes()}, nil
+}

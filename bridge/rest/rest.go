@@ -1,0 +1,127 @@
+// Package rest serves the REST API. A handler decodes, calls core and encodes.
+package rest
+
+import (
+	"context"
+	"crypto/sha256"
+	"log/slog"
+	"net/http"
+
+	"github.com/danielgtaylor/huma/v2"
+	"github.com/danielgtaylor/huma/v2/adapters/humago"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/engine"
+	"github.com/forkd/forkd/core/version"
+)
+
+// Options are what the API serves.
+type Options struct {
+	Engine *engine.Engine
+	Token  string
+	// Lifetime ends the work that outlasts its request.
+	Lifetime context.Context
+	// Stop asks the daemon to shut down.
+	Stop func()
+}
+
+type server struct {
+	Options
+	api huma.API
+}
+
+// Handler returns the whole API.
+func Handler(options Options) http.Handler {
+	routes := http.NewServeMux()
+	config := huma.DefaultConfig("forkd", version.Version)
+	config.DocsPath, config.SchemasPath, config.CreateHooks = "", "", nil
+	config.RejectUnknownQueryParameters = true
+	config.Components.SecuritySchemes = map[string]*huma.SecurityScheme{"token": {Type: "http", Scheme: "bearer"}}
+	config.Security = []map[string][]string{{"token": {}}}
+	s := &server{Options: options, api: humago.New(routes, config)}
+	s.daemonRoutes()
+	s.snapshotRoutes()
+	s.sandboxRoutes()
+	s.guestRoutes()
+	return &guard{routes: routes, tokenHash: sha256.Sum256([]byte(options.Token)), maxBody: options.Engine.Config.Limits.RequestBytes}
+}
+
+type route struct {
+	id, method, path, summary string
+	// status is that of success, if it is not 200, or 204 for an empty reply.
+	status int
+}
+
+type (
+	none        struct{}
+	body[T any] struct{ Body T }
+)
+
+func register[In, Out any](s *server, r route, handle func(context.Context, *In) (*Out, error)) {
+	operation := huma.Operation{
+		OperationID: r.id, Method: r.method, Path: r.path, Summary: r.summary, DefaultStatus: r.status,
+		MaxBodyBytes: -1, // the guard has bounded it
+	}
+	if r.path == healthPath {
+		operation.Security = []map[string][]string{{}}
+	}
+	huma.Register(s.api, operation, func(ctx context.Context, in *In) (*Out, error) {
+		out, err := handle(ctx, in)
+		if err == nil {
+			return out, nil
+		}
+		failure := toAPI(err)
+		if failure.Status >= http.StatusInternalServerError && ctx.Err() == nil {
+			slog.Error("a call failed", "call", r.id, "error", err)
+		}
+		return nil, failure
+	})
+}
+
+// registerJSON is register for a route that replies with one JSON value.
+func registerJSON[In, Out any](s *server, r route, handle func(context.Context, *In) (Out, error)) {
+	register(s, r, func(ctx context.Context, in *In) (*body[Out], error) {
+		out, err := handle(ctx, in)
+		return &body[Out]{out}, err
+	})
+}
+
+func (s *server) daemonRoutes() {
+	registerJSON(s, route{"health", http.MethodGet, healthPath, "Whether the daemon is up", 0},
+		func(context.Context, *none) (api.Health, error) { return api.Health{OK: true}, nil })
+	registerJSON(s, route{"version", http.MethodGet, "/version", "The daemon's version", 0},
+		func(context.Context, *none) (api.Version, error) {
+			return api.Version{Version: version.Version, API: "v1"}, nil
+		})
+	register(s, route{"metrics", http.MethodGet, "/metrics", "Prometheus metrics", 0}, newMetrics(s.Engine).serve)
+	register(s, route{"stop-daemon", http.MethodPost, "/v1/daemon/stop", "Stop the daemon; sandboxes run on", http.StatusAccepted},
+		func(context.Context, *none) (*none, error) {
+			s.Stop()
+			return nil, nil
+		})
+}
+
+func valueOr[T any](given *T, fallback T) T {
+	if given == nil {
+		return fallback
+	}
+	return *given
+}
+
+// nullIfZero is for fields that are null when unset.
+func nullIfZero[T comparable](value T) *T {
+	var zero T
+	if value == zero {
+		return nil
+	}
+	return &value
+}
+
+// encodeAll never gives null for an empty list.
+func encodeAll[From, To any](items []From, encode func(From) To) []To {
+	encoded := make([]To, len(items))
+	for i, item := range items {
+		encoded[i] = encode(item)
+	}
+	return encoded
+}

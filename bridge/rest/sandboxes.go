@@ -1,0 +1,72 @@
+package rest
+
+import (
+	"context"
+	"maps"
+	"net/http"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/sandbox"
+)
+
+const sandboxPath = "/v1/sandboxes/{id}"
+
+type sandboxInput struct {
+	ID string `path:"id"`
+}
+
+type sandboxCall[Request any] struct {
+	ID   string `path:"id"`
+	Body Request
+}
+
+type labelFilter struct {
+	Label []string `query:"label,explode" doc:"key=value; all must match"`
+}
+
+func (s *server) sandboxRoutes() {
+	registerJSON(s, route{"list-sandboxes", http.MethodGet, "/v1/sandboxes", "List sandboxes", 0}, s.listSandboxes)
+	registerJSON(s, route{"spawn", http.MethodPost, "/v1/sandboxes", "Start children of a snapshot: all or none", http.StatusCreated}, s.spawn)
+	registerJSON(s, route{"get-sandbox", http.MethodGet, sandboxPath, "Describe a sandbox", 0}, s.getSandbox)
+	register(s, route{"kill-sandbox", http.MethodDelete, sandboxPath, "End a sandbox and erase its disk", 0}, s.kill)
+}
+
+func (s *server) listSandboxes(_ context.Context, in *labelFilter) ([]api.Sandbox, error) {
+	labels, err := label.Parse(in.Label)
+	if err != nil {
+		return nil, err
+	}
+	return encodeAll(s.Engine.Sandboxes.List(labels), encodeSandbox), nil
+}
+
+func (s *server) spawn(ctx context.Context, in *body[api.SpawnRequest]) ([]api.Sandbox, error) {
+	request := in.Body
+	children, err := s.Engine.Sandboxes.Spawn(ctx, sandbox.Spec{
+		Tag: request.SnapshotTag, Count: valueOr(request.N, 1), Env: request.Env, Labels: request.Labels,
+		Reseed: valueOr(request.Reseed, true), Cold: request.Cold, MemoryLimitMiB: valueOr(request.MemoryLimitMiB, 0),
+	})
+	return encodeAll(children, encodeSandbox), err
+}
+
+func (s *server) getSandbox(_ context.Context, in *sandboxInput) (api.Sandbox, error) {
+	status, err := s.Engine.Sandboxes.Get(in.ID)
+	return encodeSandbox(status), err
+}
+
+func (s *server) kill(ctx context.Context, in *sandboxInput) (*none, error) {
+	return nil, s.Engine.Sandboxes.Kill(ctx, in.ID)
+}
+
+func encodeSandbox(status sandbox.Status) api.Sandbox {
+	labels := map[string]string{}
+	maps.Copy(labels, status.Labels)
+	return api.Sandbox{
+		ID: status.ID, SnapshotTag: status.SnapshotTag, State: string(status.State), Reason: nullIfZero(status.Reason),
+		CreatedAtUnix: status.CreatedAt.Unix(), Isolation: status.Isolation, Hypervisor: status.Hypervisor,
+		Labels: labels, Epoch: status.Epoch, Pid: nullIfZero(status.Pid),
+		MemoryPrivateBytes: status.Memory.Private, MemoryPSSBytes: status.Memory.Proportional,
+		// Programs written for the Rust forkd expect host:port.
+		GuestAddr: status.ID + ":8888",
+	}
+}

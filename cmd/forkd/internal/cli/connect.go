@@ -1,0 +1,112 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/url"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/cmd/forkd/internal/local"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/datadir"
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+func loadConfig(cmd *cobra.Command) (config.Config, error) {
+	file, _ := cmd.Flags().GetString("config")
+	return config.Load(file, cmd.Flags())
+}
+
+func flagOrEnv(cmd *cobra.Command, flag, variable string) string {
+	value, _ := cmd.Flags().GetString(flag)
+	return strings.TrimSpace(cmp.Or(value, os.Getenv(variable)))
+}
+
+func givenURL(cmd *cobra.Command) string   { return flagOrEnv(cmd, "daemon-url", "FORKD_URL") }
+func givenToken(cmd *cobra.Command) string { return flagOrEnv(cmd, "daemon-token", "FORKD_TOKEN") }
+
+// connection is the daemon that a command calls.
+type connection struct {
+	*client.Client
+	// owned is the configuration of the local daemon whose data folder is ours to set up, or nil.
+	owned *config.Config
+}
+
+// withDaemon makes a command's body that calls the daemon, starting a local one if none is named and none answers.
+func withDaemon(run func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		daemon, err := connect(cmd)
+		if err != nil {
+			return err
+		}
+		return run(cmd.Context(), cmd, daemon, args)
+	}
+}
+
+func connect(cmd *cobra.Command) (daemon connection, err error) {
+	cfg, err := loadConfig(cmd)
+	if err != nil {
+		return daemon, err
+	}
+	if address := givenURL(cmd); address != "" {
+		daemon.Client, err = clientOf(cmd, cfg, address)
+		return daemon, err
+	}
+	found, err := ensureLocal(cmd, cfg)
+	if err != nil {
+		return daemon, err
+	}
+	if found.TokenFile != "" {
+		daemon.owned = &cfg
+	}
+	daemon.Client, err = found.Client(givenToken(cmd))
+	return daemon, err
+}
+
+// clientOf sends the data folder's token to no other host.
+func clientOf(cmd *cobra.Command, cfg config.Config, address string) (*client.Client, error) {
+	token := givenToken(cmd)
+	if token == "" && isLoopbackURL(address) {
+		token, _ = datadir.ReadToken(cfg.DataDir) // without one, the daemon says what is missing
+	}
+	return client.New(address, token)
+}
+
+func isLoopbackURL(address string) bool {
+	parsed, err := url.Parse(address)
+	return err == nil && client.IsLoopback(parsed.Host)
+}
+
+func ensureLocal(cmd *cobra.Command, cfg config.Config) (*local.Daemon, error) {
+	if found := local.Find(cmd.Context(), cfg, givenToken(cmd) != ""); found != nil {
+		return found, nil
+	}
+	var serveArgs []string
+	for _, name := range []string{"config", "data-dir", "listen"} {
+		if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed {
+			serveArgs = append(serveArgs, "--"+name+"="+flag.Value.String())
+		}
+	}
+	started, err := local.Start(cmd.Context(), cfg, serveArgs, note)
+	if err == nil {
+		note("started a daemon at " + started.URL + "; `forkd stop` ends it")
+	}
+	return started, err
+}
+
+// firstUse runs call, and again after prepare if a local daemon lacks what it needs.
+func firstUse[Reply any](ctx context.Context, daemon connection, prepare func(context.Context, config.Config, local.Progress) error, call func() (Reply, error)) (Reply, error) {
+	reply, err := call()
+	if daemon.owned == nil || (!errors.Is(err, errdefs.NotFound) && !errors.Is(err, errdefs.Conflict)) {
+		return reply, err
+	}
+	if err := prepare(ctx, *daemon.owned, note); err != nil {
+		return reply, err
+	}
+	return call()
+}

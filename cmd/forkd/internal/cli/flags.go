@@ -1,0 +1,70 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+)
+
+// ignoreFlags accepts switches of the Rust forkd that are needless here.
+func ignoreFlags(cmd *cobra.Command, names ...string) {
+	for _, name := range names {
+		cmd.Flags().Bool(name, false, "no effect")
+		_ = cmd.Flags().MarkHidden(name)
+	}
+}
+
+// ignoreValues is ignoreFlags for flags that take a value.
+func ignoreValues(cmd *cobra.Command, names ...string) {
+	for _, name := range names {
+		cmd.Flags().String(name, "", "no effect")
+		_ = cmd.Flags().MarkHidden(name)
+	}
+}
+
+func unlessZero[T int | int64](value T) *T {
+	if value == 0 {
+		return nil
+	}
+	return &value
+}
+
+func parseEnv(entries []string) (map[string]string, error) {
+	env := map[string]string{}
+	for _, entry := range entries {
+		name, value, given := strings.Cut(entry, "=")
+		if !given {
+			if value, given = os.LookupEnv(name); !given {
+				return nil, usageError("--env %q is neither NAME=value nor a variable that is set", entry)
+			}
+		}
+		env[name] = value
+	}
+	return env, nil
+}
+
+// onSandbox completes a command whose sandbox is its first argument, or --target as the Rust forkd has it.
+func onSandbox(cmd *cobra.Command, check cobra.PositionalArgs, run func(ctx context.Context, daemon connection, id string, args []string) error) *cobra.Command {
+	target := cmd.Flags().String("target", "", "the sandbox's guest_addr, in place of ID")
+	split := func(args []string) (string, []string) {
+		if id, _, _ := strings.Cut(*target, ":"); id != "" || len(args) == 0 || cmd.ArgsLenAtDash() == 0 {
+			return id, args
+		}
+		return args[0], args[1:]
+	}
+	cmd.Args = func(_ *cobra.Command, args []string) error {
+		id, rest := split(args)
+		if id == "" {
+			return errors.New("a sandbox's id is required; `forkd ls` lists them")
+		}
+		return check(cmd, rest)
+	}
+	cmd.RunE = withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, args []string) error {
+		id, rest := split(args)
+		return run(ctx, daemon, id, rest)
+	})
+	return cmd
+}

@@ -1,0 +1,144 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/cmd/forkd/internal/local"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/engine"
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/version"
+)
+
+// hostCommand makes a command that takes no arguments and acts on this host.
+func hostCommand(use, short string, run func(*cobra.Command, config.Config) error) *cobra.Command {
+	return &cobra.Command{Use: use, Short: short, Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error {
+		cfg, err := loadConfig(cmd)
+		if err != nil {
+			return err
+		}
+		return run(cmd, cfg)
+	}}
+}
+
+func addListenFlag(cmd *cobra.Command) *cobra.Command {
+	cmd.Flags().String("listen", "", "address to listen on (FORKD_LISTEN, default 127.0.0.1:8889)")
+	return cmd
+}
+
+func setupCommand() *cobra.Command {
+	var downloadOnly bool
+	cmd := hostCommand("setup", "Prepare the data folder: VMM, kernel, image and the snapshot \"python\"", func(cmd *cobra.Command, cfg config.Config) error {
+		prepare, began := local.Setup, time.Now()
+		if downloadOnly {
+			prepare = local.Download
+		}
+		if err := prepare(cmd.Context(), cfg, note); err != nil {
+			return err
+		}
+		note(fmt.Sprintf("%s is ready (%s)", cfg.DataDir, time.Since(began).Round(100*time.Millisecond)))
+		return nil
+	})
+	cmd.Flags().BoolVar(&downloadOnly, "download-only", false, "do only what needs the internet, and boot nothing")
+	return cmd
+}
+
+func serveCommand() *cobra.Command {
+	return addListenFlag(hostCommand("serve", "Run the daemon in the foreground", func(cmd *cobra.Command, cfg config.Config) error {
+		var level slog.Level
+		if err := level.UnmarshalText([]byte(cfg.LogLevel)); err != nil {
+			return err
+		}
+		slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
+		err := local.Serve(cmd.Context(), cfg)
+		if errors.Is(err, fsutil.ErrLocked) {
+			return exitError{local.ExitBusy, err}
+		}
+		return err
+	}))
+}
+
+func startCommand() *cobra.Command {
+	return addJSONFlag(addListenFlag(hostCommand("start", "Start the daemon in the background unless it runs, and print its URL",
+		func(cmd *cobra.Command, cfg config.Config) error {
+			daemon, err := ensureLocal(cmd, cfg)
+			if err != nil {
+				return err
+			}
+			return printValue(cmd, daemon, daemon.URL)
+		})))
+}
+
+func stopCommand() *cobra.Command {
+	var kill bool
+	cmd := hostCommand("stop", "End the local daemon; its sandboxes run on for the next one", func(cmd *cobra.Command, cfg config.Config) error {
+		ctx := cmd.Context()
+		daemon := local.Find(ctx, cfg, givenToken(cmd) != "")
+		if daemon == nil && kill && engine.HasInstances(cfg.DataDir) {
+			var err error
+			if daemon, err = ensureLocal(cmd, cfg); err != nil { // only a daemon can kill them
+				return err
+			}
+		}
+		if daemon == nil {
+			note("no daemon is running on " + cfg.DataDir)
+			return nil
+		}
+		token := ""
+		if daemon.TokenFile == "" {
+			token = givenToken(cmd)
+		}
+		c, err := daemon.Client(token)
+		if err != nil {
+			return err
+		}
+		sandboxes, err := c.Sandboxes(ctx)
+		if err == nil && kill {
+			err = killAll(ctx, c, idsOf(sandboxes))
+		}
+		if err != nil {
+			return err
+		}
+		if err := c.StopDaemon(ctx); err != nil {
+			return err
+		}
+		if !kill && len(sandboxes) > 0 {
+			note(fmt.Sprintf("sandboxes left for the next daemon: %d; `forkd stop --kill` ends them", len(sandboxes)))
+		}
+		return daemon.AwaitExit(ctx)
+	})
+	cmd.Flags().BoolVar(&kill, "kill", false, "kill all its sandboxes first")
+	return cmd
+}
+
+func doctorCommand() *cobra.Command {
+	return addJSONFlag(hostCommand("doctor", "Say what works on this host, and how to mend the rest", func(cmd *cobra.Command, cfg config.Config) error {
+		findings := local.Diagnose(cmd.Context(), cfg)
+		err := printTable(cmd, findings, "STATUS CHECK DETAIL", func(f local.Finding) []any { return []any{f.Verdict, f.Check, f.Detail} })
+		for _, finding := range findings {
+			if finding.Verdict == local.Fail {
+				return exitError{status: exitFailure}
+			}
+		}
+		return err
+	}))
+}
+
+func versionCommand() *cobra.Command {
+	return &cobra.Command{Use: "version", Short: "Print forkd's version", Args: cobra.NoArgs, Run: func(*cobra.Command, []string) {
+		fmt.Println("forkd", version.Version)
+	}}
+}
+
+func pluginCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "plugin KIND NAME", Short: "Serve a built-in backend to the daemon", Hidden: true, Args: cobra.ExactArgs(2),
+		RunE: func(_ *cobra.Command, args []string) error { return local.ServePlugin(args[0], args[1]) },
+	}
+}

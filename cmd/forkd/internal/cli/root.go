@@ -1,0 +1,94 @@
+// Package cli is the forkd command line.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/core/version"
+)
+
+// Exit statuses of forkd's own, beside those passed on from a guest's command.
+const (
+	exitFailure     = 1
+	exitUsage       = 2
+	exitTimeout     = 124
+	exitSignalBase  = 128
+	exitInterrupted = exitSignalBase + int(syscall.SIGINT)
+)
+
+// exitError ends forkd with a status. Its cause, if any, is printed.
+type exitError struct {
+	status int
+	cause  error
+}
+
+func (e exitError) Error() string { return fmt.Sprint(e.cause) }
+
+func usageError(format string, args ...any) error {
+	return exitError{exitUsage, fmt.Errorf(format, args...)}
+}
+
+// Main runs the command line and returns its exit status.
+func Main() int {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	defer stop()
+	context.AfterFunc(ctx, stop) // a second signal ends the clean-up too
+
+	understood := false
+	root := newRoot()
+	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
+		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
+		understood = err == nil
+		return err
+	}
+	cmd, err := root.ExecuteContextC(ctx)
+	exit, explicit := errors.AsType[exitError](err)
+	switch {
+	case err == nil:
+		return 0
+	case ctx.Err() != nil:
+		exit = exitError{exitInterrupted, errors.New("interrupted")}
+	case !understood:
+		exit = exitError{exitUsage, fmt.Errorf("%w\nSee `%s --help`", err, cmd.CommandPath())}
+	case !explicit:
+		exit = exitError{exitFailure, err}
+	}
+	if exit.cause != nil {
+		note(plainText(exit.cause.Error(), "\n"))
+	}
+	return exit.status
+}
+
+func newRoot() *cobra.Command {
+	root := &cobra.Command{
+		Use:           "forkd",
+		Short:         "Fork isolated microVMs from a warm parent",
+		Version:       version.Version,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	flags := root.PersistentFlags()
+	flags.String("config", "", "configuration file (FORKD_CONFIG)")
+	flags.String("data-dir", "", "data folder (FORKD_DATA_DIR)")
+	flags.String("daemon-url", "", "the daemon to call, in place of a local one (FORKD_URL)")
+	flags.String("daemon-token", "", "its token (FORKD_TOKEN)")
+
+	group := func(title string, commands ...*cobra.Command) {
+		root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
+		for _, command := range commands {
+			command.GroupID = title
+			root.AddCommand(command)
+		}
+	}
+	group("Sandboxes", runCommand(), forkCommand(), execCommand(), evalCommand(), pingCommand(), lsCommand(), killCommand())
+	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotInfoCommand(), rmiCommand())
+	group("This host", setupCommand(), serveCommand(), startCommand(), stopCommand(), doctorCommand(), versionCommand(), pluginCommand())
+	return root
+}

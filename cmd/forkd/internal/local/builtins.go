@@ -1,0 +1,68 @@
+// Package local is forkd on this host: its built-in backends, its daemon, and its set-up.
+package local
+
+import (
+	"os"
+
+	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/plugin"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
+	"github.com/forkd/forkd/core/plugin/memory"
+	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/plugins/hypervisor/firecracker"
+	"github.com/forkd/forkd/plugins/hypervisor/qemu"
+	"github.com/forkd/forkd/plugins/memory/mmap"
+	"github.com/forkd/forkd/plugins/network/none"
+	"github.com/forkd/forkd/plugins/storage/files"
+)
+
+type builtin struct {
+	kind, name string
+	serve      func()
+}
+
+func offer[Server, Client any](kind plugin.Kind[Server, Client], name string, build func(plugin.Env) Server) builtin {
+	return builtin{kind.Name, name, func() { kind.Serve(build) }}
+}
+
+// builtins are in the order in which "auto" prefers them.
+var builtins = []builtin{
+	offer(hypervisor.Kind, "firecracker", firecracker.New),
+	offer(hypervisor.Kind, "qemu", qemu.New),
+	offer(memory.Kind, "mmap", mmap.New),
+	offer(storage.Kind, "files", files.New),
+	offer(network.Kind, "none", none.New),
+}
+
+// ServePlugin runs this process as a built-in backend.
+func ServePlugin(kind, name string) error {
+	for _, b := range builtins {
+		if b.kind == kind && b.name == name {
+			b.serve()
+			return nil
+		}
+	}
+	return errdefs.Invalid.Errorf("there is no built-in %s backend %q", kind, name)
+}
+
+// newRegistry also checks that the configured backends exist.
+func newRegistry(cfg config.Config) (backend.Registry, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return backend.Registry{}, err
+	}
+	settings := map[string]map[string]string{
+		"firecracker": {"path": cfg.Firecracker, "fallback": image.InstalledFirecracker(cfg.DataDir)},
+		"qemu":        {"path": cfg.QEMU},
+	}
+	registry := backend.Registry{Config: cfg}
+	for _, b := range builtins {
+		registry.Builtins = append(registry.Builtins,
+			backend.Builtin{Kind: b.kind, Name: b.name, Command: []string{self, "plugin", b.kind, b.name}, Settings: settings[b.name]})
+	}
+	return registry, registry.Check()
+}

@@ -1,0 +1,156 @@
+package local
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/bridge/rest"
+	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/datadir"
+	"github.com/forkd/forkd/core/engine"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/image"
+)
+
+const (
+	// drainTimeout is how long calls in flight may take to finish at a stop.
+	drainTimeout  = 10 * time.Second
+	headerTimeout = 10 * time.Second
+	idleTimeout   = 2 * time.Minute
+)
+
+// EmulationWarning is shown wherever guests run without KVM.
+const EmulationWarning = "guests are emulated: that is slow, and not a security boundary"
+
+func engineOptions(cfg config.Config) (options engine.Options, err error) {
+	if options.Registry, err = newRegistry(cfg); err == nil {
+		options.Agent, err = image.FindAgent(cfg.Agent)
+	}
+	return options, err
+}
+
+// Serve runs the daemon until ctx ends or a client stops it. Sandboxes run on after that.
+func Serve(ctx context.Context, cfg config.Config) error {
+	options, err := engineOptions(cfg)
+	if err != nil {
+		return err
+	}
+	claim, err := datadir.Take(cfg.DataDir)
+	if err != nil {
+		return err
+	}
+	defer claim.Release()
+	listener, err := listen(cfg.Listen)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	options.Accept = func(backends *backend.Set) error { return checkExposure(cfg, backends, listener.Addr()) }
+	e, err := engine.Open(ctx, options)
+	if err != nil {
+		return err
+	}
+	defer e.Close()
+	token, err := claim.Token()
+	if err != nil {
+		return err
+	}
+	url := localURL(listener.Addr().String())
+	if err := claim.Announce(url); err != nil {
+		return err
+	}
+	logStart(e, url)
+	return serveHTTP(ctx, listener, rest.Options{Engine: e, Token: token})
+}
+
+func listen(address string) (net.Listener, error) {
+	listener, err := net.Listen("tcp", address)
+	if errors.Is(err, syscall.EADDRINUSE) {
+		return nil, errdefs.Conflict.Errorf("cannot listen on %s: the address is already in use; choose another with --listen or FORKD_LISTEN", address)
+	} else if err != nil {
+		return nil, fmt.Errorf("cannot listen on %s: %w", address, err)
+	}
+	return listener, nil
+}
+
+func checkExposure(cfg config.Config, backends *backend.Set, address net.Addr) error {
+	if !backends.Emulated() || client.IsLoopback(address.String()) || cfg.RequireKVM != nil {
+		return nil
+	}
+	_, port, _ := net.SplitHostPort(address.String())
+	return errdefs.Unsupported.Errorf("refusing to listen on %s, because %s. Listen on loopback and use a tunnel "+
+		"(ssh -L %s:127.0.0.1:%s HOST), or set require_kvm to false", cfg.Listen, EmulationWarning, port, port)
+}
+
+// localURL is how a client on this host reaches a listening address.
+func localURL(address string) string {
+	host, port, _ := net.SplitHostPort(address)
+	if host == "" || net.ParseIP(host).IsUnspecified() {
+		host = "127.0.0.1"
+	}
+	return "http://" + net.JoinHostPort(host, port)
+}
+
+func logStart(e *engine.Engine, url string) {
+	backends := e.Backends
+	for _, reason := range backends.Hypervisor.Passed {
+		slog.Info(reason.Error())
+	}
+	if backends.Emulated() {
+		slog.Warn(EmulationWarning)
+	}
+	slog.Info("listening", "url", url, "data_dir", e.Config.DataDir, "hypervisor", backends.Hypervisor.Name, "isolation", backends.Isolation(),
+		"memory", backends.Memory.Name, "storage", backends.Storage.Name, "network", backends.Network.Name)
+}
+
+// serveHTTP returns only when no handler runs any more, so that the engine can be closed.
+func serveHTTP(ctx context.Context, listener net.Listener, options rest.Options) error {
+	ctx, options.Stop = context.WithCancel(ctx)
+	defer options.Stop()
+	lifetime, end := context.WithCancelCause(context.WithoutCancel(ctx))
+	options.Lifetime = lifetime
+
+	var handlers sync.RWMutex
+	api := rest.Handler(options)
+	server := &http.Server{
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if handlers.TryRLock() {
+				defer handlers.RUnlock()
+				api.ServeHTTP(w, r)
+			} else {
+				panic(http.ErrAbortHandler)
+			}
+		}),
+		BaseContext:       func(net.Listener) context.Context { return lifetime },
+		ReadHeaderTimeout: headerTimeout,
+		IdleTimeout:       idleTimeout,
+	}
+	failed := make(chan error, 1)
+	go func() { failed <- server.Serve(listener) }()
+	var err error
+	select {
+	case err = <-failed:
+	case <-ctx.Done():
+	}
+	slog.Info("stopping")
+	drain := func(limit time.Duration) {
+		draining, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
+		defer cancel()
+		_ = server.Shutdown(draining)
+	}
+	drain(drainTimeout)
+	end(errdefs.Unavailable.Errorf("the daemon is stopping"))
+	drain(time.Second) // lets those that were cut short say so
+	server.Close()
+	handlers.Lock()
+	return err
+}

@@ -1,0 +1,182 @@
+package local
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/datadir"
+	"github.com/forkd/forkd/core/engine"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/snapshot"
+)
+
+const buildingParent = "booting the parent and saving it as the snapshot " + snapshot.DefaultTag
+
+// Download gets all that needs the internet: the VMM, the kernel and the image. It is safe to repeat.
+func Download(ctx context.Context, cfg config.Config, progress Progress) error {
+	if _, err := engineOptions(cfg); err != nil {
+		return err
+	}
+	// All that is missing is named at once, and before any slow step.
+	if !isSetUp(cfg) {
+		_, noFormatter := image.LookTool("mkfs.ext4", "e2fsprogs")
+		if err := errors.Join(image.CheckBuildTools(), noFormatter, checkBackends(ctx, cfg)); err != nil {
+			return err
+		}
+	}
+	if err := fetchVMM(ctx, cfg, progress); err != nil {
+		return err
+	}
+	images, err := image.Open(cfg.DataDir)
+	if err != nil {
+		return err
+	}
+	options := image.Options{Progress: progress, DebianMirror: cfg.DebianMirror}
+	if _, err := images.EnsureKernel(ctx, options); err != nil {
+		return err
+	}
+	_, err = images.EnsurePythonImage(ctx, options)
+	return err
+}
+
+func isSetUp(cfg config.Config) bool {
+	if !fsutil.Exists(cfg.DataDir) {
+		return false
+	}
+	images, err := image.Open(cfg.DataDir)
+	if err != nil {
+		return false
+	}
+	_, noKernel := images.Kernel()
+	_, noImage := images.PythonImage()
+	return noKernel == nil && noImage == nil
+}
+
+// checkBackends passes a host whose only lack is the Firecracker that set-up will fetch.
+func checkBackends(ctx context.Context, cfg config.Config) error {
+	if needsFirecracker(cfg) {
+		return nil
+	}
+	return probe(ctx, cfg, func(*backend.Set) {})
+}
+
+func needsFirecracker(cfg config.Config) bool {
+	if (cfg.Hypervisor != backend.Auto && cfg.Hypervisor != "firecracker") || cfg.Firecracker != "" {
+		return false
+	}
+	_, absent := host.FindProgram("", "firecracker")
+	return absent != nil && image.InstalledFirecracker(cfg.DataDir) == "" && host.CheckKVM() == nil
+}
+
+func fetchVMM(ctx context.Context, cfg config.Config, progress Progress) error {
+	if !needsFirecracker(cfg) {
+		return nil
+	}
+	if _, err := image.EnsureFirecracker(ctx, cfg.DataDir, cfg.FirecrackerReleases, progress); err != nil {
+		return fmt.Errorf("%w\nPut a firecracker on PATH, or set FORKD_HYPERVISOR=qemu to do without", err)
+	}
+	return nil
+}
+
+// Setup is Download, and then makes the default snapshot: through the data folder's daemon if it has one.
+func Setup(ctx context.Context, cfg config.Config, progress Progress) error {
+	if err := Download(ctx, cfg, progress); err != nil {
+		return err
+	}
+	for {
+		var err error
+		if daemon := Find(ctx, cfg, false); daemon != nil {
+			err = buildThrough(ctx, daemon, progress)
+		} else {
+			err = buildHere(ctx, cfg, progress)
+		}
+		if !errors.Is(err, fsutil.ErrLocked) && !errors.Is(err, errBeingBuilt) {
+			return err
+		}
+		if err := sleep(ctx, busyInterval); err != nil {
+			return err
+		}
+	}
+}
+
+var errBeingBuilt = errors.New("another client is building the snapshot")
+
+func buildHere(ctx context.Context, cfg config.Config, progress Progress) error {
+	options, err := engineOptions(cfg)
+	if err != nil {
+		return err
+	}
+	claim, err := datadir.Take(cfg.DataDir)
+	if err != nil {
+		return err
+	}
+	defer claim.Release()
+	e, err := engine.Open(ctx, options)
+	if err != nil {
+		return err
+	}
+	defer e.Close()
+	if e.Backends.Emulated() {
+		progress(EmulationWarning)
+	}
+	if detail, err := e.Snapshots.Detail(ctx, snapshot.DefaultTag); !errors.Is(err, errdefs.NotFound) {
+		return errors.Join(err, adviseRebuild(detail.Unusable))
+	}
+	progress(buildingParent)
+	_, err = e.Builder.Build(ctx, snapshot.Recipe{Tag: snapshot.DefaultTag})
+	return err
+}
+
+func buildThrough(ctx context.Context, daemon *Daemon, progress Progress) error {
+	c, err := daemon.Client("")
+	if err != nil {
+		return err
+	}
+	if err := checkDefault(ctx, c); !errors.Is(err, errdefs.NotFound) {
+		return err
+	}
+	progress(buildingParent)
+	if _, err = c.CreateSnapshot(ctx, api.SnapshotRequest{Tag: snapshot.DefaultTag}); err == nil {
+		return nil
+	}
+	// Another client may have been first.
+	if raced := checkDefault(ctx, c); !errors.Is(raced, errdefs.NotFound) {
+		return raced
+	}
+	return err
+}
+
+// checkDefault returns nil if the daemon can spawn from the default snapshot.
+func checkDefault(ctx context.Context, c *client.Client) error {
+	snapshots, err := c.Snapshots(ctx)
+	if err != nil {
+		return err
+	}
+	for _, found := range snapshots {
+		switch {
+		case found.Tag != snapshot.DefaultTag:
+		case found.Status == api.StatusWriting:
+			return errBeingBuilt
+		case !found.Bootable:
+			return adviseRebuild(errors.New(found.Warning))
+		default:
+			return nil
+		}
+	}
+	return errdefs.NotFound.Errorf("snapshot %s not found", snapshot.DefaultTag)
+}
+
+func adviseRebuild(unusable error) error {
+	if unusable == nil {
+		return nil
+	}
+	return fmt.Errorf("%w (`forkd rmi %s && forkd setup`)", unusable, snapshot.DefaultTag)
+}

@@ -1,0 +1,187 @@
+package local
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/datadir"
+	"github.com/forkd/forkd/core/fsutil"
+)
+
+const (
+	// ExitBusy is the exit status of a daemon whose data folder another forkd has.
+	ExitBusy = 75
+
+	logFile       = "daemon.log"
+	healthTimeout = 2 * time.Second
+	pollInterval  = 20 * time.Millisecond
+	busyInterval  = 500 * time.Millisecond
+	// startTimeout allows for a set-up that has the data folder.
+	startTimeout = 10 * time.Minute
+)
+
+// Progress receives short lines on long work.
+type Progress func(line string)
+
+// Daemon is a local daemon that answers.
+type Daemon struct {
+	URL string `json:"url"`
+	// TokenFile is empty for a daemon of another data folder.
+	TokenFile string `json:"token_file,omitempty"`
+	Pid       int    `json:"pid,omitempty"`
+}
+
+// Client uses token if there is one, and otherwise the token file.
+func (d *Daemon) Client(token string) (*client.Client, error) {
+	if token == "" {
+		var err error
+		if token, err = datadir.ReadToken(filepath.Dir(d.TokenFile)); err != nil {
+			return nil, fmt.Errorf("reading the daemon's token: %w", err)
+		}
+	}
+	return client.New(d.URL, token)
+}
+
+// Find returns the data folder's daemon, or nil. For a caller that has a token
+// of its own, any daemon on the configured address will do.
+func Find(ctx context.Context, cfg config.Config, haveToken bool) *Daemon {
+	// Whoever has taken a dead daemon's port must not be sent the token.
+	if address, err := datadir.ReadAddress(cfg.DataDir); err == nil && isAlive(address.Pid) && answers(ctx, address.URL) {
+		return &Daemon{URL: address.URL, Pid: address.Pid, TokenFile: datadir.TokenPath(cfg.DataDir)}
+	}
+	if url := localURL(cfg.Listen); haveToken && !strings.HasSuffix(url, ":0") && answers(ctx, url) {
+		return &Daemon{URL: url}
+	}
+	return nil
+}
+
+// isAlive counts a zombie as dead: in a container, nobody may ever reap it.
+func isAlive(pid int) bool {
+	arguments, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+	return len(arguments) > 0
+}
+
+func answers(ctx context.Context, url string) bool {
+	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
+	defer cancel()
+	c, err := client.New(url, "")
+	if err != nil {
+		return false
+	}
+	health, _ := c.Health(ctx)
+	return health.OK
+}
+
+// Start runs a daemon in the background, as `forkd serve` with serveArgs, and
+// waits for it. If another gets the data folder first, it returns that one.
+func Start(ctx context.Context, cfg config.Config, serveArgs []string, progress Progress) (*Daemon, error) {
+	if _, err := engineOptions(cfg); err != nil {
+		return nil, err
+	}
+	if !isSetUp(cfg) {
+		if err := fetchVMM(ctx, cfg, progress); err != nil {
+			return nil, err
+		}
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout,
+		fmt.Errorf("no daemon has come up in %s; see %s", startTimeout, filepath.Join(cfg.DataDir, logFile)))
+	defer cancel()
+	for tries := 0; ; tries++ {
+		daemon, err := startOnce(ctx, cfg, serveArgs)
+		if exit, ok := errors.AsType[*exec.ExitError](err); !ok || exit.ExitCode() != ExitBusy {
+			return daemon, err
+		}
+		if tries == 2 {
+			progress("waiting for another forkd that is using " + cfg.DataDir)
+		}
+		if err := sleep(ctx, busyInterval); err != nil {
+			return nil, err
+		}
+		if daemon := Find(ctx, cfg, false); daemon != nil {
+			return daemon, nil
+		}
+	}
+}
+
+// startFailure is what a daemon said before it gave up.
+type startFailure struct {
+	said string
+	exit error
+}
+
+func (f startFailure) Error() string { return "the daemon did not start: " + f.said }
+func (f startFailure) Unwrap() error { return f.exit }
+
+func startOnce(ctx context.Context, cfg config.Config, serveArgs []string) (*Daemon, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	newFolder := !fsutil.Exists(cfg.DataDir)
+	if err := os.MkdirAll(cfg.DataDir, 0o700); err != nil {
+		return nil, fmt.Errorf("creating the data folder: %w", err)
+	}
+	log, err := os.OpenFile(filepath.Join(cfg.DataDir, logFile), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer log.Close()
+	logged, _ := log.Seek(0, io.SeekEnd)
+
+	cmd := exec.Command(self, append([]string{"serve"}, serveArgs...)...)
+	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = log, log, &syscall.SysProcAttr{Setsid: true}
+	if err := cmd.Start(); err != nil {
+		return nil, err
+	}
+	exited := make(chan error, 1)
+	go func() { exited <- cmd.Wait() }()
+	for {
+		if daemon := Find(ctx, cfg, false); daemon != nil {
+			return daemon, nil
+		}
+		select {
+		case <-time.After(pollInterval):
+		case <-ctx.Done():
+			_ = cmd.Process.Signal(syscall.SIGTERM)
+			return nil, context.Cause(ctx)
+		case exit := <-exited:
+			said, _ := io.ReadAll(io.NewSectionReader(log, logged, 1<<16))
+			if logged == 0 && cmd.ProcessState.ExitCode() != ExitBusy {
+				_ = os.Remove(log.Name())
+				if newFolder {
+					_ = os.Remove(cfg.DataDir)
+				}
+			}
+			return nil, startFailure{strings.TrimPrefix(strings.TrimSpace(string(said)), "forkd: "), exit}
+		}
+	}
+}
+
+// AwaitExit returns once a daemon that was told to stop has ended.
+func (d *Daemon) AwaitExit(ctx context.Context) error {
+	for isAlive(d.Pid) || (d.Pid == 0 && answers(ctx, d.URL)) {
+		if err := sleep(ctx, pollInterval); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func sleep(ctx context.Context, duration time.Duration) error {
+	select {
+	case <-time.After(duration):
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
