@@ -32,7 +32,9 @@ var kernelArgs = []string{
 	// Otherwise a child's first touch of a fresh page would cost the host 2 MiB.
 	"transparent_hugepage=madvise",
 	// Idle guests should not wake, and a restore looks like a lockup to the watchdogs.
-	"nowatchdog", "rcupdate.rcu_cpu_stall_suppress=1",
+	"nowatchdog", "rcupdate.rcu_cpu_stall_suppress=1", "sysctl.vm.compaction_proactiveness=0",
+	// Nothing in a guest uses these, and they add to every context switch and system call.
+	"psi=0", "audit=0", "apparmor=0",
 }
 
 // Machine is all that is fixed when a guest boots.

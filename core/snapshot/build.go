@@ -17,6 +17,8 @@ import (
 const (
 	parentHostname = "forkd"
 	stepTimeout    = time.Hour
+	// settleTime lets the guest's kernel finish the work that it has put off, or every child would do it.
+	settleTime = 500 * time.Millisecond
 	// reportedOutput is how much of a failed step's output its error quotes.
 	reportedOutput = 2000
 )
@@ -105,7 +107,11 @@ func prepare(ctx context.Context, parent *instance.Instance, recipe Recipe, env 
 	if err != nil {
 		return err
 	}
-	return parent.Guest.Sync(ctx)
+	if err := parent.Guest.Sync(ctx); err != nil {
+		return err
+	}
+	time.Sleep(settleTime)
+	return nil
 }
 
 // tail keeps the end of a step's output.

@@ -155,6 +155,11 @@ func furnish() error {
 			errs = append(errs, unix.Chmod(dir, 0o1777))
 		}
 	}
+	// The host schedules and throttles the disks already.
+	queues, _ := filepath.Glob("/sys/block/vd*/queue")
+	for _, queue := range queues {
+		_ = errors.Join(writeSetting(queue, "scheduler", "none"), writeSetting(queue, "wbt_lat_usec", 0))
+	}
 	_ = os.Chmod("/dev/fuse", 0o666) // absent under a kernel without FUSE
 	errs = append(errs, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 65536, Max: 1 << 20}))
 	return errors.Join(errs...)

@@ -12,6 +12,8 @@ import (
 	"log"
 	"os"
 	"os/signal"
+	"runtime"
+	"sync"
 	"syscall"
 	"time"
 
@@ -44,7 +46,8 @@ func Main() error {
 func supervise() error {
 	for {
 		worker, err := syscall.ForkExec("/proc/self/exe", []string{workerName, workerArg},
-			&syscall.ProcAttr{Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setsid: true}})
+			// Preemption by signal would fire on every wake, when each step looks slow to the runtime.
+			&syscall.ProcAttr{Env: []string{"GODEBUG=asyncpreemptoff=1"}, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setsid: true}})
 		if err != nil {
 			return fmt.Errorf("starting the worker: %w", err)
 		}
@@ -62,9 +65,25 @@ func reapUntil(worker int) unix.WaitStatus {
 	}
 }
 
+// spareThreads leaves the runtime with idle threads, so that no child has to make them.
+func spareThreads() {
+	const count = 6
+	var locked sync.WaitGroup
+	locked.Add(count)
+	for range count {
+		go func() {
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
+			locked.Done()
+			locked.Wait()
+		}()
+	}
+}
+
 func work() error {
 	// Started through /proc/self/exe, the worker would be listed as "exe".
 	_ = os.WriteFile("/proc/self/comm", []byte(workerName), 0)
+	spareThreads()
 	launcher, err := newLauncher()
 	if err != nil {
 		return err

@@ -21,6 +21,7 @@ REQUESTS, REPLIES = 3, 4
 HEADER_SIZE = 5
 MAX_MESSAGE = 64 << 10
 RESEED_SIGNAL = 63
+TWISTER_WORDS = 624
 
 
 def read_exactly(size: int) -> bytes:
@@ -49,9 +50,14 @@ def send(messages: bytes) -> None:
 def reseed() -> None:
     """Draw new seeds from the kernel, which the agent has reseeded already."""
     random.seed()
-    numpy = sys.modules.get("numpy")
-    if "numpy.random" in sys.modules and numpy is not None:
-        numpy.random.seed(numpy.frombuffer(os.urandom(32), "uint32"))
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random is not None:
+        try:
+            # Setting the whole state runs a fraction of the code that seed() does.
+            key = memoryview(os.urandom(4 * TWISTER_WORDS)).cast("I")
+            numpy_random.set_state(("MT19937", key, TWISTER_WORDS, 0, 0.0))
+        except (TypeError, ValueError):  # another generator was put in its place
+            numpy_random.seed()
     torch = sys.modules.get("torch")
     if torch is not None:
         torch.manual_seed(int.from_bytes(os.urandom(8), "little"))
@@ -67,6 +73,16 @@ def describe(error: BaseException) -> bytes:
         message = "<its str() failed>"
     summary = type(error).__name__ + (": " + message if message else "")
     return encode(b"x", summary) + encode(b"t", "".join(report.format()))
+
+
+def compile_expression(source: str, name: str) -> types.CodeType | None:
+    """Compile a one-line expression directly, which spares the common case a syntax tree."""
+    if "\n" in source.rstrip():
+        return None
+    try:
+        return compile(source, name, "eval", dont_inherit=True)
+    except SyntaxError:
+        return None
 
 
 class Interpreter:
@@ -157,6 +173,9 @@ class Interpreter:
         name = f"<eval-{self.cells}>"
         linecache.cache[name] = (len(source), None, source.splitlines(True), name)
         namespace = vars(self.module)
+        expression = compile_expression(source, name)
+        if expression is not None:
+            return eval(expression, namespace)
         tree = compile(source, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None

@@ -143,14 +143,14 @@ func (d *driver) commandLine(machine *hypervisor.Machine) []string {
 		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%dM,mem-path=%s,share=off", machine.GetMemoryMib(), vmm.MemoryFile),
 		"-chardev", "socket,id=control,fd=3,server=on,wait=off", "-mon", "chardev=control,mode=control",
 		"-chardev", "file,id=console,path=/dev/stdout,append=on", "-serial", "chardev:console",
-		"-global", "virtio-mmio.force-legacy=false",
 		"-blockdev", "driver=file,node-name=image,read-only=on,locking=off,filename=" + vmm.ImageFile,
 		"-device", "virtio-blk-device,drive=image",
 		"-blockdev", "driver=file,node-name=disk,locking=off,filename=" + vmm.DiskFile,
 		"-device", "virtio-blk-device,drive=disk,werror=report",
 		// A hub with one port is the link that leads nowhere.
 		"-netdev", "hubport,id=link,hubid=0",
-		"-device", "virtio-net-device,netdev=link,mac=" + machine.GetMac(),
+		// A restored guest need not announce itself: its link is its own.
+		"-device", "virtio-net-device,netdev=link,guest_announce=off,mac=" + machine.GetMac(),
 		"-device", "virtio-rng-device",
 		"-chardev", "socket,id=channel,fd=4,server=on,wait=off",
 		"-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=channel,nr=1,name=forkd",
