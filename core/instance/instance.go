@@ -5,11 +5,9 @@ package instance
 import (
 	"context"
 	"errors"
-	"net"
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/network"
@@ -30,11 +28,8 @@ type Instance struct {
 
 // attach connects to a VM that runs, and watches for its end.
 func (r *Runner) attach(vm *hypervisor.VM) *Instance {
-	dial := func(ctx context.Context) (net.Conn, error) { return fsutil.DialUnix(ctx, vm.GetChannel()) }
-	if vm.GetChannelKind() == hypervisor.ChannelKind_CHANNEL_KIND_VSOCK {
-		dial = guest.OverVsock(dial)
-	}
-	inst := &Instance{ID: vm.GetId(), Pid: int(vm.GetPid()), Guest: guest.NewClient(dial), runner: r}
+	client := guest.Connect(vm.GetChannel(), vm.GetChannelKind() == hypervisor.ChannelKind_CHANNEL_KIND_VSOCK)
+	inst := &Instance{ID: vm.GetId(), Pid: int(vm.GetPid()), Guest: client, runner: r}
 	inst.ended, inst.end = context.WithCancelCause(context.Background())
 	go inst.watch()
 	return inst

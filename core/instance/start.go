@@ -33,8 +33,9 @@ var kernelArgs = []string{
 	"transparent_hugepage=madvise",
 	// Idle guests should not wake, and a restore looks like a lockup to the watchdogs.
 	"nowatchdog", "rcupdate.rcu_cpu_stall_suppress=1", "sysctl.vm.compaction_proactiveness=0",
-	// Nothing in a guest uses these, and they add to every context switch and system call.
-	"psi=0", "audit=0", "apparmor=0",
+	// Nothing in a guest uses pressure figures, auditing or the other security
+	// modules, and they add to every context switch and system call.
+	"psi=0", "audit=0", "lsm=landlock,yama",
 }
 
 // Machine is all that is fixed when a guest boots.

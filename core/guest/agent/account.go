@@ -8,9 +8,9 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
-)
 
-const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+	"github.com/forkd/forkd/core/guest/wire"
+)
 
 // account is who a program runs as.
 type account struct {
@@ -65,7 +65,7 @@ func parseID(text string) (uint32, bool) {
 // environment adds what a login would have set, where env is silent.
 func (a account) environment(env []string) []string {
 	env = slices.Clone(env)
-	for _, pair := range [][2]string{{"PATH", defaultPath}, {"HOME", a.home}, {"USER", a.name}, {"LOGNAME", a.name}} {
+	for _, pair := range [][2]string{{"PATH", wire.DefaultPath}, {"HOME", a.home}, {"USER", a.name}, {"LOGNAME", a.name}} {
 		if _, set := lookupEnv(env, pair[0]); !set {
 			env = append(env, pair[0]+"="+pair[1])
 		}

@@ -26,6 +26,8 @@ const (
 	VsockPort = 52
 	// SerialArgument on the kernel command line selects a virtio-serial port over vsock.
 	SerialArgument = "forkd.channel=serial"
+	// DefaultPath is the PATH of a job whose environment has none.
+	DefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 	// MaxData bounds the input or output in one message.
 	MaxData = 256 << 10
 	// MaxRequest bounds a frame from the host.

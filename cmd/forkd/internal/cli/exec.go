@@ -16,6 +16,7 @@ import (
 	"golang.org/x/text/transform"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/guest"
 )
 
 // maxInput keeps an endless pipe from filling memory. The daemon has its own, lower limit.
@@ -105,10 +106,8 @@ func passOn(ending api.Ending) error {
 	switch {
 	case ending.TimedOut:
 		return exitError{status: exitTimeout}
-	case ending.ExitCode < 0:
-		return exitError{status: exitSignalBase - ending.ExitCode}
-	case ending.ExitCode > 0:
-		return exitError{status: ending.ExitCode}
+	case ending.ExitCode != 0:
+		return exitError{status: guest.ShellStatus(ending.ExitCode)}
 	}
 	return nil
 }

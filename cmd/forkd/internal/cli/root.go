@@ -19,8 +19,7 @@ const (
 	exitFailure     = 1
 	exitUsage       = 2
 	exitTimeout     = 124
-	exitSignalBase  = 128
-	exitInterrupted = exitSignalBase + int(syscall.SIGINT)
+	exitInterrupted = 130
 )
 
 // exitError ends forkd with a status. Its cause, if any, is printed.

@@ -8,16 +8,17 @@ import (
 	"strings"
 	"time"
 
+	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
-// OverVsock adapts a dialer of a VMM's vsock socket, which must first be told
-// the guest port to connect to.
-func OverVsock(dial Dialer) Dialer {
-	return func(ctx context.Context) (net.Conn, error) {
-		conn, err := dial(ctx)
-		if err != nil {
-			return nil, err
+// Connect returns a client of the guest behind a VMM's Unix socket. A vsock
+// socket must first be told the guest port to connect to.
+func Connect(socket string, vsock bool) *Client {
+	return NewClient(func(ctx context.Context) (net.Conn, error) {
+		conn, err := fsutil.DialUnix(ctx, socket)
+		if err != nil || !vsock {
+			return conn, err
 		}
 		defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })()
 		if err := connectVsock(conn); err != nil {
@@ -25,7 +26,7 @@ func OverVsock(dial Dialer) Dialer {
 			return nil, fmt.Errorf("connecting to the agent's vsock port: %w", err)
 		}
 		return conn, nil
-	}
+	})
 }
 
 func connectVsock(conn net.Conn) error {

@@ -1,0 +1,69 @@
+// Command forkd-lab runs a command inside an emulated machine that has a working
+// /dev/kvm and cgroup v2. It is how Firecracker is tested on hosts that lack them.
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/version"
+)
+
+// exitLab is the status when the lab itself fails, as docker and timeout have it.
+const exitLab = 125
+
+type options struct {
+	shares, env, modules []string
+	cpus, memoryMiB      int
+	command              []string
+	config               config.Config
+}
+
+func main() {
+	// QEMU is told to die with the thread that starts it.
+	runtime.LockOSThread()
+	os.Exit(execute())
+}
+
+func execute() (status int) {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
+	defer stop()
+	var opts options
+	cmd := &cobra.Command{
+		Use:   "forkd-lab [--share DIR]... -- COMMAND...",
+		Short: "Run a command in an emulated machine with a working /dev/kvm and cgroup v2",
+		Long: "Run a command in an emulated machine with a working /dev/kvm and cgroup v2, and no network.\n" +
+			"Each shared folder is copied to the same path; changes to it are discarded.",
+		Version: version.Version, Args: cobra.MinimumNArgs(1), SilenceErrors: true, SilenceUsage: true,
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if opts.config, err = config.Load("", cmd.Flags()); err != nil {
+				return err
+			}
+			opts.command = args
+			status, err = run(ctx, opts)
+			return err
+		},
+	}
+	flags := cmd.Flags()
+	flags.SetInterspersed(false)
+	flags.StringArrayVar(&opts.shares, "share", nil, "copy this folder into the lab")
+	flags.StringArrayVarP(&opts.env, "env", "e", nil, "set NAME=value; FORKD_* variables are passed on anyway")
+	flags.StringArrayVar(&opts.modules, "module", nil, "load this kernel module too")
+	flags.IntVar(&opts.cpus, "cpus", 2, "processors")
+	flags.IntVar(&opts.memoryMiB, "memory-mib", 4096, "memory")
+	flags.String("data-dir", "", "data folder that has the kernel and the image (FORKD_DATA_DIR)")
+	if err := cmd.Execute(); err != nil {
+		note(err.Error())
+		return exitLab
+	}
+	return status
+}
+
+func note(line string) { fmt.Fprintln(os.Stderr, "forkd-lab:", line) }

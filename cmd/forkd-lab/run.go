@@ -1,0 +1,130 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/host"
+)
+
+const bootTimeout = 5 * time.Minute
+
+// furnish takes pairs of a device and the folder to mount it on.
+const furnish = `set -e
+chmod 666 /dev/kvm
+for group in /sys/fs/cgroup /sys/fs/cgroup/workload; do
+	for controller in $(cat $group/cgroup.controllers); do echo +$controller >$group/cgroup.subtree_control; done
+done
+while [ $# -gt 0 ]; do
+	mkdir -p "$2"
+	mount -o noinit_itable "$1" "$2"
+	rmdir "$2/lost+found" 2>/dev/null || true
+	shift 2
+done`
+
+// run returns the command's exit status, as a shell would report it.
+func run(ctx context.Context, opts options) (int, error) {
+	if opts.cpus < 1 || opts.memoryMiB < 512 {
+		return 0, errors.New("the lab needs at least 1 of --cpus and 512 of --memory-mib")
+	}
+	shares, err := resolveShares(opts.shares)
+	if err != nil {
+		return 0, err
+	}
+	env, err := environment(opts.env)
+	if err != nil {
+		return 0, err
+	}
+	qemu, err := host.FindProgram(opts.config.QEMU, "qemu-system-x86_64")
+	if err != nil {
+		return 0, fmt.Errorf("%w: install QEMU with `apt-get install qemu-system-x86`", err)
+	}
+	m := &machine{}
+	// Not /tmp, which may be memory, or one of the shares.
+	if m.dir, err = os.MkdirTemp("/var/tmp", "forkd-lab-"); err != nil {
+		return 0, err
+	}
+	defer os.RemoveAll(m.dir)
+	disks, err := m.assemble(ctx, opts, shares)
+	if err != nil {
+		return 0, err
+	}
+	if err := m.start(qemu, opts, disks); err != nil {
+		return 0, err
+	}
+	defer m.stop()
+	if err := m.prepare(ctx, shares); err != nil {
+		return 0, err
+	}
+	return m.runCommand(ctx, opts.command, env, shares)
+}
+
+func environment(given []string) (map[string]string, error) {
+	inherited := slices.DeleteFunc(os.Environ(), func(entry string) bool { return !strings.HasPrefix(entry, "FORKD_") })
+	env := map[string]string{}
+	for _, entry := range append(inherited, given...) {
+		name, value, ok := strings.Cut(entry, "=")
+		if !ok {
+			return nil, fmt.Errorf("--env %q is not NAME=value", entry)
+		}
+		env[name] = value
+	}
+	return env, guest.CheckEnv(env)
+}
+
+func (m *machine) prepare(ctx context.Context, shares []string) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, fmt.Errorf("the lab has not booted after %s", bootTimeout))
+	defer cancel()
+	if err := m.guest.AwaitBoot(ctx); err != nil {
+		return err
+	}
+	if err := m.guest.Renew(ctx, guest.Identity{Hostname: "forkd-lab"}); err != nil {
+		return err
+	}
+	args := []string{"sh", "-c", furnish, "sh"}
+	for i, share := range shares {
+		args = append(args, fmt.Sprintf("/dev/vd%c", 'c'+i), share)
+	}
+	exit, err := m.guest.Run(ctx, guest.Command{Args: args, Env: m.env}, passThrough)
+	if err == nil && exit.GetCode() != 0 {
+		err = fmt.Errorf("setting up the lab failed with status %d %s", exit.GetCode(), exit.GetFailure())
+	}
+	return err
+}
+
+var passThrough = guest.Sink{Live: true, Write: func(stream wire.Stream, data []byte) {
+	out := os.Stdout
+	if stream != wire.Stream_STREAM_STDOUT {
+		out = os.Stderr
+	}
+	_, _ = out.Write(data) // a closed pipe raises SIGPIPE, which ends the lab
+}}
+
+// runCommand keeps the working directory and the entries of PATH that are shared.
+func (m *machine) runCommand(ctx context.Context, args []string, env map[string]string, shares []string) (int, error) {
+	command := guest.Command{Args: args}
+	if dir, err := os.Getwd(); err == nil && isShared(shares, dir) {
+		command.Dir = dir
+	}
+	if _, given := env["PATH"]; !given {
+		folders := slices.DeleteFunc(filepath.SplitList(os.Getenv("PATH")), func(folder string) bool { return !isShared(shares, folder) })
+		env["PATH"] = strings.Join(append(folders, wire.DefaultPath), ":")
+	}
+	command.Env = guest.MergeEnv(m.env, env)
+	exit, err := m.guest.Run(ctx, command, passThrough)
+	if err != nil {
+		return 0, err
+	}
+	if exit.GetFailure() != "" {
+		note(exit.GetFailure())
+	}
+	return guest.ShellStatus(int(exit.GetCode())), nil
+}
