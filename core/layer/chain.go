@@ -35,12 +35,16 @@ func (c Chain) Pieces(part Part) []Piece {
 	if len(c) > 1 {
 		return overlay(c[:len(c)/2].Pieces(part), c[len(c)/2:].Pieces(part))
 	}
-	var pieces []Piece
-	for _, l := range c {
-		path := l.Path(part)
-		for _, extent := range l.Parts[part].Extents {
-			pieces = append(pieces, Piece{extent, path})
-		}
+	if len(c) == 0 {
+		return nil
+	}
+	return asPieces(c[0].Parts[part].Extents, c[0].Path(part))
+}
+
+func asPieces(extents []Extent, path string) []Piece {
+	pieces := make([]Piece, len(extents))
+	for i, extent := range extents {
+		pieces[i] = Piece{extent, path}
 	}
 	return pieces
 }

@@ -45,6 +45,17 @@ func Append(extents []Extent, next Extent) []Extent {
 	return append(extents, next)
 }
 
+// Subtract returns the parts of from that removed does not cover. Both are sorted.
+func Subtract(from, removed []Extent) []Extent {
+	var left []Extent
+	for _, piece := range overlay(asPieces(from, "from"), asPieces(removed, "")) {
+		if piece.Path != "" {
+			left = Append(left, piece.Extent)
+		}
+	}
+	return left
+}
+
 // Total is the number of bytes in the extents.
 func Total(extents []Extent) (bytes int64) {
 	for _, extent := range extents {

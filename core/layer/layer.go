@@ -54,6 +54,13 @@ type Layer struct {
 // Path returns the file of a part.
 func (l *Layer) Path(part Part) string { return filepath.Join(l.Dir, string(part)) }
 
+// StandsAlone reports whether a part's file reads as zeros outside its extents,
+// so that it can be used as it is where the layer is a chain's only one.
+func (l *Layer) StandsAlone(part Part) bool {
+	data, err := FileExtents(l.Path(part))
+	return err == nil && len(Subtract(data, l.Parts[part].Extents)) == 0
+}
+
 // Finish makes a layer of a folder that holds the two files. It does not sync them.
 func Finish(dir string, memory, disk []Extent) (*Layer, error) {
 	l := &Layer{Dir: dir, Format: Format, Parts: map[Part]Content{}}

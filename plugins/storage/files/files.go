@@ -104,7 +104,7 @@ func (b *backend) ViewMemory(_ context.Context, request *storage.ViewMemoryReque
 		for _, piece := range chain.Pieces(layer.Memory) {
 			view.Pieces = append(view.Pieces, &memory.Piece{Path: piece.Path, Offset: piece.Offset, Length: piece.Length})
 		}
-	case len(chain) == 1:
+	case len(chain) == 1 && chain[0].StandsAlone(layer.Memory):
 		view.File = chain[0].Path(layer.Memory)
 	default:
 		top := request.GetChain()[len(chain)-1]

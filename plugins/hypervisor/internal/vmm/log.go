@@ -16,6 +16,7 @@ const (
 	// keptLog is how much of a log stays on disk: a guest can write to its console without end.
 	keptLog      = 256 << 10
 	trimInterval = 5 * time.Second
+	searchedLog  = 16 << 10
 	reportedLog  = 1500
 )
 
@@ -48,12 +49,18 @@ func logTail(path string) string {
 	if err != nil {
 		return ""
 	}
-	tail := make([]byte, min(info.Size(), reportedLog))
+	tail := make([]byte, min(info.Size(), searchedLog))
 	n, _ := file.ReadAt(tail, info.Size()-int64(len(tail)))
+	text := string(tail[:n])
+	start := max(0, len(text)-reportedLog)
+	// A panic's cause is in its first line, and a long stack follows.
+	if panicked := strings.LastIndex(text, "Kernel panic"); panicked >= 0 {
+		start = panicked
+	}
 	return strings.TrimSpace(strings.Map(func(r rune) rune {
 		if r == '\n' || unicode.IsPrint(r) {
 			return r
 		}
 		return -1
-	}, string(tail[:n])))
+	}, text[start:min(len(text), start+reportedLog)]))
 }

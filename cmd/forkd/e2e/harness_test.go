@@ -1,0 +1,271 @@
+package e2e
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/datadir"
+	"github.com/forkd/forkd/core/testenv"
+)
+
+// patience bounds every wait. Nothing asserts a time: it only keeps a hang from lasting.
+const patience = 5 * time.Minute
+
+var (
+	// scratch holds every data folder, on one file system so that they can share the parent.
+	scratch string
+	// prepared is a data folder with the snapshot "python", in which no daemon runs.
+	prepared string
+	shared   *daemon
+)
+
+func TestMain(m *testing.M) {
+	if err := testenv.Check(); errors.Is(err, testenv.ErrUnprepared) {
+		fmt.Println(err)
+		return
+	} else if err != nil {
+		panic(err)
+	}
+	status, err := runTests(m)
+	if err != nil {
+		fmt.Println(err)
+		status = 1
+	}
+	os.Exit(status)
+}
+
+func runTests(m *testing.M) (status int, err error) {
+	if scratch, err = os.MkdirTemp("", "forkd-e2e-"); err != nil {
+		return 0, err
+	}
+	defer os.RemoveAll(scratch)
+	first := &daemon{dir: filepath.Join(scratch, "prepared")}
+	if err := testenv.LinkAssets(first.dir); err != nil {
+		return 0, err
+	}
+	if setup := first.forkd("setup"); setup.status != 0 {
+		return 0, fmt.Errorf("forkd setup: %s", setup.stderr)
+	}
+	prepared, shared = first.dir, &daemon{dir: filepath.Join(scratch, "shared")}
+	if err := errors.Join(cloneFolder(prepared, shared.dir), shared.serve()); err != nil {
+		return 0, err
+	}
+	return m.Run(), shared.finish()
+}
+
+// cloneFolder links what never changes, and copies the rest.
+func cloneFolder(from, to string) error {
+	return filepath.WalkDir(from, func(path string, entry fs.DirEntry, err error) error {
+		target := to + strings.TrimPrefix(path, from)
+		switch {
+		case err != nil:
+			return err
+		case entry.IsDir():
+			return os.MkdirAll(target, 0o700)
+		case entry.Name() == "store.db":
+			return nil
+		}
+		return os.Link(path, target)
+	})
+}
+
+// daemon is a data folder, and the daemon on it if one runs.
+type daemon struct {
+	*client.Client
+	dir     string
+	env     []string
+	process *exec.Cmd
+	exited  chan struct{}
+}
+
+// newFolder returns a data folder of the test's own with the parent in it, and no daemon yet.
+func newFolder(t *testing.T, env ...string) *daemon {
+	dir, err := os.MkdirTemp(scratch, "data-")
+	require.NoError(t, err)
+	require.NoError(t, cloneFolder(prepared, dir))
+	d := &daemon{dir: dir, env: env}
+	t.Cleanup(func() {
+		require.NoError(t, d.finish())
+		require.NoError(t, os.RemoveAll(d.dir))
+	})
+	return d
+}
+
+func newDaemon(t *testing.T, env ...string) *daemon {
+	d := newFolder(t, env...)
+	require.NoError(t, d.serve())
+	return d
+}
+
+func (d *daemon) command(args ...string) *exec.Cmd {
+	cmd := exec.Command(testenv.Program("forkd"), args...)
+	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool {
+		name, _, _ := strings.Cut(entry, "=")
+		return slices.Contains([]string{"FORKD_URL", "FORKD_TOKEN", "FORKD_TAG", "FORKD_CONFIG"}, name)
+	})
+	cmd.Env = slices.Concat(cmd.Env, []string{
+		"FORKD_DATA_DIR=" + d.dir, "FORKD_LISTEN=127.0.0.1:0", "FORKD_HYPERVISOR=" + testenv.Hypervisor(),
+		// A program built with the race detector would otherwise sleep as it exits.
+		"GORACE=atexit_sleep_ms=0",
+	}, d.env)
+	cmd.Dir = "/"
+	return cmd
+}
+
+type outcome struct {
+	stdout, stderr string
+	status         int
+}
+
+func (d *daemon) forkd(args ...string) outcome { return d.forkdWithInput("", args...) }
+
+func (d *daemon) forkdWithInput(stdin string, args ...string) outcome {
+	var stdout, stderr bytes.Buffer
+	cmd := d.command(args...)
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(stdin), &stdout, &stderr
+	if err := cmd.Start(); err != nil {
+		return outcome{stderr: err.Error(), status: -1}
+	}
+	defer time.AfterFunc(patience, func() { _ = cmd.Process.Kill() }).Stop()
+	_ = cmd.Wait()
+	return outcome{stdout.String(), stderr.String(), cmd.ProcessState.ExitCode()}
+}
+
+// ok runs forkd, which must succeed, and returns its output.
+func (d *daemon) ok(t *testing.T, args ...string) string {
+	t.Helper()
+	result := d.forkd(args...)
+	require.Zero(t, result.status, result.stderr)
+	return strings.TrimSpace(result.stdout)
+}
+
+func (d *daemon) logPath() string { return filepath.Join(scratch, filepath.Base(d.dir)+".log") }
+
+func (d *daemon) log() string {
+	text, _ := os.ReadFile(d.logPath())
+	return string(text)
+}
+
+func (d *daemon) serve() error {
+	log, err := os.OpenFile(d.logPath(), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+	process, exited := d.command("serve"), make(chan struct{})
+	process.Stderr = log
+	if err := process.Start(); err != nil {
+		return err
+	}
+	d.process, d.exited = process, exited
+	go func() { _ = process.Wait(); close(exited) }()
+	for began := time.Now(); time.Since(began) < patience; {
+		if address, err := datadir.ReadAddress(d.dir); err == nil && address.Pid == process.Process.Pid {
+			d.Client, err = client.New(address.URL, d.token())
+			return err
+		}
+		select {
+		case <-exited:
+			return fmt.Errorf("the daemon exited: %s", d.log())
+		case <-time.After(10 * time.Millisecond):
+		}
+	}
+	return errors.New("the daemon did not start")
+}
+
+func (d *daemon) token() string {
+	token, _ := datadir.ReadToken(d.dir)
+	return token
+}
+
+func (d *daemon) signal(t *testing.T, signal syscall.Signal) {
+	require.NoError(t, d.process.Process.Signal(signal))
+	<-d.exited
+}
+
+// finish kills the sandboxes and the daemon, and checks that nothing is left and no race was seen.
+func (d *daemon) finish() error {
+	if stop := d.forkd("stop", "--kill"); stop.status != 0 {
+		return fmt.Errorf("forkd stop: %s", stop.stderr)
+	}
+	if left := d.leftovers(); len(left) > 0 {
+		return fmt.Errorf("left behind: %v", left)
+	}
+	if strings.Contains(d.log(), "DATA RACE") {
+		return errors.New(d.log())
+	}
+	return nil
+}
+
+// leftovers lists the VMMs, and the files of instances, that the data folder has.
+func (d *daemon) leftovers() []string {
+	var found []string
+	for _, pattern := range []string{"instances/*", "disks/*", "run/*/vm-*"} {
+		paths, _ := filepath.Glob(filepath.Join(d.dir, pattern))
+		found = append(found, paths...)
+	}
+	for _, pid := range d.vmms() {
+		found = append(found, fmt.Sprint("process ", pid))
+	}
+	return found
+}
+
+// vmms finds the processes that work in the folder's instances, whatever forkd says of them.
+func (d *daemon) vmms() []int {
+	return processes(func(pid int) bool {
+		dir, _ := os.Readlink(fmt.Sprintf("/proc/%d/cwd", pid))
+		return strings.HasPrefix(dir, d.dir+"/instances/")
+	})
+}
+
+// plugins finds the daemon's own children that are plugins.
+func (d *daemon) plugins() []int {
+	return processes(func(pid int) bool {
+		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+		return bytes.Contains(status, fmt.Appendf(nil, "\nPPid:\t%d\n", d.process.Process.Pid)) && isAlive(pid)
+	})
+}
+
+func processes(match func(pid int) bool) (pids []int) {
+	entries, _ := os.ReadDir("/proc")
+	for _, entry := range entries {
+		var pid int
+		if _, err := fmt.Sscan(entry.Name(), &pid); err == nil && match(pid) {
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+func isAlive(pid int) bool {
+	arguments, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+	return len(arguments) > 0
+}
+
+func eventually(t *testing.T, what string, condition func() bool) {
+	t.Helper()
+	for began := time.Now(); !condition(); time.Sleep(20 * time.Millisecond) {
+		require.Less(t, time.Since(began), patience, "gave up waiting until %s", what)
+	}
+}
+
+// within is the test's context, which also outlives the test for its clean-up.
+func within(t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	t.Cleanup(cancel)
+	return ctx
+}

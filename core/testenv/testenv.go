@@ -1,0 +1,87 @@
+// Package testenv gives tests on real VMs what `make test` has prepared. It is for tests alone.
+package testenv
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"testing"
+)
+
+// Assets returns the data folder that holds the built kernel and image.
+func Assets() string { return os.Getenv("FORKD_TEST_ASSETS") }
+
+// Program returns the path of one of forkd's built programs.
+func Program(name string) string { return filepath.Join(os.Getenv("FORKD_TEST_BIN"), name) }
+
+// ErrUnprepared means that the tests were not started by `make test`.
+var ErrUnprepared = errors.New("SKIPPING THE TESTS ON REAL VMS: they need what `make test` prepares")
+
+// Check says why tests on real VMs cannot run, if so.
+func Check() error {
+	if Assets() == "" || os.Getenv("FORKD_TEST_BIN") == "" {
+		return ErrUnprepared
+	}
+	interfaces, err := net.Interfaces()
+	for _, found := range interfaces {
+		if found.Flags&net.FlagUp != 0 && found.Flags&net.FlagLoopback == 0 {
+			return fmt.Errorf("the interface %s could lead out: run these tests under .ci/offline", found.Name)
+		}
+	}
+	return err
+}
+
+// RequireVMs skips the test if nothing was prepared, and fails it if it could reach a network.
+func RequireVMs(t testing.TB) {
+	t.Helper()
+	if err := Check(); errors.Is(err, ErrUnprepared) {
+		t.Skip(err)
+	} else if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// Hypervisor names the backend under test. `make test` makes one pass for each.
+func Hypervisor() string { return cmp.Or(os.Getenv("FORKD_TEST_HYPERVISOR"), "qemu") }
+
+// RequireHypervisor is RequireVMs for a test that belongs to one backend's pass.
+func RequireHypervisor(t testing.TB, name string) {
+	t.Helper()
+	RequireVMs(t)
+	if Hypervisor() != name {
+		t.Skipf("it runs in the pass for %s", name)
+	}
+}
+
+// All reports whether this is `make test-all`.
+func All() bool { return os.Getenv("FORKD_TEST_ALL") != "" }
+
+// Slow leaves the test to `make test-all`.
+func Slow(t testing.TB) {
+	t.Helper()
+	if !All() {
+		t.Skip("slow: `make test-all` runs it")
+	}
+}
+
+// LinkAssets gives a data folder the kernel and the image without copying them.
+func LinkAssets(dataDir string) error {
+	for _, folder := range []string{"assets", "blobs"} {
+		from, to := filepath.Join(Assets(), folder), filepath.Join(dataDir, folder)
+		entries, err := os.ReadDir(from)
+		if err := errors.Join(err, os.MkdirAll(to, 0o700)); err != nil {
+			return err
+		}
+		for _, entry := range entries {
+			if entry.Type().IsRegular() {
+				if err := os.Symlink(filepath.Join(from, entry.Name()), filepath.Join(to, entry.Name())); err != nil {
+					return err
+				}
+			}
+		}
+	}
+	return nil
+}
