@@ -1,0 +1,124 @@
+"""A server on loopback that records requests and answers as the daemon would."""
+
+import itertools
+import json
+import socket
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from email.message import Message
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+HANG_UP = object()
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    headers: Message
+    body: dict | None
+    client_port: int
+
+
+def sandbox_record(sandbox_id, tag="python"):
+    return {
+        "id": sandbox_id,
+        "snapshot_tag": tag,
+        "guest_addr": f"{sandbox_id}:8888",
+        "state": "running",
+        "reason": None,
+        "created_at_unix": 1,
+        "isolation": "kvm",
+        "hypervisor": "firecracker",
+        "labels": {},
+        "epoch": 0,
+        "pid": 7,
+        "memory_private_bytes": 1,
+        "memory_pss_bytes": 2,
+        "from_a_newer_daemon": True,
+    }
+
+
+def failure(status, code, message="refused"):
+    return status, {"error": message, "code": code}
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle_request(self):
+        content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = json.loads(content) if content else None
+        request = Request(self.command, self.path, self.headers, body, self.client_address[1])
+        reply = self.server.answer(request)
+        if reply is HANG_UP:
+            self.close_connection = True
+            return
+        status, value = reply
+        content = value if isinstance(value, bytes) else json.dumps(value).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    do_GET = do_POST = do_DELETE = handle_request  # noqa: N815
+
+    def log_message(self, *_):
+        """Stay quiet."""
+
+
+class MockDaemon(ThreadingHTTPServer):
+    """`script` holds the next replies, or functions that make them from the request."""
+
+    request_queue_size = 256
+
+    def __init__(self, tls=None):
+        super().__init__(("127.0.0.1", 0), Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        self.requests, self.script, self.connections = [], [], []
+        self.numbers = itertools.count()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def process_request(self, request, client_address):
+        self.connections.append(request)
+        super().process_request(request, client_address)
+
+    def stop(self):
+        self.shutdown()
+        for connection in self.connections:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        self.server_close()
+
+    def killed(self):
+        deletes = (request for request in self.requests if request.method == "DELETE")
+        return sorted(request.path.rpartition("/")[2] for request in deletes)
+
+    def answer(self, request):
+        self.requests.append(request)
+        if not self.script:
+            return self.usual_answer(request)
+        reply = self.script.pop(0)
+        return reply(request) if callable(reply) else reply
+
+    def usual_answer(self, request):
+        match request.method, urlsplit(request.path).path.split("/")[2:]:
+            case "POST", ["sandboxes"]:
+                ids = [f"sb-{next(self.numbers)}" for _ in range(request.body["n"])]
+                return 201, [sandbox_record(each, request.body["snapshot_tag"]) for each in ids]
+            case "GET", ["sandboxes", sandbox_id]:
+                return 200, sandbox_record(sandbox_id)
+            case "GET", [_]:
+                return 200, []
+            case "POST", ["sandboxes", sandbox_id, "eval"]:
+                return 200, {"result": sandbox_id, "error": None, "exit_code": 0}
+            case "POST", ["sandboxes", _, "exec"]:
+                return 200, {"stdout": "", "stderr": "", "exit_code": 0}
+            case "DELETE", _:
+                return 204, b""
+        return 200, {"ok": True}

@@ -1,0 +1,25 @@
+import pytest
+
+from mock_daemon import MockDaemon
+
+
+@pytest.fixture
+def start_mock():
+    started = []
+
+    def start(tls=None):
+        started.append(MockDaemon(tls))
+        return started[-1]
+
+    yield start
+    for mock in started:
+        mock.stop()
+
+
+@pytest.fixture
+def daemon(start_mock, monkeypatch):
+    """A mock that FORKD_URL names."""
+    mock = start_mock()
+    monkeypatch.setenv("FORKD_URL", mock.url)
+    monkeypatch.setenv("FORKD_TOKEN", "from-the-variable")
+    return mock

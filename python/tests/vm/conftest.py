@@ -1,0 +1,83 @@
+import os
+import shutil
+import socket
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from forkd import Controller
+from support import run, run_python
+
+
+def required_folder(variable):
+    if folder := os.environ.get(variable):
+        return Path(folder)
+    message = f"NOT TESTED: {variable} is not set; `make test` sets it"
+    if os.environ.get("CI"):
+        pytest.fail(message)
+    pytest.skip(message)
+
+
+def link_or_copy(source, target):
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+@contextmanager
+def new_data_folder(assets):
+    """A data folder with the kernel and the image, and as yet no snapshot or daemon."""
+    with tempfile.TemporaryDirectory(prefix="forkd-py-") as folder:
+        for name in ("blobs", "assets"):
+            shutil.copytree(assets / name, Path(folder, name), copy_function=link_or_copy)
+        settings = {"FORKD_DATA_DIR": folder, "FORKD_LISTEN": "127.0.0.1:0"}
+        try:
+            yield settings
+        finally:
+            run("forkd", "stop", "--kill", env={"PATH": os.environ["PATH"], **settings})
+
+
+@pytest.fixture(scope="session")
+def assets():
+    folder = required_folder("FORKD_TEST_ASSETS")
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.fail("these tests start daemons: run them with loopback alone, under .ci/offline")
+    if not shutil.which("forkd"):
+        pytest.fail("forkd is not on PATH: run `make build`, and put bin/ there")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def wheelhouse():
+    return required_folder("FORKD_TEST_WHEELHOUSE")
+
+
+@pytest.fixture(scope="session")
+def first_use(assets):
+    """The shared daemon's settings, and what the script that caused it to start printed."""
+    with new_data_folder(assets) as settings:
+        program = "import forkd; print(forkd.Sandbox('python').eval('6 * 7'))"
+        yield settings, run_python("-c", program, FORKD_URL="", FORKD_TOKEN="", **settings)
+
+
+@pytest.fixture
+def daemon(first_use, monkeypatch):
+    """Point this process and its children at the shared daemon, and allow no sandbox to stay."""
+    settings, _ = first_use
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    controller = Controller()
+    yield controller
+    left = [sandbox["id"] for sandbox in controller.list_sandboxes()]
+    for sandbox_id in left:
+        controller.kill_sandbox(sandbox_id)
+    assert left == []
+
+
+@pytest.fixture
+def unused_data_folder(assets):
+    with new_data_folder(assets) as settings:
+        yield settings
