@@ -5,6 +5,7 @@ import time
 import pytest
 
 from forkd import Controller, DaemonConnectionError, DaemonTimeoutError, UsageError
+from mock_daemon import HANG_UP
 from support import run, run_python
 
 # Reached only through a mock that stands in as the proxy.
@@ -57,7 +58,7 @@ def test_the_http_limit_never_beats_the_work(daemon, call):
 
 def test_a_silent_daemon_times_out(daemon):
     over = threading.Event()
-    daemon.script.append(lambda _: over.wait() and (200, []))
+    daemon.script.append(lambda _: over.wait() and HANG_UP)
     try:
         with pytest.raises(DaemonTimeoutError) as raised:
             Controller(timeout=0.05).list_sandboxes()
