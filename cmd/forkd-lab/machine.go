@@ -78,7 +78,7 @@ func (m *machine) start(qemu string, opts options, disks []string) error {
 	kernelArgs := append([]string{"console=ttyS0", "quiet", "panic=-1", "nowatchdog", wire.SerialArgument}, host.EmulatedKernelArgs()...)
 	args := []string{
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-serial", "stdio",
-		"-machine", "q35", "-accel", "tcg", "-cpu", "EPYC,+svm,+npt",
+		"-machine", "q35", "-accel", host.Emulator, "-cpu", "EPYC,+svm,+npt",
 		"-smp", fmt.Sprint(opts.cpus), "-m", fmt.Sprint(opts.memoryMiB),
 		"-kernel", "kernel", "-initrd", "initramfs", "-append", strings.Join(kernelArgs, " "),
 		"-device", "virtio-rng-pci", "-device", "virtio-serial-pci",

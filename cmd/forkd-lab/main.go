@@ -56,7 +56,7 @@ func execute() (status int) {
 	flags.StringArrayVar(&opts.shares, "share", nil, "copy this folder into the lab")
 	flags.StringArrayVarP(&opts.env, "env", "e", nil, "set NAME=value; FORKD_* variables are passed on anyway")
 	flags.StringArrayVar(&opts.modules, "module", nil, "load this kernel module too")
-	flags.IntVar(&opts.cpus, "cpus", 2, "processors")
+	flags.IntVar(&opts.cpus, "cpus", 1, "processors, which take turns on one of the host's")
 	flags.IntVar(&opts.memoryMiB, "memory-mib", 4096, "memory")
 	flags.String("data-dir", "", "data folder that has the kernel and the image (FORKD_DATA_DIR)")
 	if err := cmd.Execute(); err != nil {

@@ -128,7 +128,7 @@ func (d *driver) start(ctx context.Context, v *vmm.VMM, machine *hypervisor.Mach
 
 func (d *driver) commandLine(machine *hypervisor.Machine) []string {
 	// Without arat an idle guest burns a twelfth of a core; on an older CPU, OpenBLAS dies.
-	accelerator, cpu := "tcg,tb-size=32", "Nehalem-v1,+rdrand,+arat"
+	accelerator, cpu := host.Emulator+",tb-size=32", "Nehalem-v1,+rdrand,+arat"
 	if d.kvm {
 		accelerator, cpu = "kvm", "host"
 	}

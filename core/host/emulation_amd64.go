@@ -5,6 +5,11 @@ import (
 	"time"
 )
 
+// Emulator is QEMU's accelerator without KVM. Its CPUs take turns on one
+// thread: in parallel, one can run stale code while the guest's kernel patches
+// itself, and the kernel dies of a stray int3.
+const Emulator = "tcg,thread=single"
+
 func readTSC() uint64
 
 // EmulatedKernelArgs are what a kernel under QEMU's emulation needs on this host.
