@@ -97,3 +97,11 @@ func CopyPieces(target *os.File, pieces []Piece) error {
 	}
 	return nil
 }
+
+// TotalOf is the number of bytes in the pieces.
+func TotalOf(pieces []Piece) (bytes int64) {
+	for _, piece := range pieces {
+		bytes += piece.Length
+	}
+	return bytes
+}

@@ -3,7 +3,7 @@
 // A layer is a folder with two sparse files of the guest's full sizes, memory
 // and disk, and a list of the extents that it holds of each. Outside them the
 // layer beneath applies, and zeros beneath the base. The list is explicit
-// because copies make and fill holes. A layer never changes.
+// because copies make and fill holes. A layer's data never changes.
 package layer
 
 import (
@@ -32,14 +32,18 @@ const (
 	Disk   Part = "disk"
 )
 
+// Parts lists both.
+var Parts = []Part{Memory, Disk}
+
 // IndexFile is the name of the file that describes a layer.
 const IndexFile = "layer.json"
 
 // Content describes one part.
 type Content struct {
 	Size int64 `json:"size"`
-	// SHA256 covers each extent in turn: offset and length as little-endian uint64, then its bytes.
-	SHA256 string `json:"sha256"`
+	// SHA256 covers each extent in turn: offset and length as little-endian uint64, then
+	// its bytes. It is empty until the layer has been persisted.
+	SHA256 string `json:"sha256,omitempty"`
 	// Extents are sorted and do not overlap.
 	Extents []Extent `json:"extents"`
 }
@@ -61,46 +65,66 @@ func (l *Layer) StandsAlone(part Part) bool {
 	return err == nil && len(Subtract(data, l.Parts[part].Extents)) == 0
 }
 
-// Finish makes a layer of a folder that holds the two files. It does not sync them.
+// Finish makes a layer of a folder that holds the two files. It neither reads nor syncs them.
 func Finish(dir string, memory, disk []Extent) (*Layer, error) {
 	l := &Layer{Dir: dir, Format: Format, Parts: map[Part]Content{}}
 	for part, extents := range map[Part][]Extent{Memory: memory, Disk: disk} {
-		content, err := describe(l.Path(part), extents)
+		info, err := os.Stat(l.Path(part))
 		if err != nil {
 			return nil, err
 		}
-		l.Parts[part] = content
-	}
-	index, err := json.Marshal(l)
-	if err != nil {
-		return nil, err
-	}
-	return l, os.WriteFile(filepath.Join(dir, IndexFile), index, 0o600)
-}
-
-func describe(path string, extents []Extent) (Content, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return Content{}, err
-	}
-	defer file.Close()
-	info, err := file.Stat()
-	if err != nil {
-		return Content{}, err
-	}
-	content := Content{Size: info.Size(), Extents: extents}
-	if err := content.check(); err != nil {
-		return Content{}, fmt.Errorf("%s: %w", path, err)
-	}
-	hash, buffer := sha256.New(), make([]byte, 1<<20)
-	for _, extent := range extents {
-		_ = binary.Write(hash, binary.LittleEndian, extent)
-		if _, err := io.CopyBuffer(hash, io.NewSectionReader(file, extent.Offset, extent.Length), buffer); err != nil {
-			return Content{}, err
+		l.Parts[part] = Content{Size: info.Size(), Extents: extents}
+		if err := l.Parts[part].check(); err != nil {
+			return nil, fmt.Errorf("%s: %w", l.Path(part), err)
 		}
 	}
-	content.SHA256 = fmt.Sprintf("%x", hash.Sum(nil))
-	return content, nil
+	return l, l.writeIndex()
+}
+
+func (l *Layer) writeIndex() error {
+	index, err := json.Marshal(l)
+	if err != nil {
+		return err
+	}
+	return fsutil.WriteFile(filepath.Join(l.Dir, IndexFile), index, 0o600)
+}
+
+// Persisted reports whether the layer is durable. Its hashes are the mark of that.
+func (l *Layer) Persisted() bool { return l.Parts[Memory].SHA256 != "" && l.Parts[Disk].SHA256 != "" }
+
+// Persist syncs the layer's data, and returns the layer with its hashes recorded.
+func (l *Layer) Persist() (*Layer, error) {
+	if l.Persisted() {
+		return l, nil
+	}
+	persisted := &Layer{Dir: l.Dir, Format: l.Format, Parts: map[Part]Content{}}
+	for _, part := range Parts {
+		synced := make(chan error, 1)
+		go func() { synced <- fsutil.Sync(l.Path(part)) }()
+		hash, err := l.Hash(part)
+		if err := errors.Join(err, <-synced); err != nil {
+			return nil, err
+		}
+		persisted.Parts[part] = Content{Size: l.Parts[part].Size, Extents: l.Parts[part].Extents, SHA256: hash}
+	}
+	return persisted, persisted.writeIndex()
+}
+
+// Hash reads a part, and returns what its SHA256 should be.
+func (l *Layer) Hash(part Part) (string, error) {
+	file, err := os.Open(l.Path(part))
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	hash, buffer := sha256.New(), make([]byte, 1<<20)
+	for _, extent := range l.Parts[part].Extents {
+		_ = binary.Write(hash, binary.LittleEndian, extent)
+		if _, err := io.CopyBuffer(hash, io.NewSectionReader(file, extent.Offset, extent.Length), buffer); err != nil {
+			return "", err
+		}
+	}
+	return fmt.Sprintf("%x", hash.Sum(nil)), nil
 }
 
 func (c Content) check() error {
@@ -129,7 +153,7 @@ func Open(dir string) (*Layer, error) {
 	if l.Format != Format {
 		return nil, errdefs.Unsupported.Errorf("layer %s has format %d and this forkd reads %d: upgrade forkd", name, l.Format, Format)
 	}
-	for _, part := range []Part{Memory, Disk} {
+	for _, part := range Parts {
 		info, err := os.Stat(l.Path(part))
 		if err == nil && info.Size() != l.Parts[part].Size {
 			err = fmt.Errorf("its file has %d bytes, not %d", info.Size(), l.Parts[part].Size)

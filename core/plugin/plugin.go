@@ -40,6 +40,8 @@ type Kind[Server, Client any] struct {
 	Name      string
 	Register  func(grpc.ServiceRegistrar, Server)
 	NewClient func(grpc.ClientConnInterface) Client
+	// Unimplemented refuses every call.
+	Unimplemented Server
 }
 
 // Env is what a plugin is told when it starts.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"sync"
 	"syscall"
 
 	"github.com/hashicorp/go-hclog"
@@ -16,24 +17,34 @@ import (
 // Serve is a plugin's whole main. It ends the process when the daemon is gone.
 // Nothing may be printed to stdout before it, and no child may inherit stdout or stderr.
 func (k Kind[Server, Client]) Serve(build func(Env) Server) {
-	var env Env
+	env := k.readEnv()
+	servePlugin(func(server *grpc.Server) { k.Register(server, build(env)) }, intercept, func() {})
+}
+
+func (k Kind[Server, Client]) readEnv() (env Env) {
 	if err := json.Unmarshal([]byte(os.Getenv(envVariable)), &env); err != nil {
 		fmt.Fprintf(os.Stderr, "This is a %s plugin of forkd, which starts it when the configuration names it.\n", k.Name)
 		os.Exit(2)
 	}
+	return env
+}
+
+// servePlugin calls leave before the process ends.
+func servePlugin(register func(*grpc.Server), interceptor grpc.UnaryServerInterceptor, leave func()) {
+	leave = sync.OnceFunc(leave)
+	defer leave()
 	syscall.CloseOnExec(lifelineFD)
 	go func() {
 		_, _ = io.Copy(io.Discard, os.NewFile(lifelineFD, "lifeline"))
+		leave()
 		os.Exit(0)
 	}()
 	goplugin.Serve(&goplugin.ServeConfig{
 		HandshakeConfig: handshake,
 		Logger:          hclog.New(&hclog.LoggerOptions{Level: hclog.Warn}),
-		Plugins: goplugin.PluginSet{serviceName: bridge{register: func(server *grpc.Server) {
-			k.Register(server, build(env))
-		}}},
+		Plugins:         goplugin.PluginSet{serviceName: bridge{register: register}},
 		GRPCServer: func(options []grpc.ServerOption) *grpc.Server {
-			return grpc.NewServer(append(options, grpc.MaxRecvMsgSize(maxMessage), grpc.UnaryInterceptor(intercept))...)
+			return grpc.NewServer(append(options, grpc.MaxRecvMsgSize(maxMessage), grpc.UnaryInterceptor(interceptor))...)
 		},
 	})
 }

@@ -63,7 +63,7 @@ func Open(dir string, backends *backend.Set, images *image.Store) (*Catalog, err
 
 func (c *Catalog) folder(id string) string { return filepath.Join(c.dir, id) }
 
-func (c *Catalog) add(manifest *Manifest) *entry {
+func (c *Catalog) add(manifest *Manifest) {
 	added := &entry{manifest: manifest}
 	c.byID[manifest.ID] = added
 	if manifest.Tag != "" {
@@ -72,7 +72,6 @@ func (c *Catalog) add(manifest *Manifest) *entry {
 	for _, id := range manifest.Layers {
 		c.layerUsers[id]++
 	}
-	return added
 }
 
 // tagged needs the lock.

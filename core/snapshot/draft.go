@@ -60,6 +60,9 @@ func (d *draft) commit(ctx context.Context, manifest Manifest) (Summary, error) 
 	manifest.Format, manifest.ID, manifest.Tag = Format, d.id, d.tag
 	manifest.CreatedAt, manifest.Hypervisor = time.Now().UTC(), platformOf(c.backends)
 	manifest.Layers = append(manifest.Layers, d.id)
+	if _, err := c.backends.Storage.Client.PersistLayers(ctx, &storage.Chain{Layers: manifest.Layers}); err != nil {
+		return Summary{}, err
+	}
 	if err := errors.Join(fsutil.Sync(d.path(stateFile)), fsutil.Sync(c.dir), fsutil.Sync(filepath.Dir(c.dir))); err != nil {
 		return Summary{}, err
 	}

@@ -14,7 +14,12 @@ import (
 	"github.com/forkd/forkd/core/version"
 )
 
-func (d *daemon) request(t *testing.T, token, call string, body io.Reader) (*http.Response, string) {
+type head struct {
+	StatusCode int
+	Header     http.Header
+}
+
+func (d *daemon) request(t *testing.T, token, call string, body io.Reader) (head, string) {
 	t.Helper()
 	method, path, _ := strings.Cut(call, " ")
 	request, err := http.NewRequestWithContext(within(t), method, d.URL()+path, body)
@@ -27,7 +32,7 @@ func (d *daemon) request(t *testing.T, token, call string, body io.Reader) (*htt
 	defer response.Body.Close()
 	reply, err := io.ReadAll(response.Body)
 	require.NoError(t, err)
-	return response, string(reply)
+	return head{response.StatusCode, response.Header}, string(reply)
 }
 
 type refusal struct {

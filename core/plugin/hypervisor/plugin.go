@@ -6,7 +6,8 @@ import "github.com/forkd/forkd/core/plugin"
 // Kind is this contract. A backend's main calls Kind.Serve with a constructor
 // of a type that embeds UnimplementedHypervisorServer.
 var Kind = plugin.Kind[HypervisorServer, HypervisorClient]{
-	Name:      "hypervisor",
-	Register:  RegisterHypervisorServer,
-	NewClient: NewHypervisorClient,
+	Name:          "hypervisor",
+	Register:      RegisterHypervisorServer,
+	NewClient:     NewHypervisorClient,
+	Unimplemented: UnimplementedHypervisorServer{},
 }

@@ -19,3 +19,21 @@ func DecodeExtents(encoded []*Extent) []layer.Extent {
 	}
 	return extents
 }
+
+// EncodePieces converts a chain's pieces for the wire.
+func EncodePieces(pieces []layer.Piece) []*Piece {
+	encoded := make([]*Piece, len(pieces))
+	for i, piece := range pieces {
+		encoded[i] = &Piece{Path: piece.Path, Offset: piece.Offset, Length: piece.Length}
+	}
+	return encoded
+}
+
+// DecodePieces is the reverse of EncodePieces.
+func DecodePieces(encoded []*Piece) []layer.Piece {
+	pieces := make([]layer.Piece, len(encoded))
+	for i, piece := range encoded {
+		pieces[i] = layer.Piece{Extent: layer.Extent{Offset: piece.GetOffset(), Length: piece.GetLength()}, Path: piece.GetPath()}
+	}
+	return pieces
+}

@@ -284,8 +284,10 @@ type View struct {
 	// Sorted and apart. What no piece covers is zero.
 	Pieces []*Piece `protobuf:"bytes,2,rep,name=pieces,proto3" json:"pieces,omitempty"`
 	// A file of the full size that holds the memory, once the patches are laid over it.
-	File          string   `protobuf:"bytes,3,opt,name=file,proto3" json:"file,omitempty"`
-	Patches       []*Piece `protobuf:"bytes,4,rep,name=patches,proto3" json:"patches,omitempty"`
+	File    string   `protobuf:"bytes,3,opt,name=file,proto3" json:"file,omitempty"`
+	Patches []*Piece `protobuf:"bytes,4,rep,name=patches,proto3" json:"patches,omitempty"`
+	// The same for views of the same content: the id of the chain's top layer.
+	Name          string `protobuf:"bytes,5,opt,name=name,proto3" json:"name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -346,6 +348,13 @@ func (x *View) GetPatches() []*Piece {
 		return x.Patches
 	}
 	return nil
+}
+
+func (x *View) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
 }
 
 type PrepareRequest struct {
@@ -506,6 +515,50 @@ func (x *Instance) GetId() string {
 	return ""
 }
 
+type Lost struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Reason        string                 `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Lost) Reset() {
+	*x = Lost{}
+	mi := &file_core_plugin_memory_memory_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Lost) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Lost) ProtoMessage() {}
+
+func (x *Lost) ProtoReflect() protoreflect.Message {
+	mi := &file_core_plugin_memory_memory_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Lost.ProtoReflect.Descriptor instead.
+func (*Lost) Descriptor() ([]byte, []int) {
+	return file_core_plugin_memory_memory_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *Lost) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
 type Released struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -514,7 +567,7 @@ type Released struct {
 
 func (x *Released) Reset() {
 	*x = Released{}
-	mi := &file_core_plugin_memory_memory_proto_msgTypes[8]
+	mi := &file_core_plugin_memory_memory_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -526,7 +579,7 @@ func (x *Released) String() string {
 func (*Released) ProtoMessage() {}
 
 func (x *Released) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_memory_memory_proto_msgTypes[8]
+	mi := &file_core_plugin_memory_memory_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -539,7 +592,7 @@ func (x *Released) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Released.ProtoReflect.Descriptor instead.
 func (*Released) Descriptor() ([]byte, []int) {
-	return file_core_plugin_memory_memory_proto_rawDescGZIP(), []int{8}
+	return file_core_plugin_memory_memory_proto_rawDescGZIP(), []int{9}
 }
 
 type ListRequest struct {
@@ -550,7 +603,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_core_plugin_memory_memory_proto_msgTypes[9]
+	mi := &file_core_plugin_memory_memory_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -562,7 +615,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_memory_memory_proto_msgTypes[9]
+	mi := &file_core_plugin_memory_memory_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -575,7 +628,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_memory_memory_proto_rawDescGZIP(), []int{9}
+	return file_core_plugin_memory_memory_proto_rawDescGZIP(), []int{10}
 }
 
 type Instances struct {
@@ -587,7 +640,7 @@ type Instances struct {
 
 func (x *Instances) Reset() {
 	*x = Instances{}
-	mi := &file_core_plugin_memory_memory_proto_msgTypes[10]
+	mi := &file_core_plugin_memory_memory_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -599,7 +652,7 @@ func (x *Instances) String() string {
 func (*Instances) ProtoMessage() {}
 
 func (x *Instances) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_memory_memory_proto_msgTypes[10]
+	mi := &file_core_plugin_memory_memory_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -612,7 +665,7 @@ func (x *Instances) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Instances.ProtoReflect.Descriptor instead.
 func (*Instances) Descriptor() ([]byte, []int) {
-	return file_core_plugin_memory_memory_proto_rawDescGZIP(), []int{10}
+	return file_core_plugin_memory_memory_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Instances) GetIds() []string {
@@ -639,12 +692,13 @@ const file_core_plugin_memory_memory_proto_rawDesc = "" +
 	"\x05Piece\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x03R\x06offset\x12\x16\n" +
-	"\x06length\x18\x03 \x01(\x03R\x06length\"\x90\x01\n" +
+	"\x06length\x18\x03 \x01(\x03R\x06length\"\xa4\x01\n" +
 	"\x04View\x12\x12\n" +
 	"\x04size\x18\x01 \x01(\x03R\x04size\x12.\n" +
 	"\x06pieces\x18\x02 \x03(\v2\x16.forkd.memory.v1.PieceR\x06pieces\x12\x12\n" +
 	"\x04file\x18\x03 \x01(\tR\x04file\x120\n" +
-	"\apatches\x18\x04 \x03(\v2\x16.forkd.memory.v1.PieceR\apatches\"K\n" +
+	"\apatches\x18\x04 \x03(\v2\x16.forkd.memory.v1.PieceR\apatches\x12\x12\n" +
+	"\x04name\x18\x05 \x01(\tR\x04name\"K\n" +
 	"\x0ePrepareRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12)\n" +
 	"\x04view\x18\x02 \x01(\v2\x15.forkd.memory.v1.ViewR\x04view\"\x7f\n" +
@@ -653,7 +707,9 @@ const file_core_plugin_memory_memory_proto_rawDesc = "" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x120\n" +
 	"\apatches\x18\x03 \x03(\v2\x16.forkd.memory.v1.PieceR\apatches\"\x1a\n" +
 	"\bInstance\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\tR\x02id\"\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\"\x1e\n" +
+	"\x04Lost\x12\x16\n" +
+	"\x06reason\x18\x01 \x01(\tR\x06reason\"\n" +
 	"\n" +
 	"\bReleased\"\r\n" +
 	"\vListRequest\"\x1d\n" +
@@ -663,10 +719,11 @@ const file_core_plugin_memory_memory_proto_rawDesc = "" +
 	"SourceKind\x12\x1b\n" +
 	"\x17SOURCE_KIND_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10SOURCE_KIND_FILE\x10\x01\x12\x1d\n" +
-	"\x19SOURCE_KIND_FAULT_HANDLER\x10\x022\x8f\x02\n" +
+	"\x19SOURCE_KIND_FAULT_HANDLER\x10\x022\xc9\x02\n" +
 	"\x06Memory\x12=\n" +
 	"\x05Probe\x12\x1d.forkd.memory.v1.ProbeRequest\x1a\x15.forkd.memory.v1.Info\x12C\n" +
-	"\aPrepare\x12\x1f.forkd.memory.v1.PrepareRequest\x1a\x17.forkd.memory.v1.Source\x12?\n" +
+	"\aPrepare\x12\x1f.forkd.memory.v1.PrepareRequest\x1a\x17.forkd.memory.v1.Source\x128\n" +
+	"\x04Wait\x12\x19.forkd.memory.v1.Instance\x1a\x15.forkd.memory.v1.Lost\x12?\n" +
 	"\aRelease\x12\x19.forkd.memory.v1.Instance\x1a\x19.forkd.memory.v1.Released\x12@\n" +
 	"\x04List\x12\x1c.forkd.memory.v1.ListRequest\x1a\x1a.forkd.memory.v1.InstancesB+Z)github.com/forkd/forkd/core/plugin/memoryb\x06proto3"
 
@@ -683,7 +740,7 @@ func file_core_plugin_memory_memory_proto_rawDescGZIP() []byte {
 }
 
 var file_core_plugin_memory_memory_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_core_plugin_memory_memory_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_core_plugin_memory_memory_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_core_plugin_memory_memory_proto_goTypes = []any{
 	(SourceKind)(0),        // 0: forkd.memory.v1.SourceKind
 	(*ProbeRequest)(nil),   // 1: forkd.memory.v1.ProbeRequest
@@ -694,9 +751,10 @@ var file_core_plugin_memory_memory_proto_goTypes = []any{
 	(*PrepareRequest)(nil), // 6: forkd.memory.v1.PrepareRequest
 	(*Source)(nil),         // 7: forkd.memory.v1.Source
 	(*Instance)(nil),       // 8: forkd.memory.v1.Instance
-	(*Released)(nil),       // 9: forkd.memory.v1.Released
-	(*ListRequest)(nil),    // 10: forkd.memory.v1.ListRequest
-	(*Instances)(nil),      // 11: forkd.memory.v1.Instances
+	(*Lost)(nil),           // 9: forkd.memory.v1.Lost
+	(*Released)(nil),       // 10: forkd.memory.v1.Released
+	(*ListRequest)(nil),    // 11: forkd.memory.v1.ListRequest
+	(*Instances)(nil),      // 12: forkd.memory.v1.Instances
 }
 var file_core_plugin_memory_memory_proto_depIdxs = []int32{
 	0,  // 0: forkd.memory.v1.Info.source_kind:type_name -> forkd.memory.v1.SourceKind
@@ -707,14 +765,16 @@ var file_core_plugin_memory_memory_proto_depIdxs = []int32{
 	4,  // 5: forkd.memory.v1.Source.patches:type_name -> forkd.memory.v1.Piece
 	1,  // 6: forkd.memory.v1.Memory.Probe:input_type -> forkd.memory.v1.ProbeRequest
 	6,  // 7: forkd.memory.v1.Memory.Prepare:input_type -> forkd.memory.v1.PrepareRequest
-	8,  // 8: forkd.memory.v1.Memory.Release:input_type -> forkd.memory.v1.Instance
-	10, // 9: forkd.memory.v1.Memory.List:input_type -> forkd.memory.v1.ListRequest
-	2,  // 10: forkd.memory.v1.Memory.Probe:output_type -> forkd.memory.v1.Info
-	7,  // 11: forkd.memory.v1.Memory.Prepare:output_type -> forkd.memory.v1.Source
-	9,  // 12: forkd.memory.v1.Memory.Release:output_type -> forkd.memory.v1.Released
-	11, // 13: forkd.memory.v1.Memory.List:output_type -> forkd.memory.v1.Instances
-	10, // [10:14] is the sub-list for method output_type
-	6,  // [6:10] is the sub-list for method input_type
+	8,  // 8: forkd.memory.v1.Memory.Wait:input_type -> forkd.memory.v1.Instance
+	8,  // 9: forkd.memory.v1.Memory.Release:input_type -> forkd.memory.v1.Instance
+	11, // 10: forkd.memory.v1.Memory.List:input_type -> forkd.memory.v1.ListRequest
+	2,  // 11: forkd.memory.v1.Memory.Probe:output_type -> forkd.memory.v1.Info
+	7,  // 12: forkd.memory.v1.Memory.Prepare:output_type -> forkd.memory.v1.Source
+	9,  // 13: forkd.memory.v1.Memory.Wait:output_type -> forkd.memory.v1.Lost
+	10, // 14: forkd.memory.v1.Memory.Release:output_type -> forkd.memory.v1.Released
+	12, // 15: forkd.memory.v1.Memory.List:output_type -> forkd.memory.v1.Instances
+	11, // [11:16] is the sub-list for method output_type
+	6,  // [6:11] is the sub-list for method input_type
 	6,  // [6:6] is the sub-list for extension type_name
 	6,  // [6:6] is the sub-list for extension extendee
 	0,  // [0:6] is the sub-list for field type_name
@@ -731,7 +791,7 @@ func file_core_plugin_memory_memory_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_core_plugin_memory_memory_proto_rawDesc), len(file_core_plugin_memory_memory_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   11,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -23,6 +23,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	Memory_Probe_FullMethodName   = "/forkd.memory.v1.Memory/Probe"
 	Memory_Prepare_FullMethodName = "/forkd.memory.v1.Memory/Prepare"
+	Memory_Wait_FullMethodName    = "/forkd.memory.v1.Memory/Wait"
 	Memory_Release_FullMethodName = "/forkd.memory.v1.Memory/Release"
 	Memory_List_FullMethodName    = "/forkd.memory.v1.Memory/List"
 )
@@ -35,6 +36,9 @@ type MemoryClient interface {
 	Probe(ctx context.Context, in *ProbeRequest, opts ...grpc.CallOption) (*Info, error)
 	// Prepare makes a source for one instance. Repeating it gives the same source.
 	Prepare(ctx context.Context, in *PrepareRequest, opts ...grpc.CallOption) (*Source, error)
+	// Wait answers when a source can no longer serve its VMM, which would then
+	// hang. A backend whose sources cannot fail leaves it unimplemented.
+	Wait(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Lost, error)
 	// Release frees an instance's source, after its VMM has ended. An unknown id is no error.
 	Release(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Released, error)
 	// List names the instances for which something is held.
@@ -69,6 +73,16 @@ func (c *memoryClient) Prepare(ctx context.Context, in *PrepareRequest, opts ...
 	return out, nil
 }
 
+func (c *memoryClient) Wait(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Lost, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Lost)
+	err := c.cc.Invoke(ctx, Memory_Wait_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *memoryClient) Release(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Released, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Released)
@@ -97,6 +111,9 @@ type MemoryServer interface {
 	Probe(context.Context, *ProbeRequest) (*Info, error)
 	// Prepare makes a source for one instance. Repeating it gives the same source.
 	Prepare(context.Context, *PrepareRequest) (*Source, error)
+	// Wait answers when a source can no longer serve its VMM, which would then
+	// hang. A backend whose sources cannot fail leaves it unimplemented.
+	Wait(context.Context, *Instance) (*Lost, error)
 	// Release frees an instance's source, after its VMM has ended. An unknown id is no error.
 	Release(context.Context, *Instance) (*Released, error)
 	// List names the instances for which something is held.
@@ -116,6 +133,9 @@ func (UnimplementedMemoryServer) Probe(context.Context, *ProbeRequest) (*Info, e
 }
 func (UnimplementedMemoryServer) Prepare(context.Context, *PrepareRequest) (*Source, error) {
 	return nil, status.Error(codes.Unimplemented, "method Prepare not implemented")
+}
+func (UnimplementedMemoryServer) Wait(context.Context, *Instance) (*Lost, error) {
+	return nil, status.Error(codes.Unimplemented, "method Wait not implemented")
 }
 func (UnimplementedMemoryServer) Release(context.Context, *Instance) (*Released, error) {
 	return nil, status.Error(codes.Unimplemented, "method Release not implemented")
@@ -180,6 +200,24 @@ func _Memory_Prepare_Handler(srv interface{}, ctx context.Context, dec func(inte
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Memory_Wait_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Instance)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(MemoryServer).Wait(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Memory_Wait_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(MemoryServer).Wait(ctx, req.(*Instance))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Memory_Release_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(Instance)
 	if err := dec(in); err != nil {
@@ -230,6 +268,10 @@ var Memory_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Prepare",
 			Handler:    _Memory_Prepare_Handler,
+		},
+		{
+			MethodName: "Wait",
+			Handler:    _Memory_Wait_Handler,
 		},
 		{
 			MethodName: "Release",

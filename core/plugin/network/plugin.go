@@ -6,7 +6,8 @@ import "github.com/forkd/forkd/core/plugin"
 // Kind is this contract. A backend's main calls Kind.Serve with a constructor
 // of a type that embeds UnimplementedNetworkServer.
 var Kind = plugin.Kind[NetworkServer, NetworkClient]{
-	Name:      "network",
-	Register:  RegisterNetworkServer,
-	NewClient: NewNetworkClient,
+	Name:          "network",
+	Register:      RegisterNetworkServer,
+	NewClient:     NewNetworkClient,
+	Unimplemented: UnimplementedNetworkServer{},
 }

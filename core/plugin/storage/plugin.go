@@ -6,7 +6,8 @@ import "github.com/forkd/forkd/core/plugin"
 // Kind is this contract. A backend's main calls Kind.Serve with a constructor
 // of a type that embeds UnimplementedStorageServer.
 var Kind = plugin.Kind[StorageServer, StorageClient]{
-	Name:      "storage",
-	Register:  RegisterStorageServer,
-	NewClient: NewStorageClient,
+	Name:          "storage",
+	Register:      RegisterStorageServer,
+	NewClient:     NewStorageClient,
+	Unimplemented: UnimplementedStorageServer{},
 }

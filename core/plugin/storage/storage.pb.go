@@ -188,6 +188,190 @@ func (x *Layer) GetId() string {
 	return ""
 }
 
+type Chain struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Layers        []string               `protobuf:"bytes,1,rep,name=layers,proto3" json:"layers,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Chain) Reset() {
+	*x = Chain{}
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Chain) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Chain) ProtoMessage() {}
+
+func (x *Chain) ProtoReflect() protoreflect.Message {
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Chain.ProtoReflect.Descriptor instead.
+func (*Chain) Descriptor() ([]byte, []int) {
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Chain) GetLayers() []string {
+	if x != nil {
+		return x.Layers
+	}
+	return nil
+}
+
+type Folders struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Paths         []string               `protobuf:"bytes,1,rep,name=paths,proto3" json:"paths,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Folders) Reset() {
+	*x = Folders{}
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Folders) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Folders) ProtoMessage() {}
+
+func (x *Folders) ProtoReflect() protoreflect.Message {
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Folders.ProtoReflect.Descriptor instead.
+func (*Folders) Descriptor() ([]byte, []int) {
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Folders) GetPaths() []string {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
+type RebaseRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Seal          *Seal                  `protobuf:"bytes,1,opt,name=seal,proto3" json:"seal,omitempty"`
+	Chain         []string               `protobuf:"bytes,2,rep,name=chain,proto3" json:"chain,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RebaseRequest) Reset() {
+	*x = RebaseRequest{}
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RebaseRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RebaseRequest) ProtoMessage() {}
+
+func (x *RebaseRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RebaseRequest.ProtoReflect.Descriptor instead.
+func (*RebaseRequest) Descriptor() ([]byte, []int) {
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *RebaseRequest) GetSeal() *Seal {
+	if x != nil {
+		return x.Seal
+	}
+	return nil
+}
+
+func (x *RebaseRequest) GetChain() []string {
+	if x != nil {
+		return x.Chain
+	}
+	return nil
+}
+
+type Lost struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Reason        string                 `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Lost) Reset() {
+	*x = Lost{}
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Lost) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Lost) ProtoMessage() {}
+
+func (x *Lost) ProtoReflect() protoreflect.Message {
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Lost.ProtoReflect.Descriptor instead.
+func (*Lost) Descriptor() ([]byte, []int) {
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Lost) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
 type AddLayerRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -199,7 +383,7 @@ type AddLayerRequest struct {
 
 func (x *AddLayerRequest) Reset() {
 	*x = AddLayerRequest{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[4]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -211,7 +395,7 @@ func (x *AddLayerRequest) String() string {
 func (*AddLayerRequest) ProtoMessage() {}
 
 func (x *AddLayerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[4]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -224,7 +408,7 @@ func (x *AddLayerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AddLayerRequest.ProtoReflect.Descriptor instead.
 func (*AddLayerRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{4}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *AddLayerRequest) GetId() string {
@@ -245,14 +429,16 @@ type ViewMemoryRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Chain []string               `protobuf:"bytes,1,rep,name=chain,proto3" json:"chain,omitempty"`
 	// Give View.file in place of View.pieces.
-	File          bool `protobuf:"varint,2,opt,name=file,proto3" json:"file,omitempty"`
+	File bool `protobuf:"varint,2,opt,name=file,proto3" json:"file,omitempty"`
+	// The file may be an ancestor's, with patches of up to this many bytes in all.
+	MaxPatchBytes int64 `protobuf:"varint,3,opt,name=max_patch_bytes,json=maxPatchBytes,proto3" json:"max_patch_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ViewMemoryRequest) Reset() {
 	*x = ViewMemoryRequest{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[5]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -264,7 +450,7 @@ func (x *ViewMemoryRequest) String() string {
 func (*ViewMemoryRequest) ProtoMessage() {}
 
 func (x *ViewMemoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[5]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -277,7 +463,7 @@ func (x *ViewMemoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ViewMemoryRequest.ProtoReflect.Descriptor instead.
 func (*ViewMemoryRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{5}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ViewMemoryRequest) GetChain() []string {
@@ -294,6 +480,13 @@ func (x *ViewMemoryRequest) GetFile() bool {
 	return false
 }
 
+func (x *ViewMemoryRequest) GetMaxPatchBytes() int64 {
+	if x != nil {
+		return x.MaxPatchBytes
+	}
+	return 0
+}
+
 type CreateDiskRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -306,7 +499,7 @@ type CreateDiskRequest struct {
 
 func (x *CreateDiskRequest) Reset() {
 	*x = CreateDiskRequest{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[6]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -318,7 +511,7 @@ func (x *CreateDiskRequest) String() string {
 func (*CreateDiskRequest) ProtoMessage() {}
 
 func (x *CreateDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[6]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -331,7 +524,7 @@ func (x *CreateDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateDiskRequest.ProtoReflect.Descriptor instead.
 func (*CreateDiskRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{6}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *CreateDiskRequest) GetId() string {
@@ -365,7 +558,7 @@ type Disk struct {
 
 func (x *Disk) Reset() {
 	*x = Disk{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[7]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -377,7 +570,7 @@ func (x *Disk) String() string {
 func (*Disk) ProtoMessage() {}
 
 func (x *Disk) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[7]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -390,7 +583,7 @@ func (x *Disk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Disk.ProtoReflect.Descriptor instead.
 func (*Disk) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{7}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Disk) GetPath() string {
@@ -411,7 +604,7 @@ type Seal struct {
 
 func (x *Seal) Reset() {
 	*x = Seal{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[8]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -423,7 +616,7 @@ func (x *Seal) String() string {
 func (*Seal) ProtoMessage() {}
 
 func (x *Seal) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[8]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -436,7 +629,7 @@ func (x *Seal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Seal.ProtoReflect.Descriptor instead.
 func (*Seal) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{8}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Seal) GetId() string {
@@ -464,7 +657,7 @@ type ExportSealRequest struct {
 
 func (x *ExportSealRequest) Reset() {
 	*x = ExportSealRequest{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[9]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -476,7 +669,7 @@ func (x *ExportSealRequest) String() string {
 func (*ExportSealRequest) ProtoMessage() {}
 
 func (x *ExportSealRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[9]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -489,7 +682,7 @@ func (x *ExportSealRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportSealRequest.ProtoReflect.Descriptor instead.
 func (*ExportSealRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{9}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ExportSealRequest) GetSeal() *Seal {
@@ -509,14 +702,16 @@ func (x *ExportSealRequest) GetPath() string {
 type Exported struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// They cover at least all that differs from the disk's chain.
-	Extents       []*memory.Extent `protobuf:"bytes,1,rep,name=extents,proto3" json:"extents,omitempty"`
+	Extents []*memory.Extent `protobuf:"bytes,1,rep,name=extents,proto3" json:"extents,omitempty"`
+	// There is nothing to gain by dropping what the chain has already.
+	Exact         bool `protobuf:"varint,2,opt,name=exact,proto3" json:"exact,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Exported) Reset() {
 	*x = Exported{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[10]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -528,7 +723,7 @@ func (x *Exported) String() string {
 func (*Exported) ProtoMessage() {}
 
 func (x *Exported) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[10]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -541,7 +736,7 @@ func (x *Exported) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exported.ProtoReflect.Descriptor instead.
 func (*Exported) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{10}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Exported) GetExtents() []*memory.Extent {
@@ -549,6 +744,13 @@ func (x *Exported) GetExtents() []*memory.Extent {
 		return x.Extents
 	}
 	return nil
+}
+
+func (x *Exported) GetExact() bool {
+	if x != nil {
+		return x.Exact
+	}
+	return false
 }
 
 type Instance struct {
@@ -560,7 +762,7 @@ type Instance struct {
 
 func (x *Instance) Reset() {
 	*x = Instance{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[11]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -572,7 +774,7 @@ func (x *Instance) String() string {
 func (*Instance) ProtoMessage() {}
 
 func (x *Instance) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[11]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -585,7 +787,7 @@ func (x *Instance) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Instance.ProtoReflect.Descriptor instead.
 func (*Instance) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{11}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Instance) GetId() string {
@@ -603,7 +805,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[12]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -615,7 +817,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[12]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -628,7 +830,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{12}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{16}
 }
 
 type Holdings struct {
@@ -641,7 +843,7 @@ type Holdings struct {
 
 func (x *Holdings) Reset() {
 	*x = Holdings{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[13]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -653,7 +855,7 @@ func (x *Holdings) String() string {
 func (*Holdings) ProtoMessage() {}
 
 func (x *Holdings) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[13]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -666,7 +868,7 @@ func (x *Holdings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holdings.ProtoReflect.Descriptor instead.
 func (*Holdings) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{13}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Holdings) GetLayers() []string {
@@ -693,13 +895,23 @@ const file_core_plugin_storage_storage_proto_rawDesc = "" +
 	"\rshares_blocks\x18\x01 \x01(\bR\fsharesBlocks\"\x06\n" +
 	"\x04Done\"\x17\n" +
 	"\x05Layer\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\tR\x02id\"9\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\"\x1f\n" +
+	"\x05Chain\x12\x16\n" +
+	"\x06layers\x18\x01 \x03(\tR\x06layers\"\x1f\n" +
+	"\aFolders\x12\x14\n" +
+	"\x05paths\x18\x01 \x03(\tR\x05paths\"Q\n" +
+	"\rRebaseRequest\x12*\n" +
+	"\x04seal\x18\x01 \x01(\v2\x16.forkd.storage.v1.SealR\x04seal\x12\x14\n" +
+	"\x05chain\x18\x02 \x03(\tR\x05chain\"\x1e\n" +
+	"\x04Lost\x12\x16\n" +
+	"\x06reason\x18\x01 \x01(\tR\x06reason\"9\n" +
 	"\x0fAddLayerRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
-	"\x06staged\x18\x02 \x01(\tR\x06staged\"=\n" +
+	"\x06staged\x18\x02 \x01(\tR\x06staged\"e\n" +
 	"\x11ViewMemoryRequest\x12\x14\n" +
 	"\x05chain\x18\x01 \x03(\tR\x05chain\x12\x12\n" +
-	"\x04file\x18\x02 \x01(\bR\x04file\"U\n" +
+	"\x04file\x18\x02 \x01(\bR\x04file\x12&\n" +
+	"\x0fmax_patch_bytes\x18\x03 \x01(\x03R\rmaxPatchBytes\"U\n" +
 	"\x11CreateDiskRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05chain\x18\x02 \x03(\tR\x05chain\x12\x1a\n" +
@@ -711,18 +923,21 @@ const file_core_plugin_storage_storage_proto_rawDesc = "" +
 	"\x04seal\x18\x02 \x01(\tR\x04seal\"S\n" +
 	"\x11ExportSealRequest\x12*\n" +
 	"\x04seal\x18\x01 \x01(\v2\x16.forkd.storage.v1.SealR\x04seal\x12\x12\n" +
-	"\x04path\x18\x02 \x01(\tR\x04path\"=\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\"S\n" +
 	"\bExported\x121\n" +
-	"\aextents\x18\x01 \x03(\v2\x17.forkd.memory.v1.ExtentR\aextents\"\x1a\n" +
+	"\aextents\x18\x01 \x03(\v2\x17.forkd.memory.v1.ExtentR\aextents\x12\x14\n" +
+	"\x05exact\x18\x02 \x01(\bR\x05exact\"\x1a\n" +
 	"\bInstance\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\"\r\n" +
 	"\vListRequest\"8\n" +
 	"\bHoldings\x12\x16\n" +
 	"\x06layers\x18\x01 \x03(\tR\x06layers\x12\x14\n" +
-	"\x05disks\x18\x02 \x03(\tR\x05disks2\xf7\x04\n" +
+	"\x05disks\x18\x02 \x03(\tR\x05disks2\x80\a\n" +
 	"\aStorage\x12?\n" +
 	"\x05Probe\x12\x1e.forkd.storage.v1.ProbeRequest\x1a\x16.forkd.storage.v1.Info\x12E\n" +
-	"\bAddLayer\x12!.forkd.storage.v1.AddLayerRequest\x1a\x16.forkd.storage.v1.Done\x12>\n" +
+	"\bAddLayer\x12!.forkd.storage.v1.AddLayerRequest\x1a\x16.forkd.storage.v1.Done\x12@\n" +
+	"\rPersistLayers\x12\x17.forkd.storage.v1.Chain\x1a\x16.forkd.storage.v1.Done\x12B\n" +
+	"\fLocateLayers\x12\x17.forkd.storage.v1.Chain\x1a\x19.forkd.storage.v1.Folders\x12>\n" +
 	"\vRemoveLayer\x12\x17.forkd.storage.v1.Layer\x1a\x16.forkd.storage.v1.Done\x12H\n" +
 	"\n" +
 	"ViewMemory\x12#.forkd.storage.v1.ViewMemoryRequest\x1a\x15.forkd.memory.v1.View\x12I\n" +
@@ -730,7 +945,10 @@ const file_core_plugin_storage_storage_proto_rawDesc = "" +
 	"CreateDisk\x12#.forkd.storage.v1.CreateDiskRequest\x1a\x16.forkd.storage.v1.Disk\x12:\n" +
 	"\bSealDisk\x12\x16.forkd.storage.v1.Seal\x1a\x16.forkd.storage.v1.Done\x12M\n" +
 	"\n" +
-	"ExportSeal\x12#.forkd.storage.v1.ExportSealRequest\x1a\x1a.forkd.storage.v1.Exported\x12A\n" +
+	"ExportSeal\x12#.forkd.storage.v1.ExportSealRequest\x1a\x1a.forkd.storage.v1.Exported\x12E\n" +
+	"\n" +
+	"RebaseDisk\x12\x1f.forkd.storage.v1.RebaseRequest\x1a\x16.forkd.storage.v1.Done\x12:\n" +
+	"\x04Wait\x12\x1a.forkd.storage.v1.Instance\x1a\x16.forkd.storage.v1.Lost\x12A\n" +
 	"\vReleaseDisk\x12\x1a.forkd.storage.v1.Instance\x1a\x16.forkd.storage.v1.Done\x12A\n" +
 	"\x04List\x12\x1d.forkd.storage.v1.ListRequest\x1a\x1a.forkd.storage.v1.HoldingsB,Z*github.com/forkd/forkd/core/plugin/storageb\x06proto3"
 
@@ -746,51 +964,64 @@ func file_core_plugin_storage_storage_proto_rawDescGZIP() []byte {
 	return file_core_plugin_storage_storage_proto_rawDescData
 }
 
-var file_core_plugin_storage_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_core_plugin_storage_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_core_plugin_storage_storage_proto_goTypes = []any{
 	(*ProbeRequest)(nil),      // 0: forkd.storage.v1.ProbeRequest
 	(*Info)(nil),              // 1: forkd.storage.v1.Info
 	(*Done)(nil),              // 2: forkd.storage.v1.Done
 	(*Layer)(nil),             // 3: forkd.storage.v1.Layer
-	(*AddLayerRequest)(nil),   // 4: forkd.storage.v1.AddLayerRequest
-	(*ViewMemoryRequest)(nil), // 5: forkd.storage.v1.ViewMemoryRequest
-	(*CreateDiskRequest)(nil), // 6: forkd.storage.v1.CreateDiskRequest
-	(*Disk)(nil),              // 7: forkd.storage.v1.Disk
-	(*Seal)(nil),              // 8: forkd.storage.v1.Seal
-	(*ExportSealRequest)(nil), // 9: forkd.storage.v1.ExportSealRequest
-	(*Exported)(nil),          // 10: forkd.storage.v1.Exported
-	(*Instance)(nil),          // 11: forkd.storage.v1.Instance
-	(*ListRequest)(nil),       // 12: forkd.storage.v1.ListRequest
-	(*Holdings)(nil),          // 13: forkd.storage.v1.Holdings
-	(*memory.Extent)(nil),     // 14: forkd.memory.v1.Extent
-	(*memory.View)(nil),       // 15: forkd.memory.v1.View
+	(*Chain)(nil),             // 4: forkd.storage.v1.Chain
+	(*Folders)(nil),           // 5: forkd.storage.v1.Folders
+	(*RebaseRequest)(nil),     // 6: forkd.storage.v1.RebaseRequest
+	(*Lost)(nil),              // 7: forkd.storage.v1.Lost
+	(*AddLayerRequest)(nil),   // 8: forkd.storage.v1.AddLayerRequest
+	(*ViewMemoryRequest)(nil), // 9: forkd.storage.v1.ViewMemoryRequest
+	(*CreateDiskRequest)(nil), // 10: forkd.storage.v1.CreateDiskRequest
+	(*Disk)(nil),              // 11: forkd.storage.v1.Disk
+	(*Seal)(nil),              // 12: forkd.storage.v1.Seal
+	(*ExportSealRequest)(nil), // 13: forkd.storage.v1.ExportSealRequest
+	(*Exported)(nil),          // 14: forkd.storage.v1.Exported
+	(*Instance)(nil),          // 15: forkd.storage.v1.Instance
+	(*ListRequest)(nil),       // 16: forkd.storage.v1.ListRequest
+	(*Holdings)(nil),          // 17: forkd.storage.v1.Holdings
+	(*memory.Extent)(nil),     // 18: forkd.memory.v1.Extent
+	(*memory.View)(nil),       // 19: forkd.memory.v1.View
 }
 var file_core_plugin_storage_storage_proto_depIdxs = []int32{
-	8,  // 0: forkd.storage.v1.ExportSealRequest.seal:type_name -> forkd.storage.v1.Seal
-	14, // 1: forkd.storage.v1.Exported.extents:type_name -> forkd.memory.v1.Extent
-	0,  // 2: forkd.storage.v1.Storage.Probe:input_type -> forkd.storage.v1.ProbeRequest
-	4,  // 3: forkd.storage.v1.Storage.AddLayer:input_type -> forkd.storage.v1.AddLayerRequest
-	3,  // 4: forkd.storage.v1.Storage.RemoveLayer:input_type -> forkd.storage.v1.Layer
-	5,  // 5: forkd.storage.v1.Storage.ViewMemory:input_type -> forkd.storage.v1.ViewMemoryRequest
-	6,  // 6: forkd.storage.v1.Storage.CreateDisk:input_type -> forkd.storage.v1.CreateDiskRequest
-	8,  // 7: forkd.storage.v1.Storage.SealDisk:input_type -> forkd.storage.v1.Seal
-	9,  // 8: forkd.storage.v1.Storage.ExportSeal:input_type -> forkd.storage.v1.ExportSealRequest
-	11, // 9: forkd.storage.v1.Storage.ReleaseDisk:input_type -> forkd.storage.v1.Instance
-	12, // 10: forkd.storage.v1.Storage.List:input_type -> forkd.storage.v1.ListRequest
-	1,  // 11: forkd.storage.v1.Storage.Probe:output_type -> forkd.storage.v1.Info
-	2,  // 12: forkd.storage.v1.Storage.AddLayer:output_type -> forkd.storage.v1.Done
-	2,  // 13: forkd.storage.v1.Storage.RemoveLayer:output_type -> forkd.storage.v1.Done
-	15, // 14: forkd.storage.v1.Storage.ViewMemory:output_type -> forkd.memory.v1.View
-	7,  // 15: forkd.storage.v1.Storage.CreateDisk:output_type -> forkd.storage.v1.Disk
-	2,  // 16: forkd.storage.v1.Storage.SealDisk:output_type -> forkd.storage.v1.Done
-	10, // 17: forkd.storage.v1.Storage.ExportSeal:output_type -> forkd.storage.v1.Exported
-	2,  // 18: forkd.storage.v1.Storage.ReleaseDisk:output_type -> forkd.storage.v1.Done
-	13, // 19: forkd.storage.v1.Storage.List:output_type -> forkd.storage.v1.Holdings
-	11, // [11:20] is the sub-list for method output_type
-	2,  // [2:11] is the sub-list for method input_type
-	2,  // [2:2] is the sub-list for extension type_name
-	2,  // [2:2] is the sub-list for extension extendee
-	0,  // [0:2] is the sub-list for field type_name
+	12, // 0: forkd.storage.v1.RebaseRequest.seal:type_name -> forkd.storage.v1.Seal
+	12, // 1: forkd.storage.v1.ExportSealRequest.seal:type_name -> forkd.storage.v1.Seal
+	18, // 2: forkd.storage.v1.Exported.extents:type_name -> forkd.memory.v1.Extent
+	0,  // 3: forkd.storage.v1.Storage.Probe:input_type -> forkd.storage.v1.ProbeRequest
+	8,  // 4: forkd.storage.v1.Storage.AddLayer:input_type -> forkd.storage.v1.AddLayerRequest
+	4,  // 5: forkd.storage.v1.Storage.PersistLayers:input_type -> forkd.storage.v1.Chain
+	4,  // 6: forkd.storage.v1.Storage.LocateLayers:input_type -> forkd.storage.v1.Chain
+	3,  // 7: forkd.storage.v1.Storage.RemoveLayer:input_type -> forkd.storage.v1.Layer
+	9,  // 8: forkd.storage.v1.Storage.ViewMemory:input_type -> forkd.storage.v1.ViewMemoryRequest
+	10, // 9: forkd.storage.v1.Storage.CreateDisk:input_type -> forkd.storage.v1.CreateDiskRequest
+	12, // 10: forkd.storage.v1.Storage.SealDisk:input_type -> forkd.storage.v1.Seal
+	13, // 11: forkd.storage.v1.Storage.ExportSeal:input_type -> forkd.storage.v1.ExportSealRequest
+	6,  // 12: forkd.storage.v1.Storage.RebaseDisk:input_type -> forkd.storage.v1.RebaseRequest
+	15, // 13: forkd.storage.v1.Storage.Wait:input_type -> forkd.storage.v1.Instance
+	15, // 14: forkd.storage.v1.Storage.ReleaseDisk:input_type -> forkd.storage.v1.Instance
+	16, // 15: forkd.storage.v1.Storage.List:input_type -> forkd.storage.v1.ListRequest
+	1,  // 16: forkd.storage.v1.Storage.Probe:output_type -> forkd.storage.v1.Info
+	2,  // 17: forkd.storage.v1.Storage.AddLayer:output_type -> forkd.storage.v1.Done
+	2,  // 18: forkd.storage.v1.Storage.PersistLayers:output_type -> forkd.storage.v1.Done
+	5,  // 19: forkd.storage.v1.Storage.LocateLayers:output_type -> forkd.storage.v1.Folders
+	2,  // 20: forkd.storage.v1.Storage.RemoveLayer:output_type -> forkd.storage.v1.Done
+	19, // 21: forkd.storage.v1.Storage.ViewMemory:output_type -> forkd.memory.v1.View
+	11, // 22: forkd.storage.v1.Storage.CreateDisk:output_type -> forkd.storage.v1.Disk
+	2,  // 23: forkd.storage.v1.Storage.SealDisk:output_type -> forkd.storage.v1.Done
+	14, // 24: forkd.storage.v1.Storage.ExportSeal:output_type -> forkd.storage.v1.Exported
+	2,  // 25: forkd.storage.v1.Storage.RebaseDisk:output_type -> forkd.storage.v1.Done
+	7,  // 26: forkd.storage.v1.Storage.Wait:output_type -> forkd.storage.v1.Lost
+	2,  // 27: forkd.storage.v1.Storage.ReleaseDisk:output_type -> forkd.storage.v1.Done
+	17, // 28: forkd.storage.v1.Storage.List:output_type -> forkd.storage.v1.Holdings
+	16, // [16:29] is the sub-list for method output_type
+	3,  // [3:16] is the sub-list for method input_type
+	3,  // [3:3] is the sub-list for extension type_name
+	3,  // [3:3] is the sub-list for extension extendee
+	0,  // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_core_plugin_storage_storage_proto_init() }
@@ -804,7 +1035,7 @@ func file_core_plugin_storage_storage_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_core_plugin_storage_storage_proto_rawDesc), len(file_core_plugin_storage_storage_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

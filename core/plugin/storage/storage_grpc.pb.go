@@ -25,15 +25,19 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Storage_Probe_FullMethodName       = "/forkd.storage.v1.Storage/Probe"
-	Storage_AddLayer_FullMethodName    = "/forkd.storage.v1.Storage/AddLayer"
-	Storage_RemoveLayer_FullMethodName = "/forkd.storage.v1.Storage/RemoveLayer"
-	Storage_ViewMemory_FullMethodName  = "/forkd.storage.v1.Storage/ViewMemory"
-	Storage_CreateDisk_FullMethodName  = "/forkd.storage.v1.Storage/CreateDisk"
-	Storage_SealDisk_FullMethodName    = "/forkd.storage.v1.Storage/SealDisk"
-	Storage_ExportSeal_FullMethodName  = "/forkd.storage.v1.Storage/ExportSeal"
-	Storage_ReleaseDisk_FullMethodName = "/forkd.storage.v1.Storage/ReleaseDisk"
-	Storage_List_FullMethodName        = "/forkd.storage.v1.Storage/List"
+	Storage_Probe_FullMethodName         = "/forkd.storage.v1.Storage/Probe"
+	Storage_AddLayer_FullMethodName      = "/forkd.storage.v1.Storage/AddLayer"
+	Storage_PersistLayers_FullMethodName = "/forkd.storage.v1.Storage/PersistLayers"
+	Storage_LocateLayers_FullMethodName  = "/forkd.storage.v1.Storage/LocateLayers"
+	Storage_RemoveLayer_FullMethodName   = "/forkd.storage.v1.Storage/RemoveLayer"
+	Storage_ViewMemory_FullMethodName    = "/forkd.storage.v1.Storage/ViewMemory"
+	Storage_CreateDisk_FullMethodName    = "/forkd.storage.v1.Storage/CreateDisk"
+	Storage_SealDisk_FullMethodName      = "/forkd.storage.v1.Storage/SealDisk"
+	Storage_ExportSeal_FullMethodName    = "/forkd.storage.v1.Storage/ExportSeal"
+	Storage_RebaseDisk_FullMethodName    = "/forkd.storage.v1.Storage/RebaseDisk"
+	Storage_Wait_FullMethodName          = "/forkd.storage.v1.Storage/Wait"
+	Storage_ReleaseDisk_FullMethodName   = "/forkd.storage.v1.Storage/ReleaseDisk"
+	Storage_List_FullMethodName          = "/forkd.storage.v1.Storage/List"
 )
 
 // StorageClient is the client API for Storage service.
@@ -42,21 +46,36 @@ const (
 type StorageClient interface {
 	// Probe says what the backend offers here. It fails with the reason if it cannot work.
 	Probe(ctx context.Context, in *ProbeRequest, opts ...grpc.CallOption) (*Info, error)
-	// AddLayer takes over a finished layer folder, and makes it durable before it
-	// answers. Repeating it after success is no error.
+	// AddLayer takes over a finished layer folder, without reading or syncing its
+	// data. Repeating it after success is no error.
 	AddLayer(ctx context.Context, in *AddLayerRequest, opts ...grpc.CallOption) (*Done, error)
+	// PersistLayers makes layers durable and records their hashes. It is quick for those that are.
+	PersistLayers(ctx context.Context, in *Chain, opts ...grpc.CallOption) (*Done, error)
+	// LocateLayers gives the folder of each layer, for core to read.
+	LocateLayers(ctx context.Context, in *Chain, opts ...grpc.CallOption) (*Folders, error)
 	// RemoveLayer deletes a layer that no chain in use names. An unknown id is no error.
 	RemoveLayer(ctx context.Context, in *Layer, opts ...grpc.CallOption) (*Done, error)
-	// ViewMemory resolves a chain's memory. The view holds until one of its layers is removed.
+	// ViewMemory resolves a chain's memory. A view can be opened for a minute, and
+	// once open it holds until one of its layers is removed.
 	ViewMemory(ctx context.Context, in *ViewMemoryRequest, opts ...grpc.CallOption) (*memory.View, error)
 	// CreateDisk gives an instance a writable disk that shares no later write
 	// with any other. Repeating it keeps what was written since.
 	CreateDisk(ctx context.Context, in *CreateDiskRequest, opts ...grpc.CallOption) (*Disk, error)
 	// SealDisk fixes the disk's present content. It runs while the guest is
-	// paused, so it leaves what it can to ExportSeal. Repeating it keeps the first content.
+	// paused, so it leaves what it can to ExportSeal. Repeating it keeps
+	// the first content. Only the newest seal can be exported.
 	SealDisk(ctx context.Context, in *Seal, opts ...grpc.CallOption) (*Done, error)
-	// ExportSeal writes a seal as a layer's disk file, and drops the seal.
+	// ExportSeal writes a seal as a layer's disk file, which must not be changed if it is exact.
+	// Repeating it gives the same extents.
 	ExportSeal(ctx context.Context, in *ExportSealRequest, opts ...grpc.CallOption) (*Exported, error)
+	// RebaseDisk says that a chain now holds the disk as it was at a seal. Later
+	// exports are against that chain, and the seal and earlier ones can go. A seal
+	// that is never followed by this was lost, and the next export makes up for it.
+	RebaseDisk(ctx context.Context, in *RebaseRequest, opts ...grpc.CallOption) (*Done, error)
+	// Wait answers when the disk, or a view that was open beside it, can no longer
+	// be served to a running VMM. The disk's data stays, and can still be sealed.
+	// A backend of plain files leaves it unimplemented.
+	Wait(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Lost, error)
 	// ReleaseDisk deletes an instance's disk and seals. An unknown id is no error.
 	ReleaseDisk(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Done, error)
 	// List names all layers, and the instances that have a disk.
@@ -85,6 +104,26 @@ func (c *storageClient) AddLayer(ctx context.Context, in *AddLayerRequest, opts 
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Done)
 	err := c.cc.Invoke(ctx, Storage_AddLayer_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *storageClient) PersistLayers(ctx context.Context, in *Chain, opts ...grpc.CallOption) (*Done, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Done)
+	err := c.cc.Invoke(ctx, Storage_PersistLayers_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *storageClient) LocateLayers(ctx context.Context, in *Chain, opts ...grpc.CallOption) (*Folders, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Folders)
+	err := c.cc.Invoke(ctx, Storage_LocateLayers_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -141,6 +180,26 @@ func (c *storageClient) ExportSeal(ctx context.Context, in *ExportSealRequest, o
 	return out, nil
 }
 
+func (c *storageClient) RebaseDisk(ctx context.Context, in *RebaseRequest, opts ...grpc.CallOption) (*Done, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Done)
+	err := c.cc.Invoke(ctx, Storage_RebaseDisk_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *storageClient) Wait(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Lost, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Lost)
+	err := c.cc.Invoke(ctx, Storage_Wait_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *storageClient) ReleaseDisk(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Done, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Done)
@@ -167,21 +226,36 @@ func (c *storageClient) List(ctx context.Context, in *ListRequest, opts ...grpc.
 type StorageServer interface {
 	// Probe says what the backend offers here. It fails with the reason if it cannot work.
 	Probe(context.Context, *ProbeRequest) (*Info, error)
-	// AddLayer takes over a finished layer folder, and makes it durable before it
-	// answers. Repeating it after success is no error.
+	// AddLayer takes over a finished layer folder, without reading or syncing its
+	// data. Repeating it after success is no error.
 	AddLayer(context.Context, *AddLayerRequest) (*Done, error)
+	// PersistLayers makes layers durable and records their hashes. It is quick for those that are.
+	PersistLayers(context.Context, *Chain) (*Done, error)
+	// LocateLayers gives the folder of each layer, for core to read.
+	LocateLayers(context.Context, *Chain) (*Folders, error)
 	// RemoveLayer deletes a layer that no chain in use names. An unknown id is no error.
 	RemoveLayer(context.Context, *Layer) (*Done, error)
-	// ViewMemory resolves a chain's memory. The view holds until one of its layers is removed.
+	// ViewMemory resolves a chain's memory. A view can be opened for a minute, and
+	// once open it holds until one of its layers is removed.
 	ViewMemory(context.Context, *ViewMemoryRequest) (*memory.View, error)
 	// CreateDisk gives an instance a writable disk that shares no later write
 	// with any other. Repeating it keeps what was written since.
 	CreateDisk(context.Context, *CreateDiskRequest) (*Disk, error)
 	// SealDisk fixes the disk's present content. It runs while the guest is
-	// paused, so it leaves what it can to ExportSeal. Repeating it keeps the first content.
+	// paused, so it leaves what it can to ExportSeal. Repeating it keeps
+	// the first content. Only the newest seal can be exported.
 	SealDisk(context.Context, *Seal) (*Done, error)
-	// ExportSeal writes a seal as a layer's disk file, and drops the seal.
+	// ExportSeal writes a seal as a layer's disk file, which must not be changed if it is exact.
+	// Repeating it gives the same extents.
 	ExportSeal(context.Context, *ExportSealRequest) (*Exported, error)
+	// RebaseDisk says that a chain now holds the disk as it was at a seal. Later
+	// exports are against that chain, and the seal and earlier ones can go. A seal
+	// that is never followed by this was lost, and the next export makes up for it.
+	RebaseDisk(context.Context, *RebaseRequest) (*Done, error)
+	// Wait answers when the disk, or a view that was open beside it, can no longer
+	// be served to a running VMM. The disk's data stays, and can still be sealed.
+	// A backend of plain files leaves it unimplemented.
+	Wait(context.Context, *Instance) (*Lost, error)
 	// ReleaseDisk deletes an instance's disk and seals. An unknown id is no error.
 	ReleaseDisk(context.Context, *Instance) (*Done, error)
 	// List names all layers, and the instances that have a disk.
@@ -202,6 +276,12 @@ func (UnimplementedStorageServer) Probe(context.Context, *ProbeRequest) (*Info, 
 func (UnimplementedStorageServer) AddLayer(context.Context, *AddLayerRequest) (*Done, error) {
 	return nil, status.Error(codes.Unimplemented, "method AddLayer not implemented")
 }
+func (UnimplementedStorageServer) PersistLayers(context.Context, *Chain) (*Done, error) {
+	return nil, status.Error(codes.Unimplemented, "method PersistLayers not implemented")
+}
+func (UnimplementedStorageServer) LocateLayers(context.Context, *Chain) (*Folders, error) {
+	return nil, status.Error(codes.Unimplemented, "method LocateLayers not implemented")
+}
 func (UnimplementedStorageServer) RemoveLayer(context.Context, *Layer) (*Done, error) {
 	return nil, status.Error(codes.Unimplemented, "method RemoveLayer not implemented")
 }
@@ -216,6 +296,12 @@ func (UnimplementedStorageServer) SealDisk(context.Context, *Seal) (*Done, error
 }
 func (UnimplementedStorageServer) ExportSeal(context.Context, *ExportSealRequest) (*Exported, error) {
 	return nil, status.Error(codes.Unimplemented, "method ExportSeal not implemented")
+}
+func (UnimplementedStorageServer) RebaseDisk(context.Context, *RebaseRequest) (*Done, error) {
+	return nil, status.Error(codes.Unimplemented, "method RebaseDisk not implemented")
+}
+func (UnimplementedStorageServer) Wait(context.Context, *Instance) (*Lost, error) {
+	return nil, status.Error(codes.Unimplemented, "method Wait not implemented")
 }
 func (UnimplementedStorageServer) ReleaseDisk(context.Context, *Instance) (*Done, error) {
 	return nil, status.Error(codes.Unimplemented, "method ReleaseDisk not implemented")
@@ -276,6 +362,42 @@ func _Storage_AddLayer_Handler(srv interface{}, ctx context.Context, dec func(in
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(StorageServer).AddLayer(ctx, req.(*AddLayerRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Storage_PersistLayers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Chain)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StorageServer).PersistLayers(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Storage_PersistLayers_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StorageServer).PersistLayers(ctx, req.(*Chain))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Storage_LocateLayers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Chain)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StorageServer).LocateLayers(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Storage_LocateLayers_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StorageServer).LocateLayers(ctx, req.(*Chain))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -370,6 +492,42 @@ func _Storage_ExportSeal_Handler(srv interface{}, ctx context.Context, dec func(
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Storage_RebaseDisk_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RebaseRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StorageServer).RebaseDisk(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Storage_RebaseDisk_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StorageServer).RebaseDisk(ctx, req.(*RebaseRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Storage_Wait_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Instance)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StorageServer).Wait(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Storage_Wait_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StorageServer).Wait(ctx, req.(*Instance))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Storage_ReleaseDisk_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(Instance)
 	if err := dec(in); err != nil {
@@ -422,6 +580,14 @@ var Storage_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _Storage_AddLayer_Handler,
 		},
 		{
+			MethodName: "PersistLayers",
+			Handler:    _Storage_PersistLayers_Handler,
+		},
+		{
+			MethodName: "LocateLayers",
+			Handler:    _Storage_LocateLayers_Handler,
+		},
+		{
 			MethodName: "RemoveLayer",
 			Handler:    _Storage_RemoveLayer_Handler,
 		},
@@ -440,6 +606,14 @@ var Storage_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ExportSeal",
 			Handler:    _Storage_ExportSeal_Handler,
+		},
+		{
+			MethodName: "RebaseDisk",
+			Handler:    _Storage_RebaseDisk_Handler,
+		},
+		{
+			MethodName: "Wait",
+			Handler:    _Storage_Wait_Handler,
 		},
 		{
 			MethodName: "ReleaseDisk",

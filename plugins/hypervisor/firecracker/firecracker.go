@@ -17,6 +17,7 @@ import (
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
+	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 
@@ -83,11 +84,15 @@ func (*driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootReq
 
 func failure[Reply any](_ Reply, err error) error { return err }
 
-func (*driver) Load(ctx context.Context, v *vmm.VMM, _ *hypervisor.LoadRequest) error {
+func (*driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadRequest) error {
+	backend := "File"
+	if request.GetSource().GetKind() == memory.SourceKind_SOURCE_KIND_FAULT_HANDLER {
+		backend = "Uffd"
+	}
 	return withAPI(v, func(a api) error {
 		return a.send(ctx, http.MethodPut, "/snapshot/load", map[string]any{
 			"snapshot_path":     vmm.StateFile,
-			"mem_backend":       map[string]string{"backend_type": "File", "backend_path": vmm.MemoryFile},
+			"mem_backend":       map[string]string{"backend_type": backend, "backend_path": vmm.MemoryFile},
 			"track_dirty_pages": true,
 			"resume_vm":         true,
 		}, nil)

@@ -52,7 +52,7 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 		Isolation:   hypervisor.Isolation_ISOLATION_KVM,
 		StateFormat: "Firecracker state " + format,
 		Cpu:         host.CPUModel(),
-		SourceKinds: []memory.SourceKind{memory.SourceKind_SOURCE_KIND_FILE},
+		SourceKinds: []memory.SourceKind{memory.SourceKind_SOURCE_KIND_FILE, memory.SourceKind_SOURCE_KIND_FAULT_HANDLER},
 		LinkKinds:   []network.LinkKind{network.LinkKind_LINK_KIND_ISOLATED},
 	}, nil
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/fsutil"
@@ -14,10 +15,12 @@ import (
 	"github.com/forkd/forkd/core/plugin/storage"
 )
 
+const sealPrefix = "seal-"
+
 func (b *backend) diskPath(id string) string { return filepath.Join(b.disks, id, "disk") }
 
 func (b *backend) sealPath(seal *storage.Seal) (string, error) {
-	return filepath.Join(b.disks, seal.GetId(), "seal-"+seal.GetSeal()), plugin.CheckID(seal.GetId(), seal.GetSeal())
+	return filepath.Join(b.disks, seal.GetId(), sealPrefix+seal.GetSeal()), plugin.CheckID(seal.GetId(), seal.GetSeal())
 }
 
 func (b *backend) CreateDisk(_ context.Context, request *storage.CreateDiskRequest) (*storage.Disk, error) {
@@ -27,7 +30,7 @@ func (b *backend) CreateDisk(_ context.Context, request *storage.CreateDiskReque
 		if len(request.GetChain()) == 0 && request.GetTemplate() != "" {
 			return layer.Clone(path, request.GetTemplate())
 		}
-		chain, err := b.openChain(request.GetChain())
+		chain, err := b.Open(request.GetChain())
 		if err != nil {
 			return err
 		}
@@ -49,6 +52,9 @@ func (b *backend) SealDisk(_ context.Context, seal *storage.Seal) (*storage.Done
 	if !fsutil.Exists(disk) {
 		return nil, errdefs.NotFound.Errorf("instance %s has no disk", seal.GetId())
 	}
+	if err := dropSeals(filepath.Dir(sealed), filepath.Base(sealed)); err != nil {
+		return nil, err
+	}
 	return &storage.Done{}, createOnce(sealed, func(path string) error { return layer.Clone(path, disk) })
 }
 
@@ -69,7 +75,23 @@ func (b *backend) ExportSeal(_ context.Context, request *storage.ExportSealReque
 		return nil, err
 	}
 	extents, err := layer.FileExtents(request.GetPath())
-	return &storage.Exported{Extents: memory.EncodeExtents(extents)}, err
+	return &storage.Exported{Extents: memory.EncodeExtents(extents), Exact: b.reflinks()}, err
+}
+
+// RebaseDisk has nothing to do, since every export is whole.
+func (*backend) RebaseDisk(context.Context, *storage.RebaseRequest) (*storage.Done, error) {
+	return &storage.Done{}, nil
+}
+
+// dropSeals removes those that were never exported.
+func dropSeals(dir, except string) error {
+	names, err := fsutil.Names(dir)
+	for _, name := range names {
+		if strings.HasPrefix(name, sealPrefix) && name != except {
+			err = errors.Join(err, os.Remove(filepath.Join(dir, name)))
+		}
+	}
+	return err
 }
 
 func (b *backend) ReleaseDisk(_ context.Context, instance *storage.Instance) (*storage.Done, error) {

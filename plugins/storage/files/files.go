@@ -7,117 +7,69 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/storage"
 	"github.com/forkd/forkd/plugins/internal/idlock"
+	"github.com/forkd/forkd/plugins/storage/internal/layerstore"
 )
 
 type backend struct {
-	storage.UnimplementedStorageServer
-	layers, disks string
-	// flattened holds the memory of chains of several layers, named by the top one.
-	flattened string
-	locks     idlock.Locks
+	*layerstore.Store
+	disks    string
+	flats    *flatCache
+	reflinks func() bool
+	locks    idlock.Locks
 }
 
 // New returns the backend.
 func New(env plugin.Env) storage.StorageServer {
 	return &backend{
-		layers:    filepath.Join(env.DataDir, "layers"),
-		disks:     filepath.Join(env.DataDir, "disks"),
-		flattened: env.StateDir,
+		Store:    layerstore.New(env),
+		disks:    filepath.Join(env.DataDir, "disks"),
+		flats:    &flatCache{dir: env.StateDir, limit: maxFlats, grace: flatGrace},
+		reflinks: sync.OnceValue(func() bool { return hasReflinks(env.StateDir) }),
 	}
 }
 
 func (b *backend) Probe(context.Context, *storage.ProbeRequest) (*storage.Info, error) {
+	return &storage.Info{SharesBlocks: b.reflinks()}, nil
+}
+
+func hasReflinks(dir string) bool {
 	var pair [2]int
 	for i := range pair {
-		file, err := os.CreateTemp(b.flattened, ".probe-")
+		file, err := os.CreateTemp(dir, ".probe-")
 		if err != nil {
-			return nil, err
+			return false
 		}
+		defer os.Remove(file.Name())
 		defer file.Close()
-		if err := os.Remove(file.Name()); err != nil {
-			return nil, err
-		}
 		pair[i] = int(file.Fd())
 	}
-	return &storage.Info{SharesBlocks: unix.IoctlFileClone(pair[0], pair[1]) == nil}, nil
+	return unix.IoctlFileClone(pair[0], pair[1]) == nil
 }
 
-func (b *backend) AddLayer(_ context.Context, request *storage.AddLayerRequest) (*storage.Done, error) {
-	defer b.locks.Lock(request.GetId())()
-	final := filepath.Join(b.layers, request.GetId())
-	if fsutil.Exists(final) {
-		return &storage.Done{}, fsutil.Sync(b.layers)
-	}
-	staged, err := layer.Open(request.GetStaged())
-	if err != nil {
+func (b *backend) RemoveLayer(ctx context.Context, request *storage.Layer) (*storage.Done, error) {
+	if err := b.flats.remove(request.GetId()); err != nil {
 		return nil, err
 	}
-	err = errors.Join(
-		fsutil.Sync(staged.Path(layer.Memory)), fsutil.Sync(staged.Path(layer.Disk)),
-		fsutil.Sync(filepath.Join(staged.Dir, layer.IndexFile)), os.MkdirAll(b.layers, 0o700))
-	if err != nil {
-		return nil, err
-	}
-	return &storage.Done{}, fsutil.Commit(staged.Dir, final)
-}
-
-func (b *backend) RemoveLayer(_ context.Context, request *storage.Layer) (*storage.Done, error) {
-	defer b.locks.Lock(request.GetId())()
-	flat := filepath.Join(b.flattened, request.GetId())
-	return &storage.Done{}, errors.Join(os.RemoveAll(flat), os.RemoveAll(flat+partial), os.RemoveAll(filepath.Join(b.layers, request.GetId())))
-}
-
-func (b *backend) openChain(ids []string) (layer.Chain, error) {
-	if err := plugin.CheckID(ids...); err != nil {
-		return nil, err
-	}
-	chain := make(layer.Chain, len(ids))
-	for i, id := range ids {
-		var err error
-		if chain[i], err = layer.Open(filepath.Join(b.layers, id)); err != nil {
-			return nil, err
-		}
-	}
-	return chain, nil
+	return b.Store.RemoveLayer(ctx, request)
 }
 
 func (b *backend) ViewMemory(_ context.Context, request *storage.ViewMemoryRequest) (*memory.View, error) {
-	chain, err := b.openChain(request.GetChain())
-	if err != nil {
-		return nil, err
-	}
-	view := &memory.View{}
-	if view.Size, err = chain.Size(layer.Memory); err != nil {
-		return nil, err
-	}
-	switch {
-	case !request.GetFile():
-		for _, piece := range chain.Pieces(layer.Memory) {
-			view.Pieces = append(view.Pieces, &memory.Piece{Path: piece.Path, Offset: piece.Offset, Length: piece.Length})
-		}
-	case len(chain) == 1 && chain[0].StandsAlone(layer.Memory):
-		view.File = chain[0].Path(layer.Memory)
-	default:
-		top := request.GetChain()[len(chain)-1]
-		defer b.locks.Lock(top)()
-		view.File = filepath.Join(b.flattened, top)
-		err = createOnce(view.File, func(path string) error {
-			if err := chain.Flatten(layer.Memory, path); err != nil {
-				return err
-			}
-			return fsutil.Sync(path)
-		})
-	}
-	return view, err
+	return b.View(request, b.flats)
+}
+
+func (b *backend) List(context.Context, *storage.ListRequest) (*storage.Holdings, error) {
+	layers, layersErr := b.Layers()
+	disks, disksErr := plugin.IDsIn(b.disks)
+	return &storage.Holdings{Layers: layers, Disks: disks}, errors.Join(layersErr, disksErr)
 }
 
 const partial = ".partial"
@@ -134,10 +86,4 @@ func createOnce(path string, write func(path string) error) error {
 		return err
 	}
 	return os.Rename(path+partial, path)
-}
-
-func (b *backend) List(context.Context, *storage.ListRequest) (*storage.Holdings, error) {
-	layers, layersErr := plugin.IDsIn(b.layers)
-	disks, disksErr := plugin.IDsIn(b.disks)
-	return &storage.Holdings{Layers: layers, Disks: disks}, errors.Join(layersErr, disksErr)
 }

@@ -1,0 +1,61 @@
+package plugin
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"google.golang.org/grpc"
+)
+
+// serveHelper is a detached helper's main. It returns only on failure.
+func serveHelper(dir string, backend Detachable, register func(*grpc.Server)) error {
+	calls, callsErr := inheritListener(3)
+	presence, presenceErr := inheritListener(4)
+	if err := errors.Join(callsErr, presenceErr); err != nil {
+		return err
+	}
+	server := grpc.NewServer(grpc.MaxRecvMsgSize(maxMessage), grpc.UnaryInterceptor(intercept))
+	register(server)
+	go func() { _ = server.Serve(calls) }()
+
+	var mu sync.Mutex
+	plugins := 0
+	for {
+		conn, err := presence.Accept()
+		if err != nil {
+			return err
+		}
+		mu.Lock()
+		plugins++
+		mu.Unlock()
+		go func() {
+			defer conn.Close()
+			fmt.Fprintf(conn, helperGreeting, ProtocolVersion, os.Getpid())
+			_, _ = io.Copy(io.Discard, conn)
+			mu.Lock()
+			defer mu.Unlock()
+			if plugins--; plugins == 0 && backend.Retire() {
+				retire(dir)
+			}
+		}()
+	}
+}
+
+func inheritListener(fd uintptr) (net.Listener, error) {
+	file := os.NewFile(fd, "socket")
+	defer file.Close()
+	return net.FileListener(file)
+}
+
+func retire(dir string) {
+	if info, err := os.Stat(filepath.Join(dir, helperLog)); err == nil && info.Size() == 0 {
+		_ = os.Remove(filepath.Join(dir, helperLog))
+	}
+	_ = errors.Join(os.Remove(filepath.Join(dir, callSocket)), os.Remove(filepath.Join(dir, presenceSocket)))
+	os.Exit(0)
+}
