@@ -1,0 +1,75 @@
+# Go and Python are the only prerequisites. On Debian and Ubuntu the rest is installed as needed.
+
+PYTHON ?= python3
+# Outside the checkout, so that the guest image and the tools are fetched once for all clones.
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/forkd-dev
+
+GOLANGCI_VERSION := v2.15.0
+GOLANGCI := $(CACHE)/golangci-lint-$(GOLANGCI_VERSION)/golangci-lint
+VENV := $(CACHE)/venv-$(firstword $(shell cksum python/requirements-dev.txt))
+GO_BUILD := CGO_ENABLED=0 go build -trimpath -ldflags='-s -w'
+
+export FORKD_TEST_ASSETS := $(CACHE)/data
+export FORKD_TEST_WHEELHOUSE := $(VENV)/wheels
+
+.PHONY: build demo test test-all lint test-go test-python test-firecracker generate clean prerequisites packages assets
+.NOTPARALLEL:
+
+build: prerequisites
+	$(GO_BUILD) -o bin/ ./cmd/...
+
+demo: assets $(VENV)/ready
+	@.ci/demo "$(VENV)/bin/python"
+
+test: lint test-go test-python test-firecracker
+
+test-all: export FORKD_TEST_ALL := 1
+test-all: PYTEST_FLAGS := -m ''
+test-all: test
+
+lint: prerequisites $(GOLANGCI) $(VENV)/ready
+	$(GOLANGCI) run
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+# The daemon under test is built with the race detector too.
+test-go: assets
+	go build -race -o build/race/ ./cmd/forkd
+	cp bin/forkd-agent bin/forkd-lab build/race/
+	go list -deps -test ./... >/dev/null
+	FORKD_TEST_BIN="$(CURDIR)/build/race" .ci/offline go test -race -count=1 -p=1 -timeout=60m ./...
+
+test-python: assets $(VENV)/ready
+	PATH="$(CURDIR)/bin:$$PATH" .ci/offline $(VENV)/bin/pytest $(PYTEST_FLAGS)
+
+test-firecracker: assets
+	.ci/firecracker-tests
+
+prerequisites:
+	@.ci/prerequisites "$(PYTHON)"
+
+packages: prerequisites
+	@.ci/packages "$(PYTHON)"
+
+# The kernel and the image: the last step that needs the internet.
+assets: packages build
+	bin/forkd setup --download-only --data-dir "$(FORKD_TEST_ASSETS)"
+
+$(VENV)/ready: | packages
+	$(PYTHON) -m venv --clear $(VENV)
+	$(VENV)/bin/pip download --quiet --dest $(FORKD_TEST_WHEELHOUSE) --requirement python/requirements-dev.txt
+	$(VENV)/bin/pip install --quiet --no-index --find-links $(FORKD_TEST_WHEELHOUSE) --requirement python/requirements-dev.txt
+	touch $@
+
+$(GOLANGCI): | packages
+	GOBIN=$(dir $@) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_VERSION)
+
+# After changing a .proto file. It needs protoc (protobuf-compiler).
+generate:
+	GOBIN=$(CACHE)/protoc go install google.golang.org/protobuf/cmd/protoc-gen-go@v1.36.12
+	GOBIN=$(CACHE)/protoc go install google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
+	PATH="$(CACHE)/protoc:$$PATH" protoc --go_out=paths=source_relative:. --go-grpc_out=paths=source_relative:. $$(git ls-files '*.proto')
+
+clean:
+	rm -rf bin build dist
