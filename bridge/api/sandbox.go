@@ -2,12 +2,19 @@ package api
 
 // SpawnRequest asks for children of a snapshot.
 type SpawnRequest struct {
-	SnapshotTag    string            `json:"snapshot_tag"`
+	SnapshotTag string `json:"snapshot_tag"`
+	ChildOptions
+}
+
+// ChildOptions are the options of a spawn and the body of a fork, where they default to the source's.
+type ChildOptions struct {
 	N              *int              `json:"n,omitempty" doc:"How many. Default 1"`
-	Env            map[string]string `json:"env,omitempty" doc:"Laid over the snapshot's environment"`
-	Labels         map[string]string `json:"labels,omitempty"`
+	Env            map[string]string `json:"env,omitempty" doc:"Laid over the snapshot's or the source's environment"`
+	Labels         map[string]string `json:"labels,omitzero"`
 	Reseed         *bool             `json:"reseed,omitempty" doc:"Reseed the interpreter's random, numpy and torch. Default true"`
-	Cold           bool              `json:"cold,omitempty" doc:"Boot from the snapshot's disk, and restore nothing"`
+	Cold           bool              `json:"cold,omitempty" doc:"Boot from the disk, and restore nothing"`
+	TTLSecs        *float64          `json:"ttl_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Kill it after this long. 0 is never"`
+	IdlePauseSecs  *float64          `json:"idle_pause_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a call. 0 is never"`
 	MemoryLimitMiB *int64            `json:"memory_limit_mib,omitempty" minimum:"1" doc:"Refused: it cannot be enforced"`
 
 	PerChildNetns bool `json:"per_child_netns,omitempty" doc:"No effect"`
@@ -20,12 +27,15 @@ type SpawnRequest struct {
 type Sandbox struct {
 	ID                 string            `json:"id"`
 	SnapshotTag        string            `json:"snapshot_tag"`
-	State              string            `json:"state" enum:"running,failed"`
+	State              string            `json:"state" enum:"running,paused,failed"`
 	Reason             *string           `json:"reason" doc:"Why it failed"`
 	CreatedAtUnix      int64             `json:"created_at_unix"`
 	Isolation          string            `json:"isolation" enum:"kvm,emulated" doc:"Emulation is not a security boundary"`
 	Hypervisor         string            `json:"hypervisor"`
 	Labels             map[string]string `json:"labels"`
+	ForkedFrom         *string           `json:"forked_from" doc:"The sandbox that it is a fork of"`
+	ExpiresAtUnix      *float64          `json:"expires_at_unix" doc:"When its time to live ends"`
+	IdlePauseSecs      *float64          `json:"idle_pause_secs"`
 	Epoch              uint64            `json:"epoch" doc:"Rises whenever the guest is rewound"`
 	Pid                *int              `json:"pid" doc:"The VMM's process on the host"`
 	MemoryPrivateBytes int64             `json:"memory_private_bytes" doc:"What the VMM has written, and shares with no other"`
@@ -37,6 +47,18 @@ type Sandbox struct {
 	Netns                *string `json:"netns"`
 	MemoryLimitMiB       *int64  `json:"memory_limit_mib"`
 	LastBranchMemoryPath *string `json:"last_branch_memory_path"`
+}
+
+// SandboxPatch changes a sandbox's settings. What it leaves out stays.
+type SandboxPatch struct {
+	TTLSecs       *float64          `json:"ttl_secs,omitempty" minimum:"0" maximum:"315360000" doc:"From now. 0 is never"`
+	IdlePauseSecs *float64          `json:"idle_pause_secs,omitempty" minimum:"0" maximum:"315360000" doc:"0 is never"`
+	Labels        map[string]string `json:"labels,omitzero" doc:"Replaces all of them"`
+}
+
+// RollbackRequest names the snapshot to go back to.
+type RollbackRequest struct {
+	Tag string `json:"tag"`
 }
 
 // Base64 as an ExecRequest's Encoding carries any bytes.

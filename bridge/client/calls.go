@@ -26,9 +26,9 @@ func (c *Client) StopDaemon(ctx context.Context) error {
 	return c.do(ctx, http.MethodPost, "/v1/daemon/stop")
 }
 
-// Snapshots lists the snapshots.
-func (c *Client) Snapshots(ctx context.Context) ([]api.Snapshot, error) {
-	return call[[]api.Snapshot](ctx, c, http.MethodGet, snapshots, nil)
+// Snapshots lists the snapshots that have all the key=value labels.
+func (c *Client) Snapshots(ctx context.Context, labels ...string) ([]api.Snapshot, error) {
+	return call[[]api.Snapshot](ctx, c, http.MethodGet, snapshots+"?"+url.Values{"label": labels}.Encode(), nil)
 }
 
 // CreateSnapshot boots a parent and saves it.

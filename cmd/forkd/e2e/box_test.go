@@ -36,18 +36,15 @@ func (d *daemon) own(t *testing.T, sandboxes []api.Sandbox, err error) []box {
 	return boxes
 }
 
-func (d *daemon) spawnWith(t *testing.T, request api.SpawnRequest) []box {
+func (d *daemon) spawnFrom(t *testing.T, tag string, options api.ChildOptions) []box {
 	t.Helper()
-	if request.SnapshotTag == "" {
-		request.SnapshotTag = "python"
-	}
-	sandboxes, err := d.Spawn(within(t), request)
+	sandboxes, err := d.Spawn(within(t), api.SpawnRequest{SnapshotTag: tag, ChildOptions: options})
 	return d.own(t, sandboxes, err)
 }
 
 func (d *daemon) spawn(t *testing.T, n int) []box {
 	t.Helper()
-	boxes := d.spawnWith(t, api.SpawnRequest{N: &n})
+	boxes := d.spawnFrom(t, "python", api.ChildOptions{N: &n})
 	require.Len(t, boxes, n)
 	return boxes
 }

@@ -23,7 +23,7 @@ import (
 func TestSandboxesOutliveTheDaemonAndItsPlugins(t *testing.T) {
 	d := newDaemon(t)
 	token := d.token()
-	pair := d.spawnWith(t, api.SpawnRequest{N: new(2), Env: map[string]string{"FROM": "spawn"}, Labels: map[string]string{"a": "b"}})
+	pair := d.spawnFrom(t, "python", api.ChildOptions{N: new(2), Env: map[string]string{"FROM": "spawn"}, Labels: map[string]string{"a": "b"}})
 	child, doomed := pair[0], pair[1]
 	child.eval(t, "kept = 42")
 	requireSame := func(t *testing.T) {

@@ -54,7 +54,7 @@ func TestEval(t *testing.T) {
 }
 
 func TestInterpreterIsReplacedWhenItIsLost(t *testing.T) {
-	child := shared.spawnWith(t, api.SpawnRequest{Env: map[string]string{"FROM": "spawn"}})[0]
+	child := shared.spawnFrom(t, "python", api.ChildOptions{Env: map[string]string{"FROM": "spawn"}})[0]
 	requireFresh := func() {
 		t.Helper()
 		require.Equal(t, "(False, 3, 'spawn')", child.eval(t, "import os; 'lost' in globals(), int(np.arange(3).sum()), os.environ['FROM']"))

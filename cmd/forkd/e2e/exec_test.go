@@ -16,7 +16,7 @@ import (
 )
 
 func TestExec(t *testing.T) {
-	child := shared.spawnWith(t, api.SpawnRequest{Env: map[string]string{"A": "spawn", "B": "spawn", "LANG": "POSIX"}})[0]
+	child := shared.spawnFrom(t, "python", api.ChildOptions{Env: map[string]string{"A": "spawn", "B": "spawn", "LANG": "POSIX"}})[0]
 
 	t.Run("exit codes and signals", func(t *testing.T) {
 		for script, code := range map[string]int{"true": 0, "exit 42": 42, "exit 255": 255, "kill -TERM $$": -15, "kill -KILL $$": -9} {

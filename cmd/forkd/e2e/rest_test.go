@@ -109,7 +109,7 @@ func TestBadRequestsAreRefusedByName(t *testing.T) {
 
 func TestFullHostIsRefusedAtOnce(t *testing.T) {
 	d := newDaemon(t, "FORKD_LIMITS_CHILD_RESERVE_BYTES=64GiB")
-	_, err := d.Spawn(within(t), api.SpawnRequest{SnapshotTag: "python", N: new(1000)})
+	_, err := d.Spawn(within(t), api.SpawnRequest{SnapshotTag: "python", ChildOptions: api.ChildOptions{N: new(1000)}})
 	require.ErrorIs(t, err, errdefs.Unavailable)
 	require.ErrorContains(t, err, "the host is full")
 }

@@ -54,7 +54,7 @@ func TestEachChildIsItsOwnMachine(t *testing.T) {
 }
 
 func TestReseedingCanBeDeclinedExceptForTheKernel(t *testing.T) {
-	twins := shared.spawnWith(t, api.SpawnRequest{N: new(2), Reseed: new(false)})
+	twins := shared.spawnFrom(t, "python", api.ChildOptions{N: new(2), Reseed: new(false)})
 	const seeded, kernel = "import random; random.random(), np.random.rand()", "import os; os.urandom(8)"
 	require.Equal(t, twins[0].eval(t, seeded), twins[1].eval(t, seeded))
 	require.NotEqual(t, twins[0].eval(t, kernel), twins[1].eval(t, kernel))
@@ -135,7 +135,7 @@ echo no more turns; exit 9
 	require.NoError(t, os.WriteFile(dir+"/vmm", []byte(script), 0o700))
 	d := newDaemon(t, variable+"="+dir+"/vmm")
 
-	_, err = d.Spawn(within(t), api.SpawnRequest{SnapshotTag: "python", N: new(6)})
+	_, err = d.Spawn(within(t), api.SpawnRequest{SnapshotTag: "python", ChildOptions: api.ChildOptions{N: new(6)}})
 	require.ErrorContains(t, err, "no more turns")
 	require.DirExists(t, dir+"/3")
 	require.Empty(t, d.leftovers())
@@ -163,7 +163,7 @@ func TestCustomParentWithTwoProcessors(t *testing.T) {
 		Warm: "table = np.arange(1000)",
 	})
 	require.NoError(t, err)
-	child := d.spawnWith(t, api.SpawnRequest{SnapshotTag: "two"})[0]
+	child := d.spawnFrom(t, "two", api.ChildOptions{})[0]
 
 	t.Run("both processors run", func(t *testing.T) {
 		require.Equal(t, "2", child.sh(t, "nproc"))
@@ -174,7 +174,7 @@ func TestCustomParentWithTwoProcessors(t *testing.T) {
 		require.Equal(t, "tool\n", child.execWith(t, api.ExecRequest{Args: []string{"mine"}}).Stdout)
 	})
 	t.Run("a cold boot has the disk and not the memory", func(t *testing.T) {
-		cold := d.spawnWith(t, api.SpawnRequest{SnapshotTag: "two", Cold: true})[0]
+		cold := d.spawnFrom(t, "two", api.ChildOptions{Cold: true})[0]
 		require.Equal(t, "tool\n"+cold.ID, cold.sh(t, "mine; hostname"))
 		require.Equal(t, "(False, 3)", cold.eval(t, "'table' in globals(), int(np.arange(3).sum())"))
 		require.NoError(t, d.Kill(ctx, cold.ID))
@@ -221,7 +221,7 @@ func TestParentFromHostFilesWithoutPython(t *testing.T) {
 		Tag: "bare", Kernel: images.Path(kernel.BzImage), RootFS: root + "/root.ext4", RW: true, Tap: "tap0", BootWaitSecs: new(10),
 	})
 	require.NoError(t, err)
-	child := d.spawnWith(t, api.SpawnRequest{SnapshotTag: "bare"})[0]
+	child := d.spawnFrom(t, "bare", api.ChildOptions{})[0]
 	require.Contains(t, child.execWith(t, api.ExecRequest{Args: []string{"/only"}}).Stderr, "runs only as a forkd guest's init")
 	require.Contains(t, text(child.tryEval(t, "1").Error), "needs Python")
 }

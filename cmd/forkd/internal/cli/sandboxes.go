@@ -48,8 +48,8 @@ func (f *spawnFlags) spawn(ctx context.Context, daemon connection, count int) ([
 		return nil, exitError{exitUsage, err}
 	}
 	request := api.SpawnRequest{
-		SnapshotTag: cmp.Or(f.tag, os.Getenv("FORKD_TAG"), snapshot.DefaultTag), N: &count, Env: env, Labels: labels,
-		Cold: f.cold, MemoryLimitMiB: unlessZero(f.memoryLimit),
+		SnapshotTag:  cmp.Or(f.tag, os.Getenv("FORKD_TAG"), snapshot.DefaultTag),
+		ChildOptions: api.ChildOptions{N: &count, Env: env, Labels: labels, Cold: f.cold, MemoryLimitMiB: unlessZero(f.memoryLimit)},
 	}
 	if request.SnapshotTag != snapshot.DefaultTag {
 		return daemon.Spawn(ctx, request)

@@ -1,0 +1,78 @@
+package client
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+
+	"github.com/forkd/forkd/bridge/api"
+)
+
+// Branch saves a sandbox as a snapshot. The sandbox runs on.
+func (c *Client) Branch(ctx context.Context, id string, request api.BranchRequest) (api.Snapshot, error) {
+	return call[api.Snapshot](ctx, c, http.MethodPost, sandboxes+segment(id)+"/branch", request)
+}
+
+// Fork starts children of a sandbox as it is now: all or none.
+func (c *Client) Fork(ctx context.Context, id string, options api.ChildOptions) ([]api.Sandbox, error) {
+	return call[[]api.Sandbox](ctx, c, http.MethodPost, sandboxes+segment(id)+"/fork", options)
+}
+
+// Rollback gives a sandbox a snapshot's memory and disk. Its id stays.
+func (c *Client) Rollback(ctx context.Context, id, tag string) (api.Sandbox, error) {
+	return call[api.Sandbox](ctx, c, http.MethodPost, sandboxes+segment(id)+"/rollback", api.RollbackRequest{Tag: tag})
+}
+
+// Restart boots a sandbox from its own disk, also after it has failed.
+func (c *Client) Restart(ctx context.Context, id string) (api.Sandbox, error) {
+	return call[api.Sandbox](ctx, c, http.MethodPost, sandboxes+segment(id)+"/restart", nil)
+}
+
+// Pause puts a sandbox on disk and ends its process.
+func (c *Client) Pause(ctx context.Context, id string) (api.Sandbox, error) {
+	return call[api.Sandbox](ctx, c, http.MethodPost, sandboxes+segment(id)+"/pause", nil)
+}
+
+// Resume wakes a paused sandbox, as any call to its guest does.
+func (c *Client) Resume(ctx context.Context, id string) (api.Sandbox, error) {
+	return call[api.Sandbox](ctx, c, http.MethodPost, sandboxes+segment(id)+"/resume", nil)
+}
+
+// Update changes a sandbox's settings.
+func (c *Client) Update(ctx context.Context, id string, patch api.SandboxPatch) (api.Sandbox, error) {
+	return call[api.Sandbox](ctx, c, http.MethodPatch, sandboxes+segment(id), patch)
+}
+
+// Compact copies a snapshot to one that has no chain.
+func (c *Client) Compact(ctx context.Context, tag, to string) (api.Snapshot, error) {
+	return call[api.Snapshot](ctx, c, http.MethodPost, snapshots+segment(tag)+"/compact", api.CompactRequest{To: to})
+}
+
+// DeleteSnapshots deletes those that have all the key=value labels, and returns their tags.
+func (c *Client) DeleteSnapshots(ctx context.Context, options DeleteOptions, labels ...string) ([]string, error) {
+	query := url.Values{"label": labels, "cascade": {fmt.Sprint(options.Cascade)}, "force": {fmt.Sprint(options.Force)}}
+	return call[[]string](ctx, c, http.MethodDelete, snapshots+"?"+query.Encode(), nil)
+}
+
+// Pack streams a snapshot as one file. Reading fails if the stream is cut short. Close it.
+func (c *Client) Pack(ctx context.Context, tag string) (io.ReadCloser, error) {
+	response, err := c.send(ctx, http.MethodGet, snapshots+segment(tag)+"/pack", nil)
+	if err != nil {
+		return nil, err
+	}
+	return response.Body, nil
+}
+
+// Unpack adds a pack's snapshot under tag, or if that is empty under its own.
+func (c *Client) Unpack(ctx context.Context, tag string, pack io.Reader) (snapshot api.Snapshot, err error) {
+	response, err := c.send(ctx, http.MethodPost, snapshots+"/unpack?"+url.Values{"tag": {tag}}.Encode(), pack)
+	if err != nil {
+		return snapshot, err
+	}
+	defer response.Body.Close()
+	err = json.NewDecoder(response.Body).Decode(&snapshot)
+	return snapshot, err
+}
