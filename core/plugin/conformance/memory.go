@@ -3,10 +3,13 @@ package conformance
 import (
 	"bytes"
 	"cmp"
+	"context"
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"google.golang.org/protobuf/proto"
@@ -61,7 +64,11 @@ func overlaid(t *testing.T, file string, size int64, pieces []*memory.Piece) str
 func Memory(t *testing.T, spec plugin.Spec) {
 	client, crash := start(t, memory.Kind, spec)
 	ctx := t.Context()
-	info := got(client.Probe(ctx, &memory.ProbeRequest{})).ok(t)
+	info, err := client.Probe(ctx, &memory.ProbeRequest{})
+	if errors.Is(err, errdefs.Unsupported) || info.GetSourceKind() == memory.SourceKind_SOURCE_KIND_FAULT_HANDLER {
+		RequireUserfaultfd(t)
+	}
+	require.NoError(t, err)
 	require.NotZero(t, info.GetSourceKind())
 
 	content := pages("ab d")
@@ -88,6 +95,21 @@ func Memory(t *testing.T, spec plugin.Spec) {
 		require.True(t, proto.Equal(source, got(client.Prepare(ctx, request)).ok(t)))
 		require.Equal(t, []string{"first"}, got(client.List(ctx, &memory.ListRequest{})).ok(t).GetIds())
 	})
+	if source.GetKind() == memory.SourceKind_SOURCE_KIND_FAULT_HANDLER {
+		t.Run("a VMM is served after the plugin has died", func(t *testing.T) {
+			vmm := NewFaultingVMM(t, int64(len(content)))
+			vmm.Connect(got(client.Prepare(ctx, &memory.PrepareRequest{Id: "second", View: viewOf(path)})).ok(t).GetPath())
+			crash()
+			require.Equal(t, "ab d", letters(vmm.Read(vmm.Regions[0])))
+			got(client.Release(ctx, &memory.Instance{Id: "second"})).ok(t)
+		})
+		t.Run("wait answers only for a source that is not served", func(t *testing.T) {
+			require.NotEmpty(t, got(client.Wait(ctx, &memory.Instance{Id: "unknown"})).ok(t).GetReason())
+			brief, cancel := context.WithCancel(ctx)
+			defer time.AfterFunc(100*time.Millisecond, cancel).Stop()
+			got(client.Wait(brief, &memory.Instance{Id: "first"})).fails(t, context.Canceled)
+		})
+	}
 	t.Run("a missing or short file is refused", func(t *testing.T) {
 		got(client.Prepare(ctx, &memory.PrepareRequest{Id: "missing", View: viewOf(path + ".absent")})).fails(t, errdefs.NotFound)
 		require.NoError(t, os.WriteFile(path+".short", content[:page], 0o600))
@@ -104,6 +126,11 @@ func Memory(t *testing.T, spec plugin.Spec) {
 
 // readSource reads the memory as a VMM would.
 func readSource(t *testing.T, source *memory.Source, size int64) string {
-	require.Equal(t, memory.SourceKind_SOURCE_KIND_FILE, source.GetKind(), "this suite can read files only")
-	return overlaid(t, source.GetPath(), size, source.GetPatches())
+	if source.GetKind() == memory.SourceKind_SOURCE_KIND_FILE {
+		return overlaid(t, source.GetPath(), size, source.GetPatches())
+	}
+	// Two regions, as a guest above 3 GiB has.
+	vmm := NewFaultingVMM(t, page, size-page)
+	vmm.Connect(source.GetPath())
+	return letters(vmm.Read(vmm.Regions[0])) + letters(vmm.Read(vmm.Regions[1]))
 }
