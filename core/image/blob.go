@@ -70,17 +70,39 @@ func (s *Store) create(fill func(*os.File) (Digest, error)) (Digest, error) {
 	if err != nil {
 		return "", err
 	}
-	// Keeping the old file keeps the page cache that running guests share.
-	if s.has(digest) {
-		return digest, nil
-	}
-	if err := file.Chmod(0o444); err != nil {
-		return "", err
-	}
-	if err := fsutil.Commit(file.Name(), s.Path(digest)); err != nil {
+	if err := s.install(file.Name(), digest); err != nil {
 		return "", err
 	}
 	return digest, nil
+}
+
+// Has reports whether the blob is in the store.
+func (s *Store) Has(d Digest) bool { return s.has(d) }
+
+// Adopt moves a file into the store, durably. The caller has verified that d is
+// its digest, and it is on the store's file system.
+func (s *Store) Adopt(path string, d Digest) error {
+	if err := d.Validate(); err != nil {
+		return err
+	}
+	lock, err := s.lockForWriting()
+	if err != nil {
+		return err
+	}
+	defer release(lock)
+	return s.install(path, d)
+}
+
+// install makes the file at path the blob d. It needs the lock for writing.
+func (s *Store) install(path string, d Digest) error {
+	// Keeping the old file keeps the page cache that running guests share.
+	if s.has(d) {
+		return os.Remove(path)
+	}
+	if err := os.Chmod(path, 0o444); err != nil {
+		return err
+	}
+	return fsutil.Commit(path, s.Path(d))
 }
 
 // lockForWriting keeps Prune away until the result is closed.

@@ -19,11 +19,11 @@ const (
 
 	// "none" drops the host's defaults. Room to grow (resize_inode) is left out
 	// because it would be most of what is allocated.
-	diskFeatures = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,sparse_super2," +
+	diskFeatures = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super," +
 		"large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
 	// After a discard, mkfs knows that the file reads as zeros, and marks the
 	// inode tables as zeroed without writing them.
-	diskLayout = "discard,lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,packed_meta_blocks=1,root_owner=0:0"
+	diskLayout = "discard,lazy_itable_init=1,lazy_journal_init=1,packed_meta_blocks=1,root_owner=0:0"
 )
 
 // FormatDisk makes path an empty, journalled ext4 disk of which almost nothing
