@@ -192,6 +192,12 @@ func (f *forwarder) startHelper() error {
 
 // leave waits until the helper has either retired or decided to stay.
 func (f *forwarder) leave() {
+	f.mu.Lock()
+	linked := f.link != nil
+	f.mu.Unlock()
+	if linked {
+		_, _ = f.connect() // if the helper has died, another must clean up after it
+	}
 	f.mu.Lock() // for good: no call may start another helper
 	if f.link != nil {
 		_ = f.link.presence.CloseWrite()

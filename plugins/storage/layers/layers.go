@@ -1,0 +1,163 @@
+// Package layers is the storage backend that copies nothing, on any file system. It computes
+// memory views and disks from their chains, and serves them over FUSE from a detached helper.
+package layers
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/plugin"
+	"github.com/forkd/forkd/core/plugin/memory"
+	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/plugins/internal/idlock"
+	"github.com/forkd/forkd/plugins/storage/internal/fusefs"
+	"github.com/forkd/forkd/plugins/storage/internal/layerstore"
+)
+
+const (
+	diskPrefix, viewPrefix = "disk-", "memory-"
+	// closeNotice is how long the kernel may take to report the files of a VMM that has ended.
+	closeNotice = 100 * time.Millisecond
+)
+
+type backend struct {
+	*layerstore.Store
+	disksDir, mountDir string
+	bases              *bases
+	views              *views
+	// locks are by instance.
+	locks idlock.Locks
+
+	mu    sync.Mutex
+	disks map[string]*disk
+
+	mountMu sync.Mutex
+	mount   *fusefs.Mount
+	retired bool
+}
+
+// New returns the backend, which must be served with ServeDetached.
+func New(env plugin.Env) storage.StorageServer {
+	b := &backend{
+		Store:    layerstore.New(env),
+		disksDir: filepath.Join(env.DataDir, "disks"),
+		mountDir: filepath.Join(env.StateDir, "mount"),
+		disks:    map[string]*disk{},
+	}
+	b.bases = &bases{open: b.Open, inUse: map[string]*base{}}
+	b.views = &views{dir: b.mountDir, grace: viewGrace, byTop: map[string]*view{}}
+	// Paths that an earlier helper gave out work again from here on. Probe reports a failure.
+	_, _ = b.mounted()
+	return b
+}
+
+// mounted returns the mount, and replaces one that has ended.
+func (b *backend) mounted() (*fusefs.Mount, error) {
+	b.mountMu.Lock()
+	defer b.mountMu.Unlock()
+	if b.retired {
+		return nil, errdefs.Unavailable.Errorf("the storage helper is ending")
+	}
+	if b.mount != nil && !isClosed(b.mount.Ended()) {
+		return b.mount, nil
+	}
+	mount, err := fusefs.New(b.mountDir, b.find)
+	if err != nil {
+		return nil, errdefs.Unsupported.Errorf("it needs FUSE: %w", err)
+	}
+	b.mount = mount
+	return mount, nil
+}
+
+func isClosed(signal <-chan struct{}) bool {
+	select {
+	case <-signal:
+		return true
+	default:
+		return false
+	}
+}
+
+// find resolves a name in the mount.
+func (b *backend) find(name string) fusefs.File {
+	if top, isView := strings.CutPrefix(name, viewPrefix); isView {
+		if v := b.views.get(top); v != nil {
+			return v
+		}
+	} else if id, isDisk := strings.CutPrefix(name, diskPrefix); isDisk && plugin.CheckID(id) == nil {
+		if d, err := b.findDisk(id); err == nil {
+			return d
+		}
+	}
+	return nil
+}
+
+// forget must be called with no lock held.
+func (b *backend) forget(name string) {
+	b.mountMu.Lock()
+	mount := b.mount
+	b.mountMu.Unlock()
+	if mount != nil {
+		mount.Forget(name)
+	}
+}
+
+func (b *backend) Probe(context.Context, *storage.ProbeRequest) (*storage.Info, error) {
+	if _, err := b.mounted(); err != nil {
+		return nil, err
+	}
+	return &storage.Info{SharesBlocks: true}, nil
+}
+
+func (b *backend) ViewMemory(_ context.Context, request *storage.ViewMemoryRequest) (*memory.View, error) {
+	if _, err := b.mounted(); err != nil {
+		return nil, err
+	}
+	return b.View(request, b.views)
+}
+
+func (b *backend) RemoveLayer(ctx context.Context, request *storage.Layer) (*storage.Done, error) {
+	done, err := b.Store.RemoveLayer(ctx, request)
+	b.bases.synced.Delete(request.GetId())
+	b.views.remove(request.GetId())
+	b.forget(viewPrefix + request.GetId())
+	return done, err
+}
+
+func (b *backend) List(context.Context, *storage.ListRequest) (*storage.Holdings, error) {
+	layers, layersErr := b.Layers()
+	disks, disksErr := plugin.IDsIn(b.disksDir)
+	return &storage.Holdings{Layers: layers, Disks: disks}, errors.Join(layersErr, disksErr)
+}
+
+// makeDisksDir is durable, so that a disk's flush need not look above that folder.
+func (b *backend) makeDisksDir() error {
+	if fsutil.Exists(b.disksDir) {
+		return nil
+	}
+	return errors.Join(os.MkdirAll(b.disksDir, 0o700), fsutil.Sync(filepath.Dir(b.disksDir)))
+}
+
+// Retire goes by disks alone, since every VMM that maps a view has a disk open too.
+func (b *backend) Retire() bool {
+	if b.anyDiskOpen() {
+		if time.Sleep(closeNotice); b.anyDiskOpen() {
+			return false
+		}
+	}
+	b.mountMu.Lock()
+	defer b.mountMu.Unlock()
+	b.retired = true
+	if err := fusefs.Detach(b.mountDir); err != nil {
+		slog.Error("retiring", "error", err)
+	}
+	return true
+}
