@@ -13,7 +13,7 @@ import (
 	"github.com/forkd/forkd/core/fsutil"
 )
 
-var errReleased = errors.New("its memory was released")
+var errReleased = errors.New("the guest's memory was released")
 
 // source is one instance's socket, and the goroutine that serves the VMM that calls there.
 type source struct {
@@ -44,7 +44,7 @@ func openSource(path string, view *view, sets *workingSets) (*source, error) {
 			err = serve(held, faults, regions, view, sets)
 		}
 		if err != nil {
-			fail(fmt.Errorf("its page faults cannot be served: %w", err))
+			fail(fmt.Errorf("the guest's page faults cannot be served: %w", err))
 		}
 		<-held.Done()
 	}()
