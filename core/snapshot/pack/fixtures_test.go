@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"crypto/sha256"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -188,7 +189,7 @@ func takeApart(t *testing.T, pack []byte) *draft {
 	var members []member
 	for archive := tar.NewReader(decoder); ; {
 		found, err := archive.Next()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			break
 		}
 		require.NoError(t, err)
