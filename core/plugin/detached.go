@@ -31,6 +31,7 @@ const (
 	callSocket, presenceSocket = "helper.sock", "presence.sock"
 	helperLog                  = "helper.log"
 	helperGreeting             = "forkd helper %d pid %d\n"
+	helperFarewell             = "farewell\n"
 	helperTimeout              = 10 * time.Second
 )
 
@@ -97,6 +98,8 @@ type helperLink struct {
 	presence *net.UnixConn
 	// gone is closed when the helper has hung up.
 	gone chan struct{}
+	// answered is set by then, if it said farewell first.
+	answered bool
 }
 
 func (f *forwarder) intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
@@ -124,6 +127,10 @@ func (f *forwarder) intercept(ctx context.Context, request any, info *grpc.Unary
 func (f *forwarder) connect() (*helperLink, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	return f.connectLocked()
+}
+
+func (f *forwarder) connectLocked() (*helperLink, error) {
 	if f.link != nil {
 		select {
 		case <-f.link.gone:
@@ -152,7 +159,8 @@ func (f *forwarder) connect() (*helperLink, error) {
 	}
 	link := &helperLink{calls: calls, presence: presence, gone: make(chan struct{})}
 	go func() {
-		_, _ = io.Copy(io.Discard, presence)
+		farewell, _ := io.Copy(io.Discard, presence)
+		link.answered = farewell > 0
 		presence.Close()
 		close(link.gone)
 	}()
@@ -192,18 +200,23 @@ func (f *forwarder) startHelper() error {
 
 // leave waits until the helper has either retired or decided to stay.
 func (f *forwarder) leave() {
-	f.mu.Lock()
-	linked := f.link != nil
-	f.mu.Unlock()
-	if linked {
-		_, _ = f.connect() // if the helper has died, another must clean up after it
-	}
 	f.mu.Lock() // for good: no call may start another helper
-	if f.link != nil {
-		_ = f.link.presence.CloseWrite()
-		select {
-		case <-f.link.gone:
-		case <-time.After(helperTimeout):
-		}
+	if f.link == nil || !f.link.hangUp() {
+		return
+	}
+	// Only another helper can clean up after a dead one.
+	if link, err := f.connectLocked(); err == nil {
+		link.hangUp()
+	}
+}
+
+// hangUp reports whether the helper died without an answer.
+func (l *helperLink) hangUp() (died bool) {
+	_ = l.presence.CloseWrite()
+	select {
+	case <-l.gone:
+		return !l.answered
+	case <-time.After(helperTimeout):
+		return false
 	}
 }

@@ -39,7 +39,10 @@ func serveHelper(dir string, backend Detachable, register func(*grpc.Server)) er
 			_, _ = io.Copy(io.Discard, conn)
 			mu.Lock()
 			defer mu.Unlock()
-			if plugins--; plugins == 0 && backend.Retire() {
+			plugins--
+			retiring := plugins == 0 && backend.Retire()
+			fmt.Fprint(conn, helperFarewell)
+			if retiring {
 				retire(dir)
 			}
 		}()
