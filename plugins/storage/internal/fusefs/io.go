@@ -77,12 +77,24 @@ func (fs *fileSystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (f
 	return fuse.ReadResultData(buffer), fuse.OK
 }
 
+// GetXAttr keeps writes to a read-only file out of the shared page cache. The kernel copies them there before
+// it calls Write, too late to refuse. But first it must strip a file's capabilities, so it is told of some.
+func (fs *fileSystem) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string, value []byte) (uint32, fuse.Status) {
+	file := fs.file(in.NodeId)
+	if _, writable := file.(Writable); file == nil || writable || name != "security.capability" || len(value) > 0 {
+		return 0, fuse.ENOATTR
+	}
+	return 1, fuse.OK
+}
+
+func (*fileSystem) RemoveXAttr(<-chan struct{}, *fuse.InHeader, string) fuse.Status {
+	return fuse.EROFS
+}
+
 func (fs *fileSystem) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
 	file, writable := fs.file(in.NodeId).(Writable)
 	offset, length := int64(in.Offset), int64(len(data))
 	if !writable {
-		// The kernel has put the bytes in the shared cache already, and keeps those pages locked until this returns.
-		go fs.server.InodeNotify(in.NodeId, offset, length)
 		return 0, fuse.EROFS
 	}
 	if offset > file.Size()-length {

@@ -51,7 +51,6 @@ func New(dir string, find func(name string) File) (*Mount, error) {
 		MaxReadAhead:             readAhead,
 		MaxBackground:            maxBackground,
 		ExplicitDataCacheControl: true,
-		DisableXAttrs:            true,
 		DisableReadDirPlus:       true,
 		DisableSplice:            true,
 	})

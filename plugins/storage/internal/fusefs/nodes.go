@@ -23,9 +23,8 @@ type node struct {
 // fileSystem answers the kernel. This file has its names and attributes.
 type fileSystem struct {
 	fuse.RawFileSystem
-	find   func(name string) File
-	owner  fuse.Owner
-	server *fuse.Server
+	find  func(name string) File
+	owner fuse.Owner
 
 	mu     sync.RWMutex
 	byName map[string]*node
@@ -43,8 +42,6 @@ func newFileSystem(find func(name string) File) *fileSystem {
 		lastID:        fuse.FUSE_ROOT_ID,
 	}
 }
-
-func (fs *fileSystem) Init(server *fuse.Server) { fs.server = server }
 
 // file returns nil if the node is gone.
 func (fs *fileSystem) file(id uint64) File {
