@@ -7,8 +7,11 @@ log_level: info
 
 hypervisor: auto
 memory: mmap
-storage: files
+storage: auto
 network: none
+
+compact_depth: 32
+patch_bytes: 32MiB
 
 # Unset, a host without KVM emulates, and then listens only on loopback.
 # require_kvm: true

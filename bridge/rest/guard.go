@@ -78,7 +78,8 @@ func (g *guard) refuseRoute(w http.ResponseWriter, r *http.Request) {
 // readBody bounds the body, and passes it on as JSON whatever it is labelled:
 // curl's default label is a form, and PowerShell adds a byte-order mark.
 func (g *guard) readBody(w http.ResponseWriter, r *http.Request) error {
-	if r.ContentLength == 0 || r.URL.Path == healthPath {
+	// A pack is streamed, and bounded by what its header declares.
+	if r.ContentLength == 0 || r.URL.Path == healthPath || r.URL.Path == unpackPath {
 		return nil
 	}
 	tooLarge := errdefs.TooLarge.Errorf("the request body is over the limit of %d bytes (limits.request_bytes)", g.maxBody)

@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/base64"
 	"fmt"
-	"math"
 	"net/http"
 	"time"
 
@@ -24,7 +23,7 @@ func (s *server) guestRoutes() {
 }
 
 func timeout(seconds *float64) time.Duration {
-	return time.Duration(math.Ceil(valueOr(seconds, defaultTimeoutSecs) * float64(time.Second)))
+	return duration(valueOr(seconds, defaultTimeoutSecs))
 }
 
 func (s *server) exec(ctx context.Context, in *sandboxCall[api.ExecRequest]) (api.ExecResult, error) {

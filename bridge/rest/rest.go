@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"log/slog"
 	"net/http"
+	"strconv"
 
 	"github.com/danielgtaylor/huma/v2"
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
@@ -43,6 +44,9 @@ func Handler(options Options) http.Handler {
 	s.snapshotRoutes()
 	s.sandboxRoutes()
 	s.guestRoutes()
+	s.branchingRoutes()
+	s.packRoutes()
+	s.workspaceRoutes()
 	return &guard{routes: routes, tokenHash: sha256.Sum256([]byte(options.Token)), maxBody: options.Engine.Config.Limits.RequestBytes}
 }
 
@@ -86,6 +90,12 @@ func registerJSON[In, Out any](s *server, r route, handle func(context.Context, 
 	})
 }
 
+// alsoAnswers documents a second status of success for a POST, with the same body as the first.
+func (s *server) alsoAnswers(path string, usual, other int) {
+	responses := s.api.OpenAPI().Paths[path].Post.Responses
+	responses[strconv.Itoa(other)] = &huma.Response{Description: http.StatusText(other), Content: responses[strconv.Itoa(usual)].Content}
+}
+
 func (s *server) daemonRoutes() {
 	registerJSON(s, route{"health", http.MethodGet, healthPath, "Whether the daemon is up", 0},
 		func(context.Context, *none) (api.Health, error) { return api.Health{OK: true}, nil })
@@ -99,29 +109,4 @@ func (s *server) daemonRoutes() {
 			s.Stop()
 			return nil, nil
 		})
-}
-
-func valueOr[T any](given *T, fallback T) T {
-	if given == nil {
-		return fallback
-	}
-	return *given
-}
-
-// nullIfZero is for fields that are null when unset.
-func nullIfZero[T comparable](value T) *T {
-	var zero T
-	if value == zero {
-		return nil
-	}
-	return &value
-}
-
-// encodeAll never gives null for an empty list.
-func encodeAll[From, To any](items []From, encode func(From) To) []To {
-	encoded := make([]To, len(items))
-	for i, item := range items {
-		encoded[i] = encode(item)
-	}
-	return encoded
 }

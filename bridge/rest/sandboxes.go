@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"net/http"
+	"time"
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/label"
@@ -29,6 +30,7 @@ func (s *server) sandboxRoutes() {
 	registerJSON(s, route{"list-sandboxes", http.MethodGet, "/v1/sandboxes", "List sandboxes", 0}, s.listSandboxes)
 	registerJSON(s, route{"spawn", http.MethodPost, "/v1/sandboxes", "Start children of a snapshot: all or none", http.StatusCreated}, s.spawn)
 	registerJSON(s, route{"get-sandbox", http.MethodGet, sandboxPath, "Describe a sandbox", 0}, s.getSandbox)
+	registerJSON(s, route{"update-sandbox", http.MethodPatch, sandboxPath, "Change a sandbox's settings", 0}, s.update)
 	register(s, route{"kill-sandbox", http.MethodDelete, sandboxPath, "End a sandbox and erase its disk", 0}, s.kill)
 }
 
@@ -41,21 +43,41 @@ func (s *server) listSandboxes(_ context.Context, in *labelFilter) ([]api.Sandbo
 }
 
 func (s *server) spawn(ctx context.Context, in *body[api.SpawnRequest]) ([]api.Sandbox, error) {
-	request := in.Body
-	children, err := s.Engine.Sandboxes.Spawn(ctx, sandbox.Spec{
-		Tag: request.SnapshotTag, Count: valueOr(request.N, 1), Env: request.Env, Labels: request.Labels,
-		Reseed: valueOr(request.Reseed, true), Cold: request.Cold, MemoryLimitMiB: valueOr(request.MemoryLimitMiB, 0),
-	})
+	children, err := s.Engine.Sandboxes.Spawn(ctx, in.Body.SnapshotTag, decodeSpec(in.Body.ChildOptions))
 	return encodeAll(children, encodeSandbox), err
 }
 
+func decodeSpec(options api.ChildOptions) sandbox.Spec {
+	return sandbox.Spec{
+		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold, MemoryLimitMiB: valueOr(options.MemoryLimitMiB, 0),
+		Settings: decodeSettings(api.SandboxPatch{TTLSecs: options.TTLSecs, IdlePauseSecs: options.IdlePauseSecs, Labels: options.Labels}),
+	}
+}
+
+func decodeSettings(patch api.SandboxPatch) sandbox.Settings {
+	optional := func(seconds *float64) *time.Duration {
+		if seconds == nil {
+			return nil
+		}
+		return new(duration(*seconds))
+	}
+	return sandbox.Settings{Labels: patch.Labels, TTL: optional(patch.TTLSecs), IdlePause: optional(patch.IdlePauseSecs)}
+}
+
 func (s *server) getSandbox(_ context.Context, in *sandboxInput) (api.Sandbox, error) {
-	status, err := s.Engine.Sandboxes.Get(in.ID)
-	return encodeSandbox(status), err
+	return encoded(s.Engine.Sandboxes.Get(in.ID))
+}
+
+func (s *server) update(ctx context.Context, in *sandboxCall[api.SandboxPatch]) (api.Sandbox, error) {
+	return encoded(s.Engine.Sandboxes.Update(ctx, in.ID, decodeSettings(in.Body)))
 }
 
 func (s *server) kill(ctx context.Context, in *sandboxInput) (*none, error) {
 	return nil, s.Engine.Sandboxes.Kill(ctx, in.ID)
+}
+
+func encoded(status sandbox.Status, err error) (api.Sandbox, error) {
+	return encodeSandbox(status), err
 }
 
 func encodeSandbox(status sandbox.Status) api.Sandbox {
@@ -66,6 +88,8 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 		CreatedAtUnix: status.CreatedAt.Unix(), Isolation: status.Isolation, Hypervisor: status.Hypervisor,
 		Labels: labels, Epoch: status.Epoch, Pid: nullIfZero(status.Pid),
 		MemoryPrivateBytes: status.Memory.Private, MemoryPSSBytes: status.Memory.Proportional,
+		ForkedFrom: nullIfZero(status.ForkedFrom), HasBranched: status.Branches > 0, BranchCount: status.Branches,
+		ExpiresAtUnix: nullIfZero(unixSeconds(status.ExpiresAt)), IdlePauseSecs: nullIfZero(status.IdlePause.Seconds()),
 		// Programs written for the Rust forkd expect host:port.
 		GuestAddr: status.ID + ":8888",
 	}

@@ -32,6 +32,10 @@ type Config struct {
 	PluginSettings []string
 	// DebianMirror and FirecrackerReleases are URLs, or empty for the official ones.
 	DebianMirror, FirecrackerReleases string
+	// CompactDepth is the most layers above a base that are left unmerged. 0 is any number.
+	CompactDepth int
+	// PatchBytes is the most memory that a spawn writes over an ancestor's file.
+	PatchBytes int64
 	// LogLevel is debug, info, warn or error.
 	LogLevel string
 	// Limits bounds what callers may ask for.

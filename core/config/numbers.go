@@ -1,7 +1,6 @@
 package config
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"regexp"
@@ -37,12 +36,14 @@ func parseNumber(text string) (float64, bool) {
 	return number, err == nil
 }
 
-func parseCount(text string) (int, error) {
-	number, ok := parseNumber(text)
-	if !ok || number != math.Trunc(number) || number < 1 || number > math.MaxInt32 {
-		return 0, errors.New("want a whole number from 1 to 2147483647, in plain digits")
+func countFrom(least int) func(string) (int, error) {
+	return func(text string) (int, error) {
+		number, ok := parseNumber(text)
+		if !ok || number != math.Trunc(number) || number < float64(least) || number > math.MaxInt32 {
+			return 0, fmt.Errorf("want a whole number from %d to 2147483647, in plain digits", least)
+		}
+		return int(number), nil
 	}
-	return int(number), nil
 }
 
 // sizeFrom returns a parser of sizes of at least the given number of bytes.

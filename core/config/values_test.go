@@ -29,7 +29,7 @@ func TestSizes(t *testing.T) {
 }
 
 func TestCounts(t *testing.T) {
-	checkParser(t, parseCount, map[string]int{"1000": 1000, "1,000": 1000, "1 000": 1000, "1000.0": 1000, "+7": 7},
+	checkParser(t, countFrom(1), map[string]int{"1000": 1000, "1,000": 1000, "1 000": 1000, "1000.0": 1000, "+7": 7},
 		"0", "-1", "1.5", "1.000", "1k", "3000000000", "many")
 }
 

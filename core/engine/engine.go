@@ -17,6 +17,7 @@ import (
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/store"
+	"github.com/forkd/forkd/core/workspace"
 )
 
 // Options are what an engine is made from.
@@ -30,11 +31,12 @@ type Options struct {
 
 // Engine is a running core.
 type Engine struct {
-	Config    config.Config
-	Backends  *backend.Set
-	Snapshots *snapshot.Catalog
-	Builder   *snapshot.Builder
-	Sandboxes *sandbox.Manager
+	Config     config.Config
+	Backends   *backend.Set
+	Snapshots  *snapshot.Catalog
+	Builder    *snapshot.Builder
+	Sandboxes  *sandbox.Manager
+	Workspaces *workspace.Manager
 
 	store *store.Store
 }
@@ -71,7 +73,10 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	if err != nil {
 		return err
 	}
-	if e.Snapshots, err = snapshot.Open(e.path("snapshots"), e.Backends, images); err != nil {
+	e.Snapshots, err = snapshot.Open(snapshot.Options{
+		Dir: e.path("snapshots"), Backends: e.Backends, Images: images, CompactDepth: e.Config.CompactDepth, PatchBytes: e.Config.PatchBytes,
+	})
+	if err != nil {
 		return err
 	}
 	if err := fsutil.WriteJSON(e.path(backendsFile), e.Backends.Names()); err != nil {
@@ -85,7 +90,8 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	if err != nil {
 		return err
 	}
-	return e.Snapshots.Sweep(ctx)
+	e.Workspaces, err = workspace.Open(e.store, e.Sandboxes, e.Snapshots)
+	return err
 }
 
 const instancesDir, backendsFile = "instances", "backends.json"
@@ -111,6 +117,9 @@ func (e *Engine) backendsInUse() (names backend.Names, err error) {
 func (e *Engine) Close() {
 	if e.Sandboxes != nil {
 		e.Sandboxes.Close()
+	}
+	if e.Snapshots != nil {
+		e.Snapshots.Close()
 	}
 	if e.Backends != nil {
 		e.Backends.Close()

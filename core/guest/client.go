@@ -4,10 +4,7 @@ package guest
 
 import (
 	"context"
-	"crypto/rand"
-	"encoding/hex"
 	"errors"
-	"fmt"
 	"net"
 	"sync"
 	"time"
@@ -21,9 +18,7 @@ const (
 	patience = 60 * time.Second
 	// greetingTimeout ends one attempt to connect. A Hello is lost if the agent dies with it.
 	greetingTimeout = 10 * time.Second
-	// clockTolerance is the longest round trip after which the clock that it carried counts as right.
-	clockTolerance = 500 * time.Millisecond
-	maxRedialDelay = 20 * time.Millisecond
+	maxRedialDelay  = 20 * time.Millisecond
 )
 
 // Dialer opens the byte stream to one guest's agent.
@@ -40,6 +35,11 @@ type Client struct {
 	turn    chan struct{}
 	session *session
 
+	// successor is set before unparked ends.
+	unparked  context.Context
+	unpark    context.CancelCauseFunc
+	successor *Client
+
 	mu       sync.Mutex
 	finished []uint64
 }
@@ -48,15 +48,19 @@ type Client struct {
 func NewClient(dial Dialer) *Client {
 	c := &Client{dial: dial, turn: make(chan struct{}, 1)}
 	c.closed, c.close = context.WithCancelCause(context.Background())
+	c.unparked, c.unpark = context.WithCancelCause(context.Background())
 	return c
 }
 
 // Close ends the connection. Calls in flight and later ones fail with cause.
 func (c *Client) Close(cause error) {
 	c.close(cause)
-	c.turn <- struct{}{}
-	c.hangUp(cause)
-	<-c.turn
+	// Not waited for: a snapshot may have the turn, and then there is no connection.
+	go func() {
+		c.turn <- struct{}{}
+		c.hangUp(cause)
+		<-c.turn
+	}()
 }
 
 // Suspend hangs up and holds calls back until resume is called. A snapshot
@@ -134,12 +138,17 @@ func (c *Client) open(ctx context.Context) (*session, error) {
 	return openSession(ctx, conn)
 }
 
-// call sends request until it is answered, on as many sessions as that takes.
+// call sends request until it is answered, on as many sessions and clients as that takes.
 func (c *Client) call(ctx context.Context, request *wire.Request) (*wire.Reply, error) {
-	ctx, cancel := c.untilClosed(ctx)
-	defer cancel()
 	request.Release = c.takeFinished()
 	reply, err := c.deliver(ctx, request)
+	for errors.Is(err, errParked) {
+		var successor *Client
+		if successor, err = c.awaitSuccessor(ctx); err == nil {
+			c = successor
+			reply, err = c.deliver(ctx, request)
+		}
+	}
 	if err != nil {
 		c.noteFinished(request.GetRelease()...)
 		return nil, err
@@ -151,6 +160,8 @@ func (c *Client) call(ctx context.Context, request *wire.Request) (*wire.Reply, 
 }
 
 func (c *Client) deliver(ctx context.Context, request *wire.Request) (*wire.Reply, error) {
+	ctx, cancel := c.untilClosed(ctx)
+	defer cancel()
 	var sentTo *session
 	for delay := time.Duration(0); ; delay = min(2*delay+time.Millisecond, maxRedialDelay) {
 		time.Sleep(delay) // a guest that breaks every session must not make the host spin
@@ -190,6 +201,7 @@ func (c *Client) takeFinished() []uint64 {
 }
 
 func (c *Client) noteFinished(jobs ...uint64) {
+	c = c.latest()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.finished = append(c.finished, jobs...)
@@ -205,43 +217,4 @@ func (c *Client) Ping(ctx context.Context) (*wire.Pong, error) {
 func (c *Client) Sync(ctx context.Context) error {
 	_, err := c.call(ctx, &wire.Request{Op: &wire.Request_Sync{Sync: &wire.Sync{}}})
 	return err
-}
-
-// Identity is what Renew gives a guest, besides the time and fresh randomness.
-type Identity struct {
-	Hostname string
-	// Reseed also reseeds the warm interpreter's generators.
-	Reseed bool
-	// Online says that the guest's link leads somewhere.
-	Online bool
-}
-
-// Renew makes the guest a machine of its own.
-func (c *Client) Renew(ctx context.Context, identity Identity) error {
-	// Connecting is the slow part of waking, so the time is read after it.
-	connecting, cancel := withPatience(ctx, 0)
-	defer cancel()
-	if err := c.AwaitBoot(connecting); err != nil {
-		return err
-	}
-	random := make([]byte, 48)
-	rand.Read(random)
-	sent := time.Now()
-	_, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Renew{Renew: &wire.Renew{
-		UnixNanos: sent.UnixNano(),
-		Entropy:   random[:32],
-		MachineId: hex.EncodeToString(random[32:]),
-		Hostname:  identity.Hostname,
-		Reseed:    identity.Reseed,
-		Online:    identity.Online,
-	}}})
-	// On a busy host the time may have been stale when it arrived.
-	for tries := 0; err == nil && tries < 3 && time.Since(sent) > clockTolerance; tries++ {
-		sent = time.Now()
-		_, err = c.callPromptly(ctx, &wire.Request{Op: &wire.Request_SetClock{SetClock: &wire.SetClock{UnixNanos: sent.UnixNano()}}})
-	}
-	if err != nil {
-		return fmt.Errorf("renewing the guest's identity: %w", err)
-	}
-	return nil
 }

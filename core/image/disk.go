@@ -18,7 +18,8 @@ const (
 	maxDiskMiB = 16<<20 - 1
 
 	// "none" drops the host's defaults. Room to grow (resize_inode) is left out
-	// because it would be most of what is allocated.
+	// because it would be most of what is allocated; the guest's kernel can grow
+	// the file system without it, though not with sparse_super2.
 	diskFeatures = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super," +
 		"large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
 	// After a discard, mkfs knows that the file reads as zeros, and marks the

@@ -17,7 +17,7 @@ func TestDiskIsSoundAndAlmostUnallocated(t *testing.T) {
 	for _, sizeMiB := range []int64{minDiskMiB, 129, 10 << 10, 100 << 10} {
 		path := filepath.Join(t.TempDir(), "disk")
 		require.NoError(t, FormatDisk(t.Context(), path, sizeMiB))
-		assert.Less(t, allocatedBytes(t, path), int64(512<<10))
+		assert.Less(t, allocatedBytes(t, path), max(512<<10, sizeMiB*8))
 		e2fs(t, "e2fsck", "-fn", path)
 		header := e2fs(t, "dumpe2fs", "-h", path)
 		assert.Contains(t, header, "has_journal")

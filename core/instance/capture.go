@@ -2,7 +2,11 @@ package instance
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/forkd/forkd/core/ident"
 	"github.com/forkd/forkd/core/layer"
@@ -11,28 +15,147 @@ import (
 	"github.com/forkd/forkd/core/plugin/storage"
 )
 
-// Freeze stops a guest that was booted, for good, and writes its devices to the
-// file state and its memory and disk, all from one instant, as a base layer in dir.
-func (inst *Instance) Freeze(ctx context.Context, state, dir string) error {
-	ctx, cancel := uninterrupted(ctx)
-	defer cancel()
-	vmms, disks := inst.runner.backends.Hypervisor.Client, inst.runner.backends.Storage.Client
+// tracking says what the VMM's next list of changed pages counts from.
+type tracking int
 
-	if _, err := vmms.Pause(ctx, &hypervisor.Instance{Id: inst.ID}); err != nil {
-		return err
+const (
+	// fromUnknown follows a capture that was not committed, or an adoption: a
+	// capture makes the VMM forget, so only a full one is sure to be complete.
+	fromUnknown tracking = iota
+	// fromZeros follows a boot.
+	fromZeros
+	// fromHead follows a restore or a committed capture.
+	fromHead
+)
+
+// CaptureOptions say where and how to save an instance.
+type CaptureOptions struct {
+	// State is the file for the devices, and Dir the folder of the new layer.
+	State, Dir string
+	// Full makes a layer that needs no chain beneath it.
+	Full bool
+	// Hold leaves the guest stopped, until the instance's Resume or Park.
+	Hold bool
+}
+
+// Capture is an instance's memory, devices and disk from one instant, on their way to being a layer.
+type Capture struct {
+	// Stopped is how long the guest was stopped for it.
+	Stopped time.Duration
+
+	runner  *Runner
+	inst    *Instance
+	options CaptureOptions
+	seal    *storage.Seal
+	memory  []layer.Extent
+	// complete means that memory outside the extents is zero, and not unchanged.
+	complete bool
+}
+
+// Capture stops the guest for as short a time as it can. After a failure the
+// guest runs on. Captures of one instance must not overlap.
+func (inst *Instance) Capture(ctx context.Context, options CaptureOptions) (*Capture, error) {
+	ctx, cancel := inst.uninterrupted(ctx)
+	defer cancel()
+	full := options.Full || inst.tracking == fromUnknown
+	c := inst.runner.newCapture(inst.ID, options)
+	c.inst, c.complete = inst, full || inst.tracking == fromZeros
+
+	if err := inst.Pause(ctx); err != nil {
+		return nil, err
 	}
-	captured, err := vmms.Capture(ctx, &hypervisor.CaptureRequest{Id: inst.ID, State: state, Memory: filepath.Join(dir, string(layer.Memory))})
+	inst.tracking = fromUnknown
+	sealed := make(chan error, 1)
+	go func() {
+		_, err := inst.runner.backends.Storage.Client.SealDisk(ctx, c.seal)
+		sealed <- err
+	}()
+	captured, err := inst.runner.backends.Hypervisor.Client.Capture(ctx,
+		&hypervisor.CaptureRequest{Id: inst.ID, State: options.State, Memory: c.path(layer.Memory), Full: full})
+	stoppedAt := inst.stoppedAt
+	if err = errors.Join(err, <-sealed); err != nil || !options.Hold {
+		err = errors.Join(err, inst.Resume(ctx))
+	}
 	if err != nil {
-		return err
+		return nil, fmt.Errorf("capturing the guest: %w", err)
 	}
-	seal := &storage.Seal{Id: inst.ID, Seal: ident.New("seal")}
-	if _, err := disks.SealDisk(ctx, seal); err != nil {
-		return err
+	c.Stopped, c.memory = time.Since(stoppedAt), memory.DecodeExtents(captured.GetExtents())
+	return c, nil
+}
+
+// CaptureDisk saves the disk alone of an instance that is stopped or has ended, with no change to its memory.
+func (r *Runner) CaptureDisk(ctx context.Context, id string, machine Machine, dir string) (*Capture, error) {
+	c := r.newCapture(id, CaptureOptions{Dir: dir})
+	if _, err := r.backends.Storage.Client.SealDisk(context.WithoutCancel(ctx), c.seal); err != nil {
+		return nil, err
 	}
-	exported, err := disks.ExportSeal(ctx, &storage.ExportSealRequest{Seal: seal, Path: filepath.Join(dir, string(layer.Disk))})
+	return c, layer.Create(c.path(layer.Memory), machine.MemoryMiB<<20, func(*os.File) error { return nil })
+}
+
+func (r *Runner) newCapture(id string, options CaptureOptions) *Capture {
+	return &Capture{runner: r, options: options, seal: &storage.Seal{Id: id, Seal: ident.New("seal")}}
+}
+
+func (c *Capture) path(part layer.Part) string { return filepath.Join(c.options.Dir, string(part)) }
+
+// Finish makes the layer, while the guest runs on. head is the chain of the
+// instance's last committed capture, or else the one that it started from.
+func (c *Capture) Finish(ctx context.Context, head layer.Chain) (*layer.Layer, error) {
+	disk, err := c.finishDisk(context.WithoutCancel(ctx), head)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	_, err = layer.Finish(dir, memory.DecodeExtents(captured.GetExtents()), memory.DecodeExtents(exported.GetExtents()))
+	var beneath []layer.Piece
+	if !c.options.Full {
+		beneath = head.Pieces(layer.Memory)
+	}
+	pages := c.memory
+	if c.complete {
+		pages = layer.Union(pages, layer.Extents(beneath))
+	}
+	// A parent's first capture has nothing to drop but a few pages of zeros.
+	if len(head) > 0 {
+		if pages, err = layer.DropUnchanged(c.path(layer.Memory), pages, beneath); err != nil {
+			return nil, err
+		}
+	}
+	return layer.Finish(c.options.Dir, pages, disk)
+}
+
+func (c *Capture) finishDisk(ctx context.Context, head layer.Chain) ([]layer.Extent, error) {
+	path := c.path(layer.Disk)
+	exported, err := c.runner.backends.Storage.Client.ExportSeal(ctx, &storage.ExportSealRequest{Seal: c.seal, Path: path})
+	if err != nil {
+		return nil, err
+	}
+	extents := memory.DecodeExtents(exported.GetExtents())
+	switch {
+	case c.options.Full:
+		return c.flattenDisk(head, extents)
+	case exported.GetExact() || len(head) == 0:
+		return extents, nil
+	}
+	return layer.DropUnchanged(path, extents, head.Pieces(layer.Disk))
+}
+
+// flattenDisk replaces the exported changes with the whole disk.
+func (c *Capture) flattenDisk(head layer.Chain, changes []layer.Extent) ([]layer.Extent, error) {
+	size, err := head.Size(layer.Disk)
+	if err != nil {
+		return nil, err
+	}
+	top := &layer.Layer{Dir: c.options.Dir, Parts: map[layer.Part]layer.Content{layer.Disk: {Size: size, Extents: changes}}}
+	whole, flat := append(head[:len(head):len(head)], top), c.path(layer.Disk)+".flat"
+	if err := whole.Flatten(layer.Disk, flat); err != nil {
+		return nil, err
+	}
+	return layer.Extents(whole.Pieces(layer.Disk)), os.Rename(flat, c.path(layer.Disk))
+}
+
+// Committed says that chain holds this capture and is on record as the
+// instance's head, so that the next capture need only hold what changes from here.
+func (c *Capture) Committed(ctx context.Context, chain []string) error {
+	c.inst.tracking = fromHead
+	_, err := c.runner.backends.Storage.Client.RebaseDisk(context.WithoutCancel(ctx), &storage.RebaseRequest{Seal: c.seal, Chain: chain})
 	return err
 }

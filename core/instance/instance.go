@@ -7,10 +7,14 @@ import (
 	"errors"
 	"time"
 
+	"google.golang.org/grpc"
+
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
+	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/core/plugin/storage"
 )
 
 const rewatchDelay = time.Second
@@ -24,30 +28,44 @@ type Instance struct {
 	runner *Runner
 	ended  context.Context
 	end    context.CancelCauseFunc
+
+	// These belong to whoever pauses and captures it.
+	tracking  tracking
+	reconnect func()
+	stoppedAt time.Time
+	clockLag  time.Duration
 }
 
 // attach connects to a VM that runs, and watches for its end.
-func (r *Runner) attach(vm *hypervisor.VM) *Instance {
+func (r *Runner) attach(vm *hypervisor.VM, restored bool) *Instance {
 	client := guest.Connect(vm.GetChannel(), vm.GetChannelKind() == hypervisor.ChannelKind_CHANNEL_KIND_VSOCK)
 	inst := &Instance{ID: vm.GetId(), Pid: int(vm.GetPid()), Guest: client, runner: r}
 	inst.ended, inst.end = context.WithCancelCause(context.Background())
-	go inst.watch()
+	backends := r.backends
+	go watch(inst, backends.Hypervisor.Client.Wait, &hypervisor.Instance{Id: inst.ID})
+	go watch(inst, backends.Storage.Client.Wait, &storage.Instance{Id: inst.ID})
+	if backends.Memory.Info.GetSourceKind() != memory.SourceKind_SOURCE_KIND_FILE && restored {
+		go watch(inst, backends.Memory.Client.Wait, &memory.Instance{Id: inst.ID})
+	}
 	return inst
 }
 
-// Death is the cause of an instance's end when its VMM ended by itself.
+// Death is the cause of an instance's end when its VMM, or what serves it, ended by itself.
 type Death struct{ Reason string }
 
 func (d *Death) Error() string { return d.Reason }
 
-func (inst *Instance) watch() {
+// watch ends the instance when a backend's Wait answers.
+func watch[Request any, Reply interface{ GetReason() string }](inst *Instance, wait func(context.Context, Request, ...grpc.CallOption) (Reply, error), request Request) {
 	for inst.ended.Err() == nil {
-		ended, err := inst.runner.backends.Hypervisor.Client.Wait(inst.ended, &hypervisor.Instance{Id: inst.ID})
+		ended, err := wait(inst.ended, request)
 		switch {
 		case err == nil:
 			inst.Detach(errdefs.Conflict.Errorf("%w", &Death{ended.GetReason()}))
 		case errors.Is(err, errdefs.NotFound):
 			inst.Detach(errdefs.Conflict.Errorf("%w", &Death{err.Error()}))
+		case errors.Is(err, errdefs.Unsupported): // it has nothing that can fail
+			return
 		default: // the plugin is away, which says nothing of the VMM
 			select {
 			case <-time.After(rewatchDelay):
@@ -75,6 +93,7 @@ func (inst *Instance) Detach(cause error) {
 // Destroy ends the VM and removes all that it had.
 func (inst *Instance) Destroy(ctx context.Context, cause error) error {
 	inst.Detach(cause)
+	inst.releaseCalls()
 	return inst.runner.Remove(ctx, inst.ID)
 }
 

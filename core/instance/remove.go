@@ -3,6 +3,7 @@ package instance
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"slices"
@@ -39,8 +40,14 @@ func (r *Runner) Remove(ctx context.Context, id string) error {
 	return os.RemoveAll(filepath.Join(r.dir, id))
 }
 
+// Wanted is an instance that is on record.
+type Wanted struct {
+	// Restored is false for one that was booted, and so has no memory source.
+	Restored bool
+}
+
 // Recover attaches to the wanted instances that still run, and removes those that nobody wants.
-func (r *Runner) Recover(ctx context.Context, wanted map[string]bool) (map[string]*Instance, error) {
+func (r *Runner) Recover(ctx context.Context, wanted map[string]Wanted) (map[string]*Instance, error) {
 	folders, foldersErr := plugin.IDsIn(r.dir)
 	vms, vmsErr := r.backends.Hypervisor.Client.List(ctx, &hypervisor.ListRequest{})
 	sources, sourcesErr := r.backends.Memory.Client.List(ctx, &memory.ListRequest{})
@@ -54,7 +61,7 @@ func (r *Runner) Recover(ctx context.Context, wanted map[string]bool) (map[strin
 		held = append(held, vm.GetId())
 	}
 	for _, id := range slices.Compact(slices.Sorted(slices.Values(held))) {
-		if !wanted[id] {
+		if _, ok := wanted[id]; !ok {
 			if err := r.Remove(ctx, id); err != nil {
 				return nil, err
 			}
@@ -62,8 +69,13 @@ func (r *Runner) Recover(ctx context.Context, wanted map[string]bool) (map[strin
 	}
 	running := map[string]*Instance{}
 	for _, vm := range vms.GetVms() {
-		if wanted[vm.GetId()] && vm.GetRunning() {
-			running[vm.GetId()] = r.attach(vm)
+		if known, ok := wanted[vm.GetId()]; ok && vm.GetRunning() {
+			inst := r.attach(vm, known.Restored)
+			running[inst.ID] = inst
+			// The last daemon may have died in the middle of a capture.
+			if err := inst.run(ctx); err != nil {
+				slog.Warn("resuming an adopted VM", "instance", inst.ID, "error", err)
+			}
 		}
 	}
 	return running, nil

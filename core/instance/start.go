@@ -82,8 +82,10 @@ func (r *Runner) Start(ctx context.Context, origin Origin) (*Instance, error) {
 	if err != nil {
 		return nil, errors.Join(err, r.Remove(ctx, id))
 	}
-	inst := r.attach(vm)
+	inst := r.attach(vm, origin.Memory != nil)
+	inst.tracking = fromHead
 	if origin.Memory == nil {
+		inst.tracking = fromZeros
 		booting, cancel := context.WithTimeoutCause(ctx, bootTimeout, errdefs.Unavailable.Errorf("its agent has not answered after %s", bootTimeout))
 		defer cancel()
 		if err := inst.Guest.AwaitBoot(booting); err != nil {
@@ -117,12 +119,26 @@ func (r *Runner) run(caller context.Context, id string, origin Origin) (*hypervi
 		Image: r.images.Path(origin.Machine.Image), Disk: disk.GetPath(), Mac: guestMAC,
 	}
 	if origin.Memory != nil {
+		if source.GetKind() != memory.SourceKind_SOURCE_KIND_FILE {
+			ctx = r.whileServed(ctx, id)
+		}
 		return vmms.Load(ctx, &hypervisor.LoadRequest{Id: id, Machine: machine, State: origin.State, Source: source})
 	}
 	return vmms.Boot(ctx, &hypervisor.BootRequest{
 		Id: id, Machine: machine, KernelArgs: kernelArgs,
 		Kernel: r.images.Path(origin.Machine.Kernel), Initramfs: r.images.Path(origin.Machine.Initramfs),
 	})
+}
+
+// whileServed ends if the instance's memory is lost, on which a load would wait for ever.
+func (r *Runner) whileServed(ctx context.Context, id string) context.Context {
+	served, lose := context.WithCancelCause(ctx)
+	go func() {
+		if lost, err := r.backends.Memory.Client.Wait(served, &memory.Instance{Id: id}); err == nil {
+			lose(errdefs.Unavailable.Errorf("%s", lost.GetReason()))
+		}
+	}()
+	return served
 }
 
 func (r *Runner) launch(ctx context.Context, id string, view *memory.View) (*memory.Source, error) {

@@ -120,8 +120,10 @@ func (l *Layer) Hash(part Part) (string, error) {
 	hash, buffer := sha256.New(), make([]byte, 1<<20)
 	for _, extent := range l.Parts[part].Extents {
 		_ = binary.Write(hash, binary.LittleEndian, extent)
-		if _, err := io.CopyBuffer(hash, io.NewSectionReader(file, extent.Offset, extent.Length), buffer); err != nil {
+		if n, err := io.CopyBuffer(hash, io.NewSectionReader(file, extent.Offset, extent.Length), buffer); err != nil {
 			return "", err
+		} else if n < extent.Length {
+			return "", fmt.Errorf("%s ends before byte %d", file.Name(), extent.End())
 		}
 	}
 	return fmt.Sprintf("%x", hash.Sum(nil)), nil
@@ -145,9 +147,11 @@ func (c Content) check() error {
 func Open(dir string) (*Layer, error) {
 	l := &Layer{Dir: dir}
 	name := filepath.Base(dir)
-	if err := fsutil.ReadJSON(filepath.Join(dir, IndexFile), l); errors.Is(err, os.ErrNotExist) {
+	// A newer format may have changed any other field, so its number is looked at before the error.
+	err := fsutil.ReadJSON(filepath.Join(dir, IndexFile), l)
+	if errors.Is(err, os.ErrNotExist) {
 		return nil, errdefs.NotFound.Errorf("layer %s not found", name)
-	} else if err != nil {
+	} else if err != nil && l.Format <= Format {
 		return nil, err
 	}
 	if l.Format != Format {

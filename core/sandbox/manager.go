@@ -2,7 +2,8 @@
 // with an id of its own, which points at an instance.
 //
 // Lock order: a sandbox's change, then its mu, then the Manager's mu. Only
-// change is held across plugin calls and store transactions.
+// change is held across plugin calls and store transactions. A fork lets go of
+// its source before it starts the children.
 package sandbox
 
 import (
@@ -12,6 +13,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -19,82 +21,11 @@ import (
 	"github.com/forkd/forkd/core/backend"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/store"
 )
-
-// State is where a sandbox is in its life.
-type State string
-
-// The states.
-const (
-	Running State = "running"
-	// Failed means that its VM ended by itself. Its disk is kept until it is killed.
-	Failed State = "failed"
-)
-
-// Record is what the store keeps of a sandbox.
-type Record struct {
-	ID        string    `json:"id"`
-	State     State     `json:"state"`
-	Reason    string    `json:"reason,omitempty"`
-	CreatedAt time.Time `json:"created_at"`
-	// Epoch rises whenever the guest is rewound, which voids the calls made before.
-	Epoch uint64 `json:"epoch"`
-	// Instance is the VM behind it now, and Snapshot the id of what that started from.
-	Instance string `json:"instance"`
-	Snapshot string `json:"snapshot"`
-	// SnapshotTag is the tag that it was spawned from.
-	SnapshotTag string `json:"snapshot_tag"`
-	// Env is the guest's whole environment, as NAME=value.
-	Env        []string          `json:"env"`
-	Labels     map[string]string `json:"labels,omitempty"`
-	Reseed     bool              `json:"reseed"`
-	Hypervisor string            `json:"hypervisor"`
-	Isolation  string            `json:"isolation"`
-}
-
-// Status is a record with what is true of its VM at the moment.
-type Status struct {
-	Record
-	// Pid is 0 when there is no VMM.
-	Pid    int
-	Memory host.Memory
-}
-
-type sandbox struct {
-	// change is held through each change of the record or the instance.
-	change sync.Mutex
-	killed bool
-
-	mu     sync.Mutex
-	record Record
-	// instance is nil unless the state is Running.
-	instance *instance.Instance
-}
-
-func (s *sandbox) current() (Record, *instance.Instance) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.record, s.instance
-}
-
-func (s *sandbox) set(record Record, inst *instance.Instance) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.record, s.instance = record, inst
-}
-
-func (s *sandbox) status() Status {
-	record, inst := s.current()
-	if inst == nil {
-		return Status{Record: record}
-	}
-	return Status{Record: record, Pid: inst.Pid, Memory: host.ProcessMemory(inst.Pid)}
-}
 
 // Parts are what a Manager works with.
 type Parts struct {
@@ -109,6 +40,8 @@ type Parts struct {
 type Manager struct {
 	parts   Parts
 	records store.Table[Record]
+	// branching has a place for each capture that is being written. Others wait for one.
+	branching chan struct{}
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
@@ -121,22 +54,25 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 	m := &Manager{
 		parts:     parts,
 		records:   store.NewTable(parts.Store, "sandboxes", func(r Record) string { return r.ID }),
+		branching: make(chan struct{}, max(4, runtime.GOMAXPROCS(0))),
 		sandboxes: map[string]*sandbox{},
 	}
 	records, err := m.records.All()
 	if err != nil {
 		return nil, err
 	}
-	wanted := map[string]bool{}
+	wanted := map[string]instance.Wanted{}
 	for _, record := range records {
-		wanted[record.Instance] = true
-		if _, err := parts.Snapshots.HoldID(record.Snapshot); err != nil {
-			slog.Warn("a sandbox has lost its snapshot", "sandbox", record.ID, "error", err)
-		}
+		wanted[record.Instance] = instance.Wanted{Restored: len(record.Mapped) > 0}
+		parts.Snapshots.Retain(record.holds()...)
 	}
 	running, err := parts.Runner.Recover(ctx, wanted)
 	if err != nil {
 		return nil, fmt.Errorf("recovering sandboxes: %w", err)
+	}
+	// Before any sandbox can act, since a pause's draft would pass for garbage.
+	if err := parts.Snapshots.Sweep(ctx); err != nil {
+		return nil, err
 	}
 	for _, record := range records {
 		if s := m.add(record, running[record.Instance]); record.State == Running && running[record.Instance] == nil {
@@ -146,15 +82,67 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 	return m, nil
 }
 
+// add takes over the record's holds.
 func (m *Manager) add(record Record, inst *instance.Instance) *sandbox {
-	s := &sandbox{record: record, instance: inst}
+	s := &sandbox{}
+	s.change.Lock()
+	defer s.change.Unlock()
+	m.set(s, record, inst)
 	m.mu.Lock()
+	defer m.mu.Unlock()
 	m.sandboxes[record.ID] = s
-	m.mu.Unlock()
-	if inst != nil {
+	return s
+}
+
+// set needs change.
+func (m *Manager) set(s *sandbox, record Record, inst *instance.Instance) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if inst != nil && inst != s.instance {
+		s.lastUsed = time.Now()
 		inst.OnDeath(func(reason string) { m.fail(s, inst.ID, reason) })
 	}
-	return s
+	s.record, s.instance = record, inst
+	m.schedule(s)
+}
+
+// save is set that first stores the record and takes its holds. It returns
+// the function that releases the last record's, once nothing uses them.
+func (m *Manager) save(ctx context.Context, s *sandbox, record Record, inst *instance.Instance) (release func(), err error) {
+	if err := m.records.Put(record); err != nil {
+		return nil, err
+	}
+	old, _ := s.current()
+	m.parts.Snapshots.Retain(record.holds()...)
+	m.set(s, record, inst)
+	return func() { m.parts.Snapshots.Release(ctx, old.holds()...) }, nil
+}
+
+// lock returns a sandbox with its change held.
+func (m *Manager) lock(id string) (*sandbox, error) {
+	s, err := m.find(id)
+	if err != nil {
+		return nil, err
+	}
+	s.change.Lock()
+	if s.gone != nil {
+		s.change.Unlock()
+		return nil, s.gone
+	}
+	return s, nil
+}
+
+// change runs one step on a locked sandbox, and returns how that left it.
+func (m *Manager) change(id string, step func(*sandbox) error) (Status, error) {
+	s, err := m.lock(id)
+	if err != nil {
+		return Status{}, err
+	}
+	defer s.change.Unlock()
+	if err := step(s); err != nil {
+		return Status{}, err
+	}
+	return s.status(), nil
 }
 
 // fail records the end of an instance, unless the sandbox has moved on from it.
@@ -162,24 +150,28 @@ func (m *Manager) fail(s *sandbox, instanceID, reason string) {
 	s.change.Lock()
 	defer s.change.Unlock()
 	record, _ := s.current()
-	if s.killed || record.Instance != instanceID {
+	if s.gone != nil || record.Instance != instanceID {
 		return
 	}
 	slog.Warn("a sandbox has failed", "sandbox", record.ID, "reason", reason)
 	record.State, record.Reason = Failed, reason
-	s.set(record, nil)
-	if err := errors.Join(m.records.Put(record), m.parts.Runner.Halt(context.Background(), instanceID)); err != nil {
+	err := errors.Join(m.parts.Runner.Halt(context.Background(), instanceID), m.records.Put(record))
+	if m.set(s, record, nil); err != nil {
 		slog.Error("recording a sandbox's failure", "sandbox", record.ID, "error", err)
 	}
 }
 
-// Close lets go of the sandboxes, which run on for the next daemon.
+func failedError(record Record) error {
+	return errdefs.Conflict.Errorf("sandbox %s has failed, and can be restarted from its disk: %s", record.ID, record.Reason)
+}
+
+// Close lets go of the sandboxes, which run on for the next daemon. It waits for changes that are under way.
 func (m *Manager) Close() {
 	for _, s := range m.all() {
 		s.change.Lock()
-		if _, inst := s.current(); inst != nil {
-			inst.Detach(errdefs.Unavailable.Errorf("the daemon is stopping"))
-		}
+		_, inst := s.current()
+		s.gone = cmp.Or(s.gone, errdefs.Unavailable.Errorf("the daemon is stopping"))
+		s.endCalls(inst, s.gone)
 		s.change.Unlock()
 	}
 }
@@ -196,10 +188,8 @@ func (m *Manager) find(id string) (*sandbox, error) {
 	if s := m.sandboxes[id]; s != nil {
 		return s, nil
 	}
-	return nil, notFound(id)
+	return nil, errdefs.NotFound.Errorf("sandbox %.80s not found", id)
 }
-
-func notFound(id string) error { return errdefs.NotFound.Errorf("sandbox %.80s not found", id) }
 
 // Get describes one sandbox.
 func (m *Manager) Get(id string) (Status, error) {
@@ -234,31 +224,32 @@ func (m *Manager) Count(state State) (count int) {
 
 // Kill ends a sandbox and erases all that it owns.
 func (m *Manager) Kill(ctx context.Context, id string) error {
-	s, err := m.find(id)
-	if err != nil {
-		return err
-	}
-	s.change.Lock()
-	defer s.change.Unlock()
-	if s.killed {
-		return notFound(id)
-	}
-	// The record goes first: what a crash leaves after that belongs to nobody, and is swept.
-	if err := m.records.Delete(id); err != nil {
-		return err
-	}
-	s.killed = true
-	m.mu.Lock()
-	delete(m.sandboxes, id)
-	m.mu.Unlock()
+	_, err := m.change(id, func(s *sandbox) error { return m.kill(ctx, s) })
+	return err
+}
 
+func (m *Manager) kill(ctx context.Context, s *sandbox) error {
 	record, inst := s.current()
-	if inst != nil {
-		inst.Detach(errdefs.NotFound.Errorf("sandbox %s was killed", id))
-	}
-	if err := m.parts.Runner.Remove(ctx, record.Instance); err != nil {
+	// The record goes first: what a crash leaves after that belongs to nobody, and is swept.
+	if err := m.records.Delete(record.ID); err != nil {
 		return err
 	}
-	m.parts.Snapshots.Release(ctx, record.Snapshot)
+	s.gone = errdefs.NotFound.Errorf("sandbox %s not found: it was killed", record.ID)
+	s.endCalls(inst, s.gone)
+	m.set(s, Record{ID: record.ID, State: record.State}, nil) // which stops its timer
+	m.mu.Lock()
+	delete(m.sandboxes, record.ID)
+	m.mu.Unlock()
+	return m.retire(ctx, record, func() { m.parts.Snapshots.Release(ctx, record.holds()...) })
+}
+
+// retire removes a record's instance, if it has one, and only then releases what that was using.
+func (m *Manager) retire(ctx context.Context, old Record, release func()) error {
+	if old.Instance != "" {
+		if err := m.parts.Runner.Remove(ctx, old.Instance); err != nil {
+			return err
+		}
+	}
+	release()
 	return nil
 }

@@ -3,7 +3,9 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"maps"
 	"runtime"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -14,17 +16,17 @@ import (
 	"github.com/forkd/forkd/core/ident"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/snapshot"
 )
 
-// Spec says what to spawn.
+// Spec says what children to start. What is nil takes the default, or in a fork the source's.
 type Spec struct {
-	Tag    string
-	Count  int
-	Env    map[string]string
-	Labels map[string]string
+	Count int
+	Env   map[string]string
+	Settings
 	// Reseed gives the warm interpreter's generators new seeds.
-	Reseed bool
-	// Cold boots from the snapshot's disk, and restores nothing.
+	Reseed *bool
+	// Cold boots from the disk, and restores nothing.
 	Cold bool
 	// MemoryLimitMiB is 0 for none.
 	MemoryLimitMiB int64
@@ -42,66 +44,88 @@ func (m *Manager) check(spec Spec) error {
 }
 
 // Spawn starts children of a snapshot in parallel. It returns when all are ready, or with an error and none.
-func (m *Manager) Spawn(ctx context.Context, spec Spec) ([]Status, error) {
+func (m *Manager) Spawn(ctx context.Context, tag string, spec Spec) ([]Status, error) {
+	return m.startChildren(ctx, spec, func() (*snapshot.Manifest, Record, error) {
+		manifest, err := m.parts.Snapshots.Take(tag)
+		return manifest, Record{SnapshotTag: tag, Reseed: true}, err
+	})
+}
+
+// Fork is Spawn from a sandbox as it is now. The source carries on as it was.
+func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, error) {
+	return m.startChildren(ctx, spec, func() (manifest *snapshot.Manifest, inherited Record, err error) {
+		source, err := m.change(id, func(s *sandbox) error {
+			manifest, err = m.takePresent(ctx, s, spec.Cold)
+			return err
+		})
+		return manifest, Record{
+			ForkedFrom: id, SnapshotTag: source.SnapshotTag, OwnEnv: source.OwnEnv, Labels: source.Labels,
+			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause,
+		}, err
+	})
+}
+
+// startChildren calls take for the held snapshot and the defaults, once the request is known to be good.
+func (m *Manager) startChildren(ctx context.Context, spec Spec, take func() (*snapshot.Manifest, Record, error)) ([]Status, error) {
 	if err := m.check(spec); err != nil {
 		return nil, err
 	}
-	manifest, err := m.parts.Snapshots.Hold(spec.Tag)
-	if err != nil {
-		return nil, err
-	}
-	defer m.parts.Snapshots.Release(ctx, manifest.ID)
 	admitted, err := m.admit(spec.Count)
 	if err != nil {
 		return nil, err
 	}
 	defer admitted()
-	origin, err := m.parts.Snapshots.Origin(ctx, manifest, spec.Cold)
+	manifest, model, err := take()
 	if err != nil {
 		return nil, err
 	}
+	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
 
-	records := make([]Record, spec.Count)
-	env := guest.MergeEnv(manifest.Env, spec.Env)
-	for i := range records {
-		records[i] = Record{
-			ID: ident.New("sb"), State: Running, CreatedAt: time.Now().UTC(),
-			Snapshot: manifest.ID, SnapshotTag: spec.Tag, Env: env, Labels: spec.Labels, Reseed: spec.Reseed,
-			Hypervisor: m.parts.Backends.Hypervisor.Name, Isolation: m.parts.Backends.Isolation(),
-		}
+	spec.apply(&model)
+	if spec.Reseed != nil {
+		model.Reseed = *spec.Reseed
 	}
-	instances, err := m.startAll(ctx, origin, records)
+	ownEnv := map[string]string{}
+	maps.Copy(ownEnv, model.OwnEnv)
+	maps.Copy(ownEnv, spec.Env)
+	model.OwnEnv, model.CreatedAt = ownEnv, time.Now().UTC()
+	records := make([]Record, spec.Count)
+	for i := range records {
+		records[i] = model
+		records[i].ID = ident.New("sb")
+	}
+	instances, err := m.startAll(ctx, manifest, spec.Cold, records)
 	if err != nil {
 		return nil, err
 	}
 	statuses := make([]Status, len(records))
 	for i, record := range records {
-		_, _ = m.parts.Snapshots.HoldID(manifest.ID) // cannot fail while this call holds it
+		m.parts.Snapshots.Retain(record.holds()...)
 		statuses[i] = m.add(record, instances[i]).status()
 	}
 	return statuses, nil
 }
 
 // startAll gives each record an instance, and stores them in one transaction.
-func (m *Manager) startAll(ctx context.Context, origin instance.Origin, records []Record) ([]*instance.Instance, error) {
+func (m *Manager) startAll(ctx context.Context, manifest *snapshot.Manifest, cold bool, records []Record) ([]*instance.Instance, error) {
 	instances := make([]*instance.Instance, len(records))
 	group, starting := errgroup.WithContext(ctx)
 	// A start is mostly CPU. More at once would only make each guest's clock arrive later.
 	group.SetLimit(2 * runtime.GOMAXPROCS(0))
+	origin := m.origins(ctx, manifest, cold)
 	for i := range records {
 		group.Go(func() (err error) {
-			if starting.Err() != nil {
-				return context.Cause(starting)
+			if err = context.Cause(starting); err == nil {
+				instances[i], err = m.start(starting, &records[i], manifest, origin, false)
 			}
-			if instances[i], err = m.parts.Runner.Start(starting, origin); err != nil {
-				return err
-			}
-			records[i].Instance = instances[i].ID
-			return instances[i].Open(starting, guest.Identity{Hostname: records[i].ID, Reseed: records[i].Reseed})
+			return err
 		})
 	}
 	err := group.Wait()
 	if err == nil {
+		for i := range records {
+			records[i].setTTL(records[i].TTL) // it counts from when they are handed out
+		}
 		err = m.records.Put(records...)
 	}
 	if err == nil {
@@ -114,6 +138,48 @@ func (m *Manager) startAll(ctx context.Context, origin instance.Origin, records 
 		}
 	}
 	return nil, errors.Join(errs...)
+}
+
+// originFreshness is well within the minute for which a view of memory can be opened.
+const originFreshness = 10 * time.Second
+
+// origins resolves a snapshot once for many instances, and again if they take long.
+func (m *Manager) origins(ctx context.Context, manifest *snapshot.Manifest, cold bool) func() (instance.Origin, error) {
+	var mu sync.Mutex
+	var origin instance.Origin
+	var resolved time.Time
+	var err error
+	return func() (instance.Origin, error) {
+		mu.Lock()
+		defer mu.Unlock()
+		if time.Since(resolved) > originFreshness {
+			origin, err = m.parts.Snapshots.Origin(ctx, manifest, cold)
+			resolved = time.Now()
+		}
+		return origin, err
+	}
+}
+
+// start returns an instance that is ready, and points the record at it.
+func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.Manifest, origins func() (instance.Origin, error), woken bool) (*instance.Instance, error) {
+	origin, err := origins()
+	if err != nil {
+		return nil, err
+	}
+	inst, err := m.parts.Runner.Start(ctx, origin)
+	if err != nil {
+		return nil, err
+	}
+	if err := inst.Open(ctx, guest.Identity{Hostname: record.ID, Reseed: record.Reseed && !woken, Woken: woken}); err != nil {
+		return nil, errors.Join(err, inst.Destroy(ctx, err))
+	}
+	record.State, record.Reason, record.Instance = Running, "", inst.ID
+	record.Head, record.Mapped, record.Env = manifest.Hold(), nil, guest.MergeEnv(manifest.Env, record.OwnEnv)
+	if origin.Memory != nil {
+		record.Mapped = manifest.Layers
+	}
+	record.Hypervisor, record.Isolation = m.parts.Backends.Hypervisor.Name, m.parts.Backends.Isolation()
+	return inst, nil
 }
 
 // admit refuses children that the host has no memory for. Call done when they are up, or have failed.

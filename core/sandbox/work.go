@@ -27,17 +27,45 @@ type Outcome struct {
 	Output guest.Capture
 }
 
-// guestOf returns the guest of a sandbox that can take calls.
-func (m *Manager) guestOf(id string) (*guest.Client, Record, error) {
+// visit runs a call to a sandbox's guest, waking it if need be. The sandbox is not idle meanwhile.
+func (m *Manager) visit(ctx context.Context, id string, call func(*guest.Client, Record) error) error {
 	s, err := m.find(id)
 	if err != nil {
-		return nil, Record{}, err
+		return err
 	}
-	record, inst := s.current()
-	if inst == nil {
-		return nil, record, errdefs.Conflict.Errorf("sandbox %s has failed: %s", id, record.Reason)
+	client, record := s.enter()
+	if client == nil {
+		_, err := m.change(id, func(s *sandbox) error {
+			err := m.wake(ctx, s)
+			if err == nil {
+				client, record = s.enter()
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
 	}
-	return inst.Guest, record, nil
+	defer func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.calls--
+		if s.lastUsed = time.Now(); s.record.IdlePause > 0 {
+			m.schedule(s)
+		}
+	}()
+	return call(client, record)
+}
+
+// enter returns no client if the sandbox cannot take a call at the moment.
+func (s *sandbox) enter() (*guest.Client, Record) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.instance == nil || s.leaving {
+		return nil, s.record
+	}
+	s.calls++
+	return s.instance.Guest, s.record
 }
 
 // Exec runs a command to its end. If ctx ends first, so does the command.
@@ -50,27 +78,23 @@ func (m *Manager) Exec(ctx context.Context, id string, command Command) (*Outcom
 	if err != nil {
 		return nil, err
 	}
-	client, record, err := m.guestOf(id)
-	if err != nil {
-		return nil, err
-	}
 	outcome := m.newOutcome()
-	outcome.Exit, err = client.Run(ctx, guest.Command{
-		Args: command.Args, Env: guest.MergeEnv(record.Env, command.Env),
-		Dir: command.Dir, User: command.User, Stdin: command.Stdin, Timeout: command.Timeout,
-	}, outcome.Output.Sink())
-	return outcome, err
+	return outcome, m.visit(ctx, id, func(client *guest.Client, record Record) error {
+		outcome.Exit, err = client.Run(ctx, guest.Command{
+			Args: command.Args, Env: guest.MergeEnv(record.Env, command.Env),
+			Dir: command.Dir, User: command.User, Stdin: command.Stdin, Timeout: command.Timeout,
+		}, outcome.Output.Sink())
+		return err
+	})
 }
 
 // Eval runs Python in the warm interpreter, which keeps its variables.
 func (m *Manager) Eval(ctx context.Context, id, code string, timeout time.Duration) (*Outcome, error) {
-	client, record, err := m.guestOf(id)
-	if err != nil {
-		return nil, err
-	}
 	outcome := m.newOutcome()
-	outcome.Exit, err = client.Eval(ctx, guest.Code{Source: code, Env: record.Env, Timeout: timeout}, outcome.Output.Sink())
-	return outcome, err
+	return outcome, m.visit(ctx, id, func(client *guest.Client, record Record) (err error) {
+		outcome.Exit, err = client.Eval(ctx, guest.Code{Source: code, Env: record.Env, Timeout: timeout}, outcome.Output.Sink())
+		return err
+	})
 }
 
 func (m *Manager) newOutcome() *Outcome {
@@ -78,10 +102,10 @@ func (m *Manager) newOutcome() *Outcome {
 }
 
 // Ping asks the sandbox's agent about the warm interpreter.
-func (m *Manager) Ping(ctx context.Context, id string) (*wire.Pong, error) {
-	client, _, err := m.guestOf(id)
-	if err != nil {
-		return nil, err
-	}
-	return client.Ping(ctx)
+func (m *Manager) Ping(ctx context.Context, id string) (pong *wire.Pong, err error) {
+	err = m.visit(ctx, id, func(client *guest.Client, _ Record) error {
+		pong, err = client.Ping(ctx)
+		return err
+	})
+	return pong, err
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -12,6 +13,7 @@ import (
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/layer"
 )
 
 const (
@@ -39,42 +41,90 @@ type Builder struct {
 }
 
 // Build makes a snapshot. On failure nothing of it is left.
-func (b *Builder) Build(ctx context.Context, recipe Recipe) (Summary, error) {
-	machine, err := recipe.shape()
+func (b *Builder) Build(ctx context.Context, recipe Recipe) (summary Summary, err error) {
+	c, from := b.Catalog, &Manifest{AgentProtocol: wire.Version}
+	if recipe.From != "" {
+		if from, err = c.Take(recipe.From); err != nil {
+			return Summary{}, err
+		}
+		defer c.Release(ctx, from.Hold())
+	}
+	machine, err := recipe.shape(from.Machine)
 	if err != nil {
 		return Summary{}, err
 	}
-	d, err := b.Catalog.newDraft(ctx, recipe.Tag)
+	d, err := c.newDraft(ctx, Naming{Tag: recipe.Tag, Labels: recipe.Labels})
 	if err != nil {
 		return Summary{}, err
 	}
-	defer d.close(ctx)
-	env, err := b.gather(ctx, recipe, &machine)
+	defer d.close(ctx, nil)
+
+	manifest := from.rootCopy()
+	manifest.Machine = machine
+	var origin instance.Origin
+	if machine == from.Machine {
+		manifest = c.childOf(from)
+		origin, err = c.Origin(ctx, from, false)
+	} else {
+		origin.DiskTemplate = filepath.Join(d.layerDir(), "template")
+		err = b.prepareBoot(ctx, recipe, from, &manifest, origin.DiskTemplate)
+		origin.Machine = manifest.Machine
+	}
 	if err != nil {
 		return Summary{}, err
 	}
-	parent, err := b.boot(ctx, machine, d.path("blank"))
+	manifest.Env, manifest.Hypervisor = guest.MergeEnv(manifest.Env, recipe.Env), platformOf(c.Backends)
+	if err := b.runAndCapture(ctx, origin, recipe, manifest.Env, d); err != nil {
+		return Summary{}, err
+	}
+	id, err := d.addLayer(ctx, d.layerDir())
 	if err != nil {
 		return Summary{}, err
 	}
-	if err = prepare(ctx, parent, recipe, env); err == nil {
-		err = parent.Freeze(ctx, d.path(stateFile), d.layerDir())
-	}
-	if err := errors.Join(err, parent.Destroy(ctx, errors.New("the build has ended"))); err != nil {
-		return Summary{}, err
-	}
-	return d.commit(ctx, Manifest{Machine: machine, Env: env, AgentProtocol: wire.Version})
+	manifest.Layers = append(manifest.Layers, id)
+	return d.publish(ctx, manifest)
 }
 
-func (b *Builder) boot(ctx context.Context, machine instance.Machine, blankDisk string) (*instance.Instance, error) {
-	if err := image.FormatDisk(ctx, blankDisk, machine.DiskMiB); err != nil {
-		return nil, err
+// prepareBoot writes the disk to boot: a blank one, or that of a snapshot whose machine has another shape.
+func (b *Builder) prepareBoot(ctx context.Context, recipe Recipe, from, manifest *Manifest, disk string) (err error) {
+	if recipe.From == "" {
+		if manifest.Env, err = b.gather(ctx, recipe, &manifest.Machine); err != nil {
+			return err
+		}
+		return image.FormatDisk(ctx, disk, manifest.Machine.DiskMiB)
 	}
-	defer os.Remove(blankDisk)
-	return b.Runner.Start(ctx, instance.Origin{Machine: machine, DiskTemplate: blankDisk})
+	chain, err := b.Catalog.openChain(ctx, from.Layers)
+	if err != nil {
+		return err
+	}
+	if err := chain.Flatten(layer.Disk, disk); err != nil {
+		return err
+	}
+	return os.Truncate(disk, manifest.Machine.DiskMiB<<20) // the agent grows the file system to fit
 }
 
-func prepare(ctx context.Context, parent *instance.Instance, recipe Recipe, env []string) error {
+// runAndCapture fills the draft's state and layer folder.
+func (b *Builder) runAndCapture(ctx context.Context, origin instance.Origin, recipe Recipe, env []string, d *draft) (err error) {
+	head, err := b.Catalog.openChain(ctx, origin.Chain)
+	if err != nil {
+		return err
+	}
+	parent, err := b.Runner.Start(ctx, origin)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, parent.Destroy(ctx, errors.New("the build has ended"))) }()
+	if err := errors.Join(os.RemoveAll(origin.DiskTemplate), prepare(ctx, parent, recipe, env, origin.Memory == nil)); err != nil {
+		return err
+	}
+	capture, err := parent.Capture(ctx, instance.CaptureOptions{State: d.path(stateFile), Dir: d.layerDir(), Hold: true})
+	if err == nil {
+		_, err = capture.Finish(ctx, head)
+	}
+	return err
+}
+
+func prepare(ctx context.Context, parent *instance.Instance, recipe Recipe, env []string, booted bool) error {
 	identity := guest.Identity{Hostname: parentHostname, Reseed: true}
 	if err := parent.Open(ctx, identity); err != nil {
 		return err
@@ -92,12 +142,14 @@ func prepare(ctx context.Context, parent *instance.Instance, recipe Recipe, env 
 			return err
 		}
 	}
-	// Their outcome does not matter: an image need have neither a shell nor Python.
-	var ignored tail
-	_, runErr := run(rehearsedCommand, ignored.sink())
-	_, evalErr := eval(rehearsedCode, ignored.sink())
-	if err := errors.Join(runErr, evalErr, parent.Guest.Renew(ctx, identity)); err != nil {
-		return err
+	if booted {
+		// Their outcome does not matter: an image need have neither a shell nor Python.
+		var ignored tail
+		_, runErr := run(rehearsedCommand, ignored.sink())
+		_, evalErr := eval(rehearsedCode, ignored.sink())
+		if err := errors.Join(runErr, evalErr, parent.Guest.Renew(ctx, identity)); err != nil {
+			return err
+		}
 	}
 	var output tail
 	exit, err := eval(recipe.Warm, output.sink())

@@ -1,52 +1,63 @@
 package snapshot
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"os"
 	"path/filepath"
-	"slices"
 	"sync"
 	"time"
 
 	"github.com/forkd/forkd/core/backend"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/storage"
 )
 
-// Catalog is the data folder's snapshots. A snapshot stays while it has a tag or a holder.
+// Options are what a Catalog works with.
+type Options struct {
+	Dir      string
+	Backends *backend.Set
+	Images   *image.Store
+	// CompactDepth is the longest chain that is left alone. 0 leaves all alone.
+	CompactDepth int
+	// PatchBytes is the most that may be written over an ancestor's memory at a spawn.
+	PatchBytes int64
+}
+
+// Catalog is the data folder's snapshots. A snapshot stays while it has a tag
+// or a hold, and a layer while a snapshot or a hold names it.
 type Catalog struct {
-	dir      string
-	backends *backend.Set
-	images   *image.Store
+	Options
+	layers layer.Cache
+	// background is compaction and expiry, which end with lifetime.
+	background sync.WaitGroup
+	lifetime   context.Context
+	end        context.CancelFunc
 
 	mu    sync.Mutex
 	byID  map[string]*entry
 	byTag map[string]*entry
-	// writing holds the tags that drafts have reserved, and since when.
-	writing map[string]time.Time
-	// layerUsers counts the snapshots that name each layer.
+	// pending holds the tags that drafts have reserved, and those whose draft failed with nobody waiting.
+	pending    map[string]Summary
 	layerUsers map[string]int
+	compacting bool
 }
 
 type entry struct {
 	// manifest is replaced, never changed.
 	manifest *Manifest
 	holders  int
+	expiry   *time.Timer
 }
 
-// Open reads the snapshots in dir. Call Sweep once their holders have been recovered.
-func Open(dir string, backends *backend.Set, images *image.Store) (*Catalog, error) {
-	c := &Catalog{
-		dir: dir, backends: backends, images: images,
-		byID: map[string]*entry{}, byTag: map[string]*entry{}, writing: map[string]time.Time{}, layerUsers: map[string]int{},
-	}
-	ids, err := plugin.IDsIn(dir)
+// Open reads the snapshots. Call Sweep once their holds have been recovered.
+func Open(options Options) (*Catalog, error) {
+	c := &Catalog{Options: options, byID: map[string]*entry{}, byTag: map[string]*entry{}, pending: map[string]Summary{}, layerUsers: map[string]int{}}
+	ids, err := plugin.IDsIn(c.Dir)
 	if err != nil {
 		return nil, err
 	}
@@ -58,10 +69,28 @@ func Open(dir string, backends *backend.Set, images *image.Store) (*Catalog, err
 			return nil, err
 		}
 	}
+	c.lifetime, c.end = context.WithCancel(context.Background())
 	return c, nil
 }
 
-func (c *Catalog) folder(id string) string { return filepath.Join(c.dir, id) }
+// Close ends the work in the background.
+func (c *Catalog) Close() {
+	c.mu.Lock()
+	c.end()
+	c.mu.Unlock()
+	c.background.Wait()
+}
+
+// inBackground needs the lock.
+func (c *Catalog) inBackground(work func(context.Context)) {
+	if c.lifetime.Err() == nil {
+		c.background.Go(func() { work(c.lifetime) })
+	}
+}
+
+func (c *Catalog) folder(id string) string        { return filepath.Join(c.Dir, id) }
+func (c *Catalog) statePath(id string) string     { return filepath.Join(c.Dir, id, stateFile) }
+func (c *Catalog) storage() storage.StorageClient { return c.Backends.Storage.Client }
 
 func (c *Catalog) add(manifest *Manifest) {
 	added := &entry{manifest: manifest}
@@ -69,9 +98,7 @@ func (c *Catalog) add(manifest *Manifest) {
 	if manifest.Tag != "" {
 		c.byTag[manifest.Tag] = added
 	}
-	for _, id := range manifest.Layers {
-		c.layerUsers[id]++
-	}
+	c.useLayers(manifest.Layers)
 }
 
 // tagged needs the lock.
@@ -82,79 +109,15 @@ func (c *Catalog) tagged(tag string) (*entry, error) {
 	if found := c.byTag[tag]; found != nil {
 		return found, nil
 	}
-	if _, reserved := c.writing[tag]; reserved {
+	if pending, ok := c.pending[tag]; ok && pending.Failure == nil {
 		return nil, errdefs.Conflict.Errorf("snapshot %s is still being written", tag)
+	} else if ok {
+		return nil, errdefs.NotFound.Errorf("snapshot %s not found: writing it failed: %v", tag, pending.Failure.Error())
 	}
 	if tag == DefaultTag {
 		return nil, errdefs.NotFound.Errorf("snapshot %s not found: `forkd setup` on the daemon's host prepares it", tag)
 	}
 	return nil, errdefs.NotFound.Errorf("snapshot %s not found", tag)
-}
-
-// Hold keeps the tagged snapshot until Release, even if its tag is deleted.
-func (c *Catalog) Hold(tag string) (*Manifest, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	found, err := c.tagged(tag)
-	if err != nil {
-		return nil, err
-	}
-	found.holders++
-	return found.manifest, nil
-}
-
-// HoldID is Hold for a snapshot's id.
-func (c *Catalog) HoldID(id string) (*Manifest, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	found := c.byID[id]
-	if found == nil {
-		return nil, errdefs.NotFound.Errorf("snapshot %s not found", id)
-	}
-	found.holders++
-	return found.manifest, nil
-}
-
-// Release ends one hold.
-func (c *Catalog) Release(ctx context.Context, id string) {
-	c.mu.Lock()
-	if found := c.byID[id]; found != nil {
-		found.holders--
-	}
-	c.mu.Unlock()
-	c.collect(ctx, id)
-}
-
-// Delete removes a tag. The snapshot's data goes with its last holder.
-func (c *Catalog) Delete(ctx context.Context, tag string) error {
-	id, err := c.untag(tag)
-	if err == nil {
-		c.collect(ctx, id)
-	}
-	return err
-}
-
-func (c *Catalog) untag(tag string) (id string, err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	found, err := c.tagged(tag)
-	if err != nil {
-		return "", err
-	}
-	unnamed := *found.manifest
-	unnamed.Tag = ""
-	path := filepath.Join(c.folder(unnamed.ID), manifestFile)
-	if found.holders > 0 {
-		err = fsutil.WriteJSON(path, &unnamed)
-	} else if err = os.Remove(path); err == nil { // which also works on a full disk
-		err = fsutil.Sync(filepath.Dir(path))
-	}
-	if err != nil {
-		return "", err
-	}
-	found.manifest = &unnamed
-	delete(c.byTag, tag)
-	return unnamed.ID, nil
 }
 
 // Origin returns what instances of a held snapshot start from: all of it, or when cold its disk alone.
@@ -163,47 +126,38 @@ func (c *Catalog) Origin(ctx context.Context, manifest *Manifest, cold bool) (in
 	if cold {
 		return origin, nil
 	}
-	err := manifest.checkRestorable(platformOf(c.backends))
+	err := manifest.checkRestorable(platformOf(c.Backends))
 	if err != nil {
 		return origin, err
 	}
-	origin.State = filepath.Join(c.folder(manifest.ID), stateFile)
-	origin.Memory, err = c.backends.Storage.Client.ViewMemory(ctx,
-		&storage.ViewMemoryRequest{Chain: manifest.Layers, File: c.backends.Memory.Info.GetNeedsFile()})
+	request := &storage.ViewMemoryRequest{Chain: manifest.Layers, File: c.Backends.Memory.Info.GetNeedsFile()}
+	if c.Backends.Hypervisor.Info.GetPatches() {
+		request.MaxPatchBytes = c.PatchBytes
+	}
+	origin.State = c.statePath(manifest.ID)
+	origin.Memory, err = c.storage().ViewMemory(ctx, request)
 	return origin, err
 }
 
-// Summary is a snapshot as users see it.
-type Summary struct {
-	Tag       string
-	CreatedAt time.Time
-	// Manifest is nil while the snapshot is being written.
-	Manifest *Manifest
-	Dir      string
-	// Unusable says why it cannot be restored on this host.
-	Unusable error
+// openChain reads held layers.
+func (c *Catalog) openChain(ctx context.Context, ids []string) (layer.Chain, error) {
+	folders, err := c.storage().LocateLayers(ctx, &storage.Chain{Layers: ids})
+	if err != nil {
+		return nil, err
+	}
+	return c.layers.Chain(folders.GetPaths()...)
 }
 
-func (c *Catalog) summarize(manifest *Manifest) Summary {
-	return Summary{
-		Tag: manifest.Tag, CreatedAt: manifest.CreatedAt, Manifest: manifest,
-		Dir: c.folder(manifest.ID), Unusable: manifest.checkRestorable(platformOf(c.backends)),
+// openPersisted is openChain for layers that must be durable and have their hashes.
+func (c *Catalog) openPersisted(ctx context.Context, ids []string) (layer.Chain, error) {
+	if _, err := c.storage().PersistLayers(ctx, &storage.Chain{Layers: ids}); err != nil {
+		return nil, err
 	}
-}
-
-// List returns the snapshots by tag, with those being written last.
-func (c *Catalog) List() []Summary {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	var ready, writing []Summary
-	for _, found := range c.byTag {
-		ready = append(ready, c.summarize(found.manifest))
+	chain, err := c.openChain(ctx, ids)
+	for i := 0; err == nil && i < len(chain); i++ {
+		if !chain[i].Persisted() {
+			chain[i], err = layer.Open(chain[i].Dir)
+		}
 	}
-	for tag, since := range c.writing {
-		writing = append(writing, Summary{Tag: tag, CreatedAt: since})
-	}
-	byTag := func(a, b Summary) int { return cmp.Compare(a.Tag, b.Tag) }
-	slices.SortFunc(ready, byTag)
-	slices.SortFunc(writing, byTag)
-	return append(ready, writing...)
+	return chain, err
 }

@@ -3,89 +3,139 @@ package snapshot
 import (
 	"context"
 	"errors"
-	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/ident"
+	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/plugin/storage"
 )
 
 // draft is a snapshot being written. Its folder has no manifest, so after a crash it is swept.
 type draft struct {
-	catalog   *Catalog
-	id, tag   string
+	catalog *Catalog
+	id      string
+	naming  Naming
+	// layers are those that it has added. They are its own until it is closed.
+	layers    []string
 	committed bool
 }
 
-// newDraft reserves the tag. Close the draft when done with it.
-func (c *Catalog) newDraft(ctx context.Context, tag string) (*draft, error) {
-	if err := c.reserve(tag); err != nil {
+// newDraft reserves the tag, if there is one. Close the draft when done with it.
+func (c *Catalog) newDraft(ctx context.Context, naming Naming) (*draft, error) {
+	if err := label.Check(naming.Labels); err != nil {
 		return nil, err
 	}
-	d := &draft{catalog: c, id: ident.New("snap"), tag: tag}
+	d := &draft{catalog: c, id: ident.New("snap"), naming: naming}
+	if naming.Tag != "" {
+		if err := c.reserve(naming); err != nil {
+			return nil, err
+		}
+	}
 	if err := os.MkdirAll(d.layerDir(), 0o700); err != nil {
-		d.close(ctx)
+		d.close(ctx, nil)
 		return nil, err
 	}
 	return d, nil
 }
 
-func (c *Catalog) reserve(tag string) error {
+// ErrTagTaken is wrapped by the error for a tag that exists.
+var ErrTagTaken = errors.New("already exists")
+
+func (c *Catalog) reserve(naming Naming) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	_, err := c.tagged(tag)
+	_, err := c.tagged(naming.Tag)
 	switch {
 	case err == nil:
-		return errdefs.Invalid.Errorf("snapshot %s already exists", tag)
+		return errdefs.Conflict.Errorf("snapshot %s %w", naming.Tag, ErrTagTaken)
 	case !errors.Is(err, errdefs.NotFound):
 		return err
 	}
-	c.writing[tag] = time.Now()
+	c.pending[naming.Tag] = Summary{Naming: naming, CreatedAt: time.Now()}
 	return nil
 }
 
 func (d *draft) path(name string) string { return filepath.Join(d.catalog.folder(d.id), name) }
 func (d *draft) layerDir() string        { return d.path("layer") }
 
-// commit puts the draft's layer on top of the manifest's, and makes the snapshot durable and visible.
-func (d *draft) commit(ctx context.Context, manifest Manifest) (Summary, error) {
+// addLayer hands a finished layer folder to the storage backend, and returns its id.
+func (d *draft) addLayer(ctx context.Context, staged string) (string, error) {
+	id := ident.New("layer")
+	d.layers = append(d.layers, id)
+	d.catalog.Retain(Hold{Layers: []string{id}})
+	_, err := d.catalog.storage().AddLayer(context.WithoutCancel(ctx), &storage.AddLayerRequest{Id: id, Staged: staged})
+	return id, err
+}
+
+// commit makes the snapshot visible, and returns it held. One with a tag is always durable.
+func (d *draft) commit(ctx context.Context, manifest Manifest, durable bool) (*Manifest, error) {
 	c := d.catalog
-	if _, err := c.backends.Storage.Client.AddLayer(context.WithoutCancel(ctx), &storage.AddLayerRequest{Id: d.id, Staged: d.layerDir()}); err != nil {
-		return Summary{}, err
+	manifest.Format, manifest.ID, manifest.Naming, manifest.CreatedAt = Format, d.id, d.naming, time.Now().UTC()
+	if err := os.RemoveAll(d.layerDir()); err != nil {
+		return nil, err
 	}
-	manifest.Format, manifest.ID, manifest.Tag = Format, d.id, d.tag
-	manifest.CreatedAt, manifest.Hypervisor = time.Now().UTC(), platformOf(c.backends)
-	manifest.Layers = append(manifest.Layers, d.id)
-	if _, err := c.backends.Storage.Client.PersistLayers(ctx, &storage.Chain{Layers: manifest.Layers}); err != nil {
-		return Summary{}, err
-	}
-	if err := errors.Join(fsutil.Sync(d.path(stateFile)), fsutil.Sync(c.dir), fsutil.Sync(filepath.Dir(c.dir))); err != nil {
-		return Summary{}, err
+	if durable || manifest.Tag != "" {
+		if _, err := c.storage().PersistLayers(ctx, &storage.Chain{Layers: manifest.Layers}); err != nil {
+			return nil, err
+		}
+		if err := errors.Join(fsutil.Sync(d.path(stateFile)), fsutil.Sync(c.Dir), fsutil.Sync(filepath.Dir(c.Dir))); err != nil {
+			return nil, err
+		}
 	}
 	if err := fsutil.WriteJSON(d.path(manifestFile), &manifest); err != nil {
-		return Summary{}, err
+		return nil, err
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	delete(c.writing, d.tag)
-	c.add(&manifest)
 	d.committed = true
-	return c.summarize(&manifest), nil
+	delete(c.pending, manifest.Tag)
+	c.add(&manifest)
+	c.retain(manifest.Hold())
+	c.scheduleExpiry(c.byID[manifest.ID])
+	if c.isTooDeep(&manifest) {
+		c.scheduleCompaction()
+	}
+	return &manifest, nil
 }
 
-// close discards a draft that was not committed.
-func (d *draft) close(ctx context.Context) {
+// publish is commit for a caller that needs no hold.
+func (d *draft) publish(ctx context.Context, manifest Manifest) (Summary, error) {
+	committed, err := d.commit(ctx, manifest, true)
+	if err != nil {
+		return Summary{}, err
+	}
+	defer d.catalog.Release(ctx, committed.Hold())
+	return d.catalog.Summarize(committed), nil
+}
+
+// close discards a draft that was not committed. If failure is not nil, its tag stays listed with that.
+func (d *draft) close(ctx context.Context, failure error) {
+	c := d.catalog
+	defer c.Release(ctx, Hold{Layers: d.layers})
 	if d.committed {
 		return
 	}
-	if err := d.catalog.erase(ctx, d.id, []string{d.id}); err != nil {
-		slog.Warn("removing an unfinished snapshot", "snapshot", d.id, "error", err)
+	c.discard(ctx, garbage{snapshots: []string{d.id}})
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if summary := c.pending[d.naming.Tag]; failure != nil && d.naming.Tag != "" {
+		summary.Failure = failure
+		c.pending[d.naming.Tag] = summary
+	} else {
+		delete(c.pending, d.naming.Tag)
 	}
-	d.catalog.mu.Lock()
-	defer d.catalog.mu.Unlock()
-	delete(d.catalog.writing, d.tag)
+}
+
+// childOf returns the start of a manifest for a snapshot that stands on parent.
+func (c *Catalog) childOf(parent *Manifest) Manifest {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	child := parent.rootCopy()
+	child.Layers, child.Ancestors = slices.Clip(parent.Layers), c.stillTagged(append(slices.Clip(parent.Ancestors), parent.ID))
+	return child
 }

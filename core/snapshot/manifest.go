@@ -3,15 +3,21 @@
 package snapshot
 
 import (
+	"encoding/json"
 	"errors"
+	"fmt"
+	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/forkd/forkd/core/backend"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/plugin"
 )
@@ -30,16 +36,44 @@ const (
 type Manifest struct {
 	Format int    `json:"format"`
 	ID     string `json:"id"`
-	// Tag is empty for a snapshot that is kept only while sandboxes need it.
-	Tag       string           `json:"tag"`
+	Naming
 	CreatedAt time.Time        `json:"created_at"`
 	Machine   instance.Machine `json:"machine"`
 	// Layers is the whole chain, the base first.
 	Layers []string `json:"layers"`
+	// Ancestors are the ids of the tagged snapshots that it descends from, the root first.
+	Ancestors []string `json:"ancestors,omitempty"`
+	// Cost is set for a branch.
+	Cost *Cost `json:"cost,omitempty"`
 	// Env is what commands start with, as NAME=value.
 	Env           []string `json:"env"`
 	Hypervisor    Platform `json:"hypervisor"`
 	AgentProtocol int      `json:"agent_protocol"`
+}
+
+// Naming is what users say of a snapshot.
+type Naming struct {
+	// Tag is empty for a snapshot that is kept only while it is held.
+	Tag          string            `json:"tag"`
+	Labels       map[string]string `json:"labels,omitempty"`
+	ExpiresAt    time.Time         `json:"expires_at,omitzero"`
+	BranchedFrom string            `json:"branched_from,omitempty"`
+}
+
+// Cost is what a branch took.
+type Cost struct {
+	Full          bool  `json:"full,omitempty"`
+	StoppedMicros int64 `json:"stopped_us"`
+	StoredBytes   int64 `json:"stored_bytes"`
+}
+
+// rootCopy returns what describes the machine, with no name, layers or ancestors.
+func (m *Manifest) rootCopy() Manifest {
+	return Manifest{Machine: m.Machine, Env: m.Env, Hypervisor: m.Hypervisor, AgentProtocol: m.AgentProtocol}
+}
+
+func (m *Manifest) blobs() []image.Digest {
+	return []image.Digest{m.Machine.Kernel, m.Machine.Initramfs, m.Machine.Image}
 }
 
 // Platform is what the device state was captured on.
@@ -57,44 +91,68 @@ func platformOf(backends *backend.Set) Platform {
 
 func readManifest(dir string) (*Manifest, error) {
 	path := filepath.Join(dir, manifestFile)
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	m, err := parseManifest(data, path)
+	if err == nil && m.ID != filepath.Base(dir) {
+		err = errdefs.Invalid.Errorf("%s is damaged: it describes the snapshot %.80q", path, m.ID)
+	}
+	return m, err
+}
+
+func parseManifest(data []byte, source string) (*Manifest, error) {
 	// The version is read alone, since a newer format may have changed any other field.
 	var header struct{ Format int }
-	if err := fsutil.ReadJSON(path, &header); err != nil {
-		return nil, err
-	}
-	if header.Format != Format {
-		return nil, errdefs.Unsupported.Errorf("%s has format %d and this forkd reads %d: upgrade forkd", path, header.Format, Format)
+	if json.Unmarshal(data, &header) == nil && header.Format > Format {
+		return nil, errdefs.Unsupported.Errorf("%s has format %d and this forkd reads %d: upgrade forkd", source, header.Format, Format)
 	}
 	m := &Manifest{}
-	if err := fsutil.ReadJSON(path, m); err != nil {
-		return nil, err
+	err := json.Unmarshal(data, m)
+	if err == nil {
+		err = m.validate()
 	}
-	if err := m.validate(); err != nil || m.ID != filepath.Base(dir) {
-		return nil, errdefs.Invalid.Errorf("%s is damaged: %w", path, errors.Join(err, errors.New("it does not describe its folder")))
+	if err != nil {
+		return nil, errdefs.Invalid.Errorf("%s is damaged: %w", source, err)
 	}
 	return m, nil
 }
 
 func (m *Manifest) validate() error {
-	if len(m.Layers) == 0 {
-		return errors.New("it names no layer")
+	if m.Format < 1 || len(m.Layers) == 0 {
+		return errors.New("it has no format or no layer")
 	}
-	return errors.Join(plugin.CheckID(m.Layers...), m.Machine.Kernel.Validate(), m.Machine.Initramfs.Validate(), m.Machine.Image.Validate())
+	errs := []error{plugin.CheckID(m.Layers...), checkShape(m.Machine, maxMemoryMiB), guest.CheckText("env", m.Env...)}
+	for _, blob := range m.blobs() {
+		errs = append(errs, blob.Validate())
+	}
+	if slices.ContainsFunc(m.Env, func(entry string) bool { return strings.Index(entry, "=") < 1 }) {
+		errs = append(errs, errors.New("an entry of env is not NAME=value"))
+	}
+	return errors.Join(errs...)
 }
 
-// checkRestorable says why the snapshot's memory and devices cannot be restored here, if so.
-func (m *Manifest) checkRestorable(here Platform) error {
-	refuse := func(what string, made, found any) error {
-		return errdefs.Conflict.Errorf("snapshot %s was made with the %s %q, and this host has %q: "+
-			"spawn it with `cold` to boot its disk, or remove it and build it again", m.name(), what, made, found)
-	}
+// mismatch says why the snapshot's memory and devices cannot be restored here, if so.
+func (m *Manifest) mismatch(here Platform) error {
+	const differs = "snapshot %.80s was made with the %s %.100q, and this host has %q"
 	switch made := m.Hypervisor; {
 	case made.StateFormat != here.StateFormat:
-		return refuse("VMM", made.StateFormat, here.StateFormat)
+		return fmt.Errorf(differs, m.name(), "VMM", made.StateFormat, here.StateFormat)
 	case made.CPU != here.CPU:
-		return refuse("CPU", made.CPU, here.CPU)
+		return fmt.Errorf(differs, m.name(), "CPU", made.CPU, here.CPU)
 	case m.AgentProtocol > wire.Version:
-		return errdefs.Conflict.Errorf("snapshot %s speaks agent protocol %d and this forkd only %d: upgrade forkd", m.name(), m.AgentProtocol, wire.Version)
+		return fmt.Errorf("snapshot %.80s speaks agent protocol %d, and this forkd only %d", m.name(), m.AgentProtocol, wire.Version)
+	}
+	return nil
+}
+
+// ErrForeign is wrapped by the error for a snapshot that another VMM or CPU made.
+var ErrForeign = errors.New("its disk can still be booted, by a spawn with `cold` or a sandbox's restart")
+
+func (m *Manifest) checkRestorable(here Platform) error {
+	if err := m.mismatch(here); err != nil {
+		return errdefs.Conflict.Errorf("%w; %w", err, ErrForeign)
 	}
 	return nil
 }

@@ -15,7 +15,10 @@ import (
 
 // Recipe says how to make a parent. Zero values take the defaults.
 type Recipe struct {
-	Tag string
+	Tag    string
+	Labels map[string]string
+	// From is the tag of a snapshot to build on, whose sizes are then the defaults.
+	From string
 	// Kernel and RootFS are files on the host, in place of forkd's own.
 	Kernel, RootFS     string
 	VCPUs              int
@@ -30,19 +33,31 @@ const (
 	defaultMemoryMiB, minMemoryMiB = 512, 192
 	defaultDiskMiB, minDiskMiB     = 10 << 10, 64
 	maxDiskMiB                     = 1 << 20
+	maxMemoryMiB                   = 1 << 22
 	maxVCPUs                       = 32
 )
 
-// shape fills in the machine's sizes.
-func (r Recipe) shape() (instance.Machine, error) {
-	machine := instance.Machine{VCPUs: cmp.Or(r.VCPUs, 1), MemoryMiB: cmp.Or(r.MemoryMiB, defaultMemoryMiB), DiskMiB: cmp.Or(r.DiskMiB, defaultDiskMiB)}
+// shape lays the recipe's sizes over a machine's.
+func (r Recipe) shape(machine instance.Machine) (instance.Machine, error) {
+	if r.From != "" && (r.Kernel != "" || r.RootFS != "") {
+		return machine, errdefs.Invalid.Errorf("from excludes kernel and rootfs: a snapshot keeps those that it was made with")
+	}
+	if r.DiskMiB != 0 && r.DiskMiB < machine.DiskMiB {
+		return machine, errdefs.Invalid.Errorf("disk_mib is %d, and the disk of %s cannot shrink from %d", r.DiskMiB, r.From, machine.DiskMiB)
+	}
+	machine.VCPUs = cmp.Or(r.VCPUs, machine.VCPUs, 1)
+	machine.MemoryMiB = cmp.Or(r.MemoryMiB, machine.MemoryMiB, defaultMemoryMiB)
+	machine.DiskMiB = cmp.Or(r.DiskMiB, machine.DiskMiB, defaultDiskMiB)
 	return machine, errors.Join(
+		CheckTag(r.Tag), checkShape(machine, max(host.TotalMemory()>>20, defaultMemoryMiB)),
+		guest.CheckEnv(r.Env), guest.CheckText("run", r.Run...))
+}
+
+func checkShape(machine instance.Machine, mostMemoryMiB int64) error {
+	return errors.Join(
 		within("vcpus", int64(machine.VCPUs), 1, maxVCPUs),
-		within("memory_mib", machine.MemoryMiB, minMemoryMiB, max(host.TotalMemory()>>20, defaultMemoryMiB)),
-		within("disk_mib", machine.DiskMiB, minDiskMiB, maxDiskMiB),
-		guest.CheckEnv(r.Env),
-		guest.CheckText("run", r.Run...),
-	)
+		within("memory_mib", machine.MemoryMiB, minMemoryMiB, mostMemoryMiB),
+		within("disk_mib", machine.DiskMiB, minDiskMiB, maxDiskMiB))
 }
 
 func within(name string, value, least, most int64) error {
@@ -52,9 +67,9 @@ func within(name string, value, least, most int64) error {
 	return nil
 }
 
-// gather fills in the machine's kernel, initramfs and image, and returns the guest's environment.
+// gather fills in the machine's kernel, initramfs and image, and returns the image's environment.
 func (b *Builder) gather(ctx context.Context, recipe Recipe, machine *instance.Machine) (env []string, err error) {
-	images := b.Catalog.images
+	images := b.Catalog.Images
 	var root image.Image
 	if recipe.RootFS == "" {
 		root, err = images.PythonImage()
@@ -75,7 +90,7 @@ func (b *Builder) gather(ctx context.Context, recipe Recipe, machine *instance.M
 		}
 	}
 	machine.Initramfs, err = images.Initramfs(ctx, kernel, b.Agent, image.GuestModules)
-	return guest.MergeEnv(root.Env, recipe.Env), err
+	return root.Env, err
 }
 
 // checkExt4 spares the caller a copy and a boot that could only fail.

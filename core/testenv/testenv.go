@@ -67,6 +67,20 @@ func Slow(t testing.TB) {
 	}
 }
 
+// InLab reports whether the test runs inside forkd-lab, where it may change the machine's settings.
+func InLab() bool {
+	name, _ := os.Hostname()
+	return name == "forkd-lab"
+}
+
+// SlowInLab is Slow where all takes five times as long, for a test that has little to do with the hypervisor.
+func SlowInLab(t testing.TB) {
+	t.Helper()
+	if InLab() {
+		Slow(t)
+	}
+}
+
 // LinkAssets gives a data folder the kernel and the image without copying them.
 func LinkAssets(dataDir string) error {
 	for _, folder := range []string{"assets", "blobs"} {

@@ -14,6 +14,7 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/datadir"
 	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/testenv"
 )
 
 func TestCommandLine(t *testing.T) {
@@ -89,6 +90,7 @@ func TestCommandLine(t *testing.T) {
 }
 
 func TestFirstUseByTwoClientsAtOnce(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newFolder(t)
 	require.NoError(t, errors.Join(os.RemoveAll(d.dir+"/snapshots"), os.RemoveAll(d.dir+"/layers")))
 	var results [2]outcome
@@ -105,6 +107,7 @@ func TestFirstUseByTwoClientsAtOnce(t *testing.T) {
 }
 
 func TestInterruptedSetupLeavesNothingHalfMade(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newFolder(t)
 	require.NoError(t, errors.Join(os.RemoveAll(d.dir+"/snapshots"), os.RemoveAll(d.dir+"/layers")))
 	interrupt := func(signal syscall.Signal) {

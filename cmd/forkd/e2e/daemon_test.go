@@ -113,6 +113,7 @@ func TestSnapshotFromAnotherHostIsRefusedByName(t *testing.T) {
 }
 
 func TestDaemonThatCannotStartSaysWhyAndLeavesNothing(t *testing.T) {
+	testenv.SlowInLab(t)
 	taken, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	defer taken.Close()

@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/testenv"
 )
 
 func TestEval(t *testing.T) {
@@ -54,6 +55,7 @@ func TestEval(t *testing.T) {
 }
 
 func TestInterpreterIsReplacedWhenItIsLost(t *testing.T) {
+	testenv.SlowInLab(t)
 	child := shared.spawnFrom(t, "python", api.ChildOptions{Env: map[string]string{"FROM": "spawn"}})[0]
 	requireFresh := func() {
 		t.Helper()

@@ -77,6 +77,7 @@ func TestExec(t *testing.T) {
 }
 
 func TestOutputPastTheLimitIsFlagged(t *testing.T) {
+	testenv.SlowInLab(t)
 	child := newDaemon(t, "FORKD_LIMITS_OUTPUT_BYTES=1MiB").one(t)
 	whole := child.try(t, "head -c 1M /dev/zero; head -c 1M /dev/zero >&2")
 	require.Equal(t, []any{1 << 20, 1 << 20, false}, []any{len(whole.Stdout), len(whole.Stderr), whole.Truncated})
@@ -122,15 +123,10 @@ func TestCommandEndsWithItsCaller(t *testing.T) {
 }
 
 func TestKillEndsCallsInFlight(t *testing.T) {
-	child, ctx := shared.one(t), within(t)
-	failed := make(chan error)
-	go func() {
-		_, err := shared.Exec(ctx, child.ID, api.ExecRequest{Args: shell(": >/run/up; sleep 9000"), TimeoutSecs: new(0.0)})
-		failed <- err
-	}()
-	child.sh(t, "until [ -e /run/up ]; do sleep 0.1; done")
-	require.NoError(t, shared.Kill(ctx, child.ID))
-	require.ErrorIs(t, <-failed, errdefs.NotFound)
+	child := shared.one(t)
+	ended := child.start(t, "sleep 9000")
+	child.kill(t)
+	require.ErrorIs(t, (<-ended).err, errdefs.NotFound)
 }
 
 func TestConcurrentCommandsKeepTheirOwnResults(t *testing.T) {
@@ -145,6 +141,7 @@ func TestConcurrentCommandsKeepTheirOwnResults(t *testing.T) {
 }
 
 func TestGuestIsAnOrdinaryDebian(t *testing.T) {
+	testenv.SlowInLab(t)
 	child := shared.one(t)
 	for _, check := range [][2]string{
 		{"cat <(echo fd) /dev/stdin </dev/null", "fd"},

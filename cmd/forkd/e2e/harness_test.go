@@ -34,6 +34,10 @@ var (
 )
 
 func TestMain(m *testing.M) {
+	if len(os.Args) == 3 && os.Args[1] == faultyPlugin {
+		serveFaulty(os.Args[2])
+		return
+	}
 	if err := testenv.Check(); errors.Is(err, testenv.ErrUnprepared) {
 		fmt.Println(err)
 		return
@@ -93,7 +97,7 @@ type daemon struct {
 }
 
 // newFolder returns a data folder of the test's own with the parent in it, and no daemon yet.
-func newFolder(t *testing.T, env ...string) *daemon {
+func newFolder(t testing.TB, env ...string) *daemon {
 	dir, err := os.MkdirTemp(scratch, "data-")
 	require.NoError(t, err)
 	require.NoError(t, cloneFolder(prepared, dir))
@@ -105,7 +109,7 @@ func newFolder(t *testing.T, env ...string) *daemon {
 	return d
 }
 
-func newDaemon(t *testing.T, env ...string) *daemon {
+func newDaemon(t testing.TB, env ...string) *daemon {
 	d := newFolder(t, env...)
 	require.NoError(t, d.serve())
 	return d
@@ -146,7 +150,7 @@ func (d *daemon) forkdWithInput(stdin string, args ...string) outcome {
 }
 
 // ok runs forkd, which must succeed, and returns its output.
-func (d *daemon) ok(t *testing.T, args ...string) string {
+func (d *daemon) ok(t testing.TB, args ...string) string {
 	t.Helper()
 	result := d.forkd(args...)
 	require.Zero(t, result.status, result.stderr)
@@ -192,7 +196,7 @@ func (d *daemon) token() string {
 	return token
 }
 
-func (d *daemon) signal(t *testing.T, signal syscall.Signal) {
+func (d *daemon) signal(t testing.TB, signal syscall.Signal) {
 	require.NoError(t, d.process.Process.Signal(signal))
 	<-d.exited
 }
@@ -256,7 +260,7 @@ func isAlive(pid int) bool {
 	return len(arguments) > 0
 }
 
-func eventually(t *testing.T, what string, condition func() bool) {
+func eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
 	for began := time.Now(); !condition(); time.Sleep(20 * time.Millisecond) {
 		require.Less(t, time.Since(began), patience, "gave up waiting until %s", what)
@@ -264,7 +268,7 @@ func eventually(t *testing.T, what string, condition func() bool) {
 }
 
 // within is the test's context, which also outlives the test for its clean-up.
-func within(t *testing.T) context.Context {
+func within(t testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	t.Cleanup(cancel)
 	return ctx

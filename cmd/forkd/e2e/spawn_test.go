@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -95,12 +96,14 @@ func TestThirtyChildrenShareOneMemoryAndLeaveNothing(t *testing.T) {
 	files, err := filepath.Glob(d.dir + "/layers/*/memory")
 	require.NoError(t, err)
 	require.Len(t, files, 1)
+	parent, err := os.Stat(files[0])
+	require.NoError(t, err)
 	var most int64
 	for _, child := range children {
 		maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", *child.Pid))
 		require.NoError(t, err)
 		require.True(t, slices.ContainsFunc(strings.Split(string(maps), "\n"), func(line string) bool {
-			return strings.Contains(line, " rw-p ") && strings.HasSuffix(line, files[0])
+			return strings.Contains(line, " rw-p ") && strings.Contains(line, fmt.Sprintf(" %d ", parent.Sys().(*syscall.Stat_t).Ino))
 		}), "a VMM does not map the parent's file privately")
 		used := host.ProcessMemory(*child.Pid).Proportional
 		require.Positive(t, used)
@@ -192,6 +195,7 @@ func TestCustomParentWithTwoProcessors(t *testing.T) {
 }
 
 func TestFailedBuildNamesItsStepAndLeavesNothing(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newDaemon(t)
 	_, err := d.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "broken", Run: []string{"echo last words; exit 3"}})
 	require.ErrorIs(t, err, errdefs.Invalid)
@@ -226,7 +230,7 @@ func TestParentFromHostFilesWithoutPython(t *testing.T) {
 	require.Contains(t, text(child.tryEval(t, "1").Error), "needs Python")
 }
 
-func entries(t *testing.T, dir string) []os.DirEntry {
+func entries(t testing.TB, dir string) []os.DirEntry {
 	t.Helper()
 	found, err := os.ReadDir(dir)
 	require.NoError(t, err)

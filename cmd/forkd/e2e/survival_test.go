@@ -7,6 +7,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/testenv"
 )
 
 // survivor returns a child, and checks at the end that it answers and has kept its variables.
@@ -21,11 +22,13 @@ func survivor(t *testing.T) box {
 }
 
 func TestAgentOutlivesAWorkloadThatTakesAllMemory(t *testing.T) {
+	testenv.SlowInLab(t)
 	result := survivor(t).execWith(t, api.ExecRequest{Args: []string{"dd", "if=/dev/zero", "of=/dev/null", "bs=440M", "count=1"}})
 	require.Equal(t, []any{-9, true}, []any{result.ExitCode, result.OOMKilled}, "%+v", result)
 }
 
 func TestAgentOutlivesAWorkloadThatTakesAllProcesses(t *testing.T) {
+	testenv.SlowInLab(t)
 	child := survivor(t)
 	// They stay behind, and hold on to every process that the command was allowed.
 	result := child.execWith(t, api.ExecRequest{Args: []string{"perl", "-e", `while (defined($pid = fork)) { $pid or sleep 9000 } exit 1`}})
@@ -39,6 +42,7 @@ func TestAgentOutlivesAWorkloadThatTakesAllCPU(t *testing.T) {
 }
 
 func TestAgentOutlivesFullMemoryFileSystems(t *testing.T) {
+	testenv.SlowInLab(t)
 	result := survivor(t).try(t, "fallocate -l $(df --output=avail -B1 /dev/shm | tail -1) /dev/shm/all; cat /dev/zero >/run/all")
 	require.Contains(t, result.Stderr, "No space left")
 }

@@ -3,11 +3,13 @@ package agent
 import (
 	"errors"
 	"fmt"
+	"io"
 	"log"
 	"os"
 	"path/filepath"
 	"strings"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -109,6 +111,9 @@ func mountRoot() error {
 	if err != nil {
 		return err
 	}
+	if err := growToFill(privateDir, private); err != nil {
+		log.Printf("growing the private disk: %v", err) // it still has its old size
+	}
 	upper, work := privateDir+"/upper", privateDir+"/work"
 	if err := errors.Join(os.MkdirAll(upper, 0o755), os.MkdirAll(work, 0o755)); err != nil {
 		return err
@@ -116,6 +121,30 @@ func mountRoot() error {
 	// Without redirect_dir, renaming one of the image's folders fails with EXDEV.
 	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,redirect_dir=on", imageDir, upper, work)
 	return mountAll(mount{"overlay", newRoot, "overlay", unix.MS_NOATIME, options})
+}
+
+// growToFill is for a disk that was made larger since it was last mounted. Otherwise it changes nothing.
+func growToFill(mountPoint, device string) error {
+	const ext4ResizeFS, blockSize = 0x40086610, 4096
+	disk, err := os.Open(device)
+	if err != nil {
+		return err
+	}
+	defer disk.Close()
+	size, err := disk.Seek(0, io.SeekEnd)
+	if err != nil {
+		return err
+	}
+	root, err := os.Open(mountPoint)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	blocks := size / blockSize
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, root.Fd(), ext4ResizeFS, uintptr(unsafe.Pointer(&blocks))); errno != 0 {
+		return errno
+	}
+	return nil
 }
 
 // firstDisk tells disks apart by their read-only flag, since VMMs order them differently.

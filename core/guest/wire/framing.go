@@ -117,19 +117,20 @@ func (r *Reader) Hello() (Hello, error) {
 // Message decodes the session's next frame. After ErrDesync, call Hello.
 func (r *Reader) Message(session uint64, message proto.Message) error {
 	for {
-		if r.endsWithHello() {
-			return ErrDesync
-		}
 		unread, missing := r.buffer[r.used:], 0
 		if len(unread) >= lengthSize {
 			size := int(binary.LittleEndian.Uint32(unread))
 			if size > r.maxFrame {
 				return fmt.Errorf("%w: a frame of %d bytes, over the limit of %d", ErrDesync, size, r.maxFrame)
 			}
+			// A whole frame comes first, since its data may look like a Hello.
 			if missing = lengthSize + size + sessionSize - len(unread); missing <= 0 {
 				r.used += lengthSize + size + sessionSize
 				return decode(unread[lengthSize:], size, session, message)
 			}
+		}
+		if len(unread) > 0 && r.endsWithHello() {
+			return ErrDesync
 		}
 		if err := r.fill(missing); err != nil {
 			return err

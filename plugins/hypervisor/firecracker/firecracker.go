@@ -6,8 +6,10 @@ import (
 	"errors"
 	"net/http"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
@@ -30,6 +32,9 @@ const (
 
 type driver struct {
 	program, fallback string
+
+	probeHoles sync.Once
+	exactHoles bool
 }
 
 // New returns the backend. The setting "path" names the program; without it
@@ -103,9 +108,11 @@ func (*driver) Pause(ctx context.Context, v *vmm.VMM) error {
 	return withAPI(v, func(a api) error { return a.setState(ctx, models.VMStatePaused) })
 }
 
-func (*driver) Capture(ctx context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest) ([]layer.Extent, error) {
+func (d *driver) Capture(ctx context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest) ([]layer.Extent, error) {
 	kind := models.SnapshotCreateParamsSnapshotTypeDiff
-	if request.GetFull() {
+	// A diff is a sparse file, and says nothing where the file system blurs its holes.
+	d.probeHoles.Do(func() { d.exactHoles = layer.HasExactHoles(filepath.Dir(request.GetMemory())) })
+	if request.GetFull() || !d.exactHoles {
 		kind = models.SnapshotCreateParamsSnapshotTypeFull
 	}
 	err := withAPI(v, func(a api) error {
@@ -125,6 +132,9 @@ func (*driver) Capture(ctx context.Context, v *vmm.VMM, request *hypervisor.Capt
 	})
 	if err != nil {
 		return nil, err
+	}
+	if kind == models.SnapshotCreateParamsSnapshotTypeFull {
+		return []layer.Extent{{Length: v.MemoryBytes}}, nil
 	}
 	return layer.FileExtents(request.GetMemory())
 }

@@ -1,111 +1,154 @@
 package qemu
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
+	"iter"
 	"os"
+	"slices"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 
-// From the kernel's pagemap documentation.
-const (
-	pageSize    = 4096
-	entrySize   = 8
-	pagePresent = 1 << 63
-	pageSwapped = 1 << 62
-	pageIsFile  = 1 << 61
-)
+// maxRanges is the most that one process_vm call takes.
+const maxRanges = 1024
 
-// captureMemory reads the pages that the guest has written out of QEMU's private
-// mapping. They count from the boot or load, not from the last capture.
-func captureMemory(v *vmm.VMM, path string, full bool) (extents []layer.Extent, err error) {
-	address, err := findMapping(v.Pid(), v.MemoryBytes)
-	if err != nil {
-		return nil, err
-	}
-	if extents, err = writtenPages(v.Pid(), address, v.MemoryBytes); err != nil {
-		return nil, err
-	}
-	process, err := os.Open(fmt.Sprintf("/proc/%d/mem", v.Pid()))
-	if err != nil {
-		return nil, fmt.Errorf("reading QEMU's memory (does kernel.yama.ptrace_scope forbid it?): %w", err)
-	}
-	defer process.Close()
-	err = layer.Create(path, v.MemoryBytes, func(target *os.File) error {
-		if full {
-			if err := copyMapped(target, v.Path(vmm.MemoryFile)); err != nil {
-				return err
-			}
-		}
-		buffer := make([]byte, 1<<20)
-		for _, extent := range extents {
-			pages := io.NewSectionReader(process, address+extent.Offset, extent.Length)
-			if _, err := io.CopyBuffer(io.NewOffsetWriter(target, extent.Offset), pages, buffer); err != nil {
-				return err
-			}
-		}
-		if full {
-			extents, err = layer.DataExtents(target)
-		}
-		return err
-	})
-	return extents, err
+// mapping is the guest's memory in QEMU's address space: its snapshot's file, mapped privately.
+type mapping struct {
+	pid           int
+	address, size int64
 }
 
-func copyMapped(target *os.File, path string) error {
-	mapped, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer mapped.Close()
-	extents, err := layer.DataExtents(mapped)
-	if err != nil {
-		return err
-	}
-	return layer.Copy(target, mapped, extents...)
-}
-
-// findMapping returns the address of the one private file mapping of the guest's size.
-func findMapping(pid int, size int64) (int64, error) {
+// findMapping looks for the one private file mapping of the guest's size.
+func findMapping(pid int, size int64) (mapping, error) {
 	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", pid))
 	if err != nil {
-		return 0, err
+		return mapping{}, err
 	}
 	for line := range strings.Lines(string(maps)) {
-		var start, end, offset, inode uint64
-		var access, device string
-		_, err := fmt.Sscanf(line, "%x-%x %s %x %s %d", &start, &end, &access, &offset, &device, &inode)
-		if err == nil && access == "rw-p" && offset == 0 && inode != 0 && end-start == uint64(size) {
-			return int64(start), nil
+		if !strings.Contains(line, " rw-p 00000000 ") {
+			continue
+		}
+		var start, end, inode uint64
+		var device string
+		_, err := fmt.Sscanf(line, "%x-%x rw-p 00000000 %s %d", &start, &end, &device, &inode)
+		if err == nil && inode != 0 && end-start == uint64(size) {
+			return mapping{pid, int64(start), size}, nil
 		}
 	}
-	return 0, errors.New("QEMU has no mapping of the guest's memory")
+	return mapping{}, errors.New("QEMU has no mapping of the guest's memory")
 }
 
-// writtenPages finds the pages that are no longer the file's, in memory or swapped out.
-func writtenPages(pid int, address, size int64) ([]layer.Extent, error) {
-	pagemap, err := os.Open(fmt.Sprintf("/proc/%d/pagemap", pid))
+// transfer reads or writes the extents, whose bytes follow each other in buffer.
+func (m mapping) transfer(call func(int, []unix.Iovec, []unix.RemoteIovec, uint) (int, error), extents []layer.Extent, buffer []byte) error {
+	for batch := range slices.Chunk(extents, maxRanges) {
+		remote := make([]unix.RemoteIovec, len(batch))
+		for i, extent := range batch {
+			if extent.Offset < 0 || extent.Length <= 0 || extent.End() > m.size {
+				return fmt.Errorf("%d bytes at %d are outside the guest's memory", extent.Length, extent.Offset)
+			}
+			remote[i] = unix.RemoteIovec{Base: uintptr(m.address + extent.Offset), Len: int(extent.Length)}
+		}
+		total := layer.Total(batch)
+		n, err := call(m.pid, []unix.Iovec{{Base: &buffer[0], Len: uint64(total)}}, remote, 0)
+		if err == nil && int64(n) != total {
+			err = unix.EFAULT
+		}
+		if errors.Is(err, unix.EPERM) {
+			err = fmt.Errorf("%w (kernel.yama.ptrace_scope forbids it)", err)
+		}
+		if err != nil {
+			return fmt.Errorf("reaching QEMU's memory: %w", err)
+		}
+		buffer = buffer[total:]
+	}
+	return nil
+}
+
+func readPatches(patches []layer.Piece) ([]byte, error) {
+	reader, err := layer.NewReader(patches)
 	if err != nil {
 		return nil, err
 	}
-	defer pagemap.Close()
-	var extents []layer.Extent
-	buffer := make([]byte, 32768*entrySize)
-	for offset := int64(0); offset < size; {
-		entries := buffer[:min(int64(len(buffer)), (size-offset)/pageSize*entrySize)]
-		if _, err := pagemap.ReadAt(entries, (address+offset)/pageSize*entrySize); err != nil {
+	defer reader.Close()
+	content := make([]byte, 0, layer.TotalOf(patches))
+	for _, extent := range layer.Extents(patches) {
+		start := len(content)
+		content = content[:start+int(extent.Length)]
+		if _, err := reader.ReadAt(content[start:], extent.Offset); err != nil {
 			return nil, err
 		}
-		for ; len(entries) > 0; entries, offset = entries[entrySize:], offset+pageSize {
-			if entry := binary.LittleEndian.Uint64(entries); entry&(pagePresent|pageSwapped) != 0 && entry&pageIsFile == 0 {
-				extents = layer.Append(extents, layer.Extent{Offset: offset, Length: pageSize})
+	}
+	return content, nil
+}
+
+func applyPatches(pid int, size int64, extents []layer.Extent, content []byte) error {
+	m, err := findMapping(pid, size)
+	if err != nil {
+		return err
+	}
+	return m.transfer(unix.ProcessVMWritev, extents, content)
+}
+
+// captureMemory saves the pages that are no longer the file's. They count from
+// the boot or load, patches included, and not from the last capture.
+func captureMemory(v *vmm.VMM, path string, full bool) (extents []layer.Extent, err error) {
+	m, err := findMapping(v.Pid(), v.MemoryBytes)
+	if err != nil {
+		return nil, err
+	}
+	if extents, err = m.writtenPages(); err != nil {
+		return nil, err
+	}
+	if full {
+		mapped, err := layer.FileExtents(v.Path(vmm.MemoryFile))
+		if err != nil {
+			return nil, err
+		}
+		extents = layer.Union(extents, mapped)
+	}
+	return extents, layer.Create(path, m.size, func(target *os.File) error { return m.copyTo(target, extents) })
+}
+
+func (m mapping) copyTo(target *os.File, extents []layer.Extent) error {
+	buffer := make([]byte, 1<<20)
+	for batch := range batches(extents, int64(len(buffer))) {
+		if err := m.transfer(unix.ProcessVMReadv, batch, buffer); err != nil {
+			return err
+		}
+		unwritten := buffer
+		for _, extent := range batch {
+			if _, err := target.WriteAt(unwritten[:extent.Length], extent.Offset); err != nil {
+				return err
 			}
+			unwritten = unwritten[extent.Length:]
 		}
 	}
-	return extents, nil
+	return nil
+}
+
+// batches cuts extents into runs of at most limit bytes.
+func batches(extents []layer.Extent, limit int64) iter.Seq[[]layer.Extent] {
+	return func(yield func([]layer.Extent) bool) {
+		var batch []layer.Extent
+		room := limit
+		for _, extent := range extents {
+			for extent.Length > 0 {
+				taken := min(extent.Length, room)
+				batch = append(batch, layer.Extent{Offset: extent.Offset, Length: taken})
+				extent = layer.Extent{Offset: extent.Offset + taken, Length: extent.Length - taken}
+				if room -= taken; room == 0 {
+					if !yield(batch) {
+						return
+					}
+					batch, room = nil, limit
+				}
+			}
+		}
+		yield(batch)
+	}
 }

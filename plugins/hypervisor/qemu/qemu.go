@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"regexp"
@@ -58,6 +57,7 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 		Version:     version[1],
 		Isolation:   hypervisor.Isolation_ISOLATION_KVM,
 		StateFormat: fmt.Sprintf("QEMU %s.%s on KVM", version[2], version[3]),
+		Patches:     true,
 		Cpu:         host.CPUModel(),
 		SourceKinds: []memory.SourceKind{memory.SourceKind_SOURCE_KIND_FILE},
 		LinkKinds:   []network.LinkKind{network.LinkKind_LINK_KIND_ISOLATED},
@@ -85,31 +85,56 @@ func (d *driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootR
 	if !d.kvm {
 		kernelArgs = append(kernelArgs, d.emulatedArgs()...)
 	}
-	return d.start(ctx, v, request.GetMachine(),
-		[]string{"-kernel", vmm.KernelFile, "-initrd", vmm.InitramfsFile, "-append", strings.Join(kernelArgs, " ")})
-}
-
-func (d *driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadRequest) error {
-	state, err := os.Open(v.Path(vmm.StateFile))
+	err := d.start(v, request.GetMachine(), []string{"-kernel", vmm.KernelFile, "-initrd", vmm.InitramfsFile, "-append", strings.Join(kernelArgs, " ")})
 	if err != nil {
 		return err
 	}
-	// Through a pipe, which every QEMU version takes; newer ones refuse a plain file here.
-	incoming, feed, err := os.Pipe()
+	return withMonitor(ctx, v, (*monitor).awaitRunning)
+}
+
+func (d *driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadRequest) error {
+	state, err := os.ReadFile(v.Path(vmm.StateFile))
 	if err != nil {
-		return errors.Join(err, state.Close())
+		return err
 	}
-	go func() {
-		defer state.Close()
-		defer feed.Close()
-		_, _ = io.Copy(feed, state) // QEMU reports a state that is cut short
-	}()
+	// Through a pipe, which every QEMU version takes, and which keeps the guest waiting for its patches.
+	incoming, pipe, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	defer pipe.Close()
+	feed := func() {
+		_, _ = pipe.Write(state) // QEMU reports a state that is cut short
+		pipe.Close()
+	}
 	// The state of xen-save-devices-state has no configuration section.
-	return d.start(ctx, v, request.GetMachine(), []string{"-global", "migration.send-configuration=off", "-incoming", "fd:5"}, incoming)
+	if err := d.start(v, request.GetMachine(), []string{"-global", "migration.send-configuration=off", "-incoming", "fd:5"}, incoming); err != nil {
+		return err
+	}
+	patches := memory.DecodePieces(request.GetSource().GetPatches())
+	if len(patches) == 0 {
+		go feed()
+		return withMonitor(ctx, v, (*monitor).awaitRunning)
+	}
+	// They are read while QEMU starts. Once its monitor answers, it has mapped the memory.
+	content, err := readPatches(patches)
+	if err != nil {
+		return err
+	}
+	return withMonitor(ctx, v, func(m *monitor) error {
+		if _, err := m.running(); err != nil {
+			return err
+		}
+		if err := applyPatches(v.Pid(), request.GetMachine().GetMemoryMib()<<20, layer.Extents(patches), content); err != nil {
+			return err
+		}
+		go feed()
+		return m.awaitRunning()
+	})
 }
 
 // start closes files. QEMU gets its sockets ready-made, so that nobody polls for them.
-func (d *driver) start(ctx context.Context, v *vmm.VMM, machine *hypervisor.Machine, args []string, files ...*os.File) error {
+func (d *driver) start(v *vmm.VMM, machine *hypervisor.Machine, args []string, files ...*os.File) error {
 	control, controlErr := fsutil.ListenUnix(v.Path(vmm.ControlSocket))
 	channel, channelErr := fsutil.ListenUnix(v.Path(vmm.ChannelSocket))
 	files = append([]*os.File{control, channel}, files...)
@@ -120,10 +145,7 @@ func (d *driver) start(ctx context.Context, v *vmm.VMM, machine *hypervisor.Mach
 	for _, file := range files {
 		file.Close()
 	}
-	if err != nil {
-		return err
-	}
-	return withMonitor(ctx, v, (*monitor).awaitRunning)
+	return err
 }
 
 func (d *driver) commandLine(machine *hypervisor.Machine) []string {

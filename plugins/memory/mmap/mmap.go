@@ -80,6 +80,11 @@ func warm(path string) error {
 		return err
 	}
 	defer file.Close()
+	// A view that is computed on demand would fill the cache with a copy of what its layers hold.
+	var system unix.Statfs_t
+	if err := unix.Fstatfs(int(file.Fd()), &system); err != nil || system.Type == unix.FUSE_SUPER_MAGIC {
+		return err
+	}
 	extents, err := layer.DataExtents(file)
 	if err != nil || len(extents) == 0 {
 		return err

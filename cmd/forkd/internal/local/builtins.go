@@ -8,7 +8,6 @@ import (
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/network"
@@ -16,8 +15,10 @@ import (
 	"github.com/forkd/forkd/plugins/hypervisor/firecracker"
 	"github.com/forkd/forkd/plugins/hypervisor/qemu"
 	"github.com/forkd/forkd/plugins/memory/mmap"
+	"github.com/forkd/forkd/plugins/memory/uffd"
 	"github.com/forkd/forkd/plugins/network/none"
 	"github.com/forkd/forkd/plugins/storage/files"
+	"github.com/forkd/forkd/plugins/storage/layers"
 )
 
 type builtin struct {
@@ -25,17 +26,15 @@ type builtin struct {
 	serve      func()
 }
 
-func offer[Server, Client any](kind plugin.Kind[Server, Client], name string, build func(plugin.Env) Server) builtin {
-	return builtin{kind.Name, name, func() { kind.Serve(build) }}
-}
-
 // builtins are in the order in which "auto" prefers them.
 var builtins = []builtin{
-	offer(hypervisor.Kind, "firecracker", firecracker.New),
-	offer(hypervisor.Kind, "qemu", qemu.New),
-	offer(memory.Kind, "mmap", mmap.New),
-	offer(storage.Kind, "files", files.New),
-	offer(network.Kind, "none", none.New),
+	{hypervisor.Kind.Name, "firecracker", func() { hypervisor.Kind.Serve(firecracker.New) }},
+	{hypervisor.Kind.Name, "qemu", func() { hypervisor.Kind.Serve(qemu.New) }},
+	{memory.Kind.Name, "mmap", func() { memory.Kind.Serve(mmap.New) }},
+	{memory.Kind.Name, "uffd", func() { memory.Kind.ServeDetached(uffd.New) }},
+	{storage.Kind.Name, "layers", func() { storage.Kind.ServeDetached(layers.New) }},
+	{storage.Kind.Name, "files", func() { storage.Kind.Serve(files.New) }},
+	{network.Kind.Name, "none", func() { network.Kind.Serve(none.New) }},
 }
 
 // ServePlugin runs this process as a built-in backend.

@@ -83,6 +83,9 @@ func (r *report) addBackends(set *backend.Set) {
 		emulated = errors.New(EmulationWarning)
 	}
 	r.add("isolation", set.Isolation(), emulated, Warn)
+	for _, reason := range set.Storage.Passed {
+		r.add("storage", "", reason, Warn)
+	}
 	r.add("memory", set.Memory.Name, nil, OK)
 	disks := "disks are sparse copies"
 	if set.Storage.Info.GetSharesBlocks() {

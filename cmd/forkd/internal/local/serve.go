@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -102,7 +103,7 @@ func localURL(address string) string {
 
 func logStart(e *engine.Engine, url string) {
 	backends := e.Backends
-	for _, reason := range backends.Hypervisor.Passed {
+	for _, reason := range slices.Concat(backends.Hypervisor.Passed, backends.Storage.Passed) {
 		slog.Info(reason.Error())
 	}
 	if backends.Emulated() {

@@ -178,5 +178,5 @@ func adviseRebuild(unusable error) error {
 	if unusable == nil {
 		return nil
 	}
-	return fmt.Errorf("%w (`forkd rmi %s && forkd setup`)", unusable, snapshot.DefaultTag)
+	return fmt.Errorf("%w. To make it anew: `forkd rmi --force %s && forkd setup`", unusable, snapshot.DefaultTag)
 }

@@ -68,6 +68,10 @@ func (v *VMM) link(targets map[string]string) error {
 		if _, err := os.Stat(target); err != nil {
 			return fmt.Errorf("the guest's %s: %w", name, err)
 		}
+		// A hard link where possible, since a cached memory file may be evicted while it is mapped.
+		if name == MemoryFile && os.Link(target, v.Path(name)) == nil {
+			continue
+		}
 		if err := os.Symlink(target, v.Path(name)); err != nil && !errors.Is(err, os.ErrExist) {
 			return err
 		}

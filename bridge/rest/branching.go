@@ -1,0 +1,58 @@
+package rest
+
+import (
+	"context"
+	"net/http"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/sandbox"
+)
+
+func (s *server) branchingRoutes() {
+	sandboxes := s.Engine.Sandboxes
+	register(s, route{"branch", http.MethodPost, sandboxPath + "/branch", "Save a sandbox as a snapshot; it runs on", http.StatusCreated}, s.branch)
+	s.alsoAnswers(sandboxPath+"/branch", http.StatusCreated, http.StatusAccepted)
+	registerJSON(s, route{"fork", http.MethodPost, sandboxPath + "/fork", "Start children of a sandbox as it is now", http.StatusCreated}, s.fork)
+	registerJSON(s, route{"rollback", http.MethodPost, sandboxPath + "/rollback", "Give a sandbox a snapshot's memory and disk", 0},
+		func(ctx context.Context, in *sandboxCall[api.RollbackRequest]) (api.Sandbox, error) {
+			return encoded(sandboxes.Rollback(ctx, in.ID, in.Body.Tag))
+		})
+	verb := func(name, summary string, act func(context.Context, string) (sandbox.Status, error)) {
+		registerJSON(s, route{name, http.MethodPost, sandboxPath + "/" + name, summary, 0},
+			func(ctx context.Context, in *sandboxInput) (api.Sandbox, error) { return encoded(act(ctx, in.ID)) })
+	}
+	verb("pause", "Put a sandbox on disk and end its process", sandboxes.Pause)
+	verb("resume", "Wake a paused sandbox", sandboxes.Resume)
+	verb("restart", "Boot a sandbox from its own disk", sandboxes.Restart)
+}
+
+func (s *server) fork(ctx context.Context, in *sandboxCall[*api.ChildOptions]) ([]api.Sandbox, error) {
+	children, err := s.Engine.Sandboxes.Fork(ctx, in.ID, decodeSpec(valueOr(in.Body, api.ChildOptions{})))
+	return encodeAll(children, encodeSandbox), err
+}
+
+type branchReply struct {
+	Status int
+	Body   api.Snapshot
+}
+
+func (s *server) branch(ctx context.Context, in *sandboxCall[*api.BranchRequest]) (*branchReply, error) {
+	request := valueOr(in.Body, api.BranchRequest{})
+	if (request.Mode != "" && (request.Diff || request.Live)) || (request.Diff && request.Live) {
+		return nil, errdefs.Invalid.Errorf("give only one of mode, diff and live")
+	}
+	full := request.Mode == api.ModeFull
+	if full && request.ParentTag != "" {
+		return nil, errdefs.Invalid.Errorf("parent_tag cannot go with the mode full, whose snapshot has no parent")
+	}
+	summary, err := s.Engine.Sandboxes.Branch(ctx, in.ID, sandbox.BranchSpec{
+		Tag: request.Tag, Labels: request.Labels, TTL: duration(request.TTLSecs),
+		Full: full, Background: !valueOr(request.Wait, true), ParentTag: request.ParentTag,
+	})
+	reply := &branchReply{Status: http.StatusCreated, Body: encodeSnapshot(summary)}
+	if summary.Manifest == nil {
+		reply.Status = http.StatusAccepted
+	}
+	return reply, err
+}

@@ -1,0 +1,44 @@
+package rest
+
+import (
+	"math"
+	"time"
+)
+
+func valueOr[T any](given *T, fallback T) T {
+	if given == nil {
+		return fallback
+	}
+	return *given
+}
+
+// nullIfZero is for fields that are null when unset.
+func nullIfZero[T comparable](value T) *T {
+	var zero T
+	if value == zero {
+		return nil
+	}
+	return &value
+}
+
+// encodeAll never gives null for an empty list.
+func encodeAll[From, To any](items []From, encode func(From) To) []To {
+	encoded := make([]To, len(items))
+	for i, item := range items {
+		encoded[i] = encode(item)
+	}
+	return encoded
+}
+
+// duration rounds up, since 0 means no limit.
+func duration(seconds float64) time.Duration {
+	return time.Duration(math.Ceil(seconds * float64(time.Second)))
+}
+
+// unixSeconds is 0 for the zero time.
+func unixSeconds(at time.Time) float64 {
+	if at.IsZero() {
+		return 0
+	}
+	return float64(at.UnixMilli()) / 1000
+}

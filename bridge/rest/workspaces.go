@@ -1,0 +1,57 @@
+package rest
+
+import (
+	"context"
+	"net/http"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/workspace"
+)
+
+const workspacePath = "/v1/workspaces/{name}"
+
+type workspaceInput struct {
+	Name string `path:"name"`
+}
+
+type suspendInput struct {
+	Name string `path:"name"`
+	Body *api.SuspendRequest
+}
+
+func (s *server) workspaceRoutes() {
+	workspaces := s.Engine.Workspaces
+	reply := func(w workspace.Workspace, err error) (api.Workspace, error) { return encodeWorkspace(w), err }
+	registerJSON(s, route{"list-workspaces", http.MethodGet, "/v1/workspaces", "List workspaces", 0},
+		func(context.Context, *none) ([]api.Workspace, error) {
+			return encodeAll(workspaces.List(), encodeWorkspace), nil
+		})
+	registerJSON(s, route{"create-workspace", http.MethodPost, "/v1/workspaces", "Start a sandbox under a name", http.StatusCreated},
+		func(ctx context.Context, in *body[api.WorkspaceRequest]) (api.Workspace, error) {
+			return reply(workspaces.Create(ctx, in.Body.Name, in.Body.SnapshotTag, sandbox.Spec{MemoryLimitMiB: valueOr(in.Body.MemoryLimitMiB, 0)}))
+		})
+	registerJSON(s, route{"get-workspace", http.MethodGet, workspacePath, "Describe a workspace", 0},
+		func(_ context.Context, in *workspaceInput) (api.Workspace, error) {
+			return reply(workspaces.Get(in.Name))
+		})
+	registerJSON(s, route{"suspend-workspace", http.MethodPost, workspacePath + "/suspend", "Save its sandbox as a snapshot, and kill it", 0},
+		func(ctx context.Context, in *suspendInput) (api.Workspace, error) {
+			return reply(workspaces.Suspend(ctx, in.Name))
+		})
+	registerJSON(s, route{"resume-workspace", http.MethodPost, workspacePath + "/resume", "Start a new sandbox from what was saved", 0},
+		func(ctx context.Context, in *workspaceInput) (api.Workspace, error) {
+			return reply(workspaces.Resume(ctx, in.Name))
+		})
+	register(s, route{"delete-workspace", http.MethodDelete, workspacePath, "Delete it, its sandbox and what was saved", 0},
+		func(ctx context.Context, in *workspaceInput) (*none, error) {
+			return nil, workspaces.Delete(ctx, in.Name)
+		})
+}
+
+func encodeWorkspace(w workspace.Workspace) api.Workspace {
+	return api.Workspace{
+		ID: w.ID, Name: w.Name, SourceSnapshotTag: w.SourceTag, Status: w.Status,
+		CreatedAtUnix: w.CreatedAt.Unix(), LastActiveUnix: w.LastActive.Unix(), CurrentStateTag: w.StateTag, LiveSandboxID: w.Sandbox,
+	}
+}

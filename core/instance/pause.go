@@ -1,0 +1,82 @@
+package instance
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
+)
+
+const (
+	resumeTries, resumeDelay = 5, 100 * time.Millisecond
+	// maxClockLag is how much stopped time may add up before the guest's clock is set again.
+	maxClockLag = 250 * time.Millisecond
+)
+
+// Pause stops the guest, and holds calls to it back. After a failure the guest runs on.
+func (inst *Instance) Pause(ctx context.Context) (err error) {
+	if inst.reconnect, err = inst.Guest.Suspend(ctx); err != nil {
+		return err
+	}
+	ctx, cancel := inst.uninterrupted(ctx)
+	defer cancel()
+	inst.stoppedAt = time.Now()
+	if _, err := inst.runner.backends.Hypervisor.Client.Pause(ctx, &hypervisor.Instance{Id: inst.ID}); err != nil {
+		return errors.Join(err, inst.Resume(ctx))
+	}
+	return nil
+}
+
+// Resume undoes Pause, and otherwise does nothing.
+func (inst *Instance) Resume(ctx context.Context) error {
+	if inst.reconnect == nil {
+		return nil
+	}
+	defer inst.releaseCalls()
+	if err := inst.run(ctx); err != nil {
+		return err
+	}
+	if inst.clockLag += time.Since(inst.stoppedAt); inst.clockLag > maxClockLag {
+		inst.clockLag = 0
+		go func() { _ = inst.Guest.SetClock(inst.ended) }()
+	}
+	return nil
+}
+
+// run tries hard, since a guest that stays stopped is as good as lost.
+func (inst *Instance) run(ctx context.Context) error {
+	ctx, cancel := inst.uninterrupted(ctx)
+	defer cancel()
+	for try := 1; ; try++ {
+		_, err := inst.runner.backends.Hypervisor.Client.Resume(ctx, &hypervisor.Instance{Id: inst.ID})
+		if err == nil || try == resumeTries || ctx.Err() != nil {
+			return err
+		}
+		time.Sleep(resumeDelay)
+	}
+}
+
+// Park is for a stopped guest that has been saved and will be woken as another
+// instance. Its calls in flight wait on the client that it returns.
+func (inst *Instance) Park() *guest.Client {
+	inst.Guest.Park()
+	inst.releaseCalls()
+	return inst.Guest
+}
+
+func (inst *Instance) releaseCalls() {
+	if inst.reconnect != nil {
+		inst.reconnect()
+		inst.reconnect = nil
+	}
+}
+
+// uninterrupted outlasts the caller, and not the instance.
+func (inst *Instance) uninterrupted(ctx context.Context) (context.Context, func()) {
+	ctx, timedOut := uninterrupted(ctx)
+	ctx, cancel := context.WithCancelCause(ctx)
+	stop := context.AfterFunc(inst.ended, func() { cancel(context.Cause(inst.ended)) })
+	return ctx, func() { stop(); cancel(nil); timedOut() }
+}

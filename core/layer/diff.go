@@ -1,0 +1,91 @@
+package layer
+
+import (
+	"bytes"
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+const pageSize = 4096
+
+// Extents returns the ranges that the pieces cover.
+func Extents(pieces []Piece) []Extent {
+	var extents []Extent
+	for _, piece := range pieces {
+		extents = Append(extents, piece.Extent)
+	}
+	return extents
+}
+
+// Union returns what either list covers. Both are sorted.
+func Union(a, b []Extent) []Extent { return Extents(overlay(asPieces(a, ""), asPieces(b, ""))) }
+
+// DropUnchanged returns the pages among a file's extents that differ from what
+// lies beneath, and frees the others' space.
+func DropUnchanged(path string, extents []Extent, beneath []Piece) (changed []Extent, err error) {
+	file, err := os.OpenFile(path, os.O_RDWR, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	old, err := NewReader(beneath)
+	if err != nil {
+		return nil, err
+	}
+	defer old.Close()
+
+	const chunk = 256 * pageSize
+	ours, theirs := make([]byte, chunk), make([]byte, chunk)
+	for _, extent := range extents {
+		for offset := extent.Offset; offset < extent.End(); offset += chunk {
+			size := min(chunk, extent.End()-offset)
+			_, oursErr := file.ReadAt(ours[:size], offset)
+			_, theirsErr := old.ReadAt(theirs[:size], offset)
+			if err := errors.Join(oursErr, theirsErr); err != nil {
+				return nil, err
+			}
+			for at := int64(0); at < size; at += pageSize {
+				if end := min(at+pageSize, size); !bytes.Equal(ours[at:end], theirs[at:end]) {
+					changed = Append(changed, Extent{offset + at, end - at})
+				}
+			}
+		}
+	}
+	for _, same := range Subtract(extents, changed) {
+		// Where holes cannot be made, the space is wasted and nothing more.
+		_ = unix.Fallocate(int(file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, same.Offset, same.Length)
+	}
+	return changed, nil
+}
+
+// Merge writes the chain as one layer in the folder dir, which hides what the chain hid.
+func (c Chain) Merge(dir string) (*Layer, error) {
+	for _, part := range Parts {
+		if err := c.Flatten(part, (&Layer{Dir: dir}).Path(part)); err != nil {
+			return nil, err
+		}
+	}
+	return Finish(dir, Extents(c.Pieces(Memory)), Extents(c.Pieces(Disk)))
+}
+
+// HasExactHoles reports whether files in dir tell written pages from holes one
+// by one. Where they do not, a sparse file cannot say what was written to it.
+func HasExactHoles(dir string) bool {
+	file, err := os.CreateTemp(dir, ".holes-")
+	if err != nil {
+		return false
+	}
+	defer os.Remove(file.Name())
+	defer file.Close()
+	// Zeros, which a compressing file system would turn into a hole.
+	written := Extent{pageSize, pageSize}
+	sizeErr := file.Truncate(4 << 20)
+	_, writeErr := file.WriteAt(make([]byte, written.Length), written.Offset)
+	if errors.Join(sizeErr, writeErr, file.Sync()) != nil {
+		return false
+	}
+	extents, err := DataExtents(file)
+	return err == nil && len(extents) == 1 && extents[0] == written
+}

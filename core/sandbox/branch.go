@@ -1,0 +1,164 @@
+package sandbox
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/ident"
+	"github.com/forkd/forkd/core/snapshot"
+)
+
+// BranchSpec says how to save a sandbox under a tag.
+type BranchSpec struct {
+	// Tag is made up if it is empty.
+	Tag    string
+	Labels map[string]string
+	// TTL is 0 for a snapshot that stays until it is deleted.
+	TTL  time.Duration
+	Full bool
+	// Background returns once the source runs again, with a snapshot that is still being written.
+	Background bool
+	// ParentTag, if set, must be the tag that the sandbox was spawned from.
+	ParentTag string
+}
+
+// Branch saves a sandbox as a durable snapshot. The sandbox carries on as it was.
+func (m *Manager) Branch(ctx context.Context, id string, spec BranchSpec) (snapshot.Summary, error) {
+	naming := snapshot.Naming{Tag: spec.Tag, Labels: spec.Labels, BranchedFrom: id}
+	if spec.TTL > 0 {
+		naming.ExpiresAt = time.Now().UTC().Add(spec.TTL)
+	}
+	s, err := m.lock(id)
+	if err != nil {
+		return snapshot.Summary{}, err
+	}
+	unlock := s.change.Unlock
+	defer func() { unlock() }()
+	record, _ := s.current()
+	if naming.Tag == "" {
+		naming.Tag = ident.New(fmt.Sprintf("branch-%s-%d", id, time.Now().Unix()))
+	}
+	if spec.ParentTag != "" && spec.ParentTag != record.SnapshotTag {
+		return snapshot.Summary{}, errdefs.Invalid.Errorf("parent_tag is %.80q, and sandbox %s was spawned from %q", spec.ParentTag, id, record.SnapshotTag)
+	}
+	if record.State == Paused {
+		return m.branchPaused(ctx, s, naming, spec.Full)
+	}
+
+	b, err := m.beginBranch(ctx, s, snapshot.BranchOptions{Naming: naming, Full: spec.Full})
+	if err != nil {
+		return snapshot.Summary{}, err
+	}
+	// From here on it is seen through, whatever becomes of the caller.
+	ctx = context.WithoutCancel(ctx)
+	finish := func(keepFailure bool) (snapshot.Summary, error) {
+		manifest, err := m.finishBranch(ctx, s, b, keepFailure)
+		if err != nil {
+			return snapshot.Summary{}, err
+		}
+		defer m.parts.Snapshots.Release(ctx, manifest.Hold())
+		return m.parts.Snapshots.Summarize(manifest), nil
+	}
+	if !spec.Background {
+		return finish(false)
+	}
+	unlock = func() {}
+	go func() {
+		defer s.change.Unlock()
+		if _, err := finish(true); err != nil {
+			slog.Warn("a branch has failed", "sandbox", id, "tag", naming.Tag, "error", err)
+		}
+	}()
+	return b.Summary(), nil
+}
+
+// branchPaused names what is on disk already, and leaves the sandbox asleep.
+func (m *Manager) branchPaused(ctx context.Context, s *sandbox, naming snapshot.Naming, full bool) (snapshot.Summary, error) {
+	record, _ := s.current()
+	head, err := m.parts.Snapshots.TakeID(record.Head.Snapshot)
+	if err != nil {
+		return snapshot.Summary{}, err
+	}
+	defer m.parts.Snapshots.Release(ctx, head.Hold())
+	summary, err := m.parts.Snapshots.Name(ctx, head, naming, full)
+	if err == nil {
+		record.Branches++
+		m.set(s, record, nil) // the count is stored with the next change
+	}
+	return summary, err
+}
+
+// takePresent returns a held snapshot of the sandbox as it is now, which need not be durable.
+func (m *Manager) takePresent(ctx context.Context, s *sandbox, flushed bool) (*snapshot.Manifest, error) {
+	record, inst := s.current()
+	if record.State == Paused {
+		return m.parts.Snapshots.TakeID(record.Head.Snapshot)
+	}
+	if flushed && inst != nil {
+		if err := inst.Guest.Sync(ctx); err != nil {
+			return nil, err
+		}
+	}
+	b, err := m.beginBranch(ctx, s, snapshot.BranchOptions{Naming: snapshot.Naming{BranchedFrom: record.ID}})
+	if err != nil {
+		return nil, err
+	}
+	return m.finishBranch(context.WithoutCancel(ctx), s, b, false)
+}
+
+// beginBranch captures a running sandbox. End it with endBranch or finishBranch.
+func (m *Manager) beginBranch(ctx context.Context, s *sandbox, options snapshot.BranchOptions) (*snapshot.Branch, error) {
+	record, inst := s.current()
+	if inst == nil {
+		return nil, failedError(record)
+	}
+	select {
+	case m.branching <- struct{}{}:
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+	options.Env = record.Env
+	b, err := m.parts.Snapshots.BeginBranch(ctx, inst, record.Head.Snapshot, options)
+	if err != nil {
+		<-m.branching
+	}
+	return b, err
+}
+
+func (m *Manager) endBranch(ctx context.Context, b *snapshot.Branch, failure error) {
+	b.Close(ctx, failure)
+	<-m.branching
+}
+
+// finishBranch commits the branch, makes it the sandbox's head, and returns it held.
+func (m *Manager) finishBranch(ctx context.Context, s *sandbox, b *snapshot.Branch, keepFailure bool) (*snapshot.Manifest, error) {
+	manifest, err := b.Commit(ctx)
+	var listed error
+	if keepFailure {
+		listed = err
+	}
+	defer m.endBranch(ctx, b, listed)
+	if err != nil {
+		return nil, err
+	}
+	record, inst := s.current()
+	record.Head = manifest.Hold()
+	record.Branches++
+	release, err := m.save(ctx, s, record, inst)
+	if err == nil {
+		// If this fails, the disk still reads from the old head, which then stays held.
+		if err = b.Advance(ctx, manifest); err == nil {
+			release()
+		}
+	}
+	if err != nil { // the snapshot is whole, and the next capture makes up for this
+		slog.Warn("moving a sandbox on to its branch", "sandbox", record.ID, "error", err)
+	}
+	return manifest, nil
+}
+
+// Branching returns how many captures are being written, and how many may be at once.
+func (m *Manager) Branching() (inFlight, limit int) { return len(m.branching), cap(m.branching) }

@@ -1,0 +1,170 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/snapshot"
+)
+
+// flushTimeout is how long a restart waits for the guest to write out its files. It may be hung.
+const flushTimeout = 30 * time.Second
+
+// Pause puts a sandbox on disk and ends its VM. Calls in flight carry on when it wakes.
+func (m *Manager) Pause(ctx context.Context, id string) (Status, error) {
+	return m.change(id, func(s *sandbox) error { return m.pause(ctx, s) })
+}
+
+func (m *Manager) pause(ctx context.Context, s *sandbox) error {
+	old, inst := s.current()
+	if old.State == Paused {
+		return nil
+	}
+	s.setLeaving(true)
+	defer s.setLeaving(false)
+	b, err := m.beginBranch(ctx, s, snapshot.BranchOptions{Naming: snapshot.Naming{BranchedFrom: old.ID}, Hold: true})
+	if err != nil {
+		return err
+	}
+	ctx = context.WithoutCancel(ctx)
+	defer m.endBranch(ctx, b, nil)
+	manifest, err := b.Commit(ctx)
+	if err != nil {
+		return errors.Join(err, inst.Resume(ctx))
+	}
+	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
+	record := old
+	record.State, record.Instance, record.Mapped, record.Head = Paused, "", nil, manifest.Hold()
+	release, err := m.save(ctx, s, record, nil)
+	if err != nil {
+		return errors.Join(err, inst.Resume(ctx))
+	}
+	s.parked = inst.Park()
+	inst.Detach(errors.New("it was paused"))
+	m.retireQuietly(ctx, old, release)
+	return nil
+}
+
+// retireQuietly is for after a change that has succeeded. The next start-up sweeps what it leaves.
+func (m *Manager) retireQuietly(ctx context.Context, old Record, release func()) {
+	if err := m.retire(ctx, old, release); err != nil {
+		slog.Error("removing a sandbox's old VM", "sandbox", old.ID, "error", err)
+	}
+}
+
+// Resume wakes a paused sandbox. One that runs is left alone.
+func (m *Manager) Resume(ctx context.Context, id string) (Status, error) {
+	return m.change(id, func(s *sandbox) error { return m.wake(ctx, s) })
+}
+
+func (m *Manager) wake(ctx context.Context, s *sandbox) error {
+	record, _ := s.current()
+	switch record.State {
+	case Running:
+		return nil
+	case Failed:
+		return failedError(record)
+	}
+	head, err := m.parts.Snapshots.TakeID(record.Head.Snapshot)
+	if err != nil {
+		return err
+	}
+	return m.replace(ctx, s, head, waking)
+}
+
+// Rollback gives a sandbox a snapshot's memory and disk. Its id and settings stay.
+func (m *Manager) Rollback(ctx context.Context, id, tag string) (Status, error) {
+	return m.change(id, func(s *sandbox) error {
+		manifest, err := m.parts.Snapshots.Take(tag)
+		if err != nil {
+			return err
+		}
+		return m.replace(ctx, s, manifest, rollingBack)
+	})
+}
+
+// Restart boots a sandbox from its own disk, whatever its state.
+func (m *Manager) Restart(ctx context.Context, id string) (Status, error) {
+	return m.change(id, func(s *sandbox) error { return m.restart(ctx, s) })
+}
+
+func (m *Manager) restart(ctx context.Context, s *sandbox) (err error) {
+	// A paused guest may have files in its memory that are not on its disk yet.
+	if record, _ := s.current(); record.State == Paused {
+		if err := m.wake(ctx, s); err != nil && !errors.Is(err, snapshot.ErrForeign) {
+			return err
+		}
+	}
+	s.setLeaving(true)
+	defer s.setLeaving(false)
+	record, inst := s.current()
+	if inst != nil {
+		flushing, cancel := context.WithTimeout(ctx, flushTimeout)
+		_ = inst.Guest.Sync(flushing)
+		cancel()
+		// Stopped, so that it acknowledges no write that the new guest would lack.
+		if err := inst.Pause(ctx); err != nil {
+			return err
+		}
+		defer func() {
+			if err != nil {
+				err = errors.Join(err, inst.Resume(ctx))
+			}
+		}()
+	}
+	var disk *snapshot.Manifest
+	if record.State == Paused {
+		disk, err = m.parts.Snapshots.TakeID(record.Head.Snapshot)
+	} else {
+		disk, err = m.parts.Snapshots.SaveDisk(ctx, m.parts.Runner, record.Instance, record.Head.Snapshot, record.Env)
+	}
+	if err != nil {
+		return err
+	}
+	return m.replace(ctx, s, disk, restarting)
+}
+
+type transition int
+
+const (
+	waking transition = iota
+	rollingBack
+	restarting
+)
+
+// replace starts a new instance from a held snapshot, and switches to it in one
+// transaction. On failure the sandbox is as it was. It releases the hold.
+func (m *Manager) replace(ctx context.Context, s *sandbox, manifest *snapshot.Manifest, how transition) error {
+	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
+	admitted, err := m.admit(1)
+	if err != nil {
+		return err
+	}
+	defer admitted()
+	s.setLeaving(true)
+	defer s.setLeaving(false)
+
+	old, oldInstance := s.current()
+	record := old
+	if how != waking {
+		record.Epoch++
+	}
+	inst, err := m.start(ctx, &record, manifest, m.origins(ctx, manifest, how == restarting), how == waking)
+	if err != nil {
+		return err
+	}
+	release, err := m.save(ctx, s, record, inst)
+	if err != nil {
+		return errors.Join(err, inst.Destroy(ctx, err))
+	}
+	if how == waking && s.parked != nil {
+		s.parked.Unpark(inst.Guest)
+		s.parked = nil
+	}
+	s.endCalls(oldInstance, errdefs.RolledBack.Errorf("sandbox %s was rolled back or restarted while the call ran", old.ID))
+	m.retireQuietly(ctx, old, release)
+	return nil
+}

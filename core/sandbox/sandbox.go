@@ -1,0 +1,121 @@
+package sandbox
+
+import (
+	"sync"
+	"time"
+
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/snapshot"
+)
+
+// State is where a sandbox is in its life.
+type State string
+
+// The states.
+const (
+	Running State = "running"
+	// Paused means that it is on disk, and has no process.
+	Paused State = "paused"
+	// Failed means that its VM ended by itself. Its disk is kept until it is killed.
+	Failed State = "failed"
+)
+
+// Record is what the store keeps of a sandbox.
+type Record struct {
+	ID        string    `json:"id"`
+	State     State     `json:"state"`
+	Reason    string    `json:"reason,omitempty"`
+	CreatedAt time.Time `json:"created_at"`
+	// Epoch rises whenever the guest is rewound, which voids the calls made before.
+	Epoch uint64 `json:"epoch"`
+
+	// Instance is the VM behind it now, if it is not paused, and Mapped the layers that this restored from.
+	Instance string   `json:"instance,omitempty"`
+	Mapped   []string `json:"mapped,omitempty"`
+	// Head is its last snapshot, or the one that its instance started from.
+	Head       snapshot.Hold `json:"head"`
+	Hypervisor string        `json:"hypervisor"`
+	Isolation  string        `json:"isolation"`
+
+	// SnapshotTag is the tag that it, or the sandbox that it is a fork of, was spawned from.
+	SnapshotTag string `json:"snapshot_tag"`
+	ForkedFrom  string `json:"forked_from,omitempty"`
+	Branches    int    `json:"branches,omitempty"`
+	// Env is the guest's whole environment, as NAME=value. OwnEnv is the part that lasts through a rollback.
+	Env    []string          `json:"env"`
+	OwnEnv map[string]string `json:"own_env,omitempty"`
+	Labels map[string]string `json:"labels,omitempty"`
+	Reseed bool              `json:"reseed"`
+	// TTL is the time to live that was last asked for, which its forks are given too.
+	TTL       time.Duration `json:"ttl_ns,omitempty"`
+	ExpiresAt time.Time     `json:"expires_at,omitzero"`
+	IdlePause time.Duration `json:"idle_pause_ns,omitempty"`
+}
+
+func (r Record) holds() []snapshot.Hold { return []snapshot.Hold{r.Head, {Layers: r.Mapped}} }
+
+func (r *Record) setTTL(ttl time.Duration) {
+	if r.TTL, r.ExpiresAt = ttl, (time.Time{}); ttl > 0 {
+		r.ExpiresAt = time.Now().UTC().Add(ttl)
+	}
+}
+
+// Status is a record with what is true of its VM at the moment.
+type Status struct {
+	Record
+	// Pid is 0 when there is no VMM.
+	Pid    int
+	Memory host.Memory
+}
+
+type sandbox struct {
+	// change is held through each change of the record or the instance. It guards the next two fields.
+	change sync.Mutex
+	// gone is why it can be changed no more: it was killed, or the daemon is stopping.
+	gone error
+	// parked has the calls that were in flight when it was paused.
+	parked *guest.Client
+
+	mu     sync.Mutex
+	record Record
+	// instance is nil unless the state is Running.
+	instance *instance.Instance
+	// leaving sends new calls to wait for change, since the instance is about to end.
+	leaving  bool
+	calls    int
+	lastUsed time.Time
+	timer    *time.Timer
+}
+
+func (s *sandbox) current() (Record, *instance.Instance) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.record, s.instance
+}
+
+func (s *sandbox) status() Status {
+	record, inst := s.current()
+	if inst == nil {
+		return Status{Record: record}
+	}
+	return Status{Record: record, Pid: inst.Pid, Memory: host.ProcessMemory(inst.Pid)}
+}
+
+func (s *sandbox) setLeaving(leaving bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.leaving = leaving
+}
+
+// endCalls fails all calls to the guest with cause. The caller holds change.
+func (s *sandbox) endCalls(inst *instance.Instance, cause error) {
+	if inst != nil {
+		inst.Detach(cause)
+	}
+	if s.parked != nil {
+		s.parked.Evict(cause)
+		s.parked = nil
+	}
+}

@@ -1,0 +1,137 @@
+package snapshot
+
+import (
+	"context"
+	"os"
+	"time"
+
+	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/layer"
+)
+
+// BranchOptions say how to save an instance.
+type BranchOptions struct {
+	// Naming has no tag for a snapshot that lasts only while it is held.
+	Naming
+	// Env is the guest's environment.
+	Env []string
+	// Full starts a chain of its own.
+	Full bool
+	// Hold leaves the guest stopped, and makes the snapshot durable: it is about to be the only copy.
+	Hold bool
+}
+
+// Branch is an instance that has been captured, and is not a snapshot yet.
+type Branch struct {
+	draft   *draft
+	head    *Manifest
+	options BranchOptions
+	capture *instance.Capture
+}
+
+// BeginBranch captures an instance. head is the id of its last snapshot, or of the one that it started from.
+func (c *Catalog) BeginBranch(ctx context.Context, inst *instance.Instance, head string, options BranchOptions) (*Branch, error) {
+	return c.begin(ctx, head, options, func(b *Branch) (*instance.Capture, error) {
+		return inst.Capture(ctx, instance.CaptureOptions{State: b.draft.path(stateFile), Dir: b.draft.layerDir(), Full: options.Full, Hold: options.Hold})
+	})
+}
+
+// SaveDisk makes an unnamed snapshot of an instance's disk alone, which can only be booted cold. It is returned held.
+func (c *Catalog) SaveDisk(ctx context.Context, runner *instance.Runner, instanceID, head string, env []string) (*Manifest, error) {
+	b, err := c.begin(ctx, head, BranchOptions{Env: env, Hold: true}, func(b *Branch) (*instance.Capture, error) {
+		if err := os.WriteFile(b.draft.path(stateFile), nil, 0o600); err != nil {
+			return nil, err
+		}
+		return runner.CaptureDisk(ctx, instanceID, b.head.Machine, b.draft.layerDir())
+	})
+	if err != nil {
+		return nil, err
+	}
+	defer b.Close(ctx, nil)
+	return b.Commit(ctx)
+}
+
+func (c *Catalog) begin(ctx context.Context, head string, options BranchOptions, capture func(*Branch) (*instance.Capture, error)) (b *Branch, err error) {
+	b = &Branch{options: options}
+	if b.draft, err = c.newDraft(ctx, options.Naming); err != nil {
+		return nil, err
+	}
+	// Taken anew, since compaction may have shortened its chain.
+	if b.head, err = c.TakeID(head); err != nil {
+		b.draft.close(ctx, nil)
+		return nil, err
+	}
+	if b.capture, err = capture(b); err != nil {
+		b.Close(ctx, nil)
+		return nil, err
+	}
+	return b, nil
+}
+
+// Summary describes the branch while it is being written.
+func (b *Branch) Summary() Summary {
+	return Summary{Naming: b.options.Naming, CreatedAt: time.Now(), Dir: b.draft.path("")}
+}
+
+// Commit makes the snapshot, and returns it held.
+func (b *Branch) Commit(ctx context.Context) (*Manifest, error) {
+	c := b.draft.catalog
+	chain, err := c.openChain(ctx, b.head.Layers)
+	if err != nil {
+		return nil, err
+	}
+	top, err := b.capture.Finish(ctx, chain)
+	if err != nil {
+		return nil, err
+	}
+	id, err := b.draft.addLayer(ctx, top.Dir)
+	if err != nil {
+		return nil, err
+	}
+	manifest := c.childOf(b.head)
+	if b.options.Full {
+		manifest = b.head.rootCopy()
+	}
+	manifest.Layers, manifest.Env, manifest.Hypervisor = append(manifest.Layers, id), b.options.Env, platformOf(c.Backends)
+	manifest.Cost = &Cost{
+		StoppedMicros: b.capture.Stopped.Microseconds(), Full: b.options.Full,
+		StoredBytes: layer.Total(top.Parts[layer.Memory].Extents) + layer.Total(top.Parts[layer.Disk].Extents),
+	}
+	return b.draft.commit(ctx, manifest, b.options.Hold)
+}
+
+// Advance says that the committed snapshot is on record as the instance's head.
+func (b *Branch) Advance(ctx context.Context, head *Manifest) error {
+	return b.capture.Committed(ctx, head.Layers)
+}
+
+// Close discards a branch that was not committed. If failure is not nil, its tag stays listed with that.
+func (b *Branch) Close(ctx context.Context, failure error) {
+	b.draft.close(ctx, failure)
+	b.draft.catalog.Release(ctx, b.head.Hold())
+}
+
+// Name gives a held snapshot's content a tag. With full, the copy has a chain of its own.
+func (c *Catalog) Name(ctx context.Context, source *Manifest, naming Naming, full bool) (Summary, error) {
+	if err := CheckTag(naming.Tag); err != nil {
+		return Summary{}, err
+	}
+	d, err := c.newDraft(ctx, naming)
+	if err != nil {
+		return Summary{}, err
+	}
+	defer d.close(ctx, nil)
+	if err := layer.Clone(d.path(stateFile), c.statePath(source.ID)); err != nil {
+		return Summary{}, err
+	}
+	manifest := c.childOf(source)
+	if full {
+		id, err := d.addMerged(ctx, source.Layers)
+		if err != nil {
+			return Summary{}, err
+		}
+		manifest = source.rootCopy()
+		manifest.Layers = []string{id}
+	}
+	return d.publish(ctx, manifest)
+}

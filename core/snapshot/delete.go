@@ -1,0 +1,149 @@
+package snapshot
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/label"
+)
+
+// Descendants says what a delete does about the snapshots that descend from those it names.
+type Descendants int
+
+const (
+	// Refuse fails if there are any.
+	Refuse Descendants = iota
+	// Cascade deletes them too.
+	Cascade
+	// Keep leaves them whole, with the bytes that they need.
+	Keep
+)
+
+// Delete removes a tag. The data goes with its last user, so children and descendants never break.
+func (c *Catalog) Delete(ctx context.Context, tag string, descendants Descendants) error {
+	_, err := c.delete(ctx, descendants, func() ([]*entry, error) {
+		if c.pending[tag].Failure != nil {
+			delete(c.pending, tag)
+			return nil, nil
+		}
+		found, err := c.tagged(tag)
+		return []*entry{found}, err
+	})
+	return err
+}
+
+// DeleteMatching is Delete for all that have the labels. It returns the tags that it removed.
+func (c *Catalog) DeleteMatching(ctx context.Context, labels map[string]string, descendants Descendants) ([]string, error) {
+	if len(labels) == 0 {
+		return nil, errdefs.Invalid.Errorf("label is required, to say which snapshots to delete")
+	}
+	return c.delete(ctx, descendants, func() (chosen []*entry, _ error) {
+		for _, found := range c.byTag {
+			if label.Match(found.manifest.Labels, labels) {
+				chosen = append(chosen, found)
+			}
+		}
+		return chosen, nil
+	})
+}
+
+// delete calls choose under the lock.
+func (c *Catalog) delete(ctx context.Context, descendants Descendants, choose func() ([]*entry, error)) (tags []string, err error) {
+	var unused garbage
+	defer func() { c.discard(ctx, unused) }()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	chosen, err := choose()
+	if err != nil {
+		return nil, err
+	}
+	switch below := c.descendantsOf(chosen); {
+	case descendants == Cascade:
+		chosen = append(below, chosen...)
+	case descendants == Refuse && len(below) > 0:
+		return nil, errdefs.Conflict.Errorf("%.200s has the descendants %.200s: use cascade to delete them too, or force to keep them",
+			strings.Join(tagsOf(chosen), ", "), strings.Join(tagsOf(below), ", "))
+	}
+	tags = tagsOf(chosen)
+	for _, found := range chosen {
+		if err := c.untag(found, &unused); err != nil {
+			return nil, err
+		}
+	}
+	return tags, nil
+}
+
+// descendantsOf returns the other tagged snapshots that have one of these as an ancestor.
+func (c *Catalog) descendantsOf(ancestors []*entry) (below []*entry) {
+	ids := map[string]bool{}
+	for _, ancestor := range ancestors {
+		ids[ancestor.manifest.ID] = true
+	}
+	for _, found := range c.byTag {
+		if !ids[found.manifest.ID] && slices.ContainsFunc(found.manifest.Ancestors, func(id string) bool { return ids[id] }) {
+			below = append(below, found)
+		}
+	}
+	return below
+}
+
+func tagsOf(entries []*entry) []string {
+	tags := make([]string, len(entries))
+	for i, found := range entries {
+		tags[i] = found.manifest.Tag
+	}
+	slices.Sort(tags)
+	return tags
+}
+
+func (c *Catalog) untag(found *entry, unused *garbage) (err error) {
+	unnamed := *found.manifest
+	unnamed.Naming = Naming{BranchedFrom: unnamed.BranchedFrom}
+	path := filepath.Join(c.folder(unnamed.ID), manifestFile)
+	if found.holders > 0 {
+		err = fsutil.WriteJSON(path, &unnamed)
+	} else if err = os.Remove(path); err == nil { // which also works on a full disk
+		err = fsutil.Sync(filepath.Dir(path))
+	}
+	if err != nil {
+		return err
+	}
+	if found.expiry != nil {
+		found.expiry.Stop()
+	}
+	delete(c.byTag, found.manifest.Tag)
+	found.manifest = &unnamed
+	c.collect(found, unused)
+	return nil
+}
+
+// scheduleExpiry needs the lock.
+func (c *Catalog) scheduleExpiry(found *entry) {
+	if found.manifest.ExpiresAt.IsZero() {
+		return
+	}
+	expire := func(ctx context.Context) {
+		_, err := c.delete(ctx, Keep, func() ([]*entry, error) {
+			if found.manifest.Tag == "" {
+				return nil, nil
+			}
+			return []*entry{found}, nil
+		})
+		if err != nil && !errors.Is(err, context.Canceled) {
+			slog.Warn("deleting a snapshot whose time is up", "error", err)
+		}
+	}
+	found.expiry = time.AfterFunc(time.Until(found.manifest.ExpiresAt), func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.inBackground(expire)
+	})
+}

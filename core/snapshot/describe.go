@@ -1,0 +1,121 @@
+package snapshot
+
+import (
+	"cmp"
+	"context"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/layer"
+)
+
+// Summary is a snapshot as users see it.
+type Summary struct {
+	Naming
+	CreatedAt time.Time
+	// Manifest is nil while the snapshot is being written, and if that ended in Failure.
+	Manifest *Manifest
+	Failure  error
+	Dir      string
+	// Unusable says why it cannot be restored on this host.
+	Unusable error
+}
+
+// Summarize describes a snapshot that was committed.
+func (c *Catalog) Summarize(manifest *Manifest) Summary {
+	return Summary{
+		Naming: manifest.Naming, CreatedAt: manifest.CreatedAt, Manifest: manifest,
+		Dir: c.folder(manifest.ID), Unusable: manifest.checkRestorable(platformOf(c.Backends)),
+	}
+}
+
+// List returns the snapshots that have all the labels, by tag, with those that are not ready last.
+func (c *Catalog) List(labels map[string]string) []Summary {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var ready, pending []Summary
+	for _, found := range c.byTag {
+		ready = append(ready, c.Summarize(found.manifest))
+	}
+	for _, summary := range c.pending {
+		pending = append(pending, summary)
+	}
+	byTag := func(a, b Summary) int { return cmp.Compare(a.Tag, b.Tag) }
+	slices.SortFunc(ready, byTag)
+	slices.SortFunc(pending, byTag)
+	return slices.DeleteFunc(append(ready, pending...), func(s Summary) bool { return !label.Match(s.Labels, labels) })
+}
+
+// Detail adds a snapshot's sizes and relatives to its summary.
+type Detail struct {
+	Summary
+	// MemoryBytes and DiskBytes are how much of each its chain holds. The rest is zero.
+	MemoryBytes, DiskBytes int64
+	StateBytes             int64
+	// Ancestors are those that have a tag, the root first. Dependents are those whose nearest such ancestor this is.
+	Ancestors, Dependents []string
+	// ParentHash is that of the memory in the nearest ancestor's top layer.
+	ParentHash string
+}
+
+// Detail describes one snapshot.
+func (c *Catalog) Detail(ctx context.Context, tag string) (Detail, error) {
+	manifest, err := c.Take(tag)
+	if err != nil {
+		return Detail{}, err
+	}
+	defer c.Release(ctx, manifest.Hold())
+	detail := Detail{Summary: c.Summarize(manifest)}
+	state, err := os.Stat(c.statePath(manifest.ID))
+	if err != nil {
+		return Detail{}, err
+	}
+	chain, err := c.openChain(ctx, manifest.Layers)
+	if err != nil {
+		return Detail{}, err
+	}
+	detail.StateBytes = state.Size()
+	detail.MemoryBytes, detail.DiskBytes = layer.TotalOf(chain.Pieces(layer.Memory)), layer.TotalOf(chain.Pieces(layer.Disk))
+	detail.Ancestors, detail.Dependents = c.relatives(manifest)
+	if len(detail.Ancestors) > 0 {
+		detail.ParentHash = c.topHash(ctx, detail.Ancestors[len(detail.Ancestors)-1])
+	}
+	return detail, nil
+}
+
+func (c *Catalog) relatives(manifest *Manifest) (ancestors, dependents []string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	ancestors, dependents = []string{}, []string{}
+	for _, id := range c.stillTagged(manifest.Ancestors) {
+		ancestors = append(ancestors, c.byID[id].manifest.Tag)
+	}
+	for tag, other := range c.byTag {
+		if above := c.stillTagged(other.manifest.Ancestors); len(above) > 0 && above[len(above)-1] == manifest.ID {
+			dependents = append(dependents, tag)
+		}
+	}
+	slices.Sort(dependents)
+	return ancestors, dependents
+}
+
+// stillTagged needs the lock.
+func (c *Catalog) stillTagged(ids []string) []string {
+	return slices.DeleteFunc(slices.Clone(ids), func(id string) bool { return c.byID[id] == nil || c.byID[id].manifest.Tag == "" })
+}
+
+// topHash is empty for a snapshot that has just been deleted.
+func (c *Catalog) topHash(ctx context.Context, tag string) string {
+	manifest, err := c.Take(tag)
+	if err != nil {
+		return ""
+	}
+	defer c.Release(ctx, manifest.Hold())
+	top, err := c.openPersisted(ctx, manifest.Layers[len(manifest.Layers)-1:])
+	if err != nil {
+		return ""
+	}
+	return top[0].Parts[layer.Memory].SHA256
+}

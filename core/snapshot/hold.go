@@ -1,0 +1,159 @@
+package snapshot
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"path/filepath"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/plugin"
+	"github.com/forkd/forkd/core/plugin/storage"
+)
+
+// Hold keeps a snapshot even if its tag is deleted, and some layers even if
+// compaction replaces them. Sandboxes store theirs.
+type Hold struct {
+	Snapshot string   `json:"snapshot,omitempty"`
+	Layers   []string `json:"layers,omitempty"`
+}
+
+// Hold returns what was taken when the manifest was handed out.
+func (m *Manifest) Hold() Hold { return Hold{Snapshot: m.ID, Layers: m.Layers} }
+
+// Take returns the tagged snapshot, held. Release its Hold.
+func (c *Catalog) Take(tag string) (*Manifest, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	found, err := c.tagged(tag)
+	if err != nil {
+		return nil, err
+	}
+	c.retain(found.manifest.Hold())
+	return found.manifest, nil
+}
+
+// TakeID is Take for a snapshot's id.
+func (c *Catalog) TakeID(id string) (*Manifest, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	found := c.byID[id]
+	if found == nil {
+		return nil, errdefs.NotFound.Errorf("snapshot %s not found", id)
+	}
+	c.retain(found.manifest.Hold())
+	return found.manifest, nil
+}
+
+// Retain takes holds again: on what is held already, or at start-up.
+func (c *Catalog) Retain(holds ...Hold) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, hold := range holds {
+		c.retain(hold)
+	}
+}
+
+func (c *Catalog) retain(hold Hold) {
+	if found := c.byID[hold.Snapshot]; found != nil {
+		found.holders++
+	}
+	c.useLayers(hold.Layers)
+}
+
+// Release ends holds, and removes what nothing needs any more.
+func (c *Catalog) Release(ctx context.Context, holds ...Hold) {
+	var unused garbage
+	c.mu.Lock()
+	for _, hold := range holds {
+		c.dropLayers(hold.Layers, &unused)
+		if found := c.byID[hold.Snapshot]; found != nil {
+			found.holders--
+			c.collect(found, &unused)
+		}
+	}
+	c.mu.Unlock()
+	c.discard(ctx, unused)
+}
+
+// garbage is found under the lock, and erased outside it.
+type garbage struct{ snapshots, layers []string }
+
+func (c *Catalog) useLayers(ids []string) {
+	for _, id := range ids {
+		c.layerUsers[id]++
+	}
+}
+
+func (c *Catalog) dropLayers(ids []string, unused *garbage) {
+	for _, id := range ids {
+		if c.layerUsers[id]--; c.layerUsers[id] == 0 {
+			delete(c.layerUsers, id)
+			unused.layers = append(unused.layers, id)
+		}
+	}
+}
+
+func (c *Catalog) collect(found *entry, unused *garbage) {
+	if found.holders == 0 && found.manifest.Tag == "" {
+		delete(c.byID, found.manifest.ID)
+		unused.snapshots = append(unused.snapshots, found.manifest.ID)
+		c.dropLayers(found.manifest.Layers, unused)
+	}
+}
+
+// discard leaves what it cannot erase to the next Sweep.
+func (c *Catalog) discard(ctx context.Context, unused garbage) {
+	if err := c.erase(context.WithoutCancel(ctx), unused); err != nil {
+		slog.Warn("removing a snapshot's data", "error", err)
+	}
+}
+
+// erase removes manifests first, so that a crash never leaves one without its data.
+func (c *Catalog) erase(ctx context.Context, unused garbage) error {
+	var errs []error
+	for _, id := range unused.snapshots {
+		if err := os.RemoveAll(filepath.Join(c.folder(id), manifestFile)); err != nil {
+			return err
+		}
+		errs = append(errs, os.RemoveAll(c.folder(id)))
+	}
+	for _, id := range unused.layers {
+		_, err := c.storage().RemoveLayer(ctx, &storage.Layer{Id: id})
+		errs = append(errs, err)
+	}
+	return errors.Join(errs...)
+}
+
+// Sweep removes all that belongs to nobody, and starts the work in the background. It runs at start-up, before any draft.
+func (c *Catalog) Sweep(ctx context.Context) error {
+	ids, foldersErr := plugin.IDsIn(c.Dir)
+	stored, storedErr := c.storage().List(ctx, &storage.ListRequest{})
+	if err := errors.Join(foldersErr, storedErr); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var unused garbage
+	for _, id := range stored.GetLayers() {
+		if c.layerUsers[id] == 0 {
+			unused.layers = append(unused.layers, id)
+		}
+	}
+	for _, id := range ids {
+		if found := c.byID[id]; found != nil {
+			c.collect(found, &unused)
+		} else {
+			unused.snapshots = append(unused.snapshots, id)
+		}
+	}
+	var blobs []image.Digest
+	for _, found := range c.byID {
+		blobs = append(blobs, found.manifest.blobs()...)
+		c.scheduleExpiry(found)
+	}
+	c.scheduleCompaction()
+	return errors.Join(c.erase(ctx, unused), c.Images.Prune(ctx, blobs))
+}

@@ -1,0 +1,96 @@
+package snapshot
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"io"
+	"os"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/snapshot/pack"
+)
+
+// Pack writes a held snapshot as one stream: its chain, devices, kernel and image.
+func (c *Catalog) Pack(ctx context.Context, manifest *Manifest, w io.Writer) (err error) {
+	contents := pack.Contents{State: c.statePath(manifest.ID), Blobs: map[image.Digest]string{}}
+	if contents.Layers, err = c.openPersisted(ctx, manifest.Layers); err != nil {
+		return err
+	}
+	for _, blob := range manifest.blobs() {
+		contents.Blobs[blob] = c.Images.Path(blob)
+	}
+	if contents.Manifest, err = json.Marshal(manifest); err != nil {
+		return err
+	}
+	return pack.Write(ctx, w, contents)
+}
+
+// Unpack adds a pack's snapshot under tag, or if that is empty under its own.
+// A snapshot that cannot run here is refused before its data is read.
+func (c *Catalog) Unpack(ctx context.Context, tag string, stream io.Reader) (Summary, error) {
+	reader, err := pack.Open(stream)
+	if err != nil {
+		return Summary{}, err
+	}
+	defer reader.Close()
+	packed, err := parseManifest(reader.Manifest, "the pack's manifest")
+	if err != nil {
+		return Summary{}, err
+	}
+	naming := Naming{Tag: cmp.Or(tag, packed.Tag), Labels: packed.Labels}
+	if err := CheckTag(naming.Tag); err != nil {
+		return Summary{}, err
+	}
+	if err := packed.mismatch(platformOf(c.Backends)); err != nil {
+		return Summary{}, errdefs.Conflict.Errorf("the pack's %w", err)
+	}
+	d, err := c.newDraft(ctx, naming)
+	if err != nil {
+		return Summary{}, err
+	}
+	defer d.close(ctx, nil)
+	contents, err := reader.Extract(ctx, d.layerDir(), c.Images.Has)
+	if err != nil {
+		return Summary{}, err
+	}
+	if err := c.checkComplete(packed, contents); err != nil {
+		return Summary{}, err
+	}
+	// Its ids are not trusted: the layers get new ones, and it has no ancestors here.
+	manifest := packed.rootCopy()
+	for _, unpacked := range contents.Layers {
+		id, err := d.addLayer(ctx, unpacked.Dir)
+		if err != nil {
+			return Summary{}, err
+		}
+		manifest.Layers = append(manifest.Layers, id)
+	}
+	for _, blob := range manifest.blobs() {
+		if !c.Images.Has(blob) {
+			if err := c.Images.Adopt(contents.Blobs[blob], blob); err != nil {
+				return Summary{}, err
+			}
+		}
+	}
+	if err := os.Rename(contents.State, d.path(stateFile)); err != nil {
+		return Summary{}, err
+	}
+	return d.publish(ctx, manifest)
+}
+
+func (c *Catalog) checkComplete(manifest *Manifest, contents pack.Contents) error {
+	for part, mib := range map[layer.Part]int64{layer.Memory: manifest.Machine.MemoryMiB, layer.Disk: manifest.Machine.DiskMiB} {
+		if size, err := contents.Layers.Size(part); err != nil || size != mib<<20 {
+			return errdefs.Invalid.Errorf("the pack's layers do not have the %d MiB of %s that its manifest declares", mib, part)
+		}
+	}
+	for _, blob := range manifest.blobs() {
+		if contents.Blobs[blob] == "" && !c.Images.Has(blob) {
+			return errdefs.Invalid.Errorf("the pack lacks %s, which its manifest names", blob)
+		}
+	}
+	return nil
+}
