@@ -15,6 +15,7 @@ import (
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/datadir"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/snapshot"
 )
 
 func loadConfig(cmd *cobra.Command) (config.Config, error) {
@@ -109,4 +110,12 @@ func firstUse[Reply any](ctx context.Context, daemon connection, prepare func(co
 		return reply, err
 	}
 	return call()
+}
+
+// usingSnapshot runs a call that needs the snapshot tag, and makes the default one on first use.
+func usingSnapshot[Reply any](ctx context.Context, daemon connection, tag string, call func() (Reply, error)) (Reply, error) {
+	if tag != snapshot.DefaultTag {
+		return call()
+	}
+	return firstUse(ctx, daemon, local.Setup, call)
 }

@@ -123,11 +123,7 @@ func runCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			defer func() {
-				if err := daemon.Kill(context.WithoutCancel(ctx), children[0].ID); err != nil {
-					note("removing the sandbox: " + plainText(err.Error(), ""))
-				}
-			}()
+			defer discard(ctx, daemon, children[0].ID)
 			return running.run(ctx, daemon, children[0].ID, args, nil)
 		}),
 	}

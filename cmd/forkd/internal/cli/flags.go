@@ -3,10 +3,14 @@ package cli
 import (
 	"context"
 	"errors"
+	"math"
 	"os"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/core/label"
 )
 
 // ignoreFlags accepts switches of the Rust forkd that are needless here.
@@ -30,6 +34,46 @@ func unlessZero[T int | int64](value T) *T {
 		return nil
 	}
 	return &value
+}
+
+// optionalSecs is a flag for which 0 differs from not being given.
+type optionalSecs struct{ given *float64 }
+
+func (*optionalSecs) Type() string { return "float" }
+
+func (s *optionalSecs) String() string {
+	if s.given == nil {
+		return ""
+	}
+	return strconv.FormatFloat(*s.given, 'f', -1, 64)
+}
+
+func (s *optionalSecs) Set(text string) error {
+	seconds, err := strconv.ParseFloat(text, 64)
+	if err != nil || seconds < 0 || math.IsNaN(seconds) || math.IsInf(seconds, 0) {
+		return errors.New("it is not a number of seconds, from 0 up")
+	}
+	s.given = &seconds
+	return nil
+}
+
+func (s *optionalSecs) orZero() float64 {
+	if s.given == nil {
+		return 0
+	}
+	return *s.given
+}
+
+// parseLabels gives nil for none, which a request leaves out: an empty map would erase inherited labels.
+func parseLabels(entries []string) (map[string]string, error) {
+	if len(entries) == 0 {
+		return nil, nil
+	}
+	labels, err := label.Parse(entries)
+	if err != nil {
+		return nil, exitError{exitUsage, err}
+	}
+	return labels, nil
 }
 
 func parseEnv(entries []string) (map[string]string, error) {
@@ -67,4 +111,10 @@ func onSandbox(cmd *cobra.Command, check cobra.PositionalArgs, run func(ctx cont
 		return run(ctx, daemon, id, rest)
 	})
 	return cmd
+}
+
+func requireFlags(cmd *cobra.Command, names ...string) {
+	for _, name := range names {
+		_ = cmd.MarkFlagRequired(name)
+	}
 }

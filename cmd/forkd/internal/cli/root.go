@@ -86,8 +86,10 @@ func newRoot() *cobra.Command {
 			root.AddCommand(command)
 		}
 	}
-	group("Sandboxes", runCommand(), forkCommand(), execCommand(), evalCommand(), pingCommand(), lsCommand(), killCommand())
-	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotInfoCommand(), rmiCommand())
+	group("Sandboxes", runCommand(), forkCommand(), execCommand(), evalCommand(), pingCommand(), lsCommand(), setCommand(), killCommand())
+	group("Branching", branchCommand(), rollbackCommand(), pauseCommand(), resumeCommand(), restartCommand(), workspaceCommand())
+	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotDiffCommand(), snapshotInfoCommand(), snapshotCompactCommand(),
+		rmiCommand(), packCommand(), unpackCommand())
 	group("This host", setupCommand(), serveCommand(), startCommand(), stopCommand(), doctorCommand(), versionCommand(), pluginCommand())
 	return root
 }

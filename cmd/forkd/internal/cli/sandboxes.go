@@ -1,12 +1,10 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"slices"
 	"strings"
 
@@ -15,68 +13,10 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/cmd/forkd/internal/local"
-	"github.com/forkd/forkd/core/label"
-	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
-const parallelKills = 8
-
-// spawnFlags are shared by the commands that start sandboxes.
-type spawnFlags struct {
-	tag         string
-	env, labels []string
-	cold        bool
-	memoryLimit int64
-}
-
-func (f *spawnFlags) bind(cmd *cobra.Command) {
-	flags := cmd.Flags()
-	flags.StringVar(&f.tag, "tag", "", "snapshot to start from (FORKD_TAG, default "+snapshot.DefaultTag+")")
-	flags.StringArrayVarP(&f.env, "env", "e", nil, "set NAME=value, or pass on NAME from here")
-	flags.StringArrayVarP(&f.labels, "label", "l", nil, "add the label key=value")
-	flags.BoolVar(&f.cold, "cold", false, "boot from the snapshot's disk instead of restoring it")
-	flags.Int64Var(&f.memoryLimit, "memory-limit-mib", 0, "refused: it cannot be enforced")
-	_ = flags.MarkHidden("memory-limit-mib")
-	ignoreFlags(cmd, "per-child-netns", "live-fork", "hugepages", "prewarm")
-}
-
-func (f *spawnFlags) spawn(ctx context.Context, daemon connection, count int) ([]api.Sandbox, error) {
-	env, envErr := parseEnv(f.env)
-	labels, labelsErr := label.Parse(f.labels)
-	if err := errors.Join(envErr, labelsErr); err != nil {
-		return nil, exitError{exitUsage, err}
-	}
-	request := api.SpawnRequest{
-		SnapshotTag:  cmp.Or(f.tag, os.Getenv("FORKD_TAG"), snapshot.DefaultTag),
-		ChildOptions: api.ChildOptions{N: &count, Env: env, Labels: labels, Cold: f.cold, MemoryLimitMiB: unlessZero(f.memoryLimit)},
-	}
-	if request.SnapshotTag != snapshot.DefaultTag {
-		return daemon.Spawn(ctx, request)
-	}
-	return firstUse(ctx, daemon, local.Setup, func() ([]api.Sandbox, error) { return daemon.Spawn(ctx, request) })
-}
-
-func forkCommand() *cobra.Command {
-	var flags spawnFlags
-	var count int
-	cmd := &cobra.Command{
-		Use: "fork", Aliases: []string{"spawn"}, Args: cobra.NoArgs,
-		Short:   "Start children of a snapshot, and print their ids",
-		Example: "  forkd fork -n 10",
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, _ []string) error {
-			children, err := flags.spawn(ctx, daemon, count)
-			if err != nil {
-				return err
-			}
-			return printValue(cmd, children, strings.Join(idsOf(children), "\n"))
-		}),
-	}
-	flags.bind(cmd)
-	cmd.Flags().IntVarP(&count, "n", "n", 1, "how many")
-	ignoreValues(cmd, "settle-secs")
-	return addJSONFlag(cmd)
-}
+const parallelCalls = 8
 
 func lsCommand() *cobra.Command {
 	var labels []string
@@ -141,15 +81,26 @@ func idsOf(sandboxes []api.Sandbox) []string {
 	return ids
 }
 
-// killAll goes on after a failure, and reports each.
-func killAll(ctx context.Context, c *client.Client, ids []string) error {
+// forEach goes on after a failure, and reports each.
+func forEach(ids []string, call func(index int, id string) error) error {
 	errs := make([]error, len(ids))
 	var group errgroup.Group
-	group.SetLimit(parallelKills)
+	group.SetLimit(parallelCalls)
 	for i, id := range ids {
-		group.Go(func() error { errs[i] = c.Kill(ctx, id); return nil })
+		group.Go(func() error { errs[i] = call(i, id); return nil })
 	}
 	return errors.Join(group.Wait(), errors.Join(errs...))
+}
+
+func killAll(ctx context.Context, c *client.Client, ids []string) error {
+	return forEach(ids, func(_ int, id string) error { return c.Kill(ctx, id) })
+}
+
+// discard removes a sandbox that a command made for its own use, also after Ctrl-C.
+func discard(ctx context.Context, daemon connection, id string) {
+	if err := daemon.Kill(context.WithoutCancel(ctx), id); err != nil && !errors.Is(err, errdefs.NotFound) {
+		note("removing the sandbox: " + plainText(err.Error(), ""))
+	}
 }
 
 func pingCommand() *cobra.Command {

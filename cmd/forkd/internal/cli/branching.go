@@ -1,0 +1,133 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/client"
+)
+
+// branchFlags are shared by branch and `snapshot --from-sandbox`.
+type branchFlags struct {
+	tag, mode string
+	noWait    bool
+	labels    []string
+	ttl       optionalSecs
+}
+
+func (f *branchFlags) branch(ctx context.Context, cmd *cobra.Command, daemon connection, id string) error {
+	labels, err := parseLabels(f.labels)
+	if err != nil {
+		return err
+	}
+	request := api.BranchRequest{Tag: f.tag, Mode: f.mode, Wait: new(!f.noWait), Labels: labels, TTLSecs: f.ttl.orZero()}
+	saved, err := daemon.Branch(ctx, id, request)
+	if err != nil {
+		return err
+	}
+	return printValue(cmd, saved, saved.Tag)
+}
+
+func branchCommand() *cobra.Command {
+	var branching branchFlags
+	cmd := &cobra.Command{
+		Use: "branch ID", Short: "Save a sandbox as a snapshot while it runs on, and print the tag",
+		Example: "  tag=$(forkd branch $id)\n  forkd rollback $id $tag",
+		Args: func(cmd *cobra.Command, args []string) error {
+			if !slices.Contains([]string{api.ModeDiff, api.ModeFull, api.ModeLive}, branching.mode) {
+				return fmt.Errorf("--mode %q is not diff, full or live", branching.mode)
+			}
+			return cobra.ExactArgs(1)(cmd, args)
+		},
+		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
+			return branching.branch(ctx, cmd, daemon, args[0])
+		}),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&branching.tag, "tag", "", "the snapshot's name (default: made from the id)")
+	flags.StringVar(&branching.mode, "mode", api.ModeDiff, "diff stores what changed, full starts a chain of its own, live is diff")
+	flags.BoolVar(&branching.noWait, "no-wait", false, "return once the sandbox runs again, before the snapshot is written")
+	flags.StringArrayVarP(&branching.labels, "label", "l", nil, "give the snapshot the label key=value")
+	flags.Var(&branching.ttl, "ttl-secs", "delete the tag after this long; 0 is never")
+	return addJSONFlag(cmd)
+}
+
+// changeCommand completes a command that changes one sandbox, and prints nothing without --json.
+func changeCommand(cmd *cobra.Command, change func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error)) *cobra.Command {
+	cmd.RunE = withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
+		changed, err := change(ctx, daemon, args)
+		if err != nil || !wantsJSON(cmd) {
+			return err
+		}
+		return printJSON(changed)
+	})
+	return addJSONFlag(cmd)
+}
+
+func rollbackCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "rollback ID TAG", Short: "Give a sandbox a snapshot's memory and disk; its id stays", Args: cobra.ExactArgs(2)}
+	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error) {
+		return daemon.Rollback(ctx, args[0], args[1])
+	})
+}
+
+func restartCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "restart ID", Short: "Boot a sandbox from its own disk, also after it has failed", Args: cobra.ExactArgs(1)}
+	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error) {
+		return daemon.Restart(ctx, args[0])
+	})
+}
+
+func setCommand() *cobra.Command {
+	var lifetime lifetimeFlags
+	var entries []string
+	var clearLabels bool
+	cmd := &cobra.Command{Use: "set ID", Short: "Change a sandbox's time to live, idle pause or labels", Args: cobra.ExactArgs(1)}
+	lifetime.bind(cmd)
+	cmd.Flags().StringArrayVarP(&entries, "label", "l", nil, "key=value; those given replace all its labels")
+	cmd.Flags().BoolVar(&clearLabels, "clear-labels", false, "remove all its labels")
+	cmd.MarkFlagsOneRequired("ttl-secs", "idle-pause-secs", "label", "clear-labels")
+	cmd.MarkFlagsMutuallyExclusive("label", "clear-labels")
+	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error) {
+		labels, err := parseLabels(entries)
+		if err != nil {
+			return api.Sandbox{}, err
+		}
+		if clearLabels {
+			labels = map[string]string{}
+		}
+		return daemon.Update(ctx, args[0], api.SandboxPatch{TTLSecs: lifetime.ttl.given, IdlePauseSecs: lifetime.idlePause.given, Labels: labels})
+	})
+}
+
+func pauseCommand() *cobra.Command {
+	return changeEachCommand("pause ID...", "Put sandboxes on disk and end their processes; any call wakes them", (*client.Client).Pause)
+}
+
+func resumeCommand() *cobra.Command {
+	return changeEachCommand("resume ID...", "Wake paused sandboxes", (*client.Client).Resume)
+}
+
+// changeEachCommand is changeCommand for many. With --json it lists those that did not fail.
+func changeEachCommand(use, short string, change func(*client.Client, context.Context, string) (api.Sandbox, error)) *cobra.Command {
+	return addJSONFlag(&cobra.Command{
+		Use: use, Short: short, Args: cobra.MinimumNArgs(1),
+		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, ids []string) error {
+			changed := make([]api.Sandbox, len(ids))
+			failures := forEach(ids, func(i int, id string) (err error) {
+				changed[i], err = change(daemon.Client, ctx, id)
+				return err
+			})
+			if wantsJSON(cmd) {
+				if err := printJSON(slices.DeleteFunc(changed, func(s api.Sandbox) bool { return s.ID == "" })); err != nil {
+					return err
+				}
+			}
+			return failures
+		}),
+	})
+}

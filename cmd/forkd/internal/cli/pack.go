@@ -1,0 +1,108 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/snapshot"
+)
+
+const packSuffix = ".forkd-snapshot.tar.zst"
+
+type packed struct {
+	Tag   string `json:"tag"`
+	Path  string `json:"path"`
+	Bytes int64  `json:"bytes"`
+}
+
+func packCommand() *cobra.Command {
+	var tag, output string
+	cmd := &cobra.Command{
+		Use: "pack TAG", Short: "Write a snapshot and its chain to one file, and print the path",
+		Example: "  forkd pack tables -o - | ssh HOST forkd unpack -",
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) > 1 || (len(args) == 1) == (tag != "") {
+				return errors.New("give one tag, as the argument or with --tag")
+			}
+			if output == "-" && wantsJSON(cmd) {
+				return errors.New("with -o - the pack takes standard output, so --json cannot")
+			}
+			return nil
+		},
+		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
+			if len(args) == 1 {
+				tag = args[0]
+			}
+			if err := snapshot.CheckTag(tag); err != nil { // it may become a file's name
+				return err
+			}
+			result := packed{Tag: tag, Path: cmp.Or(output, tag+packSuffix)}
+			download := func(file *os.File) (err error) {
+				result.Bytes, err = downloadPack(ctx, daemon, tag, file)
+				return err
+			}
+			if output == "-" {
+				return download(os.Stdout)
+			}
+			if info, err := os.Stat(result.Path); err == nil && !info.Mode().IsRegular() {
+				return fmt.Errorf("%s is not a regular file: name one, or use -o - for a pipe", result.Path)
+			}
+			if err := writeWhole(result.Path, download); err != nil {
+				return err
+			}
+			return printValue(cmd, result, result.Path)
+		}),
+	}
+	cmd.Flags().StringVar(&tag, "tag", "", "the snapshot, in place of TAG")
+	cmd.Flags().StringVarP(&output, "output", "o", "", "the file, or - for standard output (default TAG"+packSuffix+")")
+	return addJSONFlag(cmd)
+}
+
+func downloadPack(ctx context.Context, daemon connection, tag string, file *os.File) (int64, error) {
+	if isTerminal(file) {
+		return 0, usageError("a pack is not written to a terminal: redirect it, or use -o FILE")
+	}
+	stream, err := daemon.Pack(ctx, tag)
+	if err != nil {
+		return 0, err
+	}
+	defer stream.Close()
+	size, err := io.Copy(file, stream)
+	if errors.Is(err, io.ErrUnexpectedEOF) {
+		err = fmt.Errorf("the daemon broke off the pack of %s after %s; its log says why", tag, mebibytes(size))
+	}
+	return size, err
+}
+
+func isTerminal(file *os.File) bool {
+	_, err := unix.IoctlGetTermios(int(file.Fd()), unix.TCGETS)
+	return err == nil
+}
+
+// writeWhole replaces path only once write has succeeded. The file is private, as a guest's memory may hold secrets.
+func writeWhole(path string, write func(*os.File) error) error {
+	if target, err := filepath.EvalSymlinks(path); err == nil {
+		path = target
+	}
+	file, err := os.CreateTemp(filepath.Dir(path), ".partial-*")
+	if err == nil {
+		defer os.Remove(file.Name())
+		err = cmp.Or(write(file), file.Close())
+	}
+	if failure, ok := errors.AsType[*fs.PathError](err); ok {
+		return fmt.Errorf("cannot write %s: %w", path, failure.Err) // the temporary name would only confuse
+	} else if err != nil {
+		return err
+	}
+	return fsutil.Commit(file.Name(), path)
+}

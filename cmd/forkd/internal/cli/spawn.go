@@ -1,0 +1,111 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/snapshot"
+)
+
+const startingTagUsage = "snapshot to start from (FORKD_TAG, default " + snapshot.DefaultTag + ")"
+
+func startingTag(given string) string {
+	return cmp.Or(given, os.Getenv("FORKD_TAG"), snapshot.DefaultTag)
+}
+
+func bindMemoryLimit(cmd *cobra.Command, mebibytes *int64) {
+	cmd.Flags().Int64Var(mebibytes, "memory-limit-mib", 0, "refused: it cannot be enforced")
+	_ = cmd.Flags().MarkHidden("memory-limit-mib")
+}
+
+// lifetimeFlags say when a sandbox is killed or paused.
+type lifetimeFlags struct{ ttl, idlePause optionalSecs }
+
+func (f *lifetimeFlags) bind(cmd *cobra.Command) {
+	cmd.Flags().Var(&f.ttl, "ttl-secs", "kill it this long from now; 0 is never")
+	cmd.Flags().Var(&f.idlePause, "idle-pause-secs", "pause it after this long without a call; 0 is never")
+}
+
+// spawnFlags are shared by the commands that start sandboxes.
+type spawnFlags struct {
+	tag         string
+	env, labels []string
+	cold        bool
+	memoryLimit int64
+	lifetime    lifetimeFlags
+}
+
+func (f *spawnFlags) bind(cmd *cobra.Command) {
+	flags := cmd.Flags()
+	flags.StringVar(&f.tag, "tag", "", startingTagUsage)
+	flags.StringArrayVarP(&f.env, "env", "e", nil, "set NAME=value, or pass on NAME from here")
+	flags.StringArrayVarP(&f.labels, "label", "l", nil, "give it the label key=value")
+	flags.BoolVar(&f.cold, "cold", false, "boot from the disk instead of restoring memory")
+	bindMemoryLimit(cmd, &f.memoryLimit)
+	f.lifetime.bind(cmd)
+	ignoreFlags(cmd, "per-child-netns", "live-fork", "hugepages", "prewarm")
+}
+
+func (f *spawnFlags) options(count int) (api.ChildOptions, error) {
+	env, envErr := parseEnv(f.env)
+	labels, labelsErr := parseLabels(f.labels)
+	return api.ChildOptions{
+		N: &count, Env: env, Labels: labels, Cold: f.cold, MemoryLimitMiB: unlessZero(f.memoryLimit),
+		TTLSecs: f.lifetime.ttl.given, IdlePauseSecs: f.lifetime.idlePause.given,
+	}, cmp.Or(envErr, labelsErr)
+}
+
+func (f *spawnFlags) spawn(ctx context.Context, daemon connection, count int) ([]api.Sandbox, error) {
+	options, err := f.options(count)
+	if err != nil {
+		return nil, err
+	}
+	request := api.SpawnRequest{SnapshotTag: startingTag(f.tag), ChildOptions: options}
+	return usingSnapshot(ctx, daemon, request.SnapshotTag, func() ([]api.Sandbox, error) { return daemon.Spawn(ctx, request) })
+}
+
+func (f *spawnFlags) fork(ctx context.Context, daemon connection, id string, count int) ([]api.Sandbox, error) {
+	options, err := f.options(count)
+	if err != nil {
+		return nil, err
+	}
+	return daemon.Fork(ctx, id, options)
+}
+
+func forkCommand() *cobra.Command {
+	var flags spawnFlags
+	var count int
+	cmd := &cobra.Command{
+		Use: "fork [ID]", Aliases: []string{"spawn"},
+		Short:   "Start children of a sandbox as it is now, or of a snapshot, and print their ids",
+		Example: "  id=$(forkd fork)\n  forkd fork $id -n 10",
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) > 0 && flags.tag != "" {
+				return errors.New("give either a sandbox's id or --tag")
+			}
+			return cobra.MaximumNArgs(1)(cmd, args)
+		},
+		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) (err error) {
+			var children []api.Sandbox
+			if len(args) == 0 {
+				children, err = flags.spawn(ctx, daemon, count)
+			} else {
+				children, err = flags.fork(ctx, daemon, args[0], count)
+			}
+			if err != nil {
+				return err
+			}
+			return printValue(cmd, children, strings.Join(idsOf(children), "\n"))
+		}),
+	}
+	flags.bind(cmd)
+	cmd.Flags().IntVarP(&count, "n", "n", 1, "how many")
+	ignoreValues(cmd, "settle-secs")
+	return addJSONFlag(cmd)
+}
