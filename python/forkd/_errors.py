@@ -23,6 +23,10 @@ class SetupError(ForkdError):
     """The local daemon could not be started, or its default snapshot could not be made."""
 
 
+class LocalFileError(ForkdError, OSError):
+    """A file on this machine could not be read or written."""
+
+
 class DaemonConnectionError(ForkdError, URLError):
     """No daemon could be reached, or the connection to it broke."""
 
@@ -31,7 +35,7 @@ class DaemonConnectionError(ForkdError, URLError):
 
 
 class DaemonTimeoutError(DaemonConnectionError, TimeoutError):
-    """The daemon stayed silent for longer than the call could take."""
+    """The daemon stayed silent on a call that it should answer at once."""
 
 
 class EvalError(ForkdError, RuntimeError):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import atexit
 import os
+from dataclasses import replace
 
 from forkd import _calls, _transport
 from forkd._client import Client
 from forkd._errors import DaemonConnectionError, ForkdError
 
-_PATIENCE_SECS = 10
+# Enough to wait out a pause, and yet a silent daemon cannot keep the interpreter for ever.
+_PATIENCE_SECS = 120
 
 _client_of: dict[str, Client] = {}
 
@@ -31,7 +33,7 @@ def _kill_all() -> None:
         if endpoint in unreachable:
             continue
         try:
-            _transport.send(endpoint, _calls.kill(sandbox_id), _PATIENCE_SECS)
+            _transport.send(endpoint, replace(_calls.kill(sandbox_id), long=False), _PATIENCE_SECS)
         except DaemonConnectionError:
             unreachable.add(endpoint)
         except ForkdError:

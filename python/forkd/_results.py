@@ -48,6 +48,10 @@ class SandboxInfo:
     isolation: str
     hypervisor: str
     labels: dict[str, str]
+    forked_from: str | None = None
+    branch_count: int = 0
+    expires_at_unix: float | None = None
+    idle_pause_secs: float | None = None
     epoch: int
     pid: int | None
     memory_private_bytes: int

@@ -6,6 +6,7 @@ import os
 import socket
 import ssl
 from collections import deque
+from collections.abc import Callable
 from functools import cache
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -45,11 +46,18 @@ class _Pool:
         self._proxy = _proxy_for(parts.scheme, parts.hostname or "")
         self._idle: deque[httpx.HTTPTransport] = deque()
 
-    def exchange(self, request: httpx.Request) -> httpx.Response:
-        connection = self._take()
+    def exchange(
+        self, request: httpx.Request, download: Callable[[bytes], object] | None
+    ) -> tuple[int, bytes]:
+        """Return the reply's status, and its content unless `download` took that."""
+        connection, content = self._take(), b""
         try:
             response = connection.handle_request(request)
-            response.read()
+            if download and response.is_success:
+                for chunk in response.iter_bytes():
+                    download(chunk)
+            else:
+                content = response.read()
         except BaseException:
             connection.close()  # which tells the daemon to give the call up
             raise
@@ -57,7 +65,7 @@ class _Pool:
             self._idle.append(connection)
         else:
             connection.close()
-        return response
+        return response.status_code, content
 
     def _take(self) -> httpx.HTTPTransport:
         try:
@@ -78,14 +86,14 @@ if hasattr(os, "register_at_fork"):
 
 
 def send(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> Reply:
-    """`patience` is how long the daemon may be silent, beyond the work that the call asks for."""
+    """`patience` is how long the daemon may take to connect, and to answer a short call."""
     url = endpoint.url + call.path
     headers = {"User-Agent": f"forkd-python/{__version__}"}
     if endpoint.token:
         headers["Authorization"] = f"Bearer {endpoint.token}"
-    if call.body is not None:
-        headers["Content-Type"] = "application/json"
-    timeout = httpx.Timeout(patience, read=call.reply_timeout(patience)).as_dict()
+    if call.content_type:
+        headers["Content-Type"] = call.content_type
+    timeout = httpx.Timeout(None if call.long else patience, connect=patience).as_dict()
     daemon = f"the daemon at {endpoint.url}"
     try:
         request = httpx.Request(
@@ -95,7 +103,8 @@ def send(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> Reply
             content=call.encode(),
             extensions={"timeout": timeout},
         )
-        response = _pool_for(endpoint.url, endpoint.ca_cert).exchange(request)
+        pool = _pool_for(endpoint.url, endpoint.ca_cert)
+        status, content = pool.exchange(request, call.download)
     except httpx.InvalidURL as error:
         raise UsageError(f"{url!r:.200} is not a URL: {error}") from error
     except httpx.TimeoutException as error:
@@ -104,7 +113,7 @@ def send(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> Reply
         raise NotConnectedError(f"{daemon} cannot be reached: {error}") from error
     except httpx.RequestError as error:
         raise DaemonConnectionError(f"the connection to {daemon} broke: {error}") from error
-    return call.decode(response.status_code, response.content, url)
+    return call.decode(status, content, url)
 
 
 def _tls_context(scheme: str, ca_cert: str | None) -> ssl.SSLContext:

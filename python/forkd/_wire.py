@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar, cast
 
@@ -12,9 +12,6 @@ from forkd._errors import ControllerError, UsageError, refusal
 
 Reply = TypeVar("Reply")
 Converted = TypeVar("Converted")
-
-# Sockets overflow on much more, and the daemon refuses it.
-_LONGEST_WAIT_SECS = 366 * 24 * 3600
 
 
 def _unchanged(reply: Any) -> Any:
@@ -26,10 +23,15 @@ class Call(Generic[Reply]):
     method: str
     path: str
     body: Mapping[str, Any] | None = None
-    # How long the daemon may rightly work before it replies; None is without bound.
-    work_secs: float | None = 0
+    # Whether the daemon may rightly be silent for any time. So is every call on a guest: it may
+    # have to wait out a pause and wake the sandbox before its own limit starts to count.
+    long: bool = False
     # The `forkd` command that makes what this call needs, if a local daemon lacks it.
     first_use: tuple[str, ...] = ()
+    # A body that is streamed, in place of JSON.
+    upload: Iterable[bytes] | None = None
+    # What takes each chunk of a successful reply, which is then not JSON.
+    download: Callable[[bytes], object] | None = None
     convert: Callable[[Any], Reply] = _unchanged
 
     def then(self, convert: Callable[[Reply], Converted]) -> Call[Converted]:
@@ -37,13 +39,15 @@ class Call(Generic[Reply]):
         same = cast("Call[Any]", self)
         return replace(same, convert=lambda reply: convert(self.convert(reply)))
 
-    def reply_timeout(self, patience: float | None) -> float | None:
-        """The limit on silence, which starts only when the work's own limit has passed."""
-        if self.work_secs is None or patience is None:
-            return None
-        return min(max(self.work_secs, 0) + patience, _LONGEST_WAIT_SECS)
+    @property
+    def content_type(self) -> str | None:
+        if self.upload is not None:
+            return "application/octet-stream"
+        return None if self.body is None else "application/json"
 
-    def encode(self) -> bytes:
+    def encode(self) -> bytes | Iterable[bytes]:
+        if self.upload is not None:
+            return self.upload
         if self.body is None:
             return b""
         try:

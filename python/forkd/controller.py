@@ -1,12 +1,13 @@
-"""The REST API, a method for each route, with replies as plain dicts and lists."""
+"""The REST API, with replies as plain dicts and lists."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from forkd import _calls
-from forkd._calls import DEFAULT_TIMEOUT_SECS, BranchMode, StrPath
+from forkd import _calls, _files
+from forkd._calls import DEFAULT_TAG, DEFAULT_TIMEOUT_SECS, BranchMode, StrPath
 from forkd._client import DEFAULT_PATIENCE_SECS, Client
 from forkd._errors import ControllerError
 
@@ -17,7 +18,7 @@ class Controller:
     """A client of the daemon at `base_url`, or FORKD_URL, or else of a local one.
 
     The local daemon is found or started at the first use. `timeout` is how long the daemon
-    may stay silent beyond the time that a call's own work may take.
+    may take to connect and to answer a query. Calls that do work have no such limit.
     """
 
     def __init__(
@@ -54,18 +55,57 @@ class Controller:
     def timeout(self, seconds: float | None) -> None:
         self._client.patience = seconds
 
-    def list_snapshots(self) -> list[dict[str, Any]]:
-        return self._client.send(_calls.list_snapshots())
+    def list_snapshots(self, labels: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
+        return self._client.send(_calls.list_snapshots(labels))
 
     def create_snapshot(
-        self, tag: str, kernel: StrPath | None = None, rootfs: StrPath | None = None, **fields: Any
+        self,
+        tag: str,
+        kernel: StrPath | None = None,
+        rootfs: StrPath | None = None,
+        *,
+        from_: str | None = None,
+        **fields: Any,
     ) -> dict[str, Any]:
-        """Boot a parent and save it. `fields` are the route's others, such as `warm`."""
-        request = {"tag": tag, "kernel": kernel, "rootfs": rootfs, **fields}
+        """Boot a parent, or restore the snapshot `from_`, and save it.
+
+        `fields` are the route's others, such as `run` and `warm`.
+        """
+        request = {"tag": tag, "kernel": kernel, "rootfs": rootfs, "from": from_, **fields}
         return self._client.send(_calls.create_snapshot(request))
 
-    def delete_snapshot(self, tag: str) -> None:
-        self._client.send(_calls.delete_snapshot(tag))
+    def snapshot_info(self, tag: str) -> dict[str, Any]:
+        """Fetch a snapshot's sizes and its place in a chain."""
+        return self._client.send(_calls.snapshot_info(tag))
+
+    def compact_snapshot(self, tag: str, to: str) -> dict[str, Any]:
+        """Copy a snapshot to one that has no chain."""
+        return self._client.send(_calls.compact(tag, to))
+
+    def delete_snapshot(self, tag: str, *, cascade: bool = False, force: bool = False) -> None:
+        """If it has descendants, `cascade` deletes them too and `force` leaves them working."""
+        self._client.send(_calls.delete_snapshot(tag, cascade, force))
+
+    def delete_snapshots(
+        self, labels: Mapping[str, str], *, cascade: bool = False, force: bool = False
+    ) -> list[str]:
+        """Delete those that have all of `labels`, and return their tags."""
+        return self._client.send(_calls.delete_snapshots(labels, cascade, force))
+
+    def pack_snapshot(self, tag: str, path: StrPath | None = None) -> Path:
+        """Write a snapshot and its chain to one file, and return that file's path.
+
+        After a failure, whatever was at `path` is still there.
+        """
+        file = Path(f"{tag}.forkd-snapshot.tar.zst" if path is None else path)
+        with _files.replacing(file) as write:
+            self._client.send(_calls.pack(tag, write))
+        return file
+
+    def unpack_snapshot(self, path: StrPath, tag: str | None = None) -> dict[str, Any]:
+        """Add a pack's snapshot, under `tag` or else under its own."""
+        with _files.reading(path) as chunks:
+            return self._client.send(_calls.unpack(tag, chunks))
 
     def spawn_sandboxes(
         self,
@@ -105,13 +145,14 @@ class Controller:
         measure_diff: bool = False,
         mode: BranchMode | None = None,
         wait: bool = True,
+        **fields: Any,
     ) -> dict[str, Any]:
-        """Save a running sandbox as a snapshot. `mode` takes the place of `diff`."""
-        request: dict[str, Any] = {"tag": tag, "mode": mode}
-        request |= _switched_on(diff=diff and mode is None, measure_diff=measure_diff)
-        if not wait:
-            request["wait"] = False
-        return self._client.send(_calls.branch(sandbox_id, request))
+        """Save a sandbox as a snapshot. `mode` takes the place of `diff`.
+
+        `fields` are the route's others, such as `labels`.
+        """
+        fields |= _switched_on(diff=diff and mode is None, measure_diff=measure_diff)
+        return self._client.send(_calls.branch(sandbox_id, wait, tag=tag, mode=mode, **fields))
 
     def exec_command(
         self,
@@ -129,7 +170,31 @@ class Controller:
         return self._client.send(_calls.evaluate(sandbox_id, code, timeout_secs))
 
     def ping_sandbox(self, sandbox_id: str) -> dict[str, Any]:
-        return self._client.send(_calls.ping(sandbox_id))
+        return self._client.send(_calls.act(sandbox_id, "ping"))
+
+    def list_workspaces(self) -> list[dict[str, Any]]:
+        return self._client.send(_calls.list_workspaces())
+
+    def create_workspace(
+        self, name: str, snapshot_tag: str = DEFAULT_TAG, **fields: Any
+    ) -> dict[str, Any]:
+        """Start a sandbox under a name. Its id is the reply's `live_sandbox_id`."""
+        return self._client.send(_calls.create_workspace(name, snapshot_tag, fields))
+
+    def get_workspace(self, name: str) -> dict[str, Any]:
+        return self._client.send(_calls.get_workspace(name))
+
+    def suspend_workspace(self, name: str) -> dict[str, Any]:
+        """Save its sandbox as a snapshot, and kill the sandbox."""
+        return self._client.send(_calls.act_on_workspace(name, "suspend"))
+
+    def resume_workspace(self, name: str) -> dict[str, Any]:
+        """Start a sandbox, with a new id, from what was saved."""
+        return self._client.send(_calls.act_on_workspace(name, "resume"))
+
+    def delete_workspace(self, name: str) -> None:
+        """Its sandbox and what was saved go too."""
+        self._client.send(_calls.delete_workspace(name))
 
 
 def _switched_on(**switches: bool) -> dict[str, bool]:

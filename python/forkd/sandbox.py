@@ -8,13 +8,14 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from forkd import _calls, _reaper
-from forkd._calls import DEFAULT_TIMEOUT_SECS, SpawnOptions
+from forkd._calls import DEFAULT_TIMEOUT_SECS, BranchMode, Json, SpawnOptions
 from forkd._client import Client
 from forkd._commands import Commands
 from forkd._endpoint import setting
 from forkd._errors import NotFoundError, UsageError
 from forkd._group import SandboxGroup
 from forkd._results import CommandResult, EvalResult, SandboxInfo
+from forkd._wire import Call
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -49,7 +50,7 @@ class Sandbox:
     ) -> None:
         client, tag = Client(url, token), tag or self.DEFAULT_TAG
         if spawn:
-            target = _spawn(client, tag, 1, keep, options)[0].guest_addr
+            target = _start(client, _calls.spawn(tag, 1, options), keep)[0].guest_addr
         elif options:
             raise UsageError(f"spawn=False starts nothing, so it takes no {', '.join(options)}")
         self._bind(client, tag, target or self.DEFAULT_TARGET, timeout, owned=spawn)
@@ -101,7 +102,7 @@ class Sandbox:
     ) -> SandboxGroup:
         """Start `n` children in one call: all of them, or none."""
         client = Client(url, token)
-        children = _spawn(client, tag or cls.DEFAULT_TAG, n, keep, options)
+        children = _start(client, _calls.spawn(tag or cls.DEFAULT_TAG, n, options), keep)
         return SandboxGroup(cls._of(client, info, timeout, owned=True) for info in children)
 
     @classmethod
@@ -144,13 +145,69 @@ class Sandbox:
         limit = self.timeout if timeout is None else timeout
         return self._client.send(_calls.run_code(self.id, code, limit))
 
+    def fork(
+        self,
+        n: int = 1,
+        *,
+        timeout: float | None = None,
+        keep: bool = False,
+        **options: Unpack[SpawnOptions],
+    ) -> SandboxGroup:
+        """Start `n` copies of it as it is now: all, or none. Options default to its own."""
+        limit = self.timeout if timeout is None else timeout
+        children = _start(self._client, _calls.fork(self.id, n, options), keep)
+        return SandboxGroup(self._of(self._client, info, limit, owned=True) for info in children)
+
+    def branch(
+        self,
+        tag: str | None = None,
+        *,
+        mode: BranchMode | None = None,
+        wait: bool = True,
+        labels: Mapping[str, str] | None = None,
+        ttl_secs: float | None = None,
+    ) -> str:
+        """Save it as a snapshot, which outlives it, and return the tag. It runs on."""
+        call = _calls.branch(self.id, wait, tag=tag, mode=mode, labels=labels, ttl_secs=ttl_secs)
+        return self._client.send(call.then(lambda snapshot: str(snapshot["tag"])))
+
+    def rollback(self, tag: str) -> None:
+        """Take a snapshot's memory and disk. Calls in flight raise RolledBackError."""
+        self._client.send(_calls.rollback(self.id, tag))
+
+    def pause(self) -> None:
+        """Put it on disk and end its process. Any call that needs the guest wakes it."""
+        self._client.send(_calls.act(self.id, "pause"))
+
+    def resume(self) -> None:
+        """Wake it now, so that the next call need not."""
+        self._client.send(_calls.act(self.id, "resume"))
+
+    def restart(self) -> None:
+        """Boot it from its own disk, also after it has failed. Its memory is lost."""
+        self._client.send(_calls.act(self.id, "restart"))
+
+    def update(
+        self,
+        *,
+        ttl_secs: float | None = None,
+        idle_pause_secs: float | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        """Change what is given. `ttl_secs` counts from now, 0 is never, `labels` replaces all."""
+        self._client.send(
+            _calls.update(
+                self.id, ttl_secs=ttl_secs, idle_pause_secs=idle_pause_secs, labels=labels
+            )
+        )
+
     def info(self) -> SandboxInfo:
         """Fetch its state, isolation, labels and use of memory."""
         return self._client.send(_calls.get_sandbox(self.id).then(_calls.info_of))
 
     def ping(self) -> dict[str, Any]:
         """Ask the guest whether it is there."""
-        return self._client.send(_calls.ping(self.id))
+        return self._client.send(_calls.act(self.id, "ping"))
 
     def kill(self) -> None:
         """End the sandbox and erase its disk. It is no error if it is gone already."""
@@ -172,10 +229,8 @@ class Sandbox:
         return f"<Sandbox {self.id} from {self.tag}>"
 
 
-def _spawn(
-    client: Client, tag: str, n: int, keep: bool, options: SpawnOptions
-) -> list[SandboxInfo]:
-    children = client.send(_calls.spawn(tag, n, options).then(_calls.infos_of))
+def _start(client: Client, call: Call[list[Json]], keep: bool) -> list[SandboxInfo]:
+    children = client.send(call.then(_calls.infos_of))
     if not keep:
         for child in children:
             _reaper.watch(child.id, client)

@@ -13,12 +13,16 @@ from urllib.parse import urlsplit
 HANG_UP = object()
 
 
+class CutShort(bytes):
+    """The start of a reply, after which the mock hangs up."""
+
+
 @dataclass
 class Request:
     method: str
     path: str
     headers: Message
-    body: dict | None
+    body: dict | bytes | None
     client_port: int
 
 
@@ -49,9 +53,18 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def read_body(self):
+        if self.headers.get("Transfer-Encoding") != "chunked":
+            content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            return json.loads(content) if content else None
+        content = b""
+        while size := int(self.rfile.readline(), 16):
+            content += self.rfile.read(size + 2)[:size]
+        self.rfile.readline()
+        return content
+
     def handle_request(self):
-        content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        body = json.loads(content) if content else None
+        body = self.read_body()
         request = Request(self.command, self.path, self.headers, body, self.client_address[1])
         reply = self.server.answer(request)
         if reply is HANG_UP:
@@ -60,11 +73,12 @@ class Handler(BaseHTTPRequestHandler):
         status, value = reply
         content = value if isinstance(value, bytes) else json.dumps(value).encode()
         self.send_response(status)
-        self.send_header("Content-Length", str(len(content)))
+        self.close_connection = isinstance(content, CutShort)
+        self.send_header("Content-Length", str(len(content) + self.close_connection))
         self.end_headers()
         self.wfile.write(content)
 
-    do_GET = do_POST = do_DELETE = handle_request  # noqa: N815
+    do_GET = do_POST = do_PATCH = do_DELETE = handle_request  # noqa: N815
 
     def log_message(self, *_):
         """Stay quiet."""
@@ -111,6 +125,11 @@ class MockDaemon(ThreadingHTTPServer):
             case "POST", ["sandboxes"]:
                 ids = [f"sb-{next(self.numbers)}" for _ in range(request.body["n"])]
                 return 201, [sandbox_record(each, request.body["snapshot_tag"]) for each in ids]
+            case "POST", ["sandboxes", _, "fork"]:
+                ids = [f"sb-{next(self.numbers)}" for _ in range(request.body["n"])]
+                return 201, [sandbox_record(each) for each in ids]
+            case "POST", ["sandboxes", _, "branch"]:
+                return 201, {"tag": request.body.get("tag", "made-up")}
             case "GET", ["sandboxes", sandbox_id]:
                 return 200, sandbox_record(sandbox_id)
             case "GET", [_]:

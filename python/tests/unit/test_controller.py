@@ -10,6 +10,18 @@ BRANCH = "POST /v1/sandboxes/s/branch"
     [
         (lambda c: c.list_snapshots(), "GET /v1/snapshots", None),
         (lambda c: c.delete_snapshot("a/b?c"), "DELETE /v1/snapshots/a%2Fb%3Fc", None),
+        (lambda c: c.list_snapshots({"a": "b&"}), "GET /v1/snapshots?label=a%3Db%26", None),
+        (lambda c: c.delete_snapshot("t", force=True), "DELETE /v1/snapshots/t?force=true", None),
+        (
+            lambda c: c.delete_snapshots({"a": "b"}, cascade=True),
+            "DELETE /v1/snapshots?label=a%3Db&cascade=true",
+            None,
+        ),
+        (
+            lambda c: c.create_snapshot("t", from_="u"),
+            "POST /v1/snapshots",
+            {"tag": "t", "from": "u"},
+        ),
         (lambda c: c.create_snapshot("t", vcpus=2), "POST /v1/snapshots", {"tag": "t", "vcpus": 2}),
         (
             lambda c: c.spawn_sandboxes("t", 2, True, 256),
@@ -48,6 +60,11 @@ def test_each_method_calls_its_route(daemon, call, route, body):
 def test_a_string_is_not_split_into_letters(daemon):
     with pytest.raises(UsageError, match="list of arguments"):
         Controller().exec_command("s", "ls")
+
+
+def test_no_labels_do_not_delete_everything(daemon):
+    with pytest.raises(UsageError, match="every snapshot"):
+        Controller().delete_snapshots({})
 
 
 def test_its_attributes_can_be_read_and_changed(daemon, start_mock):

@@ -123,3 +123,29 @@ os.wait()
 
 def test_the_version_is_the_go_constant():
     assert f'"{forkd.__version__}"' in (ROOT / "core/version/version.go").read_text()
+
+
+def test_forks_take_the_timeout_and_end_with_their_block(daemon):
+    with Sandbox.connect("sb-source", timeout=7).fork(2, ttl_secs=0, labels=None) as children:
+        assert daemon.requests[-1].body == {"n": 2, "ttl_secs": 0}
+        assert [child.timeout for child in children] == [7, 7]
+    assert daemon.killed() == ["sb-0", "sb-1"]
+
+
+@pytest.mark.parametrize(
+    ("call", "route", "body"),
+    [
+        (lambda sb: sb.branch(), "POST /branch", {}),
+        (lambda sb: sb.branch("t", wait=False), "POST /branch", {"tag": "t", "wait": False}),
+        (lambda sb: sb.rollback("t"), "POST /rollback", {"tag": "t"}),
+        (lambda sb: sb.pause(), "POST /pause", None),
+        (lambda sb: sb.resume(), "POST /resume", None),
+        (lambda sb: sb.restart(), "POST /restart", None),
+        (lambda sb: sb.update(ttl_secs=0, labels={}), "PATCH ", {"ttl_secs": 0, "labels": {}}),
+    ],
+)
+def test_each_change_calls_its_route(daemon, call, route, body):
+    call(Sandbox.connect("sb-1"))
+    request = daemon.requests[-1]
+    path = request.path.removeprefix("/v1/sandboxes/sb-1")
+    assert (f"{request.method} {path}", request.body) == (route, body)

@@ -46,6 +46,11 @@ forkd.Controller().list_sandboxes()
         lambda c: c.spawn_sandboxes("t", 1000),
         lambda c: c.create_snapshot("t"),
         lambda c: c.branch_sandbox("s"),
+        lambda c: c.compact_snapshot("t", "u"),
+        lambda c: c.suspend_workspace("w"),
+        # These may have to wake the sandbox first.
+        lambda c: c.eval_code("s", "1", 0.01),
+        lambda c: c.ping_sandbox("s"),
     ],
 )
 def test_the_http_limit_never_beats_the_work(daemon, call):

@@ -74,6 +74,9 @@ def daemon(first_use, monkeypatch):
     left = [sandbox["id"] for sandbox in controller.list_sandboxes()]
     for sandbox_id in left:
         controller.kill_sandbox(sandbox_id)
+    for snapshot in controller.list_snapshots():  # an example may leave its branch
+        if snapshot["tag"] != "python":
+            controller.delete_snapshot(snapshot["tag"], force=True)
     assert left == []
 
 
