@@ -29,6 +29,9 @@ type Instance struct {
 	ended  context.Context
 	end    context.CancelCauseFunc
 
+	// disk is the file that the VMM writes to. It is not known of one that was adopted.
+	disk string
+
 	// These belong to whoever pauses and captures it.
 	tracking  tracking
 	reconnect func()

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 )
@@ -17,6 +18,8 @@ const (
 
 // Pause stops the guest, and holds calls to it back. After a failure the guest runs on.
 func (inst *Instance) Pause(ctx context.Context) (err error) {
+	// A VMM flushes the disk while the guest is stopped, so little must be left for that.
+	_ = fsutil.Sync(inst.disk)
 	if inst.reconnect, err = inst.Guest.Suspend(ctx); err != nil {
 		return err
 	}

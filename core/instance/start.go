@@ -78,12 +78,13 @@ func (r *Runner) Start(ctx context.Context, origin Origin) (*Instance, error) {
 	if err := os.MkdirAll(filepath.Join(r.dir, id), 0o700); err != nil {
 		return nil, err
 	}
-	vm, err := r.run(ctx, id, origin)
+	var disk string
+	vm, err := r.run(ctx, id, origin, &disk)
 	if err != nil {
 		return nil, errors.Join(err, r.Remove(ctx, id))
 	}
 	inst := r.attach(vm, origin.Memory != nil)
-	inst.tracking = fromHead
+	inst.disk, inst.tracking = disk, fromHead
 	if origin.Memory == nil {
 		inst.tracking = fromZeros
 		booting, cancel := context.WithTimeoutCause(ctx, bootTimeout, errdefs.Unavailable.Errorf("its agent has not answered after %s", bootTimeout))
@@ -95,18 +96,18 @@ func (r *Runner) Start(ctx context.Context, origin Origin) (*Instance, error) {
 	return inst, nil
 }
 
-func (r *Runner) run(caller context.Context, id string, origin Origin) (*hypervisor.VM, error) {
+// run also sets disk to the path of the instance's own.
+func (r *Runner) run(caller context.Context, id string, origin Origin, disk *string) (*hypervisor.VM, error) {
 	// A call that was abandoned could still act after the clean-up, so each is seen through.
 	ctx, cancel := uninterrupted(caller)
 	defer cancel()
 	vmms := r.backends.Hypervisor.Client
 
 	// The disk is made while the VMM starts.
-	var disk *storage.Disk
 	diskMade := make(chan error, 1)
 	go func() {
-		var err error
-		disk, err = r.backends.Storage.Client.CreateDisk(ctx, &storage.CreateDiskRequest{Id: id, Chain: origin.Chain, Template: origin.DiskTemplate})
+		made, err := r.backends.Storage.Client.CreateDisk(ctx, &storage.CreateDiskRequest{Id: id, Chain: origin.Chain, Template: origin.DiskTemplate})
+		*disk = made.GetPath()
 		diskMade <- err
 	}()
 	source, err := r.launch(ctx, id, origin.Memory)
@@ -116,7 +117,7 @@ func (r *Runner) run(caller context.Context, id string, origin Origin) (*hypervi
 
 	machine := &hypervisor.Machine{
 		Vcpus: int32(origin.Machine.VCPUs), MemoryMib: origin.Machine.MemoryMiB,
-		Image: r.images.Path(origin.Machine.Image), Disk: disk.GetPath(), Mac: guestMAC,
+		Image: r.images.Path(origin.Machine.Image), Disk: *disk, Mac: guestMAC,
 	}
 	if origin.Memory != nil {
 		if source.GetKind() != memory.SourceKind_SOURCE_KIND_FILE {

@@ -167,23 +167,25 @@ func TestMemoryAndDiskAreFromOneInstant(t *testing.T) {
 	source := shared.one(t)
 	// The count is in memory and the records are on the disk, so a mismatch shows as a gap or a repeat.
 	source.eval(t, `import os, threading
-stop = threading.Event()
+begun, stop = threading.Event(), threading.Event()
 def append():
     fd, n = os.open("/srv/records", os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_DSYNC), 0
     while not stop.is_set():
         os.write(fd, b"%0499d\n" % n); n += 1
-writer = threading.Thread(target=append); writer.start()
+        if n == 10: begun.set()
+writer = threading.Thread(target=append); writer.start(); begun.wait()
 def check():
     stop.set(); writer.join()
     os.system("sync; echo 3 >/proc/sys/vm/drop_caches")
     records = [int(line) for line in open("/srv/records")]
-    return len(records) > 0 and records == list(range(len(records)))`)
+    assert len(records) >= 10
+    return [(at, found) for at, found in enumerate(records) if at != found][:3]`)
 	for range rounds(5) {
 		child := source.fork(t, 1)[0]
-		require.Equal(t, "True", child.eval(t, "check()"))
+		require.Equal(t, "[]", child.eval(t, "check()"))
 		child.kill(t)
 	}
-	require.Equal(t, "True", source.eval(t, "check()"))
+	require.Equal(t, "[]", source.eval(t, "check()"))
 }
 
 func TestStreamsLoseAndRepeatNothingAcrossBranches(t *testing.T) {

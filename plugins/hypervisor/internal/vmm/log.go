@@ -3,6 +3,7 @@ package vmm
 import (
 	"context"
 	"os"
+	"regexp"
 	"strings"
 	"time"
 	"unicode"
@@ -19,6 +20,8 @@ const (
 	searchedLog  = 16 << 10
 	reportedLog  = 1500
 )
+
+var crashStart = regexp.MustCompile(`BUG: |kernel BUG at|Oops: |Kernel panic`)
 
 func trimLog(until context.Context, path string) {
 	ticker := time.NewTicker(trimInterval)
@@ -53,9 +56,9 @@ func logTail(path string) string {
 	n, _ := file.ReadAt(tail, info.Size()-int64(len(tail)))
 	text := string(tail[:n])
 	start := max(0, len(text)-reportedLog)
-	// A panic's cause is in its first line, and a long stack follows.
-	if panicked := strings.LastIndex(text, "Kernel panic"); panicked >= 0 {
-		start = panicked
+	// A crash's cause is in its first lines, and a long stack follows.
+	if strings.Contains(text, "Kernel panic") {
+		start = crashStart.FindStringIndex(text)[0]
 	}
 	return strings.TrimSpace(strings.Map(func(r rune) rune {
 		if r == '\n' || unicode.IsPrint(r) {
