@@ -66,9 +66,18 @@ func (c *Client) Pack(ctx context.Context, tag string) (io.ReadCloser, error) {
 	return response.Body, nil
 }
 
-// Unpack adds a pack's snapshot under tag, or if that is empty under its own.
-func (c *Client) Unpack(ctx context.Context, tag string, pack io.Reader) (snapshot api.Snapshot, err error) {
-	response, err := c.send(ctx, http.MethodPost, snapshots+"/unpack?"+url.Values{"tag": {tag}}.Encode(), pack)
+// UnpackOptions say what to call a pack's snapshot.
+type UnpackOptions struct {
+	// Tag defaults to the one in the pack.
+	Tag string
+	// Replace takes the tag from a snapshot that has it, once the pack has proved good.
+	Replace bool
+}
+
+// Unpack adds a pack's snapshot.
+func (c *Client) Unpack(ctx context.Context, pack io.Reader, options UnpackOptions) (snapshot api.Snapshot, err error) {
+	query := url.Values{"tag": {options.Tag}, "replace": {fmt.Sprint(options.Replace)}}
+	response, err := c.send(ctx, http.MethodPost, snapshots+"/unpack?"+query.Encode(), pack)
 	if err != nil {
 		return snapshot, err
 	}

@@ -44,8 +44,9 @@ func (s *server) pack(ctx context.Context, in *snapshotInput) (*huma.StreamRespo
 }
 
 type unpackInput struct {
-	Tag    string `query:"tag" doc:"Default: the tag that it was packed with"`
-	stream io.Reader
+	Tag     string `query:"tag" doc:"Default: the tag that it was packed with"`
+	Replace bool   `query:"replace" doc:"Take the tag from a snapshot that has it, once the pack has proved good"`
+	stream  io.Reader
 }
 
 // Resolve takes the body unread.
@@ -55,6 +56,6 @@ func (in *unpackInput) Resolve(request huma.Context) []error {
 }
 
 func (s *server) unpack(ctx context.Context, in *unpackInput) (api.Snapshot, error) {
-	summary, err := s.Engine.Snapshots.Unpack(ctx, in.Tag, in.stream)
+	summary, err := s.Engine.Snapshots.Unpack(ctx, in.Tag, in.Replace, in.stream)
 	return encodeSnapshot(summary), err
 }

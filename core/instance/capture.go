@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/forkd/forkd/core/ident"
@@ -40,7 +41,7 @@ type CaptureOptions struct {
 
 // Capture is an instance's memory, devices and disk from one instant, on their way to being a layer.
 type Capture struct {
-	// Stopped is how long the guest was stopped for it.
+	// Stopped is how long the guest was stopped for it, unless it was held.
 	Stopped time.Duration
 
 	runner  *Runner
@@ -70,16 +71,19 @@ func (inst *Instance) Capture(ctx context.Context, options CaptureOptions) (*Cap
 		_, err := inst.runner.backends.Storage.Client.SealDisk(ctx, c.seal)
 		sealed <- err
 	}()
-	captured, err := inst.runner.backends.Hypervisor.Client.Capture(ctx,
-		&hypervisor.CaptureRequest{Id: inst.ID, State: options.State, Memory: c.path(layer.Memory), Full: full})
-	stoppedAt := inst.stoppedAt
-	if err = errors.Join(err, <-sealed); err != nil || !options.Hold {
-		err = errors.Join(err, inst.Resume(ctx))
+	vmms := inst.runner.backends.Hypervisor.Client
+	request := &hypervisor.CaptureRequest{Id: inst.ID, State: options.State, Memory: c.path(layer.Memory), Full: full}
+	captured, err := vmms.Capture(ctx, request)
+	if err = errors.Join(err, <-sealed); err == nil && !options.Hold {
+		err = inst.Resume(ctx)
+	}
+	if err == nil {
+		_, err = vmms.FinishCapture(ctx, request)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("capturing the guest: %w", err)
+		return nil, fmt.Errorf("capturing the guest: %w", errors.Join(err, inst.Resume(ctx)))
 	}
-	c.Stopped, c.memory = time.Since(stoppedAt), memory.DecodeExtents(captured.GetExtents())
+	c.Stopped, c.memory = inst.stoppedFor, memory.DecodeExtents(captured.GetExtents())
 	return c, nil
 }
 
@@ -145,7 +149,7 @@ func (c *Capture) flattenDisk(head layer.Chain, changes []layer.Extent) ([]layer
 		return nil, err
 	}
 	top := &layer.Layer{Dir: c.options.Dir, Parts: map[layer.Part]layer.Content{layer.Disk: {Size: size, Extents: changes}}}
-	whole, flat := append(head[:len(head):len(head)], top), c.path(layer.Disk)+".flat"
+	whole, flat := append(slices.Clip(head), top), c.path(layer.Disk)+".flat"
 	if err := whole.Flatten(layer.Disk, flat); err != nil {
 		return nil, err
 	}

@@ -33,10 +33,11 @@ type Instance struct {
 	disk string
 
 	// These belong to whoever pauses and captures it.
-	tracking  tracking
-	reconnect func()
-	stoppedAt time.Time
-	clockLag  time.Duration
+	tracking   tracking
+	reconnect  func()
+	stoppedAt  time.Time
+	stoppedFor time.Duration
+	clockLag   time.Duration
 }
 
 // attach connects to a VM that runs, and watches for its end.

@@ -1,6 +1,7 @@
 package instance
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -38,10 +39,12 @@ func (inst *Instance) Resume(ctx context.Context) error {
 		return nil
 	}
 	defer inst.releaseCalls()
-	if err := inst.run(ctx); err != nil {
+	stopped, err := inst.run(ctx)
+	if err != nil {
 		return err
 	}
-	if inst.clockLag += time.Since(inst.stoppedAt); inst.clockLag > maxClockLag {
+	inst.stoppedFor = cmp.Or(stopped, time.Since(inst.stoppedAt))
+	if inst.clockLag += inst.stoppedFor; inst.clockLag > maxClockLag {
 		inst.clockLag = 0
 		go func() { _ = inst.Guest.SetClock(inst.ended) }()
 	}
@@ -49,13 +52,13 @@ func (inst *Instance) Resume(ctx context.Context) error {
 }
 
 // run tries hard, since a guest that stays stopped is as good as lost.
-func (inst *Instance) run(ctx context.Context) error {
+func (inst *Instance) run(ctx context.Context) (stopped time.Duration, err error) {
 	ctx, cancel := inst.uninterrupted(ctx)
 	defer cancel()
 	for try := 1; ; try++ {
-		_, err := inst.runner.backends.Hypervisor.Client.Resume(ctx, &hypervisor.Instance{Id: inst.ID})
+		resumed, err := inst.runner.backends.Hypervisor.Client.Resume(ctx, &hypervisor.Instance{Id: inst.ID})
 		if err == nil || try == resumeTries || ctx.Err() != nil {
-			return err
+			return time.Duration(resumed.GetStoppedMicros()) * time.Microsecond, err
 		}
 		time.Sleep(resumeDelay)
 	}

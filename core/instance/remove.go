@@ -73,7 +73,7 @@ func (r *Runner) Recover(ctx context.Context, wanted map[string]Wanted) (map[str
 			inst := r.attach(vm, known.Restored)
 			running[inst.ID] = inst
 			// The last daemon may have died in the middle of a capture.
-			if err := inst.run(ctx); err != nil {
+			if _, err := inst.run(ctx); err != nil {
 				slog.Warn("resuming an adopted VM", "instance", inst.ID, "error", err)
 			}
 		}

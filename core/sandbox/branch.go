@@ -19,6 +19,8 @@ type BranchSpec struct {
 	// TTL is 0 for a snapshot that stays until it is deleted.
 	TTL  time.Duration
 	Full bool
+	// Replace takes the tag from a snapshot that has it.
+	Replace bool
 	// Background returns once the source runs again, with a snapshot that is still being written.
 	Background bool
 	// ParentTag, if set, must be the tag that the sandbox was spawned from.
@@ -27,7 +29,7 @@ type BranchSpec struct {
 
 // Branch saves a sandbox as a durable snapshot. The sandbox carries on as it was.
 func (m *Manager) Branch(ctx context.Context, id string, spec BranchSpec) (snapshot.Summary, error) {
-	naming := snapshot.Naming{Tag: spec.Tag, Labels: spec.Labels, BranchedFrom: id}
+	naming := snapshot.Naming{Tag: spec.Tag, Labels: spec.Labels, BranchedFrom: id, Replace: spec.Replace}
 	if spec.TTL > 0 {
 		naming.ExpiresAt = time.Now().UTC().Add(spec.TTL)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -61,13 +62,22 @@ func Open(options Options) (*Catalog, error) {
 	if err != nil {
 		return nil, err
 	}
+	var manifests []*Manifest
 	for _, id := range ids {
 		// A damaged manifest stops the daemon, since its layers would otherwise pass for garbage.
 		if manifest, err := readManifest(c.folder(id)); err == nil {
-			c.add(manifest)
+			manifests = append(manifests, manifest)
 		} else if !errors.Is(err, os.ErrNotExist) {
 			return nil, err
 		}
+	}
+	// A crash in the middle of a replacement leaves two with one tag. The newer keeps it.
+	slices.SortFunc(manifests, func(a, b *Manifest) int { return b.CreatedAt.Compare(a.CreatedAt) })
+	for _, manifest := range manifests {
+		if c.byTag[manifest.Tag] != nil {
+			manifest.Naming = Naming{}
+		}
+		c.add(manifest)
 	}
 	c.lifetime, c.end = context.WithCancel(context.Background())
 	return c, nil
@@ -110,7 +120,7 @@ func (c *Catalog) tagged(tag string) (*entry, error) {
 		return found, nil
 	}
 	if pending, ok := c.pending[tag]; ok && pending.Failure == nil {
-		return nil, errdefs.Conflict.Errorf("snapshot %s is still being written", tag)
+		return nil, errBeingWritten(tag)
 	} else if ok {
 		return nil, errdefs.NotFound.Errorf("snapshot %s not found: writing it failed: %v", tag, pending.Failure.Error())
 	}
@@ -118,6 +128,10 @@ func (c *Catalog) tagged(tag string) (*entry, error) {
 		return nil, errdefs.NotFound.Errorf("snapshot %s not found: `forkd setup` on the daemon's host prepares it", tag)
 	}
 	return nil, errdefs.NotFound.Errorf("snapshot %s not found", tag)
+}
+
+func errBeingWritten(tag string) error {
+	return errdefs.Conflict.Errorf("snapshot %s is still being written", tag)
 }
 
 // Origin returns what instances of a held snapshot start from: all of it, or when cold its disk alone.

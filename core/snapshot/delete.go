@@ -30,7 +30,7 @@ const (
 // Delete removes a tag. The data goes with its last user, so children and descendants never break.
 func (c *Catalog) Delete(ctx context.Context, tag string, descendants Descendants) error {
 	_, err := c.delete(ctx, descendants, func() ([]*entry, error) {
-		if c.pending[tag].Failure != nil {
+		if failed := c.pending[tag].Failure != nil; failed {
 			delete(c.pending, tag)
 			return nil, nil
 		}

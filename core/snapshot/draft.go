@@ -49,12 +49,14 @@ var ErrTagTaken = errors.New("already exists")
 func (c *Catalog) reserve(naming Naming) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	_, err := c.tagged(naming.Tag)
-	switch {
-	case err == nil:
-		return errdefs.Conflict.Errorf("snapshot %s %w", naming.Tag, ErrTagTaken)
-	case !errors.Is(err, errdefs.NotFound):
+	if err := CheckTag(naming.Tag); err != nil {
 		return err
+	}
+	if pending, ok := c.pending[naming.Tag]; ok && pending.Failure == nil {
+		return errBeingWritten(naming.Tag)
+	}
+	if c.byTag[naming.Tag] != nil && !naming.Replace {
+		return errdefs.Conflict.Errorf("snapshot %s %w", naming.Tag, ErrTagTaken)
 	}
 	c.pending[naming.Tag] = Summary{Naming: naming, CreatedAt: time.Now()}
 	return nil
@@ -90,8 +92,15 @@ func (d *draft) commit(ctx context.Context, manifest Manifest, durable bool) (*M
 	if err := fsutil.WriteJSON(d.path(manifestFile), &manifest); err != nil {
 		return nil, err
 	}
+	var unused garbage
+	defer func() { c.discard(ctx, unused) }()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if replaced := c.byTag[manifest.Tag]; replaced != nil {
+		if err := c.untag(replaced, &unused); err != nil {
+			return nil, err
+		}
+	}
 	d.committed = true
 	delete(c.pending, manifest.Tag)
 	c.add(&manifest)

@@ -58,6 +58,8 @@ type Naming struct {
 	Labels       map[string]string `json:"labels,omitempty"`
 	ExpiresAt    time.Time         `json:"expires_at,omitzero"`
 	BranchedFrom string            `json:"branched_from,omitempty"`
+	// Replace takes the tag from a snapshot that has it, once the new one is whole.
+	Replace bool `json:"-"`
 }
 
 // Cost is what a branch took.

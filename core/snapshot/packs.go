@@ -30,7 +30,7 @@ func (c *Catalog) Pack(ctx context.Context, manifest *Manifest, w io.Writer) (er
 
 // Unpack adds a pack's snapshot under tag, or if that is empty under its own.
 // A snapshot that cannot run here is refused before its data is read.
-func (c *Catalog) Unpack(ctx context.Context, tag string, stream io.Reader) (Summary, error) {
+func (c *Catalog) Unpack(ctx context.Context, tag string, replace bool, stream io.Reader) (Summary, error) {
 	reader, err := pack.Open(stream)
 	if err != nil {
 		return Summary{}, err
@@ -40,7 +40,7 @@ func (c *Catalog) Unpack(ctx context.Context, tag string, stream io.Reader) (Sum
 	if err != nil {
 		return Summary{}, err
 	}
-	naming := Naming{Tag: cmp.Or(tag, packed.Tag), Labels: packed.Labels}
+	naming := Naming{Tag: cmp.Or(tag, packed.Tag), Labels: packed.Labels, Replace: replace}
 	if err := CheckTag(naming.Tag); err != nil {
 		return Summary{}, err
 	}

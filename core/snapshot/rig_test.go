@@ -147,12 +147,16 @@ func (*fakeVMM) Launch(context.Context, *hypervisor.LaunchRequest, ...grpc.CallO
 	return &hypervisor.Done{}, nil
 }
 
+func (*fakeVMM) FinishCapture(context.Context, *hypervisor.CaptureRequest, ...grpc.CallOption) (*hypervisor.Done, error) {
+	return &hypervisor.Done{}, nil
+}
+
 func (*fakeVMM) Pause(context.Context, *hypervisor.Instance, ...grpc.CallOption) (*hypervisor.Done, error) {
 	return &hypervisor.Done{}, nil
 }
 
-func (*fakeVMM) Resume(context.Context, *hypervisor.Instance, ...grpc.CallOption) (*hypervisor.Done, error) {
-	return &hypervisor.Done{}, nil
+func (*fakeVMM) Resume(context.Context, *hypervisor.Instance, ...grpc.CallOption) (*hypervisor.Resumed, error) {
+	return &hypervisor.Resumed{}, nil
 }
 
 func (*fakeVMM) Stop(context.Context, *hypervisor.Instance, ...grpc.CallOption) (*hypervisor.Done, error) {

@@ -188,28 +188,16 @@ func (m *Manager) Suspend(ctx context.Context, name string) (Workspace, error) {
 		if w.Status != Running {
 			return errdefs.Invalid.Errorf("workspace %s is not running", name)
 		}
-		// Paused first, so that it is safe on disk while the older state is replaced.
+		// Paused first, so that it does no more work than is saved.
 		if _, err := m.sandboxes.Pause(ctx, w.Sandbox); err != nil {
 			return err
 		}
 		ctx, live := context.WithoutCancel(ctx), w.Sandbox
-		if err := m.forgetState(ctx, w); err != nil {
+		saved, err := m.sandboxes.Branch(ctx, live, sandbox.BranchSpec{Tag: stateTag(name), Replace: w.StateTag != ""})
+		if err != nil {
 			return err
 		}
-		// Recorded first, so that after a crash the tag is known to be this workspace's.
-		if w.StateTag == "" {
-			if _, err := m.snapshots.Detail(ctx, stateTag(name)); !errors.Is(err, errdefs.NotFound) {
-				return errdefs.Conflict.Errorf("snapshot %s already exists, and is not this workspace's", stateTag(name))
-			}
-			w.StateTag = stateTag(name)
-			if err := m.save(w); err != nil {
-				return err
-			}
-		}
-		if _, err := m.sandboxes.Branch(ctx, live, sandbox.BranchSpec{Tag: w.StateTag}); err != nil {
-			return err
-		}
-		w.Sandbox = ""
+		w.Sandbox, w.StateTag = "", saved.Tag
 		if err := m.save(w); err != nil {
 			return err
 		}

@@ -170,7 +170,7 @@ func TestPackRunsFromAnotherDataFolder(t *testing.T) {
 	require.NoError(t, os.RemoveAll(other.dir))
 	require.NoError(t, other.serve())
 	refuse := func(damaged []byte, cause string) {
-		_, err := other.Unpack(ctx, "", bytes.NewReader(damaged))
+		_, err := other.Unpack(ctx, bytes.NewReader(damaged), client.UnpackOptions{})
 		require.ErrorIs(t, err, errdefs.Invalid)
 		require.ErrorContains(t, err, cause)
 		left, _ := filepath.Glob(other.dir + "/*/*-*")
@@ -178,12 +178,12 @@ func TestPackRunsFromAnotherDataFolder(t *testing.T) {
 	}
 	refuse(pack[:len(pack)/8], "truncated")
 	refuse([]byte("no pack at all"), "zstd")
-	unpacked, err := other.Unpack(ctx, "", bytes.NewReader(pack))
+	unpacked, err := other.Unpack(ctx, bytes.NewReader(pack), client.UnpackOptions{})
 	require.NoError(t, err)
 	require.Equal(t, tag, unpacked.Tag)
 	child := other.childOf(t, tag)
 	child.live(t, "c", "abc")
 	require.Contains(t, child.sh(t, "git --version"), "git version") // from the image, which no parent has read
-	_, err = other.Unpack(ctx, "", bytes.NewReader(pack[:1<<20]))
+	_, err = other.Unpack(ctx, bytes.NewReader(pack[:1<<20]), client.UnpackOptions{})
 	require.ErrorContains(t, err, "already exists")
 }

@@ -69,7 +69,7 @@ func TestBranchThatFailsAtEachStep(t *testing.T) {
 	backends := []string{"layers"}
 	if testenv.All() {
 		faults, backends = nil, append(backends, "files")
-		for _, step := range []string{"Pause", "SealDisk", "Capture", "Resume", "LocateLayers", "ExportSeal", "AddLayer", "PersistLayers", "RebaseDisk"} {
+		for _, step := range []string{"Pause", "SealDisk", "Capture", "Resume", "FinishCapture", "LocateLayers", "ExportSeal", "AddLayer", "PersistLayers", "RebaseDisk"} {
 			faults = append(faults, "before "+step, "after "+step)
 		}
 	} else if testenv.InLab() {

@@ -197,12 +197,15 @@ func (s hypervisorSuite) paused(t *testing.T, v vm, meanwhile func()) {
 // capture returns a layer that was not hashed, which is slow under emulation.
 func (s hypervisorSuite) capture(t *testing.T, v vm, name string, full bool) *layer.Layer {
 	captured := &layer.Layer{Dir: s.path(name, "")}
+	request := &hypervisor.CaptureRequest{Id: v.GetId(), State: s.path(name, "state"), Memory: captured.Path(layer.Memory), Full: full}
 	s.paused(t, v, func() {
-		request := &hypervisor.CaptureRequest{Id: v.GetId(), State: s.path(name, "state"), Memory: captured.Path(layer.Memory), Full: full}
 		extents := memory.DecodeExtents(got(s.client.Capture(t.Context(), request)).ok(t).GetExtents())
 		captured.Parts = map[layer.Part]layer.Content{layer.Memory: {Size: guestMiB << 20, Extents: extents}}
 		require.NoError(t, layer.Clone(captured.Path(layer.Disk), s.path("disks", v.GetId())))
 	})
+	for range 2 {
+		got(s.client.FinishCapture(t.Context(), request)).ok(t)
+	}
 	return captured
 }
 

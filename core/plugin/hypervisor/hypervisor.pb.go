@@ -827,6 +827,51 @@ func (x *Captured) GetExtents() []*memory.Extent {
 	return nil
 }
 
+type Resumed struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// From the order to stop to the news that the guest runs, or 0 if that is not known.
+	StoppedMicros int64 `protobuf:"varint,1,opt,name=stopped_micros,json=stoppedMicros,proto3" json:"stopped_micros,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Resumed) Reset() {
+	*x = Resumed{}
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Resumed) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Resumed) ProtoMessage() {}
+
+func (x *Resumed) ProtoReflect() protoreflect.Message {
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Resumed.ProtoReflect.Descriptor instead.
+func (*Resumed) Descriptor() ([]byte, []int) {
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Resumed) GetStoppedMicros() int64 {
+	if x != nil {
+		return x.StoppedMicros
+	}
+	return 0
+}
+
 type Ended struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// How the process ended, and the last of its log and the guest's console.
@@ -837,7 +882,7 @@ type Ended struct {
 
 func (x *Ended) Reset() {
 	*x = Ended{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[10]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -849,7 +894,7 @@ func (x *Ended) String() string {
 func (*Ended) ProtoMessage() {}
 
 func (x *Ended) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[10]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -862,7 +907,7 @@ func (x *Ended) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ended.ProtoReflect.Descriptor instead.
 func (*Ended) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{10}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Ended) GetReason() string {
@@ -881,7 +926,7 @@ type Instance struct {
 
 func (x *Instance) Reset() {
 	*x = Instance{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[11]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -893,7 +938,7 @@ func (x *Instance) String() string {
 func (*Instance) ProtoMessage() {}
 
 func (x *Instance) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[11]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -906,7 +951,7 @@ func (x *Instance) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Instance.ProtoReflect.Descriptor instead.
 func (*Instance) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{11}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Instance) GetId() string {
@@ -924,7 +969,7 @@ type Done struct {
 
 func (x *Done) Reset() {
 	*x = Done{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[12]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -936,7 +981,7 @@ func (x *Done) String() string {
 func (*Done) ProtoMessage() {}
 
 func (x *Done) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[12]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -949,7 +994,7 @@ func (x *Done) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Done.ProtoReflect.Descriptor instead.
 func (*Done) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{12}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{13}
 }
 
 type ListRequest struct {
@@ -960,7 +1005,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[13]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -972,7 +1017,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[13]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -985,7 +1030,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{13}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{14}
 }
 
 type VMs struct {
@@ -997,7 +1042,7 @@ type VMs struct {
 
 func (x *VMs) Reset() {
 	*x = VMs{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[14]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1009,7 +1054,7 @@ func (x *VMs) String() string {
 func (*VMs) ProtoMessage() {}
 
 func (x *VMs) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[14]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1022,7 +1067,7 @@ func (x *VMs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VMs.ProtoReflect.Descriptor instead.
 func (*VMs) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{14}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *VMs) GetVms() []*VM {
@@ -1089,7 +1134,9 @@ const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"\x06memory\x18\x03 \x01(\tR\x06memory\x12\x12\n" +
 	"\x04full\x18\x04 \x01(\bR\x04full\"=\n" +
 	"\bCaptured\x121\n" +
-	"\aextents\x18\x01 \x03(\v2\x17.forkd.memory.v1.ExtentR\aextents\"\x1f\n" +
+	"\aextents\x18\x01 \x03(\v2\x17.forkd.memory.v1.ExtentR\aextents\"0\n" +
+	"\aResumed\x12%\n" +
+	"\x0estopped_micros\x18\x01 \x01(\x03R\rstoppedMicros\"\x1f\n" +
 	"\x05Ended\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\"\x1a\n" +
 	"\bInstance\x12\x0e\n" +
@@ -1105,7 +1152,7 @@ const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"\vChannelKind\x12\x1c\n" +
 	"\x18CHANNEL_KIND_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13CHANNEL_KIND_STREAM\x10\x01\x12\x16\n" +
-	"\x12CHANNEL_KIND_VSOCK\x10\x022\xc1\x05\n" +
+	"\x12CHANNEL_KIND_VSOCK\x10\x022\x95\x06\n" +
 	"\n" +
 	"Hypervisor\x12E\n" +
 	"\x05Probe\x12!.forkd.hypervisor.v1.ProbeRequest\x1a\x19.forkd.hypervisor.v1.Info\x12G\n" +
@@ -1113,8 +1160,9 @@ const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"\x04Boot\x12 .forkd.hypervisor.v1.BootRequest\x1a\x17.forkd.hypervisor.v1.VM\x12A\n" +
 	"\x04Load\x12 .forkd.hypervisor.v1.LoadRequest\x1a\x17.forkd.hypervisor.v1.VM\x12A\n" +
 	"\x05Pause\x12\x1d.forkd.hypervisor.v1.Instance\x1a\x19.forkd.hypervisor.v1.Done\x12M\n" +
-	"\aCapture\x12#.forkd.hypervisor.v1.CaptureRequest\x1a\x1d.forkd.hypervisor.v1.Captured\x12B\n" +
-	"\x06Resume\x12\x1d.forkd.hypervisor.v1.Instance\x1a\x19.forkd.hypervisor.v1.Done\x12A\n" +
+	"\aCapture\x12#.forkd.hypervisor.v1.CaptureRequest\x1a\x1d.forkd.hypervisor.v1.Captured\x12O\n" +
+	"\rFinishCapture\x12#.forkd.hypervisor.v1.CaptureRequest\x1a\x19.forkd.hypervisor.v1.Done\x12E\n" +
+	"\x06Resume\x12\x1d.forkd.hypervisor.v1.Instance\x1a\x1c.forkd.hypervisor.v1.Resumed\x12A\n" +
 	"\x04Wait\x12\x1d.forkd.hypervisor.v1.Instance\x1a\x1a.forkd.hypervisor.v1.Ended\x12@\n" +
 	"\x04Stop\x12\x1d.forkd.hypervisor.v1.Instance\x1a\x19.forkd.hypervisor.v1.Done\x12B\n" +
 	"\x04List\x12 .forkd.hypervisor.v1.ListRequest\x1a\x18.forkd.hypervisor.v1.VMsB/Z-github.com/forkd/forkd/core/plugin/hypervisorb\x06proto3"
@@ -1132,7 +1180,7 @@ func file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP() []byte {
 }
 
 var file_core_plugin_hypervisor_hypervisor_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_core_plugin_hypervisor_hypervisor_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_core_plugin_hypervisor_hypervisor_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_core_plugin_hypervisor_hypervisor_proto_goTypes = []any{
 	(Isolation)(0),         // 0: forkd.hypervisor.v1.Isolation
 	(ChannelKind)(0),       // 1: forkd.hypervisor.v1.ChannelKind
@@ -1146,51 +1194,54 @@ var file_core_plugin_hypervisor_hypervisor_proto_goTypes = []any{
 	(*VM)(nil),             // 9: forkd.hypervisor.v1.VM
 	(*CaptureRequest)(nil), // 10: forkd.hypervisor.v1.CaptureRequest
 	(*Captured)(nil),       // 11: forkd.hypervisor.v1.Captured
-	(*Ended)(nil),          // 12: forkd.hypervisor.v1.Ended
-	(*Instance)(nil),       // 13: forkd.hypervisor.v1.Instance
-	(*Done)(nil),           // 14: forkd.hypervisor.v1.Done
-	(*ListRequest)(nil),    // 15: forkd.hypervisor.v1.ListRequest
-	(*VMs)(nil),            // 16: forkd.hypervisor.v1.VMs
-	(memory.SourceKind)(0), // 17: forkd.memory.v1.SourceKind
-	(network.LinkKind)(0),  // 18: forkd.network.v1.LinkKind
-	(*network.Link)(nil),   // 19: forkd.network.v1.Link
-	(*memory.Source)(nil),  // 20: forkd.memory.v1.Source
-	(*memory.Extent)(nil),  // 21: forkd.memory.v1.Extent
+	(*Resumed)(nil),        // 12: forkd.hypervisor.v1.Resumed
+	(*Ended)(nil),          // 13: forkd.hypervisor.v1.Ended
+	(*Instance)(nil),       // 14: forkd.hypervisor.v1.Instance
+	(*Done)(nil),           // 15: forkd.hypervisor.v1.Done
+	(*ListRequest)(nil),    // 16: forkd.hypervisor.v1.ListRequest
+	(*VMs)(nil),            // 17: forkd.hypervisor.v1.VMs
+	(memory.SourceKind)(0), // 18: forkd.memory.v1.SourceKind
+	(network.LinkKind)(0),  // 19: forkd.network.v1.LinkKind
+	(*network.Link)(nil),   // 20: forkd.network.v1.Link
+	(*memory.Source)(nil),  // 21: forkd.memory.v1.Source
+	(*memory.Extent)(nil),  // 22: forkd.memory.v1.Extent
 }
 var file_core_plugin_hypervisor_hypervisor_proto_depIdxs = []int32{
 	0,  // 0: forkd.hypervisor.v1.Info.isolation:type_name -> forkd.hypervisor.v1.Isolation
-	17, // 1: forkd.hypervisor.v1.Info.source_kinds:type_name -> forkd.memory.v1.SourceKind
-	18, // 2: forkd.hypervisor.v1.Info.link_kinds:type_name -> forkd.network.v1.LinkKind
-	19, // 3: forkd.hypervisor.v1.LaunchRequest.link:type_name -> forkd.network.v1.Link
+	18, // 1: forkd.hypervisor.v1.Info.source_kinds:type_name -> forkd.memory.v1.SourceKind
+	19, // 2: forkd.hypervisor.v1.Info.link_kinds:type_name -> forkd.network.v1.LinkKind
+	20, // 3: forkd.hypervisor.v1.LaunchRequest.link:type_name -> forkd.network.v1.Link
 	4,  // 4: forkd.hypervisor.v1.LaunchRequest.confinement:type_name -> forkd.hypervisor.v1.Confinement
 	6,  // 5: forkd.hypervisor.v1.BootRequest.machine:type_name -> forkd.hypervisor.v1.Machine
 	6,  // 6: forkd.hypervisor.v1.LoadRequest.machine:type_name -> forkd.hypervisor.v1.Machine
-	20, // 7: forkd.hypervisor.v1.LoadRequest.source:type_name -> forkd.memory.v1.Source
+	21, // 7: forkd.hypervisor.v1.LoadRequest.source:type_name -> forkd.memory.v1.Source
 	1,  // 8: forkd.hypervisor.v1.VM.channel_kind:type_name -> forkd.hypervisor.v1.ChannelKind
-	21, // 9: forkd.hypervisor.v1.Captured.extents:type_name -> forkd.memory.v1.Extent
+	22, // 9: forkd.hypervisor.v1.Captured.extents:type_name -> forkd.memory.v1.Extent
 	9,  // 10: forkd.hypervisor.v1.VMs.vms:type_name -> forkd.hypervisor.v1.VM
 	2,  // 11: forkd.hypervisor.v1.Hypervisor.Probe:input_type -> forkd.hypervisor.v1.ProbeRequest
 	5,  // 12: forkd.hypervisor.v1.Hypervisor.Launch:input_type -> forkd.hypervisor.v1.LaunchRequest
 	7,  // 13: forkd.hypervisor.v1.Hypervisor.Boot:input_type -> forkd.hypervisor.v1.BootRequest
 	8,  // 14: forkd.hypervisor.v1.Hypervisor.Load:input_type -> forkd.hypervisor.v1.LoadRequest
-	13, // 15: forkd.hypervisor.v1.Hypervisor.Pause:input_type -> forkd.hypervisor.v1.Instance
+	14, // 15: forkd.hypervisor.v1.Hypervisor.Pause:input_type -> forkd.hypervisor.v1.Instance
 	10, // 16: forkd.hypervisor.v1.Hypervisor.Capture:input_type -> forkd.hypervisor.v1.CaptureRequest
-	13, // 17: forkd.hypervisor.v1.Hypervisor.Resume:input_type -> forkd.hypervisor.v1.Instance
-	13, // 18: forkd.hypervisor.v1.Hypervisor.Wait:input_type -> forkd.hypervisor.v1.Instance
-	13, // 19: forkd.hypervisor.v1.Hypervisor.Stop:input_type -> forkd.hypervisor.v1.Instance
-	15, // 20: forkd.hypervisor.v1.Hypervisor.List:input_type -> forkd.hypervisor.v1.ListRequest
-	3,  // 21: forkd.hypervisor.v1.Hypervisor.Probe:output_type -> forkd.hypervisor.v1.Info
-	14, // 22: forkd.hypervisor.v1.Hypervisor.Launch:output_type -> forkd.hypervisor.v1.Done
-	9,  // 23: forkd.hypervisor.v1.Hypervisor.Boot:output_type -> forkd.hypervisor.v1.VM
-	9,  // 24: forkd.hypervisor.v1.Hypervisor.Load:output_type -> forkd.hypervisor.v1.VM
-	14, // 25: forkd.hypervisor.v1.Hypervisor.Pause:output_type -> forkd.hypervisor.v1.Done
-	11, // 26: forkd.hypervisor.v1.Hypervisor.Capture:output_type -> forkd.hypervisor.v1.Captured
-	14, // 27: forkd.hypervisor.v1.Hypervisor.Resume:output_type -> forkd.hypervisor.v1.Done
-	12, // 28: forkd.hypervisor.v1.Hypervisor.Wait:output_type -> forkd.hypervisor.v1.Ended
-	14, // 29: forkd.hypervisor.v1.Hypervisor.Stop:output_type -> forkd.hypervisor.v1.Done
-	16, // 30: forkd.hypervisor.v1.Hypervisor.List:output_type -> forkd.hypervisor.v1.VMs
-	21, // [21:31] is the sub-list for method output_type
-	11, // [11:21] is the sub-list for method input_type
+	10, // 17: forkd.hypervisor.v1.Hypervisor.FinishCapture:input_type -> forkd.hypervisor.v1.CaptureRequest
+	14, // 18: forkd.hypervisor.v1.Hypervisor.Resume:input_type -> forkd.hypervisor.v1.Instance
+	14, // 19: forkd.hypervisor.v1.Hypervisor.Wait:input_type -> forkd.hypervisor.v1.Instance
+	14, // 20: forkd.hypervisor.v1.Hypervisor.Stop:input_type -> forkd.hypervisor.v1.Instance
+	16, // 21: forkd.hypervisor.v1.Hypervisor.List:input_type -> forkd.hypervisor.v1.ListRequest
+	3,  // 22: forkd.hypervisor.v1.Hypervisor.Probe:output_type -> forkd.hypervisor.v1.Info
+	15, // 23: forkd.hypervisor.v1.Hypervisor.Launch:output_type -> forkd.hypervisor.v1.Done
+	9,  // 24: forkd.hypervisor.v1.Hypervisor.Boot:output_type -> forkd.hypervisor.v1.VM
+	9,  // 25: forkd.hypervisor.v1.Hypervisor.Load:output_type -> forkd.hypervisor.v1.VM
+	15, // 26: forkd.hypervisor.v1.Hypervisor.Pause:output_type -> forkd.hypervisor.v1.Done
+	11, // 27: forkd.hypervisor.v1.Hypervisor.Capture:output_type -> forkd.hypervisor.v1.Captured
+	15, // 28: forkd.hypervisor.v1.Hypervisor.FinishCapture:output_type -> forkd.hypervisor.v1.Done
+	12, // 29: forkd.hypervisor.v1.Hypervisor.Resume:output_type -> forkd.hypervisor.v1.Resumed
+	13, // 30: forkd.hypervisor.v1.Hypervisor.Wait:output_type -> forkd.hypervisor.v1.Ended
+	15, // 31: forkd.hypervisor.v1.Hypervisor.Stop:output_type -> forkd.hypervisor.v1.Done
+	17, // 32: forkd.hypervisor.v1.Hypervisor.List:output_type -> forkd.hypervisor.v1.VMs
+	22, // [22:33] is the sub-list for method output_type
+	11, // [11:22] is the sub-list for method input_type
 	11, // [11:11] is the sub-list for extension type_name
 	11, // [11:11] is the sub-list for extension extendee
 	0,  // [0:11] is the sub-list for field type_name
@@ -1207,7 +1258,7 @@ func file_core_plugin_hypervisor_hypervisor_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_core_plugin_hypervisor_hypervisor_proto_rawDesc), len(file_core_plugin_hypervisor_hypervisor_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   15,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

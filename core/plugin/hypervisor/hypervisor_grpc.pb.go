@@ -24,16 +24,17 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Hypervisor_Probe_FullMethodName   = "/forkd.hypervisor.v1.Hypervisor/Probe"
-	Hypervisor_Launch_FullMethodName  = "/forkd.hypervisor.v1.Hypervisor/Launch"
-	Hypervisor_Boot_FullMethodName    = "/forkd.hypervisor.v1.Hypervisor/Boot"
-	Hypervisor_Load_FullMethodName    = "/forkd.hypervisor.v1.Hypervisor/Load"
-	Hypervisor_Pause_FullMethodName   = "/forkd.hypervisor.v1.Hypervisor/Pause"
-	Hypervisor_Capture_FullMethodName = "/forkd.hypervisor.v1.Hypervisor/Capture"
-	Hypervisor_Resume_FullMethodName  = "/forkd.hypervisor.v1.Hypervisor/Resume"
-	Hypervisor_Wait_FullMethodName    = "/forkd.hypervisor.v1.Hypervisor/Wait"
-	Hypervisor_Stop_FullMethodName    = "/forkd.hypervisor.v1.Hypervisor/Stop"
-	Hypervisor_List_FullMethodName    = "/forkd.hypervisor.v1.Hypervisor/List"
+	Hypervisor_Probe_FullMethodName         = "/forkd.hypervisor.v1.Hypervisor/Probe"
+	Hypervisor_Launch_FullMethodName        = "/forkd.hypervisor.v1.Hypervisor/Launch"
+	Hypervisor_Boot_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Boot"
+	Hypervisor_Load_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Load"
+	Hypervisor_Pause_FullMethodName         = "/forkd.hypervisor.v1.Hypervisor/Pause"
+	Hypervisor_Capture_FullMethodName       = "/forkd.hypervisor.v1.Hypervisor/Capture"
+	Hypervisor_FinishCapture_FullMethodName = "/forkd.hypervisor.v1.Hypervisor/FinishCapture"
+	Hypervisor_Resume_FullMethodName        = "/forkd.hypervisor.v1.Hypervisor/Resume"
+	Hypervisor_Wait_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Wait"
+	Hypervisor_Stop_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Stop"
+	Hypervisor_List_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/List"
 )
 
 // HypervisorClient is the client API for Hypervisor service.
@@ -53,11 +54,14 @@ type HypervisorClient interface {
 	Load(ctx context.Context, in *LoadRequest, opts ...grpc.CallOption) (*VM, error)
 	// Pause stops the guest and its devices.
 	Pause(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Done, error)
-	// Capture writes a paused guest's device state and memory.
+	// Capture takes a paused guest's device state and memory. It may leave the
+	// writing of its files to FinishCapture, so that the guest can run sooner.
 	Capture(ctx context.Context, in *CaptureRequest, opts ...grpc.CallOption) (*Captured, error)
+	// FinishCapture answers when the files of the last capture are whole, and fails if they never will be.
+	FinishCapture(ctx context.Context, in *CaptureRequest, opts ...grpc.CallOption) (*Done, error)
 	// Resume runs a paused guest, whose side of the channel may have been reset.
 	// On a running one it does nothing.
-	Resume(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Done, error)
+	Resume(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Resumed, error)
 	// Wait answers when the VMM has ended.
 	Wait(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Ended, error)
 	// Stop ends the VMM, waits for that, and forgets it. An unknown id is no error.
@@ -134,9 +138,19 @@ func (c *hypervisorClient) Capture(ctx context.Context, in *CaptureRequest, opts
 	return out, nil
 }
 
-func (c *hypervisorClient) Resume(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Done, error) {
+func (c *hypervisorClient) FinishCapture(ctx context.Context, in *CaptureRequest, opts ...grpc.CallOption) (*Done, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Done)
+	err := c.cc.Invoke(ctx, Hypervisor_FinishCapture_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *hypervisorClient) Resume(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Resumed, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Resumed)
 	err := c.cc.Invoke(ctx, Hypervisor_Resume_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
@@ -191,11 +205,14 @@ type HypervisorServer interface {
 	Load(context.Context, *LoadRequest) (*VM, error)
 	// Pause stops the guest and its devices.
 	Pause(context.Context, *Instance) (*Done, error)
-	// Capture writes a paused guest's device state and memory.
+	// Capture takes a paused guest's device state and memory. It may leave the
+	// writing of its files to FinishCapture, so that the guest can run sooner.
 	Capture(context.Context, *CaptureRequest) (*Captured, error)
+	// FinishCapture answers when the files of the last capture are whole, and fails if they never will be.
+	FinishCapture(context.Context, *CaptureRequest) (*Done, error)
 	// Resume runs a paused guest, whose side of the channel may have been reset.
 	// On a running one it does nothing.
-	Resume(context.Context, *Instance) (*Done, error)
+	Resume(context.Context, *Instance) (*Resumed, error)
 	// Wait answers when the VMM has ended.
 	Wait(context.Context, *Instance) (*Ended, error)
 	// Stop ends the VMM, waits for that, and forgets it. An unknown id is no error.
@@ -230,7 +247,10 @@ func (UnimplementedHypervisorServer) Pause(context.Context, *Instance) (*Done, e
 func (UnimplementedHypervisorServer) Capture(context.Context, *CaptureRequest) (*Captured, error) {
 	return nil, status.Error(codes.Unimplemented, "method Capture not implemented")
 }
-func (UnimplementedHypervisorServer) Resume(context.Context, *Instance) (*Done, error) {
+func (UnimplementedHypervisorServer) FinishCapture(context.Context, *CaptureRequest) (*Done, error) {
+	return nil, status.Error(codes.Unimplemented, "method FinishCapture not implemented")
+}
+func (UnimplementedHypervisorServer) Resume(context.Context, *Instance) (*Resumed, error) {
 	return nil, status.Error(codes.Unimplemented, "method Resume not implemented")
 }
 func (UnimplementedHypervisorServer) Wait(context.Context, *Instance) (*Ended, error) {
@@ -371,6 +391,24 @@ func _Hypervisor_Capture_Handler(srv interface{}, ctx context.Context, dec func(
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Hypervisor_FinishCapture_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CaptureRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HypervisorServer).FinishCapture(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Hypervisor_FinishCapture_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HypervisorServer).FinishCapture(ctx, req.(*CaptureRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Hypervisor_Resume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(Instance)
 	if err := dec(in); err != nil {
@@ -473,6 +511,10 @@ var Hypervisor_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Capture",
 			Handler:    _Hypervisor_Capture_Handler,
+		},
+		{
+			MethodName: "FinishCapture",
+			Handler:    _Hypervisor_FinishCapture_Handler,
 		},
 		{
 			MethodName: "Resume",

@@ -105,6 +105,7 @@ func (*driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadReq
 }
 
 func (*driver) Pause(ctx context.Context, v *vmm.VMM) error {
+	v.Stopping()
 	return withAPI(v, func(a api) error { return a.setState(ctx, models.VMStatePaused) })
 }
 

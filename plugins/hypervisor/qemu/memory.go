@@ -11,7 +11,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/layer"
-	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 
 // maxRanges is the most that one process_vm call takes.
@@ -94,39 +93,26 @@ func applyPatches(pid int, size int64, extents []layer.Extent, content []byte) e
 	return m.transfer(unix.ProcessVMWritev, extents, content)
 }
 
-// captureMemory saves the pages that are no longer the file's. They count from
-// the boot or load, patches included, and not from the last capture.
-func captureMemory(v *vmm.VMM, path string, full bool) (extents []layer.Extent, err error) {
-	m, err := findMapping(v.Pid(), v.MemoryBytes)
-	if err != nil {
-		return nil, err
-	}
-	if extents, err = m.writtenPages(); err != nil {
-		return nil, err
-	}
-	if full {
-		mapped, err := layer.FileExtents(v.Path(vmm.MemoryFile))
-		if err != nil {
-			return nil, err
-		}
-		extents = layer.Union(extents, mapped)
-	}
-	return extents, layer.Create(path, m.size, func(target *os.File) error { return m.copyTo(target, extents) })
-}
-
 func (m mapping) copyTo(target *os.File, extents []layer.Extent) error {
 	buffer := make([]byte, 1<<20)
 	for batch := range batches(extents, int64(len(buffer))) {
 		if err := m.transfer(unix.ProcessVMReadv, batch, buffer); err != nil {
 			return err
 		}
-		unwritten := buffer
-		for _, extent := range batch {
-			if _, err := target.WriteAt(unwritten[:extent.Length], extent.Offset); err != nil {
-				return err
-			}
-			unwritten = unwritten[extent.Length:]
+		if err := scatter(target, batch, buffer); err != nil {
+			return err
 		}
+	}
+	return nil
+}
+
+// scatter writes the extents, whose bytes follow each other in data.
+func scatter(target *os.File, extents []layer.Extent, data []byte) error {
+	for _, extent := range extents {
+		if _, err := target.WriteAt(data[:extent.Length], extent.Offset); err != nil {
+			return err
+		}
+		data = data[extent.Length:]
 	}
 	return nil
 }

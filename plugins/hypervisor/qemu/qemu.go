@@ -178,27 +178,3 @@ func (d *driver) commandLine(machine *hypervisor.Machine) []string {
 		"-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=channel,nr=1,name=forkd",
 	}
 }
-
-func (*driver) Pause(ctx context.Context, v *vmm.VMM) error {
-	return withMonitor(ctx, v, func(m *monitor) error { return m.execute("stop", nil, nil) })
-}
-
-func (*driver) Resume(ctx context.Context, v *vmm.VMM) error {
-	return withMonitor(ctx, v, func(m *monitor) error { return m.execute("cont", nil, nil) })
-}
-
-func (*driver) Capture(ctx context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest) ([]layer.Extent, error) {
-	err := withMonitor(ctx, v, func(m *monitor) error {
-		if running, err := m.running(); err != nil {
-			return err
-		} else if running {
-			return errdefs.Conflict.Errorf("the guest must be paused for a capture")
-		}
-		// It writes devices and no memory, and needs no Xen. With "live" it would release the disks.
-		return m.execute("xen-save-devices-state", map[string]any{"filename": request.GetState(), "live": false}, nil)
-	})
-	if err != nil {
-		return nil, err
-	}
-	return captureMemory(v, request.GetMemory(), request.GetFull())
-}

@@ -10,12 +10,14 @@ import (
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 
-// monitor is a connection to QEMU's machine protocol, for one plugin call.
+// monitor is a connection to QEMU's machine protocol.
 type monitor struct {
 	conn    net.Conn
 	decoder *json.Decoder
 	// resumed is set once the guest has been seen to start running.
 	resumed bool
+	// paused is the guest's memory while it is stopped by this connection, which then stays open.
+	paused *mapping
 }
 
 type qmpMessage struct {
@@ -26,20 +28,32 @@ type qmpMessage struct {
 	} `json:"error"`
 }
 
-func withMonitor(ctx context.Context, v *vmm.VMM, use func(*monitor) error) error {
-	conn, err := fsutil.DialUnix(ctx, v.Path(vmm.ControlSocket))
-	if err != nil {
-		return fmt.Errorf("connecting to QEMU: %w", err)
+func (m *monitor) Close() error { return m.conn.Close() }
+
+func withMonitor(ctx context.Context, v *vmm.VMM, use func(*monitor) error) (err error) {
+	m, open := v.Control.(*monitor)
+	if !open {
+		conn, err := fsutil.DialUnix(ctx, v.Path(vmm.ControlSocket))
+		if err != nil {
+			return fmt.Errorf("connecting to QEMU: %w", err)
+		}
+		m = &monitor{conn: conn, decoder: json.NewDecoder(conn)}
+		v.Control = m
 	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	m := &monitor{conn: conn, decoder: json.NewDecoder(conn)}
-	// The greeting comes first: QEMU drops what it has read when it notices a new connection.
-	if _, err := m.next(); err != nil {
-		return err
-	}
-	if err := m.execute("qmp_capabilities", nil, nil); err != nil {
-		return err
+	stop := context.AfterFunc(ctx, func() { m.Close() })
+	defer func() {
+		if !stop() || err != nil || m.paused == nil {
+			v.HangUp()
+		}
+	}()
+	if !open {
+		// The greeting comes first: QEMU drops what it has read when it notices a new connection.
+		if _, err := m.next(); err != nil {
+			return err
+		}
+		if err := m.execute("qmp_capabilities", nil, nil); err != nil {
+			return err
+		}
 	}
 	return use(m)
 }

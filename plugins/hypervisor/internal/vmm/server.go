@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/fsutil"
@@ -28,6 +29,7 @@ type Driver interface {
 	Launch(context.Context, *VMM) error
 	Boot(context.Context, *VMM, *hypervisor.BootRequest) error
 	Load(context.Context, *VMM, *hypervisor.LoadRequest) error
+	// Pause calls Stopping just before it stops the guest.
 	Pause(context.Context, *VMM) error
 	Capture(context.Context, *VMM, *hypervisor.CaptureRequest) ([]layer.Extent, error)
 	Resume(context.Context, *VMM) error
@@ -171,17 +173,44 @@ func (s *server) Pause(ctx context.Context, instance *hypervisor.Instance) (*hyp
 	return s.control(ctx, instance.GetId(), s.driver.Pause)
 }
 
-func (s *server) Resume(ctx context.Context, instance *hypervisor.Instance) (*hypervisor.Done, error) {
-	return s.control(ctx, instance.GetId(), s.driver.Resume)
+func (s *server) Resume(ctx context.Context, instance *hypervisor.Instance) (*hypervisor.Resumed, error) {
+	resumed := &hypervisor.Resumed{}
+	_, err := s.control(ctx, instance.GetId(), func(ctx context.Context, v *VMM) error {
+		if err := s.driver.Resume(ctx, v); err != nil || v.stoppedAt.IsZero() {
+			return err
+		}
+		resumed.StoppedMicros, v.stoppedAt = time.Since(v.stoppedAt).Microseconds(), time.Time{}
+		return nil
+	})
+	return resumed, err
 }
 
 func (s *server) Capture(ctx context.Context, request *hypervisor.CaptureRequest) (*hypervisor.Captured, error) {
 	var extents []layer.Extent
 	_, err := s.control(ctx, request.GetId(), func(ctx context.Context, v *VMM) (err error) {
+		v.Unwritten = nil
 		extents, err = s.driver.Capture(ctx, v, request)
 		return err
 	})
 	return &hypervisor.Captured{Extents: memory.EncodeExtents(extents)}, err
+}
+
+func (s *server) FinishCapture(_ context.Context, request *hypervisor.CaptureRequest) (*hypervisor.Done, error) {
+	return &hypervisor.Done{}, s.with(request.GetId(), func(v *VMM) error {
+		if write := v.Unwritten; write != nil {
+			v.Unwritten = nil
+			// Under another name, so that the plugin's death cannot leave half of it for whole.
+			partial := request.GetMemory() + ".partial"
+			if err := write(partial); err != nil {
+				return err
+			}
+			return os.Rename(partial, request.GetMemory())
+		}
+		if !fsutil.Exists(request.GetMemory()) {
+			return errdefs.NotFound.Errorf("the capture of instance %s was lost before it was written", request.GetId())
+		}
+		return nil
+	})
 }
 
 func (s *server) Wait(ctx context.Context, instance *hypervisor.Instance) (*hypervisor.Ended, error) {
@@ -211,6 +240,7 @@ func (s *server) stop(ctx context.Context, v *VMM) error {
 	if err := v.process.kill(ctx); err != nil {
 		return err
 	}
+	v.HangUp()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.vmms, v.id)

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"syscall"
@@ -42,6 +43,26 @@ type VMM struct {
 	record
 	id, recordPath string
 	process        *process
+	stoppedAt      time.Time
+	// Control is a connection that the driver keeps from a pause to its resume, when every moment counts.
+	Control io.Closer
+	// Unwritten is set by a driver whose capture holds the memory, and has not created its file.
+	Unwritten func(path string) error
+}
+
+// Stopping notes the start of a pause.
+func (v *VMM) Stopping() {
+	if v.stoppedAt.IsZero() {
+		v.stoppedAt = time.Now()
+	}
+}
+
+// HangUp closes Control, if there is one.
+func (v *VMM) HangUp() {
+	if v.Control != nil {
+		v.Control.Close()
+		v.Control = nil
+	}
 }
 
 // Path returns the path of a file in the VMM's folder.

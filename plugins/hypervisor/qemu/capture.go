@@ -1,0 +1,87 @@
+package qemu
+
+import (
+	"context"
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
+	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
+)
+
+// maxHeld is the most memory that a capture keeps back, to write once the guest runs again.
+const maxHeld = 64 << 20
+
+func (*driver) Pause(ctx context.Context, v *vmm.VMM) error {
+	return withMonitor(ctx, v, func(m *monitor) error { return stop(m, v) })
+}
+
+func stop(m *monitor, v *vmm.VMM) error {
+	memory, err := findMapping(v.Pid(), v.MemoryBytes)
+	if err != nil {
+		return err
+	}
+	m.paused = &memory
+	v.Stopping()
+	return m.execute("stop", nil, nil)
+}
+
+func (*driver) Resume(ctx context.Context, v *vmm.VMM) error {
+	return withMonitor(ctx, v, func(m *monitor) error {
+		m.paused = nil
+		return m.execute("cont", nil, nil)
+	})
+}
+
+func (*driver) Capture(ctx context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest) (extents []layer.Extent, err error) {
+	err = withMonitor(ctx, v, func(m *monitor) error {
+		if m.paused == nil { // then it was paused, if at all, on an earlier connection
+			if running, err := m.running(); err != nil {
+				return err
+			} else if running {
+				return errdefs.Conflict.Errorf("the guest must be paused for a capture")
+			}
+			if err := stop(m, v); err != nil {
+				return err
+			}
+		}
+		copied := make(chan error, 1)
+		go func() {
+			var err error
+			extents, err = m.paused.capture(v, request.GetMemory(), request.GetFull())
+			copied <- err
+		}()
+		// It writes devices and no memory, and needs no Xen. With "live" it would release the disks.
+		err := m.execute("xen-save-devices-state", map[string]any{"filename": request.GetState(), "live": false}, nil)
+		return errors.Join(err, <-copied)
+	})
+	return extents, err
+}
+
+// capture saves the pages that are no longer those of the mapped file. They
+// count from the boot or load, patches included, and not from the last capture.
+func (m mapping) capture(v *vmm.VMM, path string, full bool) ([]layer.Extent, error) {
+	extents, err := m.writtenPages()
+	if err != nil {
+		return nil, err
+	}
+	if full {
+		inherited, err := layer.FileExtents(v.Path(vmm.MemoryFile))
+		if err != nil {
+			return nil, err
+		}
+		extents = layer.Union(extents, inherited)
+	}
+	if size := layer.Total(extents); size <= maxHeld {
+		held := make([]byte, size)
+		v.Unwritten = func(path string) error {
+			return layer.Create(path, m.size, func(target *os.File) error { return scatter(target, extents, held) })
+		}
+		return extents, m.transfer(unix.ProcessVMReadv, extents, held)
+	}
+	return extents, layer.Create(path, m.size, func(target *os.File) error { return m.copyTo(target, extents) })
+}
