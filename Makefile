@@ -13,7 +13,6 @@ export FORKD_TEST_ASSETS := $(CACHE)/data
 export FORKD_TEST_WHEELHOUSE := $(VENV)/wheels
 
 .PHONY: build demo test test-all lint test-go test-python test-firecracker generate clean prerequisites packages assets
-.NOTPARALLEL:
 
 build: prerequisites
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -21,10 +20,12 @@ build: prerequisites
 demo: assets $(VENV)/ready
 	@.ci/demo "$(VENV)/bin/python"
 
-test: lint test-go test-python test-firecracker
+# The lab uses one core, so the other passes run beside it.
+test: lint assets $(VENV)/ready
+	$(MAKE) --jobs=2 --output-sync=target --keep-going --no-print-directory --old-file=assets test-firecracker test-go test-python
 
 test-all: export FORKD_TEST_ALL := 1
-test-all: PYTEST_FLAGS := -m ''
+test-all: export PYTEST_FLAGS := -m ''
 test-all: test
 
 lint: prerequisites $(GOLANGCI) $(VENV)/ready
