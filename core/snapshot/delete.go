@@ -30,14 +30,22 @@ const (
 // Delete removes a tag. The data goes with its last user, so children and descendants never break.
 func (c *Catalog) Delete(ctx context.Context, tag string, descendants Descendants) error {
 	_, err := c.delete(ctx, descendants, func() ([]*entry, error) {
-		if failed := c.pending[tag].Failure != nil; failed {
-			delete(c.pending, tag)
+		if c.forgetFailure(tag) {
 			return nil, nil
 		}
 		found, err := c.tagged(tag)
 		return []*entry{found}, err
 	})
 	return err
+}
+
+// forgetFailure reports whether the tag was that of a draft that failed.
+func (c *Catalog) forgetFailure(tag string) bool {
+	failed := c.pending[tag].Failure != nil
+	if failed {
+		delete(c.pending, tag)
+	}
+	return failed
 }
 
 // DeleteMatching is Delete for all that have the labels. It returns the tags that it removed.
