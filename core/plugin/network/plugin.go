@@ -11,3 +11,21 @@ var Kind = plugin.Kind[NetworkServer, NetworkClient]{
 	NewClient:     NewNetworkClient,
 	Unimplemented: UnimplementedNetworkServer{},
 }
+
+// Every link has these addresses. A restored guest remembers its gateway's MAC, so no backend may choose another.
+const (
+	Subnet       = "10.42.0.0/24"
+	GuestAddress = "10.42.0.2"
+	GuestMAC     = "06:00:00:00:00:02"
+	// GatewayAddress is also the guest's resolver.
+	GatewayAddress = "10.42.0.1"
+	GatewayMAC     = "06:00:00:00:00:01"
+)
+
+// OwnTap, as JSON at a link's endpoint, describes a tap that a VMM has made in a network namespace of its own.
+type OwnTap struct {
+	Pid int `json:"pid"`
+	// Namespace is the inode of /proc/PID/ns/net, which tells the VMM from a later process with its pid.
+	Namespace uint64 `json:"namespace"`
+	Name      string `json:"name"`
+}
