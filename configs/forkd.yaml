@@ -12,6 +12,11 @@ network: none
 
 compact_depth: 32
 patch_bytes: 32MiB
+lease_grace_secs: 86400
+
+# Behind a reverse proxy: the names that it passes on.
+# hosts: forkd.example.com
+proxy_domain: localhost
 
 # Unset, a host without KVM emulates, and then listens only on loopback.
 # require_kvm: true
@@ -31,6 +36,7 @@ patch_bytes: 32MiB
 
 limits:
   request_bytes: 16MiB
+  message_bytes: 1MiB
   children: 1000
   output_bytes: 16MiB
   child_reserve_bytes: 32MiB

@@ -27,6 +27,8 @@ type guard struct {
 	routes    *http.ServeMux
 	tokenHash [sha256.Size]byte
 	maxBody   int64
+	// streamed has the patterns of the routes that bound their bodies themselves.
+	streamed map[string]bool
 }
 
 func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -40,6 +42,8 @@ func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	if _, pattern := g.routes.Handler(r); pattern == "" {
 		g.refuseRoute(w, r)
+	} else if g.streamed[pattern] {
+		g.routes.ServeHTTP(w, r)
 	} else if err := g.readBody(w, r); err != nil {
 		writeError(w, toAPI(err))
 	} else {
@@ -78,8 +82,7 @@ func (g *guard) refuseRoute(w http.ResponseWriter, r *http.Request) {
 // readBody bounds the body, and passes it on as JSON whatever it is labelled:
 // curl's default label is a form, and PowerShell adds a byte-order mark.
 func (g *guard) readBody(w http.ResponseWriter, r *http.Request) error {
-	// A pack is streamed, and bounded by what its header declares.
-	if r.ContentLength == 0 || r.URL.Path == healthPath || r.URL.Path == unpackPath {
+	if r.ContentLength == 0 || r.URL.Path == healthPath {
 		return nil
 	}
 	tooLarge := errdefs.TooLarge.Errorf("the request body is over the limit of %d bytes (limits.request_bytes)", g.maxBody)

@@ -18,7 +18,7 @@ const (
 
 func (s *server) packRoutes() {
 	register(s, route{"pack", http.MethodGet, packPath, "A snapshot with its whole chain, as one file", 0}, s.pack)
-	registerJSON(s, route{"unpack", http.MethodPost, unpackPath, "Add the snapshot of a pack", http.StatusCreated}, s.unpack)
+	registerJSON(s, route{"unpack", http.MethodPost, unpackPath, "Add the snapshot of a pack", http.StatusCreated}.streamed(s), s.unpack)
 
 	// huma cannot see the type of a stream.
 	stream := map[string]*huma.MediaType{packType: {Schema: &huma.Schema{Type: huma.TypeString, Format: "binary"}}}

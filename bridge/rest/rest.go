@@ -28,7 +28,8 @@ type Options struct {
 
 type server struct {
 	Options
-	api huma.API
+	api   huma.API
+	guard *guard
 }
 
 // Handler returns the whole API.
@@ -40,6 +41,7 @@ func Handler(options Options) http.Handler {
 	config.Components.SecuritySchemes = map[string]*huma.SecurityScheme{"token": {Type: "http", Scheme: "bearer"}}
 	config.Security = []map[string][]string{{"token": {}}}
 	s := &server{Options: options, api: humago.New(routes, config)}
+	s.guard = &guard{routes: routes, tokenHash: sha256.Sum256([]byte(options.Token)), maxBody: options.Engine.Config.Limits.RequestBytes, streamed: map[string]bool{}}
 	s.daemonRoutes()
 	s.snapshotRoutes()
 	s.sandboxRoutes()
@@ -47,13 +49,22 @@ func Handler(options Options) http.Handler {
 	s.branchingRoutes()
 	s.packRoutes()
 	s.workspaceRoutes()
-	return &guard{routes: routes, tokenHash: sha256.Sum256([]byte(options.Token)), maxBody: options.Engine.Config.Limits.RequestBytes}
+	s.fileRoutes()
+	s.buildRoutes()
+	s.networkRoutes()
+	return s.guard
 }
 
 type route struct {
 	id, method, path, summary string
 	// status is that of success, if it is not 200, or 204 for an empty reply.
 	status int
+}
+
+// streamed leaves the route's request body unread and unbounded, for a handler that takes it as a stream.
+func (r route) streamed(s *server) route {
+	s.guard.streamed[r.method+" "+r.path] = true
+	return r
 }
 
 type (

@@ -36,6 +36,12 @@ type Config struct {
 	CompactDepth int
 	// PatchBytes is the most memory that a spawn writes over an ancestor's file.
 	PatchBytes int64
+	// Hosts are the names, beside loopback, under which a daemon on loopback takes websockets.
+	Hosts []string
+	// ProxyDomain is the domain under which each published port has a host name.
+	ProxyDomain string
+	// LeaseGraceSecs is how long a sandbox is kept after its lease has lapsed.
+	LeaseGraceSecs int
 	// LogLevel is debug, info, warn or error.
 	LogLevel string
 	// Limits bounds what callers may ask for.
@@ -46,6 +52,8 @@ type Config struct {
 type Limits struct {
 	// RequestBytes is the largest JSON request body.
 	RequestBytes int64
+	// MessageBytes is the largest websocket message from a client.
+	MessageBytes int64
 	// Children is the most children in one call.
 	Children int
 	// OutputBytes is how much of each stream a buffered exec or eval keeps.

@@ -153,11 +153,19 @@ func (c *Client) call(ctx context.Context, request *wire.Request) (*wire.Reply, 
 		c.noteFinished(request.GetRelease()...)
 		return nil, err
 	}
-	if reply.GetError() != "" {
-		return nil, errdefs.Unavailable.Errorf("the guest's agent reports: %.500s", reply.GetError())
+	if reply.GetError() == "" {
+		return reply, nil
 	}
-	return reply, nil
+	switch reply.GetRefusal() {
+	case wire.Refusal_REFUSAL_INVALID:
+		return nil, errdefs.Invalid.Errorf("%.500s", reply.GetError())
+	case wire.Refusal_REFUSAL_UNKNOWN_JOB:
+		return nil, errdefs.Unavailable.Errorf("%w", errUnknownJob)
+	}
+	return nil, errdefs.Unavailable.Errorf("the guest's agent reports: %.500s", reply.GetError())
 }
+
+var errUnknownJob = errors.New("the guest's agent does not know the job: it was killed and has restarted")
 
 func (c *Client) deliver(ctx context.Context, request *wire.Request) (*wire.Reply, error) {
 	ctx, cancel := c.untilClosed(ctx)

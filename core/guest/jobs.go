@@ -1,7 +1,10 @@
 package guest
 
 import (
+	"bytes"
 	"context"
+	"io"
+	"sync"
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -25,6 +28,8 @@ type Code struct {
 	Source string
 	// Env is the interpreter's environment, as NAME=value.
 	Env []string
+	// Dir and User are for the start of an interpreter.
+	Dir, User string
 	// Timeout interrupts the code. 0 is no limit.
 	Timeout time.Duration
 }
@@ -36,47 +41,79 @@ type Sink struct {
 	Live bool
 }
 
-// Run runs a command to its end. If ctx ends first, so does the command.
-func (c *Client) Run(ctx context.Context, command Command, sink Sink) (*wire.Exit, error) {
-	start := &wire.Start{Env: command.Env, Work: &wire.Start_Command{Command: &wire.Command{
+func (command Command) start() *wire.Start {
+	return &wire.Start{Env: command.Env, TimeoutMillis: millis(command.Timeout), Work: &wire.Start_Command{Command: &wire.Command{
 		Args: command.Args, Dir: command.Dir, User: command.User, Stdin: len(command.Stdin) > 0,
 	}}}
-	return c.runJob(ctx, start, command.Timeout, command.Stdin, sink)
+}
+
+func (code Code) start() *wire.Start {
+	return &wire.Start{Env: code.Env, Dir: code.Dir, User: code.User, TimeoutMillis: millis(code.Timeout), Work: &wire.Start_Code{Code: code.Source}}
+}
+
+// millis rounds up, since 0 is no limit.
+func millis(timeout time.Duration) int64 { return (timeout + time.Millisecond - 1).Milliseconds() }
+
+// Run runs a command to its end. If ctx ends first, so does the command.
+func (c *Client) Run(ctx context.Context, command Command, sink Sink) (*wire.Exit, error) {
+	var stdin io.Reader
+	if len(command.Stdin) > 0 {
+		stdin = bytes.NewReader(command.Stdin)
+	}
+	return c.runJob(ctx, command.start(), stdin, sink)
 }
 
 // Eval runs code to its end. If ctx ends first, the code is interrupted.
 func (c *Client) Eval(ctx context.Context, code Code, sink Sink) (*wire.Exit, error) {
-	start := &wire.Start{Env: code.Env, Work: &wire.Start_Code{Code: code.Source}}
-	return c.runJob(ctx, start, code.Timeout, nil, sink)
+	return c.runJob(ctx, code.start(), nil, sink)
 }
 
-func (c *Client) runJob(ctx context.Context, start *wire.Start, timeout time.Duration, stdin []byte, sink Sink) (exit *wire.Exit, err error) {
-	var cancel context.CancelFunc
-	if timeout > 0 {
-		ctx, cancel = withPatience(ctx, timeout)
-	} else {
-		ctx, cancel = context.WithCancel(ctx)
+// Transfer runs a file operation. Either of input and output may be nil, and
+// neither is used after the return. If one fails, the job is stopped with its
+// input cut off. Set start.Batch unless the output must arrive as it is written.
+func (c *Client) Transfer(ctx context.Context, start *wire.Start, input io.Reader, output io.Writer) (*wire.Exit, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	start.Fed = input != nil
+	exit, err := c.runJob(ctx, start, input, Sink{Live: !start.GetBatch(), Write: func(_ wire.Stream, data []byte) {
+		if output != nil && ctx.Err() == nil {
+			if _, err := output.Write(data); err != nil {
+				cancel(err)
+			}
+		}
+	}})
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
 	}
-	defer cancel()
+	return exit, err
+}
+
+func (c *Client) runJob(ctx context.Context, start *wire.Start, input io.Reader, sink Sink) (exit *wire.Exit, err error) {
+	var feeding sync.WaitGroup
+	defer feeding.Wait()
+	ctx, abort := context.WithCancelCause(ctx)
+	defer abort(nil)
+	if timeout := start.GetTimeoutMillis(); timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = withPatience(ctx, time.Duration(timeout)*time.Millisecond)
+		defer cancel()
+	}
 
 	start.Job, start.Batch = newID(), !sink.Live
-	start.TimeoutMillis = (timeout + time.Millisecond - 1).Milliseconds()
-	defer func() {
-		c.noteFinished(start.Job)
-		if err != nil {
-			// The job may still run, so its release cannot wait for the next call.
-			go func() { _, _ = c.Ping(context.WithoutCancel(ctx)) }()
-		}
-	}()
+	defer func() { c.release(ctx, start.Job, err != nil) }()
 
 	reply, err := c.call(ctx, &wire.Request{Op: &wire.Request_Start{Start: start}})
-	if err == nil && len(stdin) > 0 {
-		go c.feed(ctx, start.Job, stdin)
+	if err == nil && input != nil {
+		feeding.Go(func() {
+			if err := c.feed(ctx, start.Job, input); err != nil {
+				abort(err)
+			}
+		})
 	}
 	for offset := uint64(0); err == nil; {
 		output := reply.GetOutput()
 		if output == nil || output.GetOffset() != offset {
-			return nil, errdefs.Unavailable.Errorf("the guest lost output at byte %d", offset)
+			return nil, errLostOutput(offset)
 		}
 		for _, chunk := range output.GetChunks() {
 			sink.Write(chunk.GetStream(), chunk.GetData())
@@ -90,15 +127,36 @@ func (c *Client) runJob(ctx context.Context, start *wire.Start, timeout time.Dur
 	return nil, err
 }
 
-// feed stops at the first error: either the command reads no more, or its reader fails too.
-func (c *Client) feed(ctx context.Context, job uint64, stdin []byte) {
-	for offset := 0; offset < len(stdin); offset += wire.MaxData {
-		end := min(offset+wire.MaxData, len(stdin))
-		write := &wire.Write{Job: job, Offset: uint64(offset), Data: stdin[offset:end], Close: end == len(stdin)}
-		if _, err := c.call(ctx, &wire.Request{Op: &wire.Request_Write{Write: write}}); err != nil {
-			return
-		}
+func errLostOutput(offset uint64) error {
+	return errdefs.Unavailable.Errorf("the guest lost output at byte %d", offset)
+}
+
+// release rides on the next request, which for a job that may still run is sent now.
+func (c *Client) release(ctx context.Context, job uint64, running bool) {
+	c.noteFinished(job)
+	if running {
+		go func() { _, _ = c.latest().Ping(context.WithoutCancel(ctx)) }()
 	}
+}
+
+// feed returns only a failure of input. After any other, the job reads no more or its reader fails too.
+func (c *Client) feed(ctx context.Context, job uint64, input io.Reader) error {
+	var data bytes.Buffer
+	for offset, more := uint64(0), true; more; offset += uint64(data.Len()) {
+		data.Reset()
+		if _, err := data.ReadFrom(io.LimitReader(input, wire.MaxData)); err != nil {
+			return err
+		}
+		last := data.Len() < wire.MaxData
+		taken, err := c.write(ctx, &wire.Write{Job: job, Offset: offset, Data: data.Bytes(), Close: last})
+		more = err == nil && !last && !taken.GetClosed()
+	}
+	return nil
+}
+
+func (c *Client) write(ctx context.Context, write *wire.Write) (*wire.Taken, error) {
+	reply, err := c.call(ctx, &wire.Request{Op: &wire.Request_Write{Write: write}})
+	return reply.GetTaken(), err
 }
 
 // Capture keeps the start of each of a job's streams.
@@ -106,7 +164,7 @@ type Capture struct {
 	// Limit is the most bytes kept of one stream.
 	Limit     int64
 	Truncated bool
-	streams   [wire.Stream_STREAM_TRACEBACK + 1][]byte
+	streams   [wire.Stream_STREAM_DISPLAY + 1][]byte
 }
 
 // Sink returns the sink that fills the capture.

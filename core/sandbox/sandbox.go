@@ -46,6 +46,9 @@ type Record struct {
 	// Env is the guest's whole environment, as NAME=value. OwnEnv is the part that lasts through a rollback.
 	Env    []string          `json:"env"`
 	OwnEnv map[string]string `json:"own_env,omitempty"`
+	// Dir and User are the image's defaults for commands.
+	Dir    string            `json:"dir,omitempty"`
+	User   string            `json:"user,omitempty"`
 	Labels map[string]string `json:"labels,omitempty"`
 	Reseed bool              `json:"reseed"`
 	// TTL is the time to live that was last asked for, which its forks are given too.

@@ -175,6 +175,7 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 	}
 	record.State, record.Reason, record.Instance = Running, "", inst.ID
 	record.Head, record.Mapped, record.Env = manifest.Hold(), nil, guest.MergeEnv(manifest.Env, record.OwnEnv)
+	record.Dir, record.User = manifest.Dir, manifest.User
 	if origin.Memory != nil {
 		record.Mapped = manifest.Layers
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/forkd/forkd/core/backend"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/layer"
@@ -23,6 +24,8 @@ type Options struct {
 	Dir      string
 	Backends *backend.Set
 	Images   *image.Store
+	// Events is told of each tag that comes or goes, with its Summary.
+	Events *event.Bus
 	// CompactDepth is the longest chain that is left alone. 0 leaves all alone.
 	CompactDepth int
 	// PatchBytes is the most that may be written over an ancestor's memory at a spawn.

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/label"
 )
@@ -128,6 +129,7 @@ func (c *Catalog) untag(found *entry, unused *garbage) (err error) {
 		found.expiry.Stop()
 	}
 	delete(c.byTag, found.manifest.Tag)
+	c.Events.Publish(event.Removed, c.Summarize(found.manifest))
 	found.manifest = &unnamed
 	c.collect(found, unused)
 	return nil

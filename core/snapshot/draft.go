@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/ident"
 	"github.com/forkd/forkd/core/label"
@@ -104,6 +105,9 @@ func (d *draft) commit(ctx context.Context, manifest Manifest, durable bool) (*M
 	d.committed = true
 	delete(c.pending, manifest.Tag)
 	c.add(&manifest)
+	if manifest.Tag != "" {
+		c.Events.Publish(event.Created, c.Summarize(&manifest))
+	}
 	c.retain(manifest.Hold())
 	c.scheduleExpiry(c.byID[manifest.ID])
 	if c.isTooDeep(&manifest) {

@@ -46,7 +46,10 @@ type Manifest struct {
 	// Cost is set for a branch.
 	Cost *Cost `json:"cost,omitempty"`
 	// Env is what commands start with, as NAME=value.
-	Env           []string `json:"env"`
+	Env []string `json:"env"`
+	// Dir and User are the image's defaults for commands, or empty.
+	Dir           string   `json:"dir,omitempty"`
+	User          string   `json:"user,omitempty"`
 	Hypervisor    Platform `json:"hypervisor"`
 	AgentProtocol int      `json:"agent_protocol"`
 }
@@ -71,7 +74,7 @@ type Cost struct {
 
 // rootCopy returns what describes the machine, with no name, layers or ancestors.
 func (m *Manifest) rootCopy() Manifest {
-	return Manifest{Machine: m.Machine, Env: m.Env, Hypervisor: m.Hypervisor, AgentProtocol: m.AgentProtocol}
+	return Manifest{Machine: m.Machine, Env: m.Env, Dir: m.Dir, User: m.User, Hypervisor: m.Hypervisor, AgentProtocol: m.AgentProtocol}
 }
 
 func (m *Manifest) blobs() []image.Digest {
@@ -125,7 +128,7 @@ func (m *Manifest) validate() error {
 	if m.Format < 1 || len(m.Layers) == 0 {
 		return errors.New("it has no format or no layer")
 	}
-	errs := []error{plugin.CheckID(m.Layers...), checkShape(m.Machine, maxMemoryMiB), guest.CheckText("env", m.Env...)}
+	errs := []error{plugin.CheckID(m.Layers...), checkShape(m.Machine, maxMemoryMiB), guest.CheckText("env", m.Env...), guest.CheckText("dir or user", m.Dir, m.User)}
 	for _, blob := range m.blobs() {
 		errs = append(errs, blob.Validate())
 	}

@@ -8,29 +8,44 @@ import (
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
+// commandStreams connects the job to a terminal or to pipes, and returns the command's ends.
+func commandStreams(j *job, command *wire.Command) (*stdio, error) {
+	if command.GetTerminal() != nil {
+		return openTerminal(j, command.GetTerminal())
+	}
+	stdin, err := commandInput(j, command)
+	if err != nil {
+		return nil, err
+	}
+	return newStdio(stdin, j.write)
+}
+
 // commandInput gives the job a stdin pipe if it wants one, and returns the command's end.
-func commandInput(j *job, command *wire.Command) (stdin *os.File, err error) {
-	if command.GetStdin() {
-		stdin, j.input.pipe, err = os.Pipe()
+func commandInput(j *job, command *wire.Command) (*os.File, error) {
+	if !command.GetStdin() {
+		return nil, nil
+	}
+	stdin, pipe, err := os.Pipe()
+	if err == nil {
+		j.input.pipe = pipe
 	}
 	return stdin, err
 }
 
 // runCommand finishes the job when the command's first process ends. What that
 // left in the background runs on, unless the job was stopped.
-func runCommand(l *launcher, j *job, command *wire.Command, env []string, stdin *os.File) {
+func runCommand(l *launcher, j *job, command *wire.Command, env []string, streams *stdio) {
 	defer j.input.close()
-	streams, err := newStdio(stdin, j.write)
-	if err != nil {
-		j.fail(err)
-		return
-	}
 	started, err := launchCommand(l, command, env, streams)
 	if err != nil {
 		j.fail(err)
 		return
 	}
 	defer l.retire(started.group)
+	j.mu.Lock()
+	j.pid = started.pid
+	j.mu.Unlock()
+	j.markLaunched()
 
 	ended := make(chan int32, 1)
 	go func() { ended <- started.wait() }()
@@ -41,6 +56,7 @@ func runCommand(l *launcher, j *job, command *wire.Command, env []string, stdin 
 		started.group.kill()
 		exit.Code, exit.TimedOut = <-ended, true
 	}
+	j.markEnding()
 	streams.flush()
 	exit.OomKilled = started.group.oomKills() > 0
 	if exit.Code != 0 && started.group.counter("pids.events", "max") > 0 {
@@ -62,5 +78,5 @@ func launchCommand(l *launcher, command *wire.Command, env []string, streams *st
 	if command.GetStdin() {
 		who.own(streams.files[0])
 	}
-	return l.launch(program{args: command.GetArgs(), env: env, dir: command.GetDir(), account: who, files: streams.files})
+	return l.launch(program{args: command.GetArgs(), env: env, dir: command.GetDir(), account: who, files: streams.files, terminal: command.GetTerminal() != nil})
 }

@@ -57,7 +57,8 @@ func (in *interpreter) reseed() {
 	}
 }
 
-func (in *interpreter) eval(j *job, code string, env []string) {
+func (in *interpreter) eval(j *job, request *wire.Start) {
+	code, env := request.GetCode(), request.GetEnv()
 	select {
 	case in.turn <- struct{}{}:
 		defer func() { <-in.turn }()
@@ -84,6 +85,7 @@ func (in *interpreter) eval(j *job, code string, env []string) {
 	}
 	p.send(messageCode, code)
 	exit := in.await(j, p)
+	j.markEnding()
 	p.streams.flush()
 	p.job.Store(nil)
 	j.finish(exit)

@@ -1,8 +1,11 @@
 package agent
 
 import (
+	"errors"
+	"os"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/forkd/forkd/core/guest/wire"
@@ -15,10 +18,18 @@ const (
 	maxChunks = 4096
 )
 
-// job is a command or a piece of code, with the output that the host has not read yet.
+var errStopped = errors.New("the job was stopped")
+
+// job is a command, a piece of code or a transfer, with the output that the host has not read yet.
 type job struct {
 	began time.Time
 	input input
+	// kept is nil unless the job is a process.
+	kept *kept
+	// transfer marks work that means nothing without its caller.
+	transfer bool
+	// launched is closed once the work has begun, or has failed to.
+	launched chan struct{}
 
 	mu      sync.Mutex
 	changed sync.Cond
@@ -28,6 +39,11 @@ type job struct {
 	exit       *wire.Exit
 	// unattended output has no reader, so it is dropped and never holds up its writer.
 	unattended bool
+	// ending gives room to the last of the output, so that no reader holds up the job's end.
+	ending bool
+	// What Control acts on. They are set before launched is closed.
+	pid      int
+	terminal *os.File
 	// stopped is closed to end the work early.
 	stopped  chan struct{}
 	timedOut bool
@@ -35,7 +51,7 @@ type job struct {
 }
 
 func newJob(timeout time.Duration) *job {
-	j := &job{began: time.Now(), stopped: make(chan struct{})}
+	j := &job{began: time.Now(), stopped: make(chan struct{}), launched: make(chan struct{})}
 	j.changed.L = &j.mu
 	if timeout > 0 {
 		j.timer = time.AfterFunc(timeout, func() { j.stop(true) })
@@ -51,6 +67,7 @@ func (j *job) stop(timedOut bool) {
 	default:
 		j.timedOut = timedOut
 		close(j.stopped)
+		j.changed.Broadcast()
 	}
 }
 
@@ -62,11 +79,37 @@ func (j *job) abandon() {
 	j.dropBefore(j.end)
 }
 
+// abandoned reports whether the job has lost its caller.
+func (j *job) abandoned() bool {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.unattended
+}
+
+func (j *job) markLaunched() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if !isClosed(j.launched) {
+		close(j.launched)
+	}
+}
+
+func (j *job) markEnding() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.ending = true
+	j.changed.Broadcast()
+}
+
 // write appends output, and waits while the host is behind. After the job's end it discards.
 func (j *job) write(stream wire.Stream, data []byte) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	for (j.end-j.first >= maxBuffered || len(j.chunks) >= 2*maxChunks) && j.exit == nil && !j.unattended {
+	if j.kept != nil {
+		j.awaitReaders()
+		defer j.forgetOldest()
+	}
+	for j.kept == nil && (j.end-j.first >= maxBuffered || len(j.chunks) >= 2*maxChunks) && j.exit == nil && !j.unattended {
 		j.changed.Wait()
 	}
 	if j.exit != nil || j.unattended || len(data) == 0 {
@@ -85,17 +128,35 @@ func (j *job) finish(exit *wire.Exit) {
 	if j.timer != nil {
 		j.timer.Stop()
 	}
+	defer j.markLaunched()
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	exit.TimedOut = exit.TimedOut && j.timedOut // and not merely released
 	exit.Failure = printable(exit.Failure)
 	exit.DurationMicros = time.Since(j.began).Microseconds()
 	j.exit = exit
+	if j.kept != nil {
+		j.kept.endedAt = time.Now()
+	}
 	j.changed.Broadcast()
 }
 
 // fail ends a job that could not do its work.
-func (j *job) fail(err error) { j.finish(&wire.Exit{Code: 1, Failure: err.Error()}) }
+func (j *job) fail(err error) {
+	errno, _ := errors.AsType[syscall.Errno](err)
+	j.finish(&wire.Exit{Code: 1, Failure: err.Error(), Errno: int32(errno)})
+}
+
+// Write makes the job a writer of its standard output. It fails once the job is stopped.
+func (j *job) Write(data []byte) (int, error) {
+	for piece := range slices.Chunk(data, wire.MaxData) {
+		if isClosed(j.stopped) {
+			return 0, errStopped
+		}
+		j.write(wire.Stream_STREAM_STDOUT, piece)
+	}
+	return len(data), nil
+}
 
 // read waits for output from offset on, or for the job's end.
 func (j *job) read(offset uint64, batch bool) *wire.Output {
@@ -109,15 +170,28 @@ func (j *job) read(offset uint64, batch bool) *wire.Output {
 	for j.exit == nil && !j.unattended && j.end < offset+wanted && len(j.chunks) < maxChunks {
 		j.changed.Wait()
 	}
-	output := &wire.Output{Offset: j.first}
-	room := wire.MaxData
-	for _, chunk := range j.chunks[:min(len(j.chunks), maxChunks)] {
-		if size := min(len(chunk.Data), room); size > 0 {
-			output.Chunks = append(output.Chunks, &wire.Chunk{Stream: chunk.Stream, Data: chunk.Data[:size]})
+	return j.outputFrom(j.first)
+}
+
+// outputFrom returns one reply's worth. It needs mu.
+func (j *job) outputFrom(offset uint64) *wire.Output {
+	offset = min(max(offset, j.first), j.end)
+	// Readers are mostly near the end.
+	index, at := len(j.chunks), j.end
+	for at > offset {
+		index--
+		at -= uint64(len(j.chunks[index].Data))
+	}
+	output := &wire.Output{Offset: offset}
+	skip, room := int(offset-at), wire.MaxData
+	for _, chunk := range j.chunks[index:min(len(j.chunks), index+maxChunks)] {
+		if size := min(len(chunk.Data)-skip, room); size > 0 {
+			output.Chunks = append(output.Chunks, &wire.Chunk{Stream: chunk.Stream, Data: chunk.Data[skip : skip+size]})
 			room -= size
 		}
+		skip = 0
 	}
-	if j.first+uint64(wire.MaxData-room) == j.end {
+	if offset+uint64(wire.MaxData-room) == j.end {
 		output.Exit = j.exit
 	}
 	return output

@@ -52,6 +52,8 @@ type program struct {
 	// files become descriptors 0, 1, 2 and so on.
 	files    []*os.File
 	oomScore int
+	// terminal makes the first of the files its controlling terminal.
+	terminal bool
 }
 
 type process struct {
@@ -73,7 +75,7 @@ func (l *launcher) launch(p program) (*process, error) {
 	if err != nil {
 		return nil, fmt.Errorf("creating a cgroup: %w", err)
 	}
-	attr := &syscall.ProcAttr{Dir: dir, Env: env, Sys: &syscall.SysProcAttr{Setsid: true, Credential: p.account.credential}}
+	attr := &syscall.ProcAttr{Dir: dir, Env: env, Sys: &syscall.SysProcAttr{Setsid: true, Setctty: p.terminal, Credential: p.account.credential}}
 	for _, file := range p.files {
 		attr.Files = append(attr.Files, file.Fd())
 	}

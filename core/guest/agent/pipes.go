@@ -22,6 +22,8 @@ type outputPipe struct {
 	programEnd *os.File
 	raw        syscall.RawConn
 	sink       func([]byte)
+	// backlog, if set, is the most that can be pending where the kernel does not count it.
+	backlog int
 	// moving is held while bytes are between the pipe and the sink.
 	moving sync.Mutex
 }
@@ -31,7 +33,12 @@ func newOutputPipe(sink func([]byte)) (*outputPipe, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &outputPipe{programEnd: theirs, sink: sink}
+	return pumpFrom(ours, theirs, sink)
+}
+
+// pumpFrom takes over both ends.
+func pumpFrom(ours, theirs *os.File, sink func([]byte)) (p *outputPipe, err error) {
+	p = &outputPipe{programEnd: theirs, sink: sink}
 	if p.raw, err = ours.SyscallConn(); err != nil {
 		return nil, errors.Join(err, ours.Close(), theirs.Close())
 	}
@@ -71,7 +78,7 @@ func (p *outputPipe) flush() {
 	defer p.moving.Unlock()
 	_ = p.raw.Control(func(fd uintptr) {
 		pending, _ := unix.IoctlGetInt(int(fd), unix.TIOCINQ)
-		for pending > 0 {
+		for pending = max(pending, p.backlog); pending > 0; {
 			n, _ := p.move(fd, pending)
 			if n <= 0 {
 				return
@@ -83,8 +90,8 @@ func (p *outputPipe) flush() {
 
 // stdio is a program's first three descriptors.
 type stdio struct {
-	files          []*os.File
-	stdout, stderr *outputPipe
+	files   []*os.File
+	outputs []*outputPipe
 }
 
 // newStdio takes over stdin, or uses /dev/null if that is nil.
@@ -95,12 +102,13 @@ func newStdio(stdin *os.File, sink func(wire.Stream, []byte)) (s *stdio, err err
 		}
 	}
 	s = &stdio{files: []*os.File{stdin}}
-	for stream, pipe := range []**outputPipe{&s.stdout, &s.stderr} {
-		if *pipe, err = newOutputPipe(func(data []byte) { sink(wire.Stream(stream), data) }); err != nil {
+	for _, stream := range []wire.Stream{wire.Stream_STREAM_STDOUT, wire.Stream_STREAM_STDERR} {
+		pipe, err := newOutputPipe(func(data []byte) { sink(stream, data) })
+		if err != nil {
 			s.closeProgramEnds()
 			return nil, err
 		}
-		s.files = append(s.files, (*pipe).programEnd)
+		s.files, s.outputs = append(s.files, pipe.programEnd), append(s.outputs, pipe)
 	}
 	return s, nil
 }
@@ -112,41 +120,7 @@ func (s *stdio) closeProgramEnds() {
 }
 
 func (s *stdio) flush() {
-	s.stdout.flush()
-	s.stderr.flush()
-}
-
-// input is a command's stdin, written by offset so that a repeated request adds nothing.
-type input struct {
-	// pipe is nil if the job takes no input.
-	pipe *os.File
-
-	mu     sync.Mutex
-	offset uint64
-}
-
-func (in *input) write(request *wire.Write) error {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	if in.pipe == nil || request.GetOffset() > in.offset {
-		return errors.New("the job takes no input at this offset")
-	}
-	if skip := in.offset - request.GetOffset(); skip < uint64(len(request.GetData())) {
-		n, err := in.pipe.Write(request.GetData()[skip:])
-		in.offset += uint64(n)
-		if err != nil {
-			return err
-		}
-	}
-	if request.GetClose() {
-		in.close()
-	}
-	return nil
-}
-
-// close also ends a write that is waiting.
-func (in *input) close() {
-	if in.pipe != nil {
-		in.pipe.Close()
+	for _, pipe := range s.outputs {
+		pipe.flush()
 	}
 }

@@ -3,6 +3,7 @@ package agent
 import (
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"time"
 
@@ -15,7 +16,30 @@ import (
 // which was overtaken by its own release does not run.
 const rememberedReleases = 256
 
+// recent is the last ids that were added.
+type recent struct {
+	ids   []uint64
+	added int
+}
+
+func (r *recent) has(id uint64) bool { return slices.Contains(r.ids, id) }
+
+func (r *recent) add(id uint64) {
+	if len(r.ids) < rememberedReleases {
+		r.ids = append(r.ids, id)
+	}
+	r.ids[r.added%rememberedReleases] = id
+	r.added++
+}
+
 var errUnknownJob = errors.New("no such job: the agent was killed and has restarted, or the job was released")
+
+var errTooOld = errors.New("this snapshot's agent is too old for the request")
+
+// invalid is an error that is the caller's mistake.
+type invalid string
+
+func (e invalid) Error() string { return string(e) }
 
 // server carries out the host's requests, whichever session they come on.
 type server struct {
@@ -26,8 +50,8 @@ type server struct {
 
 	mu       sync.Mutex
 	jobs     map[uint64]*job
-	released [rememberedReleases]uint64
-	releases int
+	released recent
+	controls recent
 }
 
 func newServer(launcher *launcher, identity *identity) *server {
@@ -47,6 +71,11 @@ func (s *server) handle(request *wire.Request) *wire.Reply {
 	reply := &wire.Reply{Id: request.GetId()}
 	if err := s.dispatch(request, reply); err != nil {
 		reply.Error = err.Error()
+		if errors.Is(err, errUnknownJob) {
+			reply.Refusal = wire.Refusal_REFUSAL_UNKNOWN_JOB
+		} else if errors.As(err, new(invalid)) {
+			reply.Refusal = wire.Refusal_REFUSAL_INVALID
+		}
 	}
 	return reply
 }
@@ -66,27 +95,55 @@ func (s *server) dispatch(request *wire.Request, reply *wire.Reply) error {
 		if err != nil {
 			return err
 		}
-		output := &wire.Output{}
-		if !op.Start.GetCommand().GetStdin() {
-			output = j.read(0, op.Start.GetBatch())
-		}
-		reply.Result = &wire.Reply_Output{Output: output}
+		answerStart(j, op.Start, reply)
 	case *wire.Request_Read:
 		j, err := s.job(op.Read.GetJob())
 		if err != nil {
 			return err
 		}
-		reply.Result = &wire.Reply_Output{Output: j.read(op.Read.GetOffset(), op.Read.GetBatch())}
+		if j.kept != nil {
+			reply.Result = &wire.Reply_Output{Output: j.follow(op.Read.GetOffset(), op.Read.GetAcknowledged())}
+		} else {
+			reply.Result = &wire.Reply_Output{Output: j.read(op.Read.GetOffset(), op.Read.GetBatch())}
+		}
 	case *wire.Request_Write:
 		j, err := s.job(op.Write.GetJob())
 		if err != nil {
 			return err
 		}
-		return j.input.write(op.Write)
+		taken, err := j.input.write(op.Write)
+		reply.Result = &wire.Reply_Taken{Taken: taken}
+		return err
+	case *wire.Request_Control:
+		j, err := s.control(op.Control)
+		if err != nil {
+			return err
+		}
+		reply.Result = describeAll(j)
+	case *wire.Request_List:
+		reply.Result = describeAll(s.processes()...)
 	default:
-		return errors.New("this snapshot's agent is too old for the request")
+		return errTooOld
 	}
 	return nil
+}
+
+func answerStart(j *job, request *wire.Start, reply *wire.Reply) {
+	output := &wire.Output{}
+	switch {
+	case j.kept != nil:
+		<-j.launched
+		reply.Result = describeAll(j)
+		return
+	case request.GetConnect() != 0:
+		<-j.launched
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		output = j.outputFrom(0)
+	case !request.GetCommand().GetStdin() && !request.GetFed():
+		output = j.read(0, request.GetBatch())
+	}
+	reply.Result = &wire.Reply_Output{Output: output}
 }
 
 func (s *server) renew(request *wire.Renew) error {
@@ -101,8 +158,15 @@ func (s *server) renew(request *wire.Renew) error {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		for id, inherited := range s.jobs {
+			if inherited.kept != nil {
+				inherited.dropReaders()
+				continue
+			}
 			inherited.abandon()
-			inherited.input.close()
+			inherited.input.cutOff()
+			if inherited.transfer {
+				inherited.stop(false)
+			}
 			delete(s.jobs, id)
 		}
 	}
@@ -116,19 +180,40 @@ func (s *server) start(request *wire.Start) (*job, error) {
 	if j := s.jobs[request.GetJob()]; j != nil {
 		return j, nil
 	}
-	for _, id := range &s.released {
-		if id == request.GetJob() {
-			return nil, errUnknownJob
+	if s.released.has(request.GetJob()) {
+		return nil, errUnknownJob
+	}
+	if request.GetKeep() != wire.Keep_KEEP_NONE {
+		if err := s.makeRoom(); err != nil {
+			return nil, err
 		}
 	}
 	j := newJob(time.Duration(request.GetTimeoutMillis()) * time.Millisecond)
+	j.kept = newKept(request)
 	s.jobs[request.GetJob()] = j
-	if command := request.GetCommand(); command == nil {
-		go s.interpreter.eval(j, request.GetCode(), request.GetEnv())
-	} else if stdin, err := commandInput(j, command); err != nil {
-		j.fail(err)
-	} else {
-		go runCommand(s.launcher, j, command, request.GetEnv(), stdin)
+	switch work := request.GetWork().(type) {
+	case *wire.Start_Command:
+		if streams, err := commandStreams(j, work.Command); err != nil {
+			j.input.close()
+			j.fail(err)
+		} else {
+			go runCommand(s.launcher, j, work.Command, request.GetEnv(), streams)
+		}
+	case *wire.Start_Code:
+		j.markLaunched()
+		go s.interpreter.eval(j, request)
+	case *wire.Start_File:
+		j.transfer = true
+		input := j.input.open()
+		go func() {
+			defer input.Close()
+			runFileJob(j, work.File, input)
+		}()
+	case *wire.Start_Connect:
+		j.transfer = true
+		go runTunnel(j, work.Connect, j.input.open())
+	default:
+		j.fail(errTooOld)
 	}
 	return j, nil
 }
@@ -145,11 +230,13 @@ func (s *server) job(id uint64) (*job, error) {
 func (s *server) release(id uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.released[s.releases%rememberedReleases] = id
-	s.releases++
+	s.released.add(id)
 	if j := s.jobs[id]; j != nil {
 		delete(s.jobs, id)
 		j.abandon()
 		j.stop(false)
+		if j.transfer {
+			j.input.cutOff()
+		}
 	}
 }

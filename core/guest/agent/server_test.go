@@ -57,15 +57,20 @@ func TestAReleaseStopsAndForgetsTheJob(t *testing.T) {
 
 func TestRepeatedInputAddsNothing(t *testing.T) {
 	j := newJob(0)
-	require.Error(t, j.input.write(&wire.Write{Data: []byte("a")}), "it has no stdin")
+	taken, err := j.input.write(&wire.Write{Data: []byte("a")})
+	require.NoError(t, err)
+	require.True(t, taken.GetClosed(), "it has no stdin")
 	stdin, err := commandInput(j, &wire.Command{Stdin: true})
 	require.NoError(t, err)
 	defer stdin.Close()
-	require.Error(t, j.input.write(&wire.Write{Offset: 1, Data: []byte("b")}), "it would leave a gap")
-	last := &wire.Write{Offset: 2, Data: []byte("cde"), Close: true}
-	for _, write := range []*wire.Write{{Data: []byte("abc")}, {Data: []byte("abc")}, last, last} {
-		require.NoError(t, j.input.write(write))
+	_, err = j.input.write(&wire.Write{Offset: 1, Data: []byte("b")})
+	require.Error(t, err, "it would leave a gap")
+	appended, last := &wire.Write{Id: 7, Data: []byte("d")}, &wire.Write{Offset: 2, Data: []byte("cde"), Close: true}
+	for _, write := range []*wire.Write{{Data: []byte("abc")}, {Data: []byte("abc")}, appended, appended, last, last} {
+		taken, err = j.input.write(write)
+		require.NoError(t, err)
 	}
+	assert.EqualValues(t, 5, taken.GetOffset())
 	got, err := io.ReadAll(stdin)
 	require.NoError(t, err)
 	assert.Equal(t, "abcde", string(got))

@@ -29,6 +29,108 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Refusal is the kind of a Reply's error.
+type Refusal int32
+
+const (
+	Refusal_REFUSAL_FAULT       Refusal = 0
+	Refusal_REFUSAL_UNKNOWN_JOB Refusal = 1
+	Refusal_REFUSAL_INVALID     Refusal = 2
+)
+
+// Enum value maps for Refusal.
+var (
+	Refusal_name = map[int32]string{
+		0: "REFUSAL_FAULT",
+		1: "REFUSAL_UNKNOWN_JOB",
+		2: "REFUSAL_INVALID",
+	}
+	Refusal_value = map[string]int32{
+		"REFUSAL_FAULT":       0,
+		"REFUSAL_UNKNOWN_JOB": 1,
+		"REFUSAL_INVALID":     2,
+	}
+)
+
+func (x Refusal) Enum() *Refusal {
+	p := new(Refusal)
+	*p = x
+	return p
+}
+
+func (x Refusal) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Refusal) Descriptor() protoreflect.EnumDescriptor {
+	return file_core_guest_wire_wire_proto_enumTypes[0].Descriptor()
+}
+
+func (Refusal) Type() protoreflect.EnumType {
+	return &file_core_guest_wire_wire_proto_enumTypes[0]
+}
+
+func (x Refusal) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Refusal.Descriptor instead.
+func (Refusal) EnumDescriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{0}
+}
+
+// Keep makes a job a process: one that has any number of readers, needs no
+// release, and is a child's own too. The reply to its Start comes once it has a pid.
+type Keep int32
+
+const (
+	Keep_KEEP_NONE    Keep = 0
+	Keep_KEEP_PROCESS Keep = 1
+	// A process that does not make its sandbox busy.
+	Keep_KEEP_SERVICE Keep = 2
+)
+
+// Enum value maps for Keep.
+var (
+	Keep_name = map[int32]string{
+		0: "KEEP_NONE",
+		1: "KEEP_PROCESS",
+		2: "KEEP_SERVICE",
+	}
+	Keep_value = map[string]int32{
+		"KEEP_NONE":    0,
+		"KEEP_PROCESS": 1,
+		"KEEP_SERVICE": 2,
+	}
+)
+
+func (x Keep) Enum() *Keep {
+	p := new(Keep)
+	*p = x
+	return p
+}
+
+func (x Keep) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Keep) Descriptor() protoreflect.EnumDescriptor {
+	return file_core_guest_wire_wire_proto_enumTypes[1].Descriptor()
+}
+
+func (Keep) Type() protoreflect.EnumType {
+	return &file_core_guest_wire_wire_proto_enumTypes[1]
+}
+
+func (x Keep) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Keep.Descriptor instead.
+func (Keep) EnumDescriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{1}
+}
+
 type Stream int32
 
 const (
@@ -39,6 +141,8 @@ const (
 	// "Type: message" of the exception that ended the code.
 	Stream_STREAM_ERROR     Stream = 3
 	Stream_STREAM_TRACEBACK Stream = 4
+	// Rich output: one JSON object a line, from MIME types to data.
+	Stream_STREAM_DISPLAY Stream = 5
 )
 
 // Enum value maps for Stream.
@@ -49,6 +153,7 @@ var (
 		2: "STREAM_RESULT",
 		3: "STREAM_ERROR",
 		4: "STREAM_TRACEBACK",
+		5: "STREAM_DISPLAY",
 	}
 	Stream_value = map[string]int32{
 		"STREAM_STDOUT":    0,
@@ -56,6 +161,7 @@ var (
 		"STREAM_RESULT":    2,
 		"STREAM_ERROR":     3,
 		"STREAM_TRACEBACK": 4,
+		"STREAM_DISPLAY":   5,
 	}
 )
 
@@ -70,11 +176,11 @@ func (x Stream) String() string {
 }
 
 func (Stream) Descriptor() protoreflect.EnumDescriptor {
-	return file_core_guest_wire_wire_proto_enumTypes[0].Descriptor()
+	return file_core_guest_wire_wire_proto_enumTypes[2].Descriptor()
 }
 
 func (Stream) Type() protoreflect.EnumType {
-	return &file_core_guest_wire_wire_proto_enumTypes[0]
+	return &file_core_guest_wire_wire_proto_enumTypes[2]
 }
 
 func (x Stream) Number() protoreflect.EnumNumber {
@@ -83,7 +189,7 @@ func (x Stream) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Stream.Descriptor instead.
 func (Stream) EnumDescriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{0}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{2}
 }
 
 type Request struct {
@@ -102,6 +208,8 @@ type Request struct {
 	//	*Request_Read
 	//	*Request_Write
 	//	*Request_Sync
+	//	*Request_Control
+	//	*Request_List
 	Op            isRequest_Op `protobuf_oneof:"op"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -221,6 +329,24 @@ func (x *Request) GetSync() *Sync {
 	return nil
 }
 
+func (x *Request) GetControl() *Control {
+	if x != nil {
+		if x, ok := x.Op.(*Request_Control); ok {
+			return x.Control
+		}
+	}
+	return nil
+}
+
+func (x *Request) GetList() *List {
+	if x != nil {
+		if x, ok := x.Op.(*Request_List); ok {
+			return x.List
+		}
+	}
+	return nil
+}
+
 type isRequest_Op interface {
 	isRequest_Op()
 }
@@ -253,6 +379,14 @@ type Request_Sync struct {
 	Sync *Sync `protobuf:"bytes,9,opt,name=sync,proto3,oneof"`
 }
 
+type Request_Control struct {
+	Control *Control `protobuf:"bytes,10,opt,name=control,proto3,oneof"`
+}
+
+type Request_List struct {
+	List *List `protobuf:"bytes,11,opt,name=list,proto3,oneof"`
+}
+
 func (*Request_Ping) isRequest_Op() {}
 
 func (*Request_Renew) isRequest_Op() {}
@@ -267,15 +401,22 @@ func (*Request_Write) isRequest_Op() {}
 
 func (*Request_Sync) isRequest_Op() {}
 
+func (*Request_Control) isRequest_Op() {}
+
+func (*Request_List) isRequest_Op() {}
+
 type Reply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
 	// Set when the request could not be carried out.
-	Error string `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
+	Error   string  `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
+	Refusal Refusal `protobuf:"varint,7,opt,name=refusal,proto3,enum=forkd.agent.v1.Refusal" json:"refusal,omitempty"`
 	// Types that are valid to be assigned to Result:
 	//
 	//	*Reply_Pong
 	//	*Reply_Output
+	//	*Reply_Processes
+	//	*Reply_Taken
 	Result        isReply_Result `protobuf_oneof:"result"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -325,6 +466,13 @@ func (x *Reply) GetError() string {
 	return ""
 }
 
+func (x *Reply) GetRefusal() Refusal {
+	if x != nil {
+		return x.Refusal
+	}
+	return Refusal_REFUSAL_FAULT
+}
+
 func (x *Reply) GetResult() isReply_Result {
 	if x != nil {
 		return x.Result
@@ -350,6 +498,24 @@ func (x *Reply) GetOutput() *Output {
 	return nil
 }
 
+func (x *Reply) GetProcesses() *Processes {
+	if x != nil {
+		if x, ok := x.Result.(*Reply_Processes); ok {
+			return x.Processes
+		}
+	}
+	return nil
+}
+
+func (x *Reply) GetTaken() *Taken {
+	if x != nil {
+		if x, ok := x.Result.(*Reply_Taken); ok {
+			return x.Taken
+		}
+	}
+	return nil
+}
+
 type isReply_Result interface {
 	isReply_Result()
 }
@@ -362,9 +528,21 @@ type Reply_Output struct {
 	Output *Output `protobuf:"bytes,4,opt,name=output,proto3,oneof"`
 }
 
+type Reply_Processes struct {
+	Processes *Processes `protobuf:"bytes,5,opt,name=processes,proto3,oneof"`
+}
+
+type Reply_Taken struct {
+	Taken *Taken `protobuf:"bytes,6,opt,name=taken,proto3,oneof"`
+}
+
 func (*Reply_Pong) isReply_Result() {}
 
 func (*Reply_Output) isReply_Result() {}
+
+func (*Reply_Processes) isReply_Result() {}
+
+func (*Reply_Taken) isReply_Result() {}
 
 type Ping struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -647,7 +825,15 @@ type Start struct {
 	//
 	//	*Start_Command
 	//	*Start_Code
-	Work          isStart_Work `protobuf_oneof:"work"`
+	//	*Start_File
+	//	*Start_Connect
+	Work isStart_Work `protobuf_oneof:"work"`
+	// For code: where, and as whom, an interpreter is started if none runs.
+	Dir  string `protobuf:"bytes,9,opt,name=dir,proto3" json:"dir,omitempty"`
+	User string `protobuf:"bytes,10,opt,name=user,proto3" json:"user,omitempty"`
+	Keep Keep   `protobuf:"varint,11,opt,name=keep,proto3,enum=forkd.agent.v1.Keep" json:"keep,omitempty"`
+	// For a file operation: input follows in Write requests, so the reply comes at once.
+	Fed           bool `protobuf:"varint,12,opt,name=fed,proto3" json:"fed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -735,6 +921,52 @@ func (x *Start) GetCode() string {
 	return ""
 }
 
+func (x *Start) GetFile() *FileOp {
+	if x != nil {
+		if x, ok := x.Work.(*Start_File); ok {
+			return x.File
+		}
+	}
+	return nil
+}
+
+func (x *Start) GetConnect() uint32 {
+	if x != nil {
+		if x, ok := x.Work.(*Start_Connect); ok {
+			return x.Connect
+		}
+	}
+	return 0
+}
+
+func (x *Start) GetDir() string {
+	if x != nil {
+		return x.Dir
+	}
+	return ""
+}
+
+func (x *Start) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *Start) GetKeep() Keep {
+	if x != nil {
+		return x.Keep
+	}
+	return Keep_KEEP_NONE
+}
+
+func (x *Start) GetFed() bool {
+	if x != nil {
+		return x.Fed
+	}
+	return false
+}
+
 type isStart_Work interface {
 	isStart_Work()
 }
@@ -748,9 +980,22 @@ type Start_Code struct {
 	Code string `protobuf:"bytes,6,opt,name=code,proto3,oneof"`
 }
 
+type Start_File struct {
+	File *FileOp `protobuf:"bytes,7,opt,name=file,proto3,oneof"`
+}
+
+type Start_Connect struct {
+	// A TCP connection to this port of the guest. It is the job's input and output.
+	Connect uint32 `protobuf:"varint,8,opt,name=connect,proto3,oneof"`
+}
+
 func (*Start_Command) isStart_Work() {}
 
 func (*Start_Code) isStart_Work() {}
+
+func (*Start_File) isStart_Work() {}
+
+func (*Start_Connect) isStart_Work() {}
 
 type Command struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -760,7 +1005,9 @@ type Command struct {
 	// A name or uid, with an optional ":group". Defaults to root.
 	User string `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
 	// Input follows in Write requests. The reply to Start then comes at once.
-	Stdin         bool `protobuf:"varint,4,opt,name=stdin,proto3" json:"stdin,omitempty"`
+	Stdin bool `protobuf:"varint,4,opt,name=stdin,proto3" json:"stdin,omitempty"`
+	// Gives it a terminal in place of pipes, with input open.
+	Terminal      *Window `protobuf:"bytes,5,opt,name=terminal,proto3" json:"terminal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -823,21 +1070,82 @@ func (x *Command) GetStdin() bool {
 	return false
 }
 
-// Read waits for output at or after offset, and lets the agent drop what is before it.
+func (x *Command) GetTerminal() *Window {
+	if x != nil {
+		return x.Terminal
+	}
+	return nil
+}
+
+type Window struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Cols          uint32                 `protobuf:"varint,1,opt,name=cols,proto3" json:"cols,omitempty"`
+	Rows          uint32                 `protobuf:"varint,2,opt,name=rows,proto3" json:"rows,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Window) Reset() {
+	*x = Window{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Window) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Window) ProtoMessage() {}
+
+func (x *Window) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Window.ProtoReflect.Descriptor instead.
+func (*Window) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Window) GetCols() uint32 {
+	if x != nil {
+		return x.Cols
+	}
+	return 0
+}
+
+func (x *Window) GetRows() uint32 {
+	if x != nil {
+		return x.Rows
+	}
+	return 0
+}
+
+// Read waits for output at or after offset. Unless the job is a process, the agent may drop what is before it.
 type Read struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Job   uint64                 `protobuf:"varint,1,opt,name=job,proto3" json:"job,omitempty"`
 	// Bytes of all streams together, in the order of their writing.
 	Offset uint64 `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
 	// Wait for a full reply or the job's end, not for the first byte.
-	Batch         bool `protobuf:"varint,3,opt,name=batch,proto3" json:"batch,omitempty"`
+	Batch bool `protobuf:"varint,3,opt,name=batch,proto3" json:"batch,omitempty"`
+	// For a process: how far this reader has come, which sets the writer's pace.
+	Acknowledged  uint64 `protobuf:"varint,4,opt,name=acknowledged,proto3" json:"acknowledged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Read) Reset() {
 	*x = Read{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -849,7 +1157,7 @@ func (x *Read) String() string {
 func (*Read) ProtoMessage() {}
 
 func (x *Read) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -862,7 +1170,7 @@ func (x *Read) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Read.ProtoReflect.Descriptor instead.
 func (*Read) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{9}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Read) GetJob() uint64 {
@@ -886,20 +1194,408 @@ func (x *Read) GetBatch() bool {
 	return false
 }
 
+func (x *Read) GetAcknowledged() uint64 {
+	if x != nil {
+		return x.Acknowledged
+	}
+	return 0
+}
+
+// Control acts on a process, and answers with its description.
+type Control struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Job   uint64                 `protobuf:"varint,1,opt,name=job,proto3" json:"job,omitempty"`
+	// An action whose id was seen before is not taken again.
+	Id uint64 `protobuf:"varint,2,opt,name=id,proto3" json:"id,omitempty"`
+	// Types that are valid to be assigned to Action:
+	//
+	//	*Control_Signal
+	//	*Control_Resize
+	//	*Control_Kill
+	//	*Control_Acknowledged
+	Action        isControl_Action `protobuf_oneof:"action"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Control) Reset() {
+	*x = Control{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Control) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Control) ProtoMessage() {}
+
+func (x *Control) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Control.ProtoReflect.Descriptor instead.
+func (*Control) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *Control) GetJob() uint64 {
+	if x != nil {
+		return x.Job
+	}
+	return 0
+}
+
+func (x *Control) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *Control) GetAction() isControl_Action {
+	if x != nil {
+		return x.Action
+	}
+	return nil
+}
+
+func (x *Control) GetSignal() int32 {
+	if x != nil {
+		if x, ok := x.Action.(*Control_Signal); ok {
+			return x.Signal
+		}
+	}
+	return 0
+}
+
+func (x *Control) GetResize() *Window {
+	if x != nil {
+		if x, ok := x.Action.(*Control_Resize); ok {
+			return x.Resize
+		}
+	}
+	return nil
+}
+
+func (x *Control) GetKill() bool {
+	if x != nil {
+		if x, ok := x.Action.(*Control_Kill); ok {
+			return x.Kill
+		}
+	}
+	return false
+}
+
+func (x *Control) GetAcknowledged() uint64 {
+	if x != nil {
+		if x, ok := x.Action.(*Control_Acknowledged); ok {
+			return x.Acknowledged
+		}
+	}
+	return 0
+}
+
+type isControl_Action interface {
+	isControl_Action()
+}
+
+type Control_Signal struct {
+	Signal int32 `protobuf:"varint,3,opt,name=signal,proto3,oneof"`
+}
+
+type Control_Resize struct {
+	Resize *Window `protobuf:"bytes,4,opt,name=resize,proto3,oneof"`
+}
+
+type Control_Kill struct {
+	// Ends it with all that it started, and waits for that.
+	Kill bool `protobuf:"varint,5,opt,name=kill,proto3,oneof"`
+}
+
+type Control_Acknowledged struct {
+	// As in Read. It also says that the reader is still there.
+	Acknowledged uint64 `protobuf:"varint,6,opt,name=acknowledged,proto3,oneof"`
+}
+
+func (*Control_Signal) isControl_Action() {}
+
+func (*Control_Resize) isControl_Action() {}
+
+func (*Control_Kill) isControl_Action() {}
+
+func (*Control_Acknowledged) isControl_Action() {}
+
+// List describes the processes.
+type List struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *List) Reset() {
+	*x = List{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *List) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*List) ProtoMessage() {}
+
+func (x *List) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use List.ProtoReflect.Descriptor instead.
+func (*List) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{12}
+}
+
+type Processes struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Processes     []*Process             `protobuf:"bytes,1,rep,name=processes,proto3" json:"processes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Processes) Reset() {
+	*x = Processes{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Processes) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Processes) ProtoMessage() {}
+
+func (x *Processes) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Processes.ProtoReflect.Descriptor instead.
+func (*Processes) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Processes) GetProcesses() []*Process {
+	if x != nil {
+		return x.Processes
+	}
+	return nil
+}
+
+type Process struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Job   uint64                 `protobuf:"varint,1,opt,name=job,proto3" json:"job,omitempty"`
+	Pid   int32                  `protobuf:"varint,2,opt,name=pid,proto3" json:"pid,omitempty"`
+	// Cut short. Empty for code.
+	Args             []string `protobuf:"bytes,3,rep,name=args,proto3" json:"args,omitempty"`
+	Keep             Keep     `protobuf:"varint,4,opt,name=keep,proto3,enum=forkd.agent.v1.Keep" json:"keep,omitempty"`
+	Terminal         bool     `protobuf:"varint,5,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	StartedUnixNanos int64    `protobuf:"varint,6,opt,name=started_unix_nanos,json=startedUnixNanos,proto3" json:"started_unix_nanos,omitempty"`
+	OutputOffset     uint64   `protobuf:"varint,7,opt,name=output_offset,json=outputOffset,proto3" json:"output_offset,omitempty"`
+	InputOffset      uint64   `protobuf:"varint,8,opt,name=input_offset,json=inputOffset,proto3" json:"input_offset,omitempty"`
+	Exit             *Exit    `protobuf:"bytes,9,opt,name=exit,proto3" json:"exit,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *Process) Reset() {
+	*x = Process{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Process) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Process) ProtoMessage() {}
+
+func (x *Process) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Process.ProtoReflect.Descriptor instead.
+func (*Process) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Process) GetJob() uint64 {
+	if x != nil {
+		return x.Job
+	}
+	return 0
+}
+
+func (x *Process) GetPid() int32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
+func (x *Process) GetArgs() []string {
+	if x != nil {
+		return x.Args
+	}
+	return nil
+}
+
+func (x *Process) GetKeep() Keep {
+	if x != nil {
+		return x.Keep
+	}
+	return Keep_KEEP_NONE
+}
+
+func (x *Process) GetTerminal() bool {
+	if x != nil {
+		return x.Terminal
+	}
+	return false
+}
+
+func (x *Process) GetStartedUnixNanos() int64 {
+	if x != nil {
+		return x.StartedUnixNanos
+	}
+	return 0
+}
+
+func (x *Process) GetOutputOffset() uint64 {
+	if x != nil {
+		return x.OutputOffset
+	}
+	return 0
+}
+
+func (x *Process) GetInputOffset() uint64 {
+	if x != nil {
+		return x.InputOffset
+	}
+	return 0
+}
+
+func (x *Process) GetExit() *Exit {
+	if x != nil {
+		return x.Exit
+	}
+	return nil
+}
+
+// Taken answers a Write.
+type Taken struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How much input the job has taken in all.
+	Offset uint64 `protobuf:"varint,1,opt,name=offset,proto3" json:"offset,omitempty"`
+	// It takes no more.
+	Closed        bool `protobuf:"varint,2,opt,name=closed,proto3" json:"closed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Taken) Reset() {
+	*x = Taken{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Taken) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Taken) ProtoMessage() {}
+
+func (x *Taken) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Taken.ProtoReflect.Descriptor instead.
+func (*Taken) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *Taken) GetOffset() uint64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *Taken) GetClosed() bool {
+	if x != nil {
+		return x.Closed
+	}
+	return false
+}
+
 // Write feeds a command's stdin. Bytes before the agent's own offset are skipped.
 type Write struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Job           uint64                 `protobuf:"varint,1,opt,name=job,proto3" json:"job,omitempty"`
-	Offset        uint64                 `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
-	Data          []byte                 `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
-	Close         bool                   `protobuf:"varint,4,opt,name=close,proto3" json:"close,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Job    uint64                 `protobuf:"varint,1,opt,name=job,proto3" json:"job,omitempty"`
+	Offset uint64                 `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
+	Data   []byte                 `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
+	Close  bool                   `protobuf:"varint,4,opt,name=close,proto3" json:"close,omitempty"`
+	// If set, offset is ignored: the data is appended, unless this id was seen before.
+	Id            uint64 `protobuf:"varint,5,opt,name=id,proto3" json:"id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Write) Reset() {
 	*x = Write{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -911,7 +1607,7 @@ func (x *Write) String() string {
 func (*Write) ProtoMessage() {}
 
 func (x *Write) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -924,7 +1620,7 @@ func (x *Write) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Write.ProtoReflect.Descriptor instead.
 func (*Write) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{10}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Write) GetJob() uint64 {
@@ -955,6 +1651,13 @@ func (x *Write) GetClose() bool {
 	return false
 }
 
+func (x *Write) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
 type Chunk struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Stream        Stream                 `protobuf:"varint,1,opt,name=stream,proto3,enum=forkd.agent.v1.Stream" json:"stream,omitempty"`
@@ -965,7 +1668,7 @@ type Chunk struct {
 
 func (x *Chunk) Reset() {
 	*x = Chunk{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -977,7 +1680,7 @@ func (x *Chunk) String() string {
 func (*Chunk) ProtoMessage() {}
 
 func (x *Chunk) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -990,7 +1693,7 @@ func (x *Chunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chunk.ProtoReflect.Descriptor instead.
 func (*Chunk) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{11}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Chunk) GetStream() Stream {
@@ -1020,7 +1723,7 @@ type Output struct {
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1032,7 +1735,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1045,7 +1748,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{12}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Output) GetOffset() uint64 {
@@ -1079,14 +1782,16 @@ type Exit struct {
 	// Why the job could not start or finish, when its own output does not say.
 	Failure string `protobuf:"bytes,5,opt,name=failure,proto3" json:"failure,omitempty"`
 	// The code ended in an expression whose value is not None.
-	HasResult     bool `protobuf:"varint,6,opt,name=has_result,json=hasResult,proto3" json:"has_result,omitempty"`
+	HasResult bool `protobuf:"varint,6,opt,name=has_result,json=hasResult,proto3" json:"has_result,omitempty"`
+	// The system's error number behind failure, if there is one.
+	Errno         int32 `protobuf:"varint,7,opt,name=errno,proto3" json:"errno,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1098,7 +1803,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1111,7 +1816,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{13}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Exit) GetCode() int32 {
@@ -1156,11 +1861,18 @@ func (x *Exit) GetHasResult() bool {
 	return false
 }
 
+func (x *Exit) GetErrno() int32 {
+	if x != nil {
+		return x.Errno
+	}
+	return 0
+}
+
 var File_core_guest_wire_wire_proto protoreflect.FileDescriptor
 
 const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\n" +
-	"\x1acore/guest/wire/wire.proto\x12\x0eforkd.agent.v1\"\x83\x03\n" +
+	"\x1acore/guest/wire/wire.proto\x12\x0eforkd.agent.v1\x1a\x1bcore/guest/wire/files.proto\"\xe4\x03\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x18\n" +
 	"\arelease\x18\x02 \x03(\x04R\arelease\x12*\n" +
@@ -1170,13 +1882,19 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x05start\x18\x06 \x01(\v2\x15.forkd.agent.v1.StartH\x00R\x05start\x12*\n" +
 	"\x04read\x18\a \x01(\v2\x14.forkd.agent.v1.ReadH\x00R\x04read\x12-\n" +
 	"\x05write\x18\b \x01(\v2\x15.forkd.agent.v1.WriteH\x00R\x05write\x12*\n" +
-	"\x04sync\x18\t \x01(\v2\x14.forkd.agent.v1.SyncH\x00R\x04syncB\x04\n" +
-	"\x02op\"\x95\x01\n" +
+	"\x04sync\x18\t \x01(\v2\x14.forkd.agent.v1.SyncH\x00R\x04sync\x123\n" +
+	"\acontrol\x18\n" +
+	" \x01(\v2\x17.forkd.agent.v1.ControlH\x00R\acontrol\x12*\n" +
+	"\x04list\x18\v \x01(\v2\x14.forkd.agent.v1.ListH\x00R\x04listB\x04\n" +
+	"\x02op\"\xb2\x02\n" +
 	"\x05Reply\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
-	"\x05error\x18\x02 \x01(\tR\x05error\x12*\n" +
+	"\x05error\x18\x02 \x01(\tR\x05error\x121\n" +
+	"\arefusal\x18\a \x01(\x0e2\x17.forkd.agent.v1.RefusalR\arefusal\x12*\n" +
 	"\x04pong\x18\x03 \x01(\v2\x14.forkd.agent.v1.PongH\x00R\x04pong\x120\n" +
-	"\x06output\x18\x04 \x01(\v2\x16.forkd.agent.v1.OutputH\x00R\x06outputB\b\n" +
+	"\x06output\x18\x04 \x01(\v2\x16.forkd.agent.v1.OutputH\x00R\x06output\x129\n" +
+	"\tprocesses\x18\x05 \x01(\v2\x19.forkd.agent.v1.ProcessesH\x00R\tprocesses\x12-\n" +
+	"\x05taken\x18\x06 \x01(\v2\x15.forkd.agent.v1.TakenH\x00R\x05takenB\b\n" +
 	"\x06result\"\x06\n" +
 	"\x04Ping\"T\n" +
 	"\x04Pong\x12'\n" +
@@ -1195,36 +1913,73 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\bSetClock\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\"\x06\n" +
-	"\x04Sync\"\xbb\x01\n" +
+	"\x04Sync\"\xe7\x02\n" +
 	"\x05Start\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\x04R\x03job\x12\x10\n" +
 	"\x03env\x18\x02 \x03(\tR\x03env\x12%\n" +
 	"\x0etimeout_millis\x18\x03 \x01(\x03R\rtimeoutMillis\x12\x14\n" +
 	"\x05batch\x18\x04 \x01(\bR\x05batch\x123\n" +
 	"\acommand\x18\x05 \x01(\v2\x17.forkd.agent.v1.CommandH\x00R\acommand\x12\x14\n" +
-	"\x04code\x18\x06 \x01(\tH\x00R\x04codeB\x06\n" +
-	"\x04work\"Y\n" +
+	"\x04code\x18\x06 \x01(\tH\x00R\x04code\x12,\n" +
+	"\x04file\x18\a \x01(\v2\x16.forkd.agent.v1.FileOpH\x00R\x04file\x12\x1a\n" +
+	"\aconnect\x18\b \x01(\rH\x00R\aconnect\x12\x10\n" +
+	"\x03dir\x18\t \x01(\tR\x03dir\x12\x12\n" +
+	"\x04user\x18\n" +
+	" \x01(\tR\x04user\x12(\n" +
+	"\x04keep\x18\v \x01(\x0e2\x14.forkd.agent.v1.KeepR\x04keep\x12\x10\n" +
+	"\x03fed\x18\f \x01(\bR\x03fedB\x06\n" +
+	"\x04work\"\x8d\x01\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04args\x18\x01 \x03(\tR\x04args\x12\x10\n" +
 	"\x03dir\x18\x02 \x01(\tR\x03dir\x12\x12\n" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12\x14\n" +
-	"\x05stdin\x18\x04 \x01(\bR\x05stdin\"F\n" +
+	"\x05stdin\x18\x04 \x01(\bR\x05stdin\x122\n" +
+	"\bterminal\x18\x05 \x01(\v2\x16.forkd.agent.v1.WindowR\bterminal\"0\n" +
+	"\x06Window\x12\x12\n" +
+	"\x04cols\x18\x01 \x01(\rR\x04cols\x12\x12\n" +
+	"\x04rows\x18\x02 \x01(\rR\x04rows\"j\n" +
 	"\x04Read\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\x04R\x03job\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12\x14\n" +
-	"\x05batch\x18\x03 \x01(\bR\x05batch\"[\n" +
+	"\x05batch\x18\x03 \x01(\bR\x05batch\x12\"\n" +
+	"\facknowledged\x18\x04 \x01(\x04R\facknowledged\"\xbd\x01\n" +
+	"\aControl\x12\x10\n" +
+	"\x03job\x18\x01 \x01(\x04R\x03job\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\x04R\x02id\x12\x18\n" +
+	"\x06signal\x18\x03 \x01(\x05H\x00R\x06signal\x120\n" +
+	"\x06resize\x18\x04 \x01(\v2\x16.forkd.agent.v1.WindowH\x00R\x06resize\x12\x14\n" +
+	"\x04kill\x18\x05 \x01(\bH\x00R\x04kill\x12$\n" +
+	"\facknowledged\x18\x06 \x01(\x04H\x00R\facknowledgedB\b\n" +
+	"\x06action\"\x06\n" +
+	"\x04List\"B\n" +
+	"\tProcesses\x125\n" +
+	"\tprocesses\x18\x01 \x03(\v2\x17.forkd.agent.v1.ProcessR\tprocesses\"\xa7\x02\n" +
+	"\aProcess\x12\x10\n" +
+	"\x03job\x18\x01 \x01(\x04R\x03job\x12\x10\n" +
+	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12\x12\n" +
+	"\x04args\x18\x03 \x03(\tR\x04args\x12(\n" +
+	"\x04keep\x18\x04 \x01(\x0e2\x14.forkd.agent.v1.KeepR\x04keep\x12\x1a\n" +
+	"\bterminal\x18\x05 \x01(\bR\bterminal\x12,\n" +
+	"\x12started_unix_nanos\x18\x06 \x01(\x03R\x10startedUnixNanos\x12#\n" +
+	"\routput_offset\x18\a \x01(\x04R\foutputOffset\x12!\n" +
+	"\finput_offset\x18\b \x01(\x04R\vinputOffset\x12(\n" +
+	"\x04exit\x18\t \x01(\v2\x14.forkd.agent.v1.ExitR\x04exit\"7\n" +
+	"\x05Taken\x12\x16\n" +
+	"\x06offset\x18\x01 \x01(\x04R\x06offset\x12\x16\n" +
+	"\x06closed\x18\x02 \x01(\bR\x06closed\"k\n" +
 	"\x05Write\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\x04R\x03job\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12\x12\n" +
 	"\x04data\x18\x03 \x01(\fR\x04data\x12\x14\n" +
-	"\x05close\x18\x04 \x01(\bR\x05close\"K\n" +
+	"\x05close\x18\x04 \x01(\bR\x05close\x12\x0e\n" +
+	"\x02id\x18\x05 \x01(\x04R\x02id\"K\n" +
 	"\x05Chunk\x12.\n" +
 	"\x06stream\x18\x01 \x01(\x0e2\x16.forkd.agent.v1.StreamR\x06stream\x12\x12\n" +
 	"\x04data\x18\x02 \x01(\fR\x04data\"y\n" +
 	"\x06Output\x12\x16\n" +
 	"\x06offset\x18\x01 \x01(\x04R\x06offset\x12-\n" +
 	"\x06chunks\x18\x02 \x03(\v2\x15.forkd.agent.v1.ChunkR\x06chunks\x12(\n" +
-	"\x04exit\x18\x03 \x01(\v2\x14.forkd.agent.v1.ExitR\x04exit\"\xb8\x01\n" +
+	"\x04exit\x18\x03 \x01(\v2\x14.forkd.agent.v1.ExitR\x04exit\"\xce\x01\n" +
 	"\x04Exit\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\x11R\x04code\x12\x1b\n" +
 	"\ttimed_out\x18\x02 \x01(\bR\btimedOut\x12\x1d\n" +
@@ -1233,13 +1988,23 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x0fduration_micros\x18\x04 \x01(\x03R\x0edurationMicros\x12\x18\n" +
 	"\afailure\x18\x05 \x01(\tR\afailure\x12\x1d\n" +
 	"\n" +
-	"has_result\x18\x06 \x01(\bR\thasResult*i\n" +
+	"has_result\x18\x06 \x01(\bR\thasResult\x12\x14\n" +
+	"\x05errno\x18\a \x01(\x05R\x05errno*J\n" +
+	"\aRefusal\x12\x11\n" +
+	"\rREFUSAL_FAULT\x10\x00\x12\x17\n" +
+	"\x13REFUSAL_UNKNOWN_JOB\x10\x01\x12\x13\n" +
+	"\x0fREFUSAL_INVALID\x10\x02*9\n" +
+	"\x04Keep\x12\r\n" +
+	"\tKEEP_NONE\x10\x00\x12\x10\n" +
+	"\fKEEP_PROCESS\x10\x01\x12\x10\n" +
+	"\fKEEP_SERVICE\x10\x02*}\n" +
 	"\x06Stream\x12\x11\n" +
 	"\rSTREAM_STDOUT\x10\x00\x12\x11\n" +
 	"\rSTREAM_STDERR\x10\x01\x12\x11\n" +
 	"\rSTREAM_RESULT\x10\x02\x12\x10\n" +
 	"\fSTREAM_ERROR\x10\x03\x12\x14\n" +
-	"\x10STREAM_TRACEBACK\x10\x04B(Z&github.com/forkd/forkd/core/guest/wireb\x06proto3"
+	"\x10STREAM_TRACEBACK\x10\x04\x12\x12\n" +
+	"\x0eSTREAM_DISPLAY\x10\x05B(Z&github.com/forkd/forkd/core/guest/wireb\x06proto3"
 
 var (
 	file_core_guest_wire_wire_proto_rawDescOnce sync.Once
@@ -1253,44 +2018,65 @@ func file_core_guest_wire_wire_proto_rawDescGZIP() []byte {
 	return file_core_guest_wire_wire_proto_rawDescData
 }
 
-var file_core_guest_wire_wire_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_core_guest_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_core_guest_wire_wire_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_core_guest_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_core_guest_wire_wire_proto_goTypes = []any{
-	(Stream)(0),      // 0: forkd.agent.v1.Stream
-	(*Request)(nil),  // 1: forkd.agent.v1.Request
-	(*Reply)(nil),    // 2: forkd.agent.v1.Reply
-	(*Ping)(nil),     // 3: forkd.agent.v1.Ping
-	(*Pong)(nil),     // 4: forkd.agent.v1.Pong
-	(*Renew)(nil),    // 5: forkd.agent.v1.Renew
-	(*SetClock)(nil), // 6: forkd.agent.v1.SetClock
-	(*Sync)(nil),     // 7: forkd.agent.v1.Sync
-	(*Start)(nil),    // 8: forkd.agent.v1.Start
-	(*Command)(nil),  // 9: forkd.agent.v1.Command
-	(*Read)(nil),     // 10: forkd.agent.v1.Read
-	(*Write)(nil),    // 11: forkd.agent.v1.Write
-	(*Chunk)(nil),    // 12: forkd.agent.v1.Chunk
-	(*Output)(nil),   // 13: forkd.agent.v1.Output
-	(*Exit)(nil),     // 14: forkd.agent.v1.Exit
+	(Refusal)(0),      // 0: forkd.agent.v1.Refusal
+	(Keep)(0),         // 1: forkd.agent.v1.Keep
+	(Stream)(0),       // 2: forkd.agent.v1.Stream
+	(*Request)(nil),   // 3: forkd.agent.v1.Request
+	(*Reply)(nil),     // 4: forkd.agent.v1.Reply
+	(*Ping)(nil),      // 5: forkd.agent.v1.Ping
+	(*Pong)(nil),      // 6: forkd.agent.v1.Pong
+	(*Renew)(nil),     // 7: forkd.agent.v1.Renew
+	(*SetClock)(nil),  // 8: forkd.agent.v1.SetClock
+	(*Sync)(nil),      // 9: forkd.agent.v1.Sync
+	(*Start)(nil),     // 10: forkd.agent.v1.Start
+	(*Command)(nil),   // 11: forkd.agent.v1.Command
+	(*Window)(nil),    // 12: forkd.agent.v1.Window
+	(*Read)(nil),      // 13: forkd.agent.v1.Read
+	(*Control)(nil),   // 14: forkd.agent.v1.Control
+	(*List)(nil),      // 15: forkd.agent.v1.List
+	(*Processes)(nil), // 16: forkd.agent.v1.Processes
+	(*Process)(nil),   // 17: forkd.agent.v1.Process
+	(*Taken)(nil),     // 18: forkd.agent.v1.Taken
+	(*Write)(nil),     // 19: forkd.agent.v1.Write
+	(*Chunk)(nil),     // 20: forkd.agent.v1.Chunk
+	(*Output)(nil),    // 21: forkd.agent.v1.Output
+	(*Exit)(nil),      // 22: forkd.agent.v1.Exit
+	(*FileOp)(nil),    // 23: forkd.agent.v1.FileOp
 }
 var file_core_guest_wire_wire_proto_depIdxs = []int32{
-	3,  // 0: forkd.agent.v1.Request.ping:type_name -> forkd.agent.v1.Ping
-	5,  // 1: forkd.agent.v1.Request.renew:type_name -> forkd.agent.v1.Renew
-	6,  // 2: forkd.agent.v1.Request.set_clock:type_name -> forkd.agent.v1.SetClock
-	8,  // 3: forkd.agent.v1.Request.start:type_name -> forkd.agent.v1.Start
-	10, // 4: forkd.agent.v1.Request.read:type_name -> forkd.agent.v1.Read
-	11, // 5: forkd.agent.v1.Request.write:type_name -> forkd.agent.v1.Write
-	7,  // 6: forkd.agent.v1.Request.sync:type_name -> forkd.agent.v1.Sync
-	4,  // 7: forkd.agent.v1.Reply.pong:type_name -> forkd.agent.v1.Pong
-	13, // 8: forkd.agent.v1.Reply.output:type_name -> forkd.agent.v1.Output
-	9,  // 9: forkd.agent.v1.Start.command:type_name -> forkd.agent.v1.Command
-	0,  // 10: forkd.agent.v1.Chunk.stream:type_name -> forkd.agent.v1.Stream
-	12, // 11: forkd.agent.v1.Output.chunks:type_name -> forkd.agent.v1.Chunk
-	14, // 12: forkd.agent.v1.Output.exit:type_name -> forkd.agent.v1.Exit
-	13, // [13:13] is the sub-list for method output_type
-	13, // [13:13] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	5,  // 0: forkd.agent.v1.Request.ping:type_name -> forkd.agent.v1.Ping
+	7,  // 1: forkd.agent.v1.Request.renew:type_name -> forkd.agent.v1.Renew
+	8,  // 2: forkd.agent.v1.Request.set_clock:type_name -> forkd.agent.v1.SetClock
+	10, // 3: forkd.agent.v1.Request.start:type_name -> forkd.agent.v1.Start
+	13, // 4: forkd.agent.v1.Request.read:type_name -> forkd.agent.v1.Read
+	19, // 5: forkd.agent.v1.Request.write:type_name -> forkd.agent.v1.Write
+	9,  // 6: forkd.agent.v1.Request.sync:type_name -> forkd.agent.v1.Sync
+	14, // 7: forkd.agent.v1.Request.control:type_name -> forkd.agent.v1.Control
+	15, // 8: forkd.agent.v1.Request.list:type_name -> forkd.agent.v1.List
+	0,  // 9: forkd.agent.v1.Reply.refusal:type_name -> forkd.agent.v1.Refusal
+	6,  // 10: forkd.agent.v1.Reply.pong:type_name -> forkd.agent.v1.Pong
+	21, // 11: forkd.agent.v1.Reply.output:type_name -> forkd.agent.v1.Output
+	16, // 12: forkd.agent.v1.Reply.processes:type_name -> forkd.agent.v1.Processes
+	18, // 13: forkd.agent.v1.Reply.taken:type_name -> forkd.agent.v1.Taken
+	11, // 14: forkd.agent.v1.Start.command:type_name -> forkd.agent.v1.Command
+	23, // 15: forkd.agent.v1.Start.file:type_name -> forkd.agent.v1.FileOp
+	1,  // 16: forkd.agent.v1.Start.keep:type_name -> forkd.agent.v1.Keep
+	12, // 17: forkd.agent.v1.Command.terminal:type_name -> forkd.agent.v1.Window
+	12, // 18: forkd.agent.v1.Control.resize:type_name -> forkd.agent.v1.Window
+	17, // 19: forkd.agent.v1.Processes.processes:type_name -> forkd.agent.v1.Process
+	1,  // 20: forkd.agent.v1.Process.keep:type_name -> forkd.agent.v1.Keep
+	22, // 21: forkd.agent.v1.Process.exit:type_name -> forkd.agent.v1.Exit
+	2,  // 22: forkd.agent.v1.Chunk.stream:type_name -> forkd.agent.v1.Stream
+	20, // 23: forkd.agent.v1.Output.chunks:type_name -> forkd.agent.v1.Chunk
+	22, // 24: forkd.agent.v1.Output.exit:type_name -> forkd.agent.v1.Exit
+	25, // [25:25] is the sub-list for method output_type
+	25, // [25:25] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_core_guest_wire_wire_proto_init() }
@@ -1298,6 +2084,7 @@ func file_core_guest_wire_wire_proto_init() {
 	if File_core_guest_wire_wire_proto != nil {
 		return
 	}
+	file_core_guest_wire_files_proto_init()
 	file_core_guest_wire_wire_proto_msgTypes[0].OneofWrappers = []any{
 		(*Request_Ping)(nil),
 		(*Request_Renew)(nil),
@@ -1306,22 +2093,34 @@ func file_core_guest_wire_wire_proto_init() {
 		(*Request_Read)(nil),
 		(*Request_Write)(nil),
 		(*Request_Sync)(nil),
+		(*Request_Control)(nil),
+		(*Request_List)(nil),
 	}
 	file_core_guest_wire_wire_proto_msgTypes[1].OneofWrappers = []any{
 		(*Reply_Pong)(nil),
 		(*Reply_Output)(nil),
+		(*Reply_Processes)(nil),
+		(*Reply_Taken)(nil),
 	}
 	file_core_guest_wire_wire_proto_msgTypes[7].OneofWrappers = []any{
 		(*Start_Command)(nil),
 		(*Start_Code)(nil),
+		(*Start_File)(nil),
+		(*Start_Connect)(nil),
+	}
+	file_core_guest_wire_wire_proto_msgTypes[11].OneofWrappers = []any{
+		(*Control_Signal)(nil),
+		(*Control_Resize)(nil),
+		(*Control_Kill)(nil),
+		(*Control_Acknowledged)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_core_guest_wire_wire_proto_rawDesc), len(file_core_guest_wire_wire_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   14,
+			NumEnums:      3,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"slices"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -87,6 +88,8 @@ func newRoot() *cobra.Command {
 		}
 	}
 	group("Sandboxes", runCommand(), forkCommand(), execCommand(), evalCommand(), pingCommand(), lsCommand(), setCommand(), killCommand())
+	group("Files and network", slices.Concat(fileCommands(), networkCommands())...)
+	group("Images", imageCommands()...)
 	group("Branching", branchCommand(), rollbackCommand(), pauseCommand(), resumeCommand(), restartCommand(), workspaceCommand())
 	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotDiffCommand(), snapshotInfoCommand(), snapshotCompactCommand(),
 		rmiCommand(), packCommand(), unpackCommand())

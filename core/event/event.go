@@ -1,0 +1,62 @@
+// Package event tells subscribers what comes, changes and goes.
+package event
+
+import "sync"
+
+// Backlog is how many events a subscriber may fall behind.
+const Backlog = 4096
+
+// Change is what became of an event's subject.
+type Change string
+
+// The changes.
+const (
+	Created Change = "created"
+	Changed Change = "changed"
+	Removed Change = "removed"
+)
+
+// Event is one change. Subject is the publisher's own description, which nobody may alter.
+type Event struct {
+	Change  Change
+	Subject any
+}
+
+// Bus never blocks a publisher, so Publish can be called under any lock. A nil Bus drops all.
+type Bus struct {
+	mu          sync.Mutex
+	subscribers map[chan Event]struct{}
+}
+
+// Subscribe returns the events from now on. The channel is closed if its reader falls behind.
+func (b *Bus) Subscribe() (events <-chan Event, cancel func()) {
+	queue := make(chan Event, Backlog)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.subscribers == nil {
+		b.subscribers = map[chan Event]struct{}{}
+	}
+	b.subscribers[queue] = struct{}{}
+	return queue, func() {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		delete(b.subscribers, queue)
+	}
+}
+
+// Publish gives an event to every subscriber.
+func (b *Bus) Publish(change Change, subject any) {
+	if b == nil {
+		return
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for queue := range b.subscribers {
+		select {
+		case queue <- Event{change, subject}:
+		default:
+			close(queue)
+			delete(b.subscribers, queue)
+		}
+	}
+}

@@ -1,0 +1,23 @@
+package event
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestAReaderThatFallsBehindLosesOnlyItsOwnEvents(t *testing.T) {
+	var bus Bus
+	slow, _ := bus.Subscribe()
+	fast, _ := bus.Subscribe()
+	for i := range Backlog + 10 {
+		bus.Publish(Created, i)
+		require.Equal(t, Event{Created, i}, <-fast)
+	}
+	received := 0
+	for event := range slow {
+		require.Equal(t, received, event.Subject)
+		received++
+	}
+	require.Equal(t, Backlog, received)
+}

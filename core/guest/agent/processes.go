@@ -1,0 +1,151 @@
+package agent
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/guest/wire"
+)
+
+const (
+	maxRunning = 1024
+	// Of the processes that have ended, this many are remembered, with this much output in all.
+	maxEnded, maxEndedBytes = 256, 8 << 20
+	// describedArgs keeps a list of all processes within one reply.
+	describedArgs = 512
+)
+
+func shorten(args []string) (short []string) {
+	for room := describedArgs; len(short) < len(args) && room > 0; {
+		arg := args[len(short)]
+		short = append(short, strings.Clone(strings.ToValidUTF8(arg[:min(len(arg), room)], "")))
+		room -= len(arg) + 3 // with what it takes to encode
+	}
+	return short
+}
+
+func describeAll(jobs ...*job) *wire.Reply_Processes {
+	list := &wire.Processes{}
+	for _, j := range jobs {
+		j.mu.Lock()
+		list.Processes = append(list.Processes, &wire.Process{
+			Job: j.kept.id, Pid: int32(j.pid), Args: j.kept.args, Keep: j.kept.keep, Terminal: j.terminal != nil,
+			StartedUnixNanos: j.began.UnixNano(), OutputOffset: j.end, InputOffset: j.input.offset.Load(), Exit: j.exit,
+		})
+		j.mu.Unlock()
+	}
+	return &wire.Reply_Processes{Processes: list}
+}
+
+// processes returns the oldest first.
+func (s *server) processes() (jobs []*job) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	_ = s.makeRoom()
+	for _, j := range s.jobs {
+		if j.kept != nil {
+			jobs = append(jobs, j)
+		}
+	}
+	slices.SortFunc(jobs, func(a, b *job) int { return a.began.Compare(b.began) })
+	return jobs
+}
+
+// makeRoom forgets the processes that ended longest ago, and says if there is no room for another. It needs mu.
+func (s *server) makeRoom() error {
+	var ended []*job
+	running := 0
+	for _, j := range s.jobs {
+		j.mu.Lock()
+		// One whose output is still being read counts as running.
+		if k := j.kept; k != nil && j.exit != nil && (!k.hasReader() || k.acknowledged == j.end) {
+			ended = append(ended, j)
+		} else if k != nil {
+			running++
+		}
+		j.mu.Unlock()
+	}
+	slices.SortFunc(ended, func(a, b *job) int { return b.kept.endedAt.Compare(a.kept.endedAt) })
+	room := uint64(maxEndedBytes)
+	for i, j := range ended {
+		if i >= maxEnded {
+			delete(s.jobs, j.kept.id)
+			continue
+		}
+		j.mu.Lock()
+		size := min(j.end-j.first, room)
+		j.dropBefore(j.end - size)
+		room -= size
+		j.mu.Unlock()
+	}
+	if running >= maxRunning {
+		return invalid(fmt.Sprintf("the guest has its limit of %d running processes", maxRunning))
+	}
+	return nil
+}
+
+func (s *server) control(request *wire.Control) (*job, error) {
+	j, err := s.job(request.GetJob())
+	if err != nil || j.kept == nil {
+		return nil, errUnknownJob
+	}
+	<-j.launched
+	switch action := request.GetAction().(type) {
+	case *wire.Control_Acknowledged:
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		j.acknowledge(action.Acknowledged)
+	case *wire.Control_Resize:
+		if j.terminal == nil {
+			return nil, invalid("the process has no terminal")
+		}
+		onTerminal(j.terminal, func(fd int) { err = setWindow(fd, action.Resize) })
+	case *wire.Control_Signal:
+		if s.isNew(request.GetId()) {
+			err = j.signal(unix.Signal(action.Signal))
+		}
+	case *wire.Control_Kill:
+		j.stop(false)
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		for deadline := time.Now().Add(2 * killTimeout); j.exit == nil && time.Now().Before(deadline); {
+			j.waitUntil(deadline)
+		}
+	}
+	return j, err
+}
+
+func (s *server) isNew(control uint64) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	seen := s.controls.has(control)
+	s.controls.add(control)
+	return !seen
+}
+
+func (j *job) signal(signal unix.Signal) error {
+	j.mu.Lock()
+	group, ended := j.pid, j.exit != nil || j.ending
+	j.mu.Unlock()
+	switch {
+	case ended:
+		return nil
+	case group == 0 && (signal == unix.SIGINT || signal == unix.SIGTERM || signal == unix.SIGKILL):
+		j.stop(false)
+		return nil
+	case group == 0:
+		return invalid("code can only be interrupted: send INT")
+	case j.terminal != nil:
+		onTerminal(j.terminal, func(fd int) {
+			if foreground, err := unix.IoctlGetUint32(fd, unix.TIOCGPGRP); err == nil && foreground > 1 {
+				group = int(foreground)
+			}
+		})
+	}
+	_ = unix.Kill(-group, signal) // it may just have ended
+	return nil
+}
