@@ -1,9 +1,11 @@
 package rest
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/base64"
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"time"
@@ -64,11 +66,26 @@ func (s *server) eval(ctx context.Context, in *sandboxCall[api.EvalRequest]) (ap
 	result := api.EvalResult{
 		Error: nullIfZero(cmp.Or(outcome.Exit.GetFailure(), raised)), Traceback: nullIfZero(text(wire.Stream_STREAM_TRACEBACK)),
 		Stdout: text(wire.Stream_STREAM_STDOUT), Stderr: text(wire.Stream_STREAM_STDERR), Ending: encodeEnding(outcome),
+		Outputs: decodeDisplays(outcome.Output.Bytes(wire.Stream_STREAM_DISPLAY)),
 	}
 	if outcome.Exit.GetHasResult() && result.Error == nil {
 		result.Result = new(text(wire.Stream_STREAM_RESULT))
 	}
 	return result, nil
+}
+
+// decodeDisplays leaves out a line that is no JSON object, such as one that the output limit cut.
+func decodeDisplays(lines []byte) []map[string]any {
+	displays := []map[string]any{}
+	for line := range bytes.Lines(lines) {
+		var display map[string]any
+		decoder := json.NewDecoder(bytes.NewReader(line))
+		decoder.UseNumber()
+		if decoder.Decode(&display) == nil && len(display) > 0 {
+			displays = append(displays, display)
+		}
+	}
+	return displays
 }
 
 func encodeEnding(outcome *sandbox.Outcome) api.Ending {

@@ -29,6 +29,7 @@ type labelFilter struct {
 func (s *server) sandboxRoutes() {
 	registerJSON(s, route{"list-sandboxes", http.MethodGet, "/v1/sandboxes", "List sandboxes", 0}, s.listSandboxes)
 	registerJSON(s, route{"spawn", http.MethodPost, "/v1/sandboxes", "Start children of a snapshot: all or none", http.StatusCreated}, s.spawn)
+	registerJSON(s, route{"renew-leases", http.MethodPost, "/v1/sandboxes/renew", "Renew the leases of sandboxes", 0}, s.renew)
 	registerJSON(s, route{"get-sandbox", http.MethodGet, sandboxPath, "Describe a sandbox", 0}, s.getSandbox)
 	registerJSON(s, route{"update-sandbox", http.MethodPatch, sandboxPath, "Change a sandbox's settings", 0}, s.update)
 	register(s, route{"kill-sandbox", http.MethodDelete, sandboxPath, "End a sandbox and erase its disk", 0}, s.kill)
@@ -50,7 +51,7 @@ func (s *server) spawn(ctx context.Context, in *body[api.SpawnRequest]) ([]api.S
 func decodeSpec(options api.ChildOptions) sandbox.Spec {
 	return sandbox.Spec{
 		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold, MemoryLimitMiB: valueOr(options.MemoryLimitMiB, 0),
-		Settings: decodeSettings(api.SandboxPatch{TTLSecs: options.TTLSecs, IdlePauseSecs: options.IdlePauseSecs, Labels: options.Labels}),
+		Settings: decodeSettings(api.SandboxPatch{TTLSecs: options.TTLSecs, IdlePauseSecs: options.IdlePauseSecs, LeaseSecs: options.LeaseSecs, Labels: options.Labels}),
 	}
 }
 
@@ -61,7 +62,7 @@ func decodeSettings(patch api.SandboxPatch) sandbox.Settings {
 		}
 		return new(duration(*seconds))
 	}
-	return sandbox.Settings{Labels: patch.Labels, TTL: optional(patch.TTLSecs), IdlePause: optional(patch.IdlePauseSecs)}
+	return sandbox.Settings{Labels: patch.Labels, TTL: optional(patch.TTLSecs), IdlePause: optional(patch.IdlePauseSecs), Lease: optional(patch.LeaseSecs)}
 }
 
 func (s *server) getSandbox(_ context.Context, in *sandboxInput) (api.Sandbox, error) {
@@ -70,6 +71,10 @@ func (s *server) getSandbox(_ context.Context, in *sandboxInput) (api.Sandbox, e
 
 func (s *server) update(ctx context.Context, in *sandboxCall[api.SandboxPatch]) (api.Sandbox, error) {
 	return encoded(s.Engine.Sandboxes.Update(ctx, in.ID, decodeSettings(in.Body)))
+}
+
+func (s *server) renew(_ context.Context, in *body[api.RenewRequest]) (api.RenewResult, error) {
+	return api.RenewResult{Missing: s.Engine.Sandboxes.Renew(in.Body.IDs)}, nil
 }
 
 func (s *server) kill(ctx context.Context, in *sandboxInput) (*none, error) {
@@ -90,6 +95,7 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 		MemoryPrivateBytes: status.Memory.Private, MemoryPSSBytes: status.Memory.Proportional,
 		ForkedFrom: nullIfZero(status.ForkedFrom), HasBranched: status.Branches > 0, BranchCount: status.Branches,
 		ExpiresAtUnix: nullIfZero(unixSeconds(status.ExpiresAt)), IdlePauseSecs: nullIfZero(status.IdlePause.Seconds()),
+		LeaseSecs: nullIfZero(status.Lease.Seconds()), AbandonedAtUnix: nullIfZero(unixSeconds(status.AbandonedAt)),
 		// Programs written for the Rust forkd expect host:port.
 		GuestAddr: status.ID + ":8888",
 	}

@@ -7,9 +7,11 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/forkd/forkd/core/backend"
 	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/instance"
@@ -37,6 +39,7 @@ type Engine struct {
 	Builder    *snapshot.Builder
 	Sandboxes  *sandbox.Manager
 	Workspaces *workspace.Manager
+	Events     event.Bus
 
 	store *store.Store
 }
@@ -74,7 +77,8 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 		return err
 	}
 	e.Snapshots, err = snapshot.Open(snapshot.Options{
-		Dir: e.path("snapshots"), Backends: e.Backends, Images: images, CompactDepth: e.Config.CompactDepth, PatchBytes: e.Config.PatchBytes,
+		Dir: e.path("snapshots"), Backends: e.Backends, Images: images, Events: &e.Events,
+		CompactDepth: e.Config.CompactDepth, PatchBytes: e.Config.PatchBytes,
 	})
 	if err != nil {
 		return err
@@ -85,7 +89,8 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	runner := instance.NewRunner(e.Backends, images, e.path(instancesDir))
 	e.Builder = &snapshot.Builder{Catalog: e.Snapshots, Runner: runner, Agent: options.Agent}
 	e.Sandboxes, err = sandbox.Open(ctx, sandbox.Parts{
-		Store: e.store, Backends: e.Backends, Runner: runner, Snapshots: e.Snapshots, Limits: e.Config.Limits,
+		Store: e.store, Backends: e.Backends, Runner: runner, Snapshots: e.Snapshots, Limits: e.Config.Limits, Events: &e.Events,
+		LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, LoopbackOnly: e.LoopbackOnly(),
 	})
 	if err != nil {
 		return err
@@ -93,6 +98,9 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	e.Workspaces, err = workspace.Open(e.store, e.Sandboxes, e.Snapshots)
 	return err
 }
+
+// LoopbackOnly reports whether nothing may listen beyond loopback, since guests are emulated and that was not allowed.
+func (e *Engine) LoopbackOnly() bool { return e.Backends.Emulated() && e.Config.RequireKVM == nil }
 
 const instancesDir, backendsFile = "instances", "backends.json"
 

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
+	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest/wire"
@@ -62,25 +62,25 @@ func (c *Client) Processes(ctx context.Context) ([]*wire.Process, error) {
 	return reply.GetProcesses().GetProcesses(), err
 }
 
-// Busy reports whether any process but a service runs.
-func (c *Client) Busy(ctx context.Context) (bool, error) {
+// LastBusy returns when a process other than a service last ran, by the guest's clock. It is zero if none has.
+func (c *Client) LastBusy(ctx context.Context) (last time.Time, err error) {
 	processes, err := c.Processes(ctx)
-	return slices.ContainsFunc(processes, func(p *wire.Process) bool { return p.GetExit() == nil && p.GetKeep() == wire.Keep_KEEP_PROCESS }), err
+	for _, process := range processes {
+		ended := time.Unix(0, process.GetStartedUnixNanos()).Add(time.Duration(process.GetExit().GetDurationMicros()) * time.Microsecond)
+		if process.GetExit() == nil {
+			ended = time.Now()
+		}
+		if process.GetKeep() == wire.Keep_KEEP_PROCESS && ended.After(last) {
+			last = ended
+		}
+	}
+	return last, err
 }
 
 // Control acts on a process and describes it. With no action it only describes.
 func (c *Client) Control(ctx context.Context, control *wire.Control) (*wire.Process, error) {
 	control.Id = newID()
 	return described(c.call(ctx, &wire.Request{Op: &wire.Request_Control{Control: control}}))
-}
-
-// Follow waits some seconds for a process's output from offset on. What it returns may begin later, or be empty.
-func (c *Client) Follow(ctx context.Context, job, offset, acknowledged uint64) (*wire.Output, error) {
-	reply, err := c.call(ctx, &wire.Request{Op: &wire.Request_Read{Read: &wire.Read{Job: job, Offset: offset, Acknowledged: acknowledged}}})
-	if err == nil && reply.GetOutput().GetOffset() < offset {
-		return nil, errLostOutput(offset)
-	}
-	return reply.GetOutput(), processError(err)
 }
 
 // Input is data for a process.

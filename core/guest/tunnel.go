@@ -44,6 +44,9 @@ func (c *Client) Dial(ctx context.Context, port uint16) (*Tunnel, error) {
 	return t, nil
 }
 
+// Context ends with the tunnel.
+func (t *Tunnel) Context() context.Context { return t.ctx }
+
 func (t *Tunnel) receive(request *wire.Request) error {
 	reply, err := t.client.call(t.ctx, request)
 	if err != nil {

@@ -21,6 +21,7 @@ import (
 	"github.com/forkd/forkd/core/backend"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/snapshot"
@@ -34,6 +35,12 @@ type Parts struct {
 	Runner    *instance.Runner
 	Snapshots *snapshot.Catalog
 	Limits    config.Limits
+	// Events is told of each change, with the Record.
+	Events *event.Bus
+	// LeaseGrace is how long a sandbox is kept after its lease has lapsed.
+	LeaseGrace time.Duration
+	// LoopbackOnly refuses to publish a port beyond loopback.
+	LoopbackOnly bool
 }
 
 // Manager owns the sandboxes of one data folder.
@@ -75,7 +82,9 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 		return nil, err
 	}
 	for _, record := range records {
-		if s := m.add(record, running[record.Instance]); record.State == Running && running[record.Instance] == nil {
+		s := m.add(record, running[record.Instance])
+		m.republish(s)
+		if record.State == Running && running[record.Instance] == nil {
 			m.fail(s, record.Instance, "its VMM ended while no daemon was running, or the host was restarted")
 		}
 	}
@@ -84,13 +93,14 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 
 // add takes over the record's holds.
 func (m *Manager) add(record Record, inst *instance.Instance) *sandbox {
-	s := &sandbox{}
+	s := &sandbox{renewed: time.Now()}
 	s.change.Lock()
 	defer s.change.Unlock()
 	m.set(s, record, inst)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.sandboxes[record.ID] = s
+	m.parts.Events.Publish(event.Created, record)
 	return s
 }
 
@@ -101,6 +111,9 @@ func (m *Manager) set(s *sandbox, record Record, inst *instance.Instance) {
 	if inst != nil && inst != s.instance {
 		s.lastUsed = time.Now()
 		inst.OnDeath(func(reason string) { m.fail(s, inst.ID, reason) })
+	}
+	if s.record.ID != "" && s.gone == nil {
+		m.parts.Events.Publish(event.Changed, record)
 	}
 	s.record, s.instance = record, inst
 	m.schedule(s)
@@ -116,6 +129,17 @@ func (m *Manager) save(ctx context.Context, s *sandbox, record Record, inst *ins
 	m.parts.Snapshots.Retain(record.holds()...)
 	m.set(s, record, inst)
 	return func() { m.parts.Snapshots.Release(ctx, old.holds()...) }, nil
+}
+
+// amend stores a change that leaves the instance and the holds alone. It needs change.
+func (m *Manager) amend(s *sandbox, edit func(*Record)) error {
+	record, inst := s.current()
+	edit(&record)
+	err := m.records.Put(record)
+	if err == nil {
+		m.set(s, record, inst)
+	}
+	return err
 }
 
 // lock returns a sandbox with its change held.
@@ -172,6 +196,7 @@ func (m *Manager) Close() {
 		_, inst := s.current()
 		s.gone = cmp.Or(s.gone, errdefs.Unavailable.Errorf("the daemon is stopping"))
 		s.endCalls(inst, s.gone)
+		s.stopListening()
 		s.change.Unlock()
 	}
 }
@@ -236,10 +261,12 @@ func (m *Manager) kill(ctx context.Context, s *sandbox) error {
 	}
 	s.gone = errdefs.NotFound.Errorf("sandbox %s not found: it was killed", record.ID)
 	s.endCalls(inst, s.gone)
+	s.stopListening()
 	m.set(s, Record{ID: record.ID, State: record.State}, nil) // which stops its timer
 	m.mu.Lock()
 	delete(m.sandboxes, record.ID)
 	m.mu.Unlock()
+	m.parts.Events.Publish(event.Removed, record)
 	return m.retire(ctx, record, func() { m.parts.Snapshots.Release(ctx, record.holds()...) })
 }
 

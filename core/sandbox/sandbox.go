@@ -55,6 +55,10 @@ type Record struct {
 	TTL       time.Duration `json:"ttl_ns,omitempty"`
 	ExpiresAt time.Time     `json:"expires_at,omitzero"`
 	IdlePause time.Duration `json:"idle_pause_ns,omitempty"`
+	// Lease is how long it may go without a renewal, and AbandonedAt when that last ran out.
+	Lease       time.Duration `json:"lease_ns,omitempty"`
+	AbandonedAt time.Time     `json:"abandoned_at,omitzero"`
+	Ports       []Port        `json:"ports,omitempty"`
 }
 
 func (r Record) holds() []snapshot.Hold { return []snapshot.Hold{r.Head, {Layers: r.Mapped}} }
@@ -74,22 +78,26 @@ type Status struct {
 }
 
 type sandbox struct {
-	// change is held through each change of the record or the instance. It guards the next two fields.
+	// change is held through each change of the record or the instance. It guards the next three fields.
 	change sync.Mutex
 	// gone is why it can be changed no more: it was killed, or the daemon is stopping.
 	gone error
 	// parked has the calls that were in flight when it was paused.
 	parked *guest.Client
+	// listeners end the published ports.
+	listeners map[uint16]func()
 
 	mu     sync.Mutex
 	record Record
 	// instance is nil unless the state is Running.
 	instance *instance.Instance
 	// leaving sends new calls to wait for change, since the instance is about to end.
-	leaving  bool
-	calls    int
-	lastUsed time.Time
-	timer    *time.Timer
+	leaving     bool
+	calls       int
+	connections int
+	// lastUsed is the end of the last call, and lastBusy that of the last process, as far as is known.
+	lastUsed, lastBusy, renewed time.Time
+	timer                       *time.Timer
 }
 
 func (s *sandbox) current() (Record, *instance.Instance) {

@@ -173,7 +173,7 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 	if err := inst.Open(ctx, guest.Identity{Hostname: record.ID, Reseed: record.Reseed && !woken, Woken: woken}); err != nil {
 		return nil, errors.Join(err, inst.Destroy(ctx, err))
 	}
-	record.State, record.Reason, record.Instance = Running, "", inst.ID
+	record.State, record.Reason, record.Instance, record.AbandonedAt = Running, "", inst.ID, time.Time{}
 	record.Head, record.Mapped, record.Env = manifest.Hold(), nil, guest.MergeEnv(manifest.Env, record.OwnEnv)
 	record.Dir, record.User = manifest.Dir, manifest.User
 	if origin.Memory != nil {

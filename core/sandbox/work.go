@@ -1,8 +1,10 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"path"
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -50,7 +52,7 @@ func (m *Manager) visit(ctx context.Context, id string, call func(*guest.Client,
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.calls--
-		if s.lastUsed = time.Now(); s.record.IdlePause > 0 {
+		if s.lastUsed = time.Now(); s.record.IdlePause > 0 || s.record.Lease > 0 {
 			m.schedule(s)
 		}
 	}()
@@ -68,22 +70,37 @@ func (s *sandbox) enter() (*guest.Client, Record) {
 	return s.instance.Guest, s.record
 }
 
+func (command Command) check() error {
+	if len(command.Args) == 0 || command.Args[0] == "" {
+		return errdefs.Invalid.Errorf("args must name a program")
+	}
+	return errors.Join(guest.CheckText("args", command.Args...), guest.CheckText("cwd", command.Dir),
+		guest.CheckText("user", command.User), guest.CheckEnv(command.Env))
+}
+
+// command fills in the sandbox's environment and its image's defaults.
+func (r Record) command(command Command) guest.Command {
+	if !path.IsAbs(command.Dir) && r.Dir != "" {
+		command.Dir = path.Join(r.Dir, command.Dir)
+	}
+	return guest.Command{
+		Args: command.Args, Env: guest.MergeEnv(r.Env, command.Env),
+		Dir: command.Dir, User: cmp.Or(command.User, r.User), Stdin: command.Stdin, Timeout: command.Timeout,
+	}
+}
+
+func (r Record) code(source string, timeout time.Duration) guest.Code {
+	return guest.Code{Source: source, Env: r.Env, Dir: r.Dir, User: r.User, Timeout: timeout}
+}
+
 // Exec runs a command to its end. If ctx ends first, so does the command.
 func (m *Manager) Exec(ctx context.Context, id string, command Command) (*Outcome, error) {
-	if len(command.Args) == 0 || command.Args[0] == "" {
-		return nil, errdefs.Invalid.Errorf("args must name a program")
-	}
-	err := errors.Join(guest.CheckText("args", command.Args...), guest.CheckText("cwd", command.Dir),
-		guest.CheckText("user", command.User), guest.CheckEnv(command.Env))
-	if err != nil {
+	if err := command.check(); err != nil {
 		return nil, err
 	}
 	outcome := m.newOutcome()
-	return outcome, m.visit(ctx, id, func(client *guest.Client, record Record) error {
-		outcome.Exit, err = client.Run(ctx, guest.Command{
-			Args: command.Args, Env: guest.MergeEnv(record.Env, command.Env),
-			Dir: command.Dir, User: command.User, Stdin: command.Stdin, Timeout: command.Timeout,
-		}, outcome.Output.Sink())
+	return outcome, m.visit(ctx, id, func(client *guest.Client, record Record) (err error) {
+		outcome.Exit, err = client.Run(ctx, record.command(command), outcome.Output.Sink())
 		return err
 	})
 }
@@ -92,7 +109,7 @@ func (m *Manager) Exec(ctx context.Context, id string, command Command) (*Outcom
 func (m *Manager) Eval(ctx context.Context, id, code string, timeout time.Duration) (*Outcome, error) {
 	outcome := m.newOutcome()
 	return outcome, m.visit(ctx, id, func(client *guest.Client, record Record) (err error) {
-		outcome.Exit, err = client.Eval(ctx, guest.Code{Source: code, Env: record.Env, Timeout: timeout}, outcome.Output.Sink())
+		outcome.Exit, err = client.Eval(ctx, record.code(code, timeout), outcome.Output.Sink())
 		return err
 	})
 }

@@ -1,0 +1,138 @@
+package sandbox
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/guest/wire"
+)
+
+const (
+	processPrefix = "p-"
+	lastSignal    = 64
+)
+
+// ProcessSpec is a command, or code, that runs on without its caller.
+type ProcessSpec struct {
+	Command
+	// Code takes the place of the command, of which only Timeout then counts.
+	Code      *string
+	OpenStdin bool
+	Terminal  *wire.Window
+}
+
+// Process is the guest's description of one.
+type Process struct {
+	*wire.Process
+	Epoch uint64
+}
+
+// ID is the same in every fork.
+func (p Process) ID() string { return fmt.Sprintf("%s%016x", processPrefix, p.GetJob()) }
+
+// ProcessRef names a process.
+type ProcessRef struct {
+	Sandbox, Process string
+	// Epoch, if set, must still be the sandbox's.
+	Epoch *uint64
+}
+
+func (spec ProcessSpec) check() error {
+	if spec.Code == nil {
+		return spec.Command.check()
+	}
+	if len(spec.Args) > 0 || len(spec.Env) > 0 || spec.Dir != "" || spec.User != "" || spec.OpenStdin || spec.Terminal != nil {
+		return errdefs.Invalid.Errorf("code excludes args, env, cwd, user, stdin and pty")
+	}
+	return nil
+}
+
+// StartProcess returns once the process runs, or has failed to start.
+func (m *Manager) StartProcess(ctx context.Context, id string, spec ProcessSpec) (started Process, err error) {
+	if err := spec.check(); err != nil {
+		return started, err
+	}
+	err = m.visit(ctx, id, func(client *guest.Client, record Record) (err error) {
+		process := guest.Process{Command: record.command(spec.Command), OpenStdin: spec.OpenStdin, Terminal: spec.Terminal}
+		if spec.Code != nil {
+			process.Code = new(record.code(*spec.Code, spec.Timeout))
+		}
+		started.Epoch = record.Epoch
+		started.Process, err = client.StartProcess(ctx, process)
+		return err
+	})
+	return started, err
+}
+
+// Processes lists those that run and the last that ended, the oldest first.
+func (m *Manager) Processes(ctx context.Context, id string) (processes []Process, err error) {
+	err = m.visit(ctx, id, func(client *guest.Client, record Record) error {
+		list, err := client.Processes(ctx)
+		for _, process := range list {
+			processes = append(processes, Process{process, record.Epoch})
+		}
+		return err
+	})
+	return processes, err
+}
+
+func (m *Manager) visitProcess(ctx context.Context, ref ProcessRef, call func(client *guest.Client, job, epoch uint64) error) error {
+	digits, prefixed := strings.CutPrefix(ref.Process, processPrefix)
+	job, err := strconv.ParseUint(digits, 16, 64)
+	if err != nil || !prefixed {
+		return errdefs.NotFound.Errorf("process %.80q not found: an id looks like p-0123456789abcdef", ref.Process)
+	}
+	return m.visit(ctx, ref.Sandbox, func(client *guest.Client, record Record) error {
+		if ref.Epoch != nil && *ref.Epoch != record.Epoch {
+			return errdefs.RolledBack.Errorf("sandbox %s was rolled back or restarted: its epoch is %d, not %d", record.ID, record.Epoch, *ref.Epoch)
+		}
+		return call(client, job, record.Epoch)
+	})
+}
+
+// Control acts on a process and describes it. With no action it only describes.
+func (m *Manager) Control(ctx context.Context, ref ProcessRef, control *wire.Control) (process Process, err error) {
+	err = m.visitProcess(ctx, ref, func(client *guest.Client, job, epoch uint64) (err error) {
+		control.Job, process.Epoch = job, epoch
+		process.Process, err = client.Control(ctx, control)
+		return err
+	})
+	return process, err
+}
+
+// Signal sends a signal, given by name or number.
+func (m *Manager) Signal(ctx context.Context, ref ProcessRef, name string) error {
+	number, err := strconv.Atoi(name)
+	if err != nil {
+		number = int(unix.SignalNum("SIG" + strings.TrimPrefix(strings.ToUpper(name), "SIG")))
+	}
+	if number < 1 || number > lastSignal {
+		return errdefs.Invalid.Errorf("signal: %.40q is neither a name such as TERM nor a number from 1 to %d", name, lastSignal)
+	}
+	_, err = m.Control(ctx, ref, &wire.Control{Action: &wire.Control_Signal{Signal: int32(number)}})
+	return err
+}
+
+// Feed returns once the process has taken the input, or takes no more.
+func (m *Manager) Feed(ctx context.Context, ref ProcessRef, input guest.Input) (taken *wire.Taken, err error) {
+	err = m.visitProcess(ctx, ref, func(client *guest.Client, job, _ uint64) (err error) {
+		taken, err = client.Feed(ctx, job, input)
+		return err
+	})
+	return taken, err
+}
+
+// Follow gives a process's output to a reader, and returns its end. If the sandbox is paused meanwhile, it waits.
+func (m *Manager) Follow(ctx context.Context, ref ProcessRef, reader *guest.Reader) (exit *wire.Exit, err error) {
+	err = m.visitProcess(ctx, ref, func(client *guest.Client, job, _ uint64) (err error) {
+		exit, err = client.Follow(ctx, job, reader)
+		return err
+	})
+	return exit, err
+}
