@@ -1,9 +1,25 @@
 package config
 
 import (
+	"path/filepath"
 	"strings"
-	"unicode/utf8"
+
+	"github.com/forkd/forkd/core/document"
 )
+
+// readFile returns a file's checked values by dotted key, with paths made absolute.
+func readFile(path string) (values map[string]any, err error) {
+	if strings.HasPrefix(path, "~/") {
+		if home, err := homeOf(""); err == nil {
+			path = filepath.Join(home, path[2:])
+		}
+	}
+	root, err := document.Read(path)
+	if err == nil {
+		values, err = collect(root, filepath.Dir(path))
+	}
+	return values, document.Locate(path, err)
+}
 
 // collector matches a parsed file against the known settings.
 type collector struct {
@@ -12,28 +28,28 @@ type collector struct {
 	lines  map[string]int
 }
 
-func collect(root node, folder string) (map[string]any, error) {
-	if root.kind != table && root.kind != null {
-		return nil, errorAt(root.line, "want keys and their values, such as listen and data_dir (in YAML, `key: value`)")
+func collect(root document.Node, folder string) (map[string]any, error) {
+	if root.Kind != document.Table && root.Kind != document.Null {
+		return nil, document.ErrorAt(root.Line, "want keys and their values, such as listen and data_dir (in YAML, `key: value`)")
 	}
 	c := collector{folder: folder, values: map[string]any{}, lines: map[string]int{}}
 	return c.values, c.addTable("", root)
 }
 
-func (c *collector) addTable(prefix string, parent node) error {
-	for _, child := range parent.children {
-		key := prefix + strings.ToLower(strings.TrimSpace(child.key))
+func (c *collector) addTable(prefix string, parent document.Node) error {
+	for _, child := range parent.Children {
+		key := prefix + strings.ToLower(strings.TrimSpace(child.Key))
 		var err error
 		switch s, known := findSetting(key); {
 		case known:
 			err = c.addValue(s, child)
-		case child.kind == table && len(child.children) > 0:
+		case child.Kind == document.Table && len(child.Children) > 0:
 			// For an unknown section too: a whole key gets the better suggestion.
 			err = c.addTable(key+".", child)
 		case len(keysUnder(key)) == 0:
-			err = errorAt(child.line, "unknown key %.100q: did you mean %q?", key, nearestKey(key))
-		case child.kind != table && child.kind != null:
-			err = errorAt(child.line, "%s is a section, with the keys %s", key, strings.Join(keysUnder(key), ", "))
+			err = document.ErrorAt(child.Line, "unknown key %.100q: did you mean %q?", key, nearestKey(key))
+		case child.Kind != document.Table && child.Kind != document.Null:
+			err = document.ErrorAt(child.Line, "%s is a section, with the keys %s", key, strings.Join(keysUnder(key), ", "))
 		}
 		if err != nil {
 			return err
@@ -42,21 +58,21 @@ func (c *collector) addTable(prefix string, parent node) error {
 	return nil
 }
 
-func (c *collector) addValue(s setting, n node) error {
+func (c *collector) addValue(s setting, n document.Node) error {
 	if first, repeated := c.lines[s.key]; repeated {
-		return errorAt(n.line, "%s is set twice, first on line %d", s.key, first)
+		return document.ErrorAt(n.Line, "%s is set twice, first on line %d", s.key, first)
 	}
-	c.lines[s.key] = n.line
+	c.lines[s.key] = n.Line
 	value, err := valueOf(s.key, n)
 	if err != nil || value == nil {
 		return err
 	}
 	if err := s.assign(&Config{}, value); err != nil {
-		return &lineError{n.line, err}
+		return document.ErrorAt(n.Line, "%w", err)
 	}
 	if text := textOf(value); s.isPath && text != "" {
 		if value, err = resolvePath(text, c.folder); err != nil {
-			return &lineError{n.line, err}
+			return document.ErrorAt(n.Line, "%w", err)
 		}
 	}
 	c.values[s.key] = value
@@ -64,13 +80,13 @@ func (c *collector) addValue(s setting, n node) error {
 }
 
 // valueOf returns nil, a string or a list of strings.
-func valueOf(key string, n node) (any, error) {
-	switch n.kind {
-	case null:
+func valueOf(key string, n document.Node) (any, error) {
+	switch n.Kind {
+	case document.Null:
 		return nil, nil
-	case list:
+	case document.List:
 		texts := []string{}
-		for _, item := range n.children {
+		for _, item := range n.Children {
 			text, err := scalarOf(key, item)
 			if err != nil {
 				return nil, err
@@ -83,14 +99,12 @@ func valueOf(key string, n node) (any, error) {
 	}
 }
 
-func scalarOf(key string, n node) (string, error) {
+func scalarOf(key string, n document.Node) (string, error) {
 	switch {
-	case n.kind != scalar && key == pluginSettingsKey:
-		return "", errorAt(n.line, `%s takes a list of strings, each "KIND.NAME.key=value"`, key)
-	case n.kind != scalar:
-		return "", errorAt(n.line, "%s takes one value, not a section or a list", key)
-	case strings.ContainsRune(n.text, utf8.RuneError):
-		return "", errorAt(n.line, "%s has characters that are not UTF-8: save the file as UTF-8", key)
+	case n.Kind != document.Scalar && key == pluginSettingsKey:
+		return "", document.ErrorAt(n.Line, `%s takes a list of strings, each "KIND.NAME.key=value"`, key)
+	case n.Kind != document.Scalar:
+		return "", document.ErrorAt(n.Line, "%s takes one value, not a section or a list", key)
 	}
-	return n.text, nil
+	return n.Text, n.CheckEncoding(key)
 }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"pgregory.net/rapid"
 
+	"github.com/forkd/forkd/core/document"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -90,7 +91,7 @@ func TestMistakesAreNamed(t *testing.T) {
 		{"a.yaml", "plugin_settings: [disk.zfs.key=secret]", `cannot hold "disk.zfs.key": want KIND.NAME.key=value`},
 		{"a.yaml", "data_dir: /caf\xe9", "line 1: data_dir has characters that are not UTF-8"},
 		{"a.yaml", "listen = 9000", "want keys and their values"},
-		{"a.toml", "[[limits]]", "no setting is an array of tables"},
+		{"a.toml", "[[limits]]", "limits is a section"},
 
 		{"a.yaml", "qemu: /a\nlimits:\n\tchildren: 1", "line 3: invalid YAML: indent with spaces"},
 		{"a.yaml", "qemu: /a\nagent: /b\n- c\nlisten: 1", "line 3: invalid YAML"},
@@ -103,7 +104,7 @@ func TestMistakesAreNamed(t *testing.T) {
 		{"a.conf", "listen: 1", "must end in .yaml, .yml, .toml or .json"},
 		{"a.yaml", "\x7fELF\x02\x00", "not UTF-8 or UTF-16 text"},
 
-		{"a.yaml", strings.Repeat("#", maxFileBytes+1), "at most 1 MiB"},
+		{"a.yaml", strings.Repeat("#", document.MaxBytes+1), "at most 1 MiB"},
 		{"a.yaml", bomb, "aliases expand past the 1 MiB"},
 		{"a.yaml", "a: &a [*a]", "at most 32 levels"},
 		{"a.yaml", "qemu: " + nested(32), "at most 32 levels"},

@@ -8,6 +8,8 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+
+	"github.com/forkd/forkd/core/document"
 )
 
 const namePattern = `[a-z0-9][a-z0-9_-]*`
@@ -17,6 +19,14 @@ var (
 	// A host name has a letter, which tells it from a mistyped IP address.
 	hostShape = regexp.MustCompile(`^[\w.-]*[A-Za-z][\w.-]*$`)
 )
+
+func countFrom(least int) func(string) (int, error) {
+	return func(text string) (int, error) { return document.Count(text, least) }
+}
+
+func sizeFrom(least int64) func(string) (int64, error) {
+	return func(text string) (int64, error) { return document.Size(text, least) }
+}
 
 func parseListen(text string) (string, error) {
 	address := strings.TrimSuffix(strings.TrimPrefix(text, "http://"), "/")

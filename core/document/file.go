@@ -1,4 +1,6 @@
-package config
+// Package document reads the YAML, TOML and JSON files that people write, however
+// they were saved, and keeps the line of each value. It runs on every system.
+package document
 
 import (
 	"bytes"
@@ -14,7 +16,8 @@ import (
 	"golang.org/x/text/transform"
 )
 
-const maxFileBytes = 1 << 20
+// MaxBytes is the size of the largest file.
+const MaxBytes = 1 << 20
 
 var (
 	// beforeValue matches a line's indent, key and separator.
@@ -24,59 +27,55 @@ var (
 
 // Viper's own decoders would drop a repeated JSON key, lose line numbers and
 // expand aliases before any limit could apply.
-var parsers = map[string]func([]byte) (node, error){
+var parsers = map[string]func([]byte) (Node, error){
 	".yaml": parseYAML, ".yml": parseYAML, ".toml": parseTOML, ".json": parseJSON,
 }
 
-// readFile returns a file's checked values by dotted key, with paths made absolute.
-func readFile(path string) (map[string]any, error) {
-	if strings.HasPrefix(path, "~/") {
-		if home, err := homeOf(""); err == nil {
-			path = filepath.Join(home, path[2:])
-		}
-	}
-	values, err := parseFile(path)
-	if located, ok := errors.AsType[*lineError](err); ok {
-		return nil, fmt.Errorf("%s, line %d: %w", path, located.line, located.cause)
-	}
+// Read parses the file at path.
+func Read(path string) (Node, error) {
+	text, err := ReadText(path)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
+		return Node{}, err
 	}
-	return values, nil
+	return Parse(path, text)
 }
 
-func parseFile(path string) (map[string]any, error) {
-	text, err := readText(path)
-	if err != nil {
-		return nil, err
-	}
+// Parse reads clean text in the format that the end of its name gives. An empty one is Null.
+func Parse(name string, text []byte) (Node, error) {
 	if len(bytes.TrimSpace(text)) == 0 {
-		return nil, nil
+		return Node{}, nil
 	}
-	parse, ok := parsers[strings.ToLower(filepath.Ext(path))]
+	parse, ok := parsers[strings.ToLower(filepath.Ext(name))]
 	if !ok {
-		return nil, errors.New("cannot tell the format: the name must end in .yaml, .yml, .toml or .json")
+		return Node{}, errors.New("cannot tell the format: the name must end in .yaml, .yml, .toml or .json")
 	}
-	root, err := parse(text)
-	if err != nil {
-		return nil, err
-	}
-	return collect(root, filepath.Dir(path))
+	return parse(text)
 }
 
-// readText returns a file as UTF-8 with plain line ends, however it was saved.
-func readText(path string) ([]byte, error) {
+// Locate puts a file's name, and the line if it is known, before a mistake in it.
+func Locate(path string, err error) error {
+	if located, ok := errors.AsType[*lineError](err); ok {
+		return fmt.Errorf("%s, line %d: %w", path, located.line, located.cause)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	return nil
+}
+
+// ReadText returns a file as UTF-8 with plain line ends, however it was saved.
+func ReadText(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
-		return nil, fmt.Errorf("cannot read the configuration file: %w", errors.Unwrap(err))
+		return nil, fmt.Errorf("cannot read the file: %w", errors.Unwrap(err))
 	}
-	data, err := io.ReadAll(io.LimitReader(file, maxFileBytes+1))
+	data, err := io.ReadAll(io.LimitReader(file, MaxBytes+1))
 	_ = file.Close()
 	if err != nil {
-		return nil, fmt.Errorf("cannot read the configuration file: %w", errors.Unwrap(err))
+		return nil, fmt.Errorf("cannot read the file: %w", errors.Unwrap(err))
 	}
-	if len(data) > maxFileBytes {
-		return nil, errors.New("a configuration file may be at most 1 MiB")
+	if len(data) > MaxBytes {
+		return nil, errors.New("the file may be at most 1 MiB")
 	}
 
 	// Without a byte order mark, UTF-16 shows in the zero half of its first character.

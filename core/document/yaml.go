@@ -1,4 +1,4 @@
-package config
+package document
 
 import (
 	"bytes"
@@ -13,24 +13,24 @@ import (
 
 var yamlLocation = regexp.MustCompile(`^yaml: (line \d+: )?`)
 
-func parseYAML(text []byte) (node, error) {
-	var root node
-	converter := yamlConverter{budget: 2 * maxFileBytes}
+func parseYAML(text []byte) (Node, error) {
+	var root Node
+	converter := yamlConverter{budget: 2 * MaxBytes}
 	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
 		var document yaml.Node
 		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 			return root, nil
 		} else if err != nil {
-			return node{}, explainYAML(text, err)
+			return Node{}, explainYAML(text, err)
 		}
 		content, err := converter.convert(document.Content[0], 1)
 		switch {
 		case err != nil:
-			return node{}, err
-		case root.kind == null:
+			return Node{}, err
+		case root.Kind == Null:
 			root = content
-		case content.kind != null:
-			return node{}, errorAt(document.Line, "a second YAML document starts here: a configuration file holds one")
+		case content.Kind != Null:
+			return Node{}, ErrorAt(document.Line, "a second YAML document starts here: the file may hold only one")
 		}
 	}
 }
@@ -44,10 +44,10 @@ func explainYAML(text []byte, err error) error {
 	for number, content := range strings.Split(string(text), "\n") {
 		indent := content[:len(content)-len(strings.TrimLeft(content, " \t"))]
 		if number+1 == line && strings.Contains(indent, "\t") {
-			return errorAt(line, "invalid YAML: indent with spaces, not tabs")
+			return ErrorAt(line, "invalid YAML: indent with spaces, not tabs")
 		}
 	}
-	return errorAt(line, "invalid YAML: %s", message)
+	return ErrorAt(line, "invalid YAML: %s", message)
 }
 
 // faultyLine finds the shortest run of leading lines that gives the message.
@@ -72,39 +72,39 @@ func faultyLine(text []byte, message string) int {
 // yamlConverter expands aliases, but only to about the size that a file may have.
 type yamlConverter struct{ budget int }
 
-func (c *yamlConverter) convert(source *yaml.Node, depth int) (node, error) {
-	n := node{line: source.Line}
+func (c *yamlConverter) convert(source *yaml.Node, depth int) (Node, error) {
+	n := Node{Line: source.Line}
 	if source.Kind == yaml.AliasNode {
 		source = source.Alias
 	}
 	if c.budget -= 1 + len(source.Value); c.budget < 0 {
-		return node{}, errorAt(n.line, "its aliases expand past the 1 MiB that a configuration file may have")
+		return Node{}, ErrorAt(n.Line, "its aliases expand past the 1 MiB that the file may have")
 	}
 	if source.Kind == yaml.ScalarNode {
 		if source.ShortTag() != "!!null" {
-			n.kind, n.text = scalar, source.Value
+			n.Kind, n.Text = Scalar, source.Value
 		}
 		return n, nil
 	}
 	if depth > maxDepth {
-		return node{}, tooDeep(n.line)
+		return Node{}, tooDeep(n.Line)
 	}
-	n.kind = list
+	n.Kind = List
 	if source.Kind == yaml.MappingNode {
-		n.kind = table
+		n.Kind = Table
 	}
 	for i, item := range source.Content {
-		if n.kind == table && i%2 == 0 {
+		if n.Kind == Table && i%2 == 0 {
 			continue
 		}
 		child, err := c.convert(item, depth+1)
 		if err != nil {
-			return node{}, err
+			return Node{}, err
 		}
-		if n.kind == table {
-			child.key, child.line = source.Content[i-1].Value, source.Content[i-1].Line
+		if n.Kind == Table {
+			child.Key, child.Line = source.Content[i-1].Value, source.Content[i-1].Line
 		}
-		n.children = append(n.children, child)
+		n.Children = append(n.Children, child)
 	}
 	return n, nil
 }

@@ -1,4 +1,4 @@
-package config
+package document
 
 import (
 	"bytes"
@@ -8,15 +8,15 @@ import (
 	"strings"
 )
 
-func parseJSON(text []byte) (node, error) {
+func parseJSON(text []byte) (Node, error) {
 	p := jsonParser{decoder: json.NewDecoder(bytes.NewReader(text)), lines: lineCounter{text: text}}
 	// Only a pass over the whole text gives a mistake's true offset.
 	if syntax, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(text, new(json.RawMessage))); ok {
 		line := p.lines.lineAt(int(syntax.Offset) - 1)
 		if strings.Contains(syntax.Error(), "exceeded max depth") {
-			return node{}, tooDeep(line)
+			return Node{}, tooDeep(line)
 		}
-		return node{}, errorAt(line, "invalid JSON: %w%s", syntax, jsonHint(text[:syntax.Offset]))
+		return Node{}, ErrorAt(line, "invalid JSON: %w%s", syntax, jsonHint(text[:syntax.Offset]))
 	}
 	p.decoder.UseNumber()
 	return p.value(1)
@@ -39,36 +39,36 @@ type jsonParser struct {
 	lines   lineCounter
 }
 
-func (p *jsonParser) value(depth int) (node, error) {
+func (p *jsonParser) value(depth int) (Node, error) {
 	token, err := p.decoder.Token()
-	n := node{line: p.lines.lineAt(int(p.decoder.InputOffset()))}
+	n := Node{Line: p.lines.lineAt(int(p.decoder.InputOffset()))}
 	switch {
 	case err != nil || token == nil:
 		return n, err
 	case token == json.Delim('{'):
-		n.kind = table
+		n.Kind = Table
 	case token == json.Delim('['):
-		n.kind = list
+		n.Kind = List
 	default:
-		n.kind, n.text = scalar, fmt.Sprint(token)
+		n.Kind, n.Text = Scalar, fmt.Sprint(token)
 		return n, nil
 	}
 	if depth > maxDepth {
-		return node{}, tooDeep(n.line)
+		return Node{}, tooDeep(n.Line)
 	}
 	for p.decoder.More() {
-		var key node
-		if n.kind == table {
+		var key Node
+		if n.Kind == Table {
 			if key, err = p.value(depth); err != nil {
-				return node{}, err
+				return Node{}, err
 			}
 		}
 		child, err := p.value(depth + 1)
 		if err != nil {
-			return node{}, err
+			return Node{}, err
 		}
-		child.key = key.text
-		n.children = append(n.children, child)
+		child.Key = key.Text
+		n.Children = append(n.Children, child)
 	}
 	_, err = p.decoder.Token()
 	return n, err

@@ -1,4 +1,4 @@
-package config
+package document
 
 import (
 	"bytes"
@@ -7,23 +7,25 @@ import (
 
 const maxDepth = 32
 
-type kind int
+// Kind is the shape of a value.
+type Kind int
 
+// The kinds.
 const (
-	null kind = iota
-	scalar
-	list
-	table
+	Null Kind = iota
+	Scalar
+	List
+	Table
 )
 
-// node is a value as it was written, in any format. A table keeps repeated keys.
-type node struct {
-	kind kind
-	line int
-	// key is set on the children of a table.
-	key      string
-	text     string
-	children []node
+// Node is a value as it was written, in any format. A table keeps repeated keys.
+type Node struct {
+	Kind Kind
+	Line int
+	// Key is set on the children of a table.
+	Key      string
+	Text     string
+	Children []Node
 }
 
 // lineError is a mistake at a known line of the file.
@@ -34,12 +36,13 @@ type lineError struct {
 
 func (e *lineError) Error() string { return fmt.Sprintf("line %d: %v", e.line, e.cause) }
 
-func errorAt(line int, format string, args ...any) error {
+// ErrorAt describes a mistake at a line, which Locate puts beside the file's name.
+func ErrorAt(line int, format string, args ...any) error {
 	return &lineError{line, fmt.Errorf(format, args...)}
 }
 
 func tooDeep(line int) error {
-	return errorAt(line, "a configuration file may nest at most %d levels", maxDepth)
+	return ErrorAt(line, "the file may nest at most %d levels", maxDepth)
 }
 
 // lineCounter turns offsets into line numbers without rereading the text each time.

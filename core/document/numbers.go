@@ -1,4 +1,4 @@
-package config
+package document
 
 import (
 	"fmt"
@@ -36,25 +36,22 @@ func parseNumber(text string) (float64, bool) {
 	return number, err == nil
 }
 
-func countFrom(least int) func(string) (int, error) {
-	return func(text string) (int, error) {
-		number, ok := parseNumber(text)
-		if !ok || number != math.Trunc(number) || number < float64(least) || number > math.MaxInt32 {
-			return 0, fmt.Errorf("want a whole number from %d to 2147483647, in plain digits", least)
-		}
-		return int(number), nil
+// Count reads a whole number of at least least.
+func Count(text string, least int) (int, error) {
+	number, ok := parseNumber(text)
+	if !ok || number != math.Trunc(number) || number < float64(least) || number > math.MaxInt32 {
+		return 0, fmt.Errorf("want a whole number from %d to 2147483647, in plain digits", least)
 	}
+	return int(number), nil
 }
 
-// sizeFrom returns a parser of sizes of at least the given number of bytes.
-func sizeFrom(least int64) func(string) (int64, error) {
-	return func(text string) (int64, error) {
-		size, ok := parseSize(text)
-		if !ok || size < float64(least) || size > maxSize {
-			return 0, fmt.Errorf("want a size from %d to 1024TiB, as in 65536, 64KiB, 16MiB or 1.5GiB", least)
-		}
-		return int64(size), nil
+// Size reads a size of at least the given number of bytes.
+func Size(text string, least int64) (int64, error) {
+	size, ok := parseSize(text)
+	if !ok || size < float64(least) || size > maxSize {
+		return 0, fmt.Errorf("want a size from %d to 1024TiB, as in 65536, 64KiB, 16MiB or 1.5GiB", least)
 	}
+	return int64(size), nil
 }
 
 // parseSize reads M, MB and MiB alike as 2^20, as is usual for memory.
