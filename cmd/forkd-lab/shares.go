@@ -56,7 +56,7 @@ func isShared(shares []string, path string) bool {
 
 // packShare copies a folder into a new ext4 image: the lab's kernel has no 9p.
 func packShare(ctx context.Context, folder, disk string) error {
-	mkfs, err := image.LookTool("mkfs.ext4", "e2fsprogs")
+	mkfs, err := image.FindFormatter()
 	if err != nil {
 		return err
 	}

@@ -7,8 +7,8 @@ import (
 	"path/filepath"
 )
 
-// usualFolders are searched after PATH, which may be empty or lack sbin.
-var usualFolders = []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
+// UsualFolders are searched after PATH, which may be empty or lack sbin.
+var UsualFolders = []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
 
 // FindProgram returns the absolute path of the configured program or, if none
 // is configured, of the one called name.
@@ -21,7 +21,7 @@ func FindProgram(configured, name string) (string, error) {
 	if filepath.Base(name) != name {
 		return "", fmt.Errorf("%s is not a program that this user can run", name)
 	}
-	for _, folder := range usualFolders {
+	for _, folder := range UsualFolders {
 		if path, err := exec.LookPath(filepath.Join(folder, name)); err == nil {
 			return path, nil
 		}

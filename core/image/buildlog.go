@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"slices"
 	"strings"
+
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 const (
@@ -61,6 +63,22 @@ func (l *buildLog) endLine() {
 func isProblem(line string) bool {
 	return strings.HasPrefix(line, "E: ") || strings.HasPrefix(line, "dpkg: error") ||
 		strings.HasPrefix(line, "W: GPG error") || strings.Contains(line, "No space left")
+}
+
+// class tells the caller's mistake from the host's trouble.
+func (l *buildLog) class() errdefs.Class {
+	mentions := func(texts ...string) bool {
+		return slices.ContainsFunc(texts, func(text string) bool { return strings.Contains(l.cause(), text) })
+	}
+	switch {
+	case mentions("No space left"):
+		return errdefs.DiskFull
+	case mentions("Failed to fetch", "GPG error", "is not signed"):
+		return errdefs.Unavailable
+	case mentions("Unable to locate package", "no installation candidate", "was not found", "broken packages"):
+		return errdefs.Invalid
+	}
+	return errdefs.Internal
 }
 
 // cause prefers the first errors, since later ones only follow from them.

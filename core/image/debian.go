@@ -26,7 +26,7 @@ var stopGrace = 3 * time.Second
 // bootstrap runs mmdebstrap with a recipe's options and hands consume the tar
 // stream. What consume made is good only if bootstrap returns nil.
 func (s *Store) bootstrap(ctx context.Context, opts Options, subject string, recipe []string, consume func(io.Reader) error) error {
-	sources, err := aptSources(opts.DebianMirror)
+	sources, err := aptSources(opts.DebianMirror, debianSuite)
 	if err != nil {
 		return err
 	}
@@ -61,7 +61,7 @@ func (s *Store) bootstrap(ctx context.Context, opts Options, subject string, rec
 	case ctx.Err() != nil:
 		return ctx.Err()
 	case runErr != nil:
-		return fmt.Errorf("could not build the %s: mmdebstrap: %w\n%s", subject, runErr, log.cause())
+		return log.class().Errorf("could not build the %s: mmdebstrap: %w\n%s", subject, runErr, log.cause())
 	case consumeErr != nil:
 		return fmt.Errorf("could not build the %s: %w", subject, consumeErr)
 	}
@@ -143,7 +143,7 @@ func (r *endNoticer) Read(p []byte) (int, error) {
 
 // aptSources spells out a mirror's three suites. Given a bare URL, mmdebstrap
 // would leave out the security suite, which is where the kernel is.
-func aptSources(mirror string) ([]string, error) {
+func aptSources(mirror, suite string) ([]string, error) {
 	if mirror == "" {
 		return nil, nil
 	}
@@ -153,8 +153,8 @@ func aptSources(mirror string) ([]string, error) {
 	}
 	mirror = strings.TrimRight(mirror, "/")
 	return []string{
-		fmt.Sprintf("deb %s %s main", mirror, debianSuite),
-		fmt.Sprintf("deb %s %s-updates main", mirror, debianSuite),
-		fmt.Sprintf("deb %s-security %s-security main", mirror, debianSuite),
+		fmt.Sprintf("deb %s %s main", mirror, suite),
+		fmt.Sprintf("deb %s %s-updates main", mirror, suite),
+		fmt.Sprintf("deb %s-security %s-security main", mirror, suite),
 	}, nil
 }

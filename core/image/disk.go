@@ -33,7 +33,7 @@ func FormatDisk(ctx context.Context, path string, sizeMiB int64) error {
 	if sizeMiB < minDiskMiB || sizeMiB > maxDiskMiB {
 		return errdefs.Invalid.Errorf("a disk of %d MiB is out of range: want %d to %d", sizeMiB, minDiskMiB, maxDiskMiB)
 	}
-	mkfs, err := LookTool("mkfs.ext4", "e2fsprogs")
+	mkfs, err := FindFormatter()
 	if err != nil {
 		return err
 	}

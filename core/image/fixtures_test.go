@@ -17,6 +17,8 @@ import (
 	"github.com/pierrec/lz4/v4"
 	"github.com/stretchr/testify/require"
 	"github.com/ulikunitz/xz"
+
+	"github.com/forkd/forkd/core/host"
 )
 
 func newStore(t *testing.T) *Store {
@@ -60,7 +62,7 @@ func override[T any](t *testing.T, variable *T, value T) {
 // e2fs runs one of the e2fsprogs, which must succeed.
 func e2fs(t *testing.T, tool string, args ...string) string {
 	t.Helper()
-	program, err := LookTool(tool, "e2fsprogs")
+	program, err := needTool(tool, "e2fsprogs")
 	require.NoError(t, err)
 	output, err := exec.Command(program, args...).CombinedOutput()
 	require.NoError(t, err, "%s", output)
@@ -167,7 +169,7 @@ func fakeHost(t *testing.T, tools ...string) string {
 	t.Helper()
 	bin := t.TempDir()
 	t.Setenv("PATH", bin)
-	override(t, &toolFolders, nil)
+	override(t, &host.UsualFolders, nil)
 	override(t, &debianKeyring, writeTemp(t, nil))
 	override(t, &subIDFiles, []string{writeTemp(t, fmt.Appendf(nil, "%d:100000:65536\n4242:200000:65536\n", os.Geteuid()))})
 	for _, tool := range tools {

@@ -17,7 +17,7 @@ import (
 func (s *Store) Prune(ctx context.Context, keep []Digest) error {
 	return ifUnlocked(s.assets, func() error {
 		return s.whenIdle(func() error {
-			keep := slices.Concat(keep, s.readRecord(kernelRecord).blobs(), s.readRecord(pythonRecord).blobs())
+			keep := slices.Concat(keep, s.readRecord(kernelRecord).blobs(), s.readRecord(pythonRecord).blobs(), s.stocked())
 			if err := s.removeBlobsExcept(ctx, keep); err != nil {
 				return err
 			}

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/fsutil"
 )
 
 // Image is a guest's root file system.
@@ -27,37 +28,99 @@ var (
 		"python3", "python-is-python3", "python3-numpy", "libopenblas0-pthread", "python3-pip", "python3-venv",
 		"bash", "git", "make", "sudo", "curl", "ca-certificates", "procps", "iproute2", "netbase", "tzdata", "less",
 	}
-	pythonRecipe = []string{
+	pythonEnv    = []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8"}
+	pythonRecord = pythonRecordWith(nil)
+)
+
+// exactNames keeps apt from reading a name that it does not know as a regular expression.
+const exactNames = `APT::Cmd::Pattern-Only "true";`
+
+func pythonRecipe(extra []string) []string {
+	recipe := []string{
 		"--variant=minbase",
-		"--include=" + strings.Join(pythonPackages, ","),
+		"--include=" + strings.Join(slices.Concat(pythonPackages, slices.Compact(slices.Sorted(slices.Values(extra)))), ","),
 		// Excluded and not deleted, so that an upgrade does not bring it back.
 		"--dpkgopt=path-exclude=/usr/lib/python3*/EXTERNALLY-MANAGED",
 		"--customize-hook=" + strings.TrimSpace(pythonHook),
 	}
-	pythonEnv    = []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8"}
-	pythonRecord = recordName("python", slices.Concat([]string{debianSuite}, pythonRecipe, pythonEnv)...)
-)
+	if len(extra) > 0 {
+		recipe = append(recipe, "--aptopt="+exactNames)
+	}
+	return recipe
+}
+
+func pythonRecordWith(extra []string) string {
+	return recordName("python", slices.Concat([]string{debianSuite}, pythonRecipe(extra), pythonEnv)...)
+}
 
 // PythonImage returns the default image, if it has been built.
-func (s *Store) PythonImage() (Image, error) {
-	if image := s.readRecord(pythonRecord).Image; image != nil {
+func (s *Store) PythonImage() (Image, error) { return s.recordedImage(pythonRecord) }
+
+func (s *Store) recordedImage(name string) (Image, error) {
+	if image := s.readRecord(name).Image; image != nil {
 		return *image, nil
 	}
 	return Image{}, errdefs.NotFound.Errorf("the Python image has not been built: run `forkd setup`")
 }
 
-// EnsurePythonImage returns the default image: Debian with Python and numpy.
-// It builds the image if need be, which takes the network and a minute or two.
-func (s *Store) EnsurePythonImage(ctx context.Context, opts Options) (Image, error) {
-	return ensure(ctx, s, opts, s.PythonImage, func() error {
+// EnsurePythonImage returns the default image, Debian with Python and numpy, with any extra
+// packages, whose names the caller has checked. It builds the image if need be, which takes
+// the network and a minute or two. That is still far quicker than dpkg in an emulated guest.
+func (s *Store) EnsurePythonImage(ctx context.Context, opts Options, extra ...string) (Image, error) {
+	name, stale := pythonRecordWith(extra), opts.Refresh
+	find := func() (Image, error) {
+		if stale {
+			return Image{}, errdefs.NotFound
+		}
+		return s.recordedImage(name)
+	}
+	subject := "Python image"
+	if len(extra) > 0 {
+		subject = "image with packages"
+	}
+	return ensure(ctx, s, opts, find, func() error {
 		root, err := s.putWritten(ctx, func(file *os.File) error {
-			return s.bootstrap(ctx, opts, "Python image", pythonRecipe, func(archive io.Reader) error {
+			return s.bootstrap(ctx, opts, subject, pythonRecipe(extra), func(archive io.Reader) error {
 				return writeExt4(archive, file)
 			})
 		})
 		if err != nil {
 			return err
 		}
-		return s.writeRecord(pythonRecord, record{Image: &Image{Root: root, Env: pythonEnv}})
+		stale = false
+		return s.writeRecord(name, record{Image: &Image{Root: root, Env: pythonEnv}, Stocked: s.readRecord(name).Stocked})
 	})
+}
+
+// Stock is EnsurePythonImage for an image that is wanted later: Prune keeps it though no snapshot has it yet.
+func (s *Store) Stock(ctx context.Context, opts Options, extra ...string) error {
+	built, err := s.EnsurePythonImage(ctx, opts, extra...)
+	if name := pythonRecordWith(extra); err == nil && s.readRecord(name).Stocked == nil {
+		return s.writeRecord(name, record{Image: &built, Stocked: extra})
+	}
+	return err
+}
+
+// stocked returns the blobs of the images that Stock made with the present recipe.
+func (s *Store) stocked() (blobs []Digest) {
+	names, _ := fsutil.Names(s.assets)
+	for _, name := range names {
+		if r := s.readRecord(name); r.Stocked != nil && name == pythonRecordWith(r.Stocked) {
+			blobs = append(blobs, r.blobs()...)
+		}
+	}
+	return blobs
+}
+
+// EmptyImage returns a root with nothing in it, for a guest whose files are all on its private disk.
+func (s *Store) EmptyImage(ctx context.Context) (Image, error) {
+	name := recordName("empty")
+	if image := s.readRecord(name).Image; image != nil {
+		return *image, nil
+	}
+	root, err := s.putWritten(ctx, func(file *os.File) error { return writeExt4(strings.NewReader(""), file) })
+	if err != nil {
+		return Image{}, err
+	}
+	return Image{Root: root}, s.writeRecord(name, record{Image: &Image{Root: root}})
 }

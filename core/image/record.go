@@ -19,6 +19,8 @@ type record struct {
 	Kernel    *Kernel `json:"kernel,omitempty"`
 	Image     *Image  `json:"image,omitempty"`
 	Initramfs Digest  `json:"initramfs,omitempty"`
+	// Stocked has the extra packages of an image that is kept for later.
+	Stocked []string `json:"stocked,omitempty"`
 }
 
 func (r record) blobs() []Digest {

@@ -13,37 +13,34 @@ import (
 	"syscall"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/host"
 )
 
 // Where the host keeps things. Tests point these at stand-ins.
 var (
-	toolFolders   = []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
 	debianKeyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
 	subIDFiles    = []string{"/etc/subuid", "/etc/subgid"}
 	mountTable    = "/proc/self/mounts"
 )
 
-// LookTool finds a program on PATH or, since PATH may be empty or lack sbin, in
-// the usual folders. Its error says how to install the program.
-func LookTool(name, debianPackage string) (string, error) {
-	for _, folder := range searchPath() {
-		if path, err := exec.LookPath(filepath.Join(folder, name)); err == nil {
-			return path, nil
-		}
+// needTool's error says how to install the program.
+func needTool(name, debianPackage string) (string, error) {
+	path, err := host.FindProgram("", name)
+	if err != nil {
+		return "", errdefs.Unsupported.Errorf("%w: as root, run `apt-get install %s`", err, debianPackage)
 	}
-	return "", errdefs.Unsupported.Errorf("%s is not installed: as root, run `apt-get install %s`", name, debianPackage)
+	return path, nil
 }
 
-func searchPath() []string {
-	folders := append(filepath.SplitList(os.Getenv("PATH")), toolFolders...)
-	return slices.DeleteFunc(folders, func(folder string) bool { return !filepath.IsAbs(folder) })
-}
+// FindFormatter returns the path of mkfs.ext4.
+func FindFormatter() (string, error) { return needTool("mkfs.ext4", "e2fsprogs") }
 
 // toolEnvironment keeps the caller's locale, Python settings and the like from
 // shaping what a tool makes.
 func toolEnvironment(extra ...string) []string {
 	// The usual folders come first: package scripts inherit this in the chroot.
-	folders := slices.Concat(toolFolders, searchPath())
+	folders := slices.Concat(host.UsualFolders, filepath.SplitList(os.Getenv("PATH")))
+	folders = slices.DeleteFunc(folders, func(folder string) bool { return !filepath.IsAbs(folder) })
 	env := []string{"PATH=" + strings.Join(folders, ":"), "LC_ALL=C.UTF-8"}
 	for _, name := range []string{"http_proxy", "https_proxy", "no_proxy"} {
 		// apt reads only the lower-case names.
@@ -75,7 +72,7 @@ type builder struct {
 
 func findBuilder(uid int) (builder, error) {
 	var packages, steps []string
-	program, err := LookTool("mmdebstrap", "mmdebstrap")
+	program, err := host.FindProgram("", "mmdebstrap")
 	if err != nil {
 		packages = append(packages, "mmdebstrap")
 	}
@@ -145,7 +142,7 @@ func grantsIDs(file, name string, uid int) bool {
 
 func hasTools(names ...string) bool {
 	for _, name := range names {
-		if _, err := LookTool(name, name); err != nil {
+		if _, err := host.FindProgram("", name); err != nil {
 			return false
 		}
 	}

@@ -8,20 +8,21 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/host"
 )
 
 // plainUser has subordinate ids on a fakeHost.
 const plainUser = 4242
 
-func TestLookToolNeedsNoPath(t *testing.T) {
+func TestFindingAToolNeedsNoPath(t *testing.T) {
 	bin := fakeHost(t, "mkfs.ext4")
 	t.Setenv("PATH", "")
-	_, err := LookTool("mkfs.ext4", "e2fsprogs")
+	_, err := FindFormatter()
 	assert.ErrorIs(t, err, errdefs.Unsupported)
 	assert.EqualError(t, err, "mkfs.ext4 is not installed: as root, run `apt-get install e2fsprogs`")
 
-	override(t, &toolFolders, []string{bin})
-	path, err := LookTool("mkfs.ext4", "e2fsprogs")
+	override(t, &host.UsualFolders, []string{bin})
+	path, err := FindFormatter()
 	require.NoError(t, err)
 	assert.Equal(t, filepath.Join(bin, "mkfs.ext4"), path)
 }

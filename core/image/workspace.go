@@ -12,6 +12,7 @@ import (
 	"syscall"
 
 	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/host"
 )
 
 // A workspace is the folder in which mmdebstrap assembles a system. It is
@@ -92,7 +93,7 @@ func removeWorkspace(path string) error {
 		return err
 	}
 	// The files belong to subordinate ids. The outcome shows in the last step.
-	if mmdebstrap, err := LookTool("mmdebstrap", "mmdebstrap"); err == nil {
+	if mmdebstrap, err := host.FindProgram("", "mmdebstrap"); err == nil {
 		remove := exec.Command(mmdebstrap, "--unshare-helper", "rm", "-rf", "--one-file-system", "--", path)
 		remove.Env, remove.Dir = toolEnvironment(), "/"
 		_ = remove.Run()

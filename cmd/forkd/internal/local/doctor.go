@@ -60,7 +60,7 @@ func Diagnose(ctx context.Context, cfg config.Config) []Finding {
 	}
 	agent, err := image.FindAgent(cfg.Agent)
 	r.add("agent", agent, err, Fail)
-	formatter, err := image.LookTool("mkfs.ext4", "e2fsprogs")
+	formatter, err := image.FindFormatter()
 	r.add("mkfs.ext4", formatter, err, Fail)
 	r.add("data folder", cfg.DataDir, checkWritable(cfg.DataDir), Fail)
 	if isSetUp(cfg) {

@@ -16,6 +16,7 @@ import (
 	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/template"
 )
 
 const buildingParent = "booting the parent and saving it as the snapshot " + snapshot.DefaultTag
@@ -27,7 +28,7 @@ func Download(ctx context.Context, cfg config.Config, progress Progress) error {
 	}
 	// All that is missing is named at once, and before any slow step.
 	if !isSetUp(cfg) {
-		_, noFormatter := image.LookTool("mkfs.ext4", "e2fsprogs")
+		_, noFormatter := image.FindFormatter()
 		if err := errors.Join(image.CheckBuildTools(), noFormatter, checkBackends(ctx, cfg)); err != nil {
 			return err
 		}
@@ -45,6 +46,20 @@ func Download(ctx context.Context, cfg config.Config, progress Progress) error {
 	}
 	_, err = images.EnsurePythonImage(ctx, options)
 	return err
+}
+
+// DownloadTemplate gets what a shipped template needs from the internet, beyond Download. It is safe to repeat.
+func DownloadTemplate(ctx context.Context, cfg config.Config, name string, progress Progress) error {
+	shipped, err := template.Shipped(name)
+	if err != nil {
+		return err
+	}
+	images, err := image.Open(cfg.DataDir)
+	if err != nil {
+		return err
+	}
+	options := image.Options{Progress: func(line string) { progress(name + ": " + line) }, DebianMirror: cfg.DebianMirror}
+	return images.Stock(ctx, options, shipped.Packages...)
 }
 
 func isSetUp(cfg config.Config) bool {

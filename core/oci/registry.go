@@ -1,0 +1,177 @@
+package oci
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"time"
+
+	"github.com/google/go-containerregistry/pkg/authn"
+	"github.com/google/go-containerregistry/pkg/name"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/remote"
+	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+// stallTimeout ends a download that has stopped, but never one that is only slow.
+var stallTimeout = time.Minute
+
+// Credentials open a registry: a user and a password, or a bearer token. The zero value is anonymous.
+type Credentials struct{ Username, Password, Token string }
+
+// Format keeps credentials out of logs and errors.
+func (Credentials) Format(w fmt.State, _ rune) { _, _ = io.WriteString(w, "(credentials)") }
+
+func (c Credentials) authenticator() authn.Authenticator {
+	if c == (Credentials{}) {
+		return authn.Anonymous
+	}
+	return authn.FromConfig(authn.AuthConfig{Username: c.Username, Password: c.Password, RegistryToken: c.Token})
+}
+
+func parseReference(reference string) (name.Reference, error) {
+	parsed, err := name.ParseReference(reference)
+	if err != nil {
+		// It may hold a password, as in a URL.
+		if address, err := url.Parse(reference); err == nil && address.User != nil {
+			reference = address.Redacted()
+		}
+		return nil, errdefs.Invalid.Errorf("image: %.200q is not a reference such as python:3.12 or ghcr.io/owner/name:tag", reference)
+	}
+	return parsed, nil
+}
+
+// CheckReference refuses what cannot name an image in a registry.
+func CheckReference(reference string) error {
+	_, err := parseReference(reference)
+	return err
+}
+
+// Pull asks a registry about an image. Its layers can be read for as long as ctx lasts.
+func Pull(ctx context.Context, reference string, credentials Credentials) (*Image, error) {
+	parsed, err := parseReference(reference)
+	if err != nil {
+		return nil, err
+	}
+	image, err := pull(parsed, remote.WithContext(ctx), remote.WithAuth(credentials.authenticator()),
+		remote.WithPlatform(platform), remote.WithTransport(watchedTransport{}), remote.WithUserAgent("forkd"))
+	if err != nil {
+		return nil, fmt.Errorf("the image %s: %w", reference, explain(err))
+	}
+	return image, nil
+}
+
+func pull(reference name.Reference, options ...remote.Option) (*Image, error) {
+	found, err := remote.Get(reference, options...)
+	if err != nil {
+		return nil, err
+	}
+	if found.MediaType.IsSchema1() {
+		return nil, errdefs.Unsupported.Errorf("it has Docker's first manifest format, which is obsolete: push it again")
+	}
+	if err := checkIndex(found); err != nil {
+		return nil, err
+	}
+	image, err := found.Image()
+	if err != nil {
+		return nil, err
+	}
+	manifest, err := image.Manifest()
+	if err != nil {
+		return nil, errdefs.Invalid.Errorf("its manifest is malformed: %.200s", err.Error())
+	}
+	if size := manifest.Config.Size; size < 0 || size > maxDocument {
+		return nil, errdefs.TooLarge.Errorf("its configuration has %d bytes, and the limit is %d", size, maxDocument)
+	}
+	config, err := image.RawConfigFile()
+	if err != nil {
+		return nil, err
+	}
+	layers := make([]Layer, len(manifest.Layers))
+	for i, listed := range manifest.Layers {
+		layers[i] = Layer{Size: listed.Size, open: func() (io.ReadCloser, error) { return download(image, listed.Digest) }}
+	}
+	return newImage(config, layers)
+}
+
+// checkIndex says which platforms there are, which the library's error does not.
+func checkIndex(found *remote.Descriptor) error {
+	if !found.MediaType.IsIndex() {
+		return nil
+	}
+	index, err := found.ImageIndex()
+	if err != nil {
+		return err
+	}
+	listed, err := index.IndexManifest()
+	if err != nil {
+		return errdefs.Invalid.Errorf("its index is malformed: %.200s", err.Error())
+	}
+	_, err = forGuests(listed.Manifests)
+	return err
+}
+
+func download(image v1.Image, digest v1.Hash) (body io.ReadCloser, err error) {
+	layer, err := image.LayerByDigest(digest)
+	if err == nil {
+		body, err = layer.Compressed()
+	}
+	return body, explain(err)
+}
+
+// explain never gives the class Unauthorized, which is about forkd's own token.
+func explain(err error) error {
+	refusal, refused := errors.AsType[*transport.Error](err)
+	switch {
+	case err == nil || errors.As(err, new(errdefs.Class)):
+		return err
+	case refused && (refusal.StatusCode == http.StatusUnauthorized || refusal.StatusCode == http.StatusForbidden):
+		return errdefs.Invalid.Errorf("the registry refused access (%d): the name is wrong, or the credentials (registry_auth) are wrong or missing", refusal.StatusCode)
+	case refused && refusal.StatusCode == http.StatusNotFound:
+		return errdefs.NotFound.Errorf("the registry does not have it: %.300s", err.Error())
+	}
+	return errdefs.Unavailable.Errorf("the registry: %.500s", err.Error())
+}
+
+// watchedTransport gives up on a registry that stays silent while it is waited for.
+type watchedTransport struct{}
+
+func (watchedTransport) RoundTrip(request *http.Request) (*http.Response, error) {
+	ctx, cancel := context.WithCancelCause(request.Context())
+	stalled := errdefs.Unavailable.Errorf("the registry sent nothing for %s", stallTimeout)
+	watchdog := time.AfterFunc(stallTimeout, func() { cancel(stalled) })
+	defer watchdog.Stop()
+	response, err := remote.DefaultTransport.RoundTrip(request.WithContext(ctx))
+	if err != nil {
+		cancel(nil)
+		return nil, err
+	}
+	response.Body = &watchedBody{response.Body, watchdog, cancel}
+	return response, nil
+}
+
+type watchedBody struct {
+	body     io.ReadCloser
+	watchdog *time.Timer
+	cancel   context.CancelCauseFunc
+}
+
+func (b *watchedBody) Read(p []byte) (int, error) {
+	b.watchdog.Reset(stallTimeout)
+	defer b.watchdog.Stop()
+	n, err := b.body.Read(p)
+	if err != nil && err != io.EOF {
+		err = errdefs.Unavailable.Errorf("the download broke off: %w", err)
+	}
+	return n, err
+}
+
+func (b *watchedBody) Close() error {
+	defer b.cancel(nil)
+	return b.body.Close()
+}
