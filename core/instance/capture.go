@@ -159,7 +159,9 @@ func (c *Capture) flattenDisk(head layer.Chain, changes []layer.Extent) ([]layer
 // Committed says that chain holds this capture and is on record as the
 // instance's head, so that the next capture need only hold what changes from here.
 func (c *Capture) Committed(ctx context.Context, chain []string) error {
-	c.inst.tracking = fromHead
+	if c.inst != nil { // a capture of the disk alone leaves the VMM's count as it was
+		c.inst.tracking = fromHead
+	}
 	_, err := c.runner.backends.Storage.Client.RebaseDisk(context.WithoutCancel(ctx), &storage.RebaseRequest{Seal: c.seal, Chain: chain})
 	return err
 }
