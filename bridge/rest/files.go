@@ -1,3 +1,142 @@
 package rest
 
-func (s *server) fileRoutes() {}
+import (
+	"context"
+	"io"
+	"net/http"
+	"reflect"
+	"strconv"
+	"strings"
+
+	"github.com/danielgtaylor/huma/v2"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
+)
+
+const (
+	filesPath, archivePath = sandboxPath + "/files", sandboxPath + "/archive"
+	fileType, archiveType  = "application/octet-stream", "application/x-tar"
+	fileEventsType         = "application/x-ndjson"
+)
+
+func (s *server) fileRoutes() {
+	register(s, route{"read-file", http.MethodGet, filesPath, "Read a file", 0}, s.readFile)
+	register(s, route{"write-file", http.MethodPut, filesPath, "Write a file, and make its parents", 0}.streamed(s), s.writeFile)
+	register(s, route{"remove-file", http.MethodDelete, filesPath, "Remove a file, or a folder with all in it", 0}, s.removeFile)
+	register(s, route{"list-files", http.MethodGet, filesPath + "/list", "List a folder", 0}, s.listFiles)
+	registerJSON(s, route{"stat-file", http.MethodGet, filesPath + "/stat", "Describe a file", 0}, s.statFile)
+	register(s, route{"move-file", http.MethodPost, filesPath + "/move", "Move a file or folder", 0}, s.moveFile)
+	register(s, route{"make-folder", http.MethodPost, filesPath + "/mkdir", "Make a folder and its parents", 0}, s.makeFolder)
+	register(s, route{"watch-files", http.MethodGet, filesPath + "/watch", "Follow changes, one JSON object a line", 0}, s.watchFiles)
+	register(s, route{"read-archive", http.MethodGet, archivePath, "A folder's contents as a tar", 0}, s.readArchive)
+	register(s, route{"write-archive", http.MethodPut, archivePath, "Unpack a tar in a folder", 0}.streamed(s), s.writeArchive)
+
+	// huma cannot see the type of a stream.
+	document := s.api.OpenAPI()
+	content := func(mediaType string, value any) map[string]*huma.MediaType {
+		schema := &huma.Schema{Type: huma.TypeString, Format: "binary"}
+		if value != nil {
+			schema = document.Components.Schemas.Schema(reflect.TypeOf(value), true, "")
+		}
+		return map[string]*huma.MediaType{mediaType: {Schema: schema}}
+	}
+	for path, mediaType := range map[string]string{filesPath: fileType, archivePath: archiveType} {
+		document.Paths[path].Get.Responses["200"].Content = content(mediaType, nil)
+		document.Paths[path].Put.RequestBody = &huma.RequestBody{Content: content(mediaType, nil)}
+	}
+	document.Paths[filesPath+"/list"].Get.Responses["200"].Content = content(jsonType, []api.FileEntry{})
+	document.Paths[filesPath+"/watch"].Get.Responses["200"].Content = content(fileEventsType, api.FileEvent{})
+}
+
+// FileInput is exported because huma skips an embedded type that is not.
+type FileInput struct {
+	ID   string `path:"id"`
+	Path string `query:"path" required:"true" doc:"A relative one starts where commands do"`
+	User string `query:"user" doc:"Whose rights and ownership apply. Default: as for commands"`
+}
+
+func (s *server) onFile(ctx context.Context, in FileInput, operation func(*guest.Client, guest.Path) error) error {
+	return s.Engine.Sandboxes.Files(ctx, in.ID, in.Path, in.User, operation)
+}
+
+func (s *server) readFile(ctx context.Context, in *FileInput) (*huma.StreamResponse, error) {
+	return download(fileType, func(reply *lateReply) error {
+		return s.onFile(ctx, *in, func(c *guest.Client, path guest.Path) error { return c.ReadFile(ctx, path, reply) })
+	}), nil
+}
+
+func (s *server) readArchive(ctx context.Context, in *FileInput) (*huma.StreamResponse, error) {
+	return download(archiveType, func(reply *lateReply) error {
+		return s.onFile(ctx, *in, func(c *guest.Client, path guest.Path) error { return c.Archive(ctx, path, reply) })
+	}), nil
+}
+
+// sentBody is a request's body, whose failure is its sender's.
+type sentBody struct{ io.Reader }
+
+func (b sentBody) Read(buffer []byte) (int, error) {
+	n, err := b.Reader.Read(buffer)
+	if err != nil && err != io.EOF { //nolint:errorlint // readers return it bare
+		err = errdefs.Invalid.Errorf("the upload was cut off: %v", err) //nolint:errorlint // it must not pass for an end
+	}
+	return n, err
+}
+
+type writeFileInput struct {
+	FileInput
+	Mode    string `query:"mode" doc:"In octal. Default: the old file's, or 0644"`
+	content sentBody
+}
+
+// Resolve takes the body unread.
+func (in *writeFileInput) Resolve(request huma.Context) []error {
+	in.content.Reader = request.BodyReader()
+	return nil
+}
+
+func (s *server) writeFile(ctx context.Context, in *writeFileInput) (*none, error) {
+	mode := guest.KeepMode
+	if in.Mode != "" {
+		bits, err := strconv.ParseUint(strings.TrimPrefix(in.Mode, "0o"), 8, 12)
+		if err != nil {
+			return nil, errdefs.Invalid.Errorf("mode: %.60q is not an octal mode such as 0755", in.Mode)
+		}
+		mode = uint32(bits)
+	}
+	return nil, s.onFile(ctx, in.FileInput, func(c *guest.Client, path guest.Path) error { return c.WriteFile(ctx, path, mode, in.content) })
+}
+
+type writeArchiveInput struct {
+	FileInput
+	content sentBody
+}
+
+// Resolve takes the body unread.
+func (in *writeArchiveInput) Resolve(request huma.Context) []error {
+	in.content.Reader = request.BodyReader()
+	return nil
+}
+
+func (s *server) writeArchive(ctx context.Context, in *writeArchiveInput) (*none, error) {
+	return nil, s.onFile(ctx, in.FileInput, func(c *guest.Client, path guest.Path) error {
+		return c.Extract(ctx, path, in.content, guest.ExtractOptions{})
+	})
+}
+
+func (s *server) removeFile(ctx context.Context, in *FileInput) (*none, error) {
+	return nil, s.onFile(ctx, *in, func(c *guest.Client, path guest.Path) error { return c.Remove(ctx, path) })
+}
+
+func (s *server) moveFile(ctx context.Context, in *sandboxCall[api.MoveRequest]) (*none, error) {
+	return nil, s.onFile(ctx, FileInput{in.ID, in.Body.From, in.Body.User}, func(c *guest.Client, path guest.Path) error {
+		return c.Move(ctx, path, in.Body.To)
+	})
+}
+
+func (s *server) makeFolder(ctx context.Context, in *sandboxCall[api.MkdirRequest]) (*none, error) {
+	return nil, s.onFile(ctx, FileInput{in.ID, in.Body.Path, in.Body.User}, func(c *guest.Client, path guest.Path) error {
+		return c.Mkdir(ctx, path)
+	})
+}

@@ -1,10 +1,128 @@
 package agent
 
 import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
 	"io"
+	"log"
+	"path"
+	"runtime"
+	"strings"
+	"syscall"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/guest/agent/files"
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
-// runFileJob writes its output to j, and finishes it. Input that was cut off ends in an error, not in io.EOF.
-func runFileJob(j *job, _ *wire.FileOp, _ io.Reader) { j.fail(errTooOld) }
+// runFileJob carries out a file operation inside the agent, since an image need have no tools.
+// Input that was cut off ends in an error, not in io.EOF.
+func runFileJob(j *job, op *wire.FileOp, input io.Reader) {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	go func() {
+		select {
+		case <-j.stopped:
+		case <-ctx.Done():
+		}
+		cancel()
+	}()
+
+	who, err := findAccount(op.GetUser())
+	if err != nil {
+		j.finish(&wire.Exit{Code: 1, Failure: err.Error(), Errno: int32(unix.EINVAL)})
+		return
+	}
+	output := bufio.NewWriterSize(j, pipeReadSize)
+	err = who.impersonate(func() error {
+		resolve := func(name []byte) string { return who.resolve(op.GetDir(), string(name)) }
+		return runFileOp(ctx, op, resolve, input, output)
+	})
+	// A failure drops what is buffered, so that the host can often report it before any output.
+	if err == nil {
+		err = output.Flush()
+	}
+	if err != nil {
+		errno, _ := errors.AsType[syscall.Errno](err)
+		j.finish(&wire.Exit{Code: 1, Failure: files.Explain(err), Errno: int32(errno)})
+		return
+	}
+	j.finish(&wire.Exit{HasResult: true})
+}
+
+func runFileOp(ctx context.Context, op *wire.FileOp, resolve func([]byte) string, input io.Reader, output *bufio.Writer) error {
+	name := resolve(op.GetPath())
+	switch op.GetAction() {
+	case wire.FileAction_FILE_ACTION_READ:
+		return files.Read(ctx, name, output)
+	case wire.FileAction_FILE_ACTION_WRITE:
+		return files.Write(name, op.Mode, input)
+	case wire.FileAction_FILE_ACTION_STAT:
+		return files.Stat(name, op.GetFollow(), output)
+	case wire.FileAction_FILE_ACTION_LIST:
+		return files.List(name, output)
+	case wire.FileAction_FILE_ACTION_REMOVE:
+		return files.Remove(name)
+	case wire.FileAction_FILE_ACTION_MOVE:
+		return files.Move(ctx, name, resolve(op.GetTo()))
+	case wire.FileAction_FILE_ACTION_MKDIR:
+		return files.Mkdir(name)
+	case wire.FileAction_FILE_ACTION_WATCH:
+		return files.Watch(ctx, name, op.GetRecursive(), output)
+	case wire.FileAction_FILE_ACTION_ARCHIVE:
+		return files.Archive(ctx, name, output)
+	case wire.FileAction_FILE_ACTION_EXTRACT:
+		return files.Extract(name, input, files.ExtractOptions{KeepOwners: op.GetKeepOwners(), Layer: op.GetLayer()})
+	}
+	return errTooOld
+}
+
+// resolve makes name absolute, from the folder in which a command would start.
+func (a account) resolve(dir, name string) string {
+	switch {
+	case path.IsAbs(name):
+		return path.Clean(name)
+	case name == "~" || strings.HasPrefix(name, "~/"):
+		return path.Join("/", a.home, name[1:])
+	}
+	return path.Join(a.workingDir(dir), name)
+}
+
+// impersonate runs work on a thread that has the account's rights alone. Goroutines that work starts do not have them.
+func (a account) impersonate(work func() error) error {
+	if a.credential == nil {
+		return work()
+	}
+	groups := make([]int, len(a.credential.Groups))
+	for i, group := range a.credential.Groups {
+		groups[i] = int(group)
+	}
+	runtime.LockOSThread()
+	defer func() {
+		if err := errors.Join(setEffective(unix.SYS_SETRESUID, 0), setEffective(unix.SYS_SETRESGID, 0), unix.Setgroups(nil)); err != nil {
+			log.Printf("taking back root's rights: %v", err)
+			return // a thread that stays locked ends with its goroutine
+		}
+		runtime.UnlockOSThread()
+	}()
+	err := errors.Join(unix.Setgroups(groups), setEffective(unix.SYS_SETRESGID, a.credential.Gid), setEffective(unix.SYS_SETRESUID, a.credential.Uid))
+	if err != nil {
+		return fmt.Errorf("acting as %s: %w", a.name, err)
+	}
+	return work()
+}
+
+// setEffective changes this thread's id. The library's calls would change every thread's.
+func setEffective(call uintptr, id uint32) error {
+	const unchanged = ^uint32(0)
+	if id == unchanged {
+		return unix.EINVAL
+	}
+	if _, _, errno := unix.RawSyscall(call, uintptr(unchanged), uintptr(id), uintptr(unchanged)); errno != 0 {
+		return errno
+	}
+	return nil
+}

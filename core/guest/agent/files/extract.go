@@ -1,0 +1,204 @@
+package files
+
+import (
+	"archive/tar"
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"path"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// ExtractOptions say how much of an archive to believe.
+type ExtractOptions struct {
+	// KeepOwners takes owners and setuid bits from the archive.
+	KeepOwners bool
+	// Layer applies the archive as a layer of an OCI image. It implies KeepOwners.
+	Layer bool
+}
+
+// Extract unpacks a tar in a folder, which it makes if need be, and writes nothing outside it.
+func Extract(dir string, archive io.Reader, options ExtractOptions) error {
+	input := bufio.NewReaderSize(archive, 64<<10)
+	entries := tar.NewReader(input)
+	header, err := entries.Next()
+	if err != nil && !errors.Is(err, io.EOF) {
+		return badArchive(err) // before the folder is made
+	}
+	x, openErr := newExtractor(dir, options)
+	if openErr != nil {
+		return openErr
+	}
+	defer x.close()
+	for ; err == nil; header, err = entries.Next() {
+		if err := x.add(header, entries); err != nil {
+			return badArchive(err)
+		}
+	}
+	if !errors.Is(err, io.EOF) {
+		return badArchive(err)
+	}
+	// The sender may know only at its very end whether all was well.
+	if _, err := pour(io.Discard, input); err != nil {
+		return err
+	}
+	return x.settle("")
+}
+
+func badArchive(err error) error {
+	switch {
+	case errors.Is(err, io.ErrUnexpectedEOF):
+		return refuse(unix.EINVAL, "the archive is cut short, or is not an uncompressed tar")
+	case errors.Is(err, tar.ErrHeader), errors.Is(err, tar.ErrFieldTooLong):
+		return refuse(unix.EINVAL, "the archive is damaged, or is not an uncompressed tar")
+	}
+	return err
+}
+
+// place is where an entry goes.
+type place struct {
+	// dir is the open parent of path, which has no link in it, and whose last part is name.
+	dir        int
+	path, name string
+}
+
+type extractor struct {
+	ExtractOptions
+	resolver resolver
+	// parent is the last entry's folder, which most entries share.
+	parent struct {
+		given, path string
+		fd          int
+	}
+	// unsettled are the nested folders that get their mode and time once their contents are in.
+	unsettled []unsettledFolder
+	written   pathSet
+}
+
+type unsettledFolder struct {
+	path   string
+	header *tar.Header
+}
+
+func newExtractor(dir string, options ExtractOptions) (*extractor, error) {
+	root, err := resolver{root: "/", create: true}.follow(dir)
+	if err != nil {
+		return nil, failed(dir, err)
+	}
+	options.KeepOwners = options.KeepOwners || options.Layer
+	x := &extractor{ExtractOptions: options, resolver: resolver{root: root, layer: options.Layer}, written: pathSet{}}
+	x.parent.given, x.parent.path = ".", root
+	if x.parent.fd, err = openFolder(root); err != nil {
+		return nil, failed(dir, err)
+	}
+	return x, nil
+}
+
+func (x *extractor) close() {
+	if x.parent.path != "" {
+		unix.Close(x.parent.fd)
+	}
+	x.parent.given, x.parent.path = "", ""
+}
+
+// entryName drops a leading slash, as tar does.
+func entryName(name string) (string, error) {
+	if slices.Contains(strings.Split(name, "/"), "..") {
+		return "", refuse(unix.EINVAL, `its path has ".." in it`)
+	}
+	return path.Clean(strings.TrimLeft(name, "/")), nil
+}
+
+// add makes one entry.
+func (x *extractor) add(header *tar.Header, content io.Reader) error {
+	err := x.addEntry(header, content)
+	if errors.Is(err, errShielded) {
+		return nil
+	} else if _, ok := errors.AsType[refusal](err); ok {
+		return fmt.Errorf("the archive's entry %.300q is refused: %w", header.Name, err)
+	}
+	return failed(path.Join(x.resolver.root, header.Name), err)
+}
+
+func (x *extractor) addEntry(header *tar.Header, content io.Reader) error {
+	name, err := entryName(header.Name)
+	if err != nil || name == "." || header.Typeflag == tar.TypeXGlobalHeader {
+		return err
+	}
+	if x.Layer && strings.Contains("/"+name, "/"+whiteoutPrefix) {
+		return x.whiteout(name)
+	}
+	at, err := x.locate(name)
+	if err != nil {
+		return err
+	}
+	if x.Layer {
+		if shielded(at.path) {
+			return errShielded
+		}
+		x.written.add(at.path)
+	}
+	if err := x.settle(at.path); err != nil {
+		return err
+	}
+	switch header.Typeflag {
+	case tar.TypeReg, tar.TypeGNUSparse, tar.TypeCont:
+		return x.addFile(at, header, content)
+	case tar.TypeDir:
+		return x.addFolder(at, name, header)
+	case tar.TypeLink:
+		return x.addHardLink(at, header)
+	case tar.TypeSymlink:
+		return x.addNode(at, header, func() error { return unix.Symlinkat(header.Linkname, at.dir, at.name) })
+	case tar.TypeFifo, tar.TypeChar, tar.TypeBlock:
+		kind := map[byte]uint32{tar.TypeFifo: unix.S_IFIFO, tar.TypeChar: unix.S_IFCHR, tar.TypeBlock: unix.S_IFBLK}[header.Typeflag]
+		device := unix.Mkdev(uint32(header.Devmajor), uint32(header.Devminor))
+		return x.addNode(at, header, func() error { return unix.Mknodat(at.dir, at.name, kind, int(device)) })
+	}
+	return refuse(unix.EINVAL, "its type %q is unknown", header.Typeflag)
+}
+
+// locate makes an entry's parents. The result is good until the next call.
+func (x *extractor) locate(name string) (place, error) {
+	if given := path.Dir(name); given != x.parent.given {
+		x.close()
+		making := x.resolver
+		making.create = true
+		dir, err := making.follow(given)
+		if err != nil {
+			return place{}, err
+		}
+		if x.parent.fd, err = openFolder(dir); err != nil {
+			return place{}, err
+		}
+		x.parent.given, x.parent.path = given, dir
+	}
+	return place{dir: x.parent.fd, path: path.Join(x.parent.path, path.Base(name)), name: path.Base(name)}, nil
+}
+
+// settle finishes the folders that next is not in, or all if it is empty.
+func (x *extractor) settle(next string) error {
+	for len(x.unsettled) > 0 {
+		last := x.unsettled[len(x.unsettled)-1]
+		if next != last.path && within(next, last.path) {
+			break
+		}
+		x.unsettled = x.unsettled[:len(x.unsettled)-1]
+		fd, err := openFolder(last.path)
+		if errors.Is(err, unix.ENOENT) {
+			continue
+		}
+		if err == nil {
+			err = x.setAttributes(fd, last.header)
+			unix.Close(fd)
+		}
+		if err != nil {
+			return failed(last.path, err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,179 @@
+package files
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"io/fs"
+	"os"
+	"path"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/encoding/protodelim"
+
+	"github.com/forkd/forkd/core/guest/wire"
+)
+
+const (
+	arrivals   = unix.IN_CREATE | unix.IN_MOVED_TO
+	departures = unix.IN_DELETE | unix.IN_MOVED_FROM
+	endings    = unix.IN_DELETE_SELF | unix.IN_MOVE_SELF | unix.IN_UNMOUNT
+	watchMask  = arrivals | departures | endings | unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_EXCL_UNLINK | unix.IN_ONLYDIR
+)
+
+type watcher struct {
+	inotify   int
+	root      string
+	recursive bool
+	// only is the path of the one file that is watched, through its folder, so that it may be replaced.
+	only    string
+	folders map[int]string
+	// replacing is the cookie of a rename that puts an upload in an older file's place.
+	replacing uint32
+	output    *bufio.Writer
+	// last is the latest event not yet flushed, which is not repeated.
+	last *wire.FileEvent
+}
+
+// Watch writes an event for each change to a file, or in a folder, until ctx ends or the folder is gone.
+func Watch(ctx context.Context, name string, recursive bool, output *bufio.Writer) error {
+	info, err := os.Stat(name)
+	if err != nil {
+		return err
+	}
+	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
+	if errors.Is(err, unix.EMFILE) {
+		return refuse(unix.E2BIG, "the guest has as many watches as its fs.inotify.max_user_instances allows")
+	} else if err != nil {
+		return err
+	}
+	events := os.NewFile(uintptr(fd), "inotify")
+	defer events.Close()
+	defer context.AfterFunc(ctx, func() { _ = events.SetReadDeadline(time.Unix(1, 0)) })()
+
+	w := &watcher{inotify: fd, root: name, recursive: recursive, folders: map[int]string{}, output: output}
+	if !info.IsDir() {
+		if w.only, err = (resolver{root: "/"}).followFile(name); err != nil {
+			return failed(name, err)
+		}
+		w.root, w.recursive = path.Dir(w.only), false
+	}
+	if err := w.add(w.root, false); err != nil {
+		return err
+	}
+	err = w.report(wire.FileChange_FILE_CHANGE_READY, "")
+	for buffer := make([]byte, 64<<10); ; {
+		if err := errors.Join(err, output.Flush()); err != nil {
+			return err
+		}
+		w.last = nil
+		var n int
+		if n, err = events.Read(buffer); err == nil {
+			err = w.handleAll(buffer[:n])
+		}
+	}
+}
+
+// add watches a folder. With announce, it also reports what came into it before that.
+func (w *watcher) add(dir string, announce bool) error {
+	id, err := unix.InotifyAddWatch(w.inotify, dir, watchMask)
+	if errors.Is(err, unix.ENOSPC) {
+		return refuse(unix.E2BIG, "%s has more folders than the guest's fs.inotify.max_user_watches allows", w.root)
+	}
+	if err == nil {
+		w.folders[id] = dir
+	}
+	if err == nil && w.recursive {
+		err = eachChild(dir, walkedNames, func(name string, info fs.FileInfo) error {
+			if announce {
+				if err := w.report(wire.FileChange_FILE_CHANGE_CREATED, name); err != nil {
+					return err
+				}
+			}
+			if !info.IsDir() {
+				return nil
+			}
+			return w.add(name, announce)
+		})
+	}
+	// Below the root, a folder may be gone again, or be another user's.
+	if dir != w.root && (errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.EACCES)) {
+		return nil
+	}
+	return failed(dir, err)
+}
+
+func (w *watcher) forget(dir string) {
+	for id, name := range w.folders {
+		if within(name, dir) {
+			_, _ = unix.InotifyRmWatch(w.inotify, uint32(id))
+			delete(w.folders, id)
+		}
+	}
+}
+
+func (w *watcher) handleAll(records []byte) error {
+	for len(records) > 0 {
+		var event unix.InotifyEvent
+		size, err := binary.Decode(records, binary.NativeEndian, &event)
+		if err != nil {
+			return err
+		}
+		end := size + int(event.Len)
+		if err := w.handle(event, string(bytes.TrimRight(records[size:end], "\x00"))); err != nil {
+			return err
+		}
+		records = records[end:]
+	}
+	return nil
+}
+
+func (w *watcher) handle(event unix.InotifyEvent, base string) error {
+	is := func(mask uint32) bool { return event.Mask&mask != 0 }
+	dir, known := w.folders[int(event.Wd)]
+	name := path.Join(dir, base)
+	switch {
+	case is(unix.IN_Q_OVERFLOW):
+		// New folders may be among what was lost.
+		return errors.Join(w.add(w.root, false), w.report(wire.FileChange_FILE_CHANGE_OVERFLOW, ""))
+	case is(endings) && dir == w.root:
+		return errors.Join(w.report(wire.FileChange_FILE_CHANGE_REMOVED, dir), refuse(unix.ENOENT, "%s was removed or moved", dir))
+	case is(unix.IN_IGNORED):
+		delete(w.folders, int(event.Wd))
+	case strings.HasPrefix(base, draftPrefix):
+		if is(unix.IN_MOVED_FROM) && strings.HasPrefix(base, replacementPrefix) {
+			w.replacing = event.Cookie
+		}
+	case !known || base == "" || (w.only != "" && name != w.only):
+	case is(unix.IN_MODIFY), is(unix.IN_MOVED_TO) && event.Cookie == w.replacing:
+		return w.report(wire.FileChange_FILE_CHANGE_MODIFIED, name)
+	case is(unix.IN_ATTRIB):
+		if _, err := os.Lstat(name); err == nil { // and not a file that has no name
+			return w.report(wire.FileChange_FILE_CHANGE_MODIFIED, name)
+		}
+	case is(departures):
+		if is(unix.IN_ISDIR) && is(unix.IN_MOVED_FROM) {
+			w.forget(name)
+		}
+		return w.report(wire.FileChange_FILE_CHANGE_REMOVED, name)
+	case is(arrivals):
+		if err := w.report(wire.FileChange_FILE_CHANGE_CREATED, name); err != nil || !is(unix.IN_ISDIR) || !w.recursive {
+			return err
+		}
+		return w.add(name, true)
+	}
+	return nil
+}
+
+func (w *watcher) report(change wire.FileChange, name string) error {
+	if w.last != nil && w.last.GetChange() == change && string(w.last.GetPath()) == name {
+		return nil
+	}
+	w.last = &wire.FileEvent{Change: change, Path: []byte(name)}
+	_, err := protodelim.MarshalTo(w.output, w.last)
+	return err
+}

@@ -1,0 +1,199 @@
+package guest
+
+import (
+	"context"
+	"errors"
+	"io"
+	"path"
+	"strings"
+	"syscall"
+	"unicode/utf8"
+
+	"google.golang.org/protobuf/encoding/protowire"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest/wire"
+)
+
+const (
+	// KeepMode lets a file keep its mode, and gives a new one 0644.
+	KeepMode = ^uint32(0)
+	// maxPath is Linux's limit.
+	maxPath = 4095
+	// maxRecord bounds an entry or an event, which has at most two paths.
+	maxRecord = 16 << 10
+)
+
+// Path names a file in the guest, and who acts on it.
+type Path struct {
+	// Name may be any bytes. "~" at its start is the user's home.
+	Name string
+	// Dir is what a relative name resolves against. Dir and User are as in Command.
+	Dir, User string
+}
+
+// ExtractOptions say how much of an archive to believe.
+type ExtractOptions struct {
+	// KeepOwners takes owners and setuid bits from the archive. Otherwise all belongs to the user.
+	KeepOwners bool
+	// Layer applies the archive as a layer of an OCI image, and skips what lies on the running
+	// guest's own mounts and links. It implies KeepOwners.
+	Layer bool
+}
+
+// ReadFile copies a regular file to output.
+func (c *Client) ReadFile(ctx context.Context, target Path, output io.Writer) error {
+	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_READ}, nil, output)
+}
+
+// WriteFile makes or replaces a file, and its parents. If content fails, the old file stays.
+// The mode is chmod's, or KeepMode.
+func (c *Client) WriteFile(ctx context.Context, target Path, mode uint32, content io.Reader) error {
+	if strings.HasSuffix(target.Name, "/") {
+		return errdefs.Invalid.Errorf("path: %.300q names a folder, not a file", target.Name)
+	}
+	op := &wire.FileOp{Action: wire.FileAction_FILE_ACTION_WRITE}
+	if mode != KeepMode {
+		op.Mode = &mode
+	}
+	return c.fileJob(ctx, target, op, content, nil)
+}
+
+// Archive writes a tar of a folder's contents.
+func (c *Client) Archive(ctx context.Context, target Path, output io.Writer) error {
+	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_ARCHIVE}, nil, output)
+}
+
+// Extract unpacks an uncompressed tar in a folder, which it makes if need be, and writes
+// nothing outside it. It succeeds only after reading archive to its end.
+func (c *Client) Extract(ctx context.Context, target Path, archive io.Reader, options ExtractOptions) error {
+	op := &wire.FileOp{Action: wire.FileAction_FILE_ACTION_EXTRACT, KeepOwners: options.KeepOwners, Layer: options.Layer}
+	return c.fileJob(ctx, target, op, archive, nil)
+}
+
+// Stat describes a file. With follow, that is the one that a link leads to.
+func (c *Client) Stat(ctx context.Context, target Path, follow bool) (entry *wire.FileEntry, err error) {
+	op := &wire.FileOp{Action: wire.FileAction_FILE_ACTION_STAT, Follow: follow}
+	err = c.fileJob(ctx, target, op, nil, decoding(func(found *wire.FileEntry) error {
+		entry = found
+		return nil
+	}))
+	if err == nil && entry == nil {
+		err = errBadRecord
+	}
+	return entry, err
+}
+
+// ListFolder calls each for every name in a folder.
+func (c *Client) ListFolder(ctx context.Context, target Path, each func(*wire.FileEntry) error) error {
+	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_LIST}, nil, decoding(each))
+}
+
+// Watch calls each for every change to a file or in a folder. It ends only with an error.
+func (c *Client) Watch(ctx context.Context, target Path, recursive bool, each func(*wire.FileEvent) error) error {
+	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_WATCH, Recursive: recursive}, nil, decoding(each))
+}
+
+// Remove deletes a file, a link, or a folder with all in it.
+func (c *Client) Remove(ctx context.Context, target Path) error {
+	if base := path.Base(target.Name); target.Name != "" && (base == "." || base == "..") {
+		return errdefs.Invalid.Errorf(`path: %.300q ends in "." or "..": name the folder to remove`, target.Name)
+	}
+	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_REMOVE}, nil, nil)
+}
+
+// Move gives a file or folder the new name to, and makes that name's parents.
+func (c *Client) Move(ctx context.Context, from Path, to string) error {
+	if err := errors.Join(checkPath("from", from.Name), checkPath("to", to)); err != nil {
+		return err
+	}
+	return c.fileJob(ctx, from, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_MOVE, To: []byte(to)}, nil, nil)
+}
+
+// Mkdir makes a folder and its parents. It may exist already.
+func (c *Client) Mkdir(ctx context.Context, target Path) error {
+	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_MKDIR}, nil, nil)
+}
+
+func checkPath(field, name string) error {
+	switch {
+	case name == "":
+		return errdefs.Invalid.Errorf("%s must name a file or folder", field)
+	case len(name) > maxPath:
+		return errdefs.Invalid.Errorf("%s: %.60q… is over Linux's limit of %d bytes", field, name, maxPath)
+	}
+	return CheckText(field, name)
+}
+
+func (c *Client) fileJob(ctx context.Context, target Path, op *wire.FileOp, input io.Reader, output io.Writer) error {
+	if err := errors.Join(checkPath("path", target.Name), CheckText("user", target.User)); err != nil {
+		return err
+	}
+	if !utf8.ValidString(target.User) {
+		return errdefs.Invalid.Errorf("user: %.60q is not UTF-8", target.User)
+	}
+	op.Path, op.Dir, op.User = []byte(target.Name), target.Dir, target.User
+	start := &wire.Start{Work: &wire.Start_File{File: op}, Batch: op.GetAction() != wire.FileAction_FILE_ACTION_WATCH}
+	exit, err := c.Transfer(ctx, start, input, output)
+	switch {
+	case err != nil || exit.GetHasResult():
+		return err
+	case exit.GetCode() == 0:
+		return errdefs.Unsupported.Errorf("this snapshot's agent is too old for file operations: build the snapshot again")
+	}
+	return errnoClass(syscall.Errno(exit.GetErrno())).Errorf("%.4096s", exit.GetFailure())
+}
+
+func errnoClass(errno syscall.Errno) errdefs.Class {
+	switch errno {
+	case syscall.ENOENT:
+		return errdefs.NotFound
+	case syscall.EEXIST, syscall.ENOTEMPTY, syscall.EBUSY, syscall.ETXTBSY:
+		return errdefs.Conflict
+	case syscall.ENOSPC, syscall.EDQUOT:
+		return errdefs.DiskFull
+	case syscall.E2BIG, syscall.EFBIG:
+		return errdefs.TooLarge
+	case 0, syscall.EIO, syscall.ENOMEM, syscall.EMFILE, syscall.ENFILE:
+		return errdefs.Unavailable
+	}
+	return errdefs.Invalid
+}
+
+var errBadRecord = errdefs.Unavailable.Errorf("the guest sent a malformed description of a file")
+
+// records splits output into messages, each of which follows its length.
+type records struct {
+	unread []byte
+	each   func([]byte) error
+}
+
+func decoding[Message any, Pointer interface {
+	*Message
+	proto.Message
+}](each func(Pointer) error) *records {
+	return &records{each: func(record []byte) error {
+		message := Pointer(new(Message))
+		if proto.Unmarshal(record, message) != nil {
+			return errBadRecord
+		}
+		return each(message)
+	}}
+}
+
+func (r *records) Write(data []byte) (int, error) {
+	r.unread = append(r.unread, data...)
+	for {
+		record, size := protowire.ConsumeBytes(r.unread)
+		if size > maxRecord || (size < 0 && len(r.unread) > maxRecord) {
+			return 0, errBadRecord
+		} else if size < 0 {
+			return len(data), nil
+		}
+		if err := r.each(record); err != nil {
+			return 0, err
+		}
+		r.unread = r.unread[size:]
+	}
+}
