@@ -16,6 +16,8 @@ type ChildOptions struct {
 	TTLSecs        *float64          `json:"ttl_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Kill it after this long. 0 is never"`
 	IdlePauseSecs  *float64          `json:"idle_pause_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a call. 0 is never"`
 	LeaseSecs      *float64          `json:"lease_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a renewal, and kill it a day later. A fork does not inherit it"`
+	Network        *Network          `json:"network,omitempty" doc:"Where it may go. Default: the public internet"`
+	Secrets        map[string]Secret `json:"secrets,omitzero" doc:"By the name of the variable that holds the placeholder"`
 	MemoryLimitMiB *int64            `json:"memory_limit_mib,omitempty" minimum:"1" doc:"Refused: it cannot be enforced"`
 
 	PerChildNetns bool `json:"per_child_netns,omitempty" doc:"No effect"`
@@ -45,6 +47,9 @@ type Sandbox struct {
 	MemoryPSSBytes     int64             `json:"memory_pss_bytes" doc:"That, and its share of the pages that it has in common with others"`
 	GuestAddr          string            `json:"guest_addr" doc:"Identifies the sandbox to the clients. It is not a network address"`
 
+	Network Network              `json:"network"`
+	Secrets map[string]SecretUse `json:"secrets"`
+
 	HasBranched          bool    `json:"has_branched"`
 	BranchCount          int     `json:"branch_count"`
 	Netns                *string `json:"netns"`
@@ -58,6 +63,8 @@ type SandboxPatch struct {
 	IdlePauseSecs *float64          `json:"idle_pause_secs,omitempty" minimum:"0" maximum:"315360000" doc:"0 is never"`
 	LeaseSecs     *float64          `json:"lease_secs,omitempty" minimum:"0" maximum:"315360000" doc:"0 removes the lease"`
 	Labels        map[string]string `json:"labels,omitzero" doc:"Replaces all of them"`
+	Network       *Network          `json:"network,omitempty" doc:"Replaces the whole policy. {} is the default one"`
+	Secrets       map[string]Secret `json:"secrets,omitzero" doc:"Replaces all of them"`
 }
 
 // RollbackRequest names the snapshot to go back to.

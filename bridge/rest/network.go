@@ -1,3 +1,41 @@
 package rest
 
-func (s *server) networkRoutes() {}
+import (
+	"context"
+	"net/http"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/secret"
+)
+
+func (s *server) networkRoutes() {
+	registerJSON(s, route{"list-denials", http.MethodGet, sandboxPath + "/network/denials", "List what a sandbox's policy has refused lately", 0}, s.listDenials)
+}
+
+func (s *server) listDenials(ctx context.Context, in *sandboxInput) ([]api.Denial, error) {
+	denials, err := s.Engine.Sandboxes.Denials(ctx, in.ID)
+	return encodeAll(denials, func(d sandbox.Denial) api.Denial {
+		return api.Denial{AtUnix: unixSeconds(d.At), Protocol: d.Protocol, Destination: d.Destination, Name: d.Name, Reason: d.Reason, Count: d.Count}
+	}), err
+}
+
+// decodeSecrets keeps nil, which changes nothing, apart from an empty map, which removes all.
+func decodeSecrets(given map[string]api.Secret) map[string]secret.Plain {
+	if given == nil {
+		return nil
+	}
+	secrets := map[string]secret.Plain{}
+	for name, plain := range given {
+		secrets[name] = secret.Plain(plain)
+	}
+	return secrets
+}
+
+func encodeSecrets(set secret.Set) map[string]api.SecretUse {
+	uses := map[string]api.SecretUse{}
+	for name, sealed := range set {
+		uses[name] = api.SecretUse{Hosts: sealed.Hosts}
+	}
+	return uses
+}

@@ -51,7 +51,10 @@ func (s *server) spawn(ctx context.Context, in *body[api.SpawnRequest]) ([]api.S
 func decodeSpec(options api.ChildOptions) sandbox.Spec {
 	return sandbox.Spec{
 		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold, MemoryLimitMiB: valueOr(options.MemoryLimitMiB, 0),
-		Settings: decodeSettings(api.SandboxPatch{TTLSecs: options.TTLSecs, IdlePauseSecs: options.IdlePauseSecs, LeaseSecs: options.LeaseSecs, Labels: options.Labels}),
+		Settings: decodeSettings(api.SandboxPatch{
+			TTLSecs: options.TTLSecs, IdlePauseSecs: options.IdlePauseSecs, LeaseSecs: options.LeaseSecs, Labels: options.Labels,
+			Network: options.Network, Secrets: options.Secrets,
+		}),
 	}
 }
 
@@ -62,7 +65,10 @@ func decodeSettings(patch api.SandboxPatch) sandbox.Settings {
 		}
 		return new(duration(*seconds))
 	}
-	return sandbox.Settings{Labels: patch.Labels, TTL: optional(patch.TTLSecs), IdlePause: optional(patch.IdlePauseSecs), Lease: optional(patch.LeaseSecs)}
+	return sandbox.Settings{
+		Labels: patch.Labels, TTL: optional(patch.TTLSecs), IdlePause: optional(patch.IdlePauseSecs), Lease: optional(patch.LeaseSecs),
+		Network: (*sandbox.Network)(patch.Network), Secrets: decodeSecrets(patch.Secrets),
+	}
 }
 
 func (s *server) getSandbox(_ context.Context, in *sandboxInput) (api.Sandbox, error) {
@@ -96,6 +102,7 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 		ForkedFrom: nullIfZero(status.ForkedFrom), HasBranched: status.Branches > 0, BranchCount: status.Branches,
 		ExpiresAtUnix: nullIfZero(unixSeconds(status.ExpiresAt)), IdlePauseSecs: nullIfZero(status.IdlePause.Seconds()),
 		LeaseSecs: nullIfZero(status.Lease.Seconds()), AbandonedAtUnix: nullIfZero(unixSeconds(status.AbandonedAt)),
+		Network: api.Network(status.Network), Secrets: encodeSecrets(status.Secrets),
 		// Programs written for the Rust forkd expect host:port.
 		GuestAddr: status.ID + ":8888",
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/secret"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/store"
 	"github.com/forkd/forkd/core/workspace"
@@ -90,7 +91,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	e.Builder = &snapshot.Builder{Catalog: e.Snapshots, Runner: runner, Agent: options.Agent}
 	e.Sandboxes, err = sandbox.Open(ctx, sandbox.Parts{
 		Store: e.store, Backends: e.Backends, Runner: runner, Snapshots: e.Snapshots, Limits: e.Config.Limits, Events: &e.Events,
-		LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, LoopbackOnly: e.LoopbackOnly(),
+		Vault: secret.NewVault(e.Config.DataDir), LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, LoopbackOnly: e.LoopbackOnly(),
 	})
 	if err != nil {
 		return err

@@ -13,7 +13,6 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
-	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/core/plugin/storage"
 )
 
@@ -28,6 +27,7 @@ type Instance struct {
 	runner *Runner
 	ended  context.Context
 	end    context.CancelCauseFunc
+	link   link
 
 	// disk is the file that the VMM writes to. It is not known of one that was adopted.
 	disk string
@@ -99,15 +99,4 @@ func (inst *Instance) Destroy(ctx context.Context, cause error) error {
 	inst.Detach(cause)
 	inst.releaseCalls()
 	return inst.runner.Remove(ctx, inst.ID)
-}
-
-// Open makes the guest a machine of its own, and only then opens its link.
-func (inst *Instance) Open(ctx context.Context, identity guest.Identity) error {
-	links := inst.runner.backends.Network
-	identity.Online = links.Info.GetLinkKind() != network.LinkKind_LINK_KIND_ISOLATED
-	if err := inst.Guest.Renew(ctx, identity); err != nil {
-		return err
-	}
-	_, err := links.Client.Bind(ctx, &network.PolicyRequest{Id: inst.ID})
-	return err
 }

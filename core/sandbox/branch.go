@@ -122,7 +122,7 @@ func (m *Manager) beginBranch(ctx context.Context, s *sandbox, options snapshot.
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
-	options.Env = record.Env
+	options.Env = record.plainEnv()
 	b, err := m.parts.Snapshots.BeginBranch(ctx, inst, record.Head.Snapshot, options)
 	if err != nil {
 		<-m.branching

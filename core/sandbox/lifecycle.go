@@ -37,6 +37,7 @@ func (m *Manager) pause(ctx context.Context, s *sandbox) error {
 	}
 	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
 	record := old
+	record.PastDenials = m.lastDenials(ctx, old)
 	record.State, record.Instance, record.Mapped, record.Head = Paused, "", nil, manifest.Hold()
 	release, err := m.save(ctx, s, record, nil)
 	if err != nil {
@@ -119,7 +120,7 @@ func (m *Manager) restart(ctx context.Context, s *sandbox) (err error) {
 	if record.State == Paused {
 		disk, err = m.parts.Snapshots.TakeID(record.Head.Snapshot)
 	} else {
-		disk, err = m.parts.Snapshots.SaveDisk(ctx, m.parts.Runner, record.Instance, record.Head.Snapshot, record.Env)
+		disk, err = m.parts.Snapshots.SaveDisk(ctx, m.parts.Runner, record.Instance, record.Head.Snapshot, record.plainEnv())
 	}
 	if err != nil {
 		return err
@@ -130,7 +131,8 @@ func (m *Manager) restart(ctx context.Context, s *sandbox) (err error) {
 type transition int
 
 const (
-	waking transition = iota
+	spawning transition = iota
+	waking
 	rollingBack
 	restarting
 )
@@ -152,10 +154,11 @@ func (m *Manager) replace(ctx context.Context, s *sandbox, manifest *snapshot.Ma
 	if how != waking {
 		record.Epoch++
 	}
-	inst, err := m.start(ctx, &record, manifest, m.origins(ctx, manifest, how == restarting), how == waking)
+	inst, err := m.start(ctx, &record, manifest, m.origins(ctx, manifest, how == restarting), how)
 	if err != nil {
 		return err
 	}
+	record.PastDenials = m.lastDenials(ctx, old)
 	release, err := m.save(ctx, s, record, inst)
 	if err != nil {
 		return errors.Join(err, inst.Destroy(ctx, err))

@@ -24,6 +24,7 @@ import (
 	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/secret"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/store"
 )
@@ -34,6 +35,7 @@ type Parts struct {
 	Backends  *backend.Set
 	Runner    *instance.Runner
 	Snapshots *snapshot.Catalog
+	Vault     *secret.Vault
 	Limits    config.Limits
 	// Events is told of each change, with the Record.
 	Events *event.Bus
@@ -82,6 +84,9 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 		return nil, err
 	}
 	for _, record := range records {
+		if inst := running[record.Instance]; inst != nil {
+			m.adoptLink(ctx, inst, record)
+		}
 		s := m.add(record, running[record.Instance])
 		m.republish(s)
 		if record.State == Running && running[record.Instance] == nil {
@@ -178,6 +183,7 @@ func (m *Manager) fail(s *sandbox, instanceID, reason string) {
 		return
 	}
 	slog.Warn("a sandbox has failed", "sandbox", record.ID, "reason", reason)
+	record.PastDenials = m.lastDenials(context.Background(), record)
 	record.State, record.Reason = Failed, reason
 	err := errors.Join(m.parts.Runner.Halt(context.Background(), instanceID), m.records.Put(record))
 	if m.set(s, record, nil); err != nil {

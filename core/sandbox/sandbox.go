@@ -59,6 +59,12 @@ type Record struct {
 	Lease       time.Duration `json:"lease_ns,omitempty"`
 	AbandonedAt time.Time     `json:"abandoned_at,omitzero"`
 	Ports       []Port        `json:"ports,omitempty"`
+
+	Egress
+	// PlainEnv is Env as it would be without secrets, if there are any.
+	PlainEnv []string `json:"plain_env,omitzero"`
+	// PastDenials are those of its earlier instances.
+	PastDenials []Denial `json:"past_denials,omitempty"`
 }
 
 func (r Record) holds() []snapshot.Hold { return []snapshot.Hold{r.Head, {Layers: r.Mapped}} }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/secret"
 )
 
 // Settings can be changed while a sandbox lives. What is nil stays as it is.
@@ -14,8 +15,12 @@ type Settings struct {
 	TTL, IdlePause *time.Duration
 	// Lease pauses it after this long without a renewal. 0 is none.
 	Lease *time.Duration
+	// Network replaces the whole policy, and Secrets all the secrets.
+	Network *Network
+	Secrets map[string]secret.Plain
 }
 
+// apply leaves the network and the secrets to egressChange.
 func (settings Settings) apply(record *Record) {
 	if settings.Labels != nil {
 		record.Labels = settings.Labels
@@ -37,8 +42,19 @@ func (m *Manager) Update(ctx context.Context, id string, settings Settings) (Sta
 	if err := label.Check(settings.Labels); err != nil {
 		return Status{}, err
 	}
+	changeEgress, err := m.egressChange(settings)
+	if err != nil {
+		return Status{}, err
+	}
 	return m.change(id, func(s *sandbox) error {
 		s.renew()
-		return m.amend(s, settings.apply)
+		if settings.Network == nil && settings.Secrets == nil {
+			return m.amend(s, settings.apply)
+		}
+		return m.amendEgress(ctx, s, settings.Secrets != nil, func(record *Record) {
+			settings.apply(record)
+			changeEgress(&record.Egress)
+			record.setEnv(record.plainEnv())
+		})
 	})
 }

@@ -30,6 +30,8 @@ type Spec struct {
 	Cold bool
 	// MemoryLimitMiB is 0 for none.
 	MemoryLimitMiB int64
+	// Inherited is a spawn's default network and secrets, when it carries on for an earlier sandbox.
+	Inherited Egress
 }
 
 func (m *Manager) check(spec Spec) error {
@@ -47,7 +49,7 @@ func (m *Manager) check(spec Spec) error {
 func (m *Manager) Spawn(ctx context.Context, tag string, spec Spec) ([]Status, error) {
 	return m.startChildren(ctx, spec, func() (*snapshot.Manifest, Record, error) {
 		manifest, err := m.parts.Snapshots.Take(tag)
-		return manifest, Record{SnapshotTag: tag, Reseed: true}, err
+		return manifest, Record{SnapshotTag: tag, Reseed: true, Egress: spec.Inherited}, err
 	})
 }
 
@@ -60,7 +62,7 @@ func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, err
 		})
 		return manifest, Record{
 			ForkedFrom: id, SnapshotTag: source.SnapshotTag, OwnEnv: source.OwnEnv, Labels: source.Labels,
-			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause,
+			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause, Egress: source.Egress,
 		}, err
 	})
 }
@@ -68,6 +70,10 @@ func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, err
 // startChildren calls take for the held snapshot and the defaults, once the request is known to be good.
 func (m *Manager) startChildren(ctx context.Context, spec Spec, take func() (*snapshot.Manifest, Record, error)) ([]Status, error) {
 	if err := m.check(spec); err != nil {
+		return nil, err
+	}
+	changeEgress, err := m.egressChange(spec.Settings)
+	if err != nil {
 		return nil, err
 	}
 	admitted, err := m.admit(spec.Count)
@@ -82,6 +88,10 @@ func (m *Manager) startChildren(ctx context.Context, spec Spec, take func() (*sn
 	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
 
 	spec.apply(&model)
+	changeEgress(&model.Egress)
+	if err := model.checkClash(spec.Env); err != nil {
+		return nil, err
+	}
 	if spec.Reseed != nil {
 		model.Reseed = *spec.Reseed
 	}
@@ -116,7 +126,7 @@ func (m *Manager) startAll(ctx context.Context, manifest *snapshot.Manifest, col
 	for i := range records {
 		group.Go(func() (err error) {
 			if err = context.Cause(starting); err == nil {
-				instances[i], err = m.start(starting, &records[i], manifest, origin, false)
+				instances[i], err = m.start(starting, &records[i], manifest, origin, spawning)
 			}
 			return err
 		})
@@ -161,7 +171,7 @@ func (m *Manager) origins(ctx context.Context, manifest *snapshot.Manifest, cold
 }
 
 // start returns an instance that is ready, and points the record at it.
-func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.Manifest, origins func() (instance.Origin, error), woken bool) (*instance.Instance, error) {
+func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.Manifest, origins func() (instance.Origin, error), how transition) (*instance.Instance, error) {
 	origin, err := origins()
 	if err != nil {
 		return nil, err
@@ -170,11 +180,16 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 	if err != nil {
 		return nil, err
 	}
-	if err := inst.Open(ctx, guest.Identity{Hostname: record.ID, Reseed: record.Reseed && !woken, Woken: woken}); err != nil {
+	record.setEnv(guest.MergeEnv(manifest.Env, record.OwnEnv))
+	err = inst.Renew(ctx, guest.Identity{Hostname: record.ID, Reseed: record.Reseed && how != waking, Woken: how == waking})
+	if err == nil {
+		err = m.openLink(ctx, inst, *record, how == spawning)
+	}
+	if err != nil {
 		return nil, errors.Join(err, inst.Destroy(ctx, err))
 	}
 	record.State, record.Reason, record.Instance, record.AbandonedAt = Running, "", inst.ID, time.Time{}
-	record.Head, record.Mapped, record.Env = manifest.Hold(), nil, guest.MergeEnv(manifest.Env, record.OwnEnv)
+	record.Head, record.Mapped = manifest.Hold(), nil
 	record.Dir, record.User = manifest.Dir, manifest.User
 	if origin.Memory != nil {
 		record.Mapped = manifest.Layers

@@ -39,6 +39,7 @@ type spawnFlags struct {
 	cold        bool
 	memoryLimit int64
 	lifetime    lifetimeFlags
+	egress      egressFlags
 }
 
 func (f *spawnFlags) bind(cmd *cobra.Command) {
@@ -49,20 +50,23 @@ func (f *spawnFlags) bind(cmd *cobra.Command) {
 	flags.BoolVar(&f.cold, "cold", false, "boot from the disk instead of restoring memory")
 	bindMemoryLimit(cmd, &f.memoryLimit)
 	f.lifetime.bind(cmd)
+	f.egress.bind(cmd)
 	ignoreFlags(cmd, "per-child-netns", "live-fork", "hugepages", "prewarm")
 }
 
-func (f *spawnFlags) options(count int) (api.ChildOptions, error) {
+// options takes the id of a fork's source, or none.
+func (f *spawnFlags) options(ctx context.Context, daemon connection, source string, count int) (api.ChildOptions, error) {
 	env, envErr := parseEnv(f.env)
 	labels, labelsErr := parseLabels(f.labels)
+	network, secrets, egressErr := f.egress.options(ctx, daemon, source)
 	return api.ChildOptions{
 		N: &count, Env: env, Labels: labels, Cold: f.cold, MemoryLimitMiB: unlessZero(f.memoryLimit),
-		TTLSecs: f.lifetime.ttl.given, IdlePauseSecs: f.lifetime.idlePause.given,
-	}, cmp.Or(envErr, labelsErr)
+		TTLSecs: f.lifetime.ttl.given, IdlePauseSecs: f.lifetime.idlePause.given, Network: network, Secrets: secrets,
+	}, cmp.Or(envErr, labelsErr, egressErr)
 }
 
 func (f *spawnFlags) spawn(ctx context.Context, daemon connection, count int) ([]api.Sandbox, error) {
-	options, err := f.options(count)
+	options, err := f.options(ctx, daemon, "", count)
 	if err != nil {
 		return nil, err
 	}
@@ -71,7 +75,7 @@ func (f *spawnFlags) spawn(ctx context.Context, daemon connection, count int) ([
 }
 
 func (f *spawnFlags) fork(ctx context.Context, daemon connection, id string, count int) ([]api.Sandbox, error) {
-	options, err := f.options(count)
+	options, err := f.options(ctx, daemon, id, count)
 	if err != nil {
 		return nil, err
 	}

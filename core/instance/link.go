@@ -1,0 +1,128 @@
+package instance
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/plugin/network"
+)
+
+// Egress is where an instance's link leads. The zero value is the default policy, without secrets.
+type Egress struct {
+	Policy    *network.Policy
+	Secrets   []*network.Secret
+	Authority *network.Authority
+}
+
+// link remembers what the backend was told, which keeps it in memory alone and may lose it.
+type link struct {
+	// mu is held through each call that sends egress, so that an old one never follows a new one.
+	mu     sync.Mutex
+	egress Egress
+}
+
+// Connected reports whether links lead anywhere.
+func (r *Runner) Connected() bool {
+	return r.backends.Network.Info.GetLinkKind() != network.LinkKind_LINK_KIND_ISOLATED
+}
+
+// Open makes the guest a machine of its own, and only then opens its link under the default policy.
+func (inst *Instance) Open(ctx context.Context, identity guest.Identity) error {
+	if err := inst.Renew(ctx, identity); err != nil {
+		return err
+	}
+	return inst.Bind(ctx, Egress{})
+}
+
+// Renew makes the guest a machine of its own. Its link stays closed until Bind.
+func (inst *Instance) Renew(ctx context.Context, identity guest.Identity) error {
+	identity.Online = inst.runner.Connected()
+	return inst.Guest.Renew(ctx, identity)
+}
+
+// Bind opens the link, and opens it again whenever the backend loses it. Call it once.
+func (inst *Instance) Bind(ctx context.Context, egress Egress) error {
+	inst.link.egress = egress
+	err := inst.rebind(ctx)
+	if err == nil {
+		go inst.keepBound(false)
+	}
+	return err
+}
+
+// BindAdopted is Bind for an instance that runs on whatever happens, so it goes on trying.
+func (inst *Instance) BindAdopted(ctx context.Context, egress Egress) {
+	if inst.Bind(ctx, egress) != nil {
+		go inst.keepBound(true)
+	}
+}
+
+// SetEgress changes where the link leads. After an error it leads where it did.
+func (inst *Instance) SetEgress(caller context.Context, egress Egress) error {
+	ctx, cancel := uninterrupted(caller)
+	defer cancel()
+	inst.link.mu.Lock()
+	defer inst.link.mu.Unlock()
+	links := inst.runner.backends.Network.Client
+	_, err := links.SetPolicy(ctx, inst.request(egress))
+	switch {
+	case err == nil:
+		inst.link.egress = egress
+	case !errors.Is(err, errdefs.Invalid) && !errors.Is(err, errdefs.Unsupported): // it may have acted
+		_, undoErr := links.SetPolicy(ctx, inst.request(inst.link.egress))
+		err = errors.Join(err, undoErr)
+	}
+	return err
+}
+
+func (inst *Instance) request(egress Egress) *network.PolicyRequest {
+	return &network.PolicyRequest{Id: inst.ID, Policy: egress.Policy, Secrets: egress.Secrets, Authority: egress.Authority}
+}
+
+func (inst *Instance) rebind(caller context.Context) error {
+	ctx, cancel := uninterrupted(caller)
+	defer cancel()
+	inst.link.mu.Lock()
+	defer inst.link.mu.Unlock()
+	_, err := inst.runner.backends.Network.Client.Bind(ctx, inst.request(inst.link.egress))
+	return err
+}
+
+// keepBound runs until the instance ends, or turns out to have a backend that loses nothing.
+func (inst *Instance) keepBound(closed bool) {
+	for warned := false; ; {
+		if !closed {
+			_, err := inst.runner.backends.Network.Client.Wait(inst.ended, &network.Instance{Id: inst.ID})
+			if errors.Is(err, errdefs.Unsupported) {
+				return
+			}
+			closed = err == nil
+		}
+		if closed && inst.ended.Err() == nil {
+			err := inst.rebind(inst.ended)
+			if closed = err != nil; closed && !warned && inst.ended.Err() == nil {
+				slog.Warn("a VM's link is closed, and cannot be opened yet", "instance", inst.ID, "error", err)
+			}
+			warned = closed
+		}
+		select {
+		case <-time.After(rewatchDelay):
+		case <-inst.ended.Done():
+			return
+		}
+	}
+}
+
+// Denials lists what an instance's link has refused lately.
+func (r *Runner) Denials(ctx context.Context, id string) ([]*network.Denial, error) {
+	list, err := r.backends.Network.Client.Denials(ctx, &network.Instance{Id: id})
+	if errors.Is(err, errdefs.Unsupported) || errors.Is(err, errdefs.NotFound) {
+		return nil, nil
+	}
+	return list.GetDenials(), err
+}
