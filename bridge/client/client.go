@@ -4,6 +4,8 @@ package client
 import (
 	"bytes"
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -12,6 +14,7 @@ import (
 	"net/http"
 	"net/netip"
 	"net/url"
+	"os"
 	"strings"
 
 	"github.com/forkd/forkd/bridge/api"
@@ -22,9 +25,12 @@ import (
 type Client struct {
 	url, token string
 	http       *http.Client
+	// tls is for websockets, which must not offer HTTP/2.
+	tls *tls.Config
 }
 
 // New returns a client of the daemon at address, such as "http://127.0.0.1:8889".
+// If FORKD_CA_CERT names a PEM file, that alone is trusted for https.
 func New(address, token string) (*Client, error) {
 	parsed, err := url.Parse(address)
 	if err != nil || (parsed.Scheme != "http" && parsed.Scheme != "https") || parsed.Host == "" {
@@ -32,7 +38,24 @@ func New(address, token string) (*Client, error) {
 	}
 	transport := http.DefaultTransport.(*http.Transport).Clone()
 	transport.MaxIdleConnsPerHost = transport.MaxIdleConns
-	return &Client{url: strings.TrimRight(address, "/"), token: token, http: &http.Client{Transport: transport}}, nil
+	if transport.TLSClientConfig, err = trust(os.Getenv("FORKD_CA_CERT")); err != nil {
+		return nil, err
+	}
+	return &Client{url: strings.TrimRight(address, "/"), token: token, http: &http.Client{Transport: transport}, tls: transport.TLSClientConfig.Clone()}, nil
+}
+
+func trust(file string) (*tls.Config, error) {
+	if file == "" {
+		return &tls.Config{}, nil
+	}
+	certificates, err := os.ReadFile(file)
+	roots := x509.NewCertPool()
+	if err != nil {
+		return nil, errdefs.Invalid.Errorf("FORKD_CA_CERT: %w", err)
+	} else if !roots.AppendCertsFromPEM(bytes.TrimPrefix(certificates, []byte("\ufeff"))) {
+		return nil, errdefs.Invalid.Errorf("FORKD_CA_CERT: %s holds no certificate in PEM form", file)
+	}
+	return &tls.Config{RootCAs: roots}, nil
 }
 
 // URL returns the daemon's address.
@@ -58,24 +81,28 @@ func (c *Client) send(ctx context.Context, method, path string, body io.Reader) 
 	request.Header.Set("Content-Type", "application/json")
 	response, err := c.http.Do(request)
 	if err != nil {
-		return nil, errdefs.Unavailable.Errorf("the daemon at %s does not answer: %w", c.url, unwrapURL(err))
+		return nil, c.unreachable(err)
 	}
 	if response.StatusCode < http.StatusMultipleChoices {
 		return response, nil
 	}
+	return nil, c.refusal(response)
+}
+
+func (c *Client) refusal(response *http.Response) error {
 	defer response.Body.Close()
 	failure := &api.Error{Status: response.StatusCode}
 	if json.NewDecoder(io.LimitReader(response.Body, 1<<20)).Decode(failure) != nil || failure.Message == "" {
 		failure.Code, failure.Message = errdefs.Internal, fmt.Sprintf("%s answered %s: is it a forkd daemon?", c.url, response.Status)
 	}
-	return nil, failure
+	return failure
 }
 
-func unwrapURL(err error) error {
+func (c *Client) unreachable(err error) error {
 	if failure, ok := errors.AsType[*url.Error](err); ok {
-		return failure.Err
+		err = failure.Err
 	}
-	return err
+	return errdefs.Unavailable.Errorf("the daemon at %s does not answer: %w", c.url, err)
 }
 
 type empty struct{}

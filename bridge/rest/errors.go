@@ -17,6 +17,7 @@ var classStatus = map[errdefs.Class]int{
 	errdefs.Invalid:      http.StatusBadRequest,
 	errdefs.Unsupported:  http.StatusBadRequest,
 	errdefs.Unauthorized: http.StatusUnauthorized,
+	errdefs.Forbidden:    http.StatusForbidden,
 	errdefs.NotFound:     http.StatusNotFound,
 	errdefs.Conflict:     http.StatusConflict,
 	errdefs.RolledBack:   http.StatusConflict,

@@ -11,6 +11,8 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/gorilla/websocket"
+
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
 )
@@ -53,6 +55,11 @@ func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 func (g *guard) authenticate(r *http.Request) error {
 	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	for _, offered := range websocket.Subprotocols(r) { // a browser can set no other header of a websocket
+		if rest, found := strings.CutPrefix(offered, api.TokenSubprotocol); found {
+			scheme, token = "Bearer", rest
+		}
+	}
 	if !strings.EqualFold(scheme, "Bearer") {
 		return errdefs.Unauthorized.Errorf("a token is required: send \"Authorization: Bearer TOKEN\", with the token from the daemon's data folder")
 	}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/internal/codec"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/sandbox"
@@ -89,15 +90,10 @@ func decodeDisplays(lines []byte) []map[string]any {
 }
 
 func encodeEnding(outcome *sandbox.Outcome) api.Ending {
-	exit := outcome.Exit
-	ending := api.Ending{
-		ExitCode: int(exit.GetCode()), TimedOut: exit.GetTimedOut(), OOMKilled: exit.GetOomKilled(),
-		Truncated: outcome.Output.Truncated, DurationMS: float64(exit.GetDurationMicros()) / 1000,
+	exit := codec.Exit(outcome.Exit)
+	return api.Ending{
+		ExitCode: exit.ExitCode, TimedOut: exit.TimedOut, OOMKilled: exit.OOMKilled, Truncated: outcome.Output.Truncated, DurationMS: exit.DurationMS,
 	}
-	if ending.TimedOut {
-		ending.ExitCode = 1 // as the Rust forkd has it
-	}
-	return ending
 }
 
 func (s *server) ping(ctx context.Context, in *sandboxInput) (api.Pong, error) {

@@ -52,7 +52,11 @@ func Handler(options Options) http.Handler {
 	s.fileRoutes()
 	s.buildRoutes()
 	s.networkRoutes()
-	return s.guard
+	s.processRoutes()
+	s.portRoutes()
+	s.proxyRoutes()
+	s.websocketRoutes()
+	return s.withSites(s.guard)
 }
 
 type route struct {

@@ -19,6 +19,8 @@ const (
 	Invalid Class = "invalid"
 	// Unauthorized means that the token is missing or wrong.
 	Unauthorized Class = "unauthorized"
+	// Forbidden means that the token is right, and the request is not allowed all the same.
+	Forbidden Class = "forbidden"
 	// NotFound means that the named object does not exist.
 	NotFound Class = "not_found"
 	// Conflict means that the object's present state forbids the request.

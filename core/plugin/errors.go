@@ -11,6 +11,7 @@ import (
 var classCodes = map[errdefs.Class]codes.Code{
 	errdefs.Invalid:      codes.InvalidArgument,
 	errdefs.Unauthorized: codes.Unauthenticated,
+	errdefs.Forbidden:    codes.PermissionDenied,
 	errdefs.NotFound:     codes.NotFound,
 	errdefs.Conflict:     codes.FailedPrecondition,
 	errdefs.TooLarge:     codes.OutOfRange,

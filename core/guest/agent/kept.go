@@ -26,6 +26,8 @@ type kept struct {
 	// The furthest that any reader has acknowledged, and has asked from.
 	acknowledged, asked uint64
 	readerSeen, endedAt time.Time
+	// delivered says that a reader has come to the end.
+	delivered bool
 }
 
 func newKept(request *wire.Start) *kept {
@@ -92,7 +94,9 @@ func (j *job) follow(offset, acknowledged uint64) *wire.Output {
 	for deadline := time.Now().Add(pollTime); j.exit == nil && j.end <= offset && time.Now().Before(deadline); {
 		j.waitUntil(deadline)
 	}
-	return j.outputFrom(offset)
+	output := j.outputFrom(offset)
+	j.kept.delivered = j.kept.delivered || output.GetExit() != nil
+	return output
 }
 
 // dropReaders is for a child, since the readers stay with its source.

@@ -61,10 +61,9 @@ func (s *server) makeRoom() error {
 	running := 0
 	for _, j := range s.jobs {
 		j.mu.Lock()
-		// One whose output is still being read counts as running.
-		if k := j.kept; k != nil && j.exit != nil && (!k.hasReader() || k.acknowledged == j.end) {
+		if j.kept != nil && j.exit != nil {
 			ended = append(ended, j)
-		} else if k != nil {
+		} else if j.kept != nil {
 			running++
 		}
 		j.mu.Unlock()
@@ -72,14 +71,16 @@ func (s *server) makeRoom() error {
 	slices.SortFunc(ended, func(a, b *job) int { return b.kept.endedAt.Compare(a.kept.endedAt) })
 	room := uint64(maxEndedBytes)
 	for i, j := range ended {
-		if i >= maxEnded {
-			delete(s.jobs, j.kept.id)
-			continue
-		}
 		j.mu.Lock()
-		size := min(j.end-j.first, room)
-		j.dropBefore(j.end - size)
-		room -= size
+		switch {
+		case j.kept.hasReader() && !j.kept.delivered && i < maxRunning:
+		case i >= maxEnded:
+			delete(s.jobs, j.kept.id)
+		default:
+			size := min(j.end-j.first, room)
+			j.dropBefore(j.end - size)
+			room -= size
+		}
 		j.mu.Unlock()
 	}
 	if running >= maxRunning {

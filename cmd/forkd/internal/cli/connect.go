@@ -69,6 +69,20 @@ func connect(cmd *cobra.Command) (daemon connection, err error) {
 	return daemon, err
 }
 
+// runningDaemon is nil unless one is named or runs already.
+func runningDaemon(cmd *cobra.Command) (daemon *client.Client) {
+	cfg, err := loadConfig(cmd)
+	if err != nil {
+		return nil
+	}
+	if address := givenURL(cmd); address != "" {
+		daemon, _ = clientOf(cmd, cfg, address)
+	} else if found := local.Find(cmd.Context(), cfg, givenToken(cmd) != ""); found != nil {
+		daemon, _ = found.Client(givenToken(cmd))
+	}
+	return daemon
+}
+
 // clientOf sends the data folder's token to no other host.
 func clientOf(cmd *cobra.Command, cfg config.Config, address string) (*client.Client, error) {
 	token := givenToken(cmd)

@@ -3,38 +3,47 @@ package cli
 import (
 	"cmp"
 	"context"
-	"encoding/base64"
 	"errors"
 	"fmt"
-	"io"
+	"maps"
 	"os"
-	"strings"
-	"unicode/utf8"
+	"slices"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	"github.com/spf13/pflag"
+	"golang.org/x/term"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/guest"
 )
 
-// maxInput keeps an endless pipe from filling memory. The daemon has its own, lower limit.
-const maxInput = 64 << 20
+// loginShell prefers bash, which an image need not have.
+var loginShell = []string{"/bin/sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l"}
 
-// execFlags are shared by run and exec.
+// execFlags are shared by the commands that start a program.
 type execFlags struct {
-	cwd, user   string
-	timeoutSecs float64
-	stdin       bool
+	cwd, user          string
+	timeoutSecs        float64
+	stdin, tty, detach bool
+}
+
+func (f *execFlags) bindAccount(cmd *cobra.Command) {
+	cmd.Flags().StringVarP(&f.cwd, "cwd", "w", "", "working directory (default: the image's, or the user's home)")
+	cmd.Flags().StringVarP(&f.user, "user", "u", "", "user to run as (default: the image's, or root)")
 }
 
 func (f *execFlags) bind(cmd *cobra.Command) {
-	flags := cmd.Flags()
-	flags.StringVarP(&f.cwd, "cwd", "w", "", "working directory (default: the user's home)")
-	flags.StringVarP(&f.user, "user", "u", "", "user to run as (default root)")
-	flags.BoolVarP(&f.stdin, "stdin", "i", false, "read standard input to its end, and pass it on")
+	f.bindAccount(cmd)
+	cmd.Flags().BoolVarP(&f.stdin, "stdin", "i", false, "pass on standard input (default: unless it is a terminal)")
+	cmd.Flags().BoolVarP(&f.tty, "tty", "t", false, "give it a terminal, and by default no time limit")
 	bindTimeout(cmd, &f.timeoutSecs)
+	cmd.PreRun = func(cmd *cobra.Command, _ []string) {
+		if !cmd.Flags().Changed("stdin") {
+			f.stdin = !f.detach && (f.tty || !term.IsTerminal(int(os.Stdin.Fd())))
+		}
+		if (f.tty || f.detach) && !cmd.Flags().Changed("timeout-secs") {
+			f.timeoutSecs = 0
+		}
+	}
 }
 
 func bindTimeout(cmd *cobra.Command, seconds *float64) {
@@ -49,67 +58,41 @@ func needsCommand(_ *cobra.Command, args []string) error {
 }
 
 func (f *execFlags) run(ctx context.Context, daemon connection, id string, args []string, env map[string]string) error {
-	request := api.ExecRequest{Args: args, Env: env, Cwd: f.cwd, User: f.user, TimeoutSecs: &f.timeoutSecs, Encoding: api.Base64}
-	if f.stdin {
-		input, err := readInput(ctx, os.Stdin)
-		if err != nil {
-			return err
-		}
-		request.Stdin = base64.StdEncoding.EncodeToString(input)
+	request := api.ProcessRequest{Args: args, Env: map[string]string{}, Cwd: f.cwd, User: f.user, TimeoutSecs: f.timeoutSecs, Stdin: f.stdin}
+	if f.tty {
+		// The guest may not know the caller's own kind of terminal.
+		request.PTY, request.Env["TERM"] = new(windowSize()), "xterm-256color"
 	}
-	result, err := daemon.Exec(ctx, id, request)
+	maps.Copy(request.Env, env)
+	// Seen through, or Ctrl-C could leave a process whose id nobody has.
+	process, err := daemon.StartProcess(context.WithoutCancel(ctx), id, request)
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(decodeTo(os.Stdout, result.Stdout), decodeTo(os.Stderr, result.Stderr)); err != nil {
+	if f.detach {
+		_, err := fmt.Println(process.ID)
 		return err
 	}
-	if result.TimedOut {
+	exit, err := attend(ctx, process, f.stdin)
+	if err != nil {
+		stopping, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
+		defer cancel()
+		_ = process.Kill(stopping) // err says more than its failure would
+		return err
+	}
+	if exit.TimedOut {
 		note(fmt.Sprintf("the command was stopped after %g s (--timeout-secs)", f.timeoutSecs))
 	}
-	return passOn(result.Ending)
+	return passOnExit(exit)
 }
 
-// readInput gives way to Ctrl-C, which a plain read of a terminal would not.
-func readInput(ctx context.Context, source io.Reader) ([]byte, error) {
-	var input []byte
-	done := make(chan error, 1)
-	go func() {
-		var err error
-		input, err = io.ReadAll(io.LimitReader(source, maxInput+1))
-		done <- err
-	}()
-	select {
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	case err := <-done:
-		if len(input) > maxInput {
-			err = fmt.Errorf("standard input is over the limit of %d MiB", maxInput>>20)
-		}
-		return input, err
+func (f *execFlags) runInFresh(ctx context.Context, daemon connection, spawning spawnFlags, args []string) error {
+	children, err := spawning.spawn(ctx, daemon, 1)
+	if err != nil {
+		return err
 	}
-}
-
-func decodeTo(out io.Writer, encoded string) error {
-	_, err := io.Copy(out, base64.NewDecoder(base64.StdEncoding, strings.NewReader(encoded)))
-	return err
-}
-
-// passOn ends forkd as a shell would have seen the command end.
-func passOn(ending api.Ending) error {
-	if ending.Truncated {
-		note("the output was cut at the daemon's limit (limits.output_bytes)")
-	}
-	if ending.OOMKilled {
-		note("a process was killed for lack of memory")
-	}
-	switch {
-	case ending.TimedOut:
-		return exitError{status: exitTimeout}
-	case ending.ExitCode != 0:
-		return exitError{status: guest.ShellStatus(ending.ExitCode)}
-	}
-	return nil
+	defer discard(ctx, daemon, children[0].ID)
+	return f.run(ctx, daemon, children[0].ID, args, nil)
 }
 
 func runCommand() *cobra.Command {
@@ -119,12 +102,7 @@ func runCommand() *cobra.Command {
 		Use: "run [flags] -- COMMAND...", Short: "Run a command in a fresh sandbox, and remove that", Args: needsCommand,
 		Example: "  forkd run -- python3 -c 'print(6 * 7)'",
 		RunE: withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, args []string) error {
-			children, err := spawning.spawn(ctx, daemon, 1)
-			if err != nil {
-				return err
-			}
-			defer discard(ctx, daemon, children[0].ID)
-			return running.run(ctx, daemon, children[0].ID, args, nil)
+			return running.runInFresh(ctx, daemon, spawning, args)
 		}),
 	}
 	cmd.Flags().SetInterspersed(false)
@@ -137,6 +115,7 @@ func execCommand() *cobra.Command {
 	var running execFlags
 	cmd := &cobra.Command{Use: "exec [flags] ID -- COMMAND...", Short: "Run a command in a sandbox"}
 	running.bind(cmd)
+	cmd.Flags().BoolVarP(&running.detach, "detach", "d", false, "print its id and leave it running, by default with no time limit")
 	entries := cmd.Flags().StringArrayP("env", "e", nil, "set NAME=value, or pass on NAME from here")
 	return onSandbox(cmd, needsCommand, func(ctx context.Context, daemon connection, id string, args []string) error {
 		env, err := parseEnv(*entries)
@@ -147,53 +126,31 @@ func execCommand() *cobra.Command {
 	})
 }
 
-func evalCommand() *cobra.Command {
-	var timeoutSecs float64
+func shellCommand() *cobra.Command {
+	var spawning spawnFlags
+	running := execFlags{stdin: true, tty: true}
 	cmd := &cobra.Command{
-		Use: "eval [flags] ID CODE", Short: "Run Python in a sandbox's warm interpreter; with CODE as -, from standard input",
-		Example: "  forkd eval $id 'np.arange(10).sum()'",
+		Use: "shell [flags] [ID]", Short: "Open a terminal in a sandbox, or in a fresh one that is removed afterwards",
+		Args: func(cmd *cobra.Command, args []string) (err error) {
+			cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) {
+				if len(args) > 0 && flag.Changed && !slices.Contains([]string{"cwd", "user", "env"}, flag.Name) {
+					err = fmt.Errorf("--%s is for a fresh sandbox: give either it or an id", flag.Name)
+				}
+			})
+			return cmp.Or(err, cobra.MaximumNArgs(1)(cmd, args))
+		},
+		RunE: withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, args []string) error {
+			if len(args) == 0 {
+				return running.runInFresh(ctx, daemon, spawning, loginShell)
+			}
+			env, err := parseEnv(spawning.env)
+			if err != nil {
+				return err
+			}
+			return running.run(ctx, daemon, args[0], loginShell, env)
+		}),
 	}
-	bindTimeout(cmd, &timeoutSecs)
-	return addJSONFlag(onSandbox(cmd, cobra.MinimumNArgs(1), func(ctx context.Context, daemon connection, id string, args []string) error {
-		code, err := readCode(ctx, strings.Join(args, " "))
-		if err != nil {
-			return err
-		}
-		result, err := daemon.Eval(ctx, id, api.EvalRequest{Code: code, TimeoutSecs: &timeoutSecs})
-		if err != nil {
-			return err
-		}
-		if wantsJSON(cmd) {
-			err = printJSON(result)
-		} else {
-			printEval(result)
-		}
-		return cmp.Or(err, passOn(result.Ending))
-	}))
-}
-
-// readCode takes a file from standard input as editors save it, with a byte-order mark or as UTF-16.
-func readCode(ctx context.Context, argument string) (string, error) {
-	if argument != "-" {
-		return argument, nil
-	}
-	code, err := readInput(ctx, transform.NewReader(os.Stdin, unicode.BOMOverride(transform.Nop)))
-	if err == nil && !utf8.Valid(code) {
-		err = errors.New("the code on standard input is not UTF-8: save it as that")
-	}
-	return string(code), err
-}
-
-func printEval(result api.EvalResult) {
-	fmt.Print(result.Stdout)
-	fmt.Fprint(os.Stderr, result.Stderr)
-	if result.Result != nil {
-		fmt.Println(*result.Result)
-	}
-	if result.Traceback != nil {
-		fmt.Fprint(os.Stderr, *result.Traceback)
-	}
-	if result.Error != nil && (result.Traceback == nil || result.TimedOut) {
-		note(plainText(*result.Error, "\n"))
-	}
+	spawning.bind(cmd)
+	running.bindAccount(cmd)
+	return cmd
 }

@@ -1,8 +1,10 @@
 package cli
 
 import (
+	"encoding/base64"
 	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"strings"
 	"text/tabwriter"
@@ -72,3 +74,8 @@ func age(createdAtUnix int64) time.Duration {
 }
 
 func mebibytes(bytes int64) string { return fmt.Sprintf("%.1f MiB", float64(bytes)/(1<<20)) }
+
+func decodeTo(out io.Writer, encoded string) error {
+	_, err := io.Copy(out, base64.NewDecoder(base64.StdEncoding, strings.NewReader(encoded)))
+	return err
+}

@@ -87,12 +87,14 @@ func newRoot() *cobra.Command {
 			root.AddCommand(command)
 		}
 	}
-	group("Sandboxes", runCommand(), forkCommand(), execCommand(), evalCommand(), pingCommand(), lsCommand(), setCommand(), killCommand())
-	group("Files and network", slices.Concat(fileCommands(), networkCommands())...)
+	group("Sandboxes", runCommand(), forkCommand(), execCommand(), evalCommand(), shellCommand(), attachCommand(), psCommand(),
+		pingCommand(), lsCommand(), eventsCommand(), setCommand(), killCommand())
+	group("Files and network", slices.Concat(fileCommands(), []*cobra.Command{forwardCommand()}, networkCommands())...)
 	group("Images", imageCommands()...)
 	group("Branching", branchCommand(), rollbackCommand(), pauseCommand(), resumeCommand(), restartCommand(), workspaceCommand())
 	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotDiffCommand(), snapshotInfoCommand(), snapshotCompactCommand(),
 		rmiCommand(), packCommand(), unpackCommand())
 	group("This host", setupCommand(), serveCommand(), startCommand(), stopCommand(), doctorCommand(), versionCommand(), pluginCommand())
+	completeNames(root)
 	return root
 }

@@ -1,0 +1,88 @@
+package rest
+
+import (
+	"context"
+	"net/http"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/internal/codec"
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/sandbox"
+)
+
+const (
+	processesPath = sandboxPath + "/processes"
+	processPath   = processesPath + "/{process}"
+)
+
+// ProcessInput is exported because huma sees only such embedded fields.
+type ProcessInput struct {
+	ID      string `path:"id"`
+	Process string `path:"process"`
+	Epoch   int64  `query:"epoch" default:"-1" minimum:"-1" doc:"Fail with rolled_back unless the sandbox still has this epoch"`
+}
+
+type processCall[Request any] struct {
+	ProcessInput
+	Body Request
+}
+
+func (in ProcessInput) ref() sandbox.ProcessRef {
+	ref := sandbox.ProcessRef{Sandbox: in.ID, Process: in.Process}
+	if in.Epoch >= 0 {
+		ref.Epoch = new(uint64(in.Epoch))
+	}
+	return ref
+}
+
+func (s *server) processRoutes() {
+	registerJSON(s, route{"start-process", http.MethodPost, processesPath, "Start a command or code that runs on without its caller", http.StatusCreated}, s.startProcess)
+	registerJSON(s, route{"list-processes", http.MethodGet, processesPath, "List those that run, and the last that ended", 0}, s.listProcesses)
+	registerJSON(s, route{"get-process", http.MethodGet, processPath, "Describe a process", 0}, s.getProcess)
+	register(s, route{"kill-process", http.MethodDelete, processPath, "End a process and all that it started", 0}, s.killProcess)
+	registerJSON(s, route{"feed-process", http.MethodPost, processPath + "/input", "Write to a process's standard input", 0}, s.feedProcess)
+	register(s, route{"signal-process", http.MethodPost, processPath + "/signal", "Send a signal to a process's group", 0}, s.signalProcess)
+	register(s, route{"resize-process", http.MethodPost, processPath + "/resize", "Resize a process's terminal", 0}, s.resizeProcess)
+}
+
+func (s *server) startProcess(ctx context.Context, in *sandboxCall[api.ProcessRequest]) (api.Process, error) {
+	spec, err := codec.ProcessSpec(in.Body)
+	if err != nil {
+		return api.Process{}, err
+	}
+	process, err := s.Engine.Sandboxes.StartProcess(ctx, in.ID, spec)
+	return codec.Process(process), err
+}
+
+func (s *server) listProcesses(ctx context.Context, in *sandboxInput) ([]api.Process, error) {
+	processes, err := s.Engine.Sandboxes.Processes(ctx, in.ID)
+	return encodeAll(processes, codec.Process), err
+}
+
+func (s *server) getProcess(ctx context.Context, in *ProcessInput) (api.Process, error) {
+	process, err := s.Engine.Sandboxes.Control(ctx, in.ref(), &wire.Control{})
+	return codec.Process(process), err
+}
+
+func (s *server) killProcess(ctx context.Context, in *ProcessInput) (*none, error) {
+	_, err := s.Engine.Sandboxes.Control(ctx, in.ref(), codec.Kill())
+	return nil, err
+}
+
+func (s *server) feedProcess(ctx context.Context, in *processCall[api.InputRequest]) (api.InputResult, error) {
+	taken, err := s.Engine.Sandboxes.Feed(ctx, in.ref(), guest.Input{Data: in.Body.Data, Offset: in.Body.Offset, Close: in.Body.Close})
+	return api.InputResult{Offset: taken.GetOffset(), Closed: taken.GetClosed()}, err
+}
+
+func (s *server) signalProcess(ctx context.Context, in *processCall[api.SignalRequest]) (*none, error) {
+	return nil, s.Engine.Sandboxes.Signal(ctx, in.ref(), codec.Signal(in.Body.Signal))
+}
+
+func (s *server) resizeProcess(ctx context.Context, in *processCall[api.Window]) (*none, error) {
+	control, err := codec.Resize(in.Body)
+	if err == nil {
+		_, err = s.Engine.Sandboxes.Control(ctx, in.ref(), control)
+	}
+	return nil, err
+}

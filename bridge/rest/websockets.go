@@ -1,0 +1,72 @@
+package rest
+
+import (
+	"context"
+	"net/http"
+
+	"github.com/danielgtaylor/huma/v2"
+	"github.com/danielgtaylor/huma/v2/adapters/humago"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/ws"
+	"github.com/forkd/forkd/core/event"
+	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/snapshot"
+)
+
+func (s *server) websocketRoutes() {
+	registerSocket(s, "stream", sandboxPath+"/stream", "start a process or attach to one",
+		func(bridge ws.Bridge, w http.ResponseWriter, r *http.Request, in *sandboxInput) error {
+			_, err := s.Engine.Sandboxes.Get(in.ID)
+			if err == nil {
+				bridge.Stream(w, r, in.ID)
+			}
+			return err
+		})
+	registerSocket(s, "events", "/v1/events", "sandboxes and snapshots coming, changing and going",
+		func(bridge ws.Bridge, w http.ResponseWriter, r *http.Request, _ *none) error {
+			bridge.Events(w, r, encodeEvent)
+			return nil
+		})
+	registerSocket(s, "connect-port", portPath+"/connect", "a TCP connection to the guest",
+		func(bridge ws.Bridge, w http.ResponseWriter, r *http.Request, in *portInput) error {
+			tunnel, err := s.Engine.Sandboxes.Dial(r.Context(), in.ID, uint16(in.Port))
+			if err == nil {
+				bridge.Tunnel(w, r, tunnel)
+			}
+			return err
+		})
+}
+
+// registerSocket is register for a websocket. serve returns an error only if it has not answered.
+func registerSocket[In any](s *server, id, path, summary string, serve func(ws.Bridge, http.ResponseWriter, *http.Request, *In) error) {
+	bridge := ws.Bridge{Engine: s.Engine, Lifetime: s.Lifetime}
+	register(s, route{id, http.MethodGet, path, "Websocket: " + summary, http.StatusSwitchingProtocols},
+		func(_ context.Context, in *In) (*huma.StreamResponse, error) {
+			return &huma.StreamResponse{Body: func(call huma.Context) {
+				r, w := humago.Unwrap(call)
+				err := bridge.Check(r)
+				if err == nil {
+					err = serve(bridge, w, r, in)
+				}
+				if err != nil {
+					writeError(w, toAPI(err))
+				}
+			}}, nil
+		})
+}
+
+func encodeEvent(change event.Event) (encoded api.Event) {
+	present := change.Change != event.Removed
+	switch subject := change.Subject.(type) {
+	case sandbox.Record:
+		if encoded.Type, encoded.ID = "sandbox."+string(change.Change), subject.ID; present {
+			encoded.Sandbox = new(encodeSandbox(sandbox.Status{Record: subject}))
+		}
+	case snapshot.Summary:
+		if encoded.Type, encoded.Tag = "snapshot."+string(change.Change), subject.Tag; present {
+			encoded.Snapshot = new(encodeSnapshot(subject))
+		}
+	}
+	return encoded
+}

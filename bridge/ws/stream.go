@@ -1,0 +1,201 @@
+package ws
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"io"
+	"net/http"
+	"time"
+
+	"github.com/gorilla/websocket"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/internal/codec"
+	"github.com/forkd/forkd/bridge/internal/wsconn"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/sandbox"
+)
+
+// openingTime is how long a client has for its first message.
+const openingTime = time.Minute
+
+// stream is one client's connection to one process.
+type stream struct {
+	sandboxes *sandbox.Manager
+	conn      *wsconn.Conn
+	maxBytes  int64
+
+	// The rest is set before attached is closed.
+	attached chan struct{}
+	ref      sandbox.ProcessRef
+	reader   *guest.Reader
+	input    *inputQueue
+	// acks says that the client acknowledges output itself. next is the offset that it expects.
+	acks bool
+	next uint64
+}
+
+// Stream starts a process of a sandbox or attaches to one, as the client asks.
+func (b Bridge) Stream(w http.ResponseWriter, r *http.Request, id string) {
+	conn := b.upgrade(w, r)
+	if conn == nil {
+		return
+	}
+	conn.SetReadLimit(0) // receive bounds a message itself, so that it can name the limit
+	s := &stream{
+		sandboxes: b.Engine.Sandboxes, conn: conn, maxBytes: b.Engine.Config.Limits.MessageBytes,
+		attached: make(chan struct{}), ref: sandbox.ProcessRef{Sandbox: id},
+	}
+	b.converse(conn, s.listen, s.talk)
+}
+
+func (s *stream) listen(ctx context.Context) error {
+	late := time.AfterFunc(openingTime, func() { s.conn.Close() })
+	request, _, err := s.receive()
+	if late.Stop(); err == nil {
+		err = s.attach(ctx, request)
+	}
+	for err == nil {
+		var data []byte
+		if request, data, err = s.receive(); err == nil {
+			err = s.obey(ctx, request, data)
+		}
+	}
+	return err
+}
+
+// receive returns input as a request with no type.
+func (s *stream) receive() (request api.StreamRequest, input []byte, err error) {
+	kind, reader, err := s.conn.NextReader()
+	var message []byte
+	if err == nil {
+		message, err = io.ReadAll(io.LimitReader(reader, s.maxBytes+1))
+	}
+	switch {
+	case err != nil:
+		return request, nil, errClientGone
+	case int64(len(message)) > s.maxBytes:
+		return request, nil, errdefs.TooLarge.Errorf("a message is over the limit of %d bytes (limits.message_bytes)", s.maxBytes)
+	case kind == websocket.BinaryMessage && (len(message) == 0 || message[0] != api.StreamStdin):
+		return request, nil, errdefs.Invalid.Errorf("a binary message must begin with the byte %d, for standard input", api.StreamStdin)
+	case kind == websocket.BinaryMessage:
+		return request, message[1:], nil
+	}
+	decoder := json.NewDecoder(bytes.NewReader(message))
+	decoder.DisallowUnknownFields()
+	if err := decoder.Decode(&request); err != nil {
+		return request, nil, errdefs.Invalid.Errorf("a message is malformed: %.200s", err)
+	} else if request.Type == "" {
+		return request, nil, errdefs.Invalid.Errorf("a message has no type")
+	}
+	return request, nil, nil
+}
+
+func (s *stream) attach(ctx context.Context, request api.StreamRequest) (err error) {
+	var process sandbox.Process
+	switch request.Type {
+	case api.MessageStart:
+		var spec sandbox.ProcessSpec
+		if spec, err = codec.ProcessSpec(request.ProcessRequest); err == nil {
+			process, err = s.sandboxes.StartProcess(ctx, s.ref.Sandbox, spec)
+		}
+	case api.MessageAttach:
+		s.ref.Process, s.ref.Epoch = request.Process, request.Epoch
+		process, err = s.sandboxes.Control(ctx, s.ref, &wire.Control{})
+	default:
+		err = errdefs.Invalid.Errorf("the first message must have the type %s or %s", api.MessageStart, api.MessageAttach)
+	}
+	if err != nil {
+		return err
+	}
+	if request.Offset > process.GetOutputOffset() {
+		return errdefs.Invalid.Errorf("offset is %d, and the process has written %d bytes", request.Offset, process.GetOutputOffset())
+	}
+	s.ref.Process, s.ref.Epoch = process.ID(), &process.Epoch
+	s.acks, s.next = request.Ack, request.Offset
+	s.reader, s.input = guest.NewReader(request.Offset, s.sendOutput), newInputQueue(request.InputOffset)
+	defer close(s.attached)
+	return s.conn.SendJSON(api.StreamReply{Type: api.MessageAttached, Process: new(codec.Process(process))})
+}
+
+func (s *stream) obey(ctx context.Context, request api.StreamRequest, input []byte) error {
+	switch request.Type {
+	case "":
+		return s.input.put(ctx, input, false)
+	case api.MessageCloseStdin:
+		return s.input.put(ctx, nil, true)
+	case api.MessageAck:
+		if s.acks {
+			s.reader.Acknowledge(request.Offset)
+			s.reader.Prompt()
+		}
+		return nil
+	case api.MessageSignal:
+		return s.sandboxes.Signal(ctx, s.ref, codec.Signal(request.Signal))
+	case api.MessageKill:
+		_, err := s.sandboxes.Control(ctx, s.ref, codec.Kill())
+		return err
+	case api.MessageResize:
+		control, err := codec.Resize(api.Window{Cols: request.Cols, Rows: request.Rows})
+		if err == nil {
+			_, err = s.sandboxes.Control(ctx, s.ref, control)
+		}
+		return err
+	}
+	return errdefs.Invalid.Errorf("a message has the unexpected type %.40q", request.Type)
+}
+
+func (s *stream) talk(ctx context.Context) error {
+	select {
+	case <-s.attached:
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	fed := make(chan struct{})
+	go func() {
+		defer close(fed)
+		cancel(s.feed(ctx))
+	}()
+	exit, err := s.sandboxes.Follow(ctx, s.ref, s.reader)
+	cancel(err)
+	if <-fed; err != nil {
+		return context.Cause(ctx)
+	}
+	return s.conn.SendJSON(api.StreamReply{Type: api.MessageExit, ProcessExit: codec.Exit(exit)})
+}
+
+func (s *stream) feed(ctx context.Context) error {
+	for {
+		input, err := s.input.take(ctx)
+		if err != nil {
+			return err
+		}
+		taken, err := s.sandboxes.Feed(ctx, s.ref, input)
+		if err != nil {
+			return err
+		}
+		s.input.done(input)
+		result := &api.InputResult{Offset: taken.GetOffset(), Closed: taken.GetClosed()}
+		if err := s.conn.SendJSON(api.StreamReply{Type: api.MessageInput, InputResult: result}); err != nil {
+			return err
+		}
+	}
+}
+
+func (s *stream) sendOutput(offset uint64, chunk *wire.Chunk) (err error) {
+	if offset > s.next {
+		err = s.conn.SendJSON(api.StreamReply{Type: api.MessageGap, Gap: &api.Gap{From: s.next, To: offset}})
+	}
+	if err == nil && len(chunk.GetData()) > 0 {
+		err = s.conn.SendBinary(binary.BigEndian.AppendUint64([]byte{byte(chunk.GetStream())}, offset), chunk.GetData())
+	}
+	if s.next = offset + uint64(len(chunk.GetData())); !s.acks {
+		s.reader.Acknowledge(s.next)
+	}
+	return err
+}

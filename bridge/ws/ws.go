@@ -1,0 +1,120 @@
+// Package ws serves the websockets, whose protocols docs/streams.md gives. Its callers have checked the token.
+package ws
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/gorilla/websocket"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/bridge/internal/wsconn"
+	"github.com/forkd/forkd/core/engine"
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+const (
+	// lingerTime is how long a client has to read the last of what was sent.
+	lingerTime = 10 * time.Minute
+	// farewellTime is the same for a daemon that is stopping.
+	farewellTime = time.Second
+)
+
+// Bridge serves the websockets of one engine.
+type Bridge struct {
+	Engine *engine.Engine
+	// Lifetime ends them all.
+	Lifetime context.Context
+}
+
+// Check says why a request may not become a websocket, if so. Call it before the others.
+func (b Bridge) Check(r *http.Request) error {
+	if !websocket.IsWebSocketUpgrade(r) {
+		return errdefs.Invalid.Errorf("this route is a websocket")
+	}
+	if err := CheckOrigin(r); err != nil {
+		return err
+	}
+	// A page can have its own name resolve to loopback, and its origin then matches.
+	local, _ := r.Context().Value(http.LocalAddrContextKey).(net.Addr)
+	name := strings.ToLower((&url.URL{Host: r.Host}).Hostname())
+	if local != nil && client.IsLoopback(local.String()) && !client.IsLoopback(name) && !slices.Contains(b.Engine.Config.Hosts, name) {
+		return errdefs.Forbidden.Errorf("the Host %.100q is not loopback: behind a proxy, name it in the setting hosts", r.Host)
+	}
+	return nil
+}
+
+// CheckOrigin refuses a request that another site's page has made.
+func CheckOrigin(r *http.Request) error {
+	origin := r.Header.Get("Origin")
+	if parsed, err := url.Parse(origin); origin != "" && (err != nil || !strings.EqualFold(parsed.Host, r.Host)) {
+		return errdefs.Forbidden.Errorf("the Origin %.100q is not this host", origin)
+	}
+	return nil
+}
+
+// upgrade has answered if it returns nil.
+func (b Bridge) upgrade(w http.ResponseWriter, r *http.Request) *wsconn.Conn {
+	upgrader := websocket.Upgrader{Subprotocols: []string{api.Subprotocol}, Error: refuseHandshake}
+	socket, err := upgrader.Upgrade(w, r, nil)
+	if err != nil {
+		return nil
+	}
+	socket.SetReadLimit(b.Engine.Config.Limits.MessageBytes)
+	return wsconn.New(socket)
+}
+
+func refuseHandshake(w http.ResponseWriter, _ *http.Request, _ int, reason error) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(http.StatusBadRequest)
+	_ = json.NewEncoder(w).Encode(api.Error{Message: reason.Error(), Code: errdefs.Invalid})
+}
+
+// converse runs talk while listen reads, and ends the conversation in good
+// order: closing with input unread would reset the connection and lose what the client has not read.
+func (b Bridge) converse(conn *wsconn.Conn, listen, talk func(context.Context) error) {
+	defer conn.Close()
+	defer context.AfterFunc(b.Lifetime, func() { time.AfterFunc(farewellTime, func() { conn.Close() }) })()
+	ctx, cancel := context.WithCancelCause(b.Lifetime)
+	defer context.AfterFunc(conn.Broken, func() { cancel(errClientGone) })()
+	gone := make(chan struct{})
+	go func() {
+		defer close(gone)
+		cancel(listen(ctx))
+		discard(conn)
+		conn.Close()
+	}()
+	err := talk(ctx)
+	if err != nil && ctx.Err() != nil {
+		err = context.Cause(ctx)
+	}
+	cancel(nil)
+	defer time.AfterFunc(lingerTime, func() { conn.Close() }).Stop()
+	if err != nil {
+		_ = conn.SendJSON(failure{api.MessageError, api.Error{Message: err.Error(), Code: errdefs.ClassOf(err)}})
+	}
+	conn.SendClose()
+	<-gone
+}
+
+type failure struct {
+	Type string `json:"type"`
+	api.Error
+}
+
+// discard reads until the client has hung up.
+func discard(conn *wsconn.Conn) {
+	for err := error(nil); err == nil; {
+		_, _, err = conn.NextReader()
+	}
+}
+
+var errClientGone = errors.New("the client has hung up")

@@ -1,0 +1,92 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/forkd/forkd/bridge/api"
+)
+
+// maxInput keeps an endless pipe from filling memory. The daemon has its own, lower limit.
+const maxInput = 64 << 20
+
+func evalCommand() *cobra.Command {
+	var timeoutSecs float64
+	cmd := &cobra.Command{
+		Use: "eval [flags] ID CODE", Short: "Run Python in a sandbox's warm interpreter; with CODE as -, from standard input",
+		Example: "  forkd eval $id 'np.arange(10).sum()'",
+	}
+	bindTimeout(cmd, &timeoutSecs)
+	return addJSONFlag(onSandbox(cmd, cobra.MinimumNArgs(1), func(ctx context.Context, daemon connection, id string, args []string) error {
+		code, err := readCode(ctx, strings.Join(args, " "))
+		if err != nil {
+			return err
+		}
+		result, err := daemon.Eval(ctx, id, api.EvalRequest{Code: code, TimeoutSecs: &timeoutSecs})
+		if err != nil {
+			return err
+		}
+		if wantsJSON(cmd) {
+			err = printJSON(result)
+		} else {
+			printEval(result)
+		}
+		return cmp.Or(err, passOn(result.Ending))
+	}))
+}
+
+// readCode takes a file from standard input as editors save it, with a byte-order mark or as UTF-16.
+func readCode(ctx context.Context, argument string) (string, error) {
+	if argument != "-" {
+		return argument, nil
+	}
+	code, err := readInput(ctx, transform.NewReader(os.Stdin, unicode.BOMOverride(transform.Nop)))
+	if err == nil && !utf8.Valid(code) {
+		err = errors.New("the code on standard input is not UTF-8: save it as that")
+	}
+	return string(code), err
+}
+
+func printEval(result api.EvalResult) {
+	fmt.Print(result.Stdout)
+	fmt.Fprint(os.Stderr, result.Stderr)
+	if result.Result != nil {
+		fmt.Println(*result.Result)
+	}
+	if result.Traceback != nil {
+		fmt.Fprint(os.Stderr, *result.Traceback)
+	}
+	if result.Error != nil && (result.Traceback == nil || result.TimedOut) {
+		note(plainText(*result.Error, "\n"))
+	}
+}
+
+// readInput gives way to Ctrl-C, which a plain read of a terminal would not.
+func readInput(ctx context.Context, source io.Reader) ([]byte, error) {
+	var input []byte
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		input, err = io.ReadAll(io.LimitReader(source, maxInput+1))
+		done <- err
+	}()
+	select {
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	case err := <-done:
+		if len(input) > maxInput {
+			err = fmt.Errorf("standard input is over the limit of %d MiB", maxInput>>20)
+		}
+		return input, err
+	}
+}
