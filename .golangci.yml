@@ -42,8 +42,10 @@ linters:
             - github.com/forkd/forkd/core/guest/wire
             - github.com/forkd/forkd/core/host
             - github.com/forkd/forkd/core/layer
+            - github.com/forkd/forkd/core/netpolicy
             - github.com/forkd/forkd/plugins/internal
             - github.com/forkd/forkd/plugins/hypervisor/internal
+            - github.com/forkd/forkd/plugins/network/internal
             - github.com/forkd/forkd/plugins/storage/internal
           deny:
             - { pkg: github.com/forkd/forkd, desc: a backend uses its contract and the leaf packages of core }

@@ -25,7 +25,12 @@ const (
 	reportedLog   = 2000
 )
 
-var labModules = []string{"virtio_blk", "virtio-rng", "overlay", "kvm-amd", "tun", "loop"}
+var labModules = []string{
+	"virtio_blk", "virtio-rng", "overlay", "kvm-amd", "tun", "loop",
+	// For the network backend netns. Nothing in the lab loads a module on demand.
+	"veth", "crc32c_generic", "nft_chain_nat", "nft_ct", "nft_masq", "nft_queue", "nft_redir", "nft_reject_ipv4",
+	"nf_conntrack_netlink", "nfnetlink_queue",
+}
 
 // machine is the lab: forkd's own kernel, image and agent on an emulated CPU that can virtualise.
 type machine struct {

@@ -62,12 +62,24 @@ func (r Registry) Start(ctx context.Context, inUse Names) (*Set, error) {
 	defer cancel()
 	set := &Set{}
 	failures := make(chan error)
+	hypervisorChosen := make(chan struct{})
 	go func() {
-		failures <- choose(ctx, r, names, hypervisor.Kind, hypervisor.HypervisorClient.Probe, &set.Hypervisor)
+		err := choose(ctx, r, names, hypervisor.Kind, hypervisor.HypervisorClient.Probe, &set.Hypervisor)
+		close(hypervisorChosen)
+		failures <- err
 	}()
 	go func() { failures <- choose(ctx, r, names, memory.Kind, memory.MemoryClient.Probe, &set.Memory) }()
 	go func() { failures <- choose(ctx, r, names, storage.Kind, storage.StorageClient.Probe, &set.Storage) }()
-	go func() { failures <- choose(ctx, r, names, network.Kind, network.NetworkClient.Probe, &set.Network) }()
+	// Auto passes over a network whose links the hypervisor does not take.
+	probeNetwork := func(client network.NetworkClient, ctx context.Context, request *network.ProbeRequest, _ ...grpc.CallOption) (*network.Info, error) { //nolint:revive // a method's order
+		info, err := client.Probe(ctx, request)
+		<-hypervisorChosen
+		if offers := set.Hypervisor.Info; err == nil && names["network"] == Auto && offers != nil && !slices.Contains(offers.GetLinkKinds(), info.GetLinkKind()) {
+			err = errdefs.Unsupported.Errorf("%s %s does not take a %s: install a newer one", set.Hypervisor.Name, offers.GetVersion(), info.GetLinkKind())
+		}
+		return info, err
+	}
+	go func() { failures <- choose(ctx, r, names, network.Kind, probeNetwork, &set.Network) }()
 	err := errors.Join(<-failures, <-failures, <-failures, <-failures)
 	if err == nil {
 		err = set.check(r.Config.RequireKVM)
@@ -130,6 +142,18 @@ func (s *Set) Isolation() string {
 		return "emulated"
 	}
 	return "kvm"
+}
+
+// NetworkWarning says what may keep guests from the network and how to mend it, or is nil.
+func (s *Set) NetworkWarning() error {
+	links := s.Network
+	if links.Info.GetLinkKind() == network.LinkKind_LINK_KIND_ISOLATED && len(links.Passed) > 0 {
+		return fmt.Errorf("GUESTS HAVE NO NETWORK: %w", errors.Join(links.Passed...))
+	}
+	if warning := links.Info.GetWarning(); warning != "" {
+		return fmt.Errorf("%s: %s", links.Name, warning)
+	}
+	return nil
 }
 
 // Names returns the backends that were chosen.

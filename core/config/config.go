@@ -22,6 +22,8 @@ type Config struct {
 	DataDir string
 	// Hypervisor, Memory, Storage and Network name the backends. Only their shape is checked here.
 	Hypervisor, Memory, Storage, Network string
+	// DNS lists the resolvers for guests' lookups, with commas between them, or is "none", or empty for the host's.
+	DNS string
 	// RequireKVM is nil when unset, which differs from both true and false.
 	RequireKVM *bool
 	// Firecracker, QEMU and Agent are paths of programs, or empty to search for them.

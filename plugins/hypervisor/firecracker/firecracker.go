@@ -2,6 +2,7 @@
 package firecracker
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/http"
@@ -10,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
@@ -20,6 +22,7 @@ import (
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
+	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 
@@ -46,7 +49,14 @@ func New(env plugin.Env) hypervisor.HypervisorServer {
 func (*driver) Channel() hypervisor.ChannelKind { return hypervisor.ChannelKind_CHANNEL_KIND_VSOCK }
 
 func (d *driver) Launch(_ context.Context, v *vmm.VMM) error {
-	return v.Start([]string{d.program, "--api-sock", vmm.ControlSocket, "--level", "Warn"}, isolatedLink())
+	args := []string{d.program, "--api-sock", vmm.ControlSocket, "--level", "Warn"}
+	if v.Link.Kind == network.LinkKind_LINK_KIND_TAP {
+		return v.Start(args, syscall.SysProcAttr{})
+	}
+	if err := v.Start(args, isolatedLink()); err != nil || v.Link.Kind != network.LinkKind_LINK_KIND_ENDPOINT {
+		return err
+	}
+	return v.OfferOwnTap(tapName)
 }
 
 func (*driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootRequest) error {
@@ -71,7 +81,7 @@ func (*driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootReq
 			drive(vmm.ImageFile, true),
 			drive(vmm.DiskFile, false),
 			failure(sdk.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).WithIfaceID("eth0").WithBody(&models.NetworkInterface{
-				IfaceID: new("eth0"), HostDevName: new(tapName), GuestMac: machine.GetMac(),
+				IfaceID: new("eth0"), HostDevName: new(cmp.Or(v.Link.Tap, tapName)), GuestMac: machine.GetMac(),
 			}))),
 			failure(sdk.PutGuestVsock(operations.NewPutGuestVsockParamsWithContext(ctx).WithBody(&models.Vsock{
 				GuestCid: new(int64(guestCID)), UdsPath: new(vmm.ChannelSocket),
@@ -98,6 +108,7 @@ func (*driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadReq
 		return a.send(ctx, http.MethodPut, "/snapshot/load", map[string]any{
 			"snapshot_path":     vmm.StateFile,
 			"mem_backend":       map[string]string{"backend_type": backend, "backend_path": vmm.MemoryFile},
+			"network_overrides": []map[string]string{{"iface_id": "eth0", "host_dev_name": cmp.Or(v.Link.Tap, tapName)}},
 			"track_dirty_pages": true,
 			"resume_vm":         true,
 		}, nil)

@@ -53,7 +53,7 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 		StateFormat: "Firecracker state " + format,
 		Cpu:         host.CPUModel(),
 		SourceKinds: []memory.SourceKind{memory.SourceKind_SOURCE_KIND_FILE, memory.SourceKind_SOURCE_KIND_FAULT_HANDLER},
-		LinkKinds:   []network.LinkKind{network.LinkKind_LINK_KIND_ISOLATED},
+		LinkKinds:   []network.LinkKind{network.LinkKind_LINK_KIND_ISOLATED, network.LinkKind_LINK_KIND_TAP, network.LinkKind_LINK_KIND_ENDPOINT},
 	}, nil
 }
 
@@ -72,7 +72,7 @@ func (d *driver) version() (string, error) {
 }
 
 // isolatedLink starts the VMM in an empty network namespace. Firecracker makes
-// its own tap there, which stays down and ends with the process.
+// its own tap there, which ends with the process, and stays down unless the link is an endpoint.
 func isolatedLink() syscall.SysProcAttr {
 	if os.Geteuid() == 0 {
 		return syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}

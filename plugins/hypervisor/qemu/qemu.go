@@ -23,7 +23,6 @@ import (
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
-	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 
@@ -50,7 +49,9 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 	if version == nil {
 		return nil, errdefs.Unsupported.Errorf("%s does not report a QEMU version: %w", d.program, errors.Join(err, fmt.Errorf("it printed %.80q", output)))
 	}
-	if major, _ := strconv.Atoi(version[2]); major < 6 {
+	major, _ := strconv.Atoi(version[2])
+	minor, _ := strconv.Atoi(version[3])
+	if major < 6 {
 		return nil, errdefs.Unsupported.Errorf("%s is QEMU %s, and forkd needs 6.0 or later", d.program, version[1])
 	}
 	info := &hypervisor.Info{
@@ -60,7 +61,7 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 		Patches:     true,
 		Cpu:         host.CPUModel(),
 		SourceKinds: []memory.SourceKind{memory.SourceKind_SOURCE_KIND_FILE},
-		LinkKinds:   []network.LinkKind{network.LinkKind_LINK_KIND_ISOLATED},
+		LinkKinds:   linkKinds(major, minor),
 	}
 	noKVM := host.CheckKVM()
 	if d.kvm = noKVM == nil; !d.kvm {
@@ -104,6 +105,7 @@ func (d *driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadR
 	}
 	defer pipe.Close()
 	feed := func() {
+		awaitLink(ctx, v.Link)
 		_, _ = pipe.Write(state) // QEMU reports a state that is cut short
 		pipe.Close()
 	}
@@ -138,9 +140,10 @@ func (d *driver) start(v *vmm.VMM, machine *hypervisor.Machine, args []string, f
 	control, controlErr := fsutil.ListenUnix(v.Path(vmm.ControlSocket))
 	channel, channelErr := fsutil.ListenUnix(v.Path(vmm.ChannelSocket))
 	files = append([]*os.File{control, channel}, files...)
-	err := errors.Join(controlErr, channelErr)
+	netdev, files, linkErr := netdevFor(v.Link, files)
+	err := errors.Join(controlErr, channelErr, linkErr)
 	if err == nil {
-		err = v.Start(append(d.commandLine(machine), args...), syscall.SysProcAttr{}, files...)
+		err = v.Start(append(d.commandLine(machine, netdev), args...), syscall.SysProcAttr{}, files...)
 	}
 	for _, file := range files {
 		file.Close()
@@ -148,7 +151,7 @@ func (d *driver) start(v *vmm.VMM, machine *hypervisor.Machine, args []string, f
 	return err
 }
 
-func (d *driver) commandLine(machine *hypervisor.Machine) []string {
+func (d *driver) commandLine(machine *hypervisor.Machine, netdev string) []string {
 	// Without arat an idle guest burns a twelfth of a core; on an older CPU, OpenBLAS dies.
 	accelerator, cpu := host.Emulator+",tb-size=32", "Nehalem-v1,+rdrand,+arat"
 	if d.kvm {
@@ -169,8 +172,7 @@ func (d *driver) commandLine(machine *hypervisor.Machine) []string {
 		"-device", "virtio-blk-device,drive=image",
 		"-blockdev", "driver=file,node-name=disk,locking=off,filename=" + vmm.DiskFile,
 		"-device", "virtio-blk-device,drive=disk,werror=report",
-		// A hub with one port is the link that leads nowhere.
-		"-netdev", "hubport,id=link,hubid=0",
+		"-netdev", netdev + ",id=link",
 		// A restored guest need not announce itself: its link is its own.
 		"-device", "virtio-net-device,netdev=link,guest_announce=off,mac=" + machine.GetMac(),
 		"-device", "virtio-rng-device",

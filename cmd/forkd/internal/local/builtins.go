@@ -16,7 +16,9 @@ import (
 	"github.com/forkd/forkd/plugins/hypervisor/qemu"
 	"github.com/forkd/forkd/plugins/memory/mmap"
 	"github.com/forkd/forkd/plugins/memory/uffd"
+	"github.com/forkd/forkd/plugins/network/netns"
 	"github.com/forkd/forkd/plugins/network/none"
+	"github.com/forkd/forkd/plugins/network/user"
 	"github.com/forkd/forkd/plugins/storage/files"
 	"github.com/forkd/forkd/plugins/storage/layers"
 )
@@ -34,6 +36,8 @@ var builtins = []builtin{
 	{memory.Kind.Name, "uffd", func() { memory.Kind.ServeDetached(uffd.New) }},
 	{storage.Kind.Name, "layers", func() { storage.Kind.ServeDetached(layers.New) }},
 	{storage.Kind.Name, "files", func() { storage.Kind.Serve(files.New) }},
+	{network.Kind.Name, "netns", func() { network.Kind.ServeDetached(netns.New) }},
+	{network.Kind.Name, "user", func() { network.Kind.ServeDetached(user.New) }},
 	{network.Kind.Name, "none", func() { network.Kind.Serve(none.New) }},
 }
 
@@ -57,6 +61,8 @@ func newRegistry(cfg config.Config) (backend.Registry, error) {
 	settings := map[string]map[string]string{
 		"firecracker": {"path": cfg.Firecracker, "fallback": image.InstalledFirecracker(cfg.DataDir)},
 		"qemu":        {"path": cfg.QEMU},
+		"netns":       {"dns": cfg.DNS},
+		"user":        {"dns": cfg.DNS},
 	}
 	registry := backend.Registry{Config: cfg}
 	for _, b := range builtins {

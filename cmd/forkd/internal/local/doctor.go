@@ -92,7 +92,13 @@ func (r *report) addBackends(set *backend.Set) {
 		disks = "disks share their blocks"
 	}
 	r.add("storage", set.Storage.Name+": "+disks, nil, OK)
-	r.add("network", set.Network.Name, nil, OK)
+	// A plain user need not hear that netns is for root.
+	if warning := set.NetworkWarning(); warning == nil && os.Geteuid() == 0 {
+		for _, reason := range set.Network.Passed {
+			r.add("network", "", reason, Warn)
+		}
+	}
+	r.add("network", set.Network.Name, set.NetworkWarning(), Warn)
 }
 
 func (r *report) addDaemon(ctx context.Context, cfg config.Config) {

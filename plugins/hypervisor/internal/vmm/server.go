@@ -117,7 +117,7 @@ func (s *server) Launch(ctx context.Context, request *hypervisor.LaunchRequest) 
 	if _, err := s.find(request.GetId()); err == nil {
 		return &hypervisor.Done{}, nil
 	}
-	v := &VMM{id: request.GetId(), recordPath: filepath.Join(s.records, request.GetId()), record: record{Dir: request.GetDir()}}
+	v := &VMM{id: request.GetId(), recordPath: filepath.Join(s.records, request.GetId()), record: record{Dir: request.GetDir(), Link: linkOf(request.GetLink())}}
 	if err := v.explain(errors.Join(v.save(), s.driver.Launch(ctx, v))); err != nil {
 		return nil, errors.Join(err, s.stop(context.WithoutCancel(ctx), v))
 	}

@@ -34,6 +34,7 @@ const deathNotice = 200 * time.Millisecond
 type record struct {
 	Dir     string   `json:"dir"`
 	Process identity `json:"process"`
+	Link    Link     `json:"link"`
 	// MemoryBytes is 0 until the VMM has a guest.
 	MemoryBytes int64 `json:"memory_bytes"`
 }
@@ -118,7 +119,11 @@ func (v *VMM) Start(args []string, attr syscall.SysProcAttr, files ...*os.File) 
 		descriptors = append(descriptors, file.Fd())
 	}
 	attr.Setsid = true
-	pid, err := syscall.ForkExec(args[0], args, &syscall.ProcAttr{Dir: v.Dir, Files: descriptors, Sys: &attr})
+	var pid int
+	err = v.Link.within(func() (err error) {
+		pid, err = syscall.ForkExec(args[0], args, &syscall.ProcAttr{Dir: v.Dir, Files: descriptors, Sys: &attr})
+		return err
+	})
 	if err != nil {
 		return fmt.Errorf("starting %s: %w", args[0], err)
 	}

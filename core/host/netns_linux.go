@@ -1,0 +1,74 @@
+package host
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+)
+
+const ownNetworkNamespace = "/proc/thread-self/ns/net"
+
+// NewNetworkNamespace makes an empty one. It lasts while its file, a socket or a process holds it.
+func NewNetworkNamespace() (namespace *os.File, err error) {
+	err = onBorrowedThread(func() (err error) {
+		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
+			return fmt.Errorf("making a network namespace: %w", err)
+		}
+		namespace, err = os.Open(ownNetworkNamespace)
+		return err
+	})
+	return namespace, err
+}
+
+// InNetworkNamespace runs work in a network namespace. The sockets, devices and
+// processes that it makes belong there; the goroutines that it starts do not.
+func InNetworkNamespace(namespace *os.File, work func() error) error {
+	return onBorrowedThread(func() error {
+		if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err != nil {
+			return fmt.Errorf("entering a network namespace: %w", err)
+		}
+		return work()
+	})
+}
+
+// onBorrowedThread lets work change its thread's network namespace.
+func onBorrowedThread(work func() error) error {
+	done := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		home, err := os.Open(ownNetworkNamespace)
+		if err == nil {
+			defer home.Close()
+			err = work()
+		}
+		// A thread that cannot go home stays locked, and so ends with this goroutine.
+		if home == nil || unix.Setns(int(home.Fd()), unix.CLONE_NEWNET) == nil {
+			runtime.UnlockOSThread()
+		}
+		done <- err
+	}()
+	return <-done
+}
+
+// NetworkNamespaceOf returns the inode that identifies a process's network namespace.
+func NetworkNamespaceOf(pid int) (uint64, error) {
+	var status unix.Stat_t
+	err := unix.Stat(fmt.Sprintf("/proc/%d/ns/net", pid), &status)
+	return status.Ino, err
+}
+
+// OpenNetworkNamespace opens a process's network namespace, which must be the one with that inode.
+func OpenNetworkNamespace(pid int, inode uint64) (*os.File, error) {
+	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", pid))
+	if err != nil {
+		return nil, err
+	}
+	var status unix.Stat_t
+	if err := unix.Fstat(int(namespace.Fd()), &status); err != nil || status.Ino != inode {
+		namespace.Close()
+		return nil, fmt.Errorf("process %d is in another network namespace: %w", pid, os.ErrNotExist)
+	}
+	return namespace, nil
+}

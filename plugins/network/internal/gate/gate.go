@@ -1,0 +1,149 @@
+// Package gate is what the backends netns and user share: each link's policy,
+// resolver, secrets and denials, and the contract's rules on repeated calls.
+// A backend moves the packets, and asks the link's Gate about each new flow.
+package gate
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/plugins/network/internal/intercept"
+)
+
+// The protocols that a link carries.
+const (
+	TCP  = "tcp"
+	UDP  = "udp"
+	ICMP = "icmp"
+)
+
+// Flow is where a guest wants to go. ICMP has port 0.
+type Flow struct {
+	Protocol    string
+	Destination netip.AddrPort
+}
+
+// Verdict is what to do with a flow.
+type Verdict int
+
+// The verdicts. An intercepted connection may be given a secret, so it must go through Pass.Relay.
+const (
+	Deny Verdict = iota
+	Allow
+	Intercept
+)
+
+// Gate decides for one link. It denies everything until it has a policy.
+type Gate struct {
+	host    *Host
+	rules   atomic.Pointer[rules]
+	names   nameTable
+	denials denialLog
+	// open ends when the gate is closed.
+	open  context.Context
+	close context.CancelFunc
+
+	mu     sync.Mutex
+	passes map[*Pass]struct{}
+}
+
+// rules are replaced as a whole.
+type rules struct {
+	policy *netpolicy.Policy
+	// secrets is the part of the request from which proxy was made. Without any, proxy is nil.
+	secrets *network.PolicyRequest
+	proxy   *intercept.Proxy
+	listed  *listedHosts
+}
+
+// New returns a gate without a policy.
+func New(host *Host) *Gate {
+	g := &Gate{host: host, passes: map[*Pass]struct{}{}}
+	g.open, g.close = context.WithCancel(context.Background())
+	return g
+}
+
+// Close ends all that the gate serves.
+func (g *Gate) Close() {
+	g.rules.Store(nil)
+	g.close()
+}
+
+// compile keeps the proxy if the secrets have not changed, and with it their connections.
+func (g *Gate) compile(request *network.PolicyRequest) (*rules, error) {
+	given := request.GetPolicy()
+	policy, err := netpolicy.Parse(given.GetRestricted(), given.GetAllow(), given.GetDeny())
+	if err != nil {
+		return nil, err
+	}
+	if err := checkReachable(policy); err != nil {
+		return nil, err
+	}
+	next := &rules{
+		policy: policy, listed: listHosts(policy, request.GetSecrets()),
+		secrets: &network.PolicyRequest{Secrets: request.GetSecrets(), Authority: request.GetAuthority()},
+	}
+	if old := g.rules.Load(); old != nil && proto.Equal(old.secrets, next.secrets) {
+		next.proxy = old.proxy
+	} else if len(request.GetSecrets()) > 0 {
+		next.proxy, err = intercept.New(request.GetAuthority(), request.GetSecrets())
+	}
+	return next, err
+}
+
+// adopt puts rules in force, and ends the passes that they deny or whose secrets they replace.
+func (g *Gate) adopt(next *rules) {
+	g.rules.Store(next)
+	for _, pass := range g.held() {
+		proxy := pass.proxy.Load()
+		if !g.Allows(pass.flow) || (proxy != nil && proxy != next.proxy) {
+			pass.Close()
+		}
+	}
+}
+
+// Allows reports whether the policy allows a flow, and logs nothing.
+func (g *Gate) Allows(flow Flow) bool {
+	_, reason := g.decide(g.rules.Load(), flow)
+	return reason == ""
+}
+
+// Admit judges a new flow, and logs a denial. It may have to wait for the host's resolver.
+func (g *Gate) Admit(flow Flow) Verdict { return g.admit(g.rules.Load(), flow) }
+
+func (g *Gate) admit(current *rules, flow Flow) Verdict {
+	names, reason := g.decide(current, flow)
+	if reason != "" {
+		g.denials.addFlow(flow, names, reason)
+		return Deny
+	}
+	covered := func(name string) bool { return current.proxy.Covers(name, flow.Destination.Port()) }
+	if flow.Protocol == TCP && current.proxy != nil && slices.ContainsFunc(names, covered) {
+		return Intercept
+	}
+	return Allow
+}
+
+// decide returns the names of the flow's address, and why it is denied if it is.
+func (g *Gate) decide(current *rules, flow Flow) (names []string, reason string) {
+	address := flow.Destination.Addr()
+	switch {
+	case current == nil:
+		return nil, "the link is closed"
+	case flow.Protocol != TCP && flow.Protocol != UDP && flow.Protocol != ICMP:
+		return nil, "only TCP, UDP and ICMP echo are carried"
+	case address == Gateway && (flow.Protocol == ICMP || flow.Destination.Port() == DNSPort):
+		return nil, ""
+	}
+	if names = g.names.of(address); len(names) == 0 {
+		names = current.listed.at(g.open, g.host, address)
+	}
+	return names, refusal(current.policy, flow.Destination, names, g.host.owns)
+}

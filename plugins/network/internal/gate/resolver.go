@@ -1,0 +1,97 @@
+package gate
+
+import (
+	"context"
+	"net"
+	"strings"
+
+	"github.com/miekg/dns"
+	"golang.org/x/net/netutil"
+
+	"github.com/forkd/forkd/core/netpolicy"
+)
+
+// What one guest may have under way at its resolver.
+const (
+	maxQueries        = 128
+	maxDNSConnections = 16
+)
+
+// ServeDNS answers the guest on two sockets at the gateway's port 53, and closes them with the gate.
+func (g *Gate) ServeDNS(packets net.PacketConn, streams net.Listener) {
+	turns := make(chan struct{}, maxQueries)
+	handler := dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
+		select {
+		case turns <- struct{}{}:
+			defer func() { <-turns }()
+		default:
+			return // the guest asks again
+		}
+		if len(query.Question) != 1 {
+			return
+		}
+		reply := new(dns.Msg).SetReply(query)
+		reply.RecursionAvailable, reply.Compress = true, true
+		reply.Rcode, reply.Answer = g.resolve(query.Question[0])
+		if w.LocalAddr().Network() == UDP {
+			reply.Truncate(dns.MinMsgSize)
+		}
+		_ = w.WriteMsg(reply)
+	})
+	for _, server := range []*dns.Server{
+		{Handler: handler, PacketConn: packets},
+		{Handler: handler, Listener: netutil.LimitListener(streams, maxDNSConnections)},
+	} {
+		go func() { _ = server.ActivateAndServe() }()
+	}
+	context.AfterFunc(g.open, func() {
+		packets.Close()
+		streams.Close()
+	})
+}
+
+func (g *Gate) resolve(question dns.Question) (code int, answers []dns.RR) {
+	current := g.rules.Load()
+	if current == nil {
+		return dns.RcodeServerFailure, nil
+	}
+	policy, name := current.policy, strings.ToLower(question.Name)
+	switch {
+	case !policy.Resolves(name):
+		g.denials.addLookup(name, whyUnresolved(policy, name))
+		return dns.RcodeNameError, nil
+	case question.Qclass != dns.ClassINET || question.Qtype == dns.TypeAAAA:
+		return dns.RcodeSuccess, nil
+	case policy.Restricted && question.Qtype != dns.TypeA:
+		g.denials.addLookup(name, "only addresses are looked up under allow")
+		return dns.RcodeSuccess, nil
+	}
+	reply, err := g.host.ask(g.open, name, question.Qtype)
+	if err != nil {
+		return dns.RcodeServerFailure, nil
+	}
+	// An allowed name may be an alias of any that is not denied.
+	denials := netpolicy.Policy{Deny: policy.Deny}
+	for _, record := range reply.Answer {
+		if alias, ok := record.(*dns.CNAME); ok && !denials.Resolves(alias.Target) {
+			g.denials.addLookup(name, "an alias of a denied name")
+			return dns.RcodeNameError, nil
+		}
+	}
+	for _, address := range addressesIn(reply) {
+		g.names.add(address, strings.TrimSuffix(name, "."))
+	}
+	return reply.Rcode, reply.Answer
+}
+
+func whyUnresolved(policy *netpolicy.Policy, name string) string {
+	if _, ok := netpolicy.Canonical(name); !ok {
+		return "not a host name"
+	}
+	for _, entry := range policy.Deny {
+		if entry.Covers(name, 0) {
+			return "denied by " + entry.String()
+		}
+	}
+	return "not in allow"
+}

@@ -1,0 +1,194 @@
+package gate
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/plugin"
+	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/plugins/internal/idlock"
+)
+
+// Driver makes one backend's links. Each link has a folder, which outlives the helper.
+type Driver interface {
+	// Probe changes nothing on the host.
+	Probe() (*network.Info, error)
+	// Start is called once, before the first link, by a helper that serves a daemon.
+	Start() error
+	Prepare(dir string) (Link, error)
+	// Adopt takes over the link that an earlier helper left in a folder.
+	Adopt(dir string) (Link, error)
+	// Stop undoes Start, also an earlier helper's. No link is left.
+	Stop()
+}
+
+// Link is one guest's. Calls to it never overlap.
+type Link interface {
+	Gate() *Gate
+	Describe() *network.Link
+	// Enforce follows each change of the gate's policy.
+	Enforce(*netpolicy.Policy) error
+	// Abandon closes the gate, and leaves the link as the helper's death would, to be adopted.
+	Abandon()
+	// Release closes the gate and frees the link, without waiting for the kernel.
+	Release()
+}
+
+type server struct {
+	network.UnimplementedNetworkServer
+	driver Driver
+	// unfit is set if the settings are wrong.
+	unfit error
+	start func() error
+	dir   string
+	// locks are taken before mu.
+	locks idlock.Locks
+
+	mu    sync.Mutex
+	links map[string]Link
+}
+
+// NewServer serves the network contract with a driver, in a detached helper.
+// The setting "dns" names the resolvers.
+func NewServer(env plugin.Env, build func(*Host) Driver) network.NetworkServer {
+	host, err := NewHost(env.Settings["dns"])
+	driver := build(host)
+	return &server{driver: driver, unfit: err, start: sync.OnceValue(driver.Start), dir: env.StateDir, links: map[string]Link{}}
+}
+
+func (s *server) Probe(context.Context, *network.ProbeRequest) (*network.Info, error) {
+	if s.unfit != nil {
+		return nil, s.unfit
+	}
+	return s.driver.Probe()
+}
+
+func (s *server) known(id string) Link {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.links[id]
+}
+
+// find returns a link, and otherwise gets one from the driver. The caller holds its lock.
+func (s *server) find(id string, get func(dir string) (Link, error)) (Link, error) {
+	if link := s.known(id); link != nil {
+		return link, nil
+	}
+	if s.unfit != nil {
+		return nil, s.unfit
+	}
+	if err := s.start(); err != nil {
+		return nil, err
+	}
+	link, err := get(filepath.Join(s.dir, id))
+	if err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.links[id] = link
+	return link, nil
+}
+
+func (s *server) Prepare(_ context.Context, instance *network.Instance) (*network.Link, error) {
+	defer s.locks.Lock(instance.GetId())()
+	link, err := s.find(instance.GetId(), func(dir string) (Link, error) {
+		if fsutil.Exists(dir) {
+			if link, err := s.driver.Adopt(dir); err == nil {
+				return link, nil
+			}
+		}
+		if err := os.MkdirAll(dir, 0o700); err != nil {
+			return nil, err
+		}
+		return s.driver.Prepare(dir)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return link.Describe(), nil
+}
+
+func (s *server) Bind(ctx context.Context, request *network.PolicyRequest) (*network.Done, error) {
+	return s.SetPolicy(ctx, request)
+}
+
+func (s *server) SetPolicy(_ context.Context, request *network.PolicyRequest) (*network.Done, error) {
+	defer s.locks.Lock(request.GetId())()
+	link, err := s.find(request.GetId(), func(dir string) (Link, error) {
+		if !fsutil.Exists(dir) {
+			return nil, errdefs.NotFound.Errorf("instance %s has no link", request.GetId())
+		}
+		return s.driver.Adopt(dir)
+	})
+	if err != nil {
+		return nil, err
+	}
+	next, err := link.Gate().compile(request)
+	if err != nil {
+		return nil, err
+	}
+	link.Gate().adopt(next)
+	if err := link.Enforce(next.policy); err != nil {
+		// Half a policy is none: the link stays closed until it is bound again.
+		s.take(request.GetId()).Abandon()
+		return nil, err
+	}
+	return &network.Done{}, nil
+}
+
+func (s *server) Wait(ctx context.Context, instance *network.Instance) (*network.Done, error) {
+	if link := s.known(instance.GetId()); link != nil && link.Gate().rules.Load() != nil {
+		select {
+		case <-link.Gate().open.Done():
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+	return &network.Done{}, nil
+}
+
+func (s *server) Denials(_ context.Context, instance *network.Instance) (*network.DenialList, error) {
+	if link := s.known(instance.GetId()); link != nil {
+		return link.Gate().denials.list(), nil
+	}
+	return &network.DenialList{}, nil
+}
+
+func (s *server) take(id string) Link {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	link := s.links[id]
+	delete(s.links, id)
+	return link
+}
+
+func (s *server) Release(_ context.Context, instance *network.Instance) (*network.Done, error) {
+	defer s.locks.Lock(instance.GetId())()
+	if link := s.take(instance.GetId()); link != nil {
+		link.Release()
+	}
+	return &network.Done{}, os.RemoveAll(filepath.Join(s.dir, instance.GetId()))
+}
+
+// List is a daemon's first call after Probe, so the driver gets ready for its first spawn.
+func (s *server) List(context.Context, *network.ListRequest) (*network.Instances, error) {
+	if err := s.start(); err != nil {
+		return nil, err
+	}
+	ids, err := plugin.IDsIn(s.dir)
+	return &network.Instances{Ids: ids}, err
+}
+
+func (s *server) Retire() bool {
+	if ids, err := plugin.IDsIn(s.dir); err != nil || len(ids) > 0 {
+		return false
+	}
+	s.driver.Stop()
+	return true
+}

@@ -1,0 +1,152 @@
+package netns
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+)
+
+// repairInterval is how soon guests get their network back after the host's firewall was reloaded.
+const repairInterval = 2 * time.Second
+
+// firewall keeps what slots need of the host's rules. None of it enforces a
+// policy, so whoever removes it can only cut guests off.
+type firewall struct {
+	owner owner
+	// stopping is received from only between repairs.
+	stopping chan struct{}
+}
+
+func startFirewall(owner owner) (*firewall, error) {
+	// Writing it resets other settings, even to the value that it has.
+	if on, _ := os.ReadFile("/proc/sys/net/ipv4/ip_forward"); strings.TrimSpace(string(on)) != "1" {
+		if err := sysctl("ipv4/ip_forward", "1"); err != nil {
+			return nil, err
+		}
+	}
+	f := &firewall{owner: owner, stopping: make(chan struct{})}
+	if err := withNFT(f.ensureTable); err != nil {
+		return nil, err
+	}
+	go f.keep(f.repair(""))
+	return f, nil
+}
+
+// withNFT uses a new connection, so that no failure leaves answers in one that is used again.
+func withNFT(work func(nft) error) error {
+	host, err := openNFT()
+	if err != nil {
+		return err
+	}
+	defer host.close()
+	return work(host)
+}
+
+func (f *firewall) keep(trouble string) {
+	for {
+		select {
+		case <-f.stopping:
+			return
+		case <-time.After(repairInterval):
+			trouble = f.repair(trouble)
+		}
+	}
+}
+
+func (f *firewall) stop() { f.stopping <- struct{}{} }
+
+// repair returns what went wrong, and logs that unless it is the same as last time.
+func (f *firewall) repair(last string) (trouble string) {
+	if err := withNFT(func(host nft) error { return errors.Join(f.ensureTable(host), f.ensurePassage(host)) }); err != nil {
+		if trouble = err.Error(); trouble != last {
+			slog.Warn("the host's firewall may keep guests from the network", "error", err)
+		}
+	}
+	return trouble
+}
+
+func (o owner) hostTable() *nftables.Table {
+	return &nftables.Table{Name: o.table(), Family: nftables.TableFamilyIPv4}
+}
+
+func (f *firewall) ensureTable(host nft) error {
+	nat := hooked(f.owner.hostTable(), "leave", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource)
+	if found, err := host.commented(nat.Chain, f.owner.table()); err == nil && len(found) > 0 {
+		return nil
+	}
+	replaceTable(host.Conn, nat.Table)
+	f.add(host, host.AddChain(nat.Chain), then(&expr.Masq{}, device(expr.MetaKeyIIFNAME, f.owner.devices())))
+	return host.Flush()
+}
+
+func (f *firewall) add(host nft, chain *nftables.Chain, statements rule) {
+	host.AddRule(&nftables.Rule{Table: chain.Table, Chain: chain, Exprs: statements, UserData: commentData(f.owner.table())})
+}
+
+// ensurePassage copes with chains whose policy is drop, which no other table can
+// overrule. Two rules go at the end of each, so all of its own still come first.
+// They use only what iptables can list.
+func (f *firewall) ensurePassage(host nft) error {
+	chains, err := forwardChains(host)
+	for _, chain := range chains {
+		if chain.Policy == nil || *chain.Policy != nftables.ChainPolicyDrop {
+			continue
+		}
+		found, failure := host.commented(chain, f.owner.table())
+		if failure == nil && len(found) == 0 {
+			f.add(host, chain, then(accept, device(expr.MetaKeyIIFNAME, f.owner.devices())))
+			f.add(host, chain, then(accept, device(expr.MetaKeyOIFNAME, f.owner.devices())))
+			failure = host.Flush()
+		}
+		if failure != nil {
+			err = errors.Join(err, fmt.Errorf("the chain %s of the table %s: %w", chain.Name, chain.Table.Name, failure))
+		}
+	}
+	return err
+}
+
+func forwardChains(host nft) ([]*nftables.Chain, error) {
+	chains, err := host.ListChains()
+	return slices.DeleteFunc(chains, func(chain *nftables.Chain) bool {
+		family := chain.Table.Family
+		return (family != nftables.TableFamilyIPv4 && family != nftables.TableFamilyINet) ||
+			chain.Hooknum == nil || *chain.Hooknum != *nftables.ChainHookForward
+	}), err
+}
+
+// removeRules removes the owner's table and its rules in other tables. It changes nothing if there are none.
+func removeRules(owner owner) {
+	err := withNFT(func(host nft) error {
+		chains, err := forwardChains(host)
+		for _, chain := range chains {
+			handles, failure := host.commented(chain, owner.table())
+			for _, handle := range handles {
+				failure = errors.Join(failure, host.DelRule(&nftables.Rule{Table: chain.Table, Chain: chain, Handle: handle}))
+			}
+			err = errors.Join(err, failure)
+		}
+		if _, absent := host.ListTable(owner.table()); absent == nil {
+			host.DelTable(owner.hostTable())
+		}
+		return errors.Join(err, host.Flush())
+	})
+	if err != nil && !errors.Is(err, os.ErrPermission) {
+		slog.Warn("removing forkd's rules from the host's firewall", "error", err)
+	}
+}
+
+func legacyFirewallWarning() string {
+	tables, _ := os.ReadFile("/proc/thread-self/net/ip_tables_names")
+	if !slices.Contains(strings.Fields(string(tables)), "filter") {
+		return ""
+	}
+	return "the host uses iptables-legacy, whose rules forkd cannot see. If its FORWARD policy is DROP, " +
+		"run `iptables-legacy -A FORWARD -i forkd+ -j ACCEPT` and the same with -o, or set network to user"
+}

@@ -1,0 +1,185 @@
+package netns
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"strconv"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+
+	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/plugins/network/internal/gate"
+)
+
+// startedFlow reads the head of a packet that belongs to no known flow. It reports
+// false for one that starts none, such as the middle of a connection from before a fork.
+func startedFlow(packet header.IPv4) (gate.Flow, bool) {
+	if len(packet) < header.IPv4MinimumSize || len(packet) < int(packet.HeaderLength()) {
+		return gate.Flow{}, false
+	}
+	var port uint16
+	switch rest := []byte(packet[packet.HeaderLength():]); packet.Protocol() {
+	case unix.IPPROTO_TCP:
+		if len(rest) < header.TCPMinimumSize || header.TCP(rest).Flags()&(header.TCPFlagSyn|header.TCPFlagAck) != header.TCPFlagSyn {
+			return gate.Flow{}, false
+		}
+		port = header.TCP(rest).DestinationPort()
+	case unix.IPPROTO_UDP:
+		if len(rest) < header.UDPMinimumSize {
+			return gate.Flow{}, false
+		}
+		port = header.UDP(rest).DestinationPort()
+	case unix.IPPROTO_ICMP:
+		if len(rest) < header.ICMPv4MinimumSize || header.ICMPv4(rest).Type() != header.ICMPv4Echo {
+			return gate.Flow{}, false
+		}
+	}
+	return flowTo(packet.Protocol(), packet.DestinationAddressSlice(), port), true
+}
+
+func flowTo(protocol uint8, ip net.IP, port uint16) gate.Flow {
+	address, _ := netip.AddrFromSlice(ip.To4())
+	flow := gate.Flow{Destination: netip.AddrPortFrom(address, port)}
+	switch protocol {
+	case unix.IPPROTO_TCP:
+		flow.Protocol = gate.TCP
+	case unix.IPPROTO_UDP:
+		flow.Protocol = gate.UDP
+	case unix.IPPROTO_ICMP:
+		flow.Protocol = gate.ICMP
+	default:
+		flow.Protocol = strconv.Itoa(int(protocol))
+	}
+	return flow
+}
+
+// endFlows ends the flows of a namespace that are denied.
+func endFlows(namespace *os.File, denied func(gate.Flow) bool) error {
+	err := host.InNetworkNamespace(namespace, func() error {
+		ended, err := forgetMatching(func(tracked *netlink.ConntrackFlow) bool {
+			// Deciding may use the host's routes and resolver, which this thread cannot see.
+			verdict := make(chan bool)
+			go func() { verdict <- denied(flowTo(tracked.Forward.Protocol, tracked.Forward.DstIP, tracked.Forward.DstPort)) }()
+			return <-verdict
+		})
+		return errors.Join(err, prod(ended))
+	})
+	if err != nil {
+		return fmt.Errorf("ending the connections that are now denied: %w", err)
+	}
+	return nil
+}
+
+type flowFilter func(*netlink.ConntrackFlow) bool
+
+func anyFlow(*netlink.ConntrackFlow) bool { return true }
+
+func (f flowFilter) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool { return f(flow) }
+
+// forgetMatching stops tracking flows of the calling thread's namespace, and returns the TCP connections among them.
+func forgetMatching(matches flowFilter) (connections []netlink.IPTuple, err error) {
+	tracker, err := netlink.NewHandle(unix.NETLINK_NETFILTER)
+	if err != nil {
+		return nil, err
+	}
+	defer tracker.Close()
+	noting := flowFilter(func(flow *netlink.ConntrackFlow) bool {
+		matched := matches(flow)
+		if matched && flow.Forward.Protocol == unix.IPPROTO_TCP {
+			connections = append(connections, flow.Forward)
+		}
+		return matched
+	})
+	for err = netlink.ErrDumpInterrupted; errors.Is(err, netlink.ErrDumpInterrupted); {
+		_, err = tracker.ConntrackDeleteFilters(netlink.ConntrackTable, unix.AF_INET, noting)
+	}
+	return connections, err
+}
+
+// prod tells the guest that connections have ended, though it may only be reading
+// from them. A reset needs their sequence numbers. So each gets a SYN, which the
+// guest answers with those numbers, and the slot's rules answer that with the reset.
+func prod(connections []netlink.IPTuple) error {
+	if len(connections) == 0 {
+		return nil
+	}
+	tap, err := net.InterfaceByName(tapName)
+	if err != nil {
+		return err
+	}
+	socket, err := unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(socket)
+	guest := &unix.SockaddrLinklayer{
+		Ifindex: tap.Index, Halen: uint8(len(guestMAC)),
+		Protocol: binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, unix.ETH_P_IP)),
+	}
+	copy(guest.Addr[:], guestMAC)
+	for _, connection := range connections {
+		// A guest that misses it is reset when it next sends.
+		_ = unix.Sendto(socket, synFromServer(connection), 0, guest)
+	}
+	return nil
+}
+
+func synFromServer(connection netlink.IPTuple) []byte {
+	const size = header.IPv4MinimumSize + header.TCPMinimumSize
+	server, guest := tcpip.AddrFromSlice(connection.DstIP.To4()), tcpip.AddrFromSlice(connection.SrcIP.To4())
+	ip := header.IPv4(make([]byte, size))
+	ip.Encode(&header.IPv4Fields{TotalLength: size, TTL: 64, Protocol: unix.IPPROTO_TCP, SrcAddr: server, DstAddr: guest})
+	ip.SetChecksum(^ip.CalculateChecksum())
+	tcp := header.TCP(ip.Payload())
+	tcp.Encode(&header.TCPFields{SrcPort: connection.DstPort, DstPort: connection.SrcPort, DataOffset: header.TCPMinimumSize, Flags: header.TCPFlagSyn})
+	tcp.SetChecksum(^tcp.CalculateChecksum(header.PseudoHeaderChecksum(header.TCPProtocolNumber, server, guest, header.TCPMinimumSize)))
+	return ip
+}
+
+// relayAll serves the connections that the slot's rules redirect to the helper.
+func relayAll(g *gate.Gate, listener *net.TCPListener) {
+	for {
+		conn, err := listener.AcceptTCP()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			time.Sleep(100 * time.Millisecond) // out of descriptors
+			continue
+		}
+		go relay(g, gate.TCPStream{TCPConn: conn})
+	}
+}
+
+func relay(g *gate.Gate, guest gate.TCPStream) {
+	defer guest.Reset() // of no effect once it has been relayed and closed
+	destination, err := originalDestination(guest.TCPConn)
+	if err != nil {
+		return
+	}
+	if pass := g.Open(gate.Flow{Protocol: gate.TCP, Destination: destination}); pass != nil {
+		defer pass.Close()
+		pass.Relay(func() (gate.Stream, error) { return guest, nil })
+	}
+}
+
+func originalDestination(conn *net.TCPConn) (netip.AddrPort, error) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return netip.AddrPort{}, err
+	}
+	// The option is a sockaddr_in, which fits into this type's first field.
+	var option *unix.IPv6Mreq
+	controlErr := raw.Control(func(fd uintptr) { option, err = unix.GetsockoptIPv6Mreq(int(fd), unix.SOL_IP, unix.SO_ORIGINAL_DST) })
+	if err := errors.Join(controlErr, err); err != nil {
+		return netip.AddrPort{}, err
+	}
+	return netip.AddrPortFrom(netip.AddrFrom4([4]byte(option.Multiaddr[4:8])), binary.BigEndian.Uint16(option.Multiaddr[2:4])), nil
+}

@@ -1,0 +1,139 @@
+// Package netns is the network backend for root. Each guest gets a slot: a
+// network namespace with a tap, NAT, and a veth pair to the host.
+//
+// The kernel hands the first packet of each flow to the helper for a verdict, and
+// carries the rest alone. Only the helper and the VMM hold a slot's namespace, so
+// the kernel reclaims it, with its devices and routes, when both have gone.
+package netns
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/plugin"
+	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/plugins/network/internal/gate"
+)
+
+type driver struct {
+	outside *gate.Host
+	// owner tells this data folder's table and devices from those of other daemons.
+	owner owner
+	// addresses is the setting "range".
+	addresses string
+
+	firewall *firewall
+	stock    *stock
+}
+
+// New returns the backend, for ServeDetached. The setting "range" is the CIDR from which slots take their addresses.
+func New(env plugin.Env) network.NetworkServer {
+	return gate.NewServer(env, func(outside *gate.Host) gate.Driver {
+		return &driver{outside: outside, owner: ownerOf(env.StateDir), addresses: env.Settings["range"]}
+	})
+}
+
+// Probe builds a whole slot, with a scratch namespace in the place of the host's.
+func (d *driver) Probe() (*network.Info, error) {
+	if os.Geteuid() != 0 {
+		return nil, errdefs.Unsupported.Errorf("it needs root")
+	}
+	if _, err := chooseRange(d.addresses); err != nil {
+		return nil, err
+	}
+	scratch, err := host.NewNetworkNamespace()
+	if err != nil {
+		return nil, errdefs.Unsupported.Errorf("%w: it needs CAP_SYS_ADMIN and CAP_NET_ADMIN", err)
+	}
+	defer scratch.Close()
+	if err := host.InNetworkNamespace(scratch, d.rehearse); err != nil {
+		return nil, errdefs.Unsupported.Errorf("%w: it needs Linux 5.12 or later with /dev/net/tun, veth, nftables with NAT, and nfnetlink_queue", err)
+	}
+	return &network.Info{LinkKind: network.LinkKind_LINK_KIND_TAP, Warning: legacyFirewallWarning()}, nil
+}
+
+func (d *driver) rehearse() error {
+	uplinks, err := openUplinks(d.owner, d.addresses)
+	if err != nil {
+		return err
+	}
+	defer uplinks.close()
+	trial, err := newSlot(d.outside, uplinks)
+	if err != nil {
+		return err
+	}
+	go trial.destroy()
+	return nil
+}
+
+func (d *driver) Start() error {
+	uplinks, err := openUplinks(d.owner, d.addresses)
+	if err != nil {
+		return err
+	}
+	if d.firewall, err = startFirewall(d.owner); err != nil {
+		uplinks.close()
+		return fmt.Errorf("setting up NAT on the host: %w", err)
+	}
+	d.stock = newStock(d.outside, uplinks)
+	return nil
+}
+
+func (d *driver) Prepare(dir string) (gate.Link, error) {
+	taken, err := d.stock.take()
+	if err != nil {
+		return nil, fmt.Errorf("making a network slot: %w", err)
+	}
+	made := link{taken, d.stock}
+	if err := taken.save(dir); err != nil {
+		made.Release()
+		return nil, err
+	}
+	return made, nil
+}
+
+func (d *driver) Adopt(dir string) (gate.Link, error) {
+	adopted, err := adoptSlot(d.outside, d.stock.uplinks, dir)
+	if errors.Is(err, os.ErrNotExist) {
+		return nil, errdefs.NotFound.Errorf("its network slot is gone: %w", err)
+	} else if err != nil {
+		return nil, fmt.Errorf("taking over its network slot: %w", err)
+	}
+	return link{adopted, d.stock}, nil
+}
+
+func (d *driver) Stop() {
+	if d.stock != nil {
+		d.stock.close()
+		d.firewall.stop()
+	}
+	if os.Geteuid() == 0 {
+		removeRules(d.owner)
+	}
+}
+
+// link is a slot while it has a guest.
+type link struct {
+	*slot
+	stock *stock
+}
+
+func (l link) Describe() *network.Link {
+	return &network.Link{
+		Kind: network.LinkKind_LINK_KIND_TAP, Tap: tapName,
+		Namespace: fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), l.namespace.Fd()),
+	}
+}
+
+func (l link) Abandon() {
+	l.enforcer.close()
+	l.namespace.Close()
+}
+
+func (l link) Release() {
+	l.Gate().Close()
+	l.stock.giveBack(l.slot)
+}

@@ -1,0 +1,137 @@
+package netns
+
+import (
+	"cmp"
+	"log/slog"
+	"math"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/forkd/forkd/plugins/network/internal/gate"
+)
+
+const (
+	stockSize = 4
+	// refillDelay lets the spawn that took a slot finish first.
+	refillDelay = 500 * time.Millisecond
+	// removalTimeout bounds the wait for the kernel to remove the last veths.
+	removalTimeout = 3 * time.Second
+)
+
+// stock keeps a few slots ready. It prefers its oldest ones, so that a host
+// whose sandboxes have all gone has the very devices that it had before.
+type stock struct {
+	outside *gate.Host
+	uplinks *uplinks
+	refill  *time.Timer
+	// working counts what runs in the background.
+	working sync.WaitGroup
+
+	mu     sync.Mutex
+	ready  []*slot
+	made   uint64
+	closed bool
+}
+
+func newStock(outside *gate.Host, uplinks *uplinks) *stock {
+	s := &stock{outside: outside, uplinks: uplinks}
+	s.refill = time.AfterFunc(0, func() { s.inBackground(s.fill) })
+	return s
+}
+
+// inBackground reports false, and does nothing, once the stock is closed.
+func (s *stock) inBackground(work func()) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.closed {
+		s.working.Go(work)
+	}
+	return !s.closed
+}
+
+func (s *stock) take() (*slot, error) {
+	s.refill.Reset(refillDelay)
+	s.mu.Lock()
+	if len(s.ready) == 0 {
+		s.mu.Unlock()
+		return s.build()
+	}
+	defer s.mu.Unlock()
+	oldest := s.ready[0]
+	s.ready = slices.Delete(s.ready, 0, 1)
+	return oldest, nil
+}
+
+func (s *stock) build() (*slot, error) {
+	built, err := newSlot(s.outside, s.uplinks)
+	if err == nil {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.made++
+		built.age = s.made
+	}
+	return built, err
+}
+
+// wants reports whether a slot of that age would be kept.
+func (s *stock) wants(age uint64) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return !s.closed && (len(s.ready) < stockSize || age < s.ready[stockSize-1].age)
+}
+
+// fill stops at a failure. The next spawn meets and reports it, and starts another try.
+func (s *stock) fill() {
+	for s.wants(math.MaxUint64) {
+		built, err := s.build()
+		if err != nil {
+			slog.Warn("preparing a network slot", "error", err)
+			return
+		}
+		s.shelve(built)
+	}
+}
+
+func (s *stock) shelve(ready *slot) {
+	s.mu.Lock()
+	s.ready = append(s.ready, ready)
+	slices.SortFunc(s.ready, func(a, b *slot) int { return cmp.Compare(a.age, b.age) })
+	surplus := slices.Clone(s.ready[min(stockSize, len(s.ready)):])
+	s.ready = s.ready[:len(s.ready)-len(surplus)]
+	s.mu.Unlock()
+	for _, youngest := range surplus {
+		youngest.destroy()
+	}
+}
+
+// giveBack returns at once. A slot that was adopted has no age, and is not kept.
+func (s *stock) giveBack(used *slot) {
+	recycle := func() {
+		if used.age != 0 && s.wants(used.age) && used.reset(s.outside) == nil {
+			s.shelve(used)
+		} else {
+			used.destroy()
+		}
+	}
+	if !s.inBackground(recycle) {
+		used.destroy()
+	}
+}
+
+// close returns when the host is rid of the slots.
+func (s *stock) close() {
+	s.refill.Stop()
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	s.working.Wait()
+	for _, ready := range s.ready {
+		s.working.Go(ready.destroy)
+	}
+	s.working.Wait()
+	for began := time.Now(); s.uplinks.remain() && time.Since(began) < removalTimeout; {
+		time.Sleep(5 * time.Millisecond)
+	}
+	s.uplinks.close()
+}

@@ -1,0 +1,84 @@
+// Package user is the network backend that needs no privilege. Each guest's
+// frames end in a gVisor netstack in the helper, which makes ordinary connections
+// from the host in their place.
+package user
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/plugin"
+	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/plugins/network/internal/gate"
+)
+
+type driver struct{ outside *gate.Host }
+
+// New returns the backend, for ServeDetached.
+func New(env plugin.Env) network.NetworkServer {
+	return gate.NewServer(env, func(outside *gate.Host) gate.Driver { return driver{outside} })
+}
+
+func (driver) Probe() (*network.Info, error) {
+	info := &network.Info{LinkKind: network.LinkKind_LINK_KIND_ENDPOINT}
+	socket, _, err := openPingSocket()
+	if err == nil {
+		return info, socket.Close()
+	}
+	info.Warning = fmt.Sprintf("guests cannot ping (%v): run `sysctl net.ipv4.ping_group_range=\"%d %[2]d\"` as root", err, os.Getegid())
+	return info, nil
+}
+
+func (driver) Start() error { return nil }
+
+func (driver) Stop() {}
+
+func (d driver) Prepare(dir string) (gate.Link, error) {
+	return &link{gate: gate.New(d.outside), endpoint: filepath.Join(dir, "endpoint")}, nil
+}
+
+// Adopt has nothing to find but the endpoint, which belongs to the VMM.
+func (d driver) Adopt(dir string) (gate.Link, error) { return d.Prepare(dir) }
+
+type link struct {
+	gate     *gate.Gate
+	endpoint string
+	// stack is nil until the link is bound. Until then the VMM drops the guest's frames.
+	stack *guestStack
+}
+
+func (l *link) Gate() *gate.Gate { return l.gate }
+
+func (l *link) Describe() *network.Link {
+	return &network.Link{Kind: network.LinkKind_LINK_KIND_ENDPOINT, Endpoint: l.endpoint}
+}
+
+// Enforce need end no flow: each has a pass from the gate.
+func (l *link) Enforce(*netpolicy.Policy) error {
+	if l.stack != nil {
+		return nil
+	}
+	if _, err := os.Stat(l.endpoint); errors.Is(err, os.ErrNotExist) {
+		return nil // it has no VMM yet, and so nothing to carry
+	}
+	card, err := openWire(l.endpoint)
+	if err != nil {
+		return fmt.Errorf("reaching the guest's network card: %w", err)
+	}
+	if l.stack, err = newGuestStack(l.gate, card); err != nil {
+		card.Close()
+	}
+	return err
+}
+
+func (l *link) Abandon() { l.Release() }
+
+func (l *link) Release() {
+	l.gate.Close()
+	if l.stack != nil {
+		go l.stack.close()
+	}
+}
