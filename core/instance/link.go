@@ -9,6 +9,7 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/ident"
 	"github.com/forkd/forkd/core/plugin/network"
 )
 
@@ -17,6 +18,10 @@ type Egress struct {
 	Policy    *network.Policy
 	Secrets   []*network.Secret
 	Authority *network.Authority
+}
+
+func (e Egress) request(id string) *network.PolicyRequest {
+	return &network.PolicyRequest{Id: id, Policy: e.Policy, Secrets: e.Secrets, Authority: e.Authority}
 }
 
 // link remembers what the backend was told, which keeps it in memory alone and may lose it.
@@ -69,19 +74,28 @@ func (inst *Instance) SetEgress(caller context.Context, egress Egress) error {
 	inst.link.mu.Lock()
 	defer inst.link.mu.Unlock()
 	links := inst.runner.backends.Network.Client
-	_, err := links.SetPolicy(ctx, inst.request(egress))
+	_, err := links.SetPolicy(ctx, egress.request(inst.ID))
 	switch {
 	case err == nil:
 		inst.link.egress = egress
 	case !errors.Is(err, errdefs.Invalid) && !errors.Is(err, errdefs.Unsupported): // it may have acted
-		_, undoErr := links.SetPolicy(ctx, inst.request(inst.link.egress))
+		_, undoErr := links.SetPolicy(ctx, inst.link.egress.request(inst.ID))
 		err = errors.Join(err, undoErr)
 	}
 	return err
 }
 
-func (inst *Instance) request(egress Egress) *network.PolicyRequest {
-	return &network.PolicyRequest{Id: inst.ID, Policy: egress.Policy, Secrets: egress.Secrets, Authority: egress.Authority}
+// CheckPolicy asks the backend whether it can enforce a policy, on a link that no VM has.
+func (r *Runner) CheckPolicy(caller context.Context, policy *network.Policy) error {
+	ctx, cancel := uninterrupted(caller)
+	defer cancel()
+	links, trial := r.backends.Network.Client, &network.Instance{Id: ident.New("vm")}
+	_, err := links.Prepare(ctx, trial)
+	if err == nil {
+		_, err = links.Bind(ctx, Egress{Policy: policy}.request(trial.Id))
+	}
+	_, releaseErr := links.Release(ctx, trial)
+	return errors.Join(err, releaseErr)
 }
 
 func (inst *Instance) rebind(caller context.Context) error {
@@ -89,7 +103,7 @@ func (inst *Instance) rebind(caller context.Context) error {
 	defer cancel()
 	inst.link.mu.Lock()
 	defer inst.link.mu.Unlock()
-	_, err := inst.runner.backends.Network.Client.Bind(ctx, inst.request(inst.link.egress))
+	_, err := inst.runner.backends.Network.Client.Bind(ctx, inst.link.egress.request(inst.ID))
 	return err
 }
 

@@ -21,6 +21,10 @@ type Network struct {
 	Deny  []string `json:"deny,omitzero"`
 }
 
+func (n Network) policy() *network.Policy {
+	return &network.Policy{Restricted: n.Allow != nil, Allow: n.Allow, Deny: n.Deny}
+}
+
 // Egress is where a sandbox may go, and the secrets that it may use there.
 // It belongs to the sandbox and its forks, and never to a snapshot.
 type Egress struct {
@@ -66,10 +70,7 @@ func (e Egress) checkClash(env map[string]string) error {
 // unseal gives the policy even if the secrets fail.
 func (m *Manager) unseal(e Egress) (instance.Egress, error) {
 	secrets, authority, err := m.parts.Vault.Open(e.Secrets)
-	return instance.Egress{
-		Policy:  &network.Policy{Restricted: e.Network.Allow != nil, Allow: e.Network.Allow, Deny: e.Network.Deny},
-		Secrets: secrets, Authority: authority,
-	}, err
+	return instance.Egress{Policy: e.Network.policy(), Secrets: secrets, Authority: authority}, err
 }
 
 // setEnv takes the environment without secrets, and adds the record's.
@@ -126,11 +127,14 @@ func (m *Manager) adoptLink(ctx context.Context, inst *instance.Instance, record
 // last word, so it is asked before anything is stored. It needs change.
 func (m *Manager) amendEgress(ctx context.Context, s *sandbox, newSecrets bool, edit func(*Record)) error {
 	old, inst := s.current()
-	if inst == nil {
-		return m.amend(s, edit)
-	}
 	record := old
 	edit(&record)
+	if inst == nil {
+		if err := m.parts.Runner.CheckPolicy(ctx, record.Network.policy()); err != nil {
+			return err
+		}
+		return m.amend(s, edit)
+	}
 	egress, err := m.unseal(record.Egress)
 	if err == nil && len(old.Secrets) == 0 {
 		err = m.trust(ctx, inst, record, true)

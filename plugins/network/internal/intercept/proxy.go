@@ -80,10 +80,11 @@ func (p *Proxy) Serve(ctx context.Context, guest net.Conn, dial func(context.Con
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer guest.Close()
-	context.AfterFunc(ctx, func() { guest.Close() })
+	defer context.AfterFunc(ctx, func() { abort(guest) })()
 	select {
 	case p.places <- struct{}{}:
 	default:
+		abort(guest)
 		return
 	}
 	fromGuest, fromServer := p.examine(ctx, guest, dial)
@@ -97,6 +98,7 @@ func (p *Proxy) Serve(ctx context.Context, guest net.Conn, dial func(context.Con
 func (p *Proxy) examine(ctx context.Context, guest net.Conn, dial dialer) (fromGuest, fromServer *replayed) {
 	server, err := dial(ctx)
 	if err != nil {
+		abort(guest)
 		return nil, nil
 	}
 	context.AfterFunc(ctx, func() { server.Close() })
@@ -121,13 +123,24 @@ func mayBeHTTP(hello *tls.ClientHelloInfo) bool {
 		slices.ContainsFunc(hello.SupportedProtos, func(offered string) bool { return slices.Contains(protocols, offered) })
 }
 
+// abort resets a connection if it can, so that its peer does not take what it has for the whole.
+func abort(conn net.Conn) {
+	switch conn := conn.(type) {
+	case interface{ Reset() }:
+		conn.Reset()
+	case *net.TCPConn:
+		_ = conn.SetLinger(0)
+	}
+	conn.Close()
+}
+
 // splice copies both ways, and passes on the end of each direction.
 func splice(a, b *replayed) {
 	pour := func(to, from *replayed) {
 		_, err := io.Copy(to.Conn, from)
 		if half, ok := to.Conn.(interface{ CloseWrite() error }); err != nil || !ok || half.CloseWrite() != nil {
-			a.Close()
-			b.Close()
+			abort(a.Conn)
+			abort(b.Conn)
 		}
 	}
 	done := make(chan struct{})
