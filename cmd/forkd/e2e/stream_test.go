@@ -1,0 +1,291 @@
+package e2e
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/testenv"
+)
+
+func block(number int) string { return strings.Repeat(fmt.Sprintf("%07d\n", number), 8<<10) }
+
+// blocksScript prints numbered blocks of 64 KiB, which is cheap for an emulated guest.
+func blocksScript(count int) string {
+	return fmt.Sprintf(`perl -e 'syswrite STDOUT, sprintf("%%07d\n", $_) x 8192 for 0..%d'`, count-1)
+}
+
+func blocks(count int) (script, want string) {
+	var all strings.Builder
+	for i := range count {
+		all.WriteString(block(i))
+	}
+	return blocksScript(count), all.String()
+}
+
+func TestStreams(t *testing.T) {
+	b := shared.one(t)
+
+	t.Run("each line arrives as it is written", func(t *testing.T) {
+		s := b.stream(t, `echo first; read x; echo "$x" >&2; printf last; exit 3`, message{"stdin": true})
+		s.until("first\n") // the command cannot end before it has had an answer to this
+		s.write("reply\n")
+		require.Equal(t, 3, s.exitCode())
+		require.Equal(t, [2]string{"first\nlast", "reply\n"}, [2]string{s.stdout(), string(s.streams[api.StreamStderr])})
+	})
+	t.Run("every byte value passes both ways", func(t *testing.T) {
+		var all []byte
+		for i := range 256 {
+			all = append(all, byte(i))
+		}
+		data := string(bytes.Repeat(all, 2<<10))
+		s := b.stream(t, "cat", message{"stdin": true, "ack": true})
+		for range 6 { // past the process's lead, so that acknowledgements must pass the input
+			s.write(data)
+		}
+		s.send(message{"type": "close_stdin"})
+		require.Zero(t, s.exitCode())
+		require.True(t, strings.Repeat(data, 6) == s.stdout())
+	})
+	t.Run("stdin is empty by default, and unread input holds up nothing", func(t *testing.T) {
+		require.Zero(t, b.stream(t, "cat", nil).exitCode())
+		s := b.stream(t, "echo ready; exec sleep 1000", message{"stdin": true})
+		s.until("ready")
+		for range 6 {
+			s.write(strings.Repeat("x", 512<<10))
+		}
+		s.send(message{"type": "signal", "signal": "term"})
+		require.Equal(t, -15, s.exitCode())
+	})
+	t.Run("input that is sent again is not repeated", func(t *testing.T) {
+		s := b.stream(t, "cat", message{"stdin": true})
+		s.write("abc")
+		s.until("abc")
+		again := b.open(t, message{"type": "attach", "process": s.process.ID, "input_offset": 1})
+		again.write("bcde")
+		again.send(message{"type": "close_stdin"})
+		require.Zero(t, again.exitCode())
+		require.Equal(t, "abcde", again.stdout())
+	})
+	t.Run("a kill and a timeout reach all that it started", func(t *testing.T) {
+		const script = `setsid bash -c 'trap "" TERM; echo ready; exec -a stubborn sleep 1000' & wait`
+		s := b.stream(t, script, nil)
+		s.until("ready")
+		s.send(message{"type": "kill"})
+		require.Equal(t, -9, s.exitCode())
+		require.False(t, s.last.TimedOut)
+		require.True(t, b.stream(t, script, message{"timeout_secs": 1}).end().TimedOut)
+		require.Empty(t, b.try(t, "grep -ls '^stubborn' /proc/[0-9]*/cmdline").Stdout)
+	})
+	t.Run("a terminal", func(t *testing.T) {
+		s := b.stream(t, `stty size; read x; stty size </dev/tty; trap 'echo caught; exit 4' INT; echo waiting; read x`,
+			message{"pty": api.Window{Cols: 100, Rows: 30}, "user": "user"})
+		s.until("30 100\r\n")
+		s.send(message{"type": "resize", "cols": 50, "rows": 20})
+		s.write("typed\n")
+		s.until("typed\r\n20 50\r\nwaiting")
+		s.write("\x03")
+		require.Equal(t, 4, s.exitCode())
+		require.Contains(t, s.stdout(), "caught")
+	})
+	t.Run("code streams, and is interrupted with its variables kept", func(t *testing.T) {
+		s := b.open(t, message{"type": "start", "code": "kept = 5; print('looping')\nwhile True: pass"})
+		s.until("looping\n")
+		s.send(message{"type": "kill"})
+		require.Equal(t, 1, s.exitCode())
+		require.Equal(t, "KeyboardInterrupt", string(s.streams[api.StreamError]))
+		s = b.open(t, message{"type": "start", "code": "kept"})
+		require.True(t, s.end().HasResult)
+		require.Equal(t, "5", string(s.streams[api.StreamResult]))
+	})
+	t.Run("a stuck reader loses only its own stream, and is told", func(t *testing.T) {
+		script, want := blocks(256)
+		stuck := b.stream(t, "read x; "+script, message{"stdin": true, "ack": true})
+		require.NoError(t, stuck.NetConn().(*net.TCPConn).SetReadBuffer(64<<10))
+		fast := b.open(t, message{"type": "attach", "process": stuck.process.ID})
+		fast.write("go\n")
+		require.Zero(t, fast.exitCode())
+		require.True(t, fast.lost == 0 && fast.stdout() == want)
+		require.Zero(t, stuck.exitCode())
+		require.NotZero(t, stuck.lost)
+		require.Len(t, want, int(stuck.lost)+len(stuck.stdout()))
+	})
+	t.Run("processes are listed", func(t *testing.T) {
+		running, err := shared.StartProcess(within(t), b.ID, api.ProcessRequest{Args: []string{"sleep", "1000"}})
+		require.NoError(t, err)
+		require.Equal(t, "sleep", b.sh(t, fmt.Sprintf("cat /proc/%d/comm", running.Pid)))
+		missing, err := shared.StartProcess(within(t), b.ID, api.ProcessRequest{Args: []string{"nonesuch"}})
+		require.NoError(t, err)
+		require.Contains(t, text(missing.Exit.Error), "command not found")
+		require.NoError(t, running.Kill(within(t)))
+		list, err := shared.Processes(within(t), b.ID)
+		require.NoError(t, err)
+		require.Equal(t, [2]any{running.ID, -9}, [2]any{list[len(list)-2].ID, list[len(list)-2].Exit.ExitCode})
+	})
+}
+
+func TestAStreamLosesAndRepeatsNothing(t *testing.T) {
+	d := newDaemon(t)
+	b := d.one(t)
+	script, want := blocks(160)
+	s := b.stream(t, script, message{"ack": true})
+	var child box
+	var tag string
+	for _, disturb := range []func(){
+		func() { s.resume(b) },
+		func() { tag, child = b.branch(t), b.fork(t, 1)[0] },
+		func() { b.do(t, d.Pause); b.do(t, d.Resume) },
+		func() { b.do(t, d.Pause); s.resume(b) },
+		func() {
+			d.signal(t, syscall.SIGKILL)
+			require.NoError(t, d.serve())
+			s.resume(b)
+		},
+	} {
+		for goal := s.offset + 1<<20; s.offset < goal; {
+			s.step()
+		}
+		disturb()
+	}
+	require.Zero(t, s.exitCode())
+	require.True(t, s.lost == 0 && s.stdout() == want)
+
+	inherited := child.open(t, message{"type": "attach", "process": s.process.ID})
+	require.Zero(t, inherited.exitCode(), "a fork has the process too")
+	require.True(t, strings.HasSuffix(inherited.stdout(), want[len(want)-1<<20:]))
+
+	waiting := b.stream(t, "sleep 1000", nil)
+	_, err := d.Rollback(within(t), b.ID, tag)
+	require.NoError(t, err)
+	require.Equal(t, errdefs.RolledBack, waiting.end().Code)
+	require.Equal(t, errdefs.RolledBack, b.open(t, message{"type": "attach", "process": s.process.ID, "epoch": 0}).end().Code)
+}
+
+func TestStreamMistakes(t *testing.T) {
+	testenv.SlowInLab(t)
+	b := shared.one(t)
+	for cause, first := range map[string]message{
+		"first message":    {"type": "ack"},
+		"no type":          {},
+		`"comand"`:         {"type": "start", "comand": "ls"},
+		"name a program":   {"type": "start"},
+		"code excludes":    {"type": "start", "code": "1", "cwd": "/"},
+		"cols and rows":    {"type": "start", "args": shell("true"), "pty": message{"cols": 0, "rows": 1}},
+		"timeout_secs":     {"type": "start", "args": shell("true"), "timeout_secs": -1},
+		"never ran":        {"type": "attach", "process": "p-1"},
+		"an id looks like": {"type": "attach", "process": "12"},
+		"message_bytes":    {"type": "start", "code": strings.Repeat("#", 1<<20)},
+	} {
+		require.Contains(t, text(b.open(t, first).end().Error), cause)
+	}
+	process := b.stream(t, "sleep 1000", nil).process.ID
+	for cause, next := range map[string]message{
+		"TERM": {"type": "signal", "signal": "NOPE"}, "no terminal": {"type": "resize", "cols": 1, "rows": 1}, "unexpected": {"type": "start"},
+	} {
+		s := b.open(t, message{"type": "attach", "process": process})
+		s.send(next)
+		require.Contains(t, text(s.end().Error), cause)
+		require.Equal(t, errdefs.Invalid, s.last.Code)
+	}
+	require.Contains(t, text(b.open(t, message{"type": "attach", "process": process, "offset": uint64(1)}).end().Error), "has written 0")
+
+	for _, path := range []string{"/v1/events", "/v1/sandboxes/" + b.ID + "/stream"} {
+		for header, want := range map[[2]string]int{
+			{"Origin", shared.URL()}:             http.StatusSwitchingProtocols,
+			{"Origin", "http://other.example"}:   http.StatusForbidden,
+			{"Origin", "null"}:                   http.StatusForbidden,
+			{"Host", "rebound.example"}:          http.StatusForbidden,
+			{"Authorization", "Bearer mistaken"}: http.StatusUnauthorized,
+		} {
+			headers := shared.bearer()
+			headers.Set(header[0], header[1])
+			_, status := shared.handshake(t, path, headers)
+			require.Equal(t, want, status, header)
+		}
+		conn, _ := shared.handshake(t, path, http.Header{"Sec-Websocket-Protocol": {"forkd.v1, forkd.token." + shared.token()}})
+		require.Equal(t, "forkd.v1", conn.Subprotocol())
+	}
+	_, status := shared.handshake(t, "/v1/sandboxes/sb-0/stream", shared.bearer())
+	require.Equal(t, http.StatusNotFound, status)
+}
+
+func TestEvents(t *testing.T) {
+	events := make(chan string, 100)
+	ctx := within(t)
+	go func() {
+		_ = shared.Events(ctx, func(event api.Event) error {
+			if event.Sandbox != nil {
+				event.Type += " " + event.Sandbox.State
+			}
+			events <- strings.TrimSpace(event.Type + " " + event.ID + event.Tag)
+			return nil
+		})
+		close(events)
+	}()
+	require.Equal(t, "ready", <-events)
+	b := shared.one(t)
+	b.do(t, shared.Pause)
+	tag := b.branch(t)
+	b.kill(t)
+	require.NoError(t, shared.DeleteSnapshot(ctx, tag, client.DeleteOptions{}))
+	for _, want := range []string{
+		"sandbox.created running " + b.ID, "sandbox.changed paused " + b.ID, "snapshot.created " + tag,
+		"sandbox.changed paused " + b.ID, "sandbox.removed " + b.ID, "snapshot.removed " + tag,
+	} {
+		require.Equal(t, want, <-events)
+	}
+}
+
+func TestARunningProcessIsNotIdle(t *testing.T) {
+	testenv.SlowInLab(t)
+	b := shared.one(t)
+	process, err := shared.StartProcess(within(t), b.ID, api.ProcessRequest{Args: shell("sleep 2")})
+	require.NoError(t, err)
+	_, err = shared.Update(within(t), b.ID, api.SandboxPatch{IdlePauseSecs: new(0.3)})
+	require.NoError(t, err)
+	eventually(t, "it is paused", func() bool { return b.refresh(t).State == "paused" })
+	pausedBy := float64(time.Now().UnixMilli()) / 1000
+	process, err = shared.Process(within(t), b.ID, process.ID)
+	require.NoError(t, err)
+	require.False(t, process.Running)
+	require.Less(t, process.StartedAtUnix+2, pausedBy, "the pause came after the process's end")
+}
+
+func TestLeases(t *testing.T) {
+	testenv.SlowInLab(t)
+	d := newDaemon(t, "FORKD_LEASE_GRACE_SECS=3")
+	b := d.spawnFrom(t, "python", api.ChildOptions{LeaseSecs: new(3600.0)})[0]
+	b.eval(t, "kept = 1")
+	child := b.fork(t, 1)[0]
+	require.Nil(t, child.LeaseSecs)
+	lapse := func() {
+		_, err := d.Update(within(t), b.ID, api.SandboxPatch{LeaseSecs: new(0.2)})
+		require.NoError(t, err)
+		eventually(t, "it is abandoned", func() bool { return b.refresh(t).AbandonedAtUnix != nil })
+	}
+	lapse()
+	require.Equal(t, [2]string{"paused", "its lease was not renewed"}, [2]string{b.refresh(t).State, text(b.refresh(t).Reason)})
+	first := *b.refresh(t).AbandonedAtUnix
+	missing, err := d.Renew(within(t), b.ID, "sb-0")
+	require.NoError(t, err)
+	require.Equal(t, []string{"sb-0"}, missing)
+	require.NotEqual(t, &first, b.refresh(t).AbandonedAtUnix)
+	require.Equal(t, "1", b.eval(t, "import time; time.sleep(1); kept"), "a call in flight holds the lease")
+	lapse()
+	eventually(t, "it is gone", func() bool {
+		_, err := d.Sandbox(within(t), b.ID)
+		return errors.Is(err, errdefs.NotFound)
+	})
+	require.Equal(t, "running", child.refresh(t).State)
+}
