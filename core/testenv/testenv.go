@@ -99,3 +99,11 @@ func LinkAssets(dataDir string) error {
 	}
 	return nil
 }
+
+// NotInLab is for a test that has nothing to do with the hypervisor, and would take many minutes there.
+func NotInLab(t testing.TB) {
+	t.Helper()
+	if InLab() {
+		t.Skip("the pass outside the lab covers it")
+	}
+}

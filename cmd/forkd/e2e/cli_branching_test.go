@@ -149,6 +149,7 @@ func TestCommandLineKeepsWhatABadPackWouldReplace(t *testing.T) {
 }
 
 func TestCommandLinePacks(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	d, dir := newDaemon(t), t.TempDir()
 	save := func(word string) {

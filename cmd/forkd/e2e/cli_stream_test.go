@@ -120,7 +120,7 @@ func TestAGibibyteOfOutput(t *testing.T) {
 	testenv.Slow(t)
 	count := 16 << 10
 	if testenv.InLab() {
-		count /= 8
+		count /= 16
 	}
 	d := newDaemon(t)
 	cmd := d.command("exec", "--timeout-secs=0", d.one(t).ID, "--", "bash", "-c", "echo; read x; "+blocksScript(count)+"; read x")
