@@ -96,12 +96,17 @@ func addRoute(address string) error {
 // onHost runs work, and the processes that it starts, in the daemons' namespace. It must not stop the test.
 func (w *internet) onHost(t testing.TB, work func() error) {
 	t.Helper()
-	require.NoError(t, host.InNetworkNamespace(w.host, work))
+	inNamespace(t, w.host, work)
 }
 
 func (w *internet) onOutside(t testing.TB, work func() error) {
 	t.Helper()
-	require.NoError(t, host.InNetworkNamespace(w.outside, work))
+	inNamespace(t, w.outside, work)
+}
+
+func inNamespace(t testing.TB, namespace *os.File, work func() error) {
+	t.Helper()
+	require.NoError(t, host.InNetworkNamespace(namespace, work))
 }
 
 // server adds a machine with a public address of its own and these names, and returns the address.
@@ -162,17 +167,22 @@ func (w *internet) listen(t testing.TB, address string) net.Listener {
 }
 
 func listenIn(t testing.TB, namespace *os.File, address string) (listener net.Listener) {
-	require.NoError(t, host.InNetworkNamespace(namespace, func() (err error) {
+	inNamespace(t, namespace, func() (err error) {
 		listener, err = net.Listen("tcp4", address)
 		return err
-	}))
+	})
 	t.Cleanup(func() { listener.Close() })
 	return listener
 }
 
-func (w *internet) listenUDP(t testing.TB, address string) (socket net.PacketConn) {
-	w.onOutside(t, func() (err error) {
-		socket, err = net.ListenPacket("udp4", address)
+func (w *internet) listenUDP(t testing.TB, address string) net.PacketConn {
+	return listenUDPIn(t, w.outside, address)
+}
+
+func listenUDPIn(t testing.TB, namespace *os.File, address string) (socket net.PacketConn) {
+	inNamespace(t, namespace, func() (err error) {
+		family := map[bool]string{false: "udp4", true: "udp6"}[strings.HasPrefix(address, "[")]
+		socket, err = net.ListenPacket(family, address)
 		return err
 	})
 	t.Cleanup(func() { socket.Close() })

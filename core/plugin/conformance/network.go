@@ -35,6 +35,14 @@ func Network(t *testing.T, spec plugin.Spec) {
 			require.ElementsMatch(t, []string{"first", "second"}, got(client.List(ctx, &network.ListRequest{})).ok(t).GetIds())
 		}
 	})
+	t.Run("a link is closed until it is bound, and has refused nothing", func(t *testing.T) {
+		if _, err := client.Wait(ctx, first); err != nil {
+			require.ErrorIs(t, err, errdefs.Unsupported)
+		}
+		if denials, err := client.Denials(ctx, first); !errors.Is(err, errdefs.Unsupported) {
+			require.Empty(t, got(denials, err).ok(t).GetDenials())
+		}
+	})
 	t.Run("binding can be repeated", func(t *testing.T) {
 		for range 2 {
 			got(client.Bind(ctx, &network.PolicyRequest{Id: "first"})).ok(t)
@@ -44,6 +52,12 @@ func Network(t *testing.T, spec plugin.Spec) {
 		open := &network.PolicyRequest{Id: "first", Policy: &network.Policy{Restricted: true, Allow: []string{"example.test:443"}}}
 		if _, err := client.SetPolicy(ctx, open); isolated || err != nil {
 			require.True(t, errors.Is(err, errdefs.Unsupported), "got %v", err)
+		}
+	})
+	t.Run("a link that leads somewhere takes no malformed policy, and must have been prepared", func(t *testing.T) {
+		if !isolated {
+			got(client.SetPolicy(ctx, &network.PolicyRequest{Id: "first", Policy: &network.Policy{Deny: []string{"10.0.0.0/33"}}})).fails(t, errdefs.Invalid)
+			got(client.Bind(ctx, &network.PolicyRequest{Id: "unknown"})).fails(t, errdefs.NotFound)
 		}
 	})
 	t.Run("an id that is no file name is refused", func(t *testing.T) {
