@@ -1,35 +1,90 @@
 """Fork isolated microVMs from a warm parent, and run code in them."""
 
-from forkd._calls import BranchMode, SpawnOptions
-from forkd._commands import Commands
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from forkd import sandbox as sandbox
+from forkd._calls import BranchMode
 from forkd._errors import (
+    ArchiveError,
     ConflictError,
     ControllerError,
     DaemonConnectionError,
     DaemonTimeoutError,
     DiskFullError,
     EvalError,
+    ForbiddenError,
     ForkdError,
+    GapError,
+    GuestFileNotFoundError,
     InternalError,
     InvalidRequestError,
     LocalFileError,
     NotFoundError,
+    NotTextError,
     RolledBackError,
     SetupError,
+    StdinClosedError,
     TooLargeError,
     UnauthorizedError,
     UnavailableError,
     UnsupportedError,
     UsageError,
+    WaitTimeoutError,
 )
-from forkd._group import SandboxGroup
-from forkd._results import CommandResult, EvalResult, SandboxInfo
+from forkd._options import BuildOptions, NetworkPolicy, Secret, SpawnOptions
+from forkd._records import Denial, Event, FileEvent, FileInfo, Port, ProcessInfo, SandboxInfo
+from forkd._results import Chunk, CommandResult, EvalResult, Output
+from forkd._sync.commands import Commands
+from forkd._sync.feed import Feed
+from forkd._sync.files import Files
+from forkd._sync.group import SandboxGroup
+from forkd._sync.ports import Ports
+from forkd._sync.process import Evaluation, Process
+from forkd._sync.process_group import ProcessGroup
+from forkd._sync.sandbox import Sandbox
+from forkd._sync.snapshot import Snapshot
 from forkd._version import __version__
 from forkd.controller import Controller
-from forkd.sandbox import Sandbox
+
+if TYPE_CHECKING:
+    from forkd._async.commands import AsyncCommands
+    from forkd._async.feed import AsyncFeed
+    from forkd._async.files import AsyncFiles
+    from forkd._async.group import AsyncSandboxGroup
+    from forkd._async.ports import AsyncPorts
+    from forkd._async.process import AsyncEvaluation, AsyncProcess
+    from forkd._async.process_group import AsyncProcessGroup
+    from forkd._async.sandbox import AsyncSandbox
+    from forkd._async.snapshot import AsyncSnapshot
+else:
+
+    def __getattr__(name):
+        """Only those who use an async class pay for importing asyncio."""
+        if name not in __all__:
+            raise AttributeError(f"module 'forkd' has no attribute {name!r}")
+        twin = globals()[name.removeprefix("Async")]
+        return getattr(import_module(twin.__module__.replace("_sync", "_async")), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
+    "ArchiveError",
+    "AsyncCommands",
+    "AsyncEvaluation",
+    "AsyncFeed",
+    "AsyncFiles",
+    "AsyncPorts",
+    "AsyncProcess",
+    "AsyncProcessGroup",
+    "AsyncSandbox",
+    "AsyncSandboxGroup",
+    "AsyncSnapshot",
     "BranchMode",
+    "BuildOptions",
+    "Chunk",
     "CommandResult",
     "Commands",
     "ConflictError",
@@ -37,24 +92,46 @@ __all__ = [
     "ControllerError",
     "DaemonConnectionError",
     "DaemonTimeoutError",
+    "Denial",
     "DiskFullError",
     "EvalError",
     "EvalResult",
+    "Evaluation",
+    "Event",
+    "Feed",
+    "FileEvent",
+    "FileInfo",
+    "Files",
+    "ForbiddenError",
     "ForkdError",
+    "GapError",
+    "GuestFileNotFoundError",
     "InternalError",
     "InvalidRequestError",
     "LocalFileError",
+    "NetworkPolicy",
     "NotFoundError",
+    "NotTextError",
+    "Output",
+    "Port",
+    "Ports",
+    "Process",
+    "ProcessGroup",
+    "ProcessInfo",
     "RolledBackError",
     "Sandbox",
     "SandboxGroup",
     "SandboxInfo",
+    "Secret",
     "SetupError",
+    "Snapshot",
     "SpawnOptions",
+    "StdinClosedError",
     "TooLargeError",
     "UnauthorizedError",
     "UnavailableError",
     "UnsupportedError",
     "UsageError",
+    "WaitTimeoutError",
     "__version__",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from typing import TYPE_CHECKING, Any
 from urllib.error import URLError
 
@@ -27,11 +28,39 @@ class LocalFileError(ForkdError, OSError):
     """A file on this machine could not be read or written."""
 
 
+class LocalFileNotFoundError(LocalFileError, FileNotFoundError):
+    """A file on this machine does not exist."""
+
+
+class NotTextError(ForkdError, UnicodeError):
+    """A guest's file is not text in the encoding that was asked for."""
+
+
+class ArchiveError(ForkdError):
+    """A folder that a guest sent is damaged, or tries to leave its target."""
+
+
+class GapError(ForkdError):
+    """Part of a stream is lost. Iterating again carries on after the gap."""
+
+
+class StdinClosedError(ForkdError, BrokenPipeError):
+    """The process has ended or closed its input, and did not take all that was sent."""
+
+
+class WaitTimeoutError(ForkdError, TimeoutError):
+    """The time given to a wait has passed. What it waited for goes on."""
+
+
 class DaemonConnectionError(ForkdError, URLError):
     """No daemon could be reached, or the connection to it broke."""
 
     def __str__(self) -> str:
         return str(self.reason)
+
+
+class NotConnectedError(DaemonConnectionError):
+    """No connection was made, so the request can safely be sent again."""
 
 
 class DaemonTimeoutError(DaemonConnectionError, TimeoutError):
@@ -78,8 +107,18 @@ class UnauthorizedError(ControllerError):
     """The token is missing or wrong."""
 
 
+class ForbiddenError(ControllerError):
+    """The token is right, and the request is not allowed all the same."""
+
+
 class NotFoundError(ControllerError):
     """The sandbox or snapshot does not exist."""
+
+
+class GuestFileNotFoundError(NotFoundError, FileNotFoundError):
+    """The sandbox exists, and the file in it does not."""
+
+    errno = errno.ENOENT
 
 
 class ConflictError(ControllerError):
@@ -113,6 +152,7 @@ class InternalError(ControllerError):
 _CLASS_OF_CODE: dict[str | None, type[ControllerError]] = {
     "invalid": InvalidRequestError,
     "unauthorized": UnauthorizedError,
+    "forbidden": ForbiddenError,
     "not_found": NotFoundError,
     "conflict": ConflictError,
     "too_large": TooLargeError,
@@ -122,11 +162,28 @@ _CLASS_OF_CODE: dict[str | None, type[ControllerError]] = {
     "rolled_back": RolledBackError,
     "internal": InternalError,
 }
+_STATUS_OF_CODE: dict[str | None, int] = {
+    "invalid": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "conflict": 409,
+    "too_large": 413,
+    "unsupported": 400,
+    "unavailable": 503,
+    "disk_full": 507,
+    "rolled_back": 409,
+}
 
 
 def refusal(status: int, body: Any, url: str) -> ControllerError:
     """Make the exception for a reply that is not a success."""
     return _CLASS_OF_CODE.get(_text_field(body, "code"), ControllerError)(status, body, url)
+
+
+def late_refusal(body: Any, url: str) -> ControllerError:
+    """Make the exception for an error within a stream, with the status that REST gives it."""
+    return refusal(_STATUS_OF_CODE.get(_text_field(body, "code"), 500), body, url)
 
 
 def _text_field(body: Any, name: str) -> str | None:

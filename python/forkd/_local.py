@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from forkd import _calls, _transport
+from forkd import _calls
 from forkd._endpoint import DEFAULT_URL, Endpoint, read_token
 from forkd._errors import DaemonConnectionError, ForkdError, SetupError
 from forkd._program import find_program, run_program
+from forkd._sync import transport
 
 _PREFIX = "FORKD_"
 _HEALTH_TIMEOUT_SECS = 2
@@ -29,7 +30,7 @@ class LocalDaemon:
 
     def __init__(self, settings: frozenset[tuple[str, str]]) -> None:
         self._settings = dict(settings)
-        self._endpoint: Endpoint | None = None
+        self.known_endpoint: Endpoint | None = None
         self._lock = threading.Lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._renew_lock)
@@ -37,9 +38,9 @@ class LocalDaemon:
     def endpoint(self, refused: Endpoint | None = None) -> Endpoint:
         """Find or start the daemon, unless it is known at another address than `refused`."""
         with self._lock:
-            if self._endpoint is None or self._endpoint is refused:
-                self._endpoint = self._locate()
-            return self._endpoint
+            if self.known_endpoint is None or self.known_endpoint is refused:
+                self.known_endpoint = self._locate()
+            return self.known_endpoint
 
     def prepare(self, args: Sequence[str]) -> None:
         program = find_program()
@@ -83,7 +84,7 @@ def _tunnelled_endpoint(token: str | None) -> Endpoint:
     if not token:
         raise DaemonConnectionError(_NO_DAEMON)
     try:
-        _transport.send(Endpoint(DEFAULT_URL), _calls.health(), _HEALTH_TIMEOUT_SECS)
+        transport.send(Endpoint(DEFAULT_URL), _calls.health(), _HEALTH_TIMEOUT_SECS)
     except ForkdError as error:
         raise DaemonConnectionError(_NO_DAEMON) from error
     return Endpoint(DEFAULT_URL, token)

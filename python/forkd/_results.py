@@ -1,10 +1,10 @@
-"""What the daemon's replies become."""
+"""What commands and code give."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from base64 import b64decode
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 
 @dataclass
@@ -19,6 +19,78 @@ class CommandResult:
     truncated: bool = False
     duration_ms: float = 0.0
 
+    def __post_init__(self) -> None:
+        # Not a field, so that asdict() still gives what JSON can hold.
+        self._exact: dict[str, bytes] = {}
+
+    @property
+    def stdout_bytes(self) -> bytes:
+        """The exact output. `stdout` has U+FFFD in the place of what is not UTF-8."""
+        return self._exact.get("stdout") or self.stdout.encode()
+
+    @property
+    def stderr_bytes(self) -> bytes:
+        return self._exact.get("stderr") or self.stderr.encode()
+
+
+class Output(dict[str, Any]):
+    """Something that code displayed, from MIME types to data. A form that it lacks is None."""
+
+    @property
+    def text(self) -> str | None:
+        return self.get("text/plain")
+
+    @property
+    def html(self) -> str | None:
+        return self.get("text/html")
+
+    @property
+    def markdown(self) -> str | None:
+        return self.get("text/markdown")
+
+    @property
+    def latex(self) -> str | None:
+        return self.get("text/latex")
+
+    @property
+    def svg(self) -> str | None:
+        return self.get("image/svg+xml")
+
+    @property
+    def json(self) -> Any:
+        return self.get("application/json")
+
+    @property
+    def png(self) -> bytes | None:
+        return self._binary("image/png")
+
+    @property
+    def jpeg(self) -> bytes | None:
+        return self._binary("image/jpeg")
+
+    @property
+    def pdf(self) -> bytes | None:
+        return self._binary("application/pdf")
+
+    def _binary(self, mime_type: str) -> bytes | None:
+        try:
+            return b64decode(self[mime_type])
+        except (KeyError, TypeError, ValueError):  # the guest may send anything
+            return None
+
+    def __repr__(self) -> str:
+        return f"<Output {list(self)}: {self.text!r:.80}>"
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of output. `text` holds back a character until all its bytes have come."""
+
+    stream: Literal["stdout", "stderr", "display"]
+    data: bytes
+    text: str
+    output: Output | None = None
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvalResult:
@@ -29,39 +101,9 @@ class EvalResult:
     traceback: str | None = None
     stdout: str = ""
     stderr: str = ""
+    outputs: list[Output] = field(default_factory=list, hash=False)
     exit_code: int
     timed_out: bool = False
     oom_killed: bool = False
     truncated: bool = False
     duration_ms: float = 0.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class SandboxInfo:
-    """The daemon's record of a sandbox, at one moment."""
-
-    id: str
-    snapshot_tag: str
-    state: str
-    reason: str | None
-    created_at_unix: int
-    isolation: str
-    hypervisor: str
-    labels: dict[str, str]
-    forked_from: str | None = None
-    branch_count: int = 0
-    expires_at_unix: float | None = None
-    idle_pause_secs: float | None = None
-    epoch: int
-    pid: int | None
-    memory_private_bytes: int
-    memory_pss_bytes: int
-    guest_addr: str
-
-
-Result = TypeVar("Result", CommandResult, EvalResult, SandboxInfo)
-
-
-def from_json(kind: type[Result], reply: Mapping[str, Any]) -> Result:
-    """Fill a result, leaving out the fields that a newer daemon has added."""
-    return kind(**{field.name: reply[field.name] for field in fields(kind) if field.name in reply})

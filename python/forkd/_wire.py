@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar, cast
 
-from forkd._errors import ControllerError, UsageError, refusal
+from forkd._errors import ControllerError, UsageError, late_refusal, refusal
 
+Json = dict[str, Any]
 Reply = TypeVar("Reply")
 Converted = TypeVar("Converted")
 
@@ -29,9 +30,9 @@ class Call(Generic[Reply]):
     # The `forkd` command that makes what this call needs, if a local daemon lacks it.
     first_use: tuple[str, ...] = ()
     # A body that is streamed, in place of JSON.
-    upload: Iterable[bytes] | None = None
-    # What takes each chunk of a successful reply, which is then not JSON.
-    download: Callable[[bytes], object] | None = None
+    upload: bytes | Iterable[bytes] | None = None
+    # How long the caller of a long call wants to wait for the next part of its reply.
+    silence: float | None = None
     convert: Callable[[Any], Reply] = _unchanged
 
     def then(self, convert: Callable[[Reply], Converted]) -> Call[Converted]:
@@ -67,6 +68,18 @@ class Call(Generic[Reply]):
             return self.convert(body)
         except (LookupError, TypeError, ValueError) as error:  # not a forkd daemon
             raise ControllerError(status, body, url) from error
+
+
+def decode_message(text: str | bytes, url: str) -> Json:
+    """One message of a stream. An error is raised."""
+    try:
+        message: Json = json.loads(text)
+        kind = message["type"]
+    except (LookupError, TypeError, ValueError):
+        raise ControllerError(200, text, url) from None
+    if kind == "error":
+        raise late_refusal(message, url)
+    return message
 
 
 def _plain(value: object) -> object:

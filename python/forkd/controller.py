@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from forkd import _calls, _files
+from forkd import _calls, _local_files, _process_calls
 from forkd._calls import DEFAULT_TAG, DEFAULT_TIMEOUT_SECS, BranchMode, StrPath
-from forkd._client import DEFAULT_PATIENCE_SECS, Client
+from forkd._daemon import Daemon
 from forkd._errors import ControllerError
+from forkd._sync.client import DEFAULT_PATIENCE_SECS, Client
 
 __all__ = ["BranchMode", "Controller", "ControllerError"]
 
@@ -27,25 +29,25 @@ class Controller:
         token: str | None = None,
         timeout: float | None = DEFAULT_PATIENCE_SECS,
     ) -> None:
-        self._client = Client(base_url, token, timeout)
+        self._client = Client(Daemon(base_url, token), timeout)
 
     @property
     def base_url(self) -> str:
         """The daemon's address. Reading it is a use."""
-        return self._client.endpoint().url
+        return self._client.daemon.endpoint().url
 
     @base_url.setter
     def base_url(self, url: str) -> None:
-        self._client = Client(url, self._client.token, self.timeout)
+        self._client = Client(Daemon(url, self._client.daemon.token), self.timeout)
 
     @property
     def token(self) -> str | None:
         """The token that calls carry. Unless one was given, reading it is a use."""
-        return self._client.token or self._client.endpoint().token
+        return self._client.daemon.token or self._client.daemon.endpoint().token
 
     @token.setter
     def token(self, token: str | None) -> None:
-        self._client = Client(self._client.url, token, self.timeout)
+        self._client = Client(Daemon(self._client.daemon.url, token), self.timeout)
 
     @property
     def timeout(self) -> float | None:
@@ -98,13 +100,16 @@ class Controller:
         After a failure, whatever was at `path` is still there.
         """
         file = Path(f"{tag}.forkd-snapshot.tar.zst" if path is None else path)
-        with _files.replacing(file) as write:
-            self._client.send(_calls.pack(tag, write))
+        with (
+            _local_files.replacing(file, 0o600) as pack,
+            closing(self._client.stream(_calls.pack(tag))) as chunks,
+        ):
+            pack.writelines(chunks)
         return file
 
     def unpack_snapshot(self, path: StrPath, tag: str | None = None) -> dict[str, Any]:
         """Add a pack's snapshot, under `tag` or else under its own."""
-        with _files.reading(path) as chunks:
+        with _local_files.reading(path) as chunks:
             return self._client.send(_calls.unpack(tag, chunks))
 
     def spawn_sandboxes(
@@ -162,12 +167,12 @@ class Controller:
         **fields: Any,
     ) -> dict[str, Any]:
         """Run a program, without a shell. `fields` are the route's others, such as `env`."""
-        return self._client.send(_calls.execute(sandbox_id, args, timeout_secs, **fields))
+        return self._client.send(_process_calls.execute(sandbox_id, args, timeout_secs, **fields))
 
     def eval_code(
         self, sandbox_id: str, code: str, timeout_secs: float = DEFAULT_TIMEOUT_SECS
     ) -> dict[str, Any]:
-        return self._client.send(_calls.evaluate(sandbox_id, code, timeout_secs))
+        return self._client.send(_process_calls.evaluate(sandbox_id, code, timeout_secs))
 
     def ping_sandbox(self, sandbox_id: str) -> dict[str, Any]:
         return self._client.send(_calls.act(sandbox_id, "ping"))

@@ -1,6 +1,10 @@
 import os
+import signal
 
 import pytest
+
+import forkd
+from async_as_sync import async_api
 
 
 @pytest.fixture(autouse=True)
@@ -13,3 +17,20 @@ def clean_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("FORKD_DATA_DIR", str(tmp_path / "data"))
     monkeypatch.setenv("FORKD_LISTEN", "127.0.0.1:0")
     monkeypatch.setattr("forkd.Sandbox.DEFAULT_TAG", "python")
+    monkeypatch.setattr("forkd.AsyncSandbox.DEFAULT_TAG", "python")
+
+
+@pytest.fixture(params=["sync", "async"])
+def api(request):
+    """`Sandbox` and `Snapshot`; or their async twins, made to look the same."""
+    if request.param == "sync":
+        yield forkd
+        return
+    with async_api() as twins:
+        yield twins
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_works():
+    """A shell ignores it for the programs that it starts in the background."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

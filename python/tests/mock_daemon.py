@@ -8,7 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from queue import SimpleQueue
 from urllib.parse import urlsplit
+
+from mock_websocket import MockWebSocket
 
 HANG_UP = object()
 
@@ -24,6 +27,7 @@ class Request:
     headers: Message
     body: dict | bytes | None
     client_port: int
+    socket: socket.socket
 
 
 def sandbox_record(sandbox_id, tag="python"):
@@ -45,6 +49,14 @@ def sandbox_record(sandbox_id, tag="python"):
     }
 
 
+def process_record(kind="command", **fields):
+    return {"id": "p-1", "pid": 9, "args": None, "kind": kind, "running": True, "epoch": 3} | fields
+
+
+def json_lines(*messages):
+    return 200, b"".join(json.dumps(message).encode() + b"\n" for message in messages)
+
+
 def failure(status, code, message="refused"):
     return status, {"error": message, "code": code}
 
@@ -56,16 +68,27 @@ class Handler(BaseHTTPRequestHandler):
     def read_body(self):
         if self.headers.get("Transfer-Encoding") != "chunked":
             content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            return json.loads(content) if content else None
+            is_json = self.headers.get("Content-Type") == "application/json"
+            return json.loads(content) if is_json else content or None
         content = b""
         while size := int(self.rfile.readline(), 16):
             content += self.rfile.read(size + 2)[:size]
         self.rfile.readline()
         return content
 
+    def describe(self, body):
+        port = self.client_address[1]
+        return Request(self.command, self.path, self.headers, body, port, self.connection)
+
     def handle_request(self):
         body = self.read_body()
-        request = Request(self.command, self.path, self.headers, body, self.client_address[1])
+        request = self.describe(body)
+        if self.headers.get("Upgrade") == "websocket" and self.server.talks:
+            self.close_connection = True
+            self.server.requests.append(request)
+            with suppress(OSError):
+                self.server.talks.pop(0)(MockWebSocket(self))
+            return
         reply = self.server.answer(request)
         if reply is HANG_UP:
             self.close_connection = True
@@ -78,14 +101,23 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
-    do_GET = do_POST = do_PATCH = do_DELETE = handle_request  # noqa: N815
+    def do_CONNECT(self):
+        """As a proxy whose every tunnel leads to itself."""
+        self.server.requests.append(self.describe(None))
+        self.send_response(200)
+        self.end_headers()
+
+    do_GET = do_PUT = do_POST = do_PATCH = do_DELETE = handle_request  # noqa: N815
 
     def log_message(self, *_):
         """Stay quiet."""
 
 
 class MockDaemon(ThreadingHTTPServer):
-    """`script` holds the next replies, or functions that make them from the request."""
+    """`script` holds the next replies, or functions that make them from the request.
+
+    `talks` holds a function for each of the next websockets.
+    """
 
     request_queue_size = 256
 
@@ -95,6 +127,7 @@ class MockDaemon(ThreadingHTTPServer):
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.requests, self.script, self.connections = [], [], []
+        self.talks, self.renewals, self.gone = [], SimpleQueue(), set()
         self.numbers = itertools.count()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -111,9 +144,12 @@ class MockDaemon(ThreadingHTTPServer):
 
     def killed(self):
         deletes = (request for request in self.requests if request.method == "DELETE")
-        return sorted(request.path.rpartition("/")[2] for request in deletes)
+        return sorted(urlsplit(request.path).path.rpartition("/")[2] for request in deletes)
 
     def answer(self, request):
+        if request.path == "/v1/sandboxes/renew":
+            self.renewals.put(request.body["ids"])
+            return 200, {"missing": [each for each in request.body["ids"] if each in self.gone]}
         self.requests.append(request)
         if not self.script:
             return self.usual_answer(request)
@@ -138,6 +174,8 @@ class MockDaemon(ThreadingHTTPServer):
                 return 200, {"result": sandbox_id, "error": None, "exit_code": 0}
             case "POST", ["sandboxes", _, "exec"]:
                 return 200, {"stdout": "", "stderr": "", "exit_code": 0}
+            case "POST", ["sandboxes", _, "processes"]:
+                return 201, process_record("code" if "code" in request.body else "command")
             case "DELETE", _:
                 return 204, b""
         return 200, {"ok": True}

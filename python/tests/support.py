@@ -2,11 +2,28 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+# Only a test that fails waits this long.
+PATIENCE_SECS = 120
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE_SECS
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)
+    return value
+
+
+def press_ctrl_c():
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
 def run(*command, env=None, cwd=None, check=True):

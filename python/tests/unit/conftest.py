@@ -1,5 +1,6 @@
 import pytest
 
+from forkd import _leases
 from mock_daemon import MockDaemon
 
 
@@ -12,6 +13,7 @@ def start_mock():
         return started[-1]
 
     yield start
+    _leases.release([each for holder in _leases._holder_of.values() for each in holder.lease_of])
     for mock in started:
         mock.stop()
 

@@ -1,5 +1,7 @@
+import json
 import re
 from base64 import b64encode
+from dataclasses import asdict
 from pathlib import PurePosixPath
 
 import pytest
@@ -14,7 +16,7 @@ def test_spawn_sends_its_options_and_with_kills_once(daemon):
     with Sandbox("base", env={"A": "1"}, labels=None, reseed=False) as sb:
         assert (sb.id, sb.tag, sb.target, sb.timeout) == ("sb-0", "base", "sb-0:8888", 30)
     sb.kill()
-    body = {"snapshot_tag": "base", "n": 1, "env": {"A": "1"}, "reseed": False}
+    body = {"snapshot_tag": "base", "n": 1, "env": {"A": "1"}, "reseed": False, "lease_secs": 30}
     assert daemon.requests[0].body == body
     assert daemon.killed() == ["sb-0"]
 
@@ -62,6 +64,7 @@ def test_list_filters_by_label(daemon):
         (lambda: Sandbox(target="sb-1:8888", spawn=False, cold=True), "cold"),
         (lambda: Sandbox(env={"A": object()}), "JSON"),
         (lambda: Sandbox(env={"A": "\udc80"}), "JSON"),
+        (lambda: Sandbox(keep=True, lease_secs=5), "lease_secs"),
         (lambda: Sandbox.connect(".."), "not an id"),
         (lambda: Sandbox.connect(""), "not an id"),
     ],
@@ -76,7 +79,7 @@ def test_a_string_command_gets_the_argv_that_go_gives_it(daemon):
     script = re.search(r"`(command -v bash.*)`", (ROOT / "core/guest/text.go").read_text())[1]
     Sandbox.connect("sb-1", timeout=7).commands.run("echo 'a b'")
     args = ["/bin/sh", "-c", script, "sh", "echo 'a b'"]
-    assert daemon.requests[-1].body == {"args": args, "timeout_secs": 7}
+    assert daemon.requests[-1].body == {"args": args, "timeout_secs": 7, "encoding": "base64"}
 
 
 def test_a_list_is_argv_and_bytes_go_as_base64(daemon):
@@ -85,6 +88,8 @@ def test_a_list_is_argv_and_bytes_go_as_base64(daemon):
     daemon.script.append((200, reply))
     result = sb.commands.run(("cat",), 0, cwd=PurePosixPath("/srv"), user="user", stdin=b"\xff")
     assert result == CommandResult("a\ufffd", "", 3)
+    assert (result.stdout_bytes, result.stderr_bytes) == (b"a\xff", b"")
+    assert json.loads(json.dumps(asdict(result)))["exit_code"] == 3
     assert daemon.requests[-1].body == {
         "args": ["cat"],
         "timeout_secs": 0,
@@ -127,7 +132,7 @@ def test_the_version_is_the_go_constant():
 
 def test_forks_take_the_timeout_and_end_with_their_block(daemon):
     with Sandbox.connect("sb-source", timeout=7).fork(2, ttl_secs=0, labels=None) as children:
-        assert daemon.requests[-1].body == {"n": 2, "ttl_secs": 0}
+        assert daemon.requests[-1].body == {"n": 2, "ttl_secs": 0, "lease_secs": 30}
         assert [child.timeout for child in children] == [7, 7]
     assert daemon.killed() == ["sb-0", "sb-1"]
 
@@ -142,10 +147,14 @@ def test_forks_take_the_timeout_and_end_with_their_block(daemon):
         (lambda sb: sb.resume(), "POST /resume", None),
         (lambda sb: sb.restart(), "POST /restart", None),
         (lambda sb: sb.update(ttl_secs=0, labels={}), "PATCH ", {"ttl_secs": 0, "labels": {}}),
+        (lambda sb: sb.update(network={"allow": []}), "PATCH ", {"network": {"allow": []}}),
+        (lambda sb: sb.update(secrets={}), "PATCH ", {"secrets": {}}),
+        (lambda sb: sb.keep(), "PATCH ", {"lease_secs": 0}),
+        (lambda sb: sb.ports.unpublish(80), "DELETE /ports/80", None),
     ],
 )
-def test_each_change_calls_its_route(daemon, call, route, body):
-    call(Sandbox.connect("sb-1"))
+def test_each_change_calls_its_route(api, daemon, call, route, body):
+    call(api.Sandbox.connect("sb-1"))
     request = daemon.requests[-1]
     path = request.path.removeprefix("/v1/sandboxes/sb-1")
     assert (f"{request.method} {path}", request.body) == (route, body)

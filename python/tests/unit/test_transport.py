@@ -6,6 +6,7 @@ import pytest
 
 from forkd import Controller, DaemonConnectionError, DaemonTimeoutError, UsageError
 from mock_daemon import HANG_UP
+from mock_websocket import EXIT, says
 from support import run, run_python
 
 # Reached only through a mock that stands in as the proxy.
@@ -106,13 +107,14 @@ def test_a_malformed_token_is_refused_and_not_shown(daemon):
     assert "secret" not in str(raised.value)
 
 
-def test_https_trusts_forkd_ca_cert(start_mock, monkeypatch, tmp_path):
+def test_https_trusts_forkd_ca_cert(api, start_mock, monkeypatch, tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     flags = "-x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     run("openssl", "req", *flags.split(), "-out", cert, "-keyout", key)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(cert, key)
-    url = start_mock(tls).url
+    daemon = start_mock(tls)
+    url = daemon.url
 
     with pytest.raises(DaemonConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
         Controller(url).list_sandboxes()
@@ -121,3 +123,17 @@ def test_https_trusts_forkd_ca_cert(start_mock, monkeypatch, tmp_path):
         Controller(url).list_sandboxes()
     monkeypatch.setenv("FORKD_CA_CERT", str(cert))
     assert Controller(url).list_sandboxes() == []
+    daemon.talks.append(says(b"private", EXIT))
+    assert api.Sandbox.connect("sb-1", url=url).commands.start("x").wait().stdout == "private"
+    monkeypatch.delenv("FORKD_CA_CERT")
+    with pytest.raises(DaemonConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
+        api.Sandbox.events(url=url)
+
+
+def test_a_websocket_uses_the_proxy_when_http_does(api, start_mock, monkeypatch):
+    proxy, local = start_mock(), start_mock()
+    monkeypatch.setenv("HTTP_PROXY", proxy.url)
+    for mock, url in ((local, local.url), (proxy, f"http://daemon.invalid:{proxy.server_port}")):
+        mock.talks.append(says(url.encode(), EXIT))
+        assert api.Sandbox.connect("sb-1", url=url).commands.start("x").wait().stdout == url
+    assert [request.method for request in proxy.requests] == ["GET", "POST", "CONNECT", "GET"]

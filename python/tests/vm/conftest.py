@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from forkd import Controller
-from support import run, run_python
+from forkd import Controller, Sandbox
+from support import PATIENCE_SECS, run, run_python
 
 
 def required_folder(variable):
@@ -84,3 +84,23 @@ def daemon(first_use, monkeypatch):
 def unused_data_folder(assets):
     with new_data_folder(assets) as settings:
         yield settings
+
+
+@pytest.fixture(scope="module")
+def shared(first_use):
+    """A sandbox for all the tests of a module that can share one."""
+    settings, _ = first_use
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (settings | {"FORKD_URL": "", "FORKD_TOKEN": ""}).items():
+            patch.setenv(name, value)
+        controller = Controller()
+        where = {"url": controller.base_url, "token": controller.token}
+    with Sandbox("python", env={"A": "spawn"}, **where) as sandbox:
+        yield sandbox.id, where
+
+
+@pytest.fixture
+def guest(api, shared):
+    """The shared sandbox, through each client."""
+    sandbox_id, where = shared
+    return api.Sandbox.connect(sandbox_id, timeout=PATIENCE_SECS, **where)

@@ -3,24 +3,49 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, python_blocks, run_python
+from support import ROOT, run_python
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
-BLOCKS = {
-    f"{page}-{number}": block
-    for page in ("README.md", "docs/python.md")
-    for number, block in enumerate(python_blocks(page), 1)
-}
+EXAMPLES = ROOT / "python" / "examples"
 
 
-@pytest.mark.parametrize("name", BLOCKS)
-def test_a_documented_example_runs_cleanly(name):
-    assert run_python("-W", "error::DeprecationWarning", "-c", BLOCKS[name]).stderr == ""
+def test_an_evaluation():
+    lines = run_python(EXAMPLES / "evaluate.py").stdout.splitlines()
+    assert dict(line.split()[:2] for line in lines[1:-2]) == {
+        "mean": "pass",
+        "unaccent": "pass",
+        "median": "fail",
+        "collatz": "timeout",
+        "vandal": "fail",
+        "users": "pass",
+    }
+    assert "AssertionError: wrong for an even count" in lines[3]
+    assert lines[-1] == "3 of 6 passed"
+
+
+@pytest.mark.slow
+def test_a_chart(tmp_path):
+    shown = run_python(EXAMPLES / "chart.py", tmp_path / "chart.png").stdout
+    assert re.search(r"(?s)read 6 rows\nwrote .*north +41\nsouth +37", shown), shown
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_fork_in_mid_thought():
+    shown = run_python(EXAMPLES / "mid_thought.py").stdout
+    assert "a mistake: forkd eval: NameError" in shown
+    assert shown.endswith(
+        "loaded the data\ntried a parabola\n\nThe source's notes:\nloaded the data\n"
+    )
+
+
+def test_a_database_for_each_test():
+    flags = ["-p", "no:cacheprovider", "-q"]
+    assert "3 passed" in run_python("-m", "pytest", *flags, EXAMPLES / "test_database.py").stdout
 
 
 def test_the_demo():
-    shown = run_python(ROOT / "python/examples/demo.py").stdout
+    shown = run_python(EXAMPLES / "demo.py").stdout
     results = dict(re.findall(r"(sb-\w+) +(\d+\.\d+)$", shown, re.MULTILINE))
     assert len(set(results.values())) >= 10
     for label in ("cold boot", r"fork \(median.*\)", "cold boot / fork", r"\(PSS\)", "private"):

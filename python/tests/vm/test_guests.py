@@ -1,9 +1,10 @@
+import asyncio
 import hashlib
 
 import pytest
 
 import forkd
-from forkd import Controller, EvalError, Sandbox
+from forkd import AsyncSandbox, Controller, EvalError, Sandbox
 from support import run, run_python
 
 pytestmark = pytest.mark.usefixtures("daemon")
@@ -99,4 +100,15 @@ def test_a_created_snapshot_keeps_what_was_warmed(daemon):
 
 @pytest.mark.slow
 def test_a_command_may_outlast_the_http_limit(sb):
-    assert sb.commands.run("sleep 70; echo done", timeout=120).stdout == "done\n"
+    command = "sleep 70; echo done"
+
+    async def both_ways():
+        twin = await AsyncSandbox.connect(sb.id)
+        return await asyncio.gather(
+            asyncio.to_thread(sb.commands.run, command, timeout=120),
+            asyncio.to_thread(sb.commands.run, command, timeout=120, on_stdout=len),
+            twin.commands.run(command, timeout=120),
+            twin.commands.run(command, timeout=120, on_stdout=len),
+        )
+
+    assert [result.stdout for result in asyncio.run(both_ways())] == ["done\n"] * 4

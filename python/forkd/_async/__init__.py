@@ -1,0 +1,1 @@
+"""The client's logic, written once. python/generate_sync.py turns `_async` into `_sync`."""

@@ -1,0 +1,130 @@
+"""Takes calls to the right daemon, and gets a local one ready when a call needs it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from forkd._async import transport
+from forkd._async.channel import AsyncChannel
+from forkd._asyncio.concurrency import blocking, sleep
+from forkd._daemon import Daemon
+from forkd._endpoint import Endpoint
+from forkd._errors import (
+    ConflictError,
+    ControllerError,
+    DaemonConnectionError,
+    ForkdError,
+    NotConnectedError,
+    NotFoundError,
+)
+from forkd._wire import Call, Json, Reply, decode_message
+
+DEFAULT_PATIENCE_SECS = 60.0
+_MAX_LINE_BYTES = 16 << 20
+_FIRST_DELAY_SECS, _MAX_DELAY_SECS = 0.05, 2.0
+
+
+class AsyncClient:
+    def __init__(self, daemon: Daemon, patience: float | None = DEFAULT_PATIENCE_SECS) -> None:
+        self.daemon = daemon
+        self.patience = patience
+
+    async def send(self, call: Call[Reply]) -> Reply:
+        try:
+            return await self._send(call)
+        except (NotFoundError, ConflictError):
+            if not await self.prepare(call.first_use):
+                raise
+        return await self._send(call)
+
+    async def prepare(self, command: tuple[str, ...]) -> bool:
+        """Run a `forkd` command for the daemon, if it is our own."""
+        local = self.daemon.local
+        if not (command and local and (await self._endpoint()).owned):
+            return False
+        await blocking(lambda: local.prepare(command))
+        return True
+
+    async def stream(self, call: Call[None]) -> AsyncGenerator[bytes, None]:
+        endpoint = await self._endpoint()
+        for is_last in (False, True):
+            try:
+                async with aclosing(transport.stream(endpoint, call, self.patience)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+                return
+            except NotConnectedError as error:
+                if is_last:
+                    raise
+                endpoint = await self._instead_of(endpoint, error)
+
+    async def messages(self, call: Call[None]) -> AsyncGenerator[Json, None]:
+        """A reply of JSON lines, which a line and not its length ends."""
+        pending = b""
+        async with aclosing(self.stream(call)) as chunks:
+            async for chunk in chunks:
+                *lines, pending = (pending + chunk).split(b"\n")
+                for line in filter(bytes.strip, lines):
+                    yield decode_message(line, await self.url_of(call))
+                if len(pending) > _MAX_LINE_BYTES:
+                    raise ControllerError(200, "an endless line", await self.url_of(call))
+        raise DaemonConnectionError(f"the daemon ended {await self.url_of(call)} early")
+
+    async def channel(self, path: str) -> AsyncChannel:
+        endpoint = await self._endpoint()
+        channel = AsyncChannel(endpoint, path)
+        try:
+            await channel.open(self.patience)
+        except NotConnectedError as error:
+            channel = AsyncChannel(await self._instead_of(endpoint, error), path)
+            await channel.open(self.patience)
+        return channel
+
+    async def url_of(self, call: Call[Reply]) -> str:
+        return (await self._endpoint()).url + call.path
+
+    async def _send(self, call: Call[Reply]) -> Reply:
+        endpoint = await self._endpoint()
+        try:
+            return await transport.send(endpoint, call, self.patience)
+        except NotConnectedError as error:
+            endpoint = await self._instead_of(endpoint, error)
+        return await transport.send(endpoint, call, self.patience)
+
+    async def _endpoint(self) -> Endpoint:
+        return self.daemon.known_endpoint() or await blocking(self.daemon.endpoint)
+
+    async def _instead_of(self, refused: Endpoint, error: NotConnectedError) -> Endpoint:
+        local = self.daemon.local
+        if local is None:
+            raise error
+        return await blocking(lambda: local.endpoint(refused))
+
+
+class AsyncRetries:
+    """Paces the attempts at something that can safely be repeated."""
+
+    def __init__(self, patience: float | None) -> None:
+        self._patience = patience
+        self.reset()
+
+    def reset(self) -> None:
+        self._failing_since: float | None = None
+        self._delay = _FIRST_DELAY_SECS
+
+    async def pause_after(self, error: ForkdError, deadline: float | None = None) -> None:
+        """Raise the error, unless it may pass and has not gone on for too long."""
+        # A proxy answers 502 or 504 for a daemon that is restarting.
+        may_pass = isinstance(error, DaemonConnectionError) or (
+            isinstance(error, ControllerError) and error.status in (502, 503, 504)
+        )
+        now = time.monotonic()
+        if self._failing_since is None:
+            self._failing_since = now
+        is_late = self._patience is not None and now - self._failing_since >= self._patience
+        if not may_pass or is_late or (deadline is not None and now >= deadline):
+            raise error
+        await sleep(self._delay)
+        self._delay = min(2 * self._delay, _MAX_DELAY_SECS)

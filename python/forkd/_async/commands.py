@@ -1,0 +1,112 @@
+"""A sandbox's `commands`."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from forkd import _process_calls
+from forkd._async.process import AsyncOnInterrupt, AsyncProcess, OnText
+from forkd._asyncio.starting import opening
+from forkd._calls import Command, StrPath
+from forkd._errors import StdinClosedError
+from forkd._local_files import as_bytes
+from forkd._records import ProcessInfo
+from forkd._results import CommandResult
+
+if TYPE_CHECKING:
+    from forkd._async.guest import AsyncGuest
+
+# More is streamed, and so is not bound by the size of a request.
+_MAX_STDIN_IN_A_REQUEST = 1 << 20
+
+
+class AsyncCommands:
+    """Runs programs in one sandbox.
+
+    A string runs in bash where the image has it, and otherwise in sh; a list is argv.
+    """
+
+    def __init__(self, sandbox: AsyncGuest) -> None:
+        self._sandbox = sandbox
+
+    async def run(
+        self,
+        cmd: Command,
+        timeout: float | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        user: str | None = None,
+        stdin: str | bytes | None = None,
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+    ) -> CommandResult:
+        """Run a command to its end. Neither a nonzero exit nor a timeout raises.
+
+        `timeout` is in seconds: by default the sandbox's, and 0 for no limit. The callbacks get
+        the text as it is written.
+        """
+        sandbox = self._sandbox
+        limit = sandbox.timeout if timeout is None else timeout
+        data = b"" if stdin is None else as_bytes(stdin)
+        if on_stdout is None and on_stderr is None and len(data) <= _MAX_STDIN_IN_A_REQUEST:
+            call = _process_calls.run_command(
+                sandbox.id, cmd, limit, data, env=env, cwd=cwd, user=user
+            )
+            return await sandbox._client.send(call)
+        process = await self.start(cmd, limit, env=env, cwd=cwd, user=user, stdin=bool(data))
+        return await process._run(data, on_stdout, on_stderr)
+
+    @opening
+    async def start(
+        self,
+        cmd: Command,
+        timeout: float | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        user: str | None = None,
+        stdin: bool | str | bytes = True,
+        pty: bool | tuple[int, int] = False,
+    ) -> AsyncProcess:
+        """Start a command, by default with no time limit and with its input open.
+
+        `stdin=False` is empty input; text or bytes are sent and the input is closed.
+        `pty` gives it a terminal, of 80 by 24 or of (cols, rows).
+        """
+        sandbox = self._sandbox
+        data = None if stdin is None or isinstance(stdin, bool) else as_bytes(stdin)
+        call = _process_calls.start(
+            sandbox.id,
+            args=_process_calls.args_of(cmd),
+            timeout_secs=timeout,
+            env=env,
+            cwd=cwd,
+            user=user,
+            stdin=bool(stdin),
+            pty=_process_calls.terminal(pty),
+        )
+        process = AsyncProcess(sandbox._client, sandbox.id, await sandbox._client.send(call))
+        if data:
+            async with AsyncOnInterrupt(process._abandon):
+                with suppress(StdinClosedError):
+                    await process.send(data)
+                    await process.close_stdin()
+        return process
+
+    @opening
+    async def attach(self, id: str) -> AsyncProcess:
+        """Find a process of this sandbox, or of the one that it was forked from.
+
+        Its output is read from the start.
+        """
+        sandbox = self._sandbox
+        found = await sandbox._client.send(_process_calls.find(sandbox.id, id))
+        return AsyncProcess(sandbox._client, sandbox.id, found)
+
+    async def list(self) -> builtins.list[ProcessInfo]:
+        """The processes that were started and run, and the last that ended; the oldest first."""
+        return await self._sandbox._client.send(_process_calls.list_processes(self._sandbox.id))

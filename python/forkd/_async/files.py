@@ -1,0 +1,137 @@
+"""A sandbox's `files`."""
+
+from __future__ import annotations
+
+import builtins
+import io
+import warnings
+from contextlib import aclosing
+from pathlib import Path
+from typing import IO
+
+from forkd import _transfer
+from forkd._async.client import AsyncClient
+from forkd._async.feed import AsyncFeed
+from forkd._asyncio.concurrency import blocking
+from forkd._asyncio.starting import opening
+from forkd._calls import StrPath
+from forkd._errors import GuestFileNotFoundError, NotTextError, UsageError
+from forkd._file_calls import FileCalls, event_of
+from forkd._local_files import CHUNK_BYTES, as_bytes
+from forkd._records import FileEvent, FileInfo
+
+
+class AsyncFiles:
+    """A guest's files. Each method acts as `user`, and a relative path starts where commands do."""
+
+    def __init__(self, client: AsyncClient, sandbox_id: str) -> None:
+        self._client = client
+        self._sandbox_id = sandbox_id
+
+    async def read(self, path: StrPath, *, encoding: str = "utf-8", user: str | None = None) -> str:
+        content = await self.read_bytes(path, user=user)
+        try:
+            return content.decode(encoding)
+        except UnicodeError as error:
+            raise NotTextError(f"{path!r} is not text, so use read_bytes: {error}") from None
+        except LookupError as error:
+            raise UsageError(str(error)) from None
+
+    async def read_bytes(self, path: StrPath, *, user: str | None = None) -> bytes:
+        with FileCalls(self._sandbox_id, user) as calls, io.BytesIO() as content:
+            async with aclosing(self._client.stream(calls.read(path))) as chunks:
+                async for chunk in chunks:
+                    content.write(chunk)
+            return content.getvalue()
+
+    async def write(
+        self,
+        path: StrPath,
+        data: str | bytes | IO[bytes] | IO[str],
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+    ) -> None:
+        """Write text as UTF-8, bytes, or the rest of an open file. Missing folders are made."""
+        with FileCalls(self._sandbox_id, user) as calls:
+            if isinstance(data, str | bytes) or not hasattr(data, "read"):
+                content = as_bytes(data)  # type: ignore[arg-type]
+                if len(content) <= CHUNK_BYTES:
+                    return await self._client.send(calls.write(path, content, mode))
+                data = io.BytesIO(content)
+            file = data
+            return await blocking(
+                lambda: _transfer.write(self._client.daemon, calls, path, file, mode)
+            )
+
+    async def list(
+        self, path: StrPath = ".", *, user: str | None = None
+    ) -> builtins.list[FileInfo]:
+        """What is directly in a folder."""
+        with FileCalls(self._sandbox_id, user) as calls:
+            return await self._client.send(calls.entries(path))
+
+    async def stat(
+        self, path: StrPath, *, follow: bool = False, user: str | None = None
+    ) -> FileInfo:
+        """Describe a file or a link, or with `follow` what the link leads to."""
+        with FileCalls(self._sandbox_id, user) as calls:
+            return await self._client.send(calls.stat(path, follow))
+
+    async def exists(self, path: StrPath, *, user: str | None = None) -> bool:
+        try:
+            await self.stat(path, user=user)
+        except GuestFileNotFoundError:
+            return False
+        return True
+
+    async def mkdir(self, path: StrPath, *, user: str | None = None) -> None:
+        """Make a folder and its parents, unless they exist."""
+        with FileCalls(self._sandbox_id, user) as calls:
+            await self._client.send(calls.mkdir(path))
+
+    async def remove(self, path: StrPath, *, user: str | None = None) -> None:
+        """Remove a file, or a folder with all that is in it."""
+        with FileCalls(self._sandbox_id, user) as calls:
+            await self._client.send(calls.remove(path))
+
+    async def move(self, source: StrPath, target: StrPath, *, user: str | None = None) -> None:
+        with FileCalls(self._sandbox_id, user) as calls:
+            await self._client.send(calls.move(source, target))
+
+    @opening
+    async def watch(
+        self,
+        path: StrPath,
+        *,
+        recursive: bool = False,
+        timeout: float | None = None,
+        user: str | None = None,
+    ) -> AsyncFeed[FileEvent]:
+        """Follow the changes in a folder, from now on.
+
+        After `timeout` seconds without one, the feed raises WaitTimeoutError and ends.
+        """
+        with FileCalls(self._sandbox_id, user) as calls:
+            messages = self._client.messages(calls.watch(path, recursive, timeout))
+            return await AsyncFeed(messages, event_of)._ready()
+
+    async def upload(self, local: StrPath, path: StrPath, *, user: str | None = None) -> None:
+        """Copy a file to `path`, or into it if that ends with "/"; or a folder's contents."""
+        with FileCalls(self._sandbox_id, user) as calls:
+            await blocking(lambda: _transfer.upload(self._client.daemon, calls, Path(local), path))
+
+    async def download(self, path: StrPath, local: StrPath, *, user: str | None = None) -> Path:
+        """Copy a file to `local`, or into it if that is a folder; or a folder's contents.
+
+        Return the copy's path. Nothing is written outside it, and no file appears half written.
+        A warning names what cannot safely exist here, such as a link that leads outside.
+        """
+        with FileCalls(self._sandbox_id, user) as calls:
+            copy, left_out = await blocking(
+                lambda: _transfer.download(self._client.daemon, calls, path, local)
+            )
+        if left_out.count:
+            examples = ", ".join(left_out.examples)
+            warnings.warn(f"the download left out {left_out.count}: {examples}", stacklevel=2)
+        return copy

@@ -1,0 +1,65 @@
+"""The part of a sandbox that works inside the guest."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from forkd import _calls, _process_calls
+from forkd._async.client import AsyncClient
+from forkd._async.commands import AsyncCommands
+from forkd._async.files import AsyncFiles
+from forkd._async.ports import AsyncPorts
+from forkd._async.process import AsyncEvaluation, OnOutput, OnText
+from forkd._asyncio.starting import opening
+from forkd._errors import EvalError
+from forkd._results import EvalResult
+
+
+class AsyncGuest:
+    def __init__(self, client: AsyncClient, sandbox_id: str, timeout: float) -> None:
+        self.id = sandbox_id
+        self.timeout = timeout
+        self.commands = AsyncCommands(self)
+        self.files = AsyncFiles(client, sandbox_id)
+        self.ports = AsyncPorts(client, sandbox_id)
+        self._client = client
+
+    async def eval(self, code: str, timeout: float | None = None) -> str | None:
+        """Run Python in the warm interpreter, whose variables last from call to call.
+
+        Return the repr of a final expression, or None. Raise EvalError if the code does
+        not finish well.
+        """
+        reply = await self.run_code(code, timeout)
+        if reply.error is not None:
+            raise EvalError(reply)
+        return reply.result
+
+    async def run_code(
+        self,
+        code: str,
+        timeout: float | None = None,
+        *,
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+        on_output: OnOutput | None = None,
+    ) -> EvalResult:
+        """Like `eval`, but return what it printed and displayed, and any error, as well.
+
+        The callbacks get the same as it happens.
+        """
+        limit = self.timeout if timeout is None else timeout
+        if on_stdout is None and on_stderr is None and on_output is None:
+            return await self._client.send(_process_calls.run_code(self.id, code, limit))
+        async with await self.start_code(code, limit) as running:
+            return await running.wait(on_stdout=on_stdout, on_stderr=on_stderr, on_output=on_output)
+
+    @opening
+    async def start_code(self, code: str, timeout: float | None = None) -> AsyncEvaluation:
+        """Start Python in the warm interpreter, by default with no time limit. Iterate or wait."""
+        call = _process_calls.start(self.id, code=code, timeout_secs=timeout)
+        return AsyncEvaluation(self._client, self.id, await self._client.send(call))
+
+    async def ping(self) -> dict[str, Any]:
+        """Ask the guest whether it is there."""
+        return await self._client.send(_calls.act(self.id, "ping"))

@@ -1,0 +1,134 @@
+"""The processes that a group of sandboxes runs, read all at once."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from forkd._async.many import outcomes
+from forkd._async.process import AsyncHandle, AsyncOnInterrupt
+from forkd._asyncio.concurrency import Lock, Mailbox, background, settled, shielded
+from forkd._results import Chunk, Output
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    from forkd._async.sandbox import AsyncSandbox
+
+Started = TypeVar("Started", bound=AsyncHandle)
+Result = TypeVar("Result")
+Value = TypeVar("Value")
+OnChildText = Callable[["AsyncSandbox", str], object]
+OnChildOutput = Callable[["AsyncSandbox", Output], object]
+
+
+class AsyncTagger:
+    """Makes a group's callback into one for a child. The children take turns."""
+
+    def __init__(self) -> None:
+        self._turn = Lock()
+
+    def __call__(
+        self, callback: Callable[[AsyncSandbox, Value], object] | None, child: AsyncSandbox
+    ) -> Callable[[Value], object] | None:
+        if callback is None:
+            return None
+
+        async def call(value: Value) -> None:
+            async with self._turn:
+                await settled(callback(child, value))
+
+        return call
+
+
+class AsyncProcessGroup(Generic[Started, Result]):
+    """Leaving its `with` block kills the processes.
+
+    `processes` has one for each child, or the exception that kept it from starting.
+    """
+
+    def __init__(
+        self, children: Sequence[AsyncSandbox], wait: Callable[[Started], Awaitable[Result]]
+    ) -> None:
+        self.processes: list[Started | Exception] = []
+        self._children = children
+        self._wait = wait
+
+    @staticmethod
+    async def _start(
+        children: Sequence[AsyncSandbox],
+        start: Callable[[AsyncSandbox], Awaitable[Started]],
+        wait: Callable[[Started], Awaitable[Result]],
+    ) -> AsyncProcessGroup[Started, Result]:
+        group = AsyncProcessGroup(children, wait)
+
+        async def start_one(child: AsyncSandbox) -> Started:
+            process = await start(child)
+            group.processes.append(process)  # for an interrupt to find
+            return process
+
+        async with AsyncOnInterrupt(group._abandon):
+            group.processes = await outcomes(start_one, children)
+        return group
+
+    async def __aiter__(self) -> AsyncGenerator[tuple[AsyncSandbox, Chunk | Exception], None]:
+        """Each child's output as it is written, and its error if it has one. Nothing is kept."""
+        # A chunk stays with its process until it is taken, so leaving the loop loses none.
+        news: Mailbox[tuple[int, Exception | None] | None] = Mailbox()
+        taken: list[Mailbox[None]] = [Mailbox() for _ in self.processes]
+
+        async def follow(index: int) -> None:
+            try:
+                stream = self._process(index)._stream
+                with stream.reading():
+                    while await stream.fill():
+                        news.put((index, None))
+                        await taken[index].get()
+            except Exception as error:
+                news.put((index, error))
+
+        async def follow_all() -> None:
+            await outcomes(follow, range(len(self.processes)))
+            news.put(None)
+
+        async with background(follow_all):
+            while True:
+                async with AsyncOnInterrupt(self._abandon):
+                    latest = await news.get()
+                if latest is None:
+                    return
+                index, error = latest
+                item = error or self._process(index)._stream.reader.take()
+                taken[index].put(None)
+                yield self._children[index], item
+
+    async def wait(self) -> list[Result | Exception]:
+        """Wait for all to end. Results hold the output that no iteration has taken."""
+        async with AsyncOnInterrupt(self._abandon):
+            return await outcomes(
+                lambda index: self._wait(self._process(index)), range(len(self.processes))
+            )
+
+    async def kill(self) -> None:
+        """Kill every process, and only then raise the first failure, if there was one."""
+        for outcome in await outcomes(lambda each: each.kill(), self._started()):
+            if outcome is not None:
+                raise outcome
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await shielded(self._abandon)
+
+    def _process(self, index: int) -> Started:
+        process = self.processes[index]
+        if isinstance(process, Exception):
+            raise process
+        return process
+
+    def _started(self) -> list[Started]:
+        return [each for each in self.processes if not isinstance(each, Exception)]
+
+    async def _abandon(self) -> None:
+        await outcomes(lambda each: each._abandon(), self._started())

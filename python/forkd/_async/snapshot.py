@@ -1,0 +1,126 @@
+"""Saved machines, and building them."""
+
+from __future__ import annotations
+
+import builtins
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from forkd import _calls, _transfer
+from forkd._async.client import AsyncClient, AsyncRetries
+from forkd._async.process import OnText
+from forkd._asyncio.concurrency import blocking, settled
+from forkd._calls import StrPath
+from forkd._daemon import Daemon
+from forkd._errors import DaemonConnectionError
+from forkd._options import BuildOptions
+from forkd._tags import Tagged, source_of
+from forkd._wire import Json
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+
+class AsyncSnapshot(Tagged):
+    """A snapshot that exists. Pass it wherever a tag is wanted."""
+
+    @classmethod
+    async def build(
+        cls,
+        tag: str,
+        *,
+        from_: str | Tagged | None = None,
+        image: StrPath | None = None,
+        packages: str | Sequence[str] | None = None,
+        copy: Mapping[Any, StrPath] | None = None,
+        run: str | Sequence[str] | None = None,
+        on_log: OnText | None = None,
+        url: str | None = None,
+        token: str | None = None,
+        **options: Unpack[BuildOptions],
+    ) -> Self:
+        """Build `tag`, or return it at once if it was built from the same inputs.
+
+        The base is the snapshot `from_`, or an OCI `image`, or else the default image. An image
+        is a registry's name, or the path of a `docker save` file or a layout folder. `copy` maps
+        local files and folders to their paths in the guest. `on_log` gets the log as it is written.
+        """
+        daemon, base = source_of(from_, url, token) if from_ else (Daemon(url, token), None)
+        client = AsyncClient(daemon)
+        request: Json = {
+            "tag": tag,
+            "from": base,
+            "packages": packages.split() if isinstance(packages, str) else packages,
+            "copy": await blocking(lambda: _transfer.upload_copies(daemon, copy)) if copy else None,
+            "image": await _image(daemon, image),
+            "run": [run] if isinstance(run, str) else run,
+            "reuse": True,
+            **options,
+            "wait": False,
+        }
+        reply = await client.send(_calls.create_snapshot(request))
+        if reply.get("status") != "ready":
+            await _follow(client, tag, on_log)
+        return cls(daemon, tag)
+
+    @classmethod
+    async def get(cls, tag: str, *, url: str | None = None, token: str | None = None) -> Self:
+        """Find one, or raise NotFoundError."""
+        snapshot = cls(Daemon(url, token), tag)
+        await snapshot.info()
+        return snapshot
+
+    @classmethod
+    async def list(
+        cls,
+        labels: Mapping[str, str] | None = None,
+        *,
+        url: str | None = None,
+        token: str | None = None,
+    ) -> builtins.list[Self]:
+        """Find all that have all of `labels`."""
+        daemon = Daemon(url, token)
+        call = _calls.list_snapshots(labels).then(lambda found: [each["tag"] for each in found])
+        return [cls(daemon, tag) for tag in await AsyncClient(daemon).send(call)]
+
+    async def info(self) -> dict[str, Any]:
+        """Fetch its sizes and its place in a chain."""
+        return await AsyncClient(self._daemon).send(_calls.snapshot_info(self.tag))
+
+    async def delete(self, *, cascade: bool = False, force: bool = False) -> None:
+        """If it has descendants, `cascade` deletes them too and `force` leaves them working."""
+        await AsyncClient(self._daemon).send(_calls.delete_snapshot(self.tag, cascade, force))
+
+
+async def _image(daemon: Daemon, image: StrPath | None) -> str | None:
+    if image is None or (isinstance(image, str) and not _is_path(image)):
+        return image
+    return await blocking(lambda: _transfer.upload_image(daemon, Path(image).expanduser()))
+
+
+def _is_path(image: str) -> bool:
+    """A folder that happens to be called "python" must not stand in for that image."""
+    is_archive = image.endswith((".tar", ".tar.gz", ".tgz"))
+    is_layout = os.path.isfile(os.path.join(image, "oci-layout"))
+    return is_archive or is_layout or image.startswith((".", "~")) or os.path.isabs(image)
+
+
+async def _follow(client: AsyncClient, tag: str, on_log: OnText | None) -> None:
+    """Wait for the build's end. It goes on through a broken connection."""
+    retries, offset = AsyncRetries(client.patience), 0
+    while True:
+        try:
+            async with aclosing(client.messages(_calls.build_log(tag, offset))) as messages:
+                async for message in messages:
+                    if message["type"] == "done":
+                        return
+                    if message["type"] == "log":
+                        retries.reset()
+                        offset = message["offset"]
+                        if on_log:
+                            await settled(on_log(message["text"]))
+        except DaemonConnectionError as error:
+            await retries.pause_after(error)

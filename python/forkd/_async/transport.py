@@ -1,0 +1,105 @@
+"""Sends a Call over HTTP, on connections that the process shares."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import httpx
+
+from forkd._asyncio.concurrency import interruptible
+from forkd._asyncio.network import Connection, idle_connections
+from forkd._endpoint import Endpoint
+from forkd._errors import (
+    DaemonConnectionError,
+    DaemonTimeoutError,
+    NotConnectedError,
+    UsageError,
+    WaitTimeoutError,
+)
+from forkd._route import Route, headers_for, route_to
+from forkd._wire import Call, Reply
+
+_MAX_IDLE_CONNECTIONS = 128
+
+
+async def send(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> Reply:
+    """`patience` is how long the daemon may take to connect, and to answer a short call."""
+    async with _exchange(endpoint, call, patience) as response:
+        content = await response.aread()
+    return call.decode(response.status_code, content, endpoint.url + call.path)
+
+
+async def stream(
+    endpoint: Endpoint, call: Call[None], patience: float | None
+) -> AsyncGenerator[bytes, None]:
+    """The chunks of a successful reply."""
+    async with _exchange(endpoint, call, patience) as response:
+        if not response.is_success:
+            call.decode(response.status_code, await response.aread(), endpoint.url + call.path)
+        async for chunk in response.aiter_bytes():
+            yield chunk
+
+
+@asynccontextmanager
+async def _exchange(
+    endpoint: Endpoint, call: Call[Reply], patience: float | None
+) -> AsyncIterator[httpx.Response]:
+    # httpx's own pool polls all its connections under a lock for every request, which is slow
+    # with a large group of sandboxes. So each of these has one, and is lent to one call.
+    route = route_to(endpoint)
+    idle = await idle_connections(route)
+    with _translating(endpoint, call):
+        request = _request(endpoint, call, patience)
+        try:
+            connection = idle.pop()
+        except IndexError:
+            connection = _new_connection(route)
+        try:
+            with interruptible(connection.abort):
+                yield await connection.request(request)
+        except BaseException:
+            await connection.aclose()  # which tells the daemon to give the call up
+            raise
+    if len(idle) < _MAX_IDLE_CONNECTIONS and not connection.aborted:
+        idle.append(connection)
+    else:
+        await connection.aclose()
+
+
+def _new_connection(route: Route) -> Connection:
+    try:
+        return Connection(route)
+    except (ImportError, ValueError) as error:
+        raise UsageError(f"the proxy in the environment cannot be used: {error}") from error
+
+
+def _request(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> httpx.Request:
+    headers = headers_for(endpoint)
+    if call.content_type:
+        headers["Content-Type"] = call.content_type
+    timeout = httpx.Timeout(call.silence if call.long else patience, connect=patience)
+    return httpx.Request(
+        call.method,
+        endpoint.url + call.path,
+        headers=headers,
+        content=call.encode(),
+        extensions={"timeout": timeout.as_dict()},
+    )
+
+
+@contextmanager
+def _translating(endpoint: Endpoint, call: Call[Reply]) -> Iterator[None]:
+    daemon = f"the daemon at {endpoint.url}"
+    try:
+        yield
+    except httpx.InvalidURL as error:
+        raise UsageError(f"{endpoint.url + call.path!r:.200} is not a URL: {error}") from error
+    except httpx.TimeoutException as error:
+        if call.silence is not None and isinstance(error, httpx.ReadTimeout):
+            raise WaitTimeoutError(f"nothing happened for {call.silence} s") from None
+        raise DaemonTimeoutError(f"{daemon} did not answer in time") from error
+    except httpx.ConnectError as error:
+        raise NotConnectedError(f"{daemon} cannot be reached: {error}") from error
+    except httpx.RequestError as error:
+        raise DaemonConnectionError(f"the connection to {daemon} broke: {error}") from error

@@ -1,0 +1,1 @@
+"""What `_async` needs from asyncio. `_threads` gives `_sync` the same names."""

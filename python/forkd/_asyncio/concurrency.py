@@ -1,0 +1,139 @@
+"""Waiting, and doing several things at once, with asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from asyncio import Lock, sleep
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Generic, TypeVar, cast
+
+from forkd._asyncio.starting import Startable
+from forkd._threads import scopes
+from forkd._threads.concurrency import GRACE_SECS
+from forkd._threads.scopes import Interrupted
+
+__all__ = ["Interrupted", "Lock", "Startable", "sleep"]
+
+Value = TypeVar("Value")
+
+# The loop holds its tasks only weakly.
+_running: set[asyncio.Task[Any]] = set()
+
+
+class Scope:
+    """Work that another task can interrupt."""
+
+    def __init__(self) -> None:
+        self.interrupted = False
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def run(self, function: Callable[[], Awaitable[Value]]) -> Value:
+        if self.interrupted:
+            raise Interrupted
+        task = _spawn(function)
+        self._tasks.add(task)
+        try:
+            await asyncio.wait([task])
+        finally:
+            self._tasks.remove(task)
+            await _stop([task])
+        if task.cancelled():
+            raise Interrupted
+        return task.result()
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        for task in self._tasks:
+            task.cancel()
+
+
+class Mailbox(Generic[Value]):
+    def __init__(self) -> None:
+        self._items: asyncio.Queue[Value] = asyncio.Queue()
+
+    def put(self, item: Value) -> None:
+        self._items.put_nowait(item)
+
+    async def get(self) -> Value:
+        return await self._items.get()
+
+
+def interruptible(wake: Callable[[], object]) -> AbstractContextManager[None]:
+    """Every await is."""
+    return nullcontext()
+
+
+async def shielded(function: Callable[[], Awaitable[Value]]) -> Value:
+    """Clean up, even if the task is cancelled again."""
+    return await asyncio.shield(_spawn(function))
+
+
+async def settled(value: Awaitable[Value] | Value) -> Value:
+    return cast("Value", await value if inspect.isawaitable(value) else value)
+
+
+async def blocking(function: Callable[[], Value]) -> Value:
+    """Run it on a thread of its own, where cancellation reaches its calls to the daemon."""
+    thread, scope = ThreadPoolExecutor(1, thread_name_prefix="forkd"), scopes.Scope()
+    future = asyncio.wrap_future(thread.submit(scope.run, function))
+    thread.shutdown(wait=False)
+    try:
+        await asyncio.wait([future])
+    except asyncio.CancelledError:
+        future.add_done_callback(_retrieve)
+        scope.interrupt()
+        await asyncio.wait([future], timeout=GRACE_SECS)
+        raise
+    return future.result()
+
+
+async def gather(
+    functions: Sequence[Callable[[], Awaitable[Value]]], concurrency: int
+) -> list[Value]:
+    turns = asyncio.Semaphore(concurrency)
+
+    async def in_turn(function: Callable[[], Awaitable[Value]]) -> Value:
+        async with turns:
+            return await function()
+
+    tasks = [asyncio.create_task(in_turn(function)) for function in functions]
+    try:
+        return [await asyncio.shield(task) for task in tasks]
+    finally:
+        await _stop(tasks)
+
+
+class background:  # noqa: N801
+    """Run it beside the block, and cancel it at the block's end. It must not fail."""
+
+    def __init__(self, function: Callable[[], Awaitable[object]]) -> None:
+        self._function = function
+
+    async def __aenter__(self) -> None:
+        self._task = _spawn(self._function)
+
+    async def __aexit__(self, *_: object) -> None:
+        await _stop([self._task])
+
+
+def _spawn(function: Callable[[], Awaitable[Value]]) -> asyncio.Task[Value]:
+    async def work() -> Value:
+        return await function()
+
+    task = asyncio.create_task(work())
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+    return task
+
+
+async def _stop(tasks: Sequence[asyncio.Task[Any]]) -> None:
+    if under_way := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(under_way)
+
+
+def _retrieve(future: asyncio.Future[Any]) -> None:
+    if not future.cancelled():
+        future.exception()

@@ -1,0 +1,104 @@
+"""The routes of a guest's files, each as a method that builds a Call. No I/O."""
+
+from __future__ import annotations
+
+import os
+from base64 import b64decode
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+from urllib.parse import urlencode
+
+from forkd._calls import StrPath, given, sandbox_path
+from forkd._errors import GuestFileNotFoundError, NotFoundError, UsageError
+from forkd._records import FileEvent, FileInfo, from_json
+from forkd._wire import Call, Json
+
+
+class FileCalls:
+    def __init__(self, sandbox_id: str, user: str | None) -> None:
+        self._sandbox_id = sandbox_id
+        self._user = user
+
+    def read(self, path: StrPath) -> Call[None]:
+        return self._call("GET", "/files", path)
+
+    def write(self, path: StrPath, data: bytes | Iterable[bytes], mode: int | None) -> Call[None]:
+        if not (mode is None or (isinstance(mode, int) and 0 <= mode <= 0o7777)):
+            raise UsageError(f"the mode {mode!r} is not a number like 0o644")
+        octal = None if mode is None else f"{mode:04o}"
+        return replace(self._call("PUT", "/files", path, mode=octal), upload=data)
+
+    def read_folder(self, path: StrPath) -> Call[None]:
+        return self._call("GET", "/archive", path)
+
+    def write_folder(self, path: StrPath, tar: Iterable[bytes]) -> Call[None]:
+        return replace(self._call("PUT", "/archive", path), upload=tar)
+
+    def entries(self, path: StrPath) -> Call[list[FileInfo]]:
+        call = self._call("GET", "/files/list", path)
+        return call.then(lambda replies: [_info_of(reply) for reply in replies])
+
+    def stat(self, path: StrPath, follow: bool) -> Call[FileInfo]:
+        call = self._call("GET", "/files/stat", path, follow="true" if follow else None)
+        return call.then(_info_of)
+
+    def remove(self, path: StrPath) -> Call[None]:
+        return self._call("DELETE", "/files", path)
+
+    def mkdir(self, path: StrPath) -> Call[None]:
+        return self._post("/files/mkdir", {"path": guest_path(path)})
+
+    def move(self, source: StrPath, target: StrPath) -> Call[None]:
+        return self._post("/files/move", {"from": guest_path(source), "to": guest_path(target)})
+
+    def watch(self, path: StrPath, recursive: bool, silence: float | None) -> Call[None]:
+        call = self._call("GET", "/files/watch", path, recursive="true" if recursive else None)
+        return replace(call, silence=silence)
+
+    def __enter__(self) -> FileCalls:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Tell a missing file from a missing sandbox, which have the same code."""
+        gone = f"sandbox {self._sandbox_id} not found"
+        if isinstance(error, NotFoundError) and not str(error).startswith(gone):
+            raise GuestFileNotFoundError(error.status, error.body, error.url) from None
+
+    def _call(self, method: str, route: str, path: StrPath, **fields: str | None) -> Call[Any]:
+        pairs = given({"path": guest_path(path), "user": self._user, **fields})
+        try:
+            query = urlencode(pairs, errors="surrogateescape")
+        except UnicodeError as error:
+            raise UsageError(f"{path!r:.200} is not a path: {error}") from None
+        return Call(method, f"{sandbox_path(self._sandbox_id)}{route}?{query}", long=True)
+
+    def _post(self, route: str, body: Json) -> Call[None]:
+        body = given({**body, "user": self._user})
+        return Call("POST", sandbox_path(self._sandbox_id) + route, body, long=True)
+
+
+def event_of(message: Json) -> FileEvent:
+    return from_json(FileEvent, _with_exact_path(message))
+
+
+def _info_of(reply: Json) -> FileInfo:
+    return from_json(FileInfo, _with_exact_path(reply))
+
+
+def _with_exact_path(reply: Json) -> Json:
+    """A name that is not UTF-8 has surrogates, as from os.listdir, and can be passed back."""
+    if not reply.get("path_base64"):
+        return reply
+    path = b64decode(reply["path_base64"]).decode(errors="surrogateescape")
+    return reply | {"path": path, "name": path.rpartition("/")[2]}
+
+
+def guest_path(path: StrPath) -> str:
+    if isinstance(path, PurePath):
+        return path.as_posix()  # also on Windows
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not (isinstance(text, str) and text):
+        raise UsageError(f"{path!r:.60} is not a path")
+    return text

@@ -1,0 +1,57 @@
+"""The types of keyword arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
+
+from forkd._calls import StrPath
+
+
+class NetworkPolicy(TypedDict, total=False):
+    """Entries are `host`, `*.host` or a CIDR, with an optional `:port`. `deny` wins."""
+
+    allow: Sequence[str]
+    deny: Sequence[str]
+
+
+class Secret(TypedDict):
+    """A value that the guest can send to `hosts`, and never sees."""
+
+    value: str
+    hosts: Sequence[str]
+
+
+class SpawnOptions(TypedDict, total=False):
+    """The keywords of whatever starts sandboxes."""
+
+    env: Mapping[str, str] | None
+    labels: Mapping[str, str] | None
+    reseed: bool
+    cold: bool
+    ttl_secs: float | None
+    idle_pause_secs: float | None
+    lease_secs: float | None
+    network: NetworkPolicy | None
+    secrets: Mapping[str, Secret] | None
+    memory_limit_mib: int | None
+    per_child_netns: bool
+    prewarm: bool
+    live_fork: bool
+    hugepages: bool
+
+
+class BuildOptions(TypedDict, total=False):
+    """The keywords of `Snapshot.build` that go to the daemon as they are."""
+
+    registry_auth: Mapping[str, str] | None
+    env: Mapping[str, str] | None
+    workdir: StrPath | None
+    user: str | None
+    warm: str | None
+    start: str | None
+    ready: str | None
+    vcpus: int | None
+    memory_mib: int | None
+    disk_mib: int | None
+    labels: Mapping[str, str] | None

@@ -1,0 +1,129 @@
+"""The daemon's records, as values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxInfo:
+    """The daemon's record of a sandbox, at one moment."""
+
+    id: str
+    snapshot_tag: str
+    state: str
+    reason: str | None
+    created_at_unix: int
+    isolation: str
+    hypervisor: str
+    labels: dict[str, str]
+    forked_from: str | None = None
+    branch_count: int = 0
+    expires_at_unix: float | None = None
+    idle_pause_secs: float | None = None
+    lease_secs: float | None = None
+    abandoned_at_unix: float | None = None
+    network: dict[str, list[str]] | None = None
+    secrets: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    epoch: int
+    pid: int | None
+    memory_private_bytes: int = 0
+    memory_pss_bytes: int = 0
+    guest_addr: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessInfo:
+    """A command, a piece of code or a template's server, at one moment."""
+
+    id: str
+    pid: int = 0
+    args: list[str] = field(default_factory=list)
+    kind: str
+    pty: bool = False
+    running: bool
+    started_at_unix: float = 0
+    epoch: int
+    input_offset: int = 0
+    exit_code: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileInfo:
+    """`type` is "file", "dir", "symlink" or "other". A link has a `target`."""
+
+    name: str
+    path: str
+    type: str
+    size: int
+    mode: int
+    owner: str
+    group: str
+    modified_unix: float
+    target: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileEvent:
+    """`type` is "created", "modified" or "removed"; or "overflow", when some were missed."""
+
+    type: str
+    path: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Port:
+    """A guest's port, its address on the daemon's host, and its URL for a browser."""
+
+    port: int
+    host_addr: str
+    url: str = field(default="", repr=False)  # it holds a key
+
+
+@dataclass(frozen=True, kw_only=True)
+class Denial:
+    """Traffic that the network policy stopped, and how often."""
+
+    at_unix: float
+    protocol: str
+    destination: str = ""
+    name: str = ""
+    reason: str
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """A sandbox's event has its `id`, and a snapshot's its `tag`."""
+
+    type: str
+    id: str | None = None
+    tag: str | None = None
+    sandbox: SandboxInfo | None = None
+    snapshot: dict[str, Any] | None = None
+
+
+Result = TypeVar("Result", bound="DataclassInstance")
+
+
+def from_json(kind: type[Result], reply: Mapping[str, Any]) -> Result:
+    """Fill a result, leaving out the fields that a newer daemon has added."""
+    # Go writes an empty list or map as null.
+    return kind(
+        **{
+            each.name: reply[each.name]
+            for each in fields(kind)
+            if each.name in reply
+            and (reply[each.name] is not None or each.default_factory is MISSING)
+        }
+    )
+
+
+def event_of(message: Mapping[str, Any]) -> Event:
+    sandbox = message.get("sandbox")
+    return from_json(Event, {**message, "sandbox": sandbox and from_json(SandboxInfo, sandbox)})

@@ -1,0 +1,1 @@
+"""What `_sync` needs from threads and blocking sockets. `_asyncio` has the same names."""

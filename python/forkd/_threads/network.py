@@ -1,0 +1,78 @@
+"""Blocking HTTP connections and websockets that another thread can break."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from collections import deque
+from contextlib import ExitStack, suppress
+from functools import cache
+from typing import Any
+
+import httpx
+
+from forkd._route import KEEPALIVE, Route
+
+
+class Connection:
+    def __init__(self, route: Route) -> None:
+        self._transport = httpx.HTTPTransport(**route.http_options())
+        self._socket: socket.socket | None = None
+        self.aborted = False
+
+    def request(self, request: httpx.Request) -> httpx.Response:
+        request.extensions["trace"] = self._note_socket
+        return self._transport.handle_request(request)
+
+    def abort(self) -> None:
+        self.aborted = True
+        if self._socket:
+            _shut_down(self._socket)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def _note_socket(self, event: str, details: dict[str, Any]) -> None:
+        if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+            self._socket = details["return_value"].get_extra_info("socket")
+            if self.aborted:
+                self.abort()
+
+
+@cache
+def idle_connections(route: Route) -> deque[Connection]:
+    return deque()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=idle_connections.cache_clear)
+
+
+class WebSocket:
+    def open(self, url: str, options: dict[str, Any]) -> None:
+        from websockets.sync.client import connect
+
+        self._stack = ExitStack()
+        self._connection = self._stack.enter_context(connect(url, **options))
+        for option in KEEPALIVE:
+            self._connection.socket.setsockopt(*option)
+
+    def send(self, text: str) -> None:
+        self._connection.send(text)
+
+    def receive(self, timeout: float | None) -> str | bytes | None:
+        try:
+            return self._connection.recv(timeout)
+        except TimeoutError:
+            return None
+
+    def abort(self) -> None:
+        if not sys.is_finalizing():  # closing joins a thread, which can no longer run
+            self._stack.close()
+
+
+def _shut_down(connected: socket.socket) -> None:
+    with suppress(OSError):
+        # SSLSocket's own would take TLS away under the thread that reads.
+        socket.socket.shutdown(connected, socket.SHUT_RDWR)

@@ -1,0 +1,98 @@
+import io
+import os
+from pathlib import Path
+
+import pytest
+
+import forkd
+from support import PATIENCE_SECS
+
+
+@pytest.fixture
+def folder():
+    return f"/tmp/{os.urandom(4).hex()}"
+
+
+def test_a_files_life(guest, folder):
+    files, path = guest.files, f"{folder}/new/a b&?#% é 名.txt"
+    data = os.urandom(3 << 19)
+    for content, expected in ((data, data), (io.BytesIO(b"\xff"), b"\xff"), ("", b"")):
+        files.write(path, content)
+        assert files.read_bytes(path) == expected
+    files.write(path, "é\r\n", mode=0o600)
+    [entry] = files.list(f"{folder}/new")
+    assert (entry.path, entry.type, entry.size, entry.mode) == (path, "file", 4, 0o600)
+    assert files.stat(path) == entry
+
+    files.mkdir(f"{folder}/other/deep")
+    files.move(path, f"{folder}/other/b")
+    assert (files.exists(path), files.read(f"{folder}/other/b")) == (False, "é\r\n")
+    with pytest.raises(forkd.ControllerError, match="permission"):
+        files.read(f"{folder}/other/b", user="user")
+    files.remove(folder)
+    for call in (files.read, files.list, files.stat, files.remove, files.watch):
+        with pytest.raises(FileNotFoundError, match=folder):
+            call(folder)
+
+
+def test_a_relative_path_is_in_the_users_home(guest):
+    guest.files.write("mine", "x", user="user")
+    assert guest.files.stat("/home/user/mine").owner == "user"
+
+
+def test_a_name_that_is_not_utf_8_can_be_passed_back(guest, folder):
+    guest.files.write(f"{folder}/caf\udce9", "latin")
+    [entry] = guest.files.list(folder)
+    assert (entry.name, guest.files.read(entry.path)) == ("caf\udce9", "latin")
+
+
+def test_a_missing_sandbox_is_no_missing_file(shared):
+    gone = forkd.Sandbox(target="sb-0:8888", spawn=False, **shared[1])
+    with pytest.raises(forkd.NotFoundError, match="sandbox"):
+        gone.files.exists("/a")
+
+
+def test_folders_and_files_go_both_ways(guest, folder, tmp_path):
+    source = tmp_path / "source"
+    (source / "empty").mkdir(parents=True)
+    (source / ("é" * 100)).write_bytes(os.urandom(70_000))
+    (source / "tool").write_text("#!/bin/sh\necho ran\n")
+    (source / "tool").chmod(0o755)
+    (source / "link").symlink_to("tool")
+    guest.files.upload(source, folder)
+    made = guest.commands.run("./link; ln -s /etc/passwd out; ln -s . self", cwd=folder)
+    assert made.stdout == "ran\n"
+
+    with pytest.warns(UserWarning, match="left out 1: 'out'"):
+        copy = guest.files.download(f"{folder}/self", tmp_path / "copy")
+    (copy / "self").unlink()
+
+    def described(root):
+        return {
+            path.name: (path.lstat().st_mode & 0o170700, path.is_file() and path.read_bytes())
+            for path in root.iterdir()
+        }
+
+    assert described(copy) == described(source)
+
+    guest.files.upload(source / "tool", f"{folder}/bin/")
+    assert guest.commands.run([f"{folder}/bin/tool"]).stdout == "ran\n"
+    assert guest.files.download(f"{folder}/link", tmp_path) == tmp_path / "link"
+    assert Path(tmp_path / "link").read_text() == (source / "tool").read_text()
+    with pytest.raises(FileNotFoundError):
+        guest.files.download(f"{folder}/absent", tmp_path / "new" / "absent")
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_watch(guest, folder):
+    guest.files.mkdir(f"{folder}/inner")
+    with guest.files.watch(folder, recursive=True, timeout=PATIENCE_SECS) as changes:
+        guest.commands.run("echo x >inner/a; rm inner/a", cwd=folder)
+        seen = []
+        for change in changes:
+            seen.append(change)
+            if change.type == "removed":
+                break
+    assert seen[0] == forkd.FileEvent(type="created", path=f"{folder}/inner/a")
+    with pytest.raises(forkd.WaitTimeoutError):
+        [*iter(guest.files.watch(folder, timeout=0.3))]
