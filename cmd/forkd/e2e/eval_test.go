@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"encoding/base64"
 	"strings"
 	"testing"
 
@@ -46,6 +47,66 @@ func TestEval(t *testing.T) {
 		result := child.evalFor(t, 2, "print('looping')\nwhile True: pass")
 		require.Equal(t, []any{true, "looping\n"}, []any{result.TimedOut, result.Stdout})
 		require.Contains(t, text(result.Error), "TimeoutError")
+		require.Equal(t, "6", child.eval(t, "kept"))
+	})
+	t.Run("await works at the top level, on a loop that lasts", func(t *testing.T) {
+		require.Equal(t, "1", child.eval(t, `import asyncio
+async def double(queue):
+    while True:
+        open('/run/doubled', 'w').write(str(2 * await queue.get()))
+queue = await asyncio.sleep(0, asyncio.Queue())
+await asyncio.sleep(0, 1)`))
+		child.eval(t, "task = asyncio.create_task(double(queue))")
+		require.Equal(t, "2", child.eval(t, "asyncio.run(asyncio.sleep(0, 2))"))
+		require.Equal(t, "7", child.eval(t, "await asyncio.sleep(0, 3) + asyncio.run(asyncio.sleep(0, 4))"))
+		stuck := child.evalFor(t, 1, "try:\n    await asyncio.Event().wait()\nfinally:\n    cleaned = True")
+		require.True(t, stuck.TimedOut)
+		require.Contains(t, text(stuck.Traceback), "await asyncio.Event().wait()")
+		require.Equal(t, "(True, False)", child.eval(t, "cleaned, task.done()"))
+		child.eval(t, "asyncio.get_event_loop().call_later(0.2, queue.put_nowait, 21)")
+		eventually(t, "the task has run between calls", func() bool { return child.filesAs("").get(t, "/run/doubled") == "42" })
+	})
+	t.Run("chained, grouped and awaited exceptions show the user's code alone", func(t *testing.T) {
+		trace := text(child.tryEval(t, `async def inner():
+    raise KeyError('first')
+async def outer():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(inner())
+try:
+    asyncio.run(outer())
+except Exception as error:
+    await asyncio.sleep(0)
+    raise ValueError('last') from error`).Traceback)
+		for _, part := range []string{"in inner", "in outer", "ExceptionGroup", "ValueError: last"} {
+			require.Contains(t, trace, part)
+		}
+		require.Equal(t, strings.Count(trace, `File "`), strings.Count(trace, `File "<eval-`), trace)
+	})
+	t.Run("rich values are outputs, and plain ones are not", func(t *testing.T) {
+		result := child.tryEval(t, `class Picture:
+    def __repr__(self): return 'picture'
+    def _repr_png_(self): return b'\x89PNG' * 30000, {'width': 1}
+    def _repr_latex_(self): return None
+    def _repr_svg_(self): raise OSError('no ink')
+class Table:
+    def __repr__(self): return 'table'
+    def _repr_html_(self): return '<b>é\n</b>'
+    def _repr_mimebundle_(self, include, exclude): return {'application/json': {'a': [1]}}
+display(Picture(), 1)
+Table()`)
+		require.Equal(t, []map[string]any{
+			{"text/plain": "picture", "image/png": base64.StdEncoding.EncodeToString([]byte(strings.Repeat("\x89PNG", 30000)))},
+			{"text/plain": "1"},
+			{"text/plain": "table", "text/html": "<b>é\n</b>", "application/json": map[string]any{"a": []any{1.0}}},
+		}, result.Outputs)
+		require.Equal(t, "table", text(result.Result))
+		require.Contains(t, result.Stderr, "Picture._repr_svg_ is left out: OSError: no ink")
+		for _, plain := range []string{"1", "np.arange(3)", "Table", "os.stat('/')"} {
+			require.Empty(t, child.tryEval(t, plain).Outputs, plain)
+		}
+	})
+	t.Run("a timeout in the middle of an output keeps the variables", func(t *testing.T) {
+		require.True(t, child.evalFor(t, 1, "while True: display({'text/plain': 'x' * 300_000}, raw=True)").TimedOut)
 		require.Equal(t, "6", child.eval(t, "kept"))
 	})
 	t.Run("code that forks answers once", func(t *testing.T) {

@@ -1,10 +1,7 @@
 package agent
 
 import (
-	"errors"
 	"fmt"
-	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -58,7 +55,6 @@ func (in *interpreter) reseed() {
 }
 
 func (in *interpreter) eval(j *job, request *wire.Start) {
-	code, env := request.GetCode(), request.GetEnv()
 	select {
 	case in.turn <- struct{}{}:
 		defer func() { <-in.turn }()
@@ -66,7 +62,7 @@ func (in *interpreter) eval(j *job, request *wire.Start) {
 		j.finish(&wire.Exit{Code: 1, TimedOut: true, Failure: "TimeoutError: the interpreter was still busy with earlier code"})
 		return
 	}
-	p, err := in.ensure(j, env)
+	p, err := in.ensure(j, request)
 	if err != nil {
 		j.fail(err)
 		return
@@ -79,11 +75,8 @@ func (in *interpreter) eval(j *job, request *wire.Start) {
 		return
 	}
 	p.job.Store(j)
-	if !slices.Equal(env, p.env) {
-		p.send(messageEnv, strings.Join(rootAccount.environment(env), "\x00"))
-		p.env = env
-	}
-	p.send(messageCode, code)
+	p.follow(request)
+	p.send(messageCode, request.GetCode())
 	exit := in.await(j, p)
 	j.markEnding()
 	p.streams.flush()
@@ -91,18 +84,24 @@ func (in *interpreter) eval(j *job, request *wire.Start) {
 	j.finish(exit)
 }
 
-// ensure returns a running interpreter. If the last one died unseen, the job is told.
-func (in *interpreter) ensure(j *job, env []string) (*python, error) {
+// ensure returns a running interpreter of the job's user. If that takes a fresh one, the job is told.
+func (in *interpreter) ensure(j *job, request *wire.Start) (*python, error) {
 	if p := in.current(); p != nil {
-		if !isClosed(p.ended) {
+		cause := "the interpreter ran as another user"
+		switch {
+		case isClosed(p.ended):
+			cause = p.causeOfDeath()
+		case p.runsAs(request.GetUser()):
 			return p, nil
+		default:
+			_ = unix.Kill(p.pid, unix.SIGKILL)
 		}
-		j.write(wire.Stream_STREAM_STDERR, fmt.Appendf(nil, "forkd: %s; this is a fresh one, without the earlier variables\n", p.causeOfDeath()))
+		j.write(wire.Stream_STREAM_STDERR, fmt.Appendf(nil, "forkd: %s; this is a fresh one, without the earlier variables\n", cause))
 	}
-	p, err := startPython(in.launcher, env, j)
+	p, err := startPython(in.launcher, request, j)
 	in.replace(p)
 	if err != nil {
-		return nil, errors.Join(errors.New("InterpreterError: eval needs Python in the image"), err)
+		return nil, fmt.Errorf("InterpreterError: eval needs Python in the image, and cannot start it: %w", err)
 	}
 	return p, nil
 }

@@ -1,27 +1,38 @@
 """The warm interpreter: runs the code that forkd-agent sends, in one lasting namespace.
 
-It runs under whatever Python 3 the image has, so it uses the standard library alone.
-python.go is the other end of its two pipes.
+It runs under the image's own Python, 3.8 or later, so it uses the standard library alone.
+python.go is the other end of its two pipes. Each child pays anew for whatever a call
+runs, so plain code must not pass through the modules for awaiting and display.
 """
 
 from __future__ import annotations
 
 import ast
+import builtins
 import gc
 import linecache
 import os
-import random
 import signal
 import sys
+import threading
 import traceback
 import types
 from typing import Any
+
+import forkd_display
+import forkd_errors
+import forkd_hooks
+import forkd_loop
+import forkd_seeds
 
 REQUESTS, REPLIES = 3, 4
 HEADER_SIZE = 5
 MAX_MESSAGE = 64 << 10
 RESEED_SIGNAL = 63
-TWISTER_WORDS = 624
+AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+CO_COROUTINE = 0x80
+# Their values have no rich forms.
+PLAIN_MODULES = ("builtins", "numpy")
 
 
 def read_exactly(size: int) -> bytes:
@@ -47,42 +58,37 @@ def send(messages: bytes) -> None:
         unsent = unsent[os.write(REPLIES, unsent) :]
 
 
-def reseed() -> None:
-    """Draw new seeds from the kernel, which the agent has reseeded already."""
-    random.seed()
-    numpy_random = sys.modules.get("numpy.random")
-    if numpy_random is not None:
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
         try:
-            # Setting the whole state runs a fraction of the code that seed() does.
-            key = memoryview(os.urandom(4 * TWISTER_WORDS)).cast("I")
-            numpy_random.set_state(("MT19937", key, TWISTER_WORDS, 0, 0.0))
-        except (TypeError, ValueError):  # another generator was put in its place
-            numpy_random.seed()
-    torch = sys.modules.get("torch")
-    if torch is not None:
-        torch.manual_seed(int.from_bytes(os.urandom(8), "little"))
+            stream.flush()
+        except Exception:  # the code closed or replaced it
+            continue
 
 
-def describe(error: BaseException) -> bytes:
-    """Encode an exception, with the frames of this file left out."""
-    report = traceback.TracebackException(type(error), error, error.__traceback__)
-    report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
-    try:
-        message = str(error)
-    except Exception:
-        message = "<its str() failed>"
-    summary = type(error).__name__ + (": " + message if message else "")
-    return encode(b"x", summary) + encode(b"t", "".join(report.format()))
+def compile_cell(source: str, name: str) -> list[types.CodeType]:
+    """Compile the statements, and a final expression on its own, so that it has a value."""
+    if "\n" not in source.rstrip():
+        try:  # this spares the common case a syntax tree
+            return [compile(source, name, "eval", AWAIT, dont_inherit=True)]
+        except SyntaxError:
+            pass
+    tree = compile(source, name, "exec", ast.PyCF_ONLY_AST | AWAIT, dont_inherit=True)
+    assert isinstance(tree, ast.Module)
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    parts = [compile(tree, name, "exec", AWAIT, dont_inherit=True)] if tree.body else []
+    if isinstance(last, ast.Expr):
+        parts.append(compile(ast.Expression(last.value), name, "eval", AWAIT, dont_inherit=True))
+    return parts
 
 
-def compile_expression(source: str, name: str) -> types.CodeType | None:
-    """Compile a one-line expression directly, which spares the common case a syntax tree."""
-    if "\n" in source.rstrip():
-        return None
-    try:
-        return compile(source, name, "eval", dont_inherit=True)
-    except SyntaxError:
-        return None
+async def evaluate_awaiting(parts: list[types.CodeType], namespace: dict[str, Any]) -> Any:
+    value = None
+    for part in parts:
+        value = eval(part, namespace)
+        if part.co_flags & CO_COROUTINE:
+            value = await value
+    return value
 
 
 class Interpreter:
@@ -94,11 +100,18 @@ class Interpreter:
         self.cells = 0
         self.running = False
         self.reseeded_by_signal = False
+        self.loop = forkd_loop.Loop()
+        self.display = forkd_display.Display(self.send_display)
+        # Any thread may display. Messages must stay whole, and within their call.
+        self.sending = threading.RLock()
+        self.in_call = False
+        self.held_interrupts: int | None = None
 
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self.on_interrupt)
         signal.signal(RESEED_SIGNAL, self.on_reseed_signal)
         version = self.import_numpy()
+        self.adapt_libraries()
         sys.modules["__forkd_interpreter__"] = sys.modules["__main__"]
         sys.modules["__main__"] = self.module
         sys.argv[:], sys.path[0] = [""], ""
@@ -106,12 +119,20 @@ class Interpreter:
         gc.freeze()
         send(encode(b"y", version))
         while True:
+            if self.loop.used:
+                self.run_tasks()
             header = read_exactly(HEADER_SIZE)
             text = read_exactly(int.from_bytes(header[1:], "little")).decode()
             if header[:1] == b"c":
-                send(self.run(text))
+                self.in_call = True
+                reply = self.run(text)
+                with self.sending:
+                    self.in_call = False
+                    send(reply)
             elif header[:1] == b"e":
                 self.update_environment(text)
+            elif header[:1] == b"w":
+                self.change_folder(text)
             elif self.reseeded_by_signal:
                 self.reseeded_by_signal = False
             else:
@@ -125,8 +146,52 @@ class Interpreter:
         vars(self.module).update(numpy=numpy, np=numpy)
         return str(numpy.__version__)
 
+    def adapt_libraries(self) -> None:
+        vars(builtins)["display"] = self.display.display
+        forkd_hooks.ImportHooks(
+            {
+                "asyncio": self.loop.adapt,
+                "matplotlib.pyplot": self.display.adapt_pyplot,
+                "IPython.core.display_functions": self.display.adapt_ipython,
+                "IPython.core.display": self.display.adapt_ipython,
+            }
+        ).install()
+
+    def run_tasks(self) -> None:
+        """Until the next request. If a task never yields, that request's timeout interrupts it."""
+        while True:
+            try:
+                try:
+                    self.running = True
+                    return self.loop.run_until_readable(REQUESTS)
+                finally:
+                    self.running = False
+            except KeyboardInterrupt:
+                continue
+            except Exception:  # the user's code runs the loop itself, in a thread
+                self.loop.used = False
+                return None
+
+    def send_display(self, line: str) -> bool:
+        if os.getpid() != self.pid:
+            return False
+        flush_streams()
+        holding = forkd_loop.on_main_thread()
+        with self.sending:
+            if holding:
+                self.held_interrupts = 0
+            if self.in_call:
+                send(encode(b"o", line))
+            if holding:
+                held, self.held_interrupts = self.held_interrupts, None
+                if held:
+                    raise KeyboardInterrupt
+        return True
+
     def on_interrupt(self, *_: object) -> None:
-        if self.running:
+        if self.held_interrupts is not None:
+            self.held_interrupts += 1
+        elif self.running:
             raise KeyboardInterrupt
 
     def on_reseed_signal(self, *_: object) -> None:
@@ -135,55 +200,70 @@ class Interpreter:
 
     def reseed_quietly(self) -> None:
         try:
-            reseed()
+            forkd_seeds.reseed()
         except Exception:  # a module that is half imported, or the user's own "torch"
             traceback.print_exc()
 
     def update_environment(self, entries: str) -> None:
         """Apply what the host changed, and keep what the user's code set."""
         wanted = dict(entry.split("=", 1) for entry in entries.split("\0"))
+        for name, value in self.environment.items():
+            if name not in wanted and os.environ.get(name) == value:
+                del os.environ[name]
         for name, value in wanted.items():
             if self.environment.get(name) != value:
                 os.environ[name] = value
         self.environment = wanted
 
+    def change_folder(self, folder: str) -> None:
+        try:
+            os.chdir(folder)
+        except OSError as error:
+            print(f"forkd: {error}", file=sys.stderr)
+
     def run(self, source: str) -> bytes:
         try:
             try:
                 self.running = True
-                value = self.execute(source)
-                text = None if value is None else repr(value)
+                text = self.run_and_show(source)
             finally:
                 self.running = False
             reply = encode(b"d", "n") if text is None else encode(b"r", text) + encode(b"d", "v")
         except BaseException as error:
-            reply = describe(error) + encode(b"d", "x")
-        for stream in (sys.stdout, sys.stderr):
-            try:
-                stream.flush()
-            except Exception:  # the code closed or replaced it
-                continue
+            summary, trace = forkd_errors.summary(error), forkd_errors.trace(error)
+            reply = encode(b"x", summary) + encode(b"t", trace) + encode(b"d", "x")
+        flush_streams()
         if os.getpid() != self.pid:  # the code forked, and this is the copy
             os._exit(0)
         return reply
 
+    def run_and_show(self, source: str) -> str | None:
+        """Return the repr of the code's value, and display that and its figures."""
+        try:
+            value = self.execute(source)
+            if value is None:
+                return None
+            text = repr(value)
+            if type(value).__module__ not in PLAIN_MODULES:
+                self.display.result(value, text)
+            return text
+        except KeyboardInterrupt:  # there is no time left to draw
+            self.display.close_figures()
+            raise
+        finally:
+            if self.display.pyplot is not None:
+                self.display.show_figures()
+
     def execute(self, source: str) -> Any:
-        """Run the statements, and return the value of the last if it is an expression."""
         self.cells += 1
         name = f"<eval-{self.cells}>"
         linecache.cache[name] = (len(source), None, source.splitlines(True), name)
-        namespace = vars(self.module)
-        expression = compile_expression(source, name)
-        if expression is not None:
-            return eval(expression, namespace)
-        tree = compile(source, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
-        assert isinstance(tree, ast.Module)
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        if tree.body:
-            exec(compile(tree, name, "exec", dont_inherit=True), namespace)
-        if not isinstance(last, ast.Expr):
-            return None
-        return eval(compile(ast.Expression(last.value), name, "eval", dont_inherit=True), namespace)
+        parts, namespace, value = compile_cell(source, name), vars(self.module), None
+        if parts and (parts[0].co_flags | parts[-1].co_flags) & CO_COROUTINE:
+            return self.loop.complete(evaluate_awaiting(parts, namespace))
+        for part in parts:
+            value = eval(part, namespace)
+        return value
 
 
 if __name__ == "__main__":

@@ -2,12 +2,14 @@ package agent
 
 import (
 	"bufio"
-	_ "embed"
+	"embed"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -16,13 +18,14 @@ import (
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
-//go:embed interpreter.py
-var interpreterSource []byte
+//go:embed *.py
+var interpreterSources embed.FS
 
 // Messages to and from interpreter.py: a kind, a length and the data.
 const (
 	messageCode   = 'c'
 	messageEnv    = 'e'
+	messageDir    = 'w'
 	messageReseed = 's'
 	messageReady  = 'y'
 	messageDone   = 'd'
@@ -34,12 +37,14 @@ const (
 
 var messageStreams = map[byte]wire.Stream{
 	'r': wire.Stream_STREAM_RESULT,
+	'o': wire.Stream_STREAM_DISPLAY,
 	'x': wire.Stream_STREAM_ERROR,
 	't': wire.Stream_STREAM_TRACEBACK,
 }
 
 const (
-	interpreterPath = identityDir + "/interpreter.py"
+	interpreterDir  = identityDir + "/python"
+	interpreterPath = interpreterDir + "/interpreter.py"
 	// reseedSignal is SIGRTMAX-1, which programs are unlikely to claim.
 	reseedSignal = unix.Signal(63)
 	// interpreterOOMScore spares the user's variables when many small processes fill the memory.
@@ -50,7 +55,10 @@ const (
 type python struct {
 	*process
 	streams *stdio
-	env     []string
+	account account
+	// env, dir and user are as the last job gave them.
+	env       []string
+	dir, user string
 	// job receives the output. What is printed between jobs is dropped.
 	job      atomic.Pointer[job]
 	outcomes chan byte
@@ -69,24 +77,34 @@ type python struct {
 }
 
 // startPython sends the start-up's output to first, to which it explains a failure.
-func startPython(l *launcher, env []string, first *job) (*python, error) {
-	p := &python{env: env, outcomes: make(chan byte, 1), ready: make(chan struct{}), ended: make(chan struct{})}
+func startPython(l *launcher, request *wire.Start, first *job) (*python, error) {
+	p := &python{
+		env: request.GetEnv(), dir: request.GetDir(), user: request.GetUser(),
+		outcomes: make(chan byte, 1), ready: make(chan struct{}), ended: make(chan struct{}),
+	}
 	p.job.Store(first)
-	if err := errors.Join(os.MkdirAll(identityDir, 0o755), os.WriteFile(interpreterPath, interpreterSource, 0o644)); err != nil {
+	var err error
+	if p.account, err = findAccount(p.user); err != nil {
 		return nil, err
 	}
-	var err error
+	// An earlier interpreter's files serve again, even if /run has filled up since.
+	if _, err := os.Stat(interpreterPath); err != nil {
+		if err := errors.Join(os.RemoveAll(interpreterDir), os.CopyFS(interpreterDir, interpreterSources)); err != nil {
+			return nil, errors.Join(err, os.RemoveAll(interpreterDir))
+		}
+	}
 	if p.streams, err = newStdio(nil, p.output); err != nil {
 		return nil, err
 	}
 	defer p.streams.closeProgramEnds()
+	p.account.own(p.streams.files[1:]...)
 	requestsEnd, requests, requestsErr := os.Pipe()
 	replies, repliesEnd, repliesErr := os.Pipe()
 	p.requests = requests
 	p.streams.files = append(p.streams.files, requestsEnd, repliesEnd)
 	if err = errors.Join(requestsErr, repliesErr); err == nil {
 		p.process, err = l.launch(program{
-			args: []string{"python3", interpreterPath}, env: env, account: rootAccount,
+			args: []string{"python3", interpreterPath}, env: p.env, dir: p.dir, account: p.account,
 			files: p.streams.files, oomScore: interpreterOOMScore,
 		})
 	}
@@ -105,6 +123,37 @@ func startPython(l *launcher, env []string, first *job) (*python, error) {
 		l.retire(p.group)
 	}()
 	return p, nil
+}
+
+// runsAs also knows a user by another spelling, such as "0" for root.
+func (p *python) runsAs(user string) bool {
+	if user == p.user {
+		return true
+	}
+	ids := func(a account) (ids [2]uint32) {
+		if a.credential != nil {
+			ids = [2]uint32{a.credential.Uid, a.credential.Gid}
+		}
+		return ids
+	}
+	other, err := findAccount(user)
+	if err != nil || ids(other) != ids(p.account) {
+		return false
+	}
+	p.user = user
+	return true
+}
+
+// follow sends what differs from the last job, so that what the user's code set lasts.
+func (p *python) follow(request *wire.Start) {
+	if env := request.GetEnv(); !slices.Equal(env, p.env) {
+		p.send(messageEnv, strings.Join(p.account.environment(env), "\x00"))
+		p.env = env
+	}
+	if dir := request.GetDir(); dir != p.dir {
+		p.send(messageDir, p.account.workingDir(dir))
+		p.dir = dir
+	}
 }
 
 func (p *python) isReady() bool { return isClosed(p.ready) && !isClosed(p.ended) }
@@ -188,6 +237,9 @@ func (p *python) accept(kind byte, data []byte) bool {
 		return true
 	}
 	stream, known := messageStreams[kind]
+	if stream == wire.Stream_STREAM_DISPLAY {
+		p.streams.flush() // what was printed before it comes first
+	}
 	if known {
 		p.output(stream, data)
 	}
