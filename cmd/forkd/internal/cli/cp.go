@@ -1,5 +1,135 @@
 package cli
 
-import "github.com/spf13/cobra"
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"runtime"
+	"strings"
+	"sync/atomic"
+	"time"
 
-func fileCommands() []*cobra.Command { return nil }
+	"github.com/spf13/cobra"
+	"github.com/vbauerster/mpb/v8"
+	"github.com/vbauerster/mpb/v8/decor"
+)
+
+// progressDelay spares a short copy the flicker of a bar.
+const progressDelay = 300 * time.Millisecond
+
+func fileCommands() []*cobra.Command { return []*cobra.Command{cpCommand()} }
+
+func cpCommand() *cobra.Command {
+	var user string
+	var quiet bool
+	cmd := &cobra.Command{
+		Use: "cp SOURCE TARGET", Short: "Copy a file or folder to, from or between sandboxes",
+		Long: `Copy a file or folder. A path in a sandbox is written ID:PATH.
+
+If TARGET is a folder or ends in a slash, SOURCE goes into it under its own name.
+SOURCE/. stands for a folder's contents. "-" is standard input or output, on which
+a folder travels as a tar.`,
+		Example: "  forkd cp ./app $id:/srv/\n  forkd cp $id:/srv/app/report.pdf .\n  git archive HEAD | forkd cp - $id:/srv/app/",
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) != 2 || args[0] == "" || args[1] == "" {
+				return errors.New("give a source and a target")
+			}
+			if sandboxOf(args[0], runtime.GOOS) == "" && sandboxOf(args[1], runtime.GOOS) == "" {
+				return errors.New("one of the two must be in a sandbox, written ID:PATH")
+			}
+			return nil
+		},
+		RunE: withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, args []string) error {
+			var places [2]place
+			for i, arg := range args {
+				if id := sandboxOf(arg, runtime.GOOS); id != "" {
+					places[i] = newGuestPlace(daemon.Files(id, user), arg[len(id)+1:])
+				} else if arg == "-" {
+					places[i] = standardStreams{}
+				} else {
+					places[i] = localPlace(arg)
+				}
+			}
+			// A bar would be mixed into what is typed or shown.
+			sharesTerminal := (args[0] == "-" && isTerminal(os.Stdin)) || (args[1] == "-" && isTerminal(os.Stdout))
+			return copyBetween(ctx, places[0], places[1], !quiet && !sharesTerminal && isTerminal(os.Stderr))
+		}),
+	}
+	cmd.Flags().StringVarP(&user, "user", "u", "", "whose rights and ownership apply in the sandbox (default: as for commands)")
+	cmd.Flags().BoolVarP(&quiet, "quiet", "q", false, "show no progress bar")
+	return cmd
+}
+
+// sandboxOf returns the ID of ID:PATH, or nothing for a local path such as ./a:b or C:\a.
+func sandboxOf(arg, system string) string {
+	id, _, found := strings.Cut(arg, ":")
+	if !found || strings.ContainsAny(id, `/\`) || (system == "windows" && len(id) == 1) {
+		return ""
+	}
+	return id
+}
+
+func copyBetween(ctx context.Context, from, to place, showProgress bool) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	load, err := from.open(ctx)
+	if err != nil {
+		return err
+	}
+	defer load.content.Close()
+	source := &sourceReader{Reader: load.content, count: func(int) {}}
+	if showProgress {
+		var done func()
+		source.count, done = progressBar(load.size)
+		defer done()
+	}
+	err = to.store(ctx, load, source)
+	// The target knows only that its input failed.
+	if failure := source.failure.Load(); err != nil && failure != nil {
+		if err = *failure; errors.Is(err, io.ErrUnexpectedEOF) {
+			return errors.New("the download broke off, as a file could not be read or the sandbox is gone; the daemon's log says which")
+		}
+	}
+	return err
+}
+
+// sourceReader counts what is read, and remembers why reading failed.
+type sourceReader struct {
+	io.Reader
+	count   func(int)
+	failure atomic.Pointer[error]
+}
+
+func (r *sourceReader) Read(buffer []byte) (int, error) {
+	n, err := r.Reader.Read(buffer)
+	r.count(n)
+	if err != nil && !errors.Is(err, io.EOF) {
+		r.failure.CompareAndSwap(nil, &err)
+	}
+	return n, err
+}
+
+// progressBar shows a spinner if the size is not known.
+func progressBar(size int64) (count func(int), done func()) {
+	begin := make(chan any)
+	timer := time.AfterFunc(progressDelay, func() { close(begin) })
+	progress := mpb.New(mpb.WithOutput(os.Stderr), mpb.WithWidth(40), mpb.WithRenderDelay(begin))
+	speed := decor.AverageSpeed(decor.SizeB1024(0), "  % .1f")
+	var bar *mpb.Bar
+	if size > 0 {
+		bar = progress.AddBar(size, mpb.BarRemoveOnComplete(), mpb.AppendDecorators(decor.CountersKibiByte("% .1f of % .1f"), speed))
+	} else {
+		bar = progress.AddSpinner(0, mpb.BarWidth(3), mpb.AppendDecorators(decor.CurrentKibiByte("% .1f"), speed))
+	}
+	return bar.IncrBy, func() {
+		timer.Stop()
+		bar.Abort(true)
+		progress.Wait()
+	}
+}
+
+func noteSkipped(name, reason string) {
+	note(plainText(fmt.Sprintf("left out %s: %s", name, reason), ""))
+}
