@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"encoding/base64"
+	"slices"
 	"strings"
 	"testing"
 
@@ -53,7 +54,7 @@ func TestEval(t *testing.T) {
 		require.Equal(t, "1", child.eval(t, `import asyncio
 async def double(queue):
     while True:
-        open('/run/doubled', 'w').write(str(2 * await queue.get()))
+        os.mkdir(f'/run/{2 * await queue.get()}')
 queue = await asyncio.sleep(0, asyncio.Queue())
 await asyncio.sleep(0, 1)`))
 		child.eval(t, "task = asyncio.create_task(double(queue))")
@@ -64,7 +65,7 @@ await asyncio.sleep(0, 1)`))
 		require.Contains(t, text(stuck.Traceback), "await asyncio.Event().wait()")
 		require.Equal(t, "(True, False)", child.eval(t, "cleaned, task.done()"))
 		child.eval(t, "asyncio.get_event_loop().call_later(0.2, queue.put_nowait, 21)")
-		eventually(t, "the task has run between calls", func() bool { return child.filesAs("").get(t, "/run/doubled") == "42" })
+		eventually(t, "the task has run between calls", func() bool { return slices.Contains(child.filesAs("").names(t, "/run"), "42") })
 	})
 	t.Run("chained, grouped and awaited exceptions show the user's code alone", func(t *testing.T) {
 		trace := text(child.tryEval(t, `async def inner():
