@@ -18,7 +18,8 @@ type ChildOptions struct {
 	LeaseSecs      *float64          `json:"lease_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a renewal, and kill it a day later. A fork does not inherit it"`
 	Network        *Network          `json:"network,omitempty" doc:"Where it may go. Default: the public internet"`
 	Secrets        map[string]Secret `json:"secrets,omitzero" doc:"By the name of the variable that holds the placeholder"`
-	MemoryLimitMiB *int64            `json:"memory_limit_mib,omitempty" minimum:"1" doc:"Refused: it cannot be enforced"`
+	MemoryLimitMiB *int64            `json:"memory_limit_mib,omitempty" minimum:"1" maximum:"4194304" doc:"The most host memory that it may have of its own. Past that it is killed, and turns failed"`
+	CPULimit       *float64          `json:"cpu_limit,omitempty" minimum:"0.01" maximum:"1024" doc:"The most processors' worth of time that it may use"`
 
 	PerChildNetns bool `json:"per_child_netns,omitempty" doc:"No effect"`
 	Prewarm       bool `json:"prewarm,omitempty" doc:"No effect"`
@@ -45,6 +46,8 @@ type Sandbox struct {
 	Pid                *int              `json:"pid" doc:"The VMM's process on the host"`
 	MemoryPrivateBytes int64             `json:"memory_private_bytes" doc:"What the VMM has written, and shares with no other"`
 	MemoryPSSBytes     int64             `json:"memory_pss_bytes" doc:"That, and its share of the pages that it has in common with others"`
+	MemoryLimitMiB     *int64            `json:"memory_limit_mib"`
+	CPULimit           *float64          `json:"cpu_limit"`
 	GuestAddr          string            `json:"guest_addr" doc:"Identifies the sandbox to the clients. It is not a network address"`
 
 	Network Network              `json:"network"`
@@ -53,7 +56,6 @@ type Sandbox struct {
 	HasBranched          bool    `json:"has_branched"`
 	BranchCount          int     `json:"branch_count"`
 	Netns                *string `json:"netns"`
-	MemoryLimitMiB       *int64  `json:"memory_limit_mib"`
 	LastBranchMemoryPath *string `json:"last_branch_memory_path"`
 }
 

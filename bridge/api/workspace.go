@@ -5,7 +5,7 @@ type WorkspaceRequest struct {
 	Name           string `json:"name"`
 	SnapshotTag    string `json:"snapshot_tag"`
 	PerChildNetns  bool   `json:"per_child_netns,omitempty" doc:"No effect"`
-	MemoryLimitMiB *int64 `json:"memory_limit_mib,omitempty" minimum:"1" doc:"Refused: it cannot be enforced"`
+	MemoryLimitMiB *int64 `json:"memory_limit_mib,omitempty" minimum:"1" maximum:"4194304" doc:"The most host memory that it may have of its own. Past that it is killed, and turns failed"`
 }
 
 // SuspendRequest is the body of a suspend.

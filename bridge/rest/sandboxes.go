@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/sandbox"
 )
@@ -50,7 +51,8 @@ func (s *server) spawn(ctx context.Context, in *body[api.SpawnRequest]) ([]api.S
 
 func decodeSpec(options api.ChildOptions) sandbox.Spec {
 	return sandbox.Spec{
-		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold, MemoryLimitMiB: valueOr(options.MemoryLimitMiB, 0),
+		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold,
+		Limits: cgroup.Limits{MemoryMiB: valueOr(options.MemoryLimitMiB, 0), CPU: valueOr(options.CPULimit, 0)},
 		Settings: decodeSettings(api.SandboxPatch{
 			TTLSecs: options.TTLSecs, IdlePauseSecs: options.IdlePauseSecs, LeaseSecs: options.LeaseSecs, Labels: options.Labels,
 			Network: options.Network, Secrets: options.Secrets,
@@ -103,6 +105,7 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 		ExpiresAtUnix: nullIfZero(unixSeconds(status.ExpiresAt)), IdlePauseSecs: nullIfZero(status.IdlePause.Seconds()),
 		LeaseSecs: nullIfZero(status.Lease.Seconds()), AbandonedAtUnix: nullIfZero(unixSeconds(status.AbandonedAt)),
 		Network: api.Network(status.Network), Secrets: encodeSecrets(status.Secrets),
+		MemoryLimitMiB: nullIfZero(status.Limits.MemoryMiB), CPULimit: nullIfZero(status.Limits.CPU),
 		// Programs written for the Rust forkd expect host:port.
 		GuestAddr: status.ID + ":8888",
 	}

@@ -5,7 +5,7 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/workspace"
 )
 
@@ -29,7 +29,7 @@ func (s *server) workspaceRoutes() {
 		})
 	registerJSON(s, route{"create-workspace", http.MethodPost, "/v1/workspaces", "Start a sandbox under a name", http.StatusCreated},
 		func(ctx context.Context, in *body[api.WorkspaceRequest]) (api.Workspace, error) {
-			return reply(workspaces.Create(ctx, in.Body.Name, in.Body.SnapshotTag, sandbox.Spec{MemoryLimitMiB: valueOr(in.Body.MemoryLimitMiB, 0)}))
+			return reply(workspaces.Create(ctx, in.Body.Name, in.Body.SnapshotTag, cgroup.Limits{MemoryMiB: valueOr(in.Body.MemoryLimitMiB, 0)}))
 		})
 	registerJSON(s, route{"get-workspace", http.MethodGet, workspacePath, "Describe a workspace", 0},
 		func(_ context.Context, in *workspaceInput) (api.Workspace, error) {

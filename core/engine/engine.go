@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/fsutil"
@@ -58,6 +59,7 @@ func Open(ctx context.Context, options Options) (*Engine, error) {
 func (e *Engine) path(name string) string { return filepath.Join(e.Config.DataDir, name) }
 
 func (e *Engine) open(ctx context.Context, options Options) error {
+	groups := cgroup.Open()
 	inUse, err := e.backendsInUse()
 	if err != nil {
 		return err
@@ -88,6 +90,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 		return err
 	}
 	runner := instance.NewRunner(e.Backends, images, e.path(instancesDir))
+	runner.Groups = groups
 	e.Builder = &snapshot.Builder{Catalog: e.Snapshots, Runner: runner, Agent: options.Agent}
 	e.Sandboxes, err = sandbox.Open(ctx, sandbox.Parts{
 		Store: e.store, Backends: e.Backends, Runner: runner, Snapshots: e.Snapshots, Limits: e.Config.Limits, Events: &e.Events,

@@ -24,7 +24,7 @@ func (r *Runner) Halt(ctx context.Context, id string) error {
 	}
 	_, memoryErr := r.backends.Memory.Client.Release(ctx, &memory.Instance{Id: id})
 	_, linkErr := r.backends.Network.Client.Release(ctx, &network.Instance{Id: id})
-	return errors.Join(memoryErr, linkErr)
+	return errors.Join(memoryErr, linkErr, r.groupOf(id).Remove())
 }
 
 // Remove is Halt, and deletes the disk too. It is safe to repeat.

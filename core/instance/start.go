@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/ident"
 	"github.com/forkd/forkd/core/image"
@@ -57,10 +58,14 @@ type Origin struct {
 	// State and Memory are restored. Without them the machine boots.
 	State  string
 	Memory *memory.View
+	Limits cgroup.Limits
 }
 
 // Runner starts and removes instances.
 type Runner struct {
+	// Groups is needed only for instances with limits.
+	Groups cgroup.Host
+
 	backends *backend.Set
 	images   *image.Store
 	dir      string
@@ -81,7 +86,7 @@ func (r *Runner) Start(ctx context.Context, origin Origin) (*Instance, error) {
 	var disk string
 	vm, err := r.run(ctx, id, origin, &disk)
 	if err != nil {
-		return nil, errors.Join(err, r.Remove(ctx, id))
+		return nil, errors.Join(r.BlameLimit(id, origin.Limits, err), r.Remove(ctx, id))
 	}
 	inst := r.attach(vm, origin.Memory != nil)
 	inst.disk, inst.tracking = disk, fromHead
@@ -90,7 +95,7 @@ func (r *Runner) Start(ctx context.Context, origin Origin) (*Instance, error) {
 		booting, cancel := context.WithTimeoutCause(ctx, bootTimeout, errdefs.Unavailable.Errorf("its agent has not answered after %s", bootTimeout))
 		defer cancel()
 		if err := inst.Guest.AwaitBoot(booting); err != nil {
-			return nil, errors.Join(fmt.Errorf("the guest did not boot: %w", err), inst.Destroy(ctx, err))
+			return nil, errors.Join(fmt.Errorf("the guest did not boot: %w", r.BlameLimit(id, origin.Limits, err)), inst.Destroy(ctx, err))
 		}
 	}
 	return inst, nil
@@ -110,7 +115,7 @@ func (r *Runner) run(caller context.Context, id string, origin Origin, disk *str
 		*disk = made.GetPath()
 		diskMade <- err
 	}()
-	source, err := r.launch(ctx, id, origin.Memory)
+	source, err := r.launch(ctx, id, origin.Memory, origin.Limits)
 	if err := errors.Join(err, <-diskMade, context.Cause(caller)); err != nil {
 		return nil, err
 	}
@@ -142,12 +147,16 @@ func (r *Runner) whileServed(ctx context.Context, id string) context.Context {
 	return served
 }
 
-func (r *Runner) launch(ctx context.Context, id string, view *memory.View) (*memory.Source, error) {
+func (r *Runner) launch(ctx context.Context, id string, view *memory.View, limits cgroup.Limits) (*memory.Source, error) {
+	confinement, err := r.confine(id, limits)
+	if err != nil {
+		return nil, err
+	}
 	link, err := r.backends.Network.Client.Prepare(ctx, &network.Instance{Id: id})
 	if err != nil {
 		return nil, err
 	}
-	_, err = r.backends.Hypervisor.Client.Launch(ctx, &hypervisor.LaunchRequest{Id: id, Dir: filepath.Join(r.dir, id), Link: link})
+	_, err = r.backends.Hypervisor.Client.Launch(ctx, &hypervisor.LaunchRequest{Id: id, Dir: filepath.Join(r.dir, id), Link: link, Confinement: confinement})
 	if err != nil || view == nil {
 		return nil, err
 	}

@@ -154,7 +154,7 @@ func (m *Manager) replace(ctx context.Context, s *sandbox, manifest *snapshot.Ma
 	if how != waking {
 		record.Epoch++
 	}
-	inst, err := m.start(ctx, &record, manifest, m.origins(ctx, manifest, how == restarting), how)
+	inst, err := m.start(ctx, &record, manifest, m.origins(ctx, manifest, how == restarting, record.Limits), how)
 	if err != nil {
 		return err
 	}

@@ -182,6 +182,7 @@ func (m *Manager) fail(s *sandbox, instanceID, reason string) {
 	if s.gone != nil || record.Instance != instanceID {
 		return
 	}
+	reason = m.parts.Runner.BlameLimit(instanceID, record.Limits, errors.New(reason)).Error()
 	slog.Warn("a sandbox has failed", "sandbox", record.ID, "reason", reason)
 	record.PastDenials = m.lastDenials(context.Background(), record)
 	record.State, record.Reason = Failed, reason

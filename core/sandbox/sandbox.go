@@ -4,6 +4,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/instance"
@@ -51,6 +52,7 @@ type Record struct {
 	User   string            `json:"user,omitempty"`
 	Labels map[string]string `json:"labels,omitempty"`
 	Reseed bool              `json:"reseed"`
+	Limits cgroup.Limits     `json:"limits,omitzero"`
 	// TTL is the time to live that was last asked for, which its forks are given too.
 	TTL       time.Duration `json:"ttl_ns,omitempty"`
 	ExpiresAt time.Time     `json:"expires_at,omitzero"`

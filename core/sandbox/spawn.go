@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -10,6 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/host"
@@ -28,8 +30,8 @@ type Spec struct {
 	Reseed *bool
 	// Cold boots from the disk, and restores nothing.
 	Cold bool
-	// MemoryLimitMiB is 0 for none.
-	MemoryLimitMiB int64
+	// Limits that are 0 are none, or in a fork the source's.
+	Limits cgroup.Limits
 	// Inherited is a spawn's default network and secrets, when it carries on for an earlier sandbox.
 	Inherited Egress
 }
@@ -38,11 +40,7 @@ func (m *Manager) check(spec Spec) error {
 	if limit := m.parts.Limits.Children; spec.Count < 1 || spec.Count > limit {
 		return errdefs.Invalid.Errorf("n is %d, and must be from 1 to %d (limits.children)", spec.Count, limit)
 	}
-	if spec.MemoryLimitMiB != 0 {
-		return errdefs.Unsupported.Errorf("memory_limit_mib cannot be enforced by this version of forkd: leave it out, " +
-			"or build a snapshot with a smaller memory_mib")
-	}
-	return errors.Join(guest.CheckEnv(spec.Env), label.Check(spec.Labels))
+	return errors.Join(guest.CheckEnv(spec.Env), label.Check(spec.Labels), m.parts.Runner.CheckLimits(spec.Limits))
 }
 
 // Spawn starts children of a snapshot in parallel. It returns when all are ready, or with an error and none.
@@ -62,7 +60,7 @@ func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, err
 		})
 		return manifest, Record{
 			ForkedFrom: id, SnapshotTag: source.SnapshotTag, OwnEnv: source.OwnEnv, Labels: source.Labels,
-			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause, Egress: source.Egress,
+			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause, Egress: source.Egress, Limits: source.Limits,
 		}, err
 	})
 }
@@ -92,6 +90,7 @@ func (m *Manager) startChildren(ctx context.Context, spec Spec, take func() (*sn
 	if err := model.checkClash(spec.Env); err != nil {
 		return nil, err
 	}
+	model.Limits = cgroup.Limits{MemoryMiB: cmp.Or(spec.Limits.MemoryMiB, model.Limits.MemoryMiB), CPU: cmp.Or(spec.Limits.CPU, model.Limits.CPU)}
 	if spec.Reseed != nil {
 		model.Reseed = *spec.Reseed
 	}
@@ -122,7 +121,7 @@ func (m *Manager) startAll(ctx context.Context, manifest *snapshot.Manifest, col
 	group, starting := errgroup.WithContext(ctx)
 	// A start is mostly CPU. More at once would only make each guest's clock arrive later.
 	group.SetLimit(2 * runtime.GOMAXPROCS(0))
-	origin := m.origins(ctx, manifest, cold)
+	origin := m.origins(ctx, manifest, cold, records[0].Limits)
 	for i := range records {
 		group.Go(func() (err error) {
 			if err = context.Cause(starting); err == nil {
@@ -154,7 +153,7 @@ func (m *Manager) startAll(ctx context.Context, manifest *snapshot.Manifest, col
 const originFreshness = 10 * time.Second
 
 // origins resolves a snapshot once for many instances, and again if they take long.
-func (m *Manager) origins(ctx context.Context, manifest *snapshot.Manifest, cold bool) func() (instance.Origin, error) {
+func (m *Manager) origins(ctx context.Context, manifest *snapshot.Manifest, cold bool, limits cgroup.Limits) func() (instance.Origin, error) {
 	var mu sync.Mutex
 	var origin instance.Origin
 	var resolved time.Time
@@ -164,6 +163,9 @@ func (m *Manager) origins(ctx context.Context, manifest *snapshot.Manifest, cold
 		defer mu.Unlock()
 		if time.Since(resolved) > originFreshness {
 			origin, err = m.parts.Snapshots.Origin(ctx, manifest, cold)
+			if origin.Limits = limits; err == nil && limits.MemoryMiB > 0 {
+				instance.ChargeShared(origin.Memory)
+			}
 			resolved = time.Now()
 		}
 		return origin, err
@@ -186,7 +188,7 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 		err = m.openLink(ctx, inst, *record, how == spawning)
 	}
 	if err != nil {
-		return nil, errors.Join(err, inst.Destroy(ctx, err))
+		return nil, errors.Join(m.parts.Runner.BlameLimit(inst.ID, record.Limits, err), inst.Destroy(ctx, err))
 	}
 	record.State, record.Reason, record.Instance, record.AbandonedAt = Running, "", inst.ID, time.Time{}
 	record.Head, record.Mapped = manifest.Hold(), nil

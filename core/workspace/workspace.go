@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/ident"
 	"github.com/forkd/forkd/core/sandbox"
@@ -30,14 +31,15 @@ const (
 
 // Workspace is what the store keeps, and its present status.
 type Workspace struct {
-	ID         string    `json:"id"`
-	Name       string    `json:"name"`
-	SourceTag  string    `json:"source_tag"`
-	StateTag   string    `json:"state_tag,omitempty"`
-	Sandbox    string    `json:"sandbox,omitempty"`
-	CreatedAt  time.Time `json:"created_at"`
-	LastActive time.Time `json:"last_active"`
-	Status     string    `json:"-"`
+	ID         string        `json:"id"`
+	Name       string        `json:"name"`
+	SourceTag  string        `json:"source_tag"`
+	StateTag   string        `json:"state_tag,omitempty"`
+	Sandbox    string        `json:"sandbox,omitempty"`
+	CreatedAt  time.Time     `json:"created_at"`
+	LastActive time.Time     `json:"last_active"`
+	Limits     cgroup.Limits `json:"limits,omitzero"`
+	Status     string        `json:"-"`
 }
 
 // Manager owns the workspaces of one data folder.
@@ -143,7 +145,7 @@ func (m *Manager) save(w Workspace) error {
 }
 
 // Create starts a sandbox under a name.
-func (m *Manager) Create(ctx context.Context, name, tag string, spec sandbox.Spec) (Workspace, error) {
+func (m *Manager) Create(ctx context.Context, name, tag string, limits cgroup.Limits) (Workspace, error) {
 	if snapshot.CheckTag(name) != nil {
 		return Workspace{}, errdefs.Invalid.Errorf("the name %.80q is not 1 to 64 letters, digits, hyphens and underscores", name)
 	}
@@ -155,14 +157,14 @@ func (m *Manager) Create(ctx context.Context, name, tag string, spec sandbox.Spe
 	if _, err := m.Get(name); err == nil {
 		return Workspace{}, errdefs.Conflict.Errorf("workspace %s already exists", name)
 	}
-	if err := m.start(ctx, Workspace{ID: ident.New("ws"), Name: name, SourceTag: tag, CreatedAt: time.Now().UTC()}, spec); err != nil {
+	if err := m.start(ctx, Workspace{ID: ident.New("ws"), Name: name, SourceTag: tag, CreatedAt: time.Now().UTC(), Limits: limits}, sandbox.Spec{}); err != nil {
 		return Workspace{}, err
 	}
 	return m.Get(name)
 }
 
 func (m *Manager) start(ctx context.Context, w Workspace, spec sandbox.Spec) error {
-	spec.Count = 1
+	spec.Count, spec.Limits = 1, w.Limits
 	started, err := m.sandboxes.Spawn(ctx, cmp.Or(w.StateTag, w.SourceTag), spec)
 	if err != nil {
 		return err

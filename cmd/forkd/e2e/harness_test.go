@@ -94,6 +94,8 @@ type daemon struct {
 	env     []string
 	process *exec.Cmd
 	exited  chan struct{}
+	// cgroup, if set, is the folder of the v2 group that the daemon starts in.
+	cgroup string
 }
 
 // newFolder returns a data folder of the test's own with the parent in it, and no daemon yet.
@@ -172,6 +174,14 @@ func (d *daemon) serve() error {
 	defer log.Close()
 	process, exited := d.command("serve"), make(chan struct{})
 	process.Stderr = log
+	if d.cgroup != "" {
+		group, err := os.Open(d.cgroup)
+		if err != nil {
+			return err
+		}
+		defer group.Close()
+		process.SysProcAttr = &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(group.Fd())}
+	}
 	if err := process.Start(); err != nil {
 		return err
 	}

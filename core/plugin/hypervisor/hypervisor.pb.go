@@ -178,8 +178,10 @@ type Info struct {
 	LinkKinds   []network.LinkKind  `protobuf:"varint,7,rep,packed,name=link_kinds,json=linkKinds,proto3,enum=forkd.network.v1.LinkKind" json:"link_kinds,omitempty"`
 	// Load honours Source.patches.
 	Patches bool `protobuf:"varint,8,opt,name=patches,proto3" json:"patches,omitempty"`
-	// Launch honours Confinement.
-	Confines      bool `protobuf:"varint,9,opt,name=confines,proto3" json:"confines,omitempty"`
+	// Launch honours Confinement's uid and gid.
+	Confines bool `protobuf:"varint,9,opt,name=confines,proto3" json:"confines,omitempty"`
+	// Launch honours Confinement's cgroups.
+	Cgroups       bool `protobuf:"varint,10,opt,name=cgroups,proto3" json:"cgroups,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -273,6 +275,13 @@ func (x *Info) GetPatches() bool {
 func (x *Info) GetConfines() bool {
 	if x != nil {
 		return x.Confines
+	}
+	return false
+}
+
+func (x *Info) GetCgroups() bool {
+	if x != nil {
+		return x.Cgroups
 	}
 	return false
 }
@@ -1082,7 +1091,7 @@ var File_core_plugin_hypervisor_hypervisor_proto protoreflect.FileDescriptor
 const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"\n" +
 	"'core/plugin/hypervisor/hypervisor.proto\x12\x13forkd.hypervisor.v1\x1a\x1fcore/plugin/memory/memory.proto\x1a!core/plugin/network/network.proto\"\x0e\n" +
-	"\fProbeRequest\"\xd8\x02\n" +
+	"\fProbeRequest\"\xf2\x02\n" +
 	"\x04Info\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12<\n" +
 	"\tisolation\x18\x02 \x01(\x0e2\x1e.forkd.hypervisor.v1.IsolationR\tisolation\x12\x12\n" +
@@ -1093,7 +1102,9 @@ const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"\n" +
 	"link_kinds\x18\a \x03(\x0e2\x1a.forkd.network.v1.LinkKindR\tlinkKinds\x12\x18\n" +
 	"\apatches\x18\b \x01(\bR\apatches\x12\x1a\n" +
-	"\bconfines\x18\t \x01(\bR\bconfines\"K\n" +
+	"\bconfines\x18\t \x01(\bR\bconfines\x12\x18\n" +
+	"\acgroups\x18\n" +
+	" \x01(\bR\acgroups\"K\n" +
 	"\vConfinement\x12\x18\n" +
 	"\acgroups\x18\x01 \x03(\tR\acgroups\x12\x10\n" +
 	"\x03uid\x18\x02 \x01(\rR\x03uid\x12\x10\n" +

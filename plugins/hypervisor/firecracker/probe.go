@@ -48,6 +48,7 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 	}
 	format, _, _ := strings.Cut(strings.TrimPrefix(string(output), "v"), ".")
 	return &hypervisor.Info{
+		Cgroups:     true,
 		Version:     version,
 		Isolation:   hypervisor.Isolation_ISOLATION_KVM,
 		StateFormat: "Firecracker state " + format,

@@ -59,6 +59,7 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 		Isolation:   hypervisor.Isolation_ISOLATION_KVM,
 		StateFormat: fmt.Sprintf("QEMU %s.%s on KVM", version[2], version[3]),
 		Patches:     true,
+		Cgroups:     true,
 		Cpu:         host.CPUModel(),
 		SourceKinds: []memory.SourceKind{memory.SourceKind_SOURCE_KIND_FILE},
 		LinkKinds:   linkKinds(major, minor),

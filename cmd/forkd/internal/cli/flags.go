@@ -29,7 +29,7 @@ func ignoreValues(cmd *cobra.Command, names ...string) {
 	}
 }
 
-func unlessZero[T int | int64](value T) *T {
+func unlessZero[T int | int64 | float64](value T) *T {
 	if value == 0 {
 		return nil
 	}

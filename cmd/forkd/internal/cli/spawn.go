@@ -20,8 +20,7 @@ func startingTag(given string) string {
 }
 
 func bindMemoryLimit(cmd *cobra.Command, mebibytes *int64) {
-	cmd.Flags().Int64Var(mebibytes, "memory-limit-mib", 0, "refused: it cannot be enforced")
-	_ = cmd.Flags().MarkHidden("memory-limit-mib")
+	cmd.Flags().Int64Var(mebibytes, "memory-limit-mib", 0, "the most host memory that it may have of its own")
 }
 
 // lifetimeFlags say when a sandbox is killed or paused.
@@ -38,6 +37,7 @@ type spawnFlags struct {
 	env, labels []string
 	cold        bool
 	memoryLimit int64
+	cpuLimit    float64
 	lifetime    lifetimeFlags
 	egress      egressFlags
 }
@@ -49,6 +49,7 @@ func (f *spawnFlags) bind(cmd *cobra.Command) {
 	flags.StringArrayVarP(&f.labels, "label", "l", nil, "give it the label key=value")
 	flags.BoolVar(&f.cold, "cold", false, "boot from the disk instead of restoring memory")
 	bindMemoryLimit(cmd, &f.memoryLimit)
+	flags.Float64Var(&f.cpuLimit, "cpu-limit", 0, "the most processors' worth of time that it may use, such as 0.5")
 	f.lifetime.bind(cmd)
 	f.egress.bind(cmd)
 	ignoreFlags(cmd, "per-child-netns", "live-fork", "hugepages", "prewarm")
@@ -60,7 +61,7 @@ func (f *spawnFlags) options(ctx context.Context, daemon connection, source stri
 	labels, labelsErr := parseLabels(f.labels)
 	network, secrets, egressErr := f.egress.options(ctx, daemon, source)
 	return api.ChildOptions{
-		N: &count, Env: env, Labels: labels, Cold: f.cold, MemoryLimitMiB: unlessZero(f.memoryLimit),
+		N: &count, Env: env, Labels: labels, Cold: f.cold, MemoryLimitMiB: unlessZero(f.memoryLimit), CPULimit: unlessZero(f.cpuLimit),
 		TTLSecs: f.lifetime.ttl.given, IdlePauseSecs: f.lifetime.idlePause.given, Network: network, Secrets: secrets,
 	}, cmp.Or(envErr, labelsErr, egressErr)
 }

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/fsutil"
@@ -51,6 +52,7 @@ func (r *report) add(check, good string, err error, verdict Verdict) {
 func Diagnose(ctx context.Context, cfg config.Config) []Finding {
 	var r report
 	r.add("kvm", "runs guests", host.CheckKVM(), Warn)
+	r.add("cgroups", "enforce limits on memory and CPU", cgroup.Check(), Warn)
 	if err := probe(ctx, cfg, r.addBackends); err != nil {
 		verdict := Fail
 		if needsFirecracker(cfg) {

@@ -110,14 +110,16 @@ func (s *server) Launch(ctx context.Context, request *hypervisor.LaunchRequest) 
 	if kind := request.GetLink().GetKind(); !slices.Contains(info.GetLinkKinds(), kind) {
 		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot use a link of the kind %s", kind)
 	}
-	if wanted := request.GetConfinement(); len(wanted.GetCgroups()) > 0 || wanted.GetUid() != 0 || wanted.GetGid() != 0 {
-		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot confine a VMM")
+	if wanted := request.GetConfinement(); wanted.GetUid() != 0 || wanted.GetGid() != 0 {
+		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot put a VMM in a jail")
 	}
 	defer s.locks.Lock(request.GetId())()
 	if _, err := s.find(request.GetId()); err == nil {
 		return &hypervisor.Done{}, nil
 	}
-	v := &VMM{id: request.GetId(), recordPath: filepath.Join(s.records, request.GetId()), record: record{Dir: request.GetDir(), Link: linkOf(request.GetLink())}}
+	v := &VMM{id: request.GetId(), recordPath: filepath.Join(s.records, request.GetId()), record: record{
+		Dir: request.GetDir(), Link: linkOf(request.GetLink()), Cgroups: request.GetConfinement().GetCgroups(),
+	}}
 	if err := v.explain(errors.Join(v.save(), s.driver.Launch(ctx, v))); err != nil {
 		return nil, errors.Join(err, s.stop(context.WithoutCancel(ctx), v))
 	}

@@ -35,6 +35,7 @@ type record struct {
 	Dir     string   `json:"dir"`
 	Process identity `json:"process"`
 	Link    Link     `json:"link"`
+	Cgroups []string `json:"cgroups,omitempty"`
 	// MemoryBytes is 0 until the VMM has a guest.
 	MemoryBytes int64 `json:"memory_bytes"`
 }
@@ -119,6 +120,11 @@ func (v *VMM) Start(args []string, attr syscall.SysProcAttr, files ...*os.File) 
 		descriptors = append(descriptors, file.Fd())
 	}
 	attr.Setsid = true
+	joinGroups, release, err := enterGroups(v.Cgroups, &attr)
+	if err != nil {
+		return err
+	}
+	defer release()
 	var pid int
 	err = v.Link.within(func() (err error) {
 		pid, err = syscall.ForkExec(args[0], args, &syscall.ProcAttr{Dir: v.Dir, Files: descriptors, Sys: &attr})
@@ -128,7 +134,7 @@ func (v *VMM) Start(args []string, attr syscall.SysProcAttr, files ...*os.File) 
 		return fmt.Errorf("starting %s: %w", args[0], err)
 	}
 	if v.Process, err = identify(pid); err == nil {
-		err = v.save()
+		err = errors.Join(v.save(), joinGroups(pid))
 	}
 	if err == nil && !v.watch() {
 		err = errors.New("cannot watch the VMM: forkd needs Linux 5.3 or later, and a free file descriptor")

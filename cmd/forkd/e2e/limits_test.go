@@ -1,0 +1,109 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/containerd/cgroups/v3"
+	"github.com/stretchr/testify/require"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/testenv"
+)
+
+// groupsOf finds the cgroups that forkd has put a VMM in, by the kernel's word.
+func groupsOf(t testing.TB, b box) (folders []string) {
+	listed, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", *b.refresh(t).Pid))
+	require.NoError(t, err)
+	for line := range strings.Lines(string(listed)) {
+		if fields := strings.SplitN(strings.TrimSpace(line), ":", 3); strings.Contains(fields[2], "forkd-vm-") {
+			folders = append(folders, filepath.Join("/sys/fs/cgroup", fields[1], fields[2]))
+		}
+	}
+	require.NotEmpty(t, folders)
+	return folders
+}
+
+// counter reads a line of whichever of the groups has the file.
+func counter(t testing.TB, folders []string, file, name string) (count int) {
+	for _, folder := range folders {
+		text, _ := os.ReadFile(filepath.Join(folder, file))
+		if _, rest, found := strings.Cut("\n"+string(text), "\n"+name+" "); found {
+			_, err := fmt.Sscan(rest, &count)
+			require.NoError(t, err)
+		}
+	}
+	return count
+}
+
+func requireLimitsRefused(t testing.TB, d *daemon) {
+	_, err := d.Spawn(within(t), api.SpawnRequest{SnapshotTag: "python", ChildOptions: api.ChildOptions{MemoryLimitMiB: new(int64(96))}})
+	require.ErrorIs(t, err, errdefs.Unsupported)
+	require.ErrorContains(t, err, "Delegate=yes")
+}
+
+// delegate makes a cgroup v2 as a service manager would. It is for the lab.
+func delegate(t testing.TB) string {
+	const root = "/sys/fs/cgroup"
+	require.NoError(t, os.WriteFile(root+"/cgroup.subtree_control", []byte("+cpu +memory +pids"), 0))
+	group, err := os.MkdirTemp(root, "service-")
+	require.NoError(t, err)
+	return group
+}
+
+func TestLimits(t *testing.T) {
+	d := newFolder(t)
+	unified := cgroups.Mode() == cgroups.Unified
+	if unified && testenv.InLab() {
+		require.NoError(t, d.serve())
+		requireLimitsRefused(t, d) // it shares its group with this test
+		d.signal(t, syscall.SIGTERM)
+		d.cgroup = delegate(t)
+	}
+	require.NoError(t, d.serve())
+	if d.cgroup == "" && (unified || os.Getuid() != 0) {
+		requireLimitsRefused(t, d)
+		t.Skip("the daemon has no cgroup of its own here")
+	}
+	children := d.spawnFrom(t, "python", api.ChildOptions{N: new(2), MemoryLimitMiB: new(int64(96))})
+	greedy, sibling := children[0], children[1]
+	sibling.eval(t, "kept = 1")
+	groups := groupsOf(t, greedy)
+	require.Less(t, counter(t, groups, "memory.stat", "cache")+counter(t, groups, "memory.stat", "file"), 32<<20, "it is not charged for the parent's memory")
+
+	d.signal(t, syscall.SIGKILL)
+	if d.cgroup != "" {
+		d.cgroup += "/forkd-daemon"
+	}
+	require.NoError(t, d.serve())
+	_, err := d.Eval(within(t), greedy.ID, api.EvalRequest{Code: "np.ones(256 << 17).sum()", TimeoutSecs: new(0.0)})
+	require.Error(t, err)
+	eventually(t, "it has failed", func() bool { return greedy.refresh(t).State == "failed" })
+	require.Contains(t, text(greedy.refresh(t).Reason), "memory_limit_mib is 96")
+
+	sibling.do(t, d.Pause)
+	require.Equal(t, "1", sibling.eval(t, "kept"))
+	if testenv.All() {
+		sibling.branchWith(t, api.BranchRequest{Mode: api.ModeFull}) // which writes more than the limit
+	}
+	forked, err := d.Fork(within(t), sibling.ID, api.ChildOptions{CPULimit: new(0.25)})
+	slow := d.own(t, forked, err)[0]
+	require.Equal(t, [2]any{int64(96), 0.25}, [2]any{*slow.MemoryLimitMiB, *slow.CPULimit})
+	slowGroups := groupsOf(t, slow)
+	_, err = d.StartProcess(within(t), slow.ID, api.ProcessRequest{Code: new("while True: pass")})
+	require.NoError(t, err)
+	before := counter(t, slowGroups, "cpu.stat", "nr_throttled")
+	eventually(t, "it is throttled", func() bool { return counter(t, slowGroups, "cpu.stat", "nr_throttled") > before+2 })
+
+	groups = append(append(groups, slowGroups...), groupsOf(t, sibling)...)
+	sibling.kill(t)
+	slow.kill(t)
+	for _, folder := range groups {
+		require.NoDirExists(t, folder)
+	}
+}

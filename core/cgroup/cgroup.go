@@ -1,0 +1,135 @@
+// Package cgroup limits a VMM's memory, processor time and threads, in groups beneath the daemon's own.
+package cgroup
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/containerd/cgroups/v3"
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+const (
+	mountPoint = "/sys/fs/cgroup"
+	cpuPeriod  = 100 * time.Millisecond
+	// maxThreads is well above a VMM's processors and its workers for disks.
+	maxThreads = 512
+	// emptyingTime is how long a group may take to let go of a process that has ended.
+	emptyingTime = 5 * time.Second
+)
+
+// Limits are those of one VMM. 0 is none.
+type Limits struct {
+	MemoryMiB int64 `json:"memory_mib,omitempty"`
+	// CPU is in processors.
+	CPU float64 `json:"cpu,omitempty"`
+}
+
+func (l Limits) cpuQuota() (quota int64, period uint64) {
+	return int64(l.CPU * float64(cpuPeriod.Microseconds())), uint64(cpuPeriod.Microseconds())
+}
+
+// hierarchy is one version of control groups.
+type hierarchy interface {
+	// folder is the daemon's group for a controller. It fails if that controller cannot be used.
+	folder(controller string) (string, error)
+	create(name string, limits Limits, controllers []string) error
+}
+
+// Host makes groups.
+type Host struct{ hierarchy hierarchy }
+
+// Open may move this process into a group of its own, so call it before starting others.
+func Open() Host { return open(stepDown) }
+
+// Check says why a daemon that was started as this process was could not enforce limits, if so. It changes nothing.
+func Check() error {
+	_, err := open(checkAlone).Locate("", Limits{MemoryMiB: 1, CPU: 1})
+	return err
+}
+
+func open(vacate func(group string) error) Host {
+	if cgroups.Mode() == cgroups.Unified {
+		return Host{openUnified(vacate)}
+	}
+	return Host{legacy{}}
+}
+
+// Group is the folders of one VMM's groups.
+type Group []string
+
+// Locate returns where Create would make a group, or why the limits cannot be enforced.
+func (h Host) Locate(name string, limits Limits) (Group, error) {
+	_, group, err := h.plan(name, limits)
+	return group, err
+}
+
+func (h Host) plan(name string, limits Limits) (controllers []string, group Group, err error) {
+	for _, wanted := range []struct {
+		controller, field string
+		set               bool
+	}{{"memory", "memory_limit_mib", limits.MemoryMiB > 0}, {"cpu", "cpu_limit", limits.CPU > 0}, {"pids", "", limits != Limits{}}} {
+		if !wanted.set {
+			continue
+		}
+		parent, err := h.hierarchy.folder(wanted.controller)
+		if err == nil && unix.Access(parent, unix.W_OK) != nil {
+			err = fmt.Errorf("this user cannot write to %s; %s", parent, delegationAdvice)
+		}
+		if err != nil && wanted.field != "" {
+			return nil, nil, errdefs.Unsupported.Errorf("%s cannot be enforced on this host: %w", wanted.field, err)
+		} else if err == nil {
+			controllers, group = append(controllers, wanted.controller), append(group, filepath.Join(parent, name))
+		}
+	}
+	return controllers, slices.Compact(group), nil
+}
+
+const delegationAdvice = "give the daemon a cgroup of its own, as `systemd-run [--user] --scope -p Delegate=yes forkd serve` does"
+
+// Create makes the group that Locate names.
+func (h Host) Create(name string, limits Limits) error {
+	controllers, _, err := h.plan(name, limits)
+	if err == nil {
+		err = h.hierarchy.create(name, limits, controllers)
+	}
+	return err
+}
+
+// RanOutOfMemory reports whether the kernel has killed one of the group's processes for lack of memory.
+func (g Group) RanOutOfMemory() bool {
+	for _, folder := range g {
+		for _, file := range []string{"memory.events", "memory.oom_control"} {
+			counters, _ := os.ReadFile(filepath.Join(folder, file))
+			for line := range bytes.Lines(counters) {
+				if count, found := bytes.CutPrefix(line, []byte("oom_kill ")); found {
+					kills, _ := strconv.Atoi(string(bytes.TrimSpace(count)))
+					return kills > 0
+				}
+			}
+		}
+	}
+	return false
+}
+
+// Remove is for after the processes have ended. It is safe to repeat.
+func (g Group) Remove() error {
+	for _, folder := range g {
+		err := unix.Rmdir(folder)
+		for began := time.Now(); errors.Is(err, unix.EBUSY) && time.Since(began) < emptyingTime; err = unix.Rmdir(folder) {
+			time.Sleep(2 * time.Millisecond)
+		}
+		if err != nil && !errors.Is(err, unix.ENOENT) {
+			return fmt.Errorf("removing the cgroup %s: %w", folder, err)
+		}
+	}
+	return nil
+}

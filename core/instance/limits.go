@@ -1,0 +1,82 @@
+package instance
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/cgroup"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
+	"github.com/forkd/forkd/core/plugin/memory"
+)
+
+// groupsFile lists an instance's cgroups, since a later daemon may itself be in another.
+const groupsFile = "cgroups"
+
+func groupName(id string) string { return "forkd-" + id }
+
+// CheckLimits says why limits cannot be enforced, if so.
+func (r *Runner) CheckLimits(limits cgroup.Limits) error {
+	if limits == (cgroup.Limits{}) {
+		return nil
+	}
+	if vmm := r.backends.Hypervisor; !vmm.Info.GetCgroups() {
+		return errdefs.Unsupported.Errorf("the hypervisor %s cannot enforce memory_limit_mib or cpu_limit", vmm.Name)
+	}
+	_, err := r.Groups.Locate(groupName(""), limits)
+	return err
+}
+
+// confine records the groups before it makes them.
+func (r *Runner) confine(id string, limits cgroup.Limits) (*hypervisor.Confinement, error) {
+	if limits == (cgroup.Limits{}) {
+		return nil, nil
+	}
+	group, err := r.Groups.Locate(groupName(id), limits)
+	if err == nil {
+		err = os.WriteFile(filepath.Join(r.dir, id, groupsFile), []byte(strings.Join(group, "\n")), 0o600)
+	}
+	if err == nil {
+		err = r.Groups.Create(groupName(id), limits)
+	}
+	return &hypervisor.Confinement{Cgroups: group}, err
+}
+
+func (r *Runner) groupOf(id string) (group cgroup.Group) {
+	listed, _ := os.ReadFile(filepath.Join(r.dir, id, groupsFile)) // most have none
+	for folder := range strings.SplitSeq(string(listed), "\n") {
+		if filepath.Base(folder) == groupName(id) {
+			group = append(group, folder)
+		}
+	}
+	return group
+}
+
+// BlameLimit replaces the failure of an instance that was killed for its memory. It is for before Halt.
+func (r *Runner) BlameLimit(id string, limits cgroup.Limits, failure error) error {
+	if limits.MemoryMiB > 0 && r.groupOf(id).RanOutOfMemory() {
+		return errdefs.Conflict.Errorf("its VMM ran out of memory and was killed: memory_limit_mib is %d", limits.MemoryMiB)
+	}
+	return failure
+}
+
+// ChargeShared reads a snapshot's memory into the page cache. A page there counts against whoever
+// first reads it, and that must not be one child with a limit. It is only an economy, so it cannot fail.
+func ChargeShared(view *memory.View) {
+	file, err := os.Open(view.GetFile())
+	if err != nil {
+		return
+	}
+	defer file.Close()
+	pages, err := unix.Mmap(int(file.Fd()), 0, int(view.GetSize()), unix.PROT_READ, unix.MAP_SHARED)
+	if err != nil {
+		return
+	}
+	defer func() { _ = unix.Munmap(pages) }()
+	for _, piece := range view.GetPieces() {
+		_ = unix.Madvise(pages[piece.GetOffset():piece.GetOffset()+piece.GetLength()], unix.MADV_POPULATE_READ)
+	}
+}
