@@ -1,5 +1,7 @@
 package api
 
+import "github.com/forkd/forkd/core/errdefs"
+
 // The values of Snapshot.Status.
 const (
 	StatusWriting = "writing"
@@ -9,21 +11,79 @@ const (
 
 // SnapshotRequest asks for a parent to be booted and saved.
 type SnapshotRequest struct {
-	Tag       string            `json:"tag" doc:"1 to 64 letters, digits, hyphens and underscores"`
-	From      string            `json:"from,omitempty" doc:"A snapshot to add a layer to. With other vcpus or memory_mib, its disk is booted cold"`
-	Labels    map[string]string `json:"labels,omitempty"`
-	Kernel    string            `json:"kernel,omitempty" doc:"A kernel on the daemon's host, in place of forkd's own"`
-	RootFS    string            `json:"rootfs,omitempty" doc:"An ext4 image on the daemon's host, in place of the default. It is copied, and never written"`
-	VCPUs     *int              `json:"vcpus,omitempty" minimum:"1" doc:"Default 1"`
-	MemoryMiB *int64            `json:"memory_mib,omitempty" minimum:"1" doc:"Default 512"`
-	DiskMiB   *int64            `json:"disk_mib,omitempty" minimum:"1" doc:"The private disk, which is sparse. Default 10240"`
-	Env       map[string]string `json:"env,omitempty"`
-	Run       []string          `json:"run,omitempty" doc:"Shell commands to run before the snapshot"`
-	Warm      string            `json:"warm,omitempty" doc:"Python to run in the warm interpreter after them"`
+	Tag          string            `json:"tag" doc:"1 to 64 letters, digits, hyphens and underscores"`
+	From         string            `json:"from,omitempty" doc:"A snapshot to add a layer to. With other vcpus or memory_mib, its disk is booted cold"`
+	Image        string            `json:"image,omitempty" doc:"An OCI image as the base: a registry's reference, or upload: and the id of a docker save file or a tar of a layout"`
+	ImageName    string            `json:"image_name,omitempty" doc:"Which of an upload's images, if it has several"`
+	RegistryAuth *RegistryAuth     `json:"registry_auth,omitempty"`
+	Labels       map[string]string `json:"labels,omitempty"`
+	Kernel       string            `json:"kernel,omitempty" doc:"A kernel on the daemon's host, in place of forkd's own"`
+	RootFS       string            `json:"rootfs,omitempty" doc:"An ext4 image on the daemon's host, in place of the default. It is copied, and never written"`
+	VCPUs        *int              `json:"vcpus,omitempty" minimum:"1" doc:"Default 1"`
+	MemoryMiB    *int64            `json:"memory_mib,omitempty" minimum:"1" doc:"Default 512"`
+	DiskMiB      *int64            `json:"disk_mib,omitempty" minimum:"1" doc:"The private disk, which is sparse. Default 10240"`
+	Env          map[string]string `json:"env,omitempty"`
+	Workdir      string            `json:"workdir,omitempty" doc:"Where commands start. It is made if it is missing"`
+	User         string            `json:"user,omitempty" doc:"Who runs warm, start, ready and the commands of sandboxes. Steps run as root"`
+
+	Packages         []string `json:"packages,omitempty" doc:"Debian packages, which the host downloads"`
+	Copy             []Copy   `json:"copy,omitempty" doc:"Steps that follow the packages"`
+	Run              []string `json:"run,omitempty" doc:"Shell commands: steps that follow the copies"`
+	Steps            []Step   `json:"steps,omitempty" doc:"Copies and commands in any order, after those of copy and run"`
+	Warm             string   `json:"warm,omitempty" doc:"Python to run in the warm interpreter after the steps"`
+	Start            string   `json:"start,omitempty" doc:"A server's shell command. It runs on in every sandbox"`
+	Ready            string   `json:"ready,omitempty" doc:"A shell command that is repeated until it succeeds"`
+	ReadyTimeoutSecs float64  `json:"ready_timeout_secs,omitempty" minimum:"0" maximum:"86400" doc:"Default 300"`
+
+	Reuse   bool  `json:"reuse,omitempty" doc:"Answer 200 if the tag was built from the same inputs, and replace it if it was built from others"`
+	NoCache bool  `json:"no_cache,omitempty" doc:"Do every step again"`
+	Wait    *bool `json:"wait,omitempty" doc:"With false, the reply is 202 at once, and the log tells the outcome"`
 
 	RW           bool   `json:"rw,omitempty" doc:"No effect: every guest's root is writable"`
 	Tap          string `json:"tap,omitempty" doc:"No effect: every guest has a link of its own"`
 	BootWaitSecs *int   `json:"boot_wait_secs,omitempty" minimum:"0" maximum:"60" doc:"No effect: the snapshot is taken when the guest is ready"`
+}
+
+// RegistryAuth is a user and a password, or a bearer token. It serves one build, and is never stored.
+type RegistryAuth struct {
+	Username string `json:"username,omitempty"`
+	Password string `json:"password,omitempty"`
+	Token    string `json:"token,omitempty"`
+}
+
+// Copy unpacks an upload in the guest.
+type Copy struct {
+	Upload string `json:"upload"`
+	To     string `json:"to" doc:"A folder, which is made if it is missing. A relative one is under workdir"`
+	Owner  string `json:"owner,omitempty" doc:"USER or USER:GROUP. Default root"`
+}
+
+// Step has one of its fields set.
+type Step struct {
+	Run  string `json:"run,omitempty"`
+	Copy *Copy  `json:"copy,omitempty"`
+}
+
+// Upload names a tar that was sent for a build.
+type Upload struct {
+	Upload string `json:"upload" doc:"sha256: and the digest of the tar"`
+}
+
+// The values of BuildEvent.Type.
+const (
+	BuildLog   = "log"
+	BuildDone  = "done"
+	BuildError = "error"
+)
+
+// BuildEvent is one line of a build's log. The last is done or error.
+type BuildEvent struct {
+	Type     string        `json:"type" enum:"log,done,error"`
+	Text     string        `json:"text,omitempty"`
+	Offset   int64         `json:"offset,omitempty" doc:"Where to resume after this text"`
+	Snapshot *Snapshot     `json:"snapshot,omitempty"`
+	Error    string        `json:"error,omitempty"`
+	Code     errdefs.Class `json:"code,omitempty"`
 }
 
 // Snapshot is a saved machine.

@@ -1,3 +1,149 @@
 package rest
 
-func (s *server) buildRoutes() {}
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
+	"reflect"
+	"strconv"
+	"time"
+
+	"github.com/danielgtaylor/huma/v2"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/build"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/oci"
+	"github.com/forkd/forkd/core/snapshot"
+)
+
+const (
+	buildPath, buildLogPath, uploadsPath = "/v1/snapshots", snapshotPath + "/log", "/v1/uploads"
+	buildLogType                         = "application/x-ndjson"
+)
+
+func (s *server) buildRoutes() {
+	register(s, route{"create-snapshot", http.MethodPost, buildPath, "Build a snapshot", http.StatusCreated}, s.createSnapshot)
+	s.alsoAnswers(buildPath, http.StatusCreated, http.StatusOK)
+	s.alsoAnswers(buildPath, http.StatusCreated, http.StatusAccepted)
+	register(s, route{"build-log", http.MethodGet, buildLogPath, "Follow a tag's latest build, as JSON lines", 0}, s.buildLog)
+	registerJSON(s, route{"upload", http.MethodPost, uploadsPath, "Send a tar for a build", http.StatusCreated}.streamed(s), s.upload)
+
+	// huma cannot see the type of a stream.
+	document := s.api.OpenAPI()
+	event := document.Components.Schemas.Schema(reflect.TypeFor[api.BuildEvent](), true, "")
+	document.Paths[buildLogPath].Get.Responses["200"].Content = map[string]*huma.MediaType{buildLogType: {Schema: event}}
+	document.Paths[uploadsPath].Post.RequestBody = &huma.RequestBody{
+		Required: true, Content: map[string]*huma.MediaType{"application/x-tar": {Schema: &huma.Schema{Type: huma.TypeString, Format: "binary"}}},
+	}
+}
+
+type buildReply struct {
+	Status int
+	Body   api.Snapshot
+}
+
+// createSnapshot's build carries on if the client goes away.
+func (s *server) createSnapshot(ctx context.Context, in *body[api.SnapshotRequest]) (*buildReply, error) {
+	request, err := decodeBuild(in.Body)
+	if err != nil {
+		return nil, err
+	}
+	started, err := s.Engine.Builds.Start(request)
+	if errors.Is(err, snapshot.ErrTagTaken) {
+		return nil, errdefs.Invalid.Errorf("%w", err) // on this route alone, the Rust forkd answers 400
+	} else if err != nil {
+		return nil, err
+	}
+	if !valueOr(in.Body.Wait, true) {
+		pending := snapshot.Summary{Naming: snapshot.Naming{Tag: request.Tag, Labels: request.Labels}, CreatedAt: time.Now()}
+		return &buildReply{http.StatusAccepted, encodeSnapshot(pending)}, nil
+	}
+	result, err := started.Wait(ctx)
+	if result.Reused {
+		return &buildReply{http.StatusOK, encodeSnapshot(result.Summary)}, err
+	}
+	return &buildReply{http.StatusCreated, encodeSnapshot(result.Summary)}, err
+}
+
+func decodeBuild(given api.SnapshotRequest) (build.Request, error) {
+	recipe := build.Recipe{
+		Tag: given.Tag, Labels: given.Labels, From: given.From, Image: given.Image, ImageName: given.ImageName, Kernel: given.Kernel, RootFS: given.RootFS,
+		VCPUs: valueOr(given.VCPUs, 0), MemoryMiB: valueOr(given.MemoryMiB, 0), DiskMiB: valueOr(given.DiskMiB, 0),
+		Env: given.Env, Workdir: given.Workdir, User: given.User, Packages: given.Packages,
+		Warm: given.Warm, Start: given.Start, Ready: given.Ready, ReadyTimeout: duration(given.ReadyTimeoutSecs),
+	}
+	for _, c := range given.Copy {
+		recipe.Steps = append(recipe.Steps, build.Step{Copy: (*build.Copy)(&c)})
+	}
+	for _, line := range given.Run {
+		recipe.Steps = append(recipe.Steps, build.Step{Run: line})
+	}
+	for _, step := range given.Steps {
+		recipe.Steps = append(recipe.Steps, build.Step{Run: step.Run, Copy: (*build.Copy)(step.Copy)})
+	}
+	auth := valueOr(given.RegistryAuth, api.RegistryAuth{})
+	if (auth.Username == "") != (auth.Password == "") || (auth.Token != "" && auth.Username != "") {
+		return build.Request{}, errdefs.Invalid.Errorf("registry_auth has either a username and a password, or a token")
+	}
+	return build.Request{Recipe: recipe, Credentials: oci.Credentials(auth), Reuse: given.Reuse, NoCache: given.NoCache}, nil
+}
+
+type buildLogInput struct {
+	Tag    string `path:"tag"`
+	Offset int64  `query:"offset" minimum:"0" doc:"That of the last line that was read"`
+}
+
+func (s *server) buildLog(ctx context.Context, in *buildLogInput) (*huma.StreamResponse, error) {
+	followed, err := s.Engine.Builds.Latest(in.Tag)
+	if err == nil {
+		err = followed.Log.CheckOffset(in.Offset)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &huma.StreamResponse{Body: func(reply huma.Context) {
+		reply.SetHeader("Content-Type", buildLogType)
+		reply.SetStatus(http.StatusOK)
+		w := reply.BodyWriter()
+		lines := json.NewEncoder(w)
+		for offset := in.Offset; ; {
+			w.(http.Flusher).Flush()
+			event := nextBuildEvent(ctx, followed, offset)
+			if offset = event.Offset; lines.Encode(event) != nil || event.Type != api.BuildLog {
+				return
+			}
+		}
+	}}, nil
+}
+
+func nextBuildEvent(ctx context.Context, followed *build.Build, offset int64) api.BuildEvent {
+	if text, next, _ := followed.Log.Read(ctx, offset); text != "" {
+		return api.BuildEvent{Type: api.BuildLog, Text: text, Offset: next}
+	}
+	result, err := followed.Wait(ctx)
+	if err != nil {
+		failure := toAPI(err)
+		return api.BuildEvent{Type: api.BuildError, Error: failure.Message, Code: failure.Code}
+	}
+	return api.BuildEvent{Type: api.BuildDone, Snapshot: new(encodeSnapshot(result.Summary))}
+}
+
+type uploadInput struct {
+	stream io.Reader
+	length int64
+}
+
+// Resolve takes the body unread.
+func (in *uploadInput) Resolve(request huma.Context) []error {
+	in.stream = request.BodyReader()
+	in.length, _ = strconv.ParseInt(request.Header("Content-Length"), 10, 64)
+	return nil
+}
+
+func (s *server) upload(_ context.Context, in *uploadInput) (api.Upload, error) {
+	id, err := s.Engine.Builds.Uploads.Add(in.stream, in.length)
+	return api.Upload{Upload: id}, err
+}

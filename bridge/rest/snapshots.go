@@ -19,11 +19,10 @@ type snapshotInput struct {
 
 func (s *server) snapshotRoutes() {
 	registerJSON(s, route{"list-snapshots", http.MethodGet, "/v1/snapshots", "List snapshots", 0}, s.listSnapshots)
-	registerJSON(s, route{"create-snapshot", http.MethodPost, "/v1/snapshots", "Boot a parent, or build on a snapshot, and save it", http.StatusCreated}, s.createSnapshot)
 	registerJSON(s, route{"delete-snapshots", http.MethodDelete, "/v1/snapshots", "Delete snapshots by label, and list their tags", 0}, s.deleteSnapshots)
 	registerJSON(s, route{"snapshot-info", http.MethodGet, snapshotPath + "/info", "A snapshot's sizes and chain", 0}, s.snapshotInfo)
 	registerJSON(s, route{"compact", http.MethodPost, snapshotPath + "/compact", "Copy a snapshot to one that has no chain", 0}, s.compact)
-	register(s, route{"delete-snapshot", http.MethodDelete, snapshotPath, "Delete a snapshot; its children run on", 0}, s.deleteSnapshot)
+	register(s, route{"delete-snapshot", http.MethodDelete, snapshotPath, "Delete a snapshot, or stop its build; its children run on", 0}, s.deleteSnapshot)
 }
 
 func (s *server) listSnapshots(_ context.Context, in *labelFilter) ([]api.Snapshot, error) {
@@ -34,20 +33,6 @@ func (s *server) listSnapshots(_ context.Context, in *labelFilter) ([]api.Snapsh
 	return encodeAll(s.Engine.Snapshots.List(labels), encodeSnapshot), nil
 }
 
-// createSnapshot carries on if the client goes away: a build can be long.
-func (s *server) createSnapshot(_ context.Context, in *body[api.SnapshotRequest]) (api.Snapshot, error) {
-	request := in.Body
-	summary, err := s.Engine.Builder.Build(s.Lifetime, snapshot.Recipe{
-		Tag: request.Tag, Labels: request.Labels, From: request.From, Kernel: request.Kernel, RootFS: request.RootFS,
-		VCPUs: valueOr(request.VCPUs, 0), MemoryMiB: valueOr(request.MemoryMiB, 0), DiskMiB: valueOr(request.DiskMiB, 0),
-		Env: request.Env, Run: request.Run, Warm: request.Warm,
-	})
-	if errors.Is(err, snapshot.ErrTagTaken) {
-		err = errdefs.Invalid.Errorf("%w", err) // on this route alone, the Rust forkd answers 400
-	}
-	return encodeSnapshot(summary), err
-}
-
 func (s *server) snapshotInfo(ctx context.Context, in *snapshotInput) (api.SnapshotDetail, error) {
 	detail, err := s.Engine.Snapshots.Detail(ctx, in.Tag)
 	if err != nil {
@@ -56,7 +41,7 @@ func (s *server) snapshotInfo(ctx context.Context, in *snapshotInput) (api.Snaps
 	info := api.SnapshotDetail{
 		Tag: detail.Tag, Dir: detail.Dir, CreatedAtUnix: detail.CreatedAt.Unix(),
 		MemoryLogicalBytes: detail.Manifest.Machine.MemoryMiB << 20, MemoryPhysicalBytes: detail.MemoryBytes, DiskPhysicalBytes: detail.DiskBytes,
-		VMStateBytes: detail.StateBytes, ChainDepth: len(detail.Manifest.Layers) - 1,
+		VMStateBytes: detail.StateBytes, ChainDepth: len(detail.Manifest.MemoryLayers()) - 1,
 		Dependents: detail.Dependents, Ancestors: detail.Ancestors, ParentContentHash: detail.ParentHash,
 	}
 	if len(detail.Ancestors) > 0 {
@@ -103,7 +88,11 @@ func (s *server) deleteSnapshot(ctx context.Context, in *deleteInput) (*none, er
 	if err != nil {
 		return nil, err
 	}
-	return nil, s.Engine.Snapshots.Delete(ctx, in.Tag, descendants)
+	wasBuilding := s.Engine.Builds.Abandon(ctx, in.Tag)
+	if err = s.Engine.Snapshots.Delete(ctx, in.Tag, descendants); wasBuilding && errors.Is(err, errdefs.NotFound) {
+		return nil, nil
+	}
+	return nil, err
 }
 
 type deleteByLabelInput struct {

@@ -56,6 +56,8 @@ type Limits struct {
 	RequestBytes int64
 	// MessageBytes is the largest websocket message from a client.
 	MessageBytes int64
+	// UploadBytes is the largest tar that may be sent for a build.
+	UploadBytes int64
 	// Children is the most children in one call.
 	Children int
 	// OutputBytes is how much of each stream a buffered exec or eval keeps.

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/event"
@@ -38,7 +39,7 @@ type Engine struct {
 	Config     config.Config
 	Backends   *backend.Set
 	Snapshots  *snapshot.Catalog
-	Builder    *snapshot.Builder
+	Builds     *build.Service
 	Sandboxes  *sandbox.Manager
 	Workspaces *workspace.Manager
 	Events     event.Bus
@@ -91,7 +92,13 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	}
 	runner := instance.NewRunner(e.Backends, images, e.path(instancesDir))
 	runner.Groups = groups
-	e.Builder = &snapshot.Builder{Catalog: e.Snapshots, Runner: runner, Agent: options.Agent}
+	e.Builds, err = build.Open(build.Options{
+		Builder: &snapshot.Builder{Catalog: e.Snapshots, Runner: runner, Agent: options.Agent}, Store: e.store,
+		UploadDir: e.path("uploads"), UploadBytes: e.Config.Limits.UploadBytes, DebianMirror: e.Config.DebianMirror,
+	})
+	if err != nil {
+		return err
+	}
 	e.Sandboxes, err = sandbox.Open(ctx, sandbox.Parts{
 		Store: e.store, Backends: e.Backends, Runner: runner, Snapshots: e.Snapshots, Limits: e.Config.Limits, Events: &e.Events,
 		Vault: secret.NewVault(e.Config.DataDir), LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, LoopbackOnly: e.LoopbackOnly(),
@@ -127,6 +134,9 @@ func (e *Engine) backendsInUse() (names backend.Names, err error) {
 
 // Close stops the engine once no call is in flight. Sandboxes run on.
 func (e *Engine) Close() {
+	if e.Builds != nil {
+		e.Builds.Close()
+	}
 	if e.Sandboxes != nil {
 		e.Sandboxes.Close()
 	}

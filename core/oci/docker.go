@@ -45,8 +45,12 @@ func DockerCredentials(reference string) (Credentials, error) {
 		// A key may be a URL.
 		host, _, _ := strings.Cut(strings.TrimPrefix(strings.TrimPrefix(key, "https://"), "http://"), "/")
 		if registry, err := name.NewRegistry(host, name.StrictValidation); err == nil && registry.Name() == parsed.Context().RegistryStr() {
-			saved := config.Auths[key]
-			return Credentials{Username: saved.Username, Password: saved.Password, Token: saved.RegistryToken}, nil
+			// An entry is empty where a helper program keeps the secret.
+			if saved := config.Auths[key]; saved.RegistryToken != "" {
+				return Credentials{Token: saved.RegistryToken}, nil
+			} else if saved.Username != "" && saved.Password != "" {
+				return Credentials{Username: saved.Username, Password: saved.Password}, nil
+			}
 		}
 	}
 	return Credentials{}, nil

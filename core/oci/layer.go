@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io"
 	"path"
-	"slices"
 	"strings"
 
 	"github.com/klauspost/compress/gzip"
@@ -18,16 +17,10 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 )
 
-const (
-	maxWindow      = 128 << 20
-	whiteoutPrefix = ".wh."
-)
+const maxWindow = 128 << 20
 
 // ErrTooLarge is wrapped by the error for a layer that unpacks to more than its limit.
 var ErrTooLarge = errors.New("it unpacks to more than the limit")
-
-// guestsOwn are the paths that the guest's kernel and agent provide. A container engine hides an image's too.
-var guestsOwn = []string{"dev", "proc", "sys", "run/forkd", "etc/hostname", "etc/hosts", "etc/machine-id", "etc/resolv.conf"}
 
 // Decompress undoes gzip or zstd, if the stream has either.
 func Decompress(stream io.Reader) (io.Reader, error) {
@@ -45,8 +38,8 @@ func Decompress(stream io.Reader) (io.Reader, error) {
 	return buffered, nil
 }
 
-// WriteTar writes the entries that belong in a guest, from a layer of at most limit
-// bytes. The digest is known last, so what was written is good only if it returns nil.
+// WriteTar writes a layer of at most limit bytes as a plain tar.
+// The digest is known last, so what was written is good only if it returns nil.
 func (l Layer) WriteTar(w io.Writer, limit int64) error {
 	stored, err := l.open()
 	if err != nil {
@@ -60,12 +53,12 @@ func (l Layer) WriteTar(w io.Writer, limit int64) error {
 	hash, bounded := sha256.New(), &io.LimitedReader{R: plain, N: limit + 1}
 	source := io.TeeReader(bounded, hash)
 	room := limit
-	err = Rewrite(w, source, func(header *tar.Header) (bool, error) {
+	err = Rewrite(w, source, func(header *tar.Header) error {
 		// A sparse entry is larger than its part of the stream.
 		if room -= header.Size; room < 0 {
-			return false, errdefs.TooLarge.Errorf("%w", ErrTooLarge)
+			return errdefs.TooLarge.Errorf("%w", ErrTooLarge)
 		}
-		return !isGuestsOwn(header), nil
+		return nil
 	})
 	if err == nil {
 		_, err = io.Copy(io.Discard, source)
@@ -88,18 +81,9 @@ func damaged(err error) error {
 	return errdefs.Invalid.Errorf("it is damaged: %w", err)
 }
 
-func isGuestsOwn(header *tar.Header) bool {
-	folder, base := path.Split(path.Clean(header.Name))
-	name := folder + strings.TrimPrefix(base, whiteoutPrefix)
-	within := func(name string) bool {
-		return slices.ContainsFunc(guestsOwn, func(own string) bool { return strings.HasPrefix(name+"/", own+"/") })
-	}
-	return within(name) || (header.Typeflag == tar.TypeLink && within(header.Linkname))
-}
-
-// Rewrite copies the entries of a tar that edit keeps. It makes their names
+// Rewrite copies a tar, and lets edit change each entry. It makes their names
 // relative, and refuses one that leads out of the archive's root.
-func Rewrite(w io.Writer, source io.Reader, edit func(*tar.Header) (keep bool, err error)) error {
+func Rewrite(w io.Writer, source io.Reader, edit func(*tar.Header) error) error {
 	in, out := tar.NewReader(source), tar.NewWriter(w)
 	for {
 		header, err := in.Next()
@@ -122,10 +106,8 @@ func Rewrite(w io.Writer, source io.Reader, edit func(*tar.Header) (keep bool, e
 			return err
 		}
 		header.Format = tar.FormatUnknown // whichever can hold it
-		if keep, err := edit(header); err != nil {
+		if err := edit(header); err != nil {
 			return err
-		} else if !keep {
-			continue
 		}
 		if err := out.WriteHeader(header); err != nil {
 			return err

@@ -45,6 +45,8 @@ type Catalog struct {
 	mu    sync.Mutex
 	byID  map[string]*entry
 	byTag map[string]*entry
+	// byStep has the newest cached step of each key.
+	byStep map[string]*entry
 	// pending holds the tags that drafts have reserved, and those whose draft failed with nobody waiting.
 	pending    map[string]Summary
 	layerUsers map[string]int
@@ -60,7 +62,10 @@ type entry struct {
 
 // Open reads the snapshots. Call Sweep once their holds have been recovered.
 func Open(options Options) (*Catalog, error) {
-	c := &Catalog{Options: options, byID: map[string]*entry{}, byTag: map[string]*entry{}, pending: map[string]Summary{}, layerUsers: map[string]int{}}
+	c := &Catalog{
+		Options: options, byID: map[string]*entry{}, byTag: map[string]*entry{}, byStep: map[string]*entry{},
+		pending: map[string]Summary{}, layerUsers: map[string]int{},
+	}
 	ids, err := plugin.IDsIn(c.Dir)
 	if err != nil {
 		return nil, err
@@ -81,6 +86,9 @@ func Open(options Options) (*Catalog, error) {
 			manifest.Naming = Naming{}
 		}
 		c.add(manifest)
+	}
+	for _, manifest := range slices.Backward(manifests) {
+		c.addStep(c.byID[manifest.ID])
 	}
 	c.lifetime, c.end = context.WithCancel(context.Background())
 	return c, nil
@@ -112,6 +120,14 @@ func (c *Catalog) add(manifest *Manifest) {
 		c.byTag[manifest.Tag] = added
 	}
 	c.useLayers(manifest.Layers)
+}
+
+// addStep follows add. Steps stay for as long as something stands on them.
+func (c *Catalog) addStep(added *entry) {
+	c.retain(Hold{Snapshot: added.manifest.LastStep})
+	if key := added.manifest.StepKey; key != "" {
+		c.byStep[key] = added
+	}
 }
 
 // tagged needs the lock.
@@ -147,7 +163,7 @@ func (c *Catalog) Origin(ctx context.Context, manifest *Manifest, cold bool) (in
 	if err != nil {
 		return origin, err
 	}
-	request := &storage.ViewMemoryRequest{Chain: manifest.Layers, File: c.Backends.Memory.Info.GetNeedsFile()}
+	request := &storage.ViewMemoryRequest{Chain: manifest.MemoryLayers(), File: c.Backends.Memory.Info.GetNeedsFile()}
 	if c.Backends.Hypervisor.Info.GetPatches() {
 		request.MaxPatchBytes = c.PatchBytes
 	}

@@ -37,7 +37,7 @@ func (d *draft) addMerged(ctx context.Context, layers []string) (string, error) 
 }
 
 func (c *Catalog) isTooDeep(manifest *Manifest) bool {
-	return c.CompactDepth > 0 && len(manifest.Layers)-1 > c.CompactDepth
+	return c.CompactDepth > 0 && len(manifest.MemoryLayers())-1 > c.CompactDepth
 }
 
 // scheduleCompaction needs the lock. After a failure it waits for the next long chain.
@@ -52,7 +52,7 @@ func (c *Catalog) scheduleCompaction() {
 			if deep == nil {
 				return
 			}
-			err := c.shorten(ctx, deep.Layers)
+			err := c.shorten(ctx, deep.Layers, deep.ImageLayers+1)
 			c.Release(ctx, deep.Hold())
 			if failed = err != nil; failed && ctx.Err() == nil {
 				slog.Warn("compacting a chain", "snapshot", deep.name(), "error", err)
@@ -77,14 +77,14 @@ func (c *Catalog) takeTooDeep(giveUp bool) (shortest *Manifest) {
 	return shortest
 }
 
-// shorten merges all of a chain but its base, which stays shared, in every snapshot that begins with that chain.
-func (c *Catalog) shorten(ctx context.Context, long []string) error {
+// shorten merges all of a chain but its base layers, which stay shared, in every snapshot that begins with that chain.
+func (c *Catalog) shorten(ctx context.Context, long []string, base int) error {
 	d, err := c.newDraft(ctx, Naming{})
 	if err != nil {
 		return err
 	}
 	defer d.close(ctx, nil)
-	merged, err := d.addMerged(ctx, long[1:])
+	merged, err := d.addMerged(ctx, long[base:])
 	if err != nil {
 		return err
 	}
@@ -92,7 +92,7 @@ func (c *Catalog) shorten(ctx context.Context, long []string) error {
 		return err
 	}
 	for {
-		if found, err := c.relayerOne(ctx, long, []string{long[0], merged}); err != nil || !found {
+		if found, err := c.relayerOne(ctx, long, append(slices.Clip(long[:base]), merged)); err != nil || !found {
 			return err
 		}
 	}

@@ -105,6 +105,7 @@ func (d *draft) commit(ctx context.Context, manifest Manifest, durable bool) (*M
 	d.committed = true
 	delete(c.pending, manifest.Tag)
 	c.add(&manifest)
+	c.addStep(c.byID[manifest.ID])
 	if manifest.Tag != "" {
 		c.Events.Publish(event.Created, c.Summarize(&manifest))
 	}
@@ -149,6 +150,7 @@ func (c *Catalog) childOf(parent *Manifest) Manifest {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	child := parent.rootCopy()
+	child.ImageLayers = parent.ImageLayers
 	child.Layers, child.Ancestors = slices.Clip(parent.Layers), c.stillTagged(append(slices.Clip(parent.Ancestors), parent.ID))
 	return child
 }

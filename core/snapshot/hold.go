@@ -35,6 +35,16 @@ func (c *Catalog) Take(tag string) (*Manifest, error) {
 	return found.manifest, nil
 }
 
+// Peek returns the tagged snapshot without a hold, or nil.
+func (c *Catalog) Peek(tag string) *Manifest {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if found := c.byTag[tag]; found != nil {
+		return found.manifest
+	}
+	return nil
+}
+
 // TakeID is Take for a snapshot's id.
 func (c *Catalog) TakeID(id string) (*Manifest, error) {
 	c.mu.Lock()
@@ -45,6 +55,18 @@ func (c *Catalog) TakeID(id string) (*Manifest, error) {
 	}
 	c.retain(found.manifest.Hold())
 	return found.manifest, nil
+}
+
+// takeStep is Take for a cached step, and returns nil if there is none.
+func (c *Catalog) takeStep(key string) *Manifest {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	found := c.byStep[key]
+	if found == nil {
+		return nil
+	}
+	c.retain(found.manifest.Hold())
+	return found.manifest
 }
 
 // Retain takes holds again: on what is held already, or at start-up.
@@ -97,10 +119,18 @@ func (c *Catalog) dropLayers(ids []string, unused *garbage) {
 }
 
 func (c *Catalog) collect(found *entry, unused *garbage) {
-	if found.holders == 0 && found.manifest.Tag == "" {
-		delete(c.byID, found.manifest.ID)
-		unused.snapshots = append(unused.snapshots, found.manifest.ID)
-		c.dropLayers(found.manifest.Layers, unused)
+	if found.holders > 0 || found.manifest.Tag != "" {
+		return
+	}
+	delete(c.byID, found.manifest.ID)
+	if c.byStep[found.manifest.StepKey] == found {
+		delete(c.byStep, found.manifest.StepKey)
+	}
+	unused.snapshots = append(unused.snapshots, found.manifest.ID)
+	c.dropLayers(found.manifest.Layers, unused)
+	if step := c.byID[found.manifest.LastStep]; step != nil {
+		step.holders--
+		c.collect(step, unused)
 	}
 }
 

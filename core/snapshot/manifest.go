@@ -41,6 +41,10 @@ type Manifest struct {
 	Machine   instance.Machine `json:"machine"`
 	// Layers is the whole chain, the base first.
 	Layers []string `json:"layers"`
+	// ImageLayers is how many of the first layers hold an OCI image's files, and no memory.
+	// Other snapshots share them, so compaction leaves them alone.
+	ImageLayers int `json:"image_layers,omitempty"`
+	Provenance
 	// Ancestors are the ids of the tagged snapshots that it descends from, the root first.
 	Ancestors []string `json:"ancestors,omitempty"`
 	// Cost is set for a branch.
@@ -65,6 +69,16 @@ type Naming struct {
 	Replace bool `json:"-"`
 }
 
+// Provenance is what a build records.
+type Provenance struct {
+	// Inputs is a digest of all that a tag was built from.
+	Inputs string `json:"inputs,omitempty"`
+	// StepKey is set on a cached step, which has no tag.
+	StepKey string `json:"step_key,omitempty"`
+	// LastStep is the id of the cached step that it stands on, and keeps.
+	LastStep string `json:"last_step,omitempty"`
+}
+
 // Cost is what a branch took.
 type Cost struct {
 	Full          bool  `json:"full,omitempty"`
@@ -76,6 +90,9 @@ type Cost struct {
 func (m *Manifest) rootCopy() Manifest {
 	return Manifest{Machine: m.Machine, Env: m.Env, Dir: m.Dir, User: m.User, Hypervisor: m.Hypervisor, AgentProtocol: m.AgentProtocol}
 }
+
+// MemoryLayers is the part of the chain above an image's files.
+func (m *Manifest) MemoryLayers() []string { return m.Layers[m.ImageLayers:] }
 
 func (m *Manifest) blobs() []image.Digest {
 	return []image.Digest{m.Machine.Kernel, m.Machine.Initramfs, m.Machine.Image}
@@ -128,7 +145,10 @@ func (m *Manifest) validate() error {
 	if m.Format < 1 || len(m.Layers) == 0 {
 		return errors.New("it has no format or no layer")
 	}
-	errs := []error{plugin.CheckID(m.Layers...), checkShape(m.Machine, maxMemoryMiB), guest.CheckText("env", m.Env...), guest.CheckText("dir or user", m.Dir, m.User)}
+	if m.ImageLayers < 0 || m.ImageLayers > len(m.Layers) {
+		return errors.New("image_layers is out of range")
+	}
+	errs := []error{plugin.CheckID(m.Layers...), CheckShape(m.Machine, maxMemoryMiB), guest.CheckText("env", m.Env...), guest.CheckText("dir or user", m.Dir, m.User)}
 	for _, blob := range m.blobs() {
 		errs = append(errs, blob.Validate())
 	}

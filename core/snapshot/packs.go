@@ -75,6 +75,7 @@ func (c *Catalog) Unpack(ctx context.Context, tag string, replace bool, stream i
 			}
 		}
 	}
+	manifest.ImageLayers = min(packed.ImageLayers, len(manifest.Layers)-1)
 	if err := os.Rename(contents.State, d.path(stateFile)); err != nil {
 		return Summary{}, err
 	}

@@ -5,6 +5,7 @@ package template
 import (
 	"io/fs"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -75,6 +76,9 @@ func ShippedNames() (names []string) {
 	}
 	return names
 }
+
+// IsShipped reports whether a tag is that of one of them.
+func IsShipped(tag string) bool { return slices.Contains(ShippedNames(), tag) }
 
 // Shipped returns one of them.
 func Shipped(name string) (Template, error) {

@@ -7,6 +7,7 @@ import (
 	"log"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 	"unsafe"
@@ -49,6 +50,11 @@ func boot() error {
 			return err
 		}
 	}
+	scratch := "/run"
+	if isEmptyImage() {
+		// The root is that of a container, which expects to find in /run what it left there.
+		scratch = identityDir
+	}
 	// pivot_root does not work from an initramfs.
 	if err := errors.Join(os.Chdir(newRoot), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), os.Chdir("/")); err != nil {
 		return fmt.Errorf("switching root: %w", err)
@@ -58,13 +64,19 @@ func boot() error {
 		mount{"devpts", "/dev/pts", "devpts", unix.MS_NOSUID | unix.MS_NOEXEC, "gid=5,mode=0620,ptmxmode=0666"},
 		mount{"tmpfs", "/dev/shm", "tmpfs", noDevices, "mode=1777,size=50%"},
 		mount{"mqueue", "/dev/mqueue", "mqueue", noPrograms, ""},
-		mount{"tmpfs", "/run", "tmpfs", noDevices, "mode=0755,size=10%"},
+		mount{"tmpfs", scratch, "tmpfs", noDevices, "mode=0755,size=10%"},
 		mount{"cgroup2", cgroupRoot, "cgroup2", noPrograms, "favordynmods"},
 	)
 	if err != nil {
 		return err
 	}
 	return errors.Join(furnish(), createIdentityFiles(), createCgroups(), configureNetwork())
+}
+
+// isEmptyImage reports whether all of the guest's files are on its private disk.
+func isEmptyImage() bool {
+	entries, _ := os.ReadDir(imageDir)
+	return !slices.ContainsFunc(entries, func(entry os.DirEntry) bool { return entry.Name() != "lost+found" })
 }
 
 func mountAll(mounts ...mount) error {
@@ -175,10 +187,10 @@ func furnish() error {
 		"/dev/stdin":  "/proc/self/fd/0",
 		"/dev/stdout": "/proc/self/fd/1",
 		"/dev/stderr": "/proc/self/fd/2",
-		"/run/shm":    "/dev/shm",
 	} {
 		errs = append(errs, os.Symlink(target, link))
 	}
+	_ = os.Symlink("/dev/shm", "/run/shm") // an image may have its own
 	for _, dir := range []string{"/tmp", "/run/lock"} {
 		if os.Mkdir(dir, 0o777) == nil {
 			errs = append(errs, unix.Chmod(dir, 0o1777))

@@ -8,6 +8,7 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/datadir"
 	"github.com/forkd/forkd/core/engine"
@@ -146,7 +147,10 @@ func buildHere(ctx context.Context, cfg config.Config, progress Progress) error 
 		return errors.Join(err, adviseRebuild(detail.Unusable))
 	}
 	progress(buildingParent)
-	_, err = e.Builder.Build(ctx, snapshot.Recipe{Tag: snapshot.DefaultTag})
+	started, err := e.Builds.Start(build.Request{Recipe: build.Recipe{Tag: snapshot.DefaultTag}})
+	if err == nil {
+		_, err = started.Wait(ctx)
+	}
 	return err
 }
 

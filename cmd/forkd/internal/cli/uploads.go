@@ -1,0 +1,171 @@
+package cli
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/document"
+	"github.com/forkd/forkd/core/template"
+)
+
+// source is a template, the file that it came from if any, and the folder that its paths start from.
+type source struct {
+	template.Template
+	file, dir string
+}
+
+// buildDraft is a request that lacks the ids of its uploads.
+type buildDraft struct {
+	request api.SnapshotRequest
+	folder  *template.Folder
+	uploads []pendingUpload
+}
+
+type pendingUpload struct {
+	write func(io.Writer) error
+	sent  func(id string)
+}
+
+func (f *templateFlags) draft(from source) (*buildDraft, error) {
+	env, envErr := parseEnv(f.env)
+	labels, labelsErr := parseLabels(f.labels)
+	if err := errors.Join(envErr, labelsErr); err != nil {
+		return nil, err
+	}
+	d := &buildDraft{request: api.SnapshotRequest{
+		Tag: cmp.Or(f.tag, from.Tag), From: from.From, ImageName: from.ImageName, Kernel: absolute(f.kernel),
+		Env: overlay(from.Env, env), Labels: overlay(from.Labels, labels), Workdir: from.Workdir, User: from.User, Packages: from.Packages,
+		Warm: from.Warm, Start: from.Start, Ready: from.Ready, ReadyTimeoutSecs: from.ReadyTimeout.Seconds(),
+		VCPUs: unlessZero(from.VCPUs), MemoryMiB: unlessZero(from.MemoryMiB), DiskMiB: unlessZero(from.DiskMiB), Reuse: true, NoCache: f.noCache,
+	}}
+	if d.request.Tag == "" {
+		return nil, usageError("the snapshot needs a name: give --tag, or tag in %s", from.file)
+	}
+	if err := d.addImage(from); err != nil {
+		return nil, err
+	}
+	if err := d.addSteps(from); err != nil {
+		d.close()
+		return nil, err
+	}
+	return d, nil
+}
+
+func overlay(base, top map[string]string) map[string]string {
+	merged := map[string]string{}
+	maps.Copy(merged, base)
+	maps.Copy(merged, top)
+	return merged
+}
+
+// pathLike matches what is no registry's reference, or is surely meant as a file.
+var pathLike = regexp.MustCompile(`^[./~]|\\|^[A-Za-z]:/|\.(tar|tgz|tar\.gz|tar\.zst)$`)
+
+// addImage takes a name for a path if it looks like one, or if a file or a layout has it.
+func (d *buildDraft) addImage(from source) error {
+	path := filepath.FromSlash(from.Image)
+	if !filepath.IsAbs(path) {
+		path = filepath.Join(from.dir, path)
+	}
+	info, err := os.Stat(path)
+	if err == nil && info.IsDir() {
+		if _, err = os.Stat(filepath.Join(path, "index.json")); err != nil {
+			err = fmt.Errorf("the folder %s is not an OCI layout: it has no index.json", path)
+		}
+	}
+	if from.Image == "" || (err != nil && !pathLike.MatchString(from.Image)) {
+		d.request.Image = from.Image
+		return nil
+	}
+	if err != nil {
+		return fmt.Errorf("the image: %w", err)
+	}
+	d.uploads = append(d.uploads, pendingUpload{sent: func(id string) { d.request.Image = "upload:" + id }, write: func(w io.Writer) error {
+		note("reading " + plainText(path, ""))
+		if info.IsDir() {
+			return template.WriteTree(w, path)
+		}
+		file, err := os.Open(path)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		_, err = io.Copy(w, file)
+		return err
+	}})
+	return nil
+}
+
+func (d *buildDraft) addSteps(from source) (err error) {
+	for _, step := range from.Steps {
+		if step.Copy == nil {
+			d.request.Steps = append(d.request.Steps, api.Step{Run: step.Run})
+			continue
+		}
+		if d.folder == nil {
+			if d.folder, err = template.OpenFolder(from.dir, from.Ignore); err != nil {
+				return err
+			}
+		}
+		archive, err := d.folder.Find(*step.Copy)
+		if err != nil {
+			return document.Locate(from.file, err)
+		}
+		copied := &api.Copy{To: archive.To, Owner: step.Copy.Owner}
+		d.request.Steps = append(d.request.Steps, api.Step{Copy: copied})
+		d.uploads = append(d.uploads, pendingUpload{write: archive.Write, sent: func(id string) { copied.Upload = id }})
+	}
+	return nil
+}
+
+func (d *buildDraft) close() {
+	if d.folder != nil {
+		_ = d.folder.Close()
+	}
+}
+
+// complete streams each upload to send.
+func (d *buildDraft) complete(ctx context.Context, send func(context.Context, io.Reader) (string, error)) (api.SnapshotRequest, error) {
+	for _, upload := range d.uploads {
+		reader, writer := io.Pipe()
+		unreadable := make(chan error, 1)
+		go func() {
+			buffered := bufio.NewWriterSize(writer, 256<<10)
+			err := upload.write(buffered)
+			if err == nil {
+				err = buffered.Flush()
+			}
+			if err != nil && !errors.Is(err, io.ErrClosedPipe) {
+				unreadable <- err
+			}
+			writer.CloseWithError(err)
+		}()
+		id, err := send(ctx, reader)
+		reader.Close()
+		// Trouble with a file would otherwise pass for the daemon's.
+		if len(unreadable) > 0 {
+			err = <-unreadable
+		}
+		if err != nil {
+			return d.request, err
+		}
+		upload.sent(id)
+	}
+	return d.request, nil
+}
+
+func digestOnly(ctx context.Context, archive io.Reader) (string, error) {
+	hash := sha256.New()
+	_, err := io.Copy(hash, interruptible(ctx, archive))
+	return fmt.Sprintf("sha256:%x", hash.Sum(nil)), err
+}

@@ -1,0 +1,162 @@
+package build
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/oci"
+	"github.com/forkd/forkd/core/snapshot"
+)
+
+// takeBase holds the snapshot to build on, if there is one, and settles the sizes.
+func (j *job) takeBase() (err error) {
+	if j.From != "" {
+		if j.from, err = j.service.catalog.Take(j.From); err != nil {
+			return err
+		}
+		j.machine, j.inherited = j.from.Machine, snapshot.Defaults{Env: j.from.Env, Dir: j.from.Dir, User: j.from.User}
+	}
+	j.machine, err = j.shape(j.machine)
+	return err
+}
+
+// onDefaultImage means that the packages go into the image, which is made on the host.
+func (r Recipe) onDefaultImage() bool { return r.From == "" && r.Image == "" && r.RootFS == "" }
+
+// identify finds out what the base is today, and returns a digest of all the build's inputs.
+func (j *job) identify(ctx context.Context) (inputs string, err error) {
+	if j.From != "" && j.from == nil {
+		j.log.line("building " + j.From + " first")
+		if err := j.service.Ensure(ctx, j.From); err != nil {
+			return "", err
+		}
+		if err := j.takeBase(); err != nil {
+			return "", err
+		}
+	}
+	recipe, base := j.Recipe, ""
+	switch {
+	case j.from != nil:
+		base = j.from.ID
+	case j.Image != "":
+		if j.image, err = j.openImage(ctx); err != nil {
+			return "", err
+		}
+		j.inherited = snapshot.Defaults{Env: j.image.Env, Dir: j.image.Workdir, User: j.image.User}
+		if err := errors.Join(guest.CheckText("the image's ENV", j.image.Env...), guest.CheckText("the image's WORKDIR or USER", j.image.Workdir, j.image.User)); err != nil {
+			return "", err
+		}
+		// The same image may come under any name.
+		recipe.Image, recipe.ImageName, base = "", "", j.image.ID
+	}
+	images := j.service.catalog.Images
+	if j.Kernel != "" {
+		if j.machine.Kernel, err = images.ImportKernel(ctx, j.Kernel); err != nil {
+			return "", err
+		}
+	}
+	if j.RootFS != "" {
+		if j.machine.Image, err = images.Import(ctx, j.RootFS); err != nil {
+			return "", err
+		}
+	}
+	return recipe.digest(base, j.machine), nil
+}
+
+func (j *job) openImage(ctx context.Context) (*oci.Image, error) {
+	id := j.imageUpload()
+	if id == "" {
+		j.log.line("asking the registry about " + j.Image)
+		return oci.Pull(ctx, j.Image, j.Credentials)
+	}
+	archive, err := j.upload(id)
+	if err != nil {
+		return nil, err
+	}
+	opened, err := oci.OpenArchive(archive, j.ImageName)
+	if err != nil {
+		return nil, fmt.Errorf("the uploaded image: %w", err)
+	}
+	return opened, nil
+}
+
+// found gives the site its machine and its base.
+func (j *job) found(ctx context.Context) error {
+	if j.from == nil {
+		if err := j.gather(ctx); err != nil {
+			return err
+		}
+	}
+	j.defaults = snapshot.Defaults{Env: guest.MergeEnv(j.inherited.Env, j.Env), Dir: j.inherited.Dir, User: cmp.Or(j.User, j.inherited.User)}
+	if j.Workdir != "" {
+		j.defaults.Dir = j.resolve(j.Workdir)
+	}
+	j.hasWorkdir = j.defaults.Dir == "" || (j.from != nil && j.defaults.Dir == j.from.Dir)
+	j.site.Found(j.machine, j.from)
+	return nil
+}
+
+// resolve makes a guest's path absolute.
+func (j *job) resolve(name string) string {
+	if path.IsAbs(name) {
+		return path.Clean(name)
+	}
+	return path.Join("/", j.defaults.Dir, name)
+}
+
+// gather fills in the machine's kernel, initramfs and image, and fetches those that the data folder lacks.
+func (j *job) gather(ctx context.Context) error {
+	images, options := j.service.catalog.Images, j.imageOptions()
+	kernel, err := images.EnsureKernel(ctx, options)
+	if err != nil {
+		return err
+	}
+	var root image.Image
+	if j.image != nil {
+		root, err = images.EmptyImage(ctx)
+	} else if j.onDefaultImage() {
+		options.Refresh = j.NoCache && len(j.Packages) > 0
+		root, err = images.EnsurePythonImage(ctx, options, j.Packages...)
+		j.inherited.Env = root.Env
+	}
+	if err != nil {
+		return err
+	}
+	j.machine.Kernel, j.machine.Image = cmp.Or(j.machine.Kernel, kernel.ELF), cmp.Or(j.machine.Image, root.Root)
+	j.machine.Initramfs, err = images.Initramfs(ctx, kernel, j.service.options.Builder.Agent, image.GuestModules)
+	return err
+}
+
+func (j *job) imageOptions() image.Options {
+	return image.Options{Progress: j.log.line, DebianMirror: j.service.options.DebianMirror}
+}
+
+// checkRootFS spares the caller a copy and a boot that could only fail.
+func checkRootFS(name string) error {
+	const magicOffset, magic = 1080, "\x53\xef"
+	if name == "" {
+		return nil
+	}
+	if info, err := os.Stat(name); err != nil {
+		return errdefs.Invalid.Errorf("rootfs: %w", err)
+	} else if !info.Mode().IsRegular() {
+		return errdefs.Invalid.Errorf("rootfs: %s is not a regular file", name)
+	}
+	file, err := os.Open(name)
+	if err != nil {
+		return errdefs.Invalid.Errorf("rootfs: %w", err)
+	}
+	defer file.Close()
+	found := make([]byte, len(magic))
+	if _, err := file.ReadAt(found, magicOffset); err != nil || string(found) != magic {
+		return errdefs.Invalid.Errorf("rootfs: %s is not an ext4 file system", name)
+	}
+	return nil
+}

@@ -1,0 +1,115 @@
+package build
+
+import (
+	"archive/tar"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"path"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
+)
+
+// maxGuestFile bounds a file that a build reads from its guest.
+const maxGuestFile = 32 << 20
+
+type account struct{ uid, gid int }
+
+var errNoAccount = errdefs.Invalid.Errorf("the guest has no such user or group")
+
+// findAccount resolves USER[:GROUP], each a name or a number, as the agent does for a command.
+func findAccount(ctx context.Context, g *guest.Client, spec string) (found account, err error) {
+	user, group, hasGroup := strings.Cut(spec, ":")
+	ids, err := findIDs(ctx, g, "/etc/passwd", user)
+	if err == nil {
+		found = account{ids[0], ids[1]}
+	}
+	if err == nil && hasGroup {
+		ids, err = findIDs(ctx, g, "/etc/group", group)
+		found.gid = ids[0]
+	}
+	if err != nil {
+		return found, fmt.Errorf("%.100q: %w", spec, err)
+	}
+	return found, nil
+}
+
+// findIDs returns the third and fourth fields of an entry. A number that is not listed stands for both.
+func findIDs(ctx context.Context, g *guest.Client, table, name string) (ids [2]int, err error) {
+	text, err := readGuestFile(ctx, g, table)
+	if err != nil {
+		return ids, err
+	}
+	for line := range strings.Lines(string(text)) {
+		if fields := strings.Split(strings.TrimSpace(line), ":"); len(fields) > 3 && (fields[0] == name || fields[2] == name) {
+			ids[0], _ = strconv.Atoi(fields[2])
+			ids[1], _ = strconv.Atoi(fields[3])
+			return ids, nil
+		}
+	}
+	if number, err := strconv.ParseUint(name, 10, 32); err == nil {
+		return [2]int{int(number), int(number)}, nil
+	}
+	if name == "root" {
+		return ids, nil
+	}
+	return ids, errNoAccount
+}
+
+// readGuestFile gives nothing for a file that is not there.
+func readGuestFile(ctx context.Context, g *guest.Client, name string) ([]byte, error) {
+	content := boundedBuffer{name: name}
+	if err := g.ReadFile(ctx, guest.Path{Name: name}, &content); err != nil && !errors.Is(err, errdefs.NotFound) {
+		return nil, err
+	}
+	return content.data.Bytes(), nil
+}
+
+type boundedBuffer struct {
+	name string
+	data bytes.Buffer
+}
+
+func (b *boundedBuffer) Write(p []byte) (int, error) {
+	if b.data.Len()+len(p) > maxGuestFile {
+		return 0, errdefs.TooLarge.Errorf("the guest's %s is over the limit of %d MiB", b.name, maxGuestFile>>20)
+	}
+	return b.data.Write(p)
+}
+
+// makeWorkdir gives a missing working directory to the user, or to root if a later step makes the user.
+func (j *job) makeWorkdir(ctx context.Context, g *guest.Client) (err error) {
+	if j.hasWorkdir {
+		return nil
+	}
+	var owner account
+	if j.defaults.User != "" {
+		if owner, err = findAccount(ctx, g, j.defaults.User); err != nil && !errors.Is(err, errNoAccount) {
+			return err
+		}
+	}
+	if err := makeFolder(ctx, g, j.defaults.Dir, owner); err != nil {
+		return fmt.Errorf("the working directory: %w", err)
+	}
+	j.hasWorkdir = true
+	return nil
+}
+
+// makeFolder leaves one that exists as it is.
+func makeFolder(ctx context.Context, g *guest.Client, name string, owner account) error {
+	// With the dot, a file in its place is an error.
+	if _, err := g.Stat(ctx, guest.Path{Name: name + "/."}, true); !errors.Is(err, errdefs.NotFound) {
+		return err
+	}
+	return extract(ctx, g, path.Dir(name), guest.ExtractOptions{KeepOwners: true}, func(w io.Writer) error {
+		archive := tar.NewWriter(w)
+		header := &tar.Header{Typeflag: tar.TypeDir, Name: path.Base(name), Mode: 0o755, Uid: owner.uid, Gid: owner.gid, ModTime: time.Now()}
+		return errors.Join(archive.WriteHeader(header), archive.Close())
+	})
+}

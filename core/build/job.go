@@ -1,0 +1,170 @@
+package build
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/oci"
+	"github.com/forkd/forkd/core/snapshot"
+)
+
+// job is the work of one build.
+type job struct {
+	Request
+	service *Service
+	log     *Log
+	site    *snapshot.Site
+	// uploads are opened at the start, so that they cannot expire in the middle.
+	uploads map[string]*os.File
+
+	// The base fills these in. from is held.
+	from    *snapshot.Manifest
+	image   *oci.Image
+	machine instance.Machine
+	// inherited are the base's defaults, and defaults have the recipe's laid over them.
+	inherited, defaults snapshot.Defaults
+	hasWorkdir          bool
+}
+
+// newJob does all that can be refused at once, and reserves the tag.
+func (s *Service) newJob(ctx context.Context, request Request) (_ *job, err error) {
+	j := &job{Request: request, service: s, log: newLog(), uploads: map[string]*os.File{}}
+	defer func() {
+		if err != nil {
+			j.release(ctx)
+		}
+	}()
+	if !s.lacksShipped(j.From) {
+		if err := j.takeBase(); err != nil {
+			return nil, err
+		}
+	}
+	if err := checkRootFS(j.RootFS); err != nil {
+		return nil, err
+	}
+	for _, id := range j.Recipe.uploads() {
+		if j.uploads[id] == nil {
+			if j.uploads[id], err = s.Uploads.open(id); err != nil {
+				return nil, err
+			}
+		}
+	}
+	if present := s.catalog.Peek(j.Tag); present != nil && j.Reuse && present.Inputs == "" {
+		return nil, errdefs.Conflict.Errorf("snapshot %s already exists, and no build can make it again: delete it first, or choose another tag", j.Tag)
+	}
+	if j.site, err = s.options.Builder.Begin(ctx, snapshot.Naming{Tag: j.Tag, Labels: j.Labels, Replace: j.Reuse}); err != nil {
+		return nil, err
+	}
+	j.site.Report = j.log.line
+	return j, nil
+}
+
+func (j *job) upload(id string) (*io.SectionReader, error) {
+	info, err := j.uploads[id].Stat()
+	if err != nil {
+		return nil, err
+	}
+	return io.NewSectionReader(j.uploads[id], 0, info.Size()), nil
+}
+
+func (j *job) release(ctx context.Context) {
+	if j.from != nil {
+		j.service.catalog.Release(ctx, j.from.Hold())
+	}
+	for _, file := range j.uploads {
+		_ = file.Close()
+	}
+}
+
+// close follows run, whose error it is given.
+func (j *job) close(ctx context.Context, failure error) {
+	if failure == nil {
+		j.service.kept.drop(ctx, j.Tag)
+		j.service.Uploads.settle(j.imageUpload())
+	}
+	if err := j.site.Close(ctx); err != nil {
+		slog.Warn("ending a build's VM", "tag", j.Tag, "error", err)
+	}
+	j.release(ctx)
+}
+
+func (j *job) run(ctx context.Context) (Result, error) {
+	began := time.Now()
+	inputs, err := j.identify(ctx)
+	if err != nil {
+		return Result{}, err
+	}
+	if present := j.service.catalog.Peek(j.Tag); present != nil && present.Inputs == inputs && !j.NoCache {
+		if summary := j.service.catalog.Summarize(present); summary.Unusable == nil {
+			j.log.line(j.Tag + " is up to date")
+			return Result{Summary: summary, Reused: true}, nil
+		}
+	}
+	if err := j.awaitTurn(ctx); err != nil {
+		return Result{}, err
+	}
+	defer func() { <-j.service.turns }()
+	if err := j.found(ctx); err != nil {
+		return Result{}, err
+	}
+	steps := j.plan()
+	for i, step := range steps {
+		if err := j.do(ctx, fmt.Sprintf("[%d/%d] %s", i+1, len(steps), step.title), step.Step); err != nil {
+			return Result{}, err
+		}
+	}
+	summary, err := j.site.Finish(ctx, inputs, j.defaults, j.finish)
+	if err == nil {
+		j.log.line(fmt.Sprintf("built %s in %s", j.Tag, time.Since(began).Round(100*time.Millisecond)))
+	}
+	return Result{Summary: summary}, err
+}
+
+func (j *job) awaitTurn(ctx context.Context) error {
+	if len(j.service.turns) == cap(j.service.turns) {
+		j.log.line("waiting for other builds")
+	}
+	select {
+	case j.service.turns <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (j *job) do(ctx context.Context, title string, step snapshot.Step) error {
+	work := step.Work
+	step.Work = func(ctx context.Context, g *guest.Client) error {
+		j.log.line(title)
+		return j.explainFullDisk(work(ctx, g))
+	}
+	// An image's layer is known by its content, so doing it again could change nothing.
+	step.Fresh = j.NoCache && !step.DiskOnly
+	cached, err := j.site.Do(ctx, step)
+	if err != nil {
+		return err
+	}
+	if cached {
+		j.log.line(title + " (cached)")
+		return nil
+	}
+	return j.service.kept.keep(ctx, j.Tag, j.site.LastStep())
+}
+
+// errGuestFull tells the guest's disk from the host's.
+var errGuestFull = errors.New("it does not fit")
+
+func (j *job) explainFullDisk(err error) error {
+	if errors.Is(err, errGuestFull) {
+		return errdefs.Invalid.Errorf("%w on the guest's disk of %d MiB: give it a larger one (disk_mib)", err, j.machine.DiskMiB)
+	}
+	return err
+}

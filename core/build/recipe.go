@@ -1,0 +1,175 @@
+package build
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/oci"
+	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/template"
+)
+
+const (
+	defaultMemoryMiB = 512
+	defaultDiskMiB   = 10 << 10
+	maxSteps         = 256
+	maxPackages      = 1000
+	// uploadScheme begins an image that is an upload, and not in a registry.
+	uploadScheme = "upload:"
+)
+
+// Recipe says how to make a parent. Zero values take the defaults.
+type Recipe struct {
+	Tag    string
+	Labels map[string]string
+	// From is the tag of a snapshot to build on, whose sizes are then the defaults.
+	From string
+	// Image is a registry's reference, or "upload:" and an upload. ImageName picks one of an upload's several.
+	Image, ImageName string
+	// Kernel and RootFS are files on the host, in place of forkd's own.
+	Kernel, RootFS     string
+	VCPUs              int
+	MemoryMiB, DiskMiB int64
+	Env                map[string]string
+	Workdir, User      string
+	Packages           []string
+	Steps              []Step
+	// Warm is Python. Start and Ready are shell commands.
+	Warm, Start, Ready string
+	ReadyTimeout       time.Duration
+}
+
+// Step is a shell command or a copy.
+type Step struct {
+	Run  string
+	Copy *Copy
+}
+
+// Copy unpacks an upload in a folder. Owner defaults to root.
+type Copy struct{ Upload, To, Owner string }
+
+// Request is a recipe and how to go about it.
+type Request struct {
+	Recipe
+	Credentials oci.Credentials
+	// Reuse returns a tag that was built from the same inputs, and replaces one that was built from others.
+	Reuse bool
+	// NoCache does every step again.
+	NoCache bool
+}
+
+func (r Recipe) check() error {
+	bases := 0
+	for _, base := range []string{r.From, r.Image, r.RootFS} {
+		bases += min(len(base), 1)
+	}
+	switch {
+	case r.From != "" && (r.Kernel != "" || r.RootFS != ""):
+		return errdefs.Invalid.Errorf("from excludes kernel and rootfs: a snapshot keeps those that it was made with")
+	case bases > 1:
+		return errdefs.Invalid.Errorf("image excludes from and rootfs: a build has one base")
+	case r.From == r.Tag && r.From != "":
+		return errdefs.Invalid.Errorf("snapshot %.80s cannot be built from itself", r.Tag)
+	case r.ImageName != "" && r.imageUpload() == "":
+		return errdefs.Invalid.Errorf("image_name picks one of the images in an archive or a layout, and image is neither")
+	case len(r.Steps) > maxSteps:
+		return errdefs.Invalid.Errorf("the build has %d steps, and the limit is %d", len(r.Steps), maxSteps)
+	case len(r.Packages) > maxPackages:
+		return errdefs.Invalid.Errorf("the build has %d packages, and the limit is %d", len(r.Packages), maxPackages)
+	}
+	errs := []error{
+		snapshot.CheckTag(r.Tag), guest.CheckEnv(r.Env), guest.CheckText("workdir", r.Workdir), guest.CheckText("user", r.User),
+		guest.CheckText("start", r.Start), guest.CheckText("ready", r.Ready),
+	}
+	if r.Image != "" && r.imageUpload() == "" {
+		errs = append(errs, oci.CheckReference(r.Image))
+	}
+	for _, name := range r.Packages {
+		errs = append(errs, template.CheckPackage(name))
+	}
+	for _, step := range r.Steps {
+		errs = append(errs, step.check())
+	}
+	return cmp.Or(errs...)
+}
+
+func (s Step) check() error {
+	switch {
+	case s.Copy == nil:
+		return guest.CheckText("run", s.Run)
+	case s.Run != "":
+		return errdefs.Invalid.Errorf("a step has either run or copy")
+	case s.Copy.To == "":
+		return errdefs.Invalid.Errorf("copy: to must name a folder")
+	}
+	return guest.CheckText("copy", s.Copy.To, s.Copy.Owner)
+}
+
+func (r Recipe) imageUpload() string {
+	if upload, ok := strings.CutPrefix(r.Image, uploadScheme); ok {
+		return upload
+	}
+	return ""
+}
+
+func (r Recipe) uploads() (ids []string) {
+	if id := r.imageUpload(); id != "" {
+		ids = append(ids, id)
+	}
+	for _, step := range r.Steps {
+		if step.Copy != nil {
+			ids = append(ids, step.Copy.Upload)
+		}
+	}
+	return ids
+}
+
+// shape lays the recipe's sizes over a machine's.
+func (r Recipe) shape(machine instance.Machine) (instance.Machine, error) {
+	var shrinks error
+	if r.DiskMiB != 0 && r.DiskMiB < machine.DiskMiB {
+		shrinks = errdefs.Invalid.Errorf("disk_mib is %d, and the disk of %s cannot shrink from %d", r.DiskMiB, r.From, machine.DiskMiB)
+	}
+	machine.VCPUs = cmp.Or(r.VCPUs, machine.VCPUs, 1)
+	machine.MemoryMiB = cmp.Or(r.MemoryMiB, machine.MemoryMiB, defaultMemoryMiB)
+	machine.DiskMiB = cmp.Or(r.DiskMiB, machine.DiskMiB, defaultDiskMiB)
+	return machine, errors.Join(shrinks, snapshot.CheckShape(machine, max(host.TotalMemory()>>20, defaultMemoryMiB)))
+}
+
+// digest names the recipe and more values by their content. An empty list or map counts as none.
+func (r Recipe) digest(with ...any) string {
+	if len(r.Labels) == 0 {
+		r.Labels = nil
+	}
+	if len(r.Env) == 0 {
+		r.Env = nil
+	}
+	r.Packages, r.Steps = append([]string{}, r.Packages...), append([]Step{}, r.Steps...)
+	return digest(r, with)
+}
+
+func digest(values ...any) string {
+	encoded, _ := json.Marshal(values) // plain data
+	return fmt.Sprintf("%x", sha256.Sum256(encoded))
+}
+
+// shippedRecipe is that of a template that comes with forkd. Those copy nothing.
+func shippedRecipe(t template.Template) Recipe {
+	recipe := Recipe{
+		Tag: t.Tag, Labels: t.Labels, VCPUs: t.VCPUs, MemoryMiB: t.MemoryMiB, DiskMiB: t.DiskMiB, Env: t.Env, Workdir: t.Workdir, User: t.User,
+		Packages: t.Packages, Warm: t.Warm, Start: t.Start, Ready: t.Ready, ReadyTimeout: t.ReadyTimeout,
+	}
+	for _, step := range t.Steps {
+		recipe.Steps = append(recipe.Steps, Step{Run: step.Run})
+	}
+	return recipe
+}

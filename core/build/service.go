@@ -1,0 +1,232 @@
+// Package build makes snapshots from recipes: a base, steps that are cached as
+// layers, and what to warm and start. A build belongs to the daemon, and not to its caller.
+package build
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"runtime"
+	"sync"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/store"
+	"github.com/forkd/forkd/core/template"
+)
+
+const (
+	// logLifetime is how long a build's log outlasts it.
+	logLifetime = 10 * time.Minute
+	// maxBuilds bounds those that run or wait for their turn.
+	maxBuilds    = 1000
+	tidyInterval = time.Minute
+)
+
+// Options are what a Service works with.
+type Options struct {
+	Builder *snapshot.Builder
+	Store   *store.Store
+	// UploadDir is the service's own.
+	UploadDir string
+	// UploadBytes is the size of the largest upload.
+	UploadBytes  int64
+	DebianMirror string
+}
+
+// Service runs the builds of a data folder.
+type Service struct {
+	Uploads *Uploads
+
+	options Options
+	catalog *snapshot.Catalog
+	kept    *keptSteps
+	// turns bounds the builds that work at once.
+	turns    chan struct{}
+	running  sync.WaitGroup
+	lifetime context.Context
+	end      context.CancelCauseFunc
+
+	mu sync.Mutex
+	// latest has each tag's last build, until its log expires.
+	latest map[string]*Build
+}
+
+// Build is one build, running or ended.
+type Build struct {
+	Log *Log
+
+	request Request
+	cancel  context.CancelCauseFunc
+	// The rest is set before done is closed.
+	done   chan struct{}
+	ended  time.Time
+	result Result
+	err    error
+}
+
+// Result is what a build gave.
+type Result struct {
+	snapshot.Summary
+	// Reused means that the tag was there already.
+	Reused bool
+}
+
+// Open takes back the steps of failed builds, so it must come before the catalog's Sweep.
+func Open(options Options) (*Service, error) {
+	s := &Service{
+		options: options, catalog: options.Builder.Catalog, latest: map[string]*Build{},
+		turns: make(chan struct{}, max(2, runtime.GOMAXPROCS(0)/2)),
+	}
+	var err error
+	if s.Uploads, err = openUploads(options.UploadDir, options.UploadBytes); err != nil {
+		return nil, err
+	}
+	if s.kept, err = openKeptSteps(options.Store, s.catalog); err != nil {
+		return nil, err
+	}
+	s.lifetime, s.end = context.WithCancelCause(context.Background())
+	s.running.Go(s.tidy)
+	return s, nil
+}
+
+// Close stops the builds. They keep their finished steps.
+func (s *Service) Close() {
+	s.mu.Lock()
+	s.end(errdefs.Unavailable.Errorf("the daemon is stopping"))
+	s.mu.Unlock()
+	s.running.Wait()
+}
+
+func (s *Service) tidy() {
+	for ticks := time.Tick(tidyInterval); ; {
+		select {
+		case <-s.lifetime.Done():
+			return
+		case now := <-ticks:
+			s.Uploads.expire(now)
+			s.kept.expire(s.lifetime, now)
+			s.mu.Lock()
+			for tag, b := range s.latest {
+				if b.hasEnded() && now.Sub(b.ended) > logLifetime {
+					delete(s.latest, tag)
+				}
+			}
+			s.mu.Unlock()
+		}
+	}
+}
+
+// Start refuses what it can tell is wrong, and begins the build. With Reuse, it joins a running build of the same recipe.
+func (s *Service) Start(request Request) (*Build, error) {
+	if err := request.check(); err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := context.Cause(s.lifetime); err != nil {
+		return nil, err
+	}
+	if b := s.latest[request.Tag]; b != nil && !b.hasEnded() && request.Reuse && !request.NoCache && b.request.digest() == request.digest() {
+		s.Uploads.settle(request.imageUpload())
+		return b, nil
+	}
+	if s.countRunning() >= maxBuilds {
+		return nil, errdefs.Unavailable.Errorf("%d builds are running or waiting, which is the limit", maxBuilds)
+	}
+	j, err := s.newJob(s.lifetime, request)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancelCause(s.lifetime)
+	b := &Build{Log: j.log, request: Request{Recipe: request.Recipe}, cancel: cancel, done: make(chan struct{})}
+	s.latest[request.Tag] = b
+	s.running.Go(func() {
+		defer cancel(nil)
+		result, err := j.run(ctx)
+		if err != nil && ctx.Err() != nil {
+			err = context.Cause(ctx)
+		}
+		j.close(ctx, err)
+		b.result, b.err, b.ended = result, err, time.Now()
+		close(b.done)
+		b.Log.close()
+	})
+	return b, nil
+}
+
+func (s *Service) countRunning() (count int) {
+	for _, b := range s.latest {
+		if !b.hasEnded() {
+			count++
+		}
+	}
+	return count
+}
+
+func (b *Build) hasEnded() bool {
+	select {
+	case <-b.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// Wait returns the build's outcome. If ctx ends first, the build carries on.
+func (b *Build) Wait(ctx context.Context) (Result, error) {
+	select {
+	case <-b.done:
+		return b.result, b.err
+	case <-ctx.Done():
+		return Result{}, context.Cause(ctx)
+	}
+}
+
+// Latest returns a tag's last build.
+func (s *Service) Latest(tag string) (*Build, error) {
+	if err := snapshot.CheckTag(tag); err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if b := s.latest[tag]; b != nil {
+		return b, nil
+	}
+	return nil, errdefs.NotFound.Errorf("no build of %s is running, or has ended in the last %.0f minutes", tag, logLifetime.Minutes())
+}
+
+// Abandon stops a tag's build and drops the steps that a failed one left. It reports whether there was either.
+func (s *Service) Abandon(ctx context.Context, tag string) (found bool) {
+	if b, err := s.Latest(tag); err == nil && !b.hasEnded() {
+		b.cancel(errdefs.Conflict.Errorf("the build was stopped, because snapshot %s was deleted", tag))
+		<-b.done
+		found = true
+	}
+	return s.kept.drop(ctx, tag) || found
+}
+
+// Ensure builds a template that comes with forkd, if tag names one and there is no such snapshot. Callers share one build.
+func (s *Service) Ensure(ctx context.Context, tag string) error {
+	if !s.lacksShipped(tag) {
+		return nil
+	}
+	shipped, err := template.Shipped(tag)
+	if err != nil {
+		return err
+	}
+	slog.Info("building a template on its first use", "tag", tag)
+	b, err := s.Start(Request{Recipe: shippedRecipe(shipped), Reuse: true})
+	if err == nil {
+		_, err = b.Wait(ctx)
+	}
+	if err != nil {
+		return fmt.Errorf("building the template %s on its first use: %w", tag, err)
+	}
+	return nil
+}
+
+func (s *Service) lacksShipped(tag string) bool {
+	return template.IsShipped(tag) && s.catalog.Peek(tag) == nil
+}

@@ -1,0 +1,150 @@
+package build
+
+import (
+	"archive/tar"
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/oci"
+	"github.com/forkd/forkd/core/snapshot"
+)
+
+// planned is a step with a line for the log.
+type planned struct {
+	title string
+	snapshot.Step
+}
+
+func (j *job) plan() (steps []planned) {
+	if j.image != nil {
+		for _, layer := range j.image.Layers {
+			steps = append(steps, j.layerStep(layer))
+		}
+	}
+	if len(j.Packages) > 0 && !j.onDefaultImage() {
+		names := slices.Compact(slices.Sorted(slices.Values(j.Packages)))
+		steps = append(steps, planned{"packages " + abridge(strings.Join(names, " ")), snapshot.Step{Key: digest("packages", names), Work: j.installPackages}})
+	}
+	for _, step := range j.Steps {
+		if step.Copy != nil {
+			steps = append(steps, j.copyStep(*step.Copy))
+		} else {
+			steps = append(steps, j.runStep(step.Run))
+		}
+	}
+	return steps
+}
+
+// abridge makes a title of text that may be a whole script.
+func abridge(text string) string {
+	const longest = 100
+	title := []rune(strings.Join(strings.Fields(text), " "))
+	if len(title) > longest {
+		return string(title[:longest]) + "…"
+	}
+	return string(title)
+}
+
+func (j *job) layerStep(layer oci.Layer) planned {
+	name := fmt.Sprintf("layer %.19s", layer.DiffID)
+	work := func(ctx context.Context, g *guest.Client) error {
+		err := extract(ctx, g, "/", guest.ExtractOptions{Layer: true}, func(w io.Writer) error { return layer.WriteTar(w, j.machine.DiskMiB<<20) })
+		if errors.Is(err, oci.ErrTooLarge) {
+			err = errGuestFull
+		}
+		if err != nil {
+			return fmt.Errorf("the image's %s: %w", name, err)
+		}
+		return nil
+	}
+	return planned{fmt.Sprintf("%s, %.1f MiB", name, float64(layer.Size)/(1<<20)), snapshot.Step{Key: layer.DiffID, DiskOnly: true, Work: work}}
+}
+
+func (j *job) runStep(line string) planned {
+	work := func(ctx context.Context, g *guest.Client) error {
+		if err := j.makeWorkdir(ctx, g); err != nil {
+			return err
+		}
+		command := guest.Command{Args: guest.Shell(line), Env: j.defaults.Env, Dir: j.defaults.Dir, Timeout: stepTimeout}
+		output := j.newOutput()
+		exit, err := g.Run(ctx, command, output.sink())
+		return output.verdict(fmt.Sprintf("the command %.200q", line), exit, err)
+	}
+	return planned{"run " + abridge(line), snapshot.Step{Key: digest("run", line, j.defaults), Work: work}}
+}
+
+func (j *job) copyStep(c Copy) planned {
+	c.To = j.resolve(c.To)
+	work := func(ctx context.Context, g *guest.Client) error {
+		if err := j.makeWorkdir(ctx, g); err != nil {
+			return err
+		}
+		if err := j.copy(ctx, g, c); err != nil {
+			return fmt.Errorf("the copy to %.200q: %w", c.To, err)
+		}
+		return nil
+	}
+	return planned{"copy to " + abridge(c.To), snapshot.Step{Key: digest("copy", c, j.defaults.Dir, j.defaults.User), Work: work}}
+}
+
+func (j *job) copy(ctx context.Context, g *guest.Client, c Copy) error {
+	archive, err := j.upload(c.Upload)
+	if err != nil {
+		return err
+	}
+	var owner account
+	if c.Owner != "" {
+		if owner, err = findAccount(ctx, g, c.Owner); err != nil {
+			return err
+		}
+		if err := makeFolder(ctx, g, c.To, owner); err != nil {
+			return err
+		}
+	}
+	now := time.Now()
+	return extract(ctx, g, c.To, guest.ExtractOptions{KeepOwners: true}, func(w io.Writer) error {
+		return oci.Rewrite(w, archive, func(header *tar.Header) error {
+			header.Uid, header.Gid, header.Uname, header.Gname = owner.uid, owner.gid, "", ""
+			header.Mode &= 0o1777
+			// Clients leave times out, so that uploads repeat. Make and Python would take the file for unchanged.
+			if header.ModTime.Unix() <= 0 {
+				header.ModTime = now
+			}
+			return nil
+		})
+	})
+}
+
+// extract unpacks in the guest the tar that write gives, and fails if write does.
+func extract(ctx context.Context, g *guest.Client, folder string, options guest.ExtractOptions, write func(io.Writer) error) error {
+	errUnread := errdefs.Unavailable.Errorf("the guest stopped reading")
+	reader, writer := io.Pipe()
+	written := make(chan error, 1)
+	go func() {
+		buffered := bufio.NewWriterSize(writer, wire.MaxData)
+		err := write(buffered)
+		if err == nil {
+			err = buffered.Flush()
+		}
+		writer.CloseWithError(err)
+		written <- err
+	}()
+	err := g.Extract(ctx, guest.Path{Name: folder}, reader, options)
+	reader.CloseWithError(errUnread)
+	if writeErr := <-written; writeErr != nil && (err == nil || !errors.Is(writeErr, errUnread)) {
+		return writeErr
+	}
+	if errors.Is(err, errdefs.DiskFull) {
+		return errGuestFull
+	}
+	return err
+}

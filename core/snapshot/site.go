@@ -1,0 +1,138 @@
+package snapshot
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/instance"
+)
+
+// Site is a snapshot under construction. It runs a VM only when a step has to be done.
+type Site struct {
+	// Report is told of each boot.
+	Report func(line string)
+
+	builder *Builder
+	// draft reserves the tag, and becomes the snapshot.
+	draft   *draft
+	machine instance.Machine
+	// head is the last step or the snapshot to build on, or nil for a blank disk.
+	head *Manifest
+	// holds last until Close, since a VM may still read what compaction has replaced.
+	holds []Hold
+	vm    *instance.Instance
+}
+
+// Work is done in a site's guest.
+type Work func(context.Context, *guest.Client) error
+
+// Step is work whose result is cached.
+type Step struct {
+	// Key says all that the result depends on, besides the machine and the steps before.
+	Key string
+	// DiskOnly is for the layers of an image, which come before all else. The guest is booted again after them.
+	DiskOnly bool
+	// Fresh does the work even if its result is cached.
+	Fresh bool
+	Work  Work
+}
+
+// Defaults are what a snapshot's commands start with.
+type Defaults struct {
+	Env       []string
+	Dir, User string
+}
+
+// Begin reserves a tag. Close the site when done with it.
+func (b *Builder) Begin(ctx context.Context, naming Naming) (*Site, error) {
+	if err := CheckTag(naming.Tag); err != nil {
+		return nil, err
+	}
+	d, err := b.Catalog.newDraft(ctx, naming)
+	return &Site{builder: b, draft: d}, err
+}
+
+// Found says what to build on: a held snapshot, or with nil a blank disk.
+func (s *Site) Found(machine instance.Machine, from *Manifest) {
+	if s.machine, s.head = machine, from; from != nil {
+		s.builder.Catalog.Retain(from.Hold())
+		s.holds = append(s.holds, from.Hold())
+	}
+}
+
+// LastStep returns the id of the last step that was finished or found, or "".
+func (s *Site) LastStep() string {
+	if s.head == nil || s.head.StepKey == "" {
+		return ""
+	}
+	return s.head.ID
+}
+
+func (s *Site) keyOf(step Step) string {
+	parent := ""
+	if s.head != nil {
+		parent = s.head.ID
+	}
+	// Memory belongs to one machine on one VMM. A disk fits wherever the layers have the same sizes.
+	shape := fmt.Sprint(s.machine, platformOf(s.builder.Catalog.Backends))
+	if step.DiskOnly {
+		shape = fmt.Sprint(s.machine.MemoryMiB, s.machine.DiskMiB)
+	}
+	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q %q %q", parent, shape, step.Key)))
+}
+
+// Do finds a step in the cache, or does it and caches it. Builds that come to one step together do it once.
+func (s *Site) Do(ctx context.Context, step Step) (cached bool, err error) {
+	key := s.keyOf(step)
+	unlock, err := s.builder.lockStep(ctx, key)
+	if err != nil {
+		return false, err
+	}
+	defer unlock()
+	if !step.Fresh {
+		if found := s.builder.Catalog.takeStep(key); found != nil {
+			s.advance(found)
+			return true, s.stop(ctx)
+		}
+	}
+	d, err := s.builder.Catalog.newDraft(ctx, Naming{})
+	if err != nil {
+		return false, err
+	}
+	defer d.close(ctx, nil)
+	manifest, capture, err := s.workAndSave(ctx, d, step)
+	if err != nil {
+		return false, err
+	}
+	manifest.StepKey = key
+	committed, err := d.commit(ctx, manifest, true)
+	if err != nil {
+		return false, err
+	}
+	s.advance(committed)
+	return false, capture.Committed(ctx, committed.Layers)
+}
+
+func (s *Site) advance(held *Manifest) { s.head, s.holds = held, append(s.holds, held.Hold()) }
+
+// Finish does the last work, and gives the result the tag. inputs is a digest of all that it was built from.
+func (s *Site) Finish(ctx context.Context, inputs string, defaults Defaults, work Work) (Summary, error) {
+	manifest, _, err := s.workAndSave(ctx, s.draft, Step{Work: work})
+	// The VM goes first, so that a failure leaves no tag.
+	if err := errors.Join(err, s.stop(ctx)); err != nil {
+		return Summary{}, err
+	}
+	manifest.Inputs, manifest.Env, manifest.Dir, manifest.User = inputs, defaults.Env, defaults.Dir, defaults.User
+	return s.draft.publish(ctx, manifest)
+}
+
+// Close ends the VM, and discards what nothing keeps.
+func (s *Site) Close(ctx context.Context) error {
+	err := s.stop(ctx)
+	s.draft.close(ctx, nil)
+	s.builder.Catalog.Release(ctx, s.holds...)
+	return err
+}

@@ -1,0 +1,148 @@
+package snapshot
+
+import (
+	"context"
+	"errors"
+	"os"
+	"time"
+
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/layer"
+)
+
+// settleTime lets the guest's kernel finish the work that it has put off, or every child would do it.
+const settleTime = 500 * time.Millisecond
+
+// Renew does to the running guest what is done to each child. Work may call it.
+func (s *Site) Renew(ctx context.Context) error {
+	return s.vm.Open(ctx, guest.Identity{Hostname: "forkd", Reseed: true})
+}
+
+func (s *Site) stop(ctx context.Context) error {
+	vm := s.vm
+	if s.vm = nil; vm == nil {
+		return nil
+	}
+	return vm.Destroy(ctx, errors.New("the build has ended"))
+}
+
+func (s *Site) onImageLayer() bool { return s.head != nil && len(s.head.MemoryLayers()) == 0 }
+
+// continuesChain is false where the disk is blank, or is copied from a snapshot whose machine has another shape.
+func (s *Site) continuesChain() bool {
+	return s.onImageLayer() || (s.head != nil && s.head.Machine == s.machine)
+}
+
+// run leaves the site with a VM that is at its head.
+func (s *Site) run(ctx context.Context, step Step) (err error) {
+	// The guest that unpacked an image has its memory full of it, and was booted without it.
+	if s.onImageLayer() && !step.DiskOnly {
+		err = s.stop(ctx)
+	}
+	if err != nil || s.vm != nil {
+		return err
+	}
+	c, origin := s.builder.Catalog, instance.Origin{}
+	if s.continuesChain() {
+		origin, err = c.Origin(ctx, s.head, s.onImageLayer())
+	} else {
+		origin.DiskTemplate = s.draft.path("template")
+		defer os.Remove(origin.DiskTemplate)
+		err = s.writeDisk(ctx, origin.DiskTemplate)
+	}
+	if err != nil {
+		return err
+	}
+	if origin.Machine = s.machine; origin.Memory == nil {
+		s.Report("booting")
+	}
+	if s.vm, err = s.builder.Runner.Start(ctx, origin); err != nil {
+		return err
+	}
+	return s.Renew(ctx)
+}
+
+func (s *Site) writeDisk(ctx context.Context, path string) error {
+	if s.head == nil {
+		return image.FormatDisk(ctx, path, s.machine.DiskMiB)
+	}
+	chain, err := s.builder.Catalog.openChain(ctx, s.head.Layers)
+	if err != nil {
+		return err
+	}
+	if err := chain.Flatten(layer.Disk, path); err != nil {
+		return err
+	}
+	return os.Truncate(path, s.machine.DiskMiB<<20) // the agent grows the file system to fit
+}
+
+// workAndSave fills the draft with the result, and returns the start of its manifest.
+func (s *Site) workAndSave(ctx context.Context, d *draft, step Step) (manifest Manifest, capture *instance.Capture, err error) {
+	if err := s.run(ctx, step); err != nil {
+		return manifest, nil, err
+	}
+	if err := step.Work(ctx, s.vm.Guest); err != nil {
+		return manifest, nil, err
+	}
+	if err := s.vm.Guest.Sync(ctx); err != nil {
+		return manifest, nil, err
+	}
+	if manifest, err = s.nextManifest(); err != nil {
+		return manifest, nil, err
+	}
+	beneath, err := s.builder.Catalog.openChain(ctx, manifest.Layers)
+	if err != nil {
+		return manifest, nil, err
+	}
+	if step.DiskOnly {
+		manifest.ImageLayers++
+		capture, err = s.captureDisk(ctx, d)
+	} else {
+		last := d == s.draft
+		if last {
+			time.Sleep(settleTime)
+		}
+		capture, err = s.vm.Capture(ctx, instance.CaptureOptions{State: d.path(stateFile), Dir: d.layerDir(), Hold: last})
+	}
+	if err == nil {
+		_, err = capture.Finish(ctx, beneath)
+	}
+	if err != nil {
+		return manifest, nil, err
+	}
+	id, err := d.addLayer(ctx, d.layerDir())
+	manifest.Layers = append(manifest.Layers, id)
+	return manifest, capture, err
+}
+
+func (s *Site) nextManifest() (Manifest, error) {
+	c, manifest := s.builder.Catalog, Manifest{}
+	if s.continuesChain() {
+		// Taken anew, since compaction may have shortened its chain.
+		head, err := c.TakeID(s.head.ID)
+		if err != nil {
+			return manifest, err
+		}
+		s.advance(head)
+		manifest = c.childOf(head)
+	}
+	if manifest.AgentProtocol = wire.Version; s.head != nil && !s.onImageLayer() {
+		manifest.AgentProtocol = s.head.AgentProtocol
+	}
+	manifest.Machine, manifest.Hypervisor, manifest.LastStep = s.machine, platformOf(c.Backends), s.LastStep()
+	return manifest, nil
+}
+
+func (s *Site) captureDisk(ctx context.Context, d *draft) (*instance.Capture, error) {
+	if err := os.WriteFile(d.path(stateFile), nil, 0o600); err != nil {
+		return nil, err
+	}
+	if err := s.vm.Pause(ctx); err != nil {
+		return nil, err
+	}
+	capture, err := s.builder.Runner.CaptureDisk(ctx, s.vm.ID, s.machine, d.layerDir())
+	return capture, errors.Join(err, s.vm.Resume(ctx))
+}
