@@ -26,6 +26,7 @@ test: lint assets $(VENV)/ready
 
 test-all: export FORKD_TEST_ALL := 1
 test-all: export PYTEST_FLAGS := -m ''
+test-all: TEMPLATES := python-data node coding-agent
 test-all: test
 
 lint: prerequisites $(GOLANGCI) $(VENV)/ready
@@ -53,9 +54,9 @@ prerequisites:
 packages: prerequisites
 	@.ci/packages "$(PYTHON)"
 
-# The kernel and the image: the last step that needs the internet.
+# The kernel and the images: the last step that needs the internet.
 assets: packages build
-	bin/forkd setup --download-only --data-dir "$(FORKD_TEST_ASSETS)"
+	bin/forkd setup --download-only --data-dir "$(FORKD_TEST_ASSETS)" $(addprefix --template=,$(TEMPLATES))
 
 $(VENV)/ready: | packages
 	$(PYTHON) -m venv --clear $(VENV)

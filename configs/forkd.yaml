@@ -40,6 +40,7 @@ proxy_domain: localhost
 limits:
   request_bytes: 16MiB
   message_bytes: 1MiB
+  upload_bytes: 32GiB
   children: 1000
   output_bytes: 16MiB
   child_reserve_bytes: 32MiB

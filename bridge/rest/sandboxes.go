@@ -45,6 +45,9 @@ func (s *server) listSandboxes(_ context.Context, in *labelFilter) ([]api.Sandbo
 }
 
 func (s *server) spawn(ctx context.Context, in *body[api.SpawnRequest]) ([]api.Sandbox, error) {
+	if err := s.Engine.Builds.Ensure(ctx, in.Body.SnapshotTag); err != nil {
+		return nil, err
+	}
 	children, err := s.Engine.Sandboxes.Spawn(ctx, in.Body.SnapshotTag, decodeSpec(in.Body.ChildOptions))
 	return encodeAll(children, encodeSandbox), err
 }

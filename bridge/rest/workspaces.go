@@ -29,6 +29,9 @@ func (s *server) workspaceRoutes() {
 		})
 	registerJSON(s, route{"create-workspace", http.MethodPost, "/v1/workspaces", "Start a sandbox under a name", http.StatusCreated},
 		func(ctx context.Context, in *body[api.WorkspaceRequest]) (api.Workspace, error) {
+			if err := s.Engine.Builds.Ensure(ctx, in.Body.SnapshotTag); err != nil {
+				return api.Workspace{}, err
+			}
 			return reply(workspaces.Create(ctx, in.Body.Name, in.Body.SnapshotTag, cgroup.Limits{MemoryMiB: valueOr(in.Body.MemoryLimitMiB, 0)}))
 		})
 	registerJSON(s, route{"get-workspace", http.MethodGet, workspacePath, "Describe a workspace", 0},

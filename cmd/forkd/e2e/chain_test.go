@@ -143,7 +143,7 @@ func TestBuildingOnASnapshot(t *testing.T) {
 	}
 	layered := build(api.SnapshotRequest{Tag: "layered", From: "python", Run: []string{"echo $WORD >/srv/made"}, Warm: "warm = 1", Env: map[string]string{"WORD": "made"}})
 	require.Equal(t, `(1, 'made\n')`, layered.eval(t, "warm, open('/srv/made').read()"))
-	require.Equal(t, []any{1, "python"}, []any{shared.info(t, "layered").ChainDepth, shared.info(t, "layered").ParentTag})
+	require.Equal(t, []any{2, "python"}, []any{shared.info(t, "layered").ChainDepth, shared.info(t, "layered").ParentTag})
 
 	t.Run("with other sizes its disk is booted", func(t *testing.T) {
 		testenv.Slow(t)

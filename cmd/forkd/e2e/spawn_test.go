@@ -187,7 +187,7 @@ func TestCustomParentWithTwoProcessors(t *testing.T) {
 		_, err := d.Spawn(ctx, api.SpawnRequest{SnapshotTag: "two"})
 		require.ErrorIs(t, err, errdefs.NotFound)
 		require.Equal(t, "tool", child.sh(t, "echo 3 >/proc/sys/vm/drop_caches; mine"))
-		require.Len(t, entries(t, d.dir+"/layers"), 2)
+		require.Len(t, entries(t, d.dir+"/layers"), 3)
 		require.NoError(t, d.Kill(ctx, child.ID))
 		require.Len(t, entries(t, d.dir+"/layers"), 1)
 		require.Len(t, entries(t, d.dir+"/snapshots"), 1)

@@ -115,7 +115,7 @@ func ensureLocal(cmd *cobra.Command, cfg config.Config) (*local.Daemon, error) {
 }
 
 // firstUse runs call, and again after prepare if a local daemon lacks what it needs.
-func firstUse[Reply any](ctx context.Context, daemon connection, prepare func(context.Context, config.Config, local.Progress) error, call func() (Reply, error)) (Reply, error) {
+func firstUse[Reply any](ctx context.Context, daemon connection, prepare func(context.Context, config.Config, local.Progress, ...string) error, call func() (Reply, error)) (Reply, error) {
 	reply, err := call()
 	if daemon.owned == nil || (!errors.Is(err, errdefs.NotFound) && !errors.Is(err, errdefs.Conflict)) {
 		return reply, err
@@ -129,7 +129,7 @@ func firstUse[Reply any](ctx context.Context, daemon connection, prepare func(co
 // usingSnapshot runs a call that needs the snapshot tag, and makes the default one on first use.
 func usingSnapshot[Reply any](ctx context.Context, daemon connection, tag string, call func() (Reply, error)) (Reply, error) {
 	if tag != snapshot.DefaultTag {
-		return call()
+		return showingFirstBuild(ctx, daemon, tag, call)
 	}
 	return firstUse(ctx, daemon, local.Setup, call)
 }

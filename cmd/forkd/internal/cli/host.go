@@ -34,18 +34,20 @@ func addListenFlag(cmd *cobra.Command) *cobra.Command {
 
 func setupCommand() *cobra.Command {
 	var downloadOnly bool
+	var templates []string
 	cmd := hostCommand("setup", "Prepare the data folder: VMM, kernel, image and the snapshot \"python\"", func(cmd *cobra.Command, cfg config.Config) error {
 		prepare, began := local.Setup, time.Now()
 		if downloadOnly {
 			prepare = local.Download
 		}
-		if err := prepare(cmd.Context(), cfg, note); err != nil {
+		if err := prepare(cmd.Context(), cfg, note, templates...); err != nil {
 			return err
 		}
 		note(fmt.Sprintf("%s is ready (%s)", cfg.DataDir, time.Since(began).Round(100*time.Millisecond)))
 		return nil
 	})
 	cmd.Flags().BoolVar(&downloadOnly, "download-only", false, "do only what needs the internet, and boot nothing")
+	cmd.Flags().StringSliceVar(&templates, "template", nil, "also download the packages of a template that comes with forkd")
 	return cmd
 }
 

@@ -22,8 +22,16 @@ import (
 
 const buildingParent = "booting the parent and saving it as the snapshot " + snapshot.DefaultTag
 
-// Download gets all that needs the internet: the VMM, the kernel and the image. It is safe to repeat.
-func Download(ctx context.Context, cfg config.Config, progress Progress) error {
+// Download gets all that needs the internet: the VMM, the kernel, the image, and
+// the images of the shipped templates that are named. It is safe to repeat.
+func Download(ctx context.Context, cfg config.Config, progress Progress, templates ...string) error {
+	wanted := make([]template.Template, len(templates))
+	for i, name := range templates {
+		var err error
+		if wanted[i], err = template.Shipped(name); err != nil {
+			return err
+		}
+	}
 	if _, err := engineOptions(cfg); err != nil {
 		return err
 	}
@@ -45,22 +53,16 @@ func Download(ctx context.Context, cfg config.Config, progress Progress) error {
 	if _, err := images.EnsureKernel(ctx, options); err != nil {
 		return err
 	}
-	_, err = images.EnsurePythonImage(ctx, options)
-	return err
-}
-
-// DownloadTemplate gets what a shipped template needs from the internet, beyond Download. It is safe to repeat.
-func DownloadTemplate(ctx context.Context, cfg config.Config, name string, progress Progress) error {
-	shipped, err := template.Shipped(name)
-	if err != nil {
+	if _, err := images.EnsurePythonImage(ctx, options); err != nil {
 		return err
 	}
-	images, err := image.Open(cfg.DataDir)
-	if err != nil {
-		return err
+	for _, shipped := range wanted {
+		options.Progress = func(line string) { progress(shipped.Tag + ": " + line) }
+		if err := images.Stock(ctx, options, shipped.Packages...); err != nil {
+			return err
+		}
 	}
-	options := image.Options{Progress: func(line string) { progress(name + ": " + line) }, DebianMirror: cfg.DebianMirror}
-	return images.Stock(ctx, options, shipped.Packages...)
+	return nil
 }
 
 func isSetUp(cfg config.Config) bool {
@@ -103,8 +105,8 @@ func fetchVMM(ctx context.Context, cfg config.Config, progress Progress) error {
 }
 
 // Setup is Download, and then makes the default snapshot: through the data folder's daemon if it has one.
-func Setup(ctx context.Context, cfg config.Config, progress Progress) error {
-	if err := Download(ctx, cfg, progress); err != nil {
+func Setup(ctx context.Context, cfg config.Config, progress Progress, templates ...string) error {
+	if err := Download(ctx, cfg, progress, templates...); err != nil {
 		return err
 	}
 	for {

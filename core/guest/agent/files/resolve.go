@@ -14,7 +14,7 @@ import (
 var errShielded = errors.New("the path belongs to the running guest")
 
 var (
-	guestFolders = []string{"/proc", "/sys", "/dev", "/run"}
+	guestFolders = []string{"/proc", "/sys", "/dev", agentDir}
 	guestLinks   = []string{"/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/etc/machine-id"}
 )
 

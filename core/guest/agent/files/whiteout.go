@@ -62,7 +62,7 @@ func (x *extractor) hide(name string) error {
 	switch {
 	case shielded(name):
 		return nil
-	case !x.written.has(name) && name != "/etc": // it has the agent's links
+	case !x.written.has(name) && name != "/etc" && name != "/run": // they have the agent's links and folder
 		return os.RemoveAll(name)
 	case isFolder(name):
 		return x.hideChildren(name)
