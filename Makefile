@@ -9,6 +9,9 @@ GOLANGCI := $(CACHE)/golangci-lint-$(GOLANGCI_VERSION)/golangci-lint
 VENV := $(CACHE)/venv-$(firstword $(shell cksum python/requirements-dev.txt))
 GO_BUILD := CGO_ENABLED=0 go build -trimpath -ldflags='-s -w'
 
+# The shipped templates that tests use. Their packages are fetched beforehand, since tests run offline.
+TEMPLATES :=
+
 export FORKD_TEST_ASSETS := $(CACHE)/data
 export FORKD_TEST_WHEELHOUSE := $(VENV)/wheels
 
@@ -21,12 +24,13 @@ demo: assets $(VENV)/ready
 	@.ci/demo "$(VENV)/bin/python"
 
 # The lab uses one core, so the other passes run beside it.
+test: TEMPLATES += python-data
 test: lint assets $(VENV)/ready
 	$(MAKE) --jobs=2 --output-sync=target --keep-going --no-print-directory --old-file=assets test-firecracker test-go test-python
 
 test-all: export FORKD_TEST_ALL := 1
 test-all: export PYTEST_FLAGS := -m ''
-test-all: TEMPLATES := python-data node coding-agent
+test-all: TEMPLATES += node coding-agent
 test-all: test
 
 lint: prerequisites $(GOLANGCI) $(VENV)/ready
@@ -42,6 +46,7 @@ test-go: assets
 	go list -deps -test ./... >/dev/null
 	FORKD_TEST_BIN="$(CURDIR)/build/race" .ci/offline go test -race -count=1 -p=1 -timeout=60m ./...
 
+test-python: TEMPLATES += python-data
 test-python: assets $(VENV)/ready
 	PATH="$(CURDIR)/bin:$$PATH" .ci/offline $(VENV)/bin/pytest $(PYTEST_FLAGS)
 
