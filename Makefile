@@ -10,7 +10,7 @@ VENV := $(CACHE)/venv-$(firstword $(shell cksum python/requirements-dev.txt))
 GO_BUILD := CGO_ENABLED=0 go build -trimpath -ldflags='-s -w'
 
 # The shipped templates that tests use. Their packages are fetched beforehand, since tests run offline.
-TEMPLATES :=
+TEMPLATES := python-data
 
 export FORKD_TEST_ASSETS := $(CACHE)/data
 export FORKD_TEST_WHEELHOUSE := $(VENV)/wheels
@@ -24,7 +24,6 @@ demo: assets $(VENV)/ready
 	@.ci/demo "$(VENV)/bin/python"
 
 # The lab uses one core, so the other passes run beside it.
-test: TEMPLATES += python-data
 test: lint assets $(VENV)/ready
 	$(MAKE) --jobs=2 --output-sync=target --keep-going --no-print-directory --old-file=assets test-firecracker test-go test-python
 
@@ -46,7 +45,6 @@ test-go: assets
 	go list -deps -test ./... >/dev/null
 	FORKD_TEST_BIN="$(CURDIR)/build/race" .ci/offline go test -race -count=1 -p=1 -timeout=60m ./...
 
-test-python: TEMPLATES += python-data
 test-python: assets $(VENV)/ready
 	PATH="$(CURDIR)/bin:$$PATH" .ci/offline $(VENV)/bin/pytest $(PYTEST_FLAGS)
 
@@ -59,9 +57,14 @@ prerequisites:
 packages: prerequisites
 	@.ci/packages "$(PYTHON)"
 
-# The kernel and the images: the last step that needs the internet.
+# The kernel and the images: the last step that needs the internet. The lab copies
+# its data folder at each boot, so the large images of templates are kept in another.
 assets: packages build
-	bin/forkd setup --download-only --data-dir "$(FORKD_TEST_ASSETS)" $(addprefix --template=,$(TEMPLATES))
+	bin/forkd setup --download-only --data-dir "$(FORKD_TEST_ASSETS)"
+ifneq ($(filter test test-all test-python,$(MAKECMDGOALS)),)
+	mkdir -p "$(CACHE)/templates" && cp -alf "$(FORKD_TEST_ASSETS)/." "$(CACHE)/templates"
+	bin/forkd setup --download-only --data-dir "$(CACHE)/templates" $(addprefix --template=,$(TEMPLATES))
+endif
 
 $(VENV)/ready: | packages
 	$(PYTHON) -m venv --clear $(VENV)

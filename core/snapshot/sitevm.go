@@ -16,10 +16,10 @@ import (
 // settleTime lets the guest's kernel finish the work that it has put off, or every child would do it.
 const settleTime = 500 * time.Millisecond
 
+var parentIdentity = guest.Identity{Hostname: "forkd", Reseed: true}
+
 // Renew does to the running guest what is done to each child. Work may call it.
-func (s *Site) Renew(ctx context.Context) error {
-	return s.vm.Open(ctx, guest.Identity{Hostname: "forkd", Reseed: true})
-}
+func (s *Site) Renew(ctx context.Context) error { return s.vm.Renew(ctx, parentIdentity) }
 
 func (s *Site) stop(ctx context.Context) error {
 	vm := s.vm
@@ -62,7 +62,7 @@ func (s *Site) run(ctx context.Context, step Step) (err error) {
 	if s.vm, err = s.builder.Runner.Start(ctx, origin); err != nil {
 		return err
 	}
-	return s.Renew(ctx)
+	return s.vm.Open(ctx, parentIdentity)
 }
 
 func (s *Site) writeDisk(ctx context.Context, path string) error {

@@ -81,23 +81,32 @@ func SlowInLab(t testing.TB) {
 	}
 }
 
-// LinkAssets gives a data folder the kernel and the image without copying them.
+// LinkAssets gives a data folder the kernel and the images without copying them.
 func LinkAssets(dataDir string) error {
+	// The images of templates are in a folder of their own, which the lab does not get.
+	templates := filepath.Join(Assets(), "..", "templates")
 	for _, folder := range []string{"assets", "blobs"} {
-		from, to := filepath.Join(Assets(), folder), filepath.Join(dataDir, folder)
-		entries, err := os.ReadDir(from)
-		if err := errors.Join(err, os.MkdirAll(to, 0o700)); err != nil {
+		to := filepath.Join(dataDir, folder)
+		if err := errors.Join(os.MkdirAll(to, 0o700), linkFiles(filepath.Join(Assets(), folder), to)); err != nil {
 			return err
 		}
-		for _, entry := range entries {
-			if entry.Type().IsRegular() {
-				if err := os.Symlink(filepath.Join(from, entry.Name()), filepath.Join(to, entry.Name())); err != nil {
-					return err
-				}
-			}
+		if err := linkFiles(filepath.Join(templates, folder), to); err != nil && !errors.Is(err, os.ErrNotExist) {
+			return err
 		}
 	}
 	return nil
+}
+
+func linkFiles(from, to string) error {
+	entries, err := os.ReadDir(from)
+	for _, entry := range entries {
+		if entry.Type().IsRegular() {
+			if err := os.Symlink(filepath.Join(from, entry.Name()), filepath.Join(to, entry.Name())); err != nil && !errors.Is(err, os.ErrExist) {
+				return err
+			}
+		}
+	}
+	return err
 }
 
 // NotInLab is for a test that has nothing to do with the hypervisor, and would take many minutes there.

@@ -58,9 +58,7 @@ func debianMirror(t *testing.T, packages map[string]string) (url, keyring string
 
 func TestPackagesOnAnotherBaseComeFromTheHost(t *testing.T) {
 	testenv.Slow(t)
-	if testenv.InLab() {
-		t.Skip("it has little to do with the hypervisor, and dpkg crawls in the lab")
-	}
+	testenv.NotInLab(t)
 	// The mirror has no bash, so that must be found among what the guest has.
 	mirror, keyring := debianMirror(t, map[string]string{"tiny-tool": "tiny-library, bash", "tiny-library": "bash", "tiny-other": "bash"})
 	d := newDaemon(t, "FORKD_DEBIAN_MIRROR="+mirror)

@@ -188,9 +188,7 @@ func TestAnotherUserGetsAnotherInterpreter(t *testing.T) {
 
 func TestShippedTemplatesAreBuiltOnFirstUse(t *testing.T) {
 	testenv.Slow(t)
-	if testenv.InLab() {
-		t.Skip("the lab has no room for their images")
-	}
+	testenv.NotInLab(t)
 	d := newDaemon(t)
 	t.Run("python-data, once for all who ask", func(t *testing.T) {
 		var spawns errgroup.Group

@@ -33,6 +33,9 @@ def new_data_folder(assets):
     with tempfile.TemporaryDirectory(prefix="forkd-py-") as folder:
         for name in ("blobs", "assets"):
             shutil.copytree(assets / name, Path(folder, name), copy_function=link_or_copy)
+            for template in assets.parent.glob(f"templates/{name}/*"):
+                if not Path(folder, name, template.name).exists():
+                    Path(folder, name, template.name).symlink_to(template)
         settings = {"FORKD_DATA_DIR": folder, "FORKD_LISTEN": "127.0.0.1:0"}
         try:
             yield settings
