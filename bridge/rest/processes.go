@@ -3,6 +3,7 @@ package rest
 import (
 	"context"
 	"net/http"
+	"strconv"
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/internal/codec"
@@ -20,7 +21,8 @@ const (
 type ProcessInput struct {
 	ID      string `path:"id"`
 	Process string `path:"process"`
-	Epoch   int64  `query:"epoch" default:"-1" minimum:"-1" doc:"Fail with rolled_back unless the sandbox still has this epoch"`
+	// Epoch is text, since huma cannot tell a 0 from a number that was left out.
+	Epoch string `query:"epoch" pattern:"^[0-9]{1,18}$" doc:"Fail with rolled_back unless the sandbox still has this epoch"`
 }
 
 type processCall[Request any] struct {
@@ -30,8 +32,8 @@ type processCall[Request any] struct {
 
 func (in ProcessInput) ref() sandbox.ProcessRef {
 	ref := sandbox.ProcessRef{Sandbox: in.ID, Process: in.Process}
-	if in.Epoch >= 0 {
-		ref.Epoch = new(uint64(in.Epoch))
+	if epoch, err := strconv.ParseUint(in.Epoch, 10, 64); err == nil {
+		ref.Epoch = &epoch
 	}
 	return ref
 }
