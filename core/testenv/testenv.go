@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 )
 
@@ -27,7 +28,8 @@ func Check() error {
 	}
 	interfaces, err := net.Interfaces()
 	for _, found := range interfaces {
-		if found.Flags&net.FlagUp != 0 && found.Flags&net.FlagLoopback == 0 {
+		// The devices of the backend netns lead to guests.
+		if found.Flags&net.FlagUp != 0 && found.Flags&net.FlagLoopback == 0 && !strings.HasPrefix(found.Name, "forkd") {
 			return fmt.Errorf("the interface %s could lead out: run these tests under .ci/offline", found.Name)
 		}
 	}

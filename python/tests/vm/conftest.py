@@ -46,7 +46,8 @@ def new_data_folder(assets):
 @pytest.fixture(scope="session")
 def assets():
     folder = required_folder("FORKD_TEST_ASSETS")
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    # The devices of the backend netns lead to guests.
+    if [name for _, name in socket.if_nameindex() if not name.startswith("forkd")] != ["lo"]:
         pytest.fail("these tests start daemons: run them with loopback alone, under .ci/offline")
     if not shutil.which("forkd"):
         pytest.fail("forkd is not on PATH: run `make build`, and put bin/ there")

@@ -103,8 +103,11 @@ func localURL(address string) string {
 
 func logStart(e *engine.Engine, url string) {
 	backends := e.Backends
-	for _, reason := range slices.Concat(backends.Hypervisor.Passed, backends.Storage.Passed) {
+	for _, reason := range slices.Concat(backends.Hypervisor.Passed, backends.Storage.Passed, backends.Network.Passed) {
 		slog.Info(reason.Error())
+	}
+	if warning := backends.NetworkWarning(); warning != nil {
+		slog.Warn(warning.Error())
 	}
 	if backends.Emulated() {
 		slog.Warn(EmulationWarning)
