@@ -75,11 +75,12 @@ $(VENV)/ready: | packages
 $(GOLANGCI): | packages
 	GOBIN=$(dir $@) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_VERSION)
 
-# After changing a .proto file. It needs protoc (protobuf-compiler).
-generate:
+# After changing a .proto file or python/forkd/_async. It needs protoc (protobuf-compiler).
+generate: $(VENV)/ready
 	GOBIN=$(CACHE)/protoc go install google.golang.org/protobuf/cmd/protoc-gen-go@v1.36.12
 	GOBIN=$(CACHE)/protoc go install google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
 	PATH="$(CACHE)/protoc:$$PATH" protoc --go_out=paths=source_relative:. --go-grpc_out=paths=source_relative:. $$(git ls-files '*.proto')
+	$(VENV)/bin/python python/generate_sync.py
 
 clean:
 	rm -rf bin build dist

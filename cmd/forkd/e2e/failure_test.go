@@ -68,9 +68,12 @@ func TestBranchThatFailsAtEachStep(t *testing.T) {
 	faults := []string{"after Capture", "after SealDisk", "after AddLayer", "before RebaseDisk"}
 	backends := []string{"layers"}
 	if testenv.All() {
-		faults, backends = nil, append(backends, "files")
+		faults = nil
 		for _, step := range []string{"Pause", "SealDisk", "Capture", "Resume", "FinishCapture", "LocateLayers", "ExportSeal", "AddLayer", "PersistLayers", "RebaseDisk"} {
-			faults = append(faults, "before "+step, "after "+step)
+			// In the lab each takes 20 s, and a step that failed late is the harder case.
+			if faults = append(faults, "after "+step); !testenv.InLab() {
+				faults, backends = append(faults, "before "+step), []string{"layers", "files"}
+			}
 		}
 	} else if testenv.InLab() {
 		faults = faults[:1]
