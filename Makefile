@@ -34,6 +34,8 @@ test-all: test
 
 lint: prerequisites $(GOLANGCI) $(VENV)/ready
 	$(GOLANGCI) run
+	GOOS=windows GOARCH=amd64 go build -o /dev/null ./cmd/forkd
+	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./cmd/forkd
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy

@@ -13,6 +13,7 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/oci"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/template"
@@ -87,7 +88,7 @@ func (r Recipe) check() error {
 		return errdefs.Invalid.Errorf("the build has %d packages, and the limit is %d", len(r.Packages), maxPackages)
 	}
 	errs := []error{
-		snapshot.CheckTag(r.Tag), guest.CheckEnv(r.Env), guest.CheckText("workdir", r.Workdir), guest.CheckText("user", r.User),
+		label.CheckTag(r.Tag), guest.CheckEnv(r.Env), guest.CheckText("workdir", r.Workdir), guest.CheckText("user", r.User),
 		guest.CheckText("start", r.Start), guest.CheckText("ready", r.Ready),
 	}
 	if r.Image != "" && r.imageUpload() == "" {

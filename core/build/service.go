@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/store"
 	"github.com/forkd/forkd/core/template"
@@ -186,7 +187,7 @@ func (b *Build) Wait(ctx context.Context) (Result, error) {
 
 // Latest returns a tag's last build.
 func (s *Service) Latest(tag string) (*Build, error) {
-	if err := snapshot.CheckTag(tag); err != nil {
+	if err := label.CheckTag(tag); err != nil {
 		return nil, err
 	}
 	s.mu.Lock()

@@ -1,4 +1,4 @@
-// Package label checks and matches the labels that users put on things.
+// Package label checks the tags and labels that users put on things.
 package label
 
 import (

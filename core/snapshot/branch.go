@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/layer"
 )
 
@@ -113,7 +114,7 @@ func (b *Branch) Close(ctx context.Context, failure error) {
 
 // Name gives a held snapshot's content a tag. With full, the copy has a chain of its own.
 func (c *Catalog) Name(ctx context.Context, source *Manifest, naming Naming, full bool) (Summary, error) {
-	if err := CheckTag(naming.Tag); err != nil {
+	if err := label.CheckTag(naming.Tag); err != nil {
 		return Summary{}, err
 	}
 	d, err := c.newDraft(ctx, naming)

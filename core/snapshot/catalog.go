@@ -14,6 +14,7 @@ import (
 	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/storage"
@@ -132,7 +133,7 @@ func (c *Catalog) addStep(added *entry) {
 
 // tagged needs the lock.
 func (c *Catalog) tagged(tag string) (*entry, error) {
-	if err := CheckTag(tag); err != nil {
+	if err := label.CheckTag(tag); err != nil {
 		return nil, err
 	}
 	if found := c.byTag[tag]; found != nil {
@@ -143,7 +144,7 @@ func (c *Catalog) tagged(tag string) (*entry, error) {
 	} else if ok {
 		return nil, errdefs.NotFound.Errorf("snapshot %s not found: writing it failed: %v", tag, pending.Failure.Error())
 	}
-	if tag == DefaultTag {
+	if tag == label.DefaultTag {
 		return nil, errdefs.NotFound.Errorf("snapshot %s not found: `forkd setup` on the daemon's host prepares it", tag)
 	}
 	return nil, errdefs.NotFound.Errorf("snapshot %s not found", tag)

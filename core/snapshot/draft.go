@@ -50,7 +50,7 @@ var ErrTagTaken = errors.New("already exists")
 func (c *Catalog) reserve(naming Naming) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := CheckTag(naming.Tag); err != nil {
+	if err := label.CheckTag(naming.Tag); err != nil {
 		return err
 	}
 	if pending, ok := c.pending[naming.Tag]; ok && pending.Failure == nil {

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -25,8 +24,6 @@ import (
 const (
 	// Format is the newest version of the manifest.
 	Format = 1
-	// DefaultTag names the snapshot that set-up prepares.
-	DefaultTag = "python"
 
 	manifestFile = "manifest.json"
 	stateFile    = "vmstate"
@@ -187,14 +184,4 @@ func (m *Manifest) name() string {
 		return m.ID
 	}
 	return m.Tag
-}
-
-var tagPattern = regexp.MustCompile(`^[A-Za-z0-9_-]{1,64}$`)
-
-// CheckTag refuses a malformed tag.
-func CheckTag(tag string) error {
-	if !tagPattern.MatchString(tag) {
-		return errdefs.Invalid.Errorf("the tag %.80q is not 1 to 64 letters, digits, hyphens and underscores", tag)
-	}
-	return nil
 }

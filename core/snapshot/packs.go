@@ -9,6 +9,7 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/snapshot/pack"
 )
@@ -41,7 +42,7 @@ func (c *Catalog) Unpack(ctx context.Context, tag string, replace bool, stream i
 		return Summary{}, err
 	}
 	naming := Naming{Tag: cmp.Or(tag, packed.Tag), Labels: packed.Labels, Replace: replace}
-	if err := CheckTag(naming.Tag); err != nil {
+	if err := label.CheckTag(naming.Tag); err != nil {
 		return Summary{}, err
 	}
 	if err := packed.mismatch(platformOf(c.Backends)); err != nil {

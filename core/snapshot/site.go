@@ -8,6 +8,7 @@ import (
 
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/label"
 )
 
 // Site is a snapshot under construction. It runs a VM only when a step has to be done.
@@ -48,7 +49,7 @@ type Defaults struct {
 
 // Begin reserves a tag. Close the site when done with it.
 func (b *Builder) Begin(ctx context.Context, naming Naming) (*Site, error) {
-	if err := CheckTag(naming.Tag); err != nil {
+	if err := label.CheckTag(naming.Tag); err != nil {
 		return nil, err
 	}
 	d, err := b.Catalog.newDraft(ctx, naming)

@@ -16,6 +16,7 @@ import (
 	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/ident"
+	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/store"
@@ -146,7 +147,7 @@ func (m *Manager) save(w Workspace) error {
 
 // Create starts a sandbox under a name.
 func (m *Manager) Create(ctx context.Context, name, tag string, limits cgroup.Limits) (Workspace, error) {
-	if snapshot.CheckTag(name) != nil {
+	if label.CheckTag(name) != nil {
 		return Workspace{}, errdefs.Invalid.Errorf("the name %.80q is not 1 to 64 letters, digits, hyphens and underscores", name)
 	}
 	done, err := m.claim(name)
@@ -178,7 +179,7 @@ func (m *Manager) start(ctx context.Context, w Workspace, spec sandbox.Spec) err
 
 // stateTag stays within a tag's length for the longest names.
 func stateTag(name string) string {
-	if tag := "ws-" + name + "-state"; snapshot.CheckTag(tag) == nil {
+	if tag := "ws-" + name + "-state"; label.CheckTag(tag) == nil {
 		return tag
 	}
 	return fmt.Sprintf("ws-%.44s-%.4x-state", name, sha256.Sum256([]byte(name)))

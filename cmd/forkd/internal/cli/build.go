@@ -11,7 +11,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/cmd/forkd/internal/local"
 )
 
 // buildFlags describe a snapshot that the daemon prepares.
@@ -53,7 +52,7 @@ func (f *buildFlags) build(ctx context.Context, daemon connection, tag string, l
 	if request.From != "" {
 		return usingSnapshot(ctx, daemon, request.From, create)
 	}
-	return firstUse(ctx, daemon, local.Download, create)
+	return firstUse(ctx, daemon, needsImage, create)
 }
 
 // absolute is needed because the daemon has a working directory of its own.

@@ -11,11 +11,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/cmd/forkd/internal/local"
 	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/datadir"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/label"
 )
 
 func loadConfig(cmd *cobra.Command) (config.Config, error) {
@@ -34,9 +32,17 @@ func givenToken(cmd *cobra.Command) string { return flagOrEnv(cmd, "daemon-token
 // connection is the daemon that a command calls.
 type connection struct {
 	*client.Client
-	// owned is the configuration of the local daemon whose data folder is ours to set up, or nil.
-	owned *config.Config
+	// prepare is nil unless the daemon is a local one whose data folder is ours to set up.
+	prepare func(context.Context, need) error
 }
+
+// need is what a call wants of the data folder.
+type need int
+
+const (
+	needsImage need = iota
+	needsDefaultSnapshot
+)
 
 // withDaemon makes a command's body that calls the daemon, starting a local one if none is named and none answers.
 func withDaemon(run func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error) func(*cobra.Command, []string) error {
@@ -58,15 +64,7 @@ func connect(cmd *cobra.Command) (daemon connection, err error) {
 		daemon.Client, err = clientOf(cmd, cfg, address)
 		return daemon, err
 	}
-	found, err := ensureLocal(cmd, cfg)
-	if err != nil {
-		return daemon, err
-	}
-	if found.TokenFile != "" {
-		daemon.owned = &cfg
-	}
-	daemon.Client, err = found.Client(givenToken(cmd))
-	return daemon, err
+	return connectLocal(cmd, cfg)
 }
 
 // runningDaemon is nil unless one is named or runs already.
@@ -75,11 +73,11 @@ func runningDaemon(cmd *cobra.Command) (daemon *client.Client) {
 	if err != nil {
 		return nil
 	}
-	if address := givenURL(cmd); address != "" {
-		daemon, _ = clientOf(cmd, cfg, address)
-	} else if found := local.Find(cmd.Context(), cfg, givenToken(cmd) != ""); found != nil {
-		daemon, _ = found.Client(givenToken(cmd))
+	address := givenURL(cmd)
+	if address == "" {
+		return findLocal(cmd, cfg)
 	}
+	daemon, _ = clientOf(cmd, cfg, address)
 	return daemon
 }
 
@@ -87,7 +85,7 @@ func runningDaemon(cmd *cobra.Command) (daemon *client.Client) {
 func clientOf(cmd *cobra.Command, cfg config.Config, address string) (*client.Client, error) {
 	token := givenToken(cmd)
 	if token == "" && isLoopbackURL(address) {
-		token, _ = datadir.ReadToken(cfg.DataDir) // without one, the daemon says what is missing
+		token = localToken(cfg) // without one, the daemon says what is missing
 	}
 	return client.New(address, token)
 }
@@ -97,30 +95,13 @@ func isLoopbackURL(address string) bool {
 	return err == nil && client.IsLoopback(parsed.Host)
 }
 
-func ensureLocal(cmd *cobra.Command, cfg config.Config) (*local.Daemon, error) {
-	if found := local.Find(cmd.Context(), cfg, givenToken(cmd) != ""); found != nil {
-		return found, nil
-	}
-	var serveArgs []string
-	for _, name := range []string{"config", "data-dir", "listen"} {
-		if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed {
-			serveArgs = append(serveArgs, "--"+name+"="+flag.Value.String())
-		}
-	}
-	started, err := local.Start(cmd.Context(), cfg, serveArgs, note)
-	if err == nil {
-		note("started a daemon at " + started.URL + "; `forkd stop` ends it")
-	}
-	return started, err
-}
-
-// firstUse runs call, and again after prepare if a local daemon lacks what it needs.
-func firstUse[Reply any](ctx context.Context, daemon connection, prepare func(context.Context, config.Config, local.Progress, ...string) error, call func() (Reply, error)) (Reply, error) {
+// firstUse runs call, and again after preparing a local daemon that lacks what it needs.
+func firstUse[Reply any](ctx context.Context, daemon connection, wanted need, call func() (Reply, error)) (Reply, error) {
 	reply, err := call()
-	if daemon.owned == nil || (!errors.Is(err, errdefs.NotFound) && !errors.Is(err, errdefs.Conflict)) {
+	if daemon.prepare == nil || (!errors.Is(err, errdefs.NotFound) && !errors.Is(err, errdefs.Conflict)) {
 		return reply, err
 	}
-	if err := prepare(ctx, *daemon.owned, note); err != nil {
+	if err := daemon.prepare(ctx, wanted); err != nil {
 		return reply, err
 	}
 	return call()
@@ -128,8 +109,8 @@ func firstUse[Reply any](ctx context.Context, daemon connection, prepare func(co
 
 // usingSnapshot runs a call that needs the snapshot tag, and makes the default one on first use.
 func usingSnapshot[Reply any](ctx context.Context, daemon connection, tag string, call func() (Reply, error)) (Reply, error) {
-	if tag != snapshot.DefaultTag {
+	if tag != label.DefaultTag {
 		return showingFirstBuild(ctx, daemon, tag, call)
 	}
-	return firstUse(ctx, daemon, local.Setup, call)
+	return firstUse(ctx, daemon, needsDefaultSnapshot, call)
 }

@@ -11,7 +11,6 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	"golang.org/x/term"
 
 	"github.com/forkd/forkd/bridge/api"
 )
@@ -38,7 +37,7 @@ func (f *execFlags) bind(cmd *cobra.Command) {
 	bindTimeout(cmd, &f.timeoutSecs)
 	cmd.PreRun = func(cmd *cobra.Command, _ []string) {
 		if !cmd.Flags().Changed("stdin") {
-			f.stdin = !f.detach && (f.tty || !term.IsTerminal(int(os.Stdin.Fd())))
+			f.stdin = !f.detach && (f.tty || !isTerminal(os.Stdin))
 		}
 		if (f.tty || f.detach) && !cmd.Flags().Changed("timeout-secs") {
 			f.timeoutSecs = 0

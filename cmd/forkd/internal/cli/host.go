@@ -1,3 +1,5 @@
+//go:build linux && amd64
+
 package cli
 
 import (
@@ -13,8 +15,11 @@ import (
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/version"
 )
+
+func hostCommands() []*cobra.Command {
+	return []*cobra.Command{setupCommand(), serveCommand(), startCommand(), stopCommand(), doctorCommand(), pluginCommand()}
+}
 
 // hostCommand makes a command that takes no arguments and acts on this host.
 func hostCommand(use, short string, run func(*cobra.Command, config.Config) error) *cobra.Command {
@@ -130,12 +135,6 @@ func doctorCommand() *cobra.Command {
 		}
 		return err
 	}))
-}
-
-func versionCommand() *cobra.Command {
-	return &cobra.Command{Use: "version", Short: "Print forkd's version", Args: cobra.NoArgs, Run: func(*cobra.Command, []string) {
-		fmt.Println("forkd", version.Version)
-	}}
 }
 
 func pluginCommand() *cobra.Command {

@@ -11,10 +11,9 @@ import (
 	"path/filepath"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/sys/unix"
+	"golang.org/x/term"
 
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/label"
 )
 
 const packSuffix = ".forkd-snapshot.tar.zst"
@@ -43,7 +42,7 @@ func packCommand() *cobra.Command {
 			if len(args) == 1 {
 				tag = args[0]
 			}
-			if err := snapshot.CheckTag(tag); err != nil { // it may become a file's name
+			if err := label.CheckTag(tag); err != nil { // it may become a file's name
 				return err
 			}
 			result := packed{Tag: tag, Path: cmp.Or(output, tag+packSuffix)}
@@ -84,10 +83,7 @@ func downloadPack(ctx context.Context, daemon connection, tag string, file *os.F
 	return size, err
 }
 
-func isTerminal(file *os.File) bool {
-	_, err := unix.IoctlGetTermios(int(file.Fd()), unix.TCGETS)
-	return err == nil
-}
+func isTerminal(file *os.File) bool { return term.IsTerminal(int(file.Fd())) }
 
 // writeWhole replaces path only once write has succeeded. The file is private, as a guest's memory may hold secrets.
 func writeWhole(path string, write func(*os.File) error) error {
@@ -97,12 +93,12 @@ func writeWhole(path string, write func(*os.File) error) error {
 	file, err := os.CreateTemp(filepath.Dir(path), ".partial-*")
 	if err == nil {
 		defer os.Remove(file.Name())
-		err = cmp.Or(write(file), file.Close())
+		err = cmp.Or(write(file), file.Sync(), file.Close())
 	}
 	if failure, ok := errors.AsType[*fs.PathError](err); ok {
 		return fmt.Errorf("cannot write %s: %w", path, failure.Err) // the temporary name would only confuse
 	} else if err != nil {
 		return err
 	}
-	return fsutil.Commit(file.Name(), path)
+	return os.Rename(file.Name(), path)
 }

@@ -94,7 +94,13 @@ func newRoot() *cobra.Command {
 	group("Branching", branchCommand(), rollbackCommand(), pauseCommand(), resumeCommand(), restartCommand(), workspaceCommand())
 	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotDiffCommand(), snapshotInfoCommand(), snapshotCompactCommand(),
 		rmiCommand(), packCommand(), unpackCommand())
-	group("This host", setupCommand(), serveCommand(), startCommand(), stopCommand(), doctorCommand(), versionCommand(), pluginCommand())
+	group("This host", append(hostCommands(), versionCommand())...)
 	completeNames(root)
 	return root
+}
+
+func versionCommand() *cobra.Command {
+	return &cobra.Command{Use: "version", Short: "Print forkd's version", Args: cobra.NoArgs, Run: func(*cobra.Command, []string) {
+		fmt.Println("forkd", version.Version)
+	}}
 }

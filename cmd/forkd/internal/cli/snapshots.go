@@ -11,7 +11,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/label"
 )
 
 func imagesCommand() *cobra.Command {
@@ -34,7 +34,7 @@ func imagesCommand() *cobra.Command {
 
 // hasSnapshot also refuses a malformed tag.
 func hasSnapshot(ctx context.Context, daemon connection, tag string) (bool, error) {
-	if err := snapshot.CheckTag(tag); err != nil {
+	if err := label.CheckTag(tag); err != nil {
 		return false, err
 	}
 	snapshots, err := daemon.Snapshots(ctx)

@@ -10,13 +10,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/label"
 )
 
-const startingTagUsage = "snapshot to start from (FORKD_TAG, default " + snapshot.DefaultTag + ")"
+const startingTagUsage = "snapshot to start from (FORKD_TAG, default " + label.DefaultTag + ")"
 
 func startingTag(given string) string {
-	return cmp.Or(given, os.Getenv("FORKD_TAG"), snapshot.DefaultTag)
+	return cmp.Or(given, os.Getenv("FORKD_TAG"), label.DefaultTag)
 }
 
 func bindMemoryLimit(cmd *cobra.Command, mebibytes *int64) {

@@ -16,7 +16,7 @@ import (
 	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/label"
 )
 
 // Verdict is how one check came out.
@@ -112,7 +112,7 @@ func (r *report) addDaemon(ctx context.Context, cfg config.Config) {
 	c, err := daemon.Client("")
 	r.add("daemon", fmt.Sprintf("%s, pid %d", daemon.URL, daemon.Pid), err, Fail)
 	if err == nil {
-		r.add("snapshot", snapshot.DefaultTag+" is ready", checkDefault(ctx, c), Warn)
+		r.add("snapshot", label.DefaultTag+" is ready", checkDefault(ctx, c), Warn)
 	}
 }
 

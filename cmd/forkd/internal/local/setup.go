@@ -16,11 +16,11 @@ import (
 	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/template"
 )
 
-const buildingParent = "booting the parent and saving it as the snapshot " + snapshot.DefaultTag
+const buildingParent = "booting the parent and saving it as the snapshot " + label.DefaultTag
 
 // Download gets all that needs the internet: the VMM, the kernel, the image, and
 // the images of the shipped templates that are named. It is safe to repeat.
@@ -145,11 +145,11 @@ func buildHere(ctx context.Context, cfg config.Config, progress Progress) error 
 	if e.Backends.Emulated() {
 		progress(EmulationWarning)
 	}
-	if detail, err := e.Snapshots.Detail(ctx, snapshot.DefaultTag); !errors.Is(err, errdefs.NotFound) {
+	if detail, err := e.Snapshots.Detail(ctx, label.DefaultTag); !errors.Is(err, errdefs.NotFound) {
 		return errors.Join(err, adviseRebuild(detail.Unusable))
 	}
 	progress(buildingParent)
-	started, err := e.Builds.Start(build.Request{Recipe: build.Recipe{Tag: snapshot.DefaultTag}})
+	started, err := e.Builds.Start(build.Request{Recipe: build.Recipe{Tag: label.DefaultTag}})
 	if err == nil {
 		_, err = started.Wait(ctx)
 	}
@@ -165,7 +165,7 @@ func buildThrough(ctx context.Context, daemon *Daemon, progress Progress) error 
 		return err
 	}
 	progress(buildingParent)
-	if _, err = c.CreateSnapshot(ctx, api.SnapshotRequest{Tag: snapshot.DefaultTag}); err == nil {
+	if _, err = c.CreateSnapshot(ctx, api.SnapshotRequest{Tag: label.DefaultTag}); err == nil {
 		return nil
 	}
 	// Another client may have been first.
@@ -183,7 +183,7 @@ func checkDefault(ctx context.Context, c *client.Client) error {
 	}
 	for _, found := range snapshots {
 		switch {
-		case found.Tag != snapshot.DefaultTag:
+		case found.Tag != label.DefaultTag:
 		case found.Status == api.StatusWriting:
 			return errBeingBuilt
 		case !found.Bootable:
@@ -192,12 +192,12 @@ func checkDefault(ctx context.Context, c *client.Client) error {
 			return nil
 		}
 	}
-	return errdefs.NotFound.Errorf("snapshot %s not found", snapshot.DefaultTag)
+	return errdefs.NotFound.Errorf("snapshot %s not found", label.DefaultTag)
 }
 
 func adviseRebuild(unusable error) error {
 	if unusable == nil {
 		return nil
 	}
-	return fmt.Errorf("%w. To make it anew: `forkd rmi --force %s && forkd setup`", unusable, snapshot.DefaultTag)
+	return fmt.Errorf("%w. To make it anew: `forkd rmi --force %s && forkd setup`", unusable, label.DefaultTag)
 }

@@ -1,0 +1,61 @@
+//go:build linux && amd64
+
+package cli
+
+import (
+	"context"
+
+	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/cmd/forkd/internal/local"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/datadir"
+)
+
+func connectLocal(cmd *cobra.Command, cfg config.Config) (daemon connection, err error) {
+	found, err := ensureLocal(cmd, cfg)
+	if err != nil {
+		return daemon, err
+	}
+	if found.TokenFile != "" {
+		daemon.prepare = func(ctx context.Context, wanted need) error {
+			if wanted == needsImage {
+				return local.Download(ctx, cfg, note)
+			}
+			return local.Setup(ctx, cfg, note)
+		}
+	}
+	daemon.Client, err = found.Client(givenToken(cmd))
+	return daemon, err
+}
+
+func ensureLocal(cmd *cobra.Command, cfg config.Config) (*local.Daemon, error) {
+	if found := local.Find(cmd.Context(), cfg, givenToken(cmd) != ""); found != nil {
+		return found, nil
+	}
+	var serveArgs []string
+	for _, name := range []string{"config", "data-dir", "listen"} {
+		if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed {
+			serveArgs = append(serveArgs, "--"+name+"="+flag.Value.String())
+		}
+	}
+	started, err := local.Start(cmd.Context(), cfg, serveArgs, note)
+	if err == nil {
+		note("started a daemon at " + started.URL + "; `forkd stop` ends it")
+	}
+	return started, err
+}
+
+// findLocal is nil unless a daemon runs already.
+func findLocal(cmd *cobra.Command, cfg config.Config) (daemon *client.Client) {
+	if found := local.Find(cmd.Context(), cfg, givenToken(cmd) != ""); found != nil {
+		daemon, _ = found.Client(givenToken(cmd))
+	}
+	return daemon
+}
+
+func localToken(cfg config.Config) string {
+	token, _ := datadir.ReadToken(cfg.DataDir)
+	return token
+}
