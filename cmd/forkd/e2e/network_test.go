@@ -28,6 +28,7 @@ type scene struct {
 	echo  *echoServer
 	// The addresses of one.test and two.test, which echo on the ports 7 and 8.
 	one, two string
+	web      string
 }
 
 // privateAddress is that of inside.test, which echoes on port 7, as the host does.
@@ -36,7 +37,7 @@ const privateAddress = "192.168.77.7"
 func TestNetwork(t *testing.T) {
 	onEachNetwork(t, func(t *testing.T, w *internet, d *daemon) {
 		s := scene{world: w, one: w.server(t, "one.test", "deep.below.one.test"), two: w.server(t, "two.test")}
-		w.website(t)
+		s.web = w.website(t)
 		w.serverAt(t, privateAddress, "inside.test")
 		s.echo = newEchoServer(t, w.outside, s.one+":7", s.one+":8", s.two+":7", s.two+":8", privateAddress+":7")
 		s.box = d.prober(t, nil)
@@ -45,6 +46,7 @@ func TestNetwork(t *testing.T) {
 			run  func(*testing.T)
 		}{
 			{"TCP, UDP and ICMP", s.protocols},
+			{"many connections", s.manyConnections},
 			{"denials", s.denials},
 			{"the host", s.host},
 			{"DNS", s.dns},
@@ -70,6 +72,16 @@ func (s scene) protocols(t *testing.T) {
 sent, conn = os.urandom(4096) * 256, connect("one.test")
 threading.Thread(target=lambda: (conn.sendall(sent), conn.shutdown(socket.SHUT_WR))).start()
 conn.makefile("rb").read() == sent`), "both ways at once, and the reply outlasts the request")
+}
+
+// Under user, each flow takes one of a guest's places until it has ended, whichever side ends it.
+func (s scene) manyConnections(t *testing.T) {
+	testenv.Slow(t)
+	s.eval(t, fmt.Sprintf(`
+for _ in range(1100):
+    tcp(%q)
+    fetch(%q)`, s.one, s.web))
+	s.echo.seen()
 }
 
 func (s scene) denials(t *testing.T) {

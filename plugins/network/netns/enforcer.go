@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"os"
@@ -32,8 +33,9 @@ type enforcer struct {
 	inside *os.File
 	rules  nft
 	queue  *nfqueue.Nfqueue
+	quota  *quota
 	// sockets are closed with it.
-	sockets []interface{ Close() error }
+	sockets []io.Closer
 	stop    context.CancelFunc
 	close   func()
 
@@ -58,6 +60,10 @@ func newEnforcer(outside *gate.Host, namespace *os.File) (*enforcer, error) {
 		if err := e.installRules(); err != nil {
 			return fmt.Errorf("loading the slot's rules: %w", err)
 		}
+		if e.quota, err = openQuota(); err != nil {
+			return err
+		}
+		e.sockets = append(e.sockets, e.quota.count)
 		if err := e.openQueue(ctx); err != nil {
 			return fmt.Errorf("opening the slot's packet queue: %w", err)
 		}
@@ -139,7 +145,9 @@ func (e *enforcer) judge(packet nfqueue.Attribute) int {
 	e.deciding.Lock()
 	defer e.deciding.Unlock()
 	mark := uint32(markDenied)
-	if flow, ok := startedFlow(*packet.Payload); ok {
+	if flow, ok := startedFlow(*packet.Payload); ok && e.quota.spent() {
+		e.gate.TurnAway(flow)
+	} else if ok {
 		switch e.gate.Admit(flow) {
 		case gate.Allow:
 			mark, e.admittedAny = markAllowed, true

@@ -22,6 +22,9 @@ type firewall struct {
 	owner owner
 	// stopping is received from only between repairs.
 	stopping chan struct{}
+	// checked is the last generation of the rules that was in order.
+	checked string
+	failing bool
 }
 
 func startFirewall(owner owner) (*firewall, error) {
@@ -35,7 +38,8 @@ func startFirewall(owner owner) (*firewall, error) {
 	if err := withNFT(f.ensureTable); err != nil {
 		return nil, err
 	}
-	go f.keep(f.repair(""))
+	f.repair()
+	go f.keep()
 	return f, nil
 }
 
@@ -49,27 +53,35 @@ func withNFT(work func(nft) error) error {
 	return work(host)
 }
 
-func (f *firewall) keep(trouble string) {
+func (f *firewall) keep() {
 	for {
 		select {
 		case <-f.stopping:
 			return
 		case <-time.After(repairInterval):
-			trouble = f.repair(trouble)
+			f.repair()
 		}
 	}
 }
 
 func (f *firewall) stop() { f.stopping <- struct{}{} }
 
-// repair returns what went wrong, and logs that unless it is the same as last time.
-func (f *firewall) repair(last string) (trouble string) {
-	if err := withNFT(func(host nft) error { return errors.Join(f.ensureTable(host), f.ensurePassage(host)) }); err != nil {
-		if trouble = err.Error(); trouble != last {
-			slog.Warn("the host's firewall may keep guests from the network", "error", err)
+// repair looks at the host's rules only if they have changed, since there may be many thousands.
+func (f *firewall) repair() {
+	err := withNFT(func(host nft) error {
+		generation, err := host.generation()
+		if err != nil || generation == f.checked {
+			return err
 		}
+		if err = errors.Join(f.ensureTable(host), f.ensurePassage(host)); err == nil {
+			f.checked = generation
+		}
+		return err
+	})
+	if err != nil && !f.failing {
+		slog.Warn("the host's firewall may keep guests from the network", "error", err)
 	}
-	return trouble
+	f.failing = err != nil
 }
 
 func (o owner) hostTable() *nftables.Table {

@@ -67,7 +67,9 @@ func endFlows(namespace *os.File, denied func(gate.Flow) bool) error {
 		ended, err := forgetMatching(func(tracked *netlink.ConntrackFlow) bool {
 			// Deciding may use the host's routes and resolver, which this thread cannot see.
 			verdict := make(chan bool)
-			go func() { verdict <- denied(flowTo(tracked.Forward.Protocol, tracked.Forward.DstIP, tracked.Forward.DstPort)) }()
+			go func() {
+				verdict <- denied(flowTo(tracked.Forward.Protocol, tracked.Forward.DstIP, tracked.Forward.DstPort))
+			}()
 			return <-verdict
 		})
 		return errors.Join(err, prod(ended))

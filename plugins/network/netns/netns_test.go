@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/host"
@@ -49,13 +50,11 @@ func drops(t *testing.T, rules []rule, destination string) bool {
 	return false
 }
 
-// It reads the rules back from the kernel, and sends nothing.
-func TestSlotDropsLinkLocalAndPrivateRanges(t *testing.T) {
+func scratchSlot(t *testing.T) (s *slot) {
 	requireOwnHost(t)
 	namespace, err := host.NewNetworkNamespace()
 	require.NoError(t, err)
-	defer namespace.Close()
-	var s *slot
+	t.Cleanup(func() { namespace.Close() })
 	require.NoError(t, host.InNetworkNamespace(namespace, func() error {
 		uplinks, err := openUplinks("test", "")
 		if err == nil {
@@ -64,7 +63,13 @@ func TestSlotDropsLinkLocalAndPrivateRanges(t *testing.T) {
 		}
 		return err
 	}))
-	defer s.destroy()
+	t.Cleanup(s.destroy)
+	return s
+}
+
+// It reads the rules back from the kernel, and sends nothing.
+func TestSlotDropsLinkLocalAndPrivateRanges(t *testing.T) {
+	s := scratchSlot(t)
 	loaded := func(allow ...string) (rules []rule) {
 		policy, err := netpolicy.Parse(len(allow) > 0, allow, nil)
 		require.NoError(t, err)
@@ -85,6 +90,27 @@ func TestSlotDropsLinkLocalAndPrivateRanges(t *testing.T) {
 	}
 	assert.False(t, drops(t, loaded("192.168.1.0/24"), "192.168.1.7"))
 	assert.True(t, drops(t, loaded(), "192.168.1.7"))
+}
+
+func TestQuotaCountsTheSlotsOwnFlows(t *testing.T) {
+	s := scratchSlot(t)
+	require.Positive(t, s.quota.limit)
+	q := quota{count: s.quota.count, limit: 2}
+	track := func(port uint16) {
+		require.NoError(t, host.InNetworkNamespace(s.namespace, func() error {
+			guest, server := gate.Guest.AsSlice(), net.IP{203, 0, 113, 7}
+			return netlink.ConntrackCreate(netlink.ConntrackTable, unix.AF_INET, &netlink.ConntrackFlow{
+				FamilyType: unix.AF_INET, TimeOut: 600,
+				Forward: netlink.IPTuple{Protocol: unix.IPPROTO_UDP, SrcIP: guest, DstIP: server, SrcPort: 1, DstPort: port},
+				Reverse: netlink.IPTuple{Protocol: unix.IPPROTO_UDP, SrcIP: server, DstIP: guest, SrcPort: port, DstPort: 1},
+			})
+		}))
+	}
+	for port := range uint16(3) {
+		require.False(t, q.spent())
+		track(port + 1)
+	}
+	require.True(t, q.spent())
 }
 
 func TestRangeAvoidsTheHostsRoutes(t *testing.T) {

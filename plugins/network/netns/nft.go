@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// nft is a lasting connection to nftables, with the two calls that the library lacks.
+// nft is a lasting connection to nftables, with the few calls that the library lacks.
 // It belongs to the network namespace in which it was opened. Its user does one thing at a time.
 type nft struct {
 	*nftables.Conn
@@ -73,17 +73,37 @@ func (n nft) commented(chain *nftables.Chain, comment string) (handles []uint64,
 	}
 	rules, err := n.socket.Execute(dump)
 	for _, rule := range rules {
-		attributes, malformed := netlink.UnmarshalAttributes(rule.Data[min(4, len(rule.Data)):])
+		fields, malformed := fieldsOf(rule)
 		err = errors.Join(err, malformed)
-		fields := map[uint16][]byte{}
-		for _, attribute := range attributes {
-			fields[attribute.Type] = attribute.Data
-		}
 		if string(fields[unix.NFTA_RULE_USERDATA]) == string(commentData(comment)) {
 			handles = append(handles, binary.BigEndian.Uint64(fields[unix.NFTA_RULE_HANDLE]))
 		}
 	}
 	return handles, err
+}
+
+// generation changes whenever any rule in the namespace does.
+func (n nft) generation() (string, error) {
+	get, err := request(unix.NFT_MSG_GETGEN, 0, nftables.TableFamilyUnspecified)
+	if err != nil {
+		return "", err
+	}
+	replies, err := n.socket.Execute(get)
+	if err != nil || len(replies) == 0 {
+		return "", err
+	}
+	fields, err := fieldsOf(replies[0])
+	return string(fields[unix.NFTA_GEN_ID]), err
+}
+
+func fieldsOf(reply netlink.Message) (map[uint16][]byte, error) {
+	const header = 4
+	attributes, err := netlink.UnmarshalAttributes(reply.Data[min(header, len(reply.Data)):])
+	fields := map[uint16][]byte{}
+	for _, attribute := range attributes {
+		fields[attribute.Type] = attribute.Data
+	}
+	return fields, err
 }
 
 func commentData(comment string) []byte {

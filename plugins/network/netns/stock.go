@@ -13,8 +13,8 @@ import (
 
 const (
 	stockSize = 4
-	// refillDelay lets the spawn that took a slot finish first.
-	refillDelay = 500 * time.Millisecond
+	// refillDelay gives the spawn that took a slot a head start.
+	refillDelay = 100 * time.Millisecond
 	// removalTimeout bounds the wait for the kernel to remove the last veths.
 	removalTimeout = 3 * time.Second
 )
@@ -24,20 +24,29 @@ const (
 type stock struct {
 	outside *gate.Host
 	uplinks *uplinks
-	refill  *time.Timer
 	// working counts what runs in the background.
 	working sync.WaitGroup
 
 	mu     sync.Mutex
 	ready  []*slot
 	made   uint64
+	refill *time.Timer // nil unless one is due or under way
 	closed bool
 }
 
 func newStock(outside *gate.Host, uplinks *uplinks) *stock {
 	s := &stock{outside: outside, uplinks: uplinks}
-	s.refill = time.AfterFunc(0, func() { s.inBackground(s.fill) })
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.refillIfLow()
 	return s
+}
+
+// refillIfLow leaves a few slots' places empty, since those that are out may soon come back. The caller holds mu.
+func (s *stock) refillIfLow() {
+	if s.refill == nil && len(s.ready) < stockSize/2 {
+		s.refill = time.AfterFunc(refillDelay, func() { s.inBackground(s.fill) })
+	}
 }
 
 // inBackground reports false, and does nothing, once the stock is closed.
@@ -51,16 +60,21 @@ func (s *stock) inBackground(work func()) bool {
 }
 
 func (s *stock) take() (*slot, error) {
-	s.refill.Reset(refillDelay)
-	s.mu.Lock()
-	if len(s.ready) == 0 {
-		s.mu.Unlock()
-		return s.build()
+	if ready := s.takeOldest(); ready != nil {
+		return ready, nil
 	}
+	return s.build()
+}
+
+func (s *stock) takeOldest() (oldest *slot) {
+	s.mu.Lock()
 	defer s.mu.Unlock()
-	oldest := s.ready[0]
-	s.ready = slices.Delete(s.ready, 0, 1)
-	return oldest, nil
+	if len(s.ready) > 0 {
+		oldest = s.ready[0]
+		s.ready = slices.Delete(s.ready, 0, 1)
+	}
+	s.refillIfLow()
+	return oldest
 }
 
 func (s *stock) build() (*slot, error) {
@@ -83,6 +97,11 @@ func (s *stock) wants(age uint64) bool {
 
 // fill stops at a failure. The next spawn meets and reports it, and starts another try.
 func (s *stock) fill() {
+	defer func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.refill = nil
+	}()
 	for s.wants(math.MaxUint64) {
 		built, err := s.build()
 		if err != nil {
@@ -121,7 +140,6 @@ func (s *stock) giveBack(used *slot) {
 
 // close returns when the host is rid of the slots.
 func (s *stock) close() {
-	s.refill.Stop()
 	s.mu.Lock()
 	s.closed = true
 	s.mu.Unlock()

@@ -25,25 +25,31 @@ const (
 
 // forwardTCP resets a connection that is denied, or that the server does not take.
 func (s *guestStack) forwardTCP(request *tcp.ForwarderRequest) {
-	answered := false
-	if pass := s.gate.Open(flowTo(gate.TCP, request.ID().LocalAddress, request.ID().LocalPort)); pass != nil {
-		defer pass.Close()
-		pass.Relay(func() (gate.Stream, error) {
-			var events waiter.Queue
-			endpoint, err := request.CreateEndpoint(&events)
-			if err != nil {
-				return nil, errors.New(err.String())
-			}
-			answered = true
-			request.Complete(false)
-			// It finds the connections that a guest has forgotten.
-			endpoint.SocketOptions().SetKeepAlive(true)
-			return stream{gonet.NewTCPConn(&events, endpoint), endpoint}, nil
-		})
-	}
-	if !answered {
+	pass := s.gate.Open(flowTo(gate.TCP, request.ID().LocalAddress, request.ID().LocalPort))
+	if pass == nil {
 		request.Complete(true)
+		return
 	}
+	defer pass.Close()
+	var endpoint tcpip.Endpoint
+	pass.Relay(func() (gate.Stream, error) {
+		var events waiter.Queue
+		var err tcpip.Error
+		if endpoint, err = request.CreateEndpoint(&events); err != nil {
+			return nil, errors.New(err.String())
+		}
+		request.Complete(false)
+		// It finds the connections that a guest has forgotten.
+		endpoint.SocketOptions().SetKeepAlive(true)
+		return stream{gonet.NewTCPConn(&events, endpoint), endpoint}, nil
+	})
+	if endpoint == nil {
+		request.Complete(true)
+		return
+	}
+	// What the guest has yet to read is still in memory, and so still needs the pass.
+	defer pass.OnEnd(endpoint.Abort)()
+	endpoint.(*tcp.Endpoint).Wait()
 }
 
 type stream struct {

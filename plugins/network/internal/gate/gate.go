@@ -118,6 +118,9 @@ func (g *Gate) Allows(flow Flow) bool {
 // Admit judges a new flow, and logs a denial. It may have to wait for the host's resolver.
 func (g *Gate) Admit(flow Flow) Verdict { return g.admit(g.rules.Load(), flow) }
 
+// TurnAway logs the denial of a flow for which the guest has no room left.
+func (g *Gate) TurnAway(flow Flow) { g.denials.addFlow(flow, nil, "too many connections") }
+
 func (g *Gate) admit(current *rules, flow Flow) Verdict {
 	names, reason := g.decide(current, flow)
 	if reason != "" {

@@ -58,7 +58,9 @@ func bound(t *testing.T, g *Gate, allow ...string) {
 	g.adopt(next)
 }
 
-func tcpTo(port uint16) Flow { return Flow{TCP, netip.AddrPortFrom(netip.MustParseAddr("192.168.77.7"), port)} }
+func tcpTo(port uint16) Flow {
+	return Flow{TCP, netip.AddrPortFrom(netip.MustParseAddr("192.168.77.7"), port)}
+}
 
 func TestGateIsClosedWithoutAPolicy(t *testing.T) {
 	g := New(&Host{})

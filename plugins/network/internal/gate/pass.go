@@ -31,7 +31,7 @@ func (g *Gate) Open(flow Flow) *Pass {
 	pass := &Pass{gate: g, flow: flow}
 	pass.valid, pass.end = context.WithCancel(g.open)
 	if !g.hold(pass) {
-		g.denials.addFlow(flow, nil, "too many connections")
+		g.TurnAway(flow)
 		pass.Close()
 		return nil
 	}

@@ -18,7 +18,7 @@ import (
 type Driver interface {
 	// Probe changes nothing on the host.
 	Probe() (*network.Info, error)
-	// Start is called once, before the first link, by a helper that serves a daemon.
+	// Start is called before the first link, until it succeeds, by a helper that serves a daemon.
 	Start() error
 	Prepare(dir string) (Link, error)
 	// Adopt takes over the link that an earlier helper left in a folder.
@@ -44,8 +44,11 @@ type server struct {
 	driver Driver
 	// unfit is set if the settings are wrong.
 	unfit error
-	start func() error
 	dir   string
+
+	starting sync.Mutex
+	started  bool
+
 	// locks are taken before mu.
 	locks idlock.Locks
 
@@ -58,7 +61,7 @@ type server struct {
 func NewServer(env plugin.Env, build func(*Host) Driver) network.NetworkServer {
 	host, err := NewHost(env.Settings["dns"])
 	driver := build(host)
-	return &server{driver: driver, unfit: err, start: sync.OnceValue(driver.Start), dir: env.StateDir, links: map[string]Link{}}
+	return &server{driver: driver, unfit: err, dir: env.StateDir, links: map[string]Link{}}
 }
 
 func (s *server) Probe(context.Context, *network.ProbeRequest) (*network.Info, error) {
@@ -66,6 +69,17 @@ func (s *server) Probe(context.Context, *network.ProbeRequest) (*network.Info, e
 		return nil, s.unfit
 	}
 	return s.driver.Probe()
+}
+
+// start tries again after a failure, since a helper may live long.
+func (s *server) start() (err error) {
+	s.starting.Lock()
+	defer s.starting.Unlock()
+	if err = s.unfit; err == nil && !s.started {
+		err = s.driver.Start()
+		s.started = err == nil
+	}
+	return err
 }
 
 func (s *server) known(id string) Link {
@@ -78,9 +92,6 @@ func (s *server) known(id string) Link {
 func (s *server) find(id string, get func(dir string) (Link, error)) (Link, error) {
 	if link := s.known(id); link != nil {
 		return link, nil
-	}
-	if s.unfit != nil {
-		return nil, s.unfit
 	}
 	if err := s.start(); err != nil {
 		return nil, err
