@@ -8,7 +8,7 @@ log_level: info
 hypervisor: auto
 memory: mmap
 storage: auto
-network: none
+network: auto
 
 # Unset, guests' lookups go to the host's resolvers.
 # dns: [192.0.2.53, "192.0.2.54:5353"]

@@ -25,7 +25,7 @@ var settings = []setting{
 	single("hypervisor", "auto", parseName, func(c *Config) *string { return &c.Hypervisor }),
 	single("memory", "mmap", parseName, func(c *Config) *string { return &c.Memory }),
 	single("storage", "auto", parseName, func(c *Config) *string { return &c.Storage }),
-	single("network", "none", parseName, func(c *Config) *string { return &c.Network }),
+	single("network", "auto", parseName, func(c *Config) *string { return &c.Network }),
 	{key: "dns", assign: assignResolvers},
 	single("require_kvm", "", parseSwitch, func(c *Config) **bool { return &c.RequireKVM }),
 	pathSetting("firecracker", func(c *Config) *string { return &c.Firecracker }),

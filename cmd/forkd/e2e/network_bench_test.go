@@ -23,12 +23,16 @@ import (
 func BenchmarkSpawnWithNetwork(b *testing.B) {
 	const spawns = 5
 	spawn := func(d *daemon) func() float64 {
+		// Saved under this backend, as a host's own parents are. A child of another's must change its default route.
+		source := d.one(b)
+		tag := source.branch(b)
+		source.kill(b)
 		return func() float64 {
 			var times []float64
 			for range spawns {
 				time.Sleep(200 * time.Millisecond)
 				began := time.Now()
-				child := d.one(b)
+				child := d.childOf(b, tag)
 				times = append(times, time.Since(began).Seconds()*1000)
 				child.kill(b)
 			}

@@ -41,13 +41,13 @@ func TestNetwork(t *testing.T) {
 		w.serverAt(t, privateAddress, "inside.test")
 		s.echo = newEchoServer(t, w.outside, s.one+":7", s.one+":8", s.two+":7", s.two+":8", privateAddress+":7")
 		s.box = d.prober(t, nil)
-		for _, c := range []struct {
+		for i, c := range []struct {
 			name string
 			run  func(*testing.T)
 		}{
 			{"TCP, UDP and ICMP", s.protocols},
-			{"many connections", s.manyConnections},
 			{"denials", s.denials},
+			{"many connections", s.manyConnections},
 			{"the host", s.host},
 			{"DNS", s.dns},
 			{"a new policy ends what it denies", s.change},
@@ -56,8 +56,13 @@ func TestNetwork(t *testing.T) {
 			{"children at once", s.children},
 			{"forged senders and IPv6", s.forgeries},
 		} {
-			s.setPolicy(t, api.Network{})
-			t.Run(c.name, c.run)
+			t.Run(c.name, func(t *testing.T) {
+				if i > 1 {
+					testenv.SlowInLab(t)
+				}
+				s.setPolicy(t, api.Network{})
+				c.run(t)
+			})
 		}
 	})
 }
@@ -217,8 +222,6 @@ func (s scene) children(t *testing.T) {
 	n := 3
 	if testenv.All() {
 		n = 20
-	} else if testenv.InLab() {
-		t.Skip("slow: `make test-all` runs it")
 	}
 	const serve = `
 listener = socket.create_server(("", 8000))

@@ -98,7 +98,7 @@ func TestPlainUserForksAndFetches(t *testing.T) {
 		copies["firecracker"], env = program, append(env, "FORKD_FIRECRACKER="+home+"/firecracker")
 	}
 	for name, original := range copies {
-		require.NoError(t, exec.Command("cp", "-rL", "--sparse=always", original, home+"/"+name).Run())
+		w.output(t, exec.Command("cp", "-rL", "--sparse=always", original, home+"/"+name))
 	}
 	require.NoError(t, exec.Command("chown", "-R", fmt.Sprintf("%d:%d", nobody, nobody), home).Run())
 	forkd := func(args ...string) string {
