@@ -88,6 +88,10 @@ func (f flowFilter) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool { retur
 
 // forgetMatching stops tracking flows of the calling thread's namespace, and returns the TCP connections among them.
 func forgetMatching(matches flowFilter) (connections []netlink.IPTuple, err error) {
+	// Listing them sweeps the table that all namespaces share, which takes far longer than making a slot.
+	if !tracksAny() {
+		return nil, nil
+	}
 	tracker, err := netlink.NewHandle(unix.NETLINK_NETFILTER)
 	if err != nil {
 		return nil, err
