@@ -137,7 +137,8 @@ func TestBranchOnAFullDisk(t *testing.T) {
 	testenv.SlowInLab(t)
 	d := &daemon{dir: filepath.Join(scratch, "small")}
 	require.NoError(t, os.Mkdir(d.dir, 0o700))
-	require.NoError(t, unix.Mount("tmpfs", d.dir, "tmpfs", 0, "size=400m"))
+	// With room for all of the guest's memory, which Firecracker writes out after a capture that failed.
+	require.NoError(t, unix.Mount("tmpfs", d.dir, "tmpfs", 0, "size=900m"))
 	t.Cleanup(func() { require.NoError(t, errors.Join(d.finish(), unix.Unmount(d.dir, 0))) })
 	require.NoError(t, exec.Command("cp", "-a", "--sparse=always", prepared+"/.", d.dir).Run())
 	require.NoError(t, d.serve())
@@ -146,7 +147,7 @@ func TestBranchOnAFullDisk(t *testing.T) {
 
 	var disk unix.Statfs_t
 	require.NoError(t, unix.Statfs(d.dir, &disk))
-	require.NoError(t, os.WriteFile(d.dir+"/filler", make([]byte, int64(disk.Bavail)*disk.Bsize-1<<20), 0o600))
+	require.NoError(t, exec.Command("fallocate", "-l", fmt.Sprint(int64(disk.Bavail)*disk.Bsize-1<<20), d.dir+"/filler").Run())
 	before := d.stored(t)
 	_, err := d.Branch(within(t), w.ID, api.BranchRequest{})
 	require.ErrorIs(t, err, errdefs.DiskFull)
