@@ -75,7 +75,7 @@ func (b *backend) Prepare(_ context.Context, request *memory.PrepareRequest) (*m
 func (b *backend) Wait(ctx context.Context, instance *memory.Instance) (*memory.Lost, error) {
 	source := b.source(instance.GetId())
 	if source == nil {
-		return &memory.Lost{Reason: "the page fault handler has ended"}, nil
+		return &memory.Lost{Reason: "the helper that serves its memory has ended"}, nil
 	}
 	select {
 	case <-source.served.Done():
