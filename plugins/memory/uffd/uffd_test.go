@@ -117,8 +117,8 @@ func TestKilledHelperIsReportedAndReplaced(t *testing.T) {
 	d.spawn("a", view).holds(1, one(0))
 	lost := d.watch("a")
 	require.NoError(t, syscall.Kill(d.helper(), syscall.SIGKILL))
-	require.Contains(t, <-lost, "handler has ended")
-	require.Contains(t, <-d.watch("a"), "handler has ended")
+	require.Contains(t, <-lost, "its memory has ended")
+	require.Contains(t, <-d.watch("a"), "its memory has ended")
 	d.spawn("b", view).holds(1, span{0, 64})
 }
 
