@@ -119,7 +119,7 @@ func TestALayerKeepsOwnersBitsAndTimes(t *testing.T) {
 }
 
 func TestWhatALayerSkips(t *testing.T) {
-	for name, want := range map[string]bool{"/run": true, "/dev/null": true, "/etc/hosts": true, "/etc": false, "/runner": false, "/srv/proc": false} {
+	for name, want := range map[string]bool{"/run/forkd": true, "/run/sshd": false, "/dev/null": true, "/etc/hosts": true, "/etc": false, "/runner": false, "/srv/proc": false} {
 		assert.Equal(t, want, shielded(name), name)
 	}
 }
