@@ -41,7 +41,7 @@ class ArchiveError(ForkdError):
 
 
 class GapError(ForkdError):
-    """Part of a stream is lost. Iterating again carries on after the gap."""
+    """Part of a stream is lost. Iterating over a process again carries on after the gap."""
 
 
 class StdinClosedError(ForkdError, BrokenPipeError):

@@ -27,6 +27,7 @@ class _Holder:
 
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
+        self.key = daemon.identity
         self.lease_of: dict[str, float] = {}
         self.changed = threading.Condition(_lock)
 
@@ -53,7 +54,7 @@ class _Holder:
                 if left <= 0:
                     return interval
                 self.changed.wait(min(left, threading.TIMEOUT_MAX))
-            del _holder_of[self.daemon.identity]
+            del _holder_of[self.key]
             return None
 
     def send(self, call: Call[Reply], patience: float) -> Reply:
@@ -70,7 +71,8 @@ def hold(daemon: Daemon, ids: Iterable[str], lease_secs: float) -> None:
     with _lock:
         holder = _holder_of.get(daemon.identity)
         if holder is None:
-            holder = _holder_of[daemon.identity] = _Holder(daemon)
+            holder = _Holder(daemon)
+            _holder_of[holder.key] = holder
             renewer = holder.renew_while_held
             threading.Thread(target=renewer, name="forkd-leases", daemon=True).start()
         holder.lease_of.update(dict.fromkeys(ids, lease_secs))

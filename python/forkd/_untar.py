@@ -52,17 +52,17 @@ def unpack(chunks: Iterator[bytes], root: Path) -> LeftOut:
             fileobj=cast("IO[bytes]", source), mode="r|", bufsize=_READ_BYTES, encoding="utf-8"
         ) as archive:
             while member := archive.next():
-                source.allowance = _MAX_HEADER_BYTES + max(member.size, 0)
+                source.limit = archive.offset + _MAX_HEADER_BYTES
                 with naming(root / member.name):
                     if reason := _write(archive, member, root):
                         left_out.add(member.name, reason)
-                    else:
-                        source.allowance = _MAX_HEADER_BYTES
-                archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
+                # It would keep them all.
+                archive.members.clear()  # type: ignore[attr-defined]
+                archive.pax_headers = {}
             source.expect_end(archive.offset)
     except ForkdError:
         raise
-    except (tarfile.TarError, ValueError, RecursionError) as error:
+    except (tarfile.TarError, ArithmeticError, LookupError, RecursionError, ValueError) as error:
         raise ArchiveError(f"the folder arrived damaged: {error}") from error
     return left_out
 
@@ -147,10 +147,10 @@ def _link(path: Path, target: str, depth: int) -> str | None:
 
 
 class _Source:
-    """The chunks as a file. `allowance` keeps tarfile from reading a huge header into memory."""
+    """The chunks as a file. `limit` keeps tarfile from reading a huge header into memory."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self.allowance = _MAX_HEADER_BYTES
+        self.limit = _MAX_HEADER_BYTES
         self._chunks = filter(None, chunks)
         self._pending = memoryview(b"")
         self._position = 0
@@ -160,8 +160,7 @@ class _Source:
         if not self._pending:
             self._pending = memoryview(next(self._chunks, b""))
         data, self._pending = bytes(self._pending[:size]), self._pending[size:]
-        self.allowance -= len(data)
-        if self.allowance < 0:
+        if self._position > self.limit:
             raise ArchiveError("the folder arrived with a header of more than 1 MiB")
         if data.count(0) < len(data):
             self._end_of_data = self._position + len(data.rstrip(b"\0"))

@@ -3,6 +3,7 @@
 import itertools
 import json
 import socket
+import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -135,6 +136,10 @@ class MockDaemon(ThreadingHTTPServer):
         self.connections.append(request)
         super().process_request(request, client_address)
 
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exc_info()[1], ConnectionError):  # a client may hang up
+            super().handle_error(request, client_address)
+
     def stop(self):
         self.shutdown()
         for connection in self.connections:
@@ -176,6 +181,8 @@ class MockDaemon(ThreadingHTTPServer):
                 return 200, {"stdout": "", "stderr": "", "exit_code": 0}
             case "POST", ["sandboxes", _, "processes"]:
                 return 201, process_record("code" if "code" in request.body else "command")
+            case "GET", ["sandboxes", _, "processes", _]:
+                return 200, process_record()
             case "DELETE", _:
                 return 204, b""
         return 200, {"ok": True}

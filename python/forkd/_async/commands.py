@@ -8,7 +8,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from forkd import _process_calls
-from forkd._async.process import AsyncOnInterrupt, AsyncProcess, OnText
+from forkd._async.handle import OnText
+from forkd._async.interrupts import AsyncOnInterrupt
+from forkd._async.process import AsyncProcess
 from forkd._asyncio.starting import opening
 from forkd._calls import Command, StrPath
 from forkd._errors import StdinClosedError
@@ -89,7 +91,7 @@ class AsyncCommands:
             stdin=bool(stdin),
             pty=_process_calls.terminal(pty),
         )
-        process = AsyncProcess(sandbox._client, sandbox.id, await sandbox._client.send(call))
+        process = await AsyncProcess._start(sandbox._client, sandbox.id, call)
         if data:
             async with AsyncOnInterrupt(process._abandon):
                 with suppress(StdinClosedError):

@@ -6,8 +6,9 @@ from collections.abc import AsyncGenerator, Callable
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from forkd._async.client import AsyncClient
-from forkd._asyncio.concurrency import Interrupted, Lock, Scope
-from forkd._errors import ControllerError, WaitTimeoutError
+from forkd._async.interrupts import AsyncOnInterrupt
+from forkd._asyncio.concurrency import Puller
+from forkd._errors import ControllerError, GapError, WaitTimeoutError
 from forkd._wire import Json
 
 if TYPE_CHECKING:
@@ -20,39 +21,26 @@ class AsyncFeed(Generic[Item]):
     """An iterator that misses nothing from the moment it was made. Close it, from anywhere."""
 
     def __init__(self, messages: AsyncGenerator[Json, None], parse: Callable[[Json], Item]) -> None:
-        self._messages = messages
+        self._messages = Puller(messages)
         self._parse = parse
-        self._scope = Scope()
-        self._reading = Lock()
-        self._is_closed = False
 
     async def _ready(self) -> Self:
-        await self._next_message()
+        async with AsyncOnInterrupt(self.close):
+            await self._messages.next()
         return self
-
-    async def _next_message(self) -> Json | None:
-        async with self._reading:
-            return await self._scope.run(lambda: anext(self._messages, None))
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Item:
-        try:
-            message = await self._next_message()
-        except Interrupted:
-            if not self._is_closed:
-                raise
-            message = None
-        if message is None:
+        if message := await self._messages.next():
+            return self._parse(message)
+        if self._messages.is_closed:
             raise StopAsyncIteration
-        return self._parse(message)
+        raise GapError("this feed ended at an earlier error or interrupt: open another")
 
     async def close(self) -> None:
-        self._is_closed = True
-        self._scope.interrupt()
-        async with self._reading:
-            await self._messages.aclose()
+        await self._messages.close()
 
     async def __aenter__(self) -> Self:
         return self

@@ -8,8 +8,9 @@ from forkd import _calls, _process_calls
 from forkd._async.client import AsyncClient
 from forkd._async.commands import AsyncCommands
 from forkd._async.files import AsyncFiles
+from forkd._async.handle import OnOutput, OnText
 from forkd._async.ports import AsyncPorts
-from forkd._async.process import AsyncEvaluation, OnOutput, OnText
+from forkd._async.process import AsyncEvaluation
 from forkd._asyncio.starting import opening
 from forkd._errors import EvalError
 from forkd._results import EvalResult
@@ -58,7 +59,7 @@ class AsyncGuest:
     async def start_code(self, code: str, timeout: float | None = None) -> AsyncEvaluation:
         """Start Python in the warm interpreter, by default with no time limit. Iterate or wait."""
         call = _process_calls.start(self.id, code=code, timeout_secs=timeout)
-        return AsyncEvaluation(self._client, self.id, await self._client.send(call))
+        return await AsyncEvaluation._start(self._client, self.id, call)
 
     async def ping(self) -> dict[str, Any]:
         """Ask the guest whether it is there."""

@@ -2,115 +2,22 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import nullcontext, suppress
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from contextlib import nullcontext
 
 from forkd._async.client import AsyncClient, AsyncRetries
-from forkd._async.stream import AsyncStream
-from forkd._asyncio.concurrency import Lock, background, settled, shielded
-from forkd._errors import ForkdError, GapError, NotFoundError, RolledBackError, StdinClosedError
+from forkd._async.handle import AsyncHandle, OnOutput, OnText
+from forkd._asyncio.concurrency import Lock, background
+from forkd._errors import (
+    ForkdError,
+    StdinClosedError,
+)
 from forkd._local_files import as_bytes
-from forkd._process_calls import ProcessCalls
 from forkd._records import ProcessInfo
-from forkd._results import Chunk, CommandResult, EvalResult, Output
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
-OnText = Callable[[str], object]
-OnOutput = Callable[[Output], object]
+from forkd._results import CommandResult, EvalResult
 
 _INPUT_BYTES = 512 << 10
 # A process waits when it is 2 MiB ahead of its reader, and `cat` then takes no more input.
 _HARMLESS_INPUT_BYTES = 256 << 10
-
-
-class AsyncOnInterrupt:
-    """Cleans up after Ctrl-C or cancellation, and after no mere error."""
-
-    def __init__(self, clean_up: Callable[[], Awaitable[object]]) -> None:
-        self._clean_up = clean_up
-
-    async def __aenter__(self) -> None:
-        pass
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None and not issubclass(kind, Exception):
-            await shielded(self._clean_up)
-
-
-class AsyncHandle:
-    """What commands and code share. Leaving its `with` block kills it."""
-
-    def __init__(self, client: AsyncClient, sandbox_id: str, process: ProcessInfo) -> None:
-        self.id = process.id
-        self._client = client
-        self._calls = ProcessCalls(sandbox_id, process)
-        self._stream = AsyncStream(client, sandbox_id, process)
-
-    async def __aiter__(self) -> AsyncGenerator[Chunk, None]:
-        """The output as it is written, from where the last reader stopped. None of it is kept."""
-        with self._stream.reading():
-            while True:
-                async with AsyncOnInterrupt(self._abandon):
-                    item = await self._stream.next()
-                if item is None:
-                    return
-                if isinstance(item, GapError):
-                    raise item
-                yield item
-
-    async def info(self) -> ProcessInfo:
-        """Fetch whether it still runs, and else its exit code."""
-        return await self._client.send(self._calls.info())
-
-    async def kill(self) -> None:
-        """End it and all that it started; code is interrupted. Its output can still be read."""
-        if self._stream.reader.ending is None:
-            with suppress(NotFoundError):
-                await self._client.send(self._calls.kill())
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None:
-            await shielded(self._abandon)
-            return
-        with suppress(RolledBackError):
-            await self.kill()
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.id}>"
-
-    async def _wait(
-        self,
-        timeout: float | None,
-        on_stdout: OnText | None,
-        on_stderr: OnText | None,
-        on_output: OnOutput | None = None,
-    ) -> None:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        async with AsyncOnInterrupt(self._abandon):
-            with self._stream.reading():
-                while item := await self._stream.next(deadline):
-                    if isinstance(item, GapError):  # the result says `truncated`
-                        continue
-                    self._stream.reader.keep(item)
-                    on_text = on_stdout if item.stream == "stdout" else on_stderr
-                    if item.output is None and on_text and item.text:
-                        await settled(on_text(item.text))
-                    elif item.output is not None and on_output:
-                        await settled(on_output(item.output))
-
-    async def _abandon(self) -> None:
-        """Kill it on the way out. No error may hide the one that is being raised."""
-        if self._stream.reader.ending is None:
-            with suppress(ForkdError):
-                await self._client.send(replace(self._calls.kill(), long=False))
 
 
 class AsyncProcess(AsyncHandle):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from forkd._async.handle import AsyncHandle
+from forkd._async.interrupts import AsyncOnInterrupt
 from forkd._async.many import outcomes
-from forkd._async.process import AsyncHandle, AsyncOnInterrupt
 from forkd._asyncio.concurrency import Lock, Mailbox, background, settled, shielded
 from forkd._results import Chunk, Output
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from forkd import _calls, _transfer
 from forkd._async.client import AsyncClient, AsyncRetries
-from forkd._async.process import OnText
+from forkd._async.handle import OnText
 from forkd._asyncio.concurrency import blocking, settled
 from forkd._calls import StrPath
 from forkd._daemon import Daemon

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 from asyncio import Lock, sleep
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar, cast
@@ -13,9 +13,8 @@ from typing import Any, Generic, TypeVar, cast
 from forkd._asyncio.starting import Startable
 from forkd._threads import scopes
 from forkd._threads.concurrency import GRACE_SECS
-from forkd._threads.scopes import Interrupted
 
-__all__ = ["Interrupted", "Lock", "Startable", "sleep"]
+__all__ = ["Lock", "Startable", "sleep"]
 
 Value = TypeVar("Value")
 
@@ -23,31 +22,31 @@ Value = TypeVar("Value")
 _running: set[asyncio.Task[Any]] = set()
 
 
-class Scope:
-    """Work that another task can interrupt."""
+class Puller(Generic[Value]):
+    """Takes a generator's items. A cancelled wait, as in wait_for(), loses none."""
 
-    def __init__(self) -> None:
-        self.interrupted = False
-        self._tasks: set[asyncio.Task[Any]] = set()
+    def __init__(self, items: AsyncGenerator[Value, None]) -> None:
+        self._items = items
+        self._turn = Lock()
+        self._pending: asyncio.Task[Value | None] | None = None
+        self.is_closed = False
 
-    async def run(self, function: Callable[[], Awaitable[Value]]) -> Value:
-        if self.interrupted:
-            raise Interrupted
-        task = _spawn(function)
-        self._tasks.add(task)
-        try:
+    async def next(self) -> Value | None:
+        async with self._turn:
+            if self.is_closed:
+                return None
+            task = self._pending = self._pending or _spawn(lambda: anext(self._items, None))
             await asyncio.wait([task])
-        finally:
-            self._tasks.remove(task)
-            await _stop([task])
-        if task.cancelled():
-            raise Interrupted
-        return task.result()
+            self._pending = None
+            return None if task.cancelled() else task.result()
 
-    def interrupt(self) -> None:
-        self.interrupted = True
-        for task in self._tasks:
-            task.cancel()
+    async def close(self) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            if self._pending:
+                self._pending.add_done_callback(_retrieve)
+                await _stop([self._pending])
+            await self._items.aclose()
 
 
 class Mailbox(Generic[Value]):
@@ -69,6 +68,21 @@ def interruptible(wake: Callable[[], object]) -> AbstractContextManager[None]:
 async def shielded(function: Callable[[], Awaitable[Value]]) -> Value:
     """Clean up, even if the task is cancelled again."""
     return await asyncio.shield(_spawn(function))
+
+
+async def undoable(
+    function: Callable[[], Awaitable[Value]], undo: Callable[[Value], Awaitable[object]]
+) -> Value:
+    """Cancellation lets it finish and then undoes it, since only its result says what it began."""
+    task = _spawn(function)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        task.add_done_callback(_retrieve)
+        await asyncio.wait([task], timeout=GRACE_SECS)
+        if not (task.cancel() or task.cancelled() or task.exception()):
+            await shielded(lambda: undo(task.result()))
+        raise
 
 
 async def settled(value: Awaitable[Value] | Value) -> Value:

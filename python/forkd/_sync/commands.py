@@ -14,7 +14,9 @@ from forkd._errors import StdinClosedError
 from forkd._local_files import as_bytes
 from forkd._records import ProcessInfo
 from forkd._results import CommandResult
-from forkd._sync.process import OnInterrupt, OnText, Process
+from forkd._sync.handle import OnText
+from forkd._sync.interrupts import OnInterrupt
+from forkd._sync.process import Process
 
 if TYPE_CHECKING:
     from forkd._sync.guest import Guest
@@ -88,7 +90,7 @@ class Commands:
             stdin=bool(stdin),
             pty=_process_calls.terminal(pty),
         )
-        process = Process(sandbox._client, sandbox.id, sandbox._client.send(call))
+        process = Process._start(sandbox._client, sandbox.id, call)
         if data:
             with OnInterrupt(process._abandon):
                 with suppress(StdinClosedError):

@@ -6,9 +6,10 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from forkd._errors import ControllerError, WaitTimeoutError
+from forkd._errors import ControllerError, GapError, WaitTimeoutError
 from forkd._sync.client import Client
-from forkd._threads.concurrency import Interrupted, Lock, Scope
+from forkd._sync.interrupts import OnInterrupt
+from forkd._threads.concurrency import Puller
 from forkd._wire import Json
 
 if TYPE_CHECKING:
@@ -23,39 +24,26 @@ class Feed(Generic[Item]):
     def __init__(
         self, messages: Generator[Json, None, None], parse: Callable[[Json], Item]
     ) -> None:
-        self._messages = messages
+        self._messages = Puller(messages)
         self._parse = parse
-        self._scope = Scope()
-        self._reading = Lock()
-        self._is_closed = False
 
     def _ready(self) -> Self:
-        self._next_message()
+        with OnInterrupt(self.close):
+            self._messages.next()
         return self
-
-    def _next_message(self) -> Json | None:
-        with self._reading:
-            return self._scope.run(lambda: next(self._messages, None))
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Item:
-        try:
-            message = self._next_message()
-        except Interrupted:
-            if not self._is_closed:
-                raise
-            message = None
-        if message is None:
+        if message := self._messages.next():
+            return self._parse(message)
+        if self._messages.is_closed:
             raise StopIteration
-        return self._parse(message)
+        raise GapError("this feed ended at an earlier error or interrupt: open another")
 
     def close(self) -> None:
-        self._is_closed = True
-        self._scope.interrupt()
-        with self._reading:
-            self._messages.close()
+        self._messages.close()
 
     def __enter__(self) -> Self:
         return self

@@ -11,8 +11,9 @@ from forkd._results import EvalResult
 from forkd._sync.client import Client
 from forkd._sync.commands import Commands
 from forkd._sync.files import Files
+from forkd._sync.handle import OnOutput, OnText
 from forkd._sync.ports import Ports
-from forkd._sync.process import Evaluation, OnOutput, OnText
+from forkd._sync.process import Evaluation
 
 
 class Guest:
@@ -57,7 +58,7 @@ class Guest:
     def start_code(self, code: str, timeout: float | None = None) -> Evaluation:
         """Start Python in the warm interpreter, by default with no time limit. Iterate or wait."""
         call = _process_calls.start(self.id, code=code, timeout_secs=timeout)
-        return Evaluation(self._client, self.id, self._client.send(call))
+        return Evaluation._start(self._client, self.id, call)
 
     def ping(self) -> dict[str, Any]:
         """Ask the guest whether it is there."""

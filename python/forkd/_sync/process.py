@@ -3,115 +3,22 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Generator
-from contextlib import nullcontext, suppress
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from contextlib import nullcontext
 
-from forkd._errors import ForkdError, GapError, NotFoundError, RolledBackError, StdinClosedError
+from forkd._errors import (
+    ForkdError,
+    StdinClosedError,
+)
 from forkd._local_files import as_bytes
-from forkd._process_calls import ProcessCalls
 from forkd._records import ProcessInfo
-from forkd._results import Chunk, CommandResult, EvalResult, Output
+from forkd._results import CommandResult, EvalResult
 from forkd._sync.client import Client, Retries
-from forkd._sync.stream import Stream
-from forkd._threads.concurrency import Lock, background, settled, shielded
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
-OnText = Callable[[str], object]
-OnOutput = Callable[[Output], object]
+from forkd._sync.handle import Handle, OnOutput, OnText
+from forkd._threads.concurrency import Lock, background
 
 _INPUT_BYTES = 512 << 10
 # A process waits when it is 2 MiB ahead of its reader, and `cat` then takes no more input.
 _HARMLESS_INPUT_BYTES = 256 << 10
-
-
-class OnInterrupt:
-    """Cleans up after Ctrl-C or cancellation, and after no mere error."""
-
-    def __init__(self, clean_up: Callable[[], object]) -> None:
-        self._clean_up = clean_up
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None and not issubclass(kind, Exception):
-            shielded(self._clean_up)
-
-
-class Handle:
-    """What commands and code share. Leaving its `with` block kills it."""
-
-    def __init__(self, client: Client, sandbox_id: str, process: ProcessInfo) -> None:
-        self.id = process.id
-        self._client = client
-        self._calls = ProcessCalls(sandbox_id, process)
-        self._stream = Stream(client, sandbox_id, process)
-
-    def __iter__(self) -> Generator[Chunk, None, None]:
-        """The output as it is written, from where the last reader stopped. None of it is kept."""
-        with self._stream.reading():
-            while True:
-                with OnInterrupt(self._abandon):
-                    item = self._stream.next()
-                if item is None:
-                    return
-                if isinstance(item, GapError):
-                    raise item
-                yield item
-
-    def info(self) -> ProcessInfo:
-        """Fetch whether it still runs, and else its exit code."""
-        return self._client.send(self._calls.info())
-
-    def kill(self) -> None:
-        """End it and all that it started; code is interrupted. Its output can still be read."""
-        if self._stream.reader.ending is None:
-            with suppress(NotFoundError):
-                self._client.send(self._calls.kill())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None:
-            shielded(self._abandon)
-            return
-        with suppress(RolledBackError):
-            self.kill()
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.id}>"
-
-    def _wait(
-        self,
-        timeout: float | None,
-        on_stdout: OnText | None,
-        on_stderr: OnText | None,
-        on_output: OnOutput | None = None,
-    ) -> None:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        with OnInterrupt(self._abandon):
-            with self._stream.reading():
-                while item := self._stream.next(deadline):
-                    if isinstance(item, GapError):  # the result says `truncated`
-                        continue
-                    self._stream.reader.keep(item)
-                    on_text = on_stdout if item.stream == "stdout" else on_stderr
-                    if item.output is None and on_text and item.text:
-                        settled(on_text(item.text))
-                    elif item.output is not None and on_output:
-                        settled(on_output(item.output))
-
-    def _abandon(self) -> None:
-        """Kill it on the way out. No error may hide the one that is being raised."""
-        if self._stream.reader.ending is None:
-            with suppress(ForkdError):
-                self._client.send(replace(self._calls.kill(), long=False))
 
 
 class Process(Handle):

@@ -7,8 +7,9 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from forkd._results import Chunk, Output
+from forkd._sync.handle import Handle
+from forkd._sync.interrupts import OnInterrupt
 from forkd._sync.many import outcomes
-from forkd._sync.process import Handle, OnInterrupt
 from forkd._threads.concurrency import Lock, Mailbox, background, settled, shielded
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from forkd._daemon import Daemon
 from forkd._errors import DaemonConnectionError
 from forkd._options import BuildOptions
 from forkd._sync.client import Client, Retries
-from forkd._sync.process import OnText
+from forkd._sync.handle import OnText
 from forkd._tags import Tagged, source_of
 from forkd._threads.concurrency import blocking, settled
 from forkd._wire import Json

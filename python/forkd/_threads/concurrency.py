@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from queue import SimpleQueue
 from threading import Lock
 from typing import Generic, TypeVar
 
 from forkd._threads.scopes import Interrupted, Scope, interruptible, shielded
 
-__all__ = ["Interrupted", "Lock", "Scope", "interruptible", "shielded"]
+__all__ = ["Lock", "interruptible", "shielded"]
 
 Value = TypeVar("Value")
 
@@ -29,6 +29,31 @@ class Startable:
 
     def _started(self) -> None:
         pass
+
+
+class Puller(Generic[Value]):
+    """Takes a generator's items, until any thread closes it."""
+
+    def __init__(self, items: Generator[Value, None, None]) -> None:
+        self._items = items
+        self._turn = Lock()
+        self._scope = Scope()
+        self.is_closed = False
+
+    def next(self) -> Value | None:
+        try:
+            with self._turn:
+                return self._scope.run(lambda: next(self._items, None))
+        except Interrupted:
+            if self.is_closed:
+                return None
+            raise
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._scope.interrupt()
+        with self._turn:
+            self._items.close()
 
 
 class Mailbox(Generic[Value]):
@@ -51,6 +76,31 @@ def sleep(seconds: float) -> None:
     with interruptible(woken.set):
         if woken.wait(seconds):
             raise Interrupted
+
+
+def undoable(function: Callable[[], Value], undo: Callable[[Value], object]) -> Value:
+    """An interrupt lets it finish and then undoes it, since only its result says what it began."""
+    future: Future[Value] = Future()
+    scope, over = Scope(), Mailbox[None]()
+
+    def work() -> None:
+        try:
+            future.set_result(scope.run(function))
+        except BaseException as error:
+            future.set_exception(error)
+        over.put(None)
+
+    sleep(0)  # which raises in a scope that is interrupted already
+    try:
+        threading.Thread(target=Context().run, args=[work], name="forkd", daemon=True).start()
+        over.get()
+    except BaseException:
+        wait([future], GRACE_SECS)
+        scope.interrupt()
+        if future.done() and not future.exception():
+            shielded(lambda: undo(future.result()))
+        raise
+    return future.result()
 
 
 def settled(value: Value) -> Value:

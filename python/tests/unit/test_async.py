@@ -1,12 +1,13 @@
 import asyncio
 import inspect
+import threading
 
 import pytest
 
 import forkd
 from forkd import AsyncSandbox, Sandbox
 from mock_websocket import EXIT, says
-from support import ROOT, run_python
+from support import PATIENCE_SECS, ROOT, run_python
 
 
 def test_the_sync_client_is_generated_from_the_async_one_as_it_is_now():
@@ -73,6 +74,26 @@ def test_a_callback_may_be_async(daemon):
 
     daemon.talks.append(says(b"a", EXIT))
     assert asyncio.run(main()) == "a"
+
+
+def test_a_feed_outlasts_a_cancelled_wait(daemon):
+    given_up = threading.Event()
+
+    def talk(websocket):
+        websocket.send({"type": "ready"})
+        given_up.wait(PATIENCE_SECS)
+        websocket.send({"type": "snapshot.removed", "tag": "t"})
+        websocket.linger()
+
+    async def main():
+        async with AsyncSandbox.events() as events:
+            with pytest.raises(asyncio.TimeoutError):
+                await asyncio.wait_for(anext(events), 0.05)
+            given_up.set()
+            return await anext(events)
+
+    daemon.talks.append(talk)
+    assert asyncio.run(main()).tag == "t"
 
 
 def test_the_sync_client_works_inside_a_running_loop(daemon):

@@ -74,6 +74,7 @@ def test_a_folder_keeps_modes_times_and_inner_links(daemon, files):
         lambda: [hard_link("h", "old-link/precious")],
         lambda: [entry(".")],
         lambda: [entry("a", pax_headers={"comment": "x" * (2 << 20)})],
+        lambda: [entry("d", tarfile.CHRTYPE, size=1 << 30), entry("x" * (2 << 20))],
         lambda: [entry("a"), b"not a header".ljust(512)],
     ],
 )

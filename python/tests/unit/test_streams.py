@@ -6,7 +6,7 @@ from base64 import b64decode, b64encode
 import pytest
 
 import forkd
-from mock_daemon import HANG_UP, failure
+from mock_daemon import HANG_UP, failure, process_record
 from mock_websocket import EXIT, says
 from support import PATIENCE_SECS, eventually, press_ctrl_c
 
@@ -113,7 +113,8 @@ def test_leaving_a_loop_or_timing_out_kills_nothing_and_loses_nothing(daemon, sb
     with pytest.raises(forkd.WaitTimeoutError):
         process.wait(0.1)
     daemon.talks[:] = [says(b"unread", EXIT)]
-    assert (process.wait().stdout, daemon.killed()) == ("unread", [])
+    daemon.script.append((200, process_record(running=False)))
+    assert (process.wait(0).stdout, daemon.killed()) == ("unread", [])
 
 
 @pytest.mark.parametrize("wait", [lambda process: process.wait(), lambda process: [*iter(process)]])
@@ -124,6 +125,14 @@ def test_ctrl_c_kills_the_process(daemon, sb, wait):
         wait(process)
     assert daemon.requests[-1].path == "/v1/sandboxes/sb-1/processes/p-1?epoch=3"
     assert daemon.killed() == ["p-1"]
+
+
+def test_ctrl_c_kills_a_process_whose_start_is_not_yet_answered(daemon, sb):
+    daemon.script.append(lambda request: press_ctrl_c() or daemon.usual_answer(request))
+    daemon.talks.append(says())
+    with pytest.raises(KeyboardInterrupt):
+        sb.commands.run("x", on_stdout=print)
+    assert set(daemon.killed()) == {"p-1"}
 
 
 def test_a_failed_callback_ends_the_command_that_run_started(daemon, sb):
@@ -256,5 +265,7 @@ def test_events_can_be_closed_while_another_thread_waits(api, daemon):
     reader.join()
     assert seen == [forkd.Event(type="sandbox.removed", id="sb-1")]
 
-    with pytest.raises(forkd.WaitTimeoutError):
-        [*iter(api.Sandbox.events(timeout=0.2))]
+    impatient = api.Sandbox.events(timeout=0.5)
+    for error in (forkd.WaitTimeoutError, forkd.GapError):
+        with pytest.raises(error):
+            [*iter(impatient)]
