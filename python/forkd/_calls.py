@@ -13,6 +13,7 @@ from forkd._wire import Call, Json
 
 DEFAULT_TAG = "python"
 DEFAULT_TIMEOUT_SECS = 30
+DOWNLOAD_ASSETS = ("setup", "--download-only")
 
 StrPath = str | PathLike[str]
 Command = str | Sequence[StrPath]
@@ -29,7 +30,7 @@ def list_snapshots(labels: Mapping[str, str] | None = None) -> Call[list[Json]]:
 
 def create_snapshot(fields: Mapping[str, Any]) -> Call[Json]:
     body = given(fields)
-    first_use = _setup_for(body["from"]) if "from" in body else ("setup", "--download-only")
+    first_use = _setup_for(body["from"]) if "from" in body else DOWNLOAD_ASSETS
     return Call("POST", "/v1/snapshots", body, long=True, first_use=first_use)
 
 
@@ -177,6 +178,12 @@ def sandbox_id_of(target: str) -> str:
 
 def given(fields: Mapping[str, Any]) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def remedy(call: Call[Any], error: Exception) -> tuple[str, ...]:
+    """The `forkd` command that may make a call succeed. A template's first use wants the kernel."""
+    lacks_assets = "run `forkd setup`" in str(error) and call.upload is None
+    return call.first_use or (DOWNLOAD_ASSETS if lacks_assets else ())
 
 
 def _setup_for(tag: str) -> tuple[str, ...]:

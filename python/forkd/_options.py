@@ -35,6 +35,7 @@ class SpawnOptions(TypedDict, total=False):
     network: NetworkPolicy | None
     secrets: Mapping[str, Secret] | None
     memory_limit_mib: int | None
+    cpu_limit: float | None
     per_child_netns: bool
     prewarm: bool
     live_fork: bool
@@ -44,6 +45,7 @@ class SpawnOptions(TypedDict, total=False):
 class BuildOptions(TypedDict, total=False):
     """The keywords of `Snapshot.build` that go to the daemon as they are."""
 
+    image_name: str | None
     registry_auth: Mapping[str, str] | None
     env: Mapping[str, str] | None
     workdir: StrPath | None
@@ -51,6 +53,8 @@ class BuildOptions(TypedDict, total=False):
     warm: str | None
     start: str | None
     ready: str | None
+    ready_timeout_secs: float | None
+    no_cache: bool
     vcpus: int | None
     memory_mib: int | None
     disk_mib: int | None

@@ -28,6 +28,8 @@ class SandboxInfo:
     idle_pause_secs: float | None = None
     lease_secs: float | None = None
     abandoned_at_unix: float | None = None
+    memory_limit_mib: int | None = None
+    cpu_limit: float | None = None
     network: dict[str, list[str]] | None = None
     secrets: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     epoch: int

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import posixpath
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
@@ -73,6 +73,8 @@ def _mode_for(found: FileInfo) -> int:
 
 def upload_copies(daemon: Daemon, copies: Mapping[StrPath, StrPath]) -> list[Json]:
     """Upload the files of a build, and return its `copy`."""
+    if not isinstance(copies, Mapping):
+        raise UsageError(f"{copies!r:.60} is not a mapping from local paths to the guest's")
     planned = [(Path(source), _status_of(Path(source)), to) for source, to in copies.items()]
     steps = []
     for source, status, to in planned:
@@ -83,6 +85,18 @@ def upload_copies(daemon: Daemon, copies: Mapping[StrPath, StrPath]) -> list[Jso
             tar = _tar.of_file(source, name)
         steps.append({"upload": Client(daemon).send(_calls.upload(tar)), "to": folder or "."})
     return steps
+
+
+def upload_steps(daemon: Daemon, steps: Iterable[str | Mapping[StrPath, StrPath]]) -> list[Json]:
+    if isinstance(steps, str | Mapping):
+        raise UsageError("steps is a list of commands and copies")
+    uploaded: list[Json] = []
+    for step in steps:
+        if isinstance(step, str):
+            uploaded.append({"run": step})
+        else:
+            uploaded += [{"copy": copy} for copy in upload_copies(daemon, step)]
+    return uploaded
 
 
 def upload_image(daemon: Daemon, image: Path) -> str:

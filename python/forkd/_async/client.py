@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from forkd import _calls
 from forkd._async import transport
 from forkd._async.channel import AsyncChannel
 from forkd._asyncio.concurrency import blocking, sleep
@@ -34,8 +35,8 @@ class AsyncClient:
     async def send(self, call: Call[Reply]) -> Reply:
         try:
             return await self._send(call)
-        except (NotFoundError, ConflictError):
-            if not await self.prepare(call.first_use):
+        except (NotFoundError, ConflictError) as error:
+            if not await self.prepare(_calls.remedy(call, error)):
                 raise
         return await self._send(call)
 

@@ -15,13 +15,15 @@ from forkd._async.handle import OnText
 from forkd._asyncio.concurrency import blocking, settled
 from forkd._calls import StrPath
 from forkd._daemon import Daemon
-from forkd._errors import DaemonConnectionError
+from forkd._errors import DaemonConnectionError, NotFoundError
 from forkd._options import BuildOptions
 from forkd._tags import Tagged, source_of
 from forkd._wire import Json
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+_SIGNS_OF_FIRST_USE = ("run `forkd setup`", f"snapshot {_calls.DEFAULT_TAG} not found")
 
 
 class AsyncSnapshot(Tagged):
@@ -37,6 +39,7 @@ class AsyncSnapshot(Tagged):
         packages: str | Sequence[str] | None = None,
         copy: Mapping[Any, StrPath] | None = None,
         run: str | Sequence[str] | None = None,
+        steps: Sequence[str | Mapping[Any, StrPath]] | None = None,
         on_log: OnText | None = None,
         url: str | None = None,
         token: str | None = None,
@@ -46,7 +49,8 @@ class AsyncSnapshot(Tagged):
 
         The base is the snapshot `from_`, or an OCI `image`, or else the default image. An image
         is a registry's name, or the path of a `docker save` file or a layout folder. `copy` maps
-        local files and folders to their paths in the guest. `on_log` gets the log as it is written.
+        local files and folders to their paths in the guest. `steps` takes the place of `copy` and
+        `run`, with commands and copies in any order. `on_log` gets the log as it is written.
         """
         daemon, base = source_of(from_, url, token) if from_ else (Daemon(url, token), None)
         client = AsyncClient(daemon)
@@ -57,12 +61,22 @@ class AsyncSnapshot(Tagged):
             "copy": await blocking(lambda: _transfer.upload_copies(daemon, copy)) if copy else None,
             "image": await _image(daemon, image),
             "run": [run] if isinstance(run, str) else run,
+            "steps": await blocking(lambda: _transfer.upload_steps(daemon, steps))
+            if steps
+            else None,
             "reuse": True,
             **options,
             "wait": False,
         }
-        reply = await client.send(_calls.create_snapshot(request))
-        if reply.get("status") != "ready":
+        call = _calls.create_snapshot(request)
+        await client.send(call)
+        try:
+            await _follow(client, tag, on_log)
+        except NotFoundError as error:
+            is_first_use = any(sign in str(error) for sign in _SIGNS_OF_FIRST_USE)
+            if not (is_first_use and await client.prepare(_calls.remedy(call, error))):
+                raise
+            await client.send(call)
             await _follow(client, tag, on_log)
         return cls(daemon, tag)
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Generator
 from contextlib import closing
 
+from forkd import _calls
 from forkd._daemon import Daemon
 from forkd._endpoint import Endpoint
 from forkd._errors import (
@@ -35,8 +36,8 @@ class Client:
     def send(self, call: Call[Reply]) -> Reply:
         try:
             return self._send(call)
-        except (NotFoundError, ConflictError):
-            if not self.prepare(call.first_use):
+        except (NotFoundError, ConflictError) as error:
+            if not self.prepare(_calls.remedy(call, error)):
                 raise
         return self._send(call)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from forkd import _calls, _transfer
 from forkd._calls import StrPath
 from forkd._daemon import Daemon
-from forkd._errors import DaemonConnectionError
+from forkd._errors import DaemonConnectionError, NotFoundError
 from forkd._options import BuildOptions
 from forkd._sync.client import Client, Retries
 from forkd._sync.handle import OnText
@@ -23,6 +23,8 @@ from forkd._wire import Json
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+_SIGNS_OF_FIRST_USE = ("run `forkd setup`", f"snapshot {_calls.DEFAULT_TAG} not found")
 
 
 class Snapshot(Tagged):
@@ -38,6 +40,7 @@ class Snapshot(Tagged):
         packages: str | Sequence[str] | None = None,
         copy: Mapping[Any, StrPath] | None = None,
         run: str | Sequence[str] | None = None,
+        steps: Sequence[str | Mapping[Any, StrPath]] | None = None,
         on_log: OnText | None = None,
         url: str | None = None,
         token: str | None = None,
@@ -47,7 +50,8 @@ class Snapshot(Tagged):
 
         The base is the snapshot `from_`, or an OCI `image`, or else the default image. An image
         is a registry's name, or the path of a `docker save` file or a layout folder. `copy` maps
-        local files and folders to their paths in the guest. `on_log` gets the log as it is written.
+        local files and folders to their paths in the guest. `steps` takes the place of `copy` and
+        `run`, with commands and copies in any order. `on_log` gets the log as it is written.
         """
         daemon, base = source_of(from_, url, token) if from_ else (Daemon(url, token), None)
         client = Client(daemon)
@@ -58,12 +62,20 @@ class Snapshot(Tagged):
             "copy": blocking(lambda: _transfer.upload_copies(daemon, copy)) if copy else None,
             "image": _image(daemon, image),
             "run": [run] if isinstance(run, str) else run,
+            "steps": blocking(lambda: _transfer.upload_steps(daemon, steps)) if steps else None,
             "reuse": True,
             **options,
             "wait": False,
         }
-        reply = client.send(_calls.create_snapshot(request))
-        if reply.get("status") != "ready":
+        call = _calls.create_snapshot(request)
+        client.send(call)
+        try:
+            _follow(client, tag, on_log)
+        except NotFoundError as error:
+            is_first_use = any(sign in str(error) for sign in _SIGNS_OF_FIRST_USE)
+            if not (is_first_use and client.prepare(_calls.remedy(call, error))):
+                raise
+            client.send(call)
             _follow(client, tag, on_log)
         return cls(daemon, tag)
 

@@ -9,7 +9,8 @@ import pytest
 import forkd
 from mock_daemon import json_lines
 
-READY, WRITING = (200, {"status": "ready"}), (202, {"status": "writing"})
+WRITING = 202, {"status": "writing"}
+BUILT = WRITING, json_lines({"type": "done"})
 
 
 def stored(request):
@@ -28,9 +29,9 @@ def in_a_project(tmp_path, monkeypatch):
 def test_the_same_files_give_the_same_request(api, daemon):
     for time in (1, 2):
         os.utime("app/a", (time, time))
-        daemon.script += [stored, stored, READY]
+        daemon.script += [stored, stored, *BUILT]
         api.Snapshot.build("t", copy={"app": "/srv", Path("app/a"): "/etc/b"}, run="make")
-    folder, file, first, _, _, second = (request.body for request in daemon.requests)
+    folder, file, first, _, _, _, second, _ = (request.body for request in daemon.requests)
     assert first == second
     assert [step["to"] for step in first["copy"]] == ["/srv", "/etc"]
     assert (first["run"], first["reuse"]) == (["make"], True)
@@ -41,11 +42,18 @@ def test_the_same_files_give_the_same_request(api, daemon):
         assert tar.getnames() == ["b"]
 
 
+def test_steps_keep_their_order(daemon):
+    daemon.script += [stored, *BUILT]
+    forkd.Snapshot.build("t", steps=["first", {"app/a": "."}, "last"])
+    first, copy, last = daemon.requests[1].body["steps"]
+    assert (first, copy["copy"]["to"], last) == ({"run": "first"}, ".", {"run": "last"})
+
+
 def test_only_a_path_is_uploaded_as_the_image(daemon):
-    daemon.script += [READY, stored, READY]
+    daemon.script += [*BUILT, stored, *BUILT]
     forkd.Snapshot.build("t", image="app", registry_auth={"token": "x"})
     forkd.Snapshot.build("t", image="./app/a")
-    named, _, local = (request.body for request in daemon.requests)
+    named, _, _, local, _ = (request.body for request in daemon.requests)
     assert (named["image"], named["registry_auth"]) == ("app", {"token": "x"})
     assert local["image"] == "upload:sha256:" + hashlib.sha256(b"a").hexdigest()
     with pytest.raises(FileNotFoundError, match=r"absent\.tar"):

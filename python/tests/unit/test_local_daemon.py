@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from forkd import Controller, DaemonConnectionError, NotFoundError, Sandbox, SetupError
-from mock_daemon import HANG_UP, failure
+from forkd import Controller, DaemonConnectionError, NotFoundError, Sandbox, SetupError, Snapshot
+from mock_daemon import HANG_UP, failure, json_lines
 
 SCRIPT = """#!/bin/sh
 cd "${0%/*}"
@@ -79,6 +79,16 @@ def test_the_default_snapshot_is_set_up_on_first_use(program, reply):
     program.daemon.script.append(reply)
     Sandbox().kill()
     assert program.calls() == ["start --json", "setup"]
+
+
+def test_a_template_or_a_build_fetches_the_kernel_on_first_use(program):
+    no_kernel = failure(404, "not_found", "the kernel has not been fetched: run `forkd setup`")
+    program.daemon.script.append(no_kernel)
+    Sandbox("python-data").kill()
+    logs = json_lines({"type": "error", **no_kernel[1]}), json_lines({"type": "done"})
+    program.daemon.script += [(202, {}), logs[0], (202, {}), logs[1]]
+    assert Snapshot.build("t").tag == "t"
+    assert program.calls() == ["start --json", "setup --download-only", "setup --download-only"]
 
 
 def test_setup_is_tried_once_and_for_no_other_tag(program):

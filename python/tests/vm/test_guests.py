@@ -5,7 +5,7 @@ import pytest
 
 import forkd
 from forkd import AsyncSandbox, Controller, EvalError, Sandbox
-from support import run, run_python
+from support import eventually, run, run_python
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -69,6 +69,17 @@ def test_a_sandbox_carries_on_after_its_daemon_was_stopped(sb):
     sb.eval("x = 5")
     run("forkd", "stop")
     assert sb.eval("x") == "5"
+
+
+def test_a_policy_and_secrets_are_passed_on_and_shown():
+    secrets = {"KEY": {"value": "hidden", "hosts": ["api.test"]}}
+    with Sandbox(network={"allow": []}) as sb:
+        assert sb.info().network["allow"] == []
+        sb.commands.run("getent hosts denied.test")
+        assert eventually(sb.denials)[0].name.startswith("denied.test")
+        sb.update(network={"allow": ["api.test"]}, secrets=secrets)
+        info = sb.info()
+    assert (info.network["allow"], info.secrets) == (["api.test"], {"KEY": {"hosts": ["api.test"]}})
 
 
 def test_refusals_name_their_cause(daemon):

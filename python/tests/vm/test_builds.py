@@ -1,0 +1,109 @@
+import hashlib
+import io
+import json
+import os
+import tarfile
+import threading
+from base64 import b64encode
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import forkd
+from forkd import Sandbox, Snapshot
+
+pytestmark = pytest.mark.usefixtures("daemon")
+
+MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
+AUTH = {"username": "me", "password": "sesame"}
+
+
+@pytest.mark.parametrize(
+    "api", ["sync", pytest.param("async", marks=pytest.mark.slow)], indirect=True
+)
+def test_the_same_inputs_are_built_once(api, tmp_path):
+    source, log = tmp_path / "a.txt", []
+
+    def build():
+        log.clear()
+        steps = [{source: "/srv/b.txt"}, "echo step-$((6 * 7)); cat /srv/b.txt >/stamp"]
+        snapshot = api.Snapshot.build("app", from_="python", steps=steps, on_log=log.append)
+        return snapshot, "step-42" in "".join(log)
+
+    source.write_text("one")
+    _, first_ran = build()
+    os.utime(source, (1, 1))
+    _, same_ran = build()
+    source.write_text("two")
+    snapshot, changed_ran = build()
+    assert (first_ran, same_ran, changed_ran) == (True, False, True)
+    with api.Sandbox(snapshot) as sb:
+        assert sb.files.read("/stamp") == "two"
+    with pytest.raises(forkd.InvalidRequestError, match="exit 7"):
+        api.Snapshot.build("broken", from_=snapshot.tag, run="exit 7")
+    assert {each.tag for each in api.Snapshot.list()} == {"app", "python"}
+    snapshot.delete(force=True)
+    with pytest.raises(forkd.NotFoundError):
+        api.Snapshot.get("app")
+
+
+@pytest.fixture
+def layout(tmp_path):
+    """An OCI image that holds one file."""
+    folder = tmp_path / "layout"
+    (folder / "blobs/sha256").mkdir(parents=True)
+
+    def blob(kind, content):
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        digest = hashlib.sha256(data).hexdigest()
+        (folder / "blobs/sha256" / digest).write_bytes(data)
+        return {"mediaType": kind, "digest": f"sha256:{digest}", "size": len(data)}
+
+    with io.BytesIO() as content:
+        with tarfile.open(fileobj=content, mode="w") as tar:
+            header = tarfile.TarInfo("greeting")
+            header.size = 5
+            tar.addfile(header, io.BytesIO(b"hello"))
+        layer = blob("application/vnd.oci.image.layer.v1.tar", content.getvalue())
+    rootfs = {"type": "layers", "diff_ids": [layer["digest"]]}
+    platform = {"os": "linux", "architecture": "amd64", "rootfs": rootfs}
+    config = blob("application/vnd.oci.image.config.v1+json", platform)
+    manifest = {"schemaVersion": 2, "mediaType": MANIFEST_TYPE, "config": config, "layers": [layer]}
+    index = {"schemaVersion": 2, "manifests": [blob(MANIFEST_TYPE, manifest)]}
+    (folder / "index.json").write_text(json.dumps(index))
+    (folder / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+    return folder
+
+
+@pytest.fixture
+def registry(layout):
+    """The address of a registry on loopback that serves the layout, and wants a password."""
+    latest = json.loads((layout / "index.json").read_text())["manifests"][0]["digest"]
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_known = self.headers["Authorization"] == f"Basic {b64encode(b'me:sesame').decode()}"
+            digest = self.path.rpartition("/")[2].replace("latest", latest)
+            blob = layout / "blobs" / digest.replace(":", "/")
+            content = blob.read_bytes() if is_known and digest else b""
+            self.send_response(200 if is_known else 401)
+            self.send_header("WWW-Authenticate", 'Basic realm="test"')
+            self.send_header("Content-Type", MANIFEST_TYPE)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.slow
+def test_an_image_from_a_folder_and_from_a_registry(layout, registry):
+    with pytest.raises(forkd.ControllerError, match="credentials"):
+        Snapshot.build("pulled", image=f"{registry}/app")
+    pulled = Snapshot.build("pulled", image=f"{registry}/app", registry_auth=AUTH)
+    for snapshot in (pulled, Snapshot.build("uploaded", image=layout)):
+        with Sandbox(snapshot) as sb:
+            assert sb.files.read("/greeting") == "hello"
