@@ -98,6 +98,7 @@ def shared(first_use):
         for name, value in (settings | {"FORKD_URL": "", "FORKD_TOKEN": ""}).items():
             patch.setenv(name, value)
         controller = Controller()
+        controller.list_snapshots()  # finds the daemon again, if a test has stopped it
         where = {"url": controller.base_url, "token": controller.token}
     with Sandbox("python", env={"A": "spawn"}, **where) as sandbox:
         yield sandbox.id, where
