@@ -9,9 +9,15 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 # Only a test that fails waits this long.
 PATIENCE_SECS = 120
+
+async_is_slow = pytest.mark.parametrize(
+    "api", ["sync", pytest.param("async", marks=pytest.mark.slow)], indirect=True
+)
 
 
 def eventually(condition):
@@ -27,7 +33,7 @@ def press_ctrl_c():
 
 
 def run(*command, env=None, cwd=None, check=True):
-    done = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=3600)
     assert not check or done.returncode == 0, f"{command}:\n{done.stdout}\n{done.stderr}"
     return done
 

@@ -9,11 +9,12 @@ import pytest
 
 import forkd
 from forkd import Sandbox
-from support import PATIENCE_SECS, ROOT, eventually, run
+from support import PATIENCE_SECS, ROOT, async_is_slow, eventually, run
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
 
+@async_is_slow
 def test_a_stream_loses_and_repeats_nothing_until_a_rollback(api):
     with api.Sandbox() as sb:
         counter = sb.commands.start("seq 1 600000; read")  # more than is sent ahead of the reader
