@@ -2,7 +2,6 @@ package files
 
 import (
 	"archive/tar"
-	"bytes"
 	"errors"
 	"io"
 	"os"
@@ -10,27 +9,11 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/forkd/forkd/core/guest/wire"
 )
 
 const xattrRecord = "SCHILY.xattr."
 
 func (x *extractor) addFile(at place, header *tar.Header, content io.Reader) error {
-	if header.Size <= wire.MaxData {
-		buffer := buffers.Get().(*[wire.MaxData]byte)
-		defer buffers.Put(buffer)
-		whole := buffer[:header.Size]
-		if _, err := io.ReadFull(content, whole); errors.Is(err, io.EOF) {
-			return io.ErrUnexpectedEOF
-		} else if err != nil {
-			return err
-		}
-		if err := x.addNewFile(at, header, whole); !errors.Is(err, unix.EEXIST) {
-			return err
-		}
-		content = bytes.NewReader(whole)
-	}
 	file, err := newDraft(at.dir, at.path)
 	if err != nil {
 		return err
@@ -43,23 +26,6 @@ func (x *extractor) addFile(at place, header *tar.Header, content io.Reader) err
 		return err
 	}
 	return x.create(at, func() error { return file.publish(at.name) })
-}
-
-// addNewFile spares most files a draft, which on an overlay costs more than the file.
-func (x *extractor) addNewFile(at place, header *tar.Header, content []byte) error {
-	fd, err := unix.Openat(at.dir, at.name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
-	if err != nil {
-		return err
-	}
-	file := os.NewFile(uintptr(fd), at.path)
-	defer file.Close()
-	if _, err = file.Write(content); err == nil {
-		err = x.setAttributes(fd, header)
-	}
-	if err != nil {
-		_ = unix.Unlinkat(at.dir, at.name, 0)
-	}
-	return err
 }
 
 // create tries again after removing what is in the way. Only a layer may remove a folder.
