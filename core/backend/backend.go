@@ -19,7 +19,8 @@ import (
 	"github.com/forkd/forkd/core/plugin/storage"
 )
 
-const probeTimeout = 30 * time.Second
+// probeTimeout only ends a hang. It must allow for starting every plugin on a starved host.
+const probeTimeout = 3 * time.Minute
 
 // Names maps each plugin kind to its backend's name.
 type Names map[string]string

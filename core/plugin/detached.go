@@ -32,7 +32,7 @@ const (
 	helperLog                  = "helper.log"
 	helperGreeting             = "forkd helper %d pid %d\n"
 	helperFarewell             = "farewell\n"
-	helperTimeout              = 10 * time.Second
+	helperTimeout              = time.Minute
 )
 
 // Detachable is a backend that serves running VMMs, and so must outlive the daemon.
