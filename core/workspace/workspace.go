@@ -41,6 +41,8 @@ type Workspace struct {
 	LastActive time.Time     `json:"last_active"`
 	Limits     cgroup.Limits `json:"limits,omitzero"`
 	Status     string        `json:"-"`
+	// Egress is its last sandbox's network and secrets, which the next one carries on with.
+	Egress sandbox.Egress `json:"egress,omitzero"`
 }
 
 // Manager owns the workspaces of one data folder.
@@ -192,7 +194,8 @@ func (m *Manager) Suspend(ctx context.Context, name string) (Workspace, error) {
 			return errdefs.Invalid.Errorf("workspace %s is not running", name)
 		}
 		// Paused first, so that it does no more work than is saved.
-		if _, err := m.sandboxes.Pause(ctx, w.Sandbox); err != nil {
+		paused, err := m.sandboxes.Pause(ctx, w.Sandbox)
+		if err != nil {
 			return err
 		}
 		ctx, live := context.WithoutCancel(ctx), w.Sandbox
@@ -200,7 +203,7 @@ func (m *Manager) Suspend(ctx context.Context, name string) (Workspace, error) {
 		if err != nil {
 			return err
 		}
-		w.Sandbox, w.StateTag = "", saved.Tag
+		w.Sandbox, w.StateTag, w.Egress = "", saved.Tag, paused.Egress
 		if err := m.save(w); err != nil {
 			return err
 		}
@@ -214,7 +217,10 @@ func (m *Manager) Resume(ctx context.Context, name string) (Workspace, error) {
 		if w.Status == Running {
 			return errdefs.Invalid.Errorf("workspace %s is already running", name)
 		}
-		return m.start(ctx, w, sandbox.Spec{})
+		if failed, err := m.sandboxes.Get(w.Sandbox); err == nil {
+			w.Egress = failed.Egress
+		}
+		return m.start(ctx, w, sandbox.Spec{Inherited: w.Egress})
 	})
 }
 

@@ -84,13 +84,21 @@ func restartCommand() *cobra.Command {
 
 func setCommand() *cobra.Command {
 	var lifetime lifetimeFlags
+	var egress egressFlags
 	var entries []string
-	var clearLabels bool
-	cmd := &cobra.Command{Use: "set ID", Short: "Change a sandbox's time to live, idle pause or labels", Args: cobra.ExactArgs(1)}
+	var clearLabels, clearNetwork, clearSecrets bool
+	cmd := &cobra.Command{Use: "set ID", Short: "Change a sandbox's time to live, idle pause, labels, network or secrets", Args: cobra.ExactArgs(1)}
 	lifetime.bind(cmd)
+	egress.bind(cmd)
 	cmd.Flags().StringArrayVarP(&entries, "label", "l", nil, "key=value; those given replace all its labels")
 	cmd.Flags().BoolVar(&clearLabels, "clear-labels", false, "remove all its labels")
-	cmd.MarkFlagsOneRequired("ttl-secs", "idle-pause-secs", "label", "clear-labels")
+	cmd.Flags().BoolVar(&clearNetwork, "clear-network", false, "go back to the default policy, the public internet")
+	cmd.Flags().BoolVar(&clearSecrets, "clear-secrets", false, "remove all its secrets")
+	cmd.MarkFlagsOneRequired("ttl-secs", "idle-pause-secs", "label", "clear-labels", "allow", "deny", "offline", "clear-network", "secret", "clear-secrets")
+	cmd.MarkFlagsMutuallyExclusive("secret", "clear-secrets")
+	for _, name := range []string{"allow", "deny", "offline"} {
+		cmd.MarkFlagsMutuallyExclusive(name, "clear-network")
+	}
 	cmd.MarkFlagsMutuallyExclusive("label", "clear-labels")
 	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error) {
 		labels, err := parseLabels(entries)
@@ -100,7 +108,17 @@ func setCommand() *cobra.Command {
 		if clearLabels {
 			labels = map[string]string{}
 		}
-		return daemon.Update(ctx, args[0], api.SandboxPatch{TTLSecs: lifetime.ttl.given, IdlePauseSecs: lifetime.idlePause.given, Labels: labels})
+		patch := api.SandboxPatch{TTLSecs: lifetime.ttl.given, IdlePauseSecs: lifetime.idlePause.given, Labels: labels}
+		if patch.Network, patch.Secrets, err = egress.options(ctx, daemon, args[0]); err != nil {
+			return api.Sandbox{}, err
+		}
+		if clearNetwork {
+			patch.Network = &api.Network{}
+		}
+		if clearSecrets {
+			patch.Secrets = map[string]api.Secret{}
+		}
+		return daemon.Update(ctx, args[0], patch)
 	})
 }
 
