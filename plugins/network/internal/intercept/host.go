@@ -1,69 +1,27 @@
 package intercept
 
 import (
-	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/http/httptrace"
 	"net/http/httputil"
 	"net/textproto"
 	"net/url"
-	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/forkd/forkd/core/netpolicy"
 )
 
-const (
-	handshakeTimeout = 30 * time.Second
-	// maxServerConnections has room for an HTTP/2 server to drain old ones.
-	maxServerConnections = 4
-)
-
 // host passes the requests of one connection to the real server of one name.
 type host struct {
-	name      string
-	secrets   []secret
-	transport *http.Transport
-	// chooseProtocol runs at the first request, when the guest's is known.
-	chooseProtocol sync.Once
-}
-
-// newHost uses the open connection first, and dials if the server closes that.
-func newHost(ctx context.Context, name string, secrets []secret, open net.Conn, dial dialer) *host {
-	var used atomic.Bool
-	transport := &http.Transport{
-		DialContext: func(context.Context, string, string) (net.Conn, error) {
-			if !used.Swap(true) {
-				return open, nil
-			}
-			conn, err := dial(ctx)
-			if err != nil {
-				return nil, err
-			}
-			return redialled{conn, context.AfterFunc(ctx, func() { conn.Close() })}, nil
-		},
-		TLSClientConfig: &tls.Config{ServerName: name}, TLSHandshakeTimeout: handshakeTimeout,
-		DisableCompression: true, ExpectContinueTimeout: time.Second, IdleConnTimeout: idleTimeout,
-		MaxConnsPerHost: maxServerConnections, MaxResponseHeaderBytes: 4 * maxHeaderBytes, HTTP2: http2, Protocols: &http.Protocols{},
-	}
-	return &host{name: name, secrets: secrets, transport: transport}
-}
-
-// redialled is a connection that ends with the guest's, if not before.
-type redialled struct {
-	net.Conn
-	untie func() bool
-}
-
-func (r redialled) Close() error {
-	r.untie()
-	return r.Conn.Close()
+	name    string
+	secrets []secret
+	server  *server
+	// places has one for each request that the sandbox may have in flight.
+	places chan struct{}
 }
 
 func (h *host) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -76,17 +34,15 @@ func (h *host) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		refuse(w, http.StatusMethodNotAllowed, "%s has secrets, and cannot be used as a tunnel", h.name)
 		return
 	}
-	h.chooseProtocol.Do(func() {
-		h.transport.Protocols.SetHTTP1(r.ProtoMajor == 1)
-		h.transport.Protocols.SetHTTP2(r.ProtoMajor == 2)
-	})
+	select {
+	case h.places <- struct{}{}:
+		defer func() { <-h.places }()
+	default:
+		refuse(w, http.StatusTooManyRequests, "the sandbox has reached its limit of %d requests at once to its secrets' hosts", maxRequests)
+		return
+	}
 	_ = http.NewResponseController(w).EnableFullDuplex()
 	upload := &upload{ReadCloser: r.Body}
-	closeIfUnread := func() {
-		if r.ProtoMajor == 1 && r.ContentLength != 0 && !upload.done.Load() {
-			w.Header().Set("Connection", "close")
-		}
-	}
 	w.Header()["Content-Type"] = nil // or net/http would guess one
 	(&httputil.ReverseProxy{
 		Transport: h, FlushInterval: -1, ErrorLog: noLog,
@@ -98,7 +54,9 @@ func (h *host) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			}
 		},
 		ModifyResponse: func(*http.Response) error {
-			closeIfUnread()
+			if r.ProtoMajor == 1 && r.ContentLength != 0 && !upload.done.Load() {
+				w.Header().Set("Connection", "close")
+			}
 			return nil
 		},
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) { h.explain(w, err) },
@@ -121,7 +79,7 @@ func (h *host) RoundTrip(request *http.Request) (*http.Response, error) {
 			return nil, err
 		}
 	}
-	reply, err := h.transport.RoundTrip(request)
+	reply, err := h.server.send(request)
 	if err != nil {
 		return nil, err
 	}

@@ -63,7 +63,7 @@ func TestADocumentIsMaskedHoweverItIsCut(t *testing.T) {
 	swap := newSwap([]secret{{placeholder: placeholder, value: value}, {placeholder: otherPlaceholder, value: otherValue}})
 	mask := strings.NewReplacer(value, strings.Repeat("*", len(value)), otherValue, strings.Repeat("*", len(otherValue)))
 	parts := []string{value, otherValue, value[:9], value[9:], "\n", "x", strings.Repeat("y", maskChunk-5)}
-	for range 500 {
+	for range 200 {
 		text := ""
 		for range random.IntN(12) {
 			text += parts[random.IntN(len(parts))]

@@ -16,8 +16,8 @@ import (
 	"github.com/forkd/forkd/core/plugin/network"
 )
 
-// maxConnections bounds one sandbox's connections that are being read or terminated.
-const maxConnections = 256
+// These bound one sandbox's connections that are being read or terminated, and the requests on all of them.
+const maxConnections, maxRequests = 256, 256
 
 type dialer = func(context.Context) (net.Conn, error)
 
@@ -30,12 +30,13 @@ type secret struct {
 type Proxy struct {
 	issuer  *issuer
 	secrets []secret
-	places  chan struct{}
+	// These have a place for each that is allowed.
+	connections, requests chan struct{}
 }
 
 // New needs no authority if there are no secrets.
 func New(authority *network.Authority, secrets []*network.Secret) (*Proxy, error) {
-	p := &Proxy{places: make(chan struct{}, maxConnections)}
+	p := &Proxy{connections: make(chan struct{}, maxConnections), requests: make(chan struct{}, maxRequests)}
 	for _, given := range secrets {
 		if given.GetPlaceholder() == "" || given.GetValue() == "" {
 			return nil, errdefs.Invalid.Errorf("the secret %.60q lacks a placeholder or a value", given.GetName())
@@ -82,13 +83,13 @@ func (p *Proxy) Serve(ctx context.Context, guest net.Conn, dial func(context.Con
 	defer guest.Close()
 	defer context.AfterFunc(ctx, func() { abort(guest) })()
 	select {
-	case p.places <- struct{}{}:
+	case p.connections <- struct{}{}:
 	default:
 		abort(guest)
 		return
 	}
 	fromGuest, fromServer := p.examine(ctx, guest, dial)
-	<-p.places
+	<-p.connections
 	if fromServer != nil {
 		splice(fromGuest, fromServer)
 	}
@@ -96,24 +97,26 @@ func (p *Proxy) Serve(ctx context.Context, guest net.Conn, dial func(context.Con
 
 // examine serves a connection that is for a secret's host, and returns the two ends of any other.
 func (p *Proxy) examine(ctx context.Context, guest net.Conn, dial dialer) (fromGuest, fromServer *replayed) {
-	server, err := dial(ctx)
+	open, err := dial(ctx)
 	if err != nil {
 		abort(guest)
 		return nil, nil
 	}
-	context.AfterFunc(ctx, func() { server.Close() })
-	hello, fromGuest, fromServer := listen(guest, server)
+	context.AfterFunc(ctx, func() { open.Close() })
+	hello, fromGuest, fromServer := listen(guest, open)
 	if hello == nil || !mayBeHTTP(hello) {
 		return fromGuest, fromServer
 	}
-	address, _ := netip.ParseAddrPort(server.RemoteAddr().String())
+	address, _ := netip.ParseAddrPort(open.RemoteAddr().String())
 	secrets := p.secretsFor(hello.ServerName, address.Port())
 	if len(secrets) == 0 {
 		return fromGuest, fromServer
 	}
 	name, _ := netpolicy.Canonical(hello.ServerName)
 	if leaf, err := p.issuer.issue(name); err == nil {
-		terminate(ctx, fromGuest, leaf, newHost(ctx, name, secrets, server, dial))
+		terminate(ctx, fromGuest, leaf, &host{
+			name: name, secrets: secrets, places: p.requests, server: &server{name: name, lifetime: ctx, open: open, dial: dial},
+		})
 	}
 	return nil, nil
 }

@@ -14,6 +14,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -178,6 +179,48 @@ func TestConnectionsAreBounded(t *testing.T) {
 	}
 	_, err := tls.Dial("tcp", r.address, &tls.Config{RootCAs: r.guestTLS.RootCAs, ServerName: "api.test"})
 	assert.Error(t, err)
+}
+
+func TestRequestsAreBounded(t *testing.T) {
+	r := rigFor(t, func(w http.ResponseWriter, r *http.Request) {
+		_ = http.NewResponseController(w).Flush()
+		<-r.Context().Done()
+	})
+	defer r.stop()
+	transport := r.client.Transport.(*http.Transport)
+	transport.Protocols = &http.Protocols{}
+	transport.Protocols.SetHTTP2(true)
+	for range maxRequests {
+		reply, err := r.client.Do(r.request("GET", "https://api.test/", nil))
+		require.NoError(t, err)
+		defer reply.Body.Close()
+		require.Equal(t, http.StatusOK, reply.StatusCode)
+	}
+	assert.Equal(t, http.StatusTooManyRequests, r.do(r.request("GET", "https://api.test/", nil)).StatusCode)
+}
+
+func TestAServerThatTiredOfWaitingIsDialledAgain(t *testing.T) {
+	handler, seen := recorder()
+	behind, hangUp, hungUp := serveTLS(t, public, "", handler), make(chan struct{}), make(chan struct{})
+	var dialled atomic.Bool
+	r := newRig(t, accept(t, func(conn net.Conn) {
+		defer conn.Close()
+		if !dialled.Swap(true) {
+			<-hangUp
+			conn.Close()
+			close(hungUp)
+		} else if server, err := net.Dial("tcp", behind); err == nil {
+			defer server.Close()
+			splice(&replayed{Conn: conn}, &replayed{Conn: server})
+		}
+	}))
+	conn := r.dialTLS("api.test")
+	close(hangUp)
+	<-hungUp
+	require.NoError(t, r.request("POST", "https://api.test/", strings.NewReader("body")).Write(conn))
+	line, _ := bufio.NewReader(conn).ReadString('\n')
+	require.Contains(t, line, "200")
+	assert.Contains(t, <-seen, value)
 }
 
 // Python has verified like this since 3.13.

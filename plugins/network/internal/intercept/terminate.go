@@ -25,7 +25,7 @@ var (
 	protocols = []string{"http/1.1", "h2", "http/1.0"}
 	http2     = &http.HTTP2Config{
 		MaxConcurrentStreams: maxStreams, MaxReadFrameSize: 16 << 10,
-		MaxReceiveBufferPerConnection: streamWindow, MaxReceiveBufferPerStream: streamWindow,
+		MaxReceiveBufferPerConnection: 4 * streamWindow, MaxReceiveBufferPerStream: streamWindow,
 	}
 	noLog = log.New(io.Discard, "", 0)
 )
