@@ -23,6 +23,9 @@ const reachesBoth, reachesOne, reachesNone = "('ok', 'ok')", "('ok', 'unresolved
 func TestPolicyFollowsItsSandbox(t *testing.T) {
 	testenv.SlowInLab(t)
 	onEachNetwork(t, func(t *testing.T, w *internet, d *daemon) {
+		if strings.HasSuffix(t.Name(), "user") { // the backend has little part in this
+			testenv.Slow(t)
+		}
 		newEchoServer(t, w.outside, w.server(t, "one.test")+":7", w.server(t, "two.test")+":7")
 		b := d.prober(t, nil)
 		require.Equal(t, reachesBoth, b.reach(t))

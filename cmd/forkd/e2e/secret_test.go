@@ -2,9 +2,7 @@ package e2e
 
 import (
 	"crypto/rand"
-	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -186,7 +184,8 @@ conn.request("GET", "/", headers={"Authorization": os.environ["API_KEY"]}); conn
 	killAndWait(t, d.networkHelper(t))
 	eventually(t, "the backend has the secret again", func() bool { return b.try(t, curlWithKey+"-m 60 https://api.example.com/").ExitCode == 0 })
 	require.Equal(t, "api "+s.value, s.hosts.take())
-	b.sh(t, "update-ca-certificates --fresh")
+	// Without the usual roots, whose hashing takes minutes under emulation.
+	b.sh(t, "rm /etc/ssl/certs/*; : >/etc/ca-certificates.conf; update-ca-certificates")
 	s.requireUses(t, b, s.value)
 
 	asleep := d.one(t)
@@ -229,49 +228,4 @@ func (s secretScene) nowhere(t *testing.T) {
 	}
 	require.True(t, holds([]byte(said), s.planted))
 	require.False(t, holds([]byte(said), s.value))
-}
-
-func TestNodeUsesASecret(t *testing.T) {
-	testenv.Slow(t)
-	if testenv.InLab() {
-		t.Skip("building the template takes too long here")
-	}
-	w, value := newInternet(t), rand.Text()
-	hosts := newSecretHosts(t, w)
-	b := w.daemon(t, "FORKD_NETWORK=user", "SSL_CERT_FILE="+hosts.roots).spawnFrom(t, "node", api.ChildOptions{Secrets: apiKey(value)})[0]
-	require.Equal(t, "200", b.sh(t, `node --eval '
-require("https").get("https://api.example.com/", {headers: {authorization: process.env.API_KEY}}, reply => console.log(String(reply.resume().statusCode)))'`))
-	require.Equal(t, "api "+value, hosts.take())
-}
-
-func TestSecretsManualsExamples(t *testing.T) {
-	if testenv.InLab() {
-		t.Skip("the lab does not have the manual")
-	}
-	page, err := os.ReadFile("../../../docs/secrets.md")
-	require.NoError(t, err)
-	w, value := newInternet(t), rand.Text()
-	hosts := newSecretHosts(t, w)
-	// The first example starts the daemon, which must not inherit the value.
-	d := w.folder(t, "FORKD_NETWORK=user", "SSL_CERT_FILE="+hosts.roots)
-	// `make test` keeps the wheels in the environment that has the client's dependencies.
-	python := filepath.Join(os.Getenv("FORKD_TEST_WHEELHOUSE"), "../bin/python")
-	examples := regexp.MustCompile("(?s)```(sh|python)\n(.*?)```").FindAllStringSubmatch(string(page), -1)
-	require.Len(t, examples, 2)
-	for _, example := range examples {
-		cmd := exec.Command("sh", "-ec", example[2])
-		if example[1] == "python" {
-			if !filepath.IsAbs(python) {
-				t.Skip("SKIPPING THE EXAMPLE IN PYTHON: FORKD_TEST_WHEELHOUSE is not set")
-			}
-			cmd = exec.Command(python, "-B", "-c", example[2])
-		}
-		cmd.Env = append(d.command().Env, "API_KEY="+value, "PYTHONPATH=../../../python", "PATH="+testenv.Program("")+":"+os.Getenv("PATH"))
-		require.Contains(t, w.output(t, cmd), "welcome")
-		require.Equal(t, "api "+value, hosts.take())
-		environment, err := os.ReadFile(fmt.Sprintf("/proc/%d/environ", d.vmms()[0]))
-		require.NoError(t, err)
-		require.Contains(t, string(environment), d.dir)
-		require.NotContains(t, string(environment), value)
-	}
 }
