@@ -140,3 +140,21 @@ func TestPruneStandsAsideForBuildsAndImports(t *testing.T) {
 	require.NoError(t, store.Prune(t.Context(), nil))
 	assert.NoFileExists(t, store.Path(digest))
 }
+
+func TestImageWithPackagesIsBuiltOnceAndKeptIfStocked(t *testing.T) {
+	store, calls := newStore(t), fakeMmdebstrap(t, emit(t, tarball(t, fileEntry("a", nil))))
+	builds := func(opts Options, packages ...string) int {
+		_, err := store.EnsurePythonImage(t.Context(), opts, packages...)
+		require.NoError(t, err)
+		return strings.Count(string(readFile(t, calls)), "less,jq,zip ")
+	}
+	assert.Equal(t, 1, builds(Options{}, "zip", "jq"))
+	assert.Equal(t, 1, builds(Options{}, "jq", "zip", "jq"))
+	require.NoError(t, store.Prune(t.Context(), nil))
+	assert.Equal(t, 2, builds(Options{}, "jq", "zip"))
+
+	require.NoError(t, store.Stock(t.Context(), Options{}, "jq", "zip"))
+	assert.Equal(t, 3, builds(Options{Refresh: true}, "jq", "zip"))
+	require.NoError(t, store.Prune(t.Context(), nil))
+	assert.Equal(t, 3, builds(Options{}, "jq", "zip"))
+}
