@@ -213,3 +213,28 @@ func TestTwentyImagesStoreTheirBaseOnce(t *testing.T) {
 	require.Equal(t, fmt.Sprint(count-1), branched.get(t, "/task/number"))
 	require.Equal(t, someFiles("usr", 100, 48<<20)[0].Content, branched.get(t, "/usr/0/0"))
 }
+
+func TestImageKeepsItsLayersThroughCompactionAndAPack(t *testing.T) {
+	testenv.Slow(t)
+	testenv.NotInLab(t)
+	d := newDaemon(t, "FORKD_STORAGE=files", "FORKD_COMPACT_DEPTH=1")
+	image := ocitest.Image(t, v1.Config{Env: []string{"PATH=/bin"}},
+		layerOf(t, append(probeEntries(t), ocitest.Link("bin/sh", "/opt/tools/probe"))...), layerOf(t, ocitest.File("large", noiseText(16<<20))))
+	project := writeFiles(t, map[string]string{"forkd.toml": fmt.Sprintf("image = %q\nrun = ['echo 1 >>/log', 'echo 2 >>/log', 'echo 3 >>/log']",
+		ocitest.Save(t, map[string]v1.Image{"app": image}))})
+	before, _ := d.bytesBesideMemory(t)
+	d.ok(t, "build", project, "--tag", "app")
+	eventually(t, "the chain is short", func() bool { return d.info(t, "app").ChainDepth == 1 })
+	after, _ := d.bytesBesideMemory(t)
+	require.Less(t, after-before, int64(32<<20), "the large layer is not copied")
+
+	pack := t.TempDir() + "/pack"
+	d.ok(t, "pack", "--tag", "app", "-o", pack)
+	d.ok(t, "rmi", "app")
+	require.Len(t, entries(t, d.dir+"/layers"), 1)
+	d.ok(t, "unpack", pack)
+	require.Equal(t, 1, d.info(t, "app").ChainDepth)
+	files := d.childOf(t, "app").filesAs("")
+	require.Equal(t, "1\n2\n3\n", files.get(t, "/log"))
+	require.True(t, noiseText(16<<20) == files.get(t, "/large"))
+}
