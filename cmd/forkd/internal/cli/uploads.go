@@ -34,6 +34,8 @@ type buildDraft struct {
 type pendingUpload struct {
 	write func(io.Writer) error
 	sent  func(id string)
+	// size is 0 if it is not known.
+	size int64
 }
 
 func (f *templateFlags) draft(from source) (*buildDraft, error) {
@@ -90,20 +92,24 @@ func (d *buildDraft) addImage(from source) error {
 	if err != nil {
 		return fmt.Errorf("the image: %w", err)
 	}
-	d.uploads = append(d.uploads, pendingUpload{sent: func(id string) { d.request.Image = "upload:" + id }, write: func(w io.Writer) error {
-		note("reading " + plainText(path, ""))
-		if info.IsDir() {
-			return template.WriteTree(w, path)
-		}
-		file, err := os.Open(path)
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		_, err = io.Copy(w, file)
-		return err
-	}})
+	upload := pendingUpload{sent: func(id string) { d.request.Image = "upload:" + id }}
+	if info.IsDir() {
+		upload.write = func(w io.Writer) error { return template.WriteTree(w, path) }
+	} else {
+		upload.write, upload.size = func(w io.Writer) error { return copyFile(w, path) }, info.Size()
+	}
+	d.uploads = append(d.uploads, upload)
 	return nil
+}
+
+func copyFile(w io.Writer, path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	_, err = io.Copy(w, file)
+	return err
 }
 
 func (d *buildDraft) addSteps(from source) (err error) {
@@ -134,34 +140,42 @@ func (d *buildDraft) close() {
 	}
 }
 
+type sendFunc func(context.Context, io.Reader) (id string, err error)
+
 // complete streams each upload to send.
-func (d *buildDraft) complete(ctx context.Context, send func(context.Context, io.Reader) (string, error)) (api.SnapshotRequest, error) {
+func (d *buildDraft) complete(ctx context.Context, send sendFunc) (api.SnapshotRequest, error) {
 	for _, upload := range d.uploads {
-		reader, writer := io.Pipe()
-		unreadable := make(chan error, 1)
-		go func() {
-			buffered := bufio.NewWriterSize(writer, 256<<10)
-			err := upload.write(buffered)
-			if err == nil {
-				err = buffered.Flush()
-			}
-			if err != nil && !errors.Is(err, io.ErrClosedPipe) {
-				unreadable <- err
-			}
-			writer.CloseWithError(err)
-		}()
-		id, err := send(ctx, reader)
-		reader.Close()
-		// Trouble with a file would otherwise pass for the daemon's.
-		if len(unreadable) > 0 {
-			err = <-unreadable
-		}
-		if err != nil {
+		if err := upload.stream(ctx, send); err != nil {
 			return d.request, err
 		}
-		upload.sent(id)
 	}
 	return d.request, nil
+}
+
+func (u pendingUpload) stream(ctx context.Context, send sendFunc) error {
+	reader, writer := io.Pipe()
+	defer reader.Close()
+	go func() {
+		buffered := bufio.NewWriterSize(writer, 256<<10)
+		err := u.write(buffered)
+		if err == nil {
+			err = buffered.Flush()
+		}
+		writer.CloseWithError(err)
+	}()
+	archive := &sourceReader{Reader: reader, count: func(int) {}}
+	if isTerminal(os.Stderr) {
+		var done func()
+		archive.count, done = progressBar(u.size)
+		defer done()
+	}
+	id, err := send(ctx, archive)
+	// Trouble with a file would otherwise pass for the daemon's.
+	if failure := archive.failure.Load(); failure != nil {
+		return *failure
+	}
+	u.sent(id)
+	return err
 }
 
 func digestOnly(ctx context.Context, archive io.Reader) (string, error) {
