@@ -22,6 +22,7 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/oci/ocitest"
 	"github.com/forkd/forkd/core/testenv"
 )
@@ -76,6 +77,7 @@ func TestImageFromARegistryAFileAndALayout(t *testing.T) {
 		result := child.execWith(t, api.ExecRequest{Args: []string{"probe", "-ec", script}})
 		require.Equal(t, "image /srv/app\n1234\n5678\n", result.Stdout, result.Stderr)
 		require.Contains(t, text(child.tryEval(t, "1").Error), "needs Python")
+		require.Contains(t, child.execWith(t, api.ExecRequest{Args: guest.Shell("true")}).Stderr, "this image has no shell")
 		_, err := d.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "scripted", From: "app", Run: []string{"true"}})
 		require.ErrorContains(t, err, "needs a shell, and the image has no /bin/sh")
 	})

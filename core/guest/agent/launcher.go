@@ -82,6 +82,9 @@ func (l *launcher) launch(p program) (*process, error) {
 	started := &process{group: cgroup(groupDir)}
 	if started.pid, err = l.forkInto(groupDir, path, p, attr); err != nil {
 		started.group.remove()
+		if path == "/bin/sh" && errors.Is(err, unix.ENOENT) {
+			err = fmt.Errorf("%w: this image has no shell, so give the command as a list of arguments", err)
+		}
 		return nil, fmt.Errorf("%s: %w", p.args[0], err)
 	}
 	return started, nil
