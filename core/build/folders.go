@@ -10,6 +10,7 @@ import (
 	"path"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -103,8 +104,11 @@ func (j *job) makeWorkdir(ctx context.Context, g *guest.Client) (err error) {
 
 // makeFolder leaves one that exists as it is.
 func makeFolder(ctx context.Context, g *guest.Client, name string, owner account) error {
-	// With the dot, a file in its place is an error.
-	if _, err := g.Stat(ctx, guest.Path{Name: name + "/."}, true); !errors.Is(err, errdefs.NotFound) {
+	found, err := g.Stat(ctx, guest.Path{Name: name}, true)
+	if err == nil && found.GetMode()&syscall.S_IFMT != syscall.S_IFDIR {
+		return errdefs.Invalid.Errorf("%.200q is not a folder", name)
+	}
+	if !errors.Is(err, errdefs.NotFound) {
 		return err
 	}
 	return extract(ctx, g, path.Dir(name), guest.ExtractOptions{KeepOwners: true}, func(w io.Writer) error {

@@ -108,7 +108,7 @@ func (s *Site) workAndSave(ctx context.Context, d *draft, step Step) (manifest M
 		capture, err = s.vm.Capture(ctx, instance.CaptureOptions{State: d.path(stateFile), Dir: d.layerDir(), Hold: last})
 	}
 	if err == nil {
-		_, err = capture.Finish(ctx, beneath)
+		err = finishLayer(ctx, capture, beneath)
 	}
 	if err != nil {
 		return manifest, nil, err
@@ -116,6 +116,20 @@ func (s *Site) workAndSave(ctx context.Context, d *draft, step Step) (manifest M
 	id, err := d.addLayer(ctx, d.layerDir())
 	manifest.Layers = append(manifest.Layers, id)
 	return manifest, capture, err
+}
+
+// finishLayer leaves out the blocks that were written and not changed. Each boot replays the
+// journal of the layer beneath, and every image on that layer would store the replay again.
+func finishLayer(ctx context.Context, capture *instance.Capture, beneath layer.Chain) error {
+	top, err := capture.Finish(ctx, beneath)
+	if err != nil {
+		return err
+	}
+	changed, err := layer.DropUnchanged(top.Path(layer.Disk), top.Parts[layer.Disk].Extents, beneath.Pieces(layer.Disk))
+	if err == nil {
+		_, err = layer.Finish(top.Dir, top.Parts[layer.Memory].Extents, changed)
+	}
+	return err
 }
 
 func (s *Site) nextManifest() (Manifest, error) {

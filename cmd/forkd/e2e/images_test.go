@@ -180,10 +180,9 @@ func TestTwentyImagesStoreTheirBaseOnce(t *testing.T) {
 	}
 	var content int64
 	counted := func(entries []ocitest.Entry) v1.Layer {
-		for _, entry := range entries {
-			content += int64(len(entry.Content))
-		}
-		return layerOf(t, entries...)
+		archive := ocitest.Tar(t, entries...)
+		content += int64(len(archive))
+		return ocitest.Layer(t, archive)
 	}
 	base := []v1.Layer{counted(someFiles("usr", 100, 48<<20)), counted(someFiles("opt", 101, 16<<20))}
 	references := make([]string, count)
@@ -203,7 +202,7 @@ func TestTwentyImagesStoreTheirBaseOnce(t *testing.T) {
 
 	after, memory := d.bytesBesideMemory(t)
 	ratio := float64(after-before) / float64(content)
-	t.Logf("%d images with %.1f MiB of files take %.1f MiB, %.2f times that, and %.1f MiB of memory each",
+	t.Logf("%d images with %.1f MiB of layers take %.1f MiB, %.2f times that, and %.1f MiB of memory each",
 		count, float64(content)/(1<<20), float64(after-before)/(1<<20), ratio, float64(memory-memoryBefore)/float64(count<<20))
 	require.LessOrEqual(t, ratio, 1.3)
 	require.Less(t, float64(registry.BlobBytes.Load()), 1.1*float64(content), "each layer is downloaded once")
