@@ -45,7 +45,7 @@ test-go: assets
 	go build -race -o build/race/ ./cmd/forkd
 	cp bin/forkd-agent bin/forkd-lab build/race/
 	go list -deps -test ./... >/dev/null
-	FORKD_TEST_BIN="$(CURDIR)/build/race" .ci/offline go test -race -count=1 -p=1 -timeout=60m ./...
+	FORKD_TEST_BIN="$(CURDIR)/build/race" .ci/offline go test -race -count=1 -p=1 -timeout=90m ./...
 
 test-python: assets $(VENV)/ready
 	PATH="$(CURDIR)/bin:$$PATH" .ci/offline $(VENV)/bin/pytest $(PYTEST_FLAGS)

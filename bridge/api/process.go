@@ -78,7 +78,8 @@ const (
 // The figures of the websocket protocol.
 const (
 	// Subprotocol is what a browser offers, beside TokenSubprotocol followed by the token.
-	Subprotocol, TokenSubprotocol = "forkd.v1", "forkd.token."
+	Subprotocol      = "forkd.v1"
+	TokenSubprotocol = "forkd.token."
 	// OutputHeaderBytes are a stream's byte and a big-endian offset.
 	OutputHeaderBytes = 9
 	// InputWindowBytes is how much input the daemon holds for a connection.

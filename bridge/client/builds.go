@@ -52,7 +52,7 @@ func (c *Client) FollowBuild(ctx context.Context, tag string, log io.Writer) (ap
 func copyLog(log io.Writer, stream io.Reader, offset *int64) (api.BuildEvent, error) {
 	for lines := json.NewDecoder(stream); ; {
 		var event api.BuildEvent
-		if broken := lines.Decode(&event) != nil; broken || event.Type == api.BuildDone || event.Type == api.BuildError {
+		if !decoded(lines, &event) || event.Type == api.BuildDone || event.Type == api.BuildError {
 			return event, nil
 		}
 		if _, err := io.WriteString(log, event.Text); err != nil {
@@ -61,3 +61,5 @@ func copyLog(log io.Writer, stream io.Reader, offset *int64) (api.BuildEvent, er
 		*offset = max(*offset, event.Offset)
 	}
 }
+
+func decoded(lines *json.Decoder, event *api.BuildEvent) bool { return lines.Decode(event) == nil }

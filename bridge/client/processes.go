@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -69,7 +70,7 @@ func (p *Process) Feed(ctx context.Context, source io.Reader) error {
 	buffer := make([]byte, inputPiece)
 	for offset := p.InputOffset; ; {
 		n, err := source.Read(buffer)
-		if err != nil && err != io.EOF {
+		if err != nil && !errors.Is(err, io.EOF) {
 			return err
 		}
 		input := api.InputRequest{Data: buffer[:n], Close: err != nil}

@@ -1,9 +1,9 @@
 package label
 
 import (
-"regexp"
+	"regexp"
 
-"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // DefaultTag names the snapshot that set-up prepares.

@@ -165,7 +165,7 @@ func (b *watchedBody) Read(p []byte) (int, error) {
 	b.watchdog.Reset(stallTimeout)
 	defer b.watchdog.Stop()
 	n, err := b.body.Read(p)
-	if err != nil && err != io.EOF {
+	if err != nil && !errors.Is(err, io.EOF) {
 		err = errdefs.Unavailable.Errorf("the download broke off: %w", err)
 	}
 	return n, err

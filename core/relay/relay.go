@@ -4,6 +4,7 @@ package relay
 import (
 	"cmp"
 	"context"
+	"errors"
 	"io"
 	"net"
 )
@@ -47,7 +48,7 @@ func pass(to, from Conn) error {
 		if n > 0 && !deliver(to, buffer[:n]) {
 			return nil
 		}
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			_ = to.CloseWrite()
 			return nil
 		} else if err != nil {

@@ -111,7 +111,7 @@ func linkFiles(from, to string) error {
 	return err
 }
 
-// NotInLab is for a test that has nothing to do with the hypervisor, and would take many minutes there.
+// NotInLab is for a test that has nothing to do with the hypervisor, and would be slow there.
 func NotInLab(t testing.TB) {
 	t.Helper()
 	if InLab() {

@@ -1,6 +1,7 @@
 package wsconn
 
 import (
+	"errors"
 	"io"
 	"slices"
 )
@@ -25,7 +26,7 @@ func (p *Pipe) Read(buffer []byte) (n int, err error) {
 			p.empty = true
 		}
 		n, err = p.message.Read(buffer)
-		if p.empty = p.empty && n == 0; err == io.EOF {
+		if p.empty = p.empty && n == 0; errors.Is(err, io.EOF) {
 			p.message, p.ended = nil, p.empty
 		} else if err != nil {
 			return n, err

@@ -34,6 +34,7 @@ func (d *daemon) tags(t testing.TB, labels ...string) (tags []string) {
 }
 
 func TestChains(t *testing.T) {
+	testenv.SlowInLab(t)
 	d, ctx := newDaemon(t), within(t)
 	source, whole := d.founder(t), ""
 	for _, tag := range []string{"a", "b", "c"} {
@@ -116,6 +117,7 @@ func TestChains(t *testing.T) {
 }
 
 func TestLongChainsAreCompactedInTheBackground(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newDaemon(t, "FORKD_COMPACT_DEPTH=2")
 	source, whole := d.founder(t), ""
 	var tags []string
@@ -135,6 +137,7 @@ func TestLongChainsAreCompactedInTheBackground(t *testing.T) {
 }
 
 func TestBuildingOnASnapshot(t *testing.T) {
+	testenv.SlowInLab(t)
 	build := func(request api.SnapshotRequest) box {
 		_, err := shared.CreateSnapshot(within(t), request)
 		require.NoError(t, err)

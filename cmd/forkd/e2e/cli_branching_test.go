@@ -32,6 +32,7 @@ func (d *daemon) exitsWith(t *testing.T, status int, cause string, args ...strin
 }
 
 func TestCommandLineBranching(t *testing.T) {
+	testenv.NotInLab(t)
 	d := newDaemon(t)
 	id := d.ok(t, "fork", "--label", "team=a", "--ttl-secs", "9000", "--idle-pause-secs", "8000")
 	eval := func(t *testing.T, id, code string) string { return d.ok(t, "eval", "--timeout-secs=0", id, code) }
@@ -98,6 +99,7 @@ func TestCommandLineBranching(t *testing.T) {
 }
 
 func TestCommandLineBranchingMistakes(t *testing.T) {
+	testenv.NotInLab(t)
 	for line, cause := range map[string]string{
 		"fork sb-1 --tag python":                  "either a sandbox's id or --tag",
 		"fork --ttl-secs -1":                      "not a number of seconds",
@@ -127,6 +129,7 @@ func TestCommandLineBranchingMistakes(t *testing.T) {
 }
 
 func TestCommandLineKeepsWhatABadPackWouldReplace(t *testing.T) {
+	testenv.NotInLab(t)
 	dir := t.TempDir()
 	path := filepath.Join(dir, "old")
 	require.NoError(t, os.WriteFile(path, []byte("these words are no pack at all"), 0o600))
@@ -178,6 +181,7 @@ func TestCommandLinePacks(t *testing.T) {
 }
 
 func TestCommandLineRestart(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	b := shared.one(t)
 	b.eval(t, "x = 1")

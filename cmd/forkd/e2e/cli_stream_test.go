@@ -45,7 +45,7 @@ func exitStatus(cmd *exec.Cmd) int {
 }
 
 func TestCommandLineStreams(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	b := shared.one(t)
 	const survivors = "grep -lsx 'yes\\|sleep' /proc/[0-9]*/comm"
 

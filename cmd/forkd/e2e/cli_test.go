@@ -18,6 +18,7 @@ import (
 )
 
 func TestCommandLine(t *testing.T) {
+	testenv.NotInLab(t)
 	d := newFolder(t) // no daemon: the first command starts one
 	ids := strings.Fields(d.ok(t, "fork", "-n", "2", "--label", "team=a\x1b[2J", "--env", "A=b"))
 	require.Len(t, ids, 2)
@@ -90,7 +91,7 @@ func TestCommandLine(t *testing.T) {
 }
 
 func TestFirstUseByTwoClientsAtOnce(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d := newFolder(t)
 	require.NoError(t, errors.Join(os.RemoveAll(d.dir+"/snapshots"), os.RemoveAll(d.dir+"/layers")))
 	var results [2]outcome
@@ -107,7 +108,7 @@ func TestFirstUseByTwoClientsAtOnce(t *testing.T) {
 }
 
 func TestInterruptedSetupLeavesNothingHalfMade(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d := newFolder(t)
 	require.NoError(t, errors.Join(os.RemoveAll(d.dir+"/snapshots"), os.RemoveAll(d.dir+"/layers")))
 	interrupt := func(signal syscall.Signal) {

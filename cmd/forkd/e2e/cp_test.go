@@ -33,7 +33,7 @@ func describeTree(t *testing.T, dir string) map[string]string {
 }
 
 func TestCopy(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	child, here := shared.one(t), t.TempDir()
 	files, there, app := child.filesAs(""), child.ID+":", here+"/app"
 	require.NoError(t, errors.Join(

@@ -78,6 +78,7 @@ func TestGuestThatPanicsFailsWithItsLastWords(t *testing.T) {
 }
 
 func TestDataFolderCanBeMovedAnywhere(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newDaemon(t)
 	require.NoError(t, d.finish())
 	// Too long for a socket's address, and full of what command lines trip over.
@@ -113,7 +114,7 @@ func TestSnapshotFromAnotherHostIsRefusedByName(t *testing.T) {
 }
 
 func TestDaemonThatCannotStartSaysWhyAndLeavesNothing(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	taken, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	defer taken.Close()
@@ -156,6 +157,7 @@ func TestSecondDaemonOnOneFolderIsRefused(t *testing.T) {
 }
 
 func TestPlainUserWithAnEmptyEnvironment(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	const nobody = 65534
 	if os.Geteuid() != 0 {

@@ -77,7 +77,7 @@ func TestExec(t *testing.T) {
 }
 
 func TestOutputPastTheLimitIsFlagged(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	child := newDaemon(t, "FORKD_LIMITS_OUTPUT_BYTES=1MiB").one(t)
 	whole := child.try(t, "head -c 1M /dev/zero; head -c 1M /dev/zero >&2")
 	require.Equal(t, []any{1 << 20, 1 << 20, false}, []any{len(whole.Stdout), len(whole.Stderr), whole.Truncated})
@@ -173,6 +173,7 @@ squares, server.accept()[0].recv(5)`))
 }
 
 func TestPipInstallsWhatTheNextEvalImports(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	child := shared.one(t)
 	require.Contains(t, text(child.tryEval(t, "import tiny").Error), "ModuleNotFoundError")

@@ -63,6 +63,7 @@ func (d *daemon) stored(t *testing.T) (names []string) {
 }
 
 func TestBranchThatFailsAtEachStep(t *testing.T) {
+	testenv.SlowInLab(t)
 	// After these, the branch has still succeeded.
 	harmless := []string{"before Resume", "after Resume", "before RebaseDisk", "after RebaseDisk"}
 	faults := []string{"after Capture", "after SealDisk", "after AddLayer", "before RebaseDisk"}
@@ -158,6 +159,7 @@ func TestBranchOnAFullDisk(t *testing.T) {
 }
 
 func TestBranchAfterTheDaemonWasKilled(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newDaemon(t)
 	w := newWitness(t, d)
 	w.change(t)
@@ -170,6 +172,7 @@ func TestBranchAfterTheDaemonWasKilled(t *testing.T) {
 }
 
 func TestDeadHelperFailsItsSandboxesAndLosesNoFile(t *testing.T) {
+	testenv.SlowInLab(t)
 	helpers := map[string]string{"storage.layers": "FORKD_STORAGE=layers"}
 	if testenv.Hypervisor() == "firecracker" {
 		helpers["memory.uffd"] = "FORKD_MEMORY=uffd"

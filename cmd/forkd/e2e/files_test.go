@@ -100,6 +100,7 @@ func tarOfHeaders(t testing.TB, headers ...tar.Header) io.Reader {
 }
 
 func TestFiles(t *testing.T) {
+	testenv.SlowInLab(t)
 	child, ctx := shared.one(t), within(t)
 	root, user := child.filesAs(""), child.filesAs("user")
 	child.eval(t, `import os

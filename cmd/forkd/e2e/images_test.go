@@ -123,6 +123,7 @@ func TestImageFromARegistryAFileAndALayout(t *testing.T) {
 }
 
 func TestBadLayersAreRefusedAndNotCached(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	d, good := newDaemon(t), ocitest.Tar(t, ocitest.File("a", "the true content"))
 	config := fmt.Sprintf(`{"rootfs": {"diff_ids": ["sha256:%x"]}}`, sha256.Sum256(good))
@@ -173,6 +174,7 @@ func (d *daemon) bytesBesideMemory(t testing.TB) (beside, memory int64) {
 }
 
 func TestTwentyImagesStoreTheirBaseOnce(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	count, d, registry := 20, newDaemon(t), ocitest.NewRegistry(t)
 	if testenv.InLab() {

@@ -16,6 +16,7 @@ import (
 )
 
 func TestPause(t *testing.T) {
+	testenv.SlowInLab(t)
 	d, ctx := newDaemon(t), within(t)
 	labels := map[string]string{"kept": "yes"}
 	b := d.spawnFrom(t, "python", api.ChildOptions{Labels: labels})[0]
@@ -114,6 +115,7 @@ func TestRestartBootsFromTheDisk(t *testing.T) {
 }
 
 func TestDeadlines(t *testing.T) {
+	testenv.SlowInLab(t)
 	d, ctx := newDaemon(t), within(t)
 	update := func(b box, patch api.SandboxPatch) api.Sandbox {
 		updated, err := d.Update(ctx, b.ID, patch)
@@ -154,6 +156,7 @@ func TestDeadlines(t *testing.T) {
 }
 
 func TestWorkspaces(t *testing.T) {
+	testenv.NotInLab(t)
 	d, ctx := newDaemon(t), within(t)
 	name := strings.Repeat("w", 64)
 	must := func(w api.Workspace, err error) api.Workspace {

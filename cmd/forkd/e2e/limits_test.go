@@ -57,6 +57,7 @@ func delegate(t testing.TB) string {
 }
 
 func TestLimits(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newFolder(t)
 	unified := cgroups.Mode() == cgroups.Unified
 	if unified && testenv.InLab() {

@@ -77,7 +77,7 @@ with connect(%q, 80) as conn:
 			bare, namespace := onBareTap(b)
 			go acceptAll(listenIn(b, namespace, network.GatewayAddress+":80"), send)
 			compare(b, [2]string{backend, "bare"},
-				download(w.daemon(b, "FORKD_NETWORK="+backend).prober(b, nil), server), download(bare, network.GatewayAddress))
+				download(w.daemon(b, "FORKD_NETWORK="+backend).prober(b), server), download(bare, network.GatewayAddress))
 		})
 	}
 }
@@ -98,7 +98,7 @@ func onBareTap(b *testing.B) (box, *os.File) {
 	plugins := b.TempDir()
 	script := fmt.Sprintf("#!/bin/sh\nexec '%s' %s /proc/%d/fd/%d\n", self, bareTapPlugin, os.Getpid(), namespace.Fd())
 	require.NoError(b, os.WriteFile(filepath.Join(plugins, "forkd-plugin-network-bare"), []byte(script), 0o700))
-	return newDaemon(b, "FORKD_NETWORK=bare", "FORKD_PLUGIN_DIR="+plugins).prober(b, nil), namespace
+	return newDaemon(b, "FORKD_NETWORK=bare", "FORKD_PLUGIN_DIR="+plugins).prober(b), namespace
 }
 
 // The test program is that backend too.

@@ -112,7 +112,7 @@ func TestNetworkThroughCrashes(t *testing.T) {
 			echo := newEchoServer(t, w.outside, w.server(t, "one.test")+":7", w.server(t, "two.test")+":7")
 			before := w.hostState(t)
 			d := w.daemon(t, "FORKD_NETWORK="+backend)
-			b := d.prober(t, nil)
+			b := d.prober(t)
 			require.Equal(t, "ok", b.probe(t, `tcp, "two.test"`))
 			b.setPolicy(t, denying("two.test"))
 			requireBack := func() {
@@ -178,14 +178,14 @@ func (w *internet) dropForwarding(t testing.TB) {
 }
 
 func TestNetnsSharesItsHost(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	w := newInternet(t)
 	w.website(t)
 	w.serverAt(t, "198.19.3.4") // in the range that it prefers
 	w.dropForwarding(t)
 	before := w.hostState(t)
 	first, second := w.daemon(t, "FORKD_NETWORK=netns"), w.daemon(t, "FORKD_NETWORK=netns")
-	staying, leaving := first.prober(t, nil), second.prober(t, nil)
+	staying, leaving := first.prober(t), second.prober(t)
 	for _, b := range []box{staying, leaving} {
 		require.Equal(t, hostAddress+"/", b.probe(t, `fetch, "web.test"`))
 	}
@@ -220,6 +220,7 @@ func heldNamespaces(pid int) (namespaces []string, descriptors int) {
 }
 
 func TestSpawnsAndKillsLeaveTheHostAsItWas(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	if testenv.InLab() {
 		t.Skip("the pass on QEMU covers it in a fifth of the time")

@@ -67,8 +67,8 @@ def query(name, kind=1, server="10.42.0.1", stream=False):
 `
 
 // prober is a sandbox that has the probes.
-func (d *daemon) prober(t testing.TB, policy *api.Network) box {
-	b := d.spawnFrom(t, "python", api.ChildOptions{Network: policy})[0]
+func (d *daemon) prober(t testing.TB) box {
+	b := d.one(t)
 	b.eval(t, probes)
 	return b
 }

@@ -40,7 +40,7 @@ func TestNetwork(t *testing.T) {
 		s.web = w.website(t)
 		w.serverAt(t, privateAddress, "inside.test")
 		s.echo = newEchoServer(t, w.outside, s.one+":7", s.one+":8", s.two+":7", s.two+":8", privateAddress+":7")
-		s.box = d.prober(t, nil)
+		s.box = d.prober(t)
 		for i, c := range []struct {
 			name string
 			run  func(*testing.T)

@@ -45,6 +45,7 @@ func (w *internet) packageIndex(t testing.TB) {
 }
 
 func TestPipInstallsFromAnIndex(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	const install = "pip install --disable-pip-version-check --index-url http://index.test/simple --trusted-host index.test answer"
 	onEachNetwork(t, func(t *testing.T, w *internet, d *daemon) {
@@ -127,6 +128,7 @@ func (w *internet) output(t testing.TB, cmd *exec.Cmd) string {
 }
 
 func TestNetworkManualsExamples(t *testing.T) {
+	testenv.NotInLab(t)
 	if testenv.InLab() {
 		t.Skip("the lab does not have the manual")
 	}

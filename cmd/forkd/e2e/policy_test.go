@@ -27,7 +27,7 @@ func TestPolicyFollowsItsSandbox(t *testing.T) {
 			testenv.Slow(t)
 		}
 		newEchoServer(t, w.outside, w.server(t, "one.test")+":7", w.server(t, "two.test")+":7")
-		b := d.prober(t, nil)
+		b := d.prober(t)
 		require.Equal(t, reachesBoth, b.reach(t))
 		d.ok(t, "set", b.ID, "--allow", "one.test")
 		tag := b.branch(t)
@@ -82,7 +82,7 @@ func TestPolicyFollowsItsSandbox(t *testing.T) {
 }
 
 func TestBadPoliciesAndSecretsAreRefusedByName(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	const value = "sk-0123456789abcdef"
 	secret := func(fields string) string {
 		return `"secrets":{"KEY":` + strings.ReplaceAll(fields, "VALUE", value) + "}"

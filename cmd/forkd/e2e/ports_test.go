@@ -84,6 +84,7 @@ func requireEcho(t testing.TB, conn *net.TCPConn, size int, meanwhile func()) {
 }
 
 func TestPorts(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newDaemon(t)
 	b := d.one(t)
 	b.eval(t, guestServers)

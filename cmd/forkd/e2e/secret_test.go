@@ -34,6 +34,7 @@ type secretScene struct {
 }
 
 func TestSecrets(t *testing.T) {
+	testenv.SlowInLab(t)
 	for _, backend := range []string{"netns", "user"} {
 		t.Run(backend, func(t *testing.T) {
 			if backend != "netns" {

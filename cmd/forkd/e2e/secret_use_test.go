@@ -30,6 +30,7 @@ require("https").get("https://api.example.com/", {headers: {authorization: proce
 }
 
 func TestSecretsManualsExamples(t *testing.T) {
+	testenv.NotInLab(t)
 	if testenv.InLab() {
 		t.Skip("the lab does not have the manual")
 	}

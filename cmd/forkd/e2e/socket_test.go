@@ -3,6 +3,7 @@ package e2e
 import (
 	"encoding/binary"
 	"encoding/json"
+	"maps"
 	"net/http"
 	"strings"
 	"testing"
@@ -58,9 +59,7 @@ func (b box) open(t testing.TB, first message) *socket {
 func (b box) stream(t testing.TB, script string, options message) *socket {
 	t.Helper()
 	first := message{"type": "start", "args": shell(script)}
-	for key, value := range options {
-		first[key] = value
-	}
+	maps.Copy(first, options)
 	s := b.open(t, first)
 	require.Nil(t, s.last)
 	return s

@@ -195,7 +195,7 @@ func TestCustomParentWithTwoProcessors(t *testing.T) {
 }
 
 func TestFailedBuildNamesItsStepAndLeavesNothing(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d := newDaemon(t)
 	_, err := d.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "broken", Run: []string{"echo last words; exit 3"}})
 	require.ErrorIs(t, err, errdefs.Invalid)

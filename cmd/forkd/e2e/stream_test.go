@@ -136,6 +136,7 @@ func TestStreams(t *testing.T) {
 }
 
 func TestAStreamLosesAndRepeatsNothing(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newDaemon(t)
 	b := d.one(t)
 	script, want := blocks(160)
@@ -173,7 +174,7 @@ func TestAStreamLosesAndRepeatsNothing(t *testing.T) {
 }
 
 func TestStreamMistakes(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	b := shared.one(t)
 	for cause, first := range map[string]message{
 		"first message":    {"type": "ack"},
@@ -248,7 +249,7 @@ func TestEvents(t *testing.T) {
 }
 
 func TestARunningProcessIsNotIdle(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	b := shared.one(t)
 	process, err := shared.StartProcess(within(t), b.ID, api.ProcessRequest{Args: shell("sleep 2")})
 	require.NoError(t, err)
@@ -263,7 +264,7 @@ func TestARunningProcessIsNotIdle(t *testing.T) {
 }
 
 func TestLeases(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d := newDaemon(t, "FORKD_LEASE_GRACE_SECS=3")
 	b := d.spawnFrom(t, "python", api.ChildOptions{LeaseSecs: new(3600.0)})[0]
 	b.eval(t, "kept = 1")

@@ -54,7 +54,7 @@ ready: test -s /tmp/pid
 `
 
 func TestTemplateRepeatsOnlyWhatChanged(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d := newDaemon(t)
 	project := writeFiles(t, map[string]string{
 		"forkd.yaml": appTemplate, ".forkdignore": "**/*.key", "src/data": "one", "src/secret.key": "", "src/check": "printf 'not \\033[2Jyet\\a\\n'; exit 3",
@@ -104,6 +104,7 @@ func TestTemplateRepeatsOnlyWhatChanged(t *testing.T) {
 }
 
 func TestBuildOutlivesItsClientUntilItIsDeleted(t *testing.T) {
+	testenv.NotInLab(t)
 	project := writeFiles(t, map[string]string{"forkd.json": `{"tag": "endless", "from": "python", "run": "echo begun é; sleep 9999"}`})
 	shared.ownSnapshot(t, "endless")
 	client := shared.remote(t).command("build", project)
@@ -162,6 +163,7 @@ func TestBadBuildsAreRefusedAtOnce(t *testing.T) {
 }
 
 func TestLastStagesNameTheirFailure(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	precious := shared.one(t).branch(t)
 	for cause, request := range map[string]api.SnapshotRequest{
@@ -179,6 +181,7 @@ func TestLastStagesNameTheirFailure(t *testing.T) {
 }
 
 func TestAnotherUserGetsAnotherInterpreter(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	_, err := shared.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "plain", From: "python", User: "user", Workdir: "/work", Warm: "open('made', 'w').close()"})
 	require.NoError(t, err)

@@ -79,13 +79,6 @@ func (j *job) abandon() {
 	j.dropBefore(j.end)
 }
 
-// abandoned reports whether the job has lost its caller.
-func (j *job) abandoned() bool {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.unattended
-}
-
 func (j *job) markLaunched() {
 	j.mu.Lock()
 	defer j.mu.Unlock()

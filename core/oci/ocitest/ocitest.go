@@ -26,8 +26,9 @@ import (
 
 // What the registry accepts.
 const (
-	Username, Password = "ada", "pass word:1815"
-	Token              = "token-1843"
+	Username = "ada"
+	Password = "pass word:1815"
+	Token    = "token-1843"
 )
 
 // Entry is a member of a tar.

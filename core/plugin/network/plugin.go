@@ -22,7 +22,7 @@ const (
 	GatewayMAC     = "06:00:00:00:00:01"
 )
 
-// OwnTap, as JSON at a link's endpoint, describes a tap that a VMM has made in a network namespace of its own.
+// OwnTap describes, as JSON at a link's endpoint, a tap that a VMM has made in a network namespace of its own.
 type OwnTap struct {
 	Pid int `json:"pid"`
 	// Namespace is the inode of /proc/PID/ns/net, which tells the VMM from a later process with its pid.

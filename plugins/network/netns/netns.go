@@ -129,7 +129,7 @@ func (l link) Describe() *network.Link {
 }
 
 func (l link) Abandon() {
-	l.enforcer.close()
+	l.close()
 	l.namespace.Close()
 }
 

@@ -150,7 +150,7 @@ func adoptSlot(outside *gate.Host, uplinks *uplinks, dir string) (*slot, error) 
 		return nil, fmt.Errorf("no process runs in it: %w", os.ErrNotExist)
 	}
 	// An inode is given out again, but only after the namespace has gone, and its veth with it.
-	if _, err = uplinks.find(s.Uplink); err == nil {
+	if err = uplinks.find(s.Uplink); err == nil {
 		s.enforcer, err = newEnforcer(outside, s.namespace)
 	}
 	if err != nil {
@@ -162,8 +162,8 @@ func adoptSlot(outside *gate.Host, uplinks *uplinks, dir string) (*slot, error) 
 
 // reset makes the slot as good as new, for another guest.
 func (s *slot) reset(outside *gate.Host) error {
-	s.enforcer.close()
-	if _, err := s.uplinks.find(s.Uplink); err != nil {
+	s.close()
+	if err := s.uplinks.find(s.Uplink); err != nil {
 		return err
 	}
 	renewed, err := newEnforcer(outside, s.namespace)
@@ -175,6 +175,6 @@ func (s *slot) reset(outside *gate.Host) error {
 
 // destroy leaves the veth to the kernel, which removes those of many namespaces at once.
 func (s *slot) destroy() {
-	s.enforcer.close()
+	s.close()
 	s.namespace.Close()
 }

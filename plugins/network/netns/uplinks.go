@@ -172,13 +172,13 @@ func (u *uplinks) claimAddress(veth netlink.Link) (netip.Addr, error) {
 	return netip.Addr{}, errdefs.Unavailable.Errorf("every address of %s is taken: widen the plugin setting network.netns.range", u.addresses)
 }
 
-// find returns a slot's veth, and not a later one of the same name.
-func (u *uplinks) find(wanted uplink) (netlink.Link, error) {
+// find fails unless the host has a slot's veth, and not a later one of the same name.
+func (u *uplinks) find(wanted uplink) error {
 	veth, err := u.host.LinkByName(wanted.Name)
 	if errors.As(err, new(netlink.LinkNotFoundError)) || (err == nil && !bytes.Equal(veth.Attrs().HardwareAddr, wanted.MAC)) {
-		return nil, fmt.Errorf("the device %s: %w", wanted.Name, os.ErrNotExist)
+		return fmt.Errorf("the device %s: %w", wanted.Name, os.ErrNotExist)
 	}
-	return veth, err
+	return err
 }
 
 // remain reports whether the host still has any of this owner's veths.
