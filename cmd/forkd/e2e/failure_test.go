@@ -76,8 +76,6 @@ func TestBranchThatFailsAtEachStep(t *testing.T) {
 				faults, backends = append(faults, "before "+step), []string{"layers", "files"}
 			}
 		}
-	} else if testenv.InLab() {
-		faults = faults[:1]
 	}
 	for _, backend := range backends {
 		t.Run(backend, func(t *testing.T) {

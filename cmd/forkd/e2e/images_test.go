@@ -177,9 +177,6 @@ func TestTwentyImagesStoreTheirBaseOnce(t *testing.T) {
 	testenv.NotInLab(t)
 	testenv.Slow(t)
 	count, d, registry := 20, newDaemon(t), ocitest.NewRegistry(t)
-	if testenv.InLab() {
-		count = 3
-	}
 	var content int64
 	counted := func(entries []ocitest.Entry) v1.Layer {
 		archive := ocitest.Tar(t, entries...)

@@ -222,9 +222,6 @@ func heldNamespaces(pid int) (namespaces []string, descriptors int) {
 func TestSpawnsAndKillsLeaveTheHostAsItWas(t *testing.T) {
 	testenv.NotInLab(t)
 	testenv.Slow(t)
-	if testenv.InLab() {
-		t.Skip("the pass on QEMU covers it in a fifth of the time")
-	}
 	onEachNetwork(t, func(t *testing.T, w *internet, d *daemon) {
 		w.website(t)
 		helper := d.networkHelper(t)

@@ -129,9 +129,6 @@ func (w *internet) output(t testing.TB, cmd *exec.Cmd) string {
 
 func TestNetworkManualsExamples(t *testing.T) {
 	testenv.NotInLab(t)
-	if testenv.InLab() {
-		t.Skip("the lab does not have the manual")
-	}
 	page, err := os.ReadFile("../../../docs/network.md")
 	require.NoError(t, err)
 	require.NotContains(t, string(page), "```python", "only shell examples are run")

@@ -31,9 +31,6 @@ require("https").get("https://api.example.com/", {headers: {authorization: proce
 
 func TestSecretsManualsExamples(t *testing.T) {
 	testenv.NotInLab(t)
-	if testenv.InLab() {
-		t.Skip("the lab does not have the manual")
-	}
 	page, err := os.ReadFile("../../../docs/secrets.md")
 	require.NoError(t, err)
 	w, value := newInternet(t), rand.Text()
