@@ -40,12 +40,13 @@ lint: prerequisites $(GOLANGCI) $(VENV)/ready
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-# The daemon under test is built with the race detector too.
+# The daemon under test is built with the race detector too, except for tests that move much data.
 test-go: assets
 	go build -race -o build/race/ ./cmd/forkd
 	cp bin/forkd-agent bin/forkd-lab build/race/
 	go list -deps -test ./... >/dev/null
-	FORKD_TEST_BIN="$(CURDIR)/build/race" .ci/offline go test -race -count=1 -p=1 -timeout=90m ./...
+	FORKD_TEST_BIN="$(CURDIR)/build/race" FORKD_TEST_PLAIN_BIN="$(CURDIR)/bin" \
+		.ci/offline go test -race -count=1 -p=1 -timeout=90m ./...
 
 test-python: assets $(VENV)/ready
 	PATH="$(CURDIR)/bin:$$PATH" .ci/offline $(VENV)/bin/pytest $(PYTEST_FLAGS)

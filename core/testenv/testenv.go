@@ -67,6 +67,14 @@ func Slow(t testing.TB) {
 	if !All() {
 		t.Skip("slow: `make test-all` runs it")
 	}
+	WithoutRaceDetector(t)
+}
+
+// WithoutRaceDetector is for a test that moves much data, which the detector slows tenfold. It applies to the programs that the test starts.
+func WithoutRaceDetector(t testing.TB) {
+	if plain := os.Getenv("FORKD_TEST_PLAIN_BIN"); plain != "" {
+		t.Setenv("FORKD_TEST_BIN", plain)
+	}
 }
 
 // InLab reports whether the test runs inside forkd-lab, where it may change the machine's settings.

@@ -158,12 +158,14 @@ func TestBuildingOnASnapshot(t *testing.T) {
 
 func TestPackRunsFromAnotherDataFolder(t *testing.T) {
 	testenv.SlowInLab(t)
-	ctx, source := within(t), shared.founder(t)
+	testenv.WithoutRaceDetector(t)
+	d := newDaemon(t)
+	ctx, source := within(t), d.founder(t)
 	source.live(t, "a", "a")
 	source.fork(t, 1) // an unnamed layer in the chain
 	source.live(t, "b", "ab")
 	tag := source.branch(t)
-	stream, err := shared.Pack(ctx, tag)
+	stream, err := d.Pack(ctx, tag)
 	require.NoError(t, err)
 	pack, err := io.ReadAll(stream)
 	require.NoError(t, errors.Join(err, stream.Close()))
