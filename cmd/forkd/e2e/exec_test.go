@@ -142,7 +142,10 @@ func TestConcurrentCommandsKeepTheirOwnResults(t *testing.T) {
 
 func TestGuestIsAnOrdinaryDebian(t *testing.T) {
 	testenv.SlowInLab(t)
-	child := shared.one(t)
+	child, route := shared.one(t), "default via 10.42.0.1 dev eth0"
+	if strings.Contains(shared.log(), "network=none") {
+		route = "" // so that a connection fails at once
+	}
 	for _, check := range [][2]string{
 		{"cat <(echo fd) /dev/stdin </dev/null", "fd"},
 		{"stat -c %a /dev/null /dev/zero /dev/full /dev/urandom /dev/tty /dev/ptmx /dev/fuse | sort -u", "666"},
@@ -155,7 +158,7 @@ func TestGuestIsAnOrdinaryDebian(t *testing.T) {
 		{"cat /proc/self/oom_score_adj", "0"},
 		{"df -BG --output=size / | tail -1 | tr -d ' '", "10G"},
 		{"ip -br addr show eth0 | awk '{print $3}'", "10.42.0.2/24"},
-		{"ip route show default", ""},
+		{"ip route show default", route},
 		{"setpriv --reuid 1000 --clear-groups unshare --user true && echo namespaces", "namespaces"},
 		{"git init -q /tmp/r; echo 'a:;@echo made' | make -f -; curl --version | cut -c1-4 | sed -n 1p; test -s /etc/ssl/certs/ca-certificates.crt", "made\ncurl"},
 	} {
