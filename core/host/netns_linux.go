@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"runtime"
@@ -25,8 +26,14 @@ func NewNetworkNamespace() (namespace *os.File, err error) {
 // InNetworkNamespace runs work in a network namespace. The sockets, devices and
 // processes that it makes belong there; the goroutines that it starts do not.
 func InNetworkNamespace(namespace *os.File, work func() error) error {
-	return onBorrowedThread(func() error {
-		if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err != nil {
+	// Not by Fd: if the file were closed meanwhile, its number could be another namespace's.
+	raw, err := namespace.SyscallConn()
+	if err != nil {
+		return err
+	}
+	return onBorrowedThread(func() (err error) {
+		closed := raw.Control(func(fd uintptr) { err = unix.Setns(int(fd), unix.CLONE_NEWNET) })
+		if err = cmp.Or(closed, err); err != nil {
 			return fmt.Errorf("entering a network namespace: %w", err)
 		}
 		return work()
