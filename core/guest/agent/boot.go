@@ -117,14 +117,18 @@ func mountRoot() error {
 	}
 	err = mountAll(
 		mount{image, imageDir, "ext4", unix.MS_RDONLY, ""},
-		// Both options stop background work that every child would repeat.
-		mount{private, privateDir, "ext4", unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"},
+		// This option and noinit_itable stop background work that every child would repeat.
+		mount{private, privateDir, "ext4", unix.MS_NOATIME, "no_prefetch_block_bitmaps"},
 	)
 	if err != nil {
 		return err
 	}
 	if err := growToFill(privateDir, private); err != nil {
 		log.Printf("growing the private disk: %v", err) // it still has its old size
+	}
+	// Only now: under it, growing would write out every new inode table, a 64th of the new room.
+	if err := mountAll(mount{private, privateDir, "", unix.MS_REMOUNT | unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"}); err != nil {
+		return err
 	}
 	upper, work := privateDir+"/upper", privateDir+"/work"
 	if err := errors.Join(os.MkdirAll(upper, 0o755), os.MkdirAll(work, 0o755)); err != nil {
