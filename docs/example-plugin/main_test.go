@@ -2,11 +2,13 @@ package main
 
 import (
 	"bytes"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -58,9 +60,10 @@ func TestRealSandboxesRunFromTheCopy(t *testing.T) {
 	second, err := os.Stat(links[0])
 	require.NoError(t, err)
 	require.True(t, os.SameFile(first, second), "the memory was copied again")
+	inode := fmt.Appendf(nil, " %d ", second.Sys().(*syscall.Stat_t).Ino) // the VMM has the file under a name of its own
 	require.True(t, slices.ContainsFunc(glob(t, "/proc/[0-9]*/maps"), func(path string) bool {
 		mappings, _ := os.ReadFile(path)
-		return bytes.Contains(mappings, []byte(links[0]))
+		return bytes.Contains(mappings, inode)
 	}), "no VMM maps the copy")
 }
 
