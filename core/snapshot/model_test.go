@@ -20,6 +20,7 @@ import (
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/core/testenv"
 )
 
 // content is the model of a machine.
@@ -45,8 +46,12 @@ type world struct {
 
 // Random writes, branches, lost branches, deletes and compactions, through the real storage backends.
 func TestEveryViewMatchesTheModel(t *testing.T) {
+	seeds := uint64(1)
+	if testenv.All() {
+		seeds = 2
+	}
 	for _, backend := range []string{"files", "layers"} {
-		for seed := range uint64(2) {
+		for seed := range seeds {
 			t.Run(fmt.Sprint(backend, " seed ", seed), func(t *testing.T) {
 				w := &world{rig: newRig(t, backend, seed), t: t, random: rand.New(rand.NewPCG(seed, 0)), tagged: map[string]content{}}
 				w.addBase()

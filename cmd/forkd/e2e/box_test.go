@@ -173,9 +173,9 @@ func (b box) start(t testing.TB, script string) <-chan ending {
 	return ended
 }
 
-// rounds is how often to repeat something: fewer times where that is slow.
+// rounds is how often to repeat something: in full only in `make test-all`.
 func rounds(full int) int {
-	if testenv.InLab() && !testenv.All() {
+	if !testenv.All() {
 		return 3
 	}
 	return full

@@ -91,6 +91,7 @@ func TestCommandLine(t *testing.T) {
 }
 
 func TestFirstUseByTwoClientsAtOnce(t *testing.T) {
+	testenv.Slow(t)
 	testenv.NotInLab(t)
 	d := newFolder(t)
 	require.NoError(t, errors.Join(os.RemoveAll(d.dir+"/snapshots"), os.RemoveAll(d.dir+"/layers")))

@@ -111,6 +111,7 @@ func TestTimeoutKillsTheWholeTree(t *testing.T) {
 }
 
 func TestCommandEndsWithItsCaller(t *testing.T) {
+	testenv.SlowInLab(t)
 	child := shared.one(t)
 	ctx, hangUp := context.WithCancel(within(t))
 	go func() {

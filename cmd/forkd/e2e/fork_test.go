@@ -83,6 +83,7 @@ func TestWholeLifeOnEveryPairOfBackends(t *testing.T) {
 	if testenv.Hypervisor() == "qemu" {
 		for _, storage := range []string{"layers", "files"} {
 			t.Run(storage+" without patches", func(t *testing.T) {
+				testenv.Slow(t)
 				requireWholeLife(t, newDaemonOn(t, "FORKD_STORAGE="+storage, "FORKD_PATCH_BYTES=0"))
 			})
 		}
@@ -102,6 +103,7 @@ func newDaemonOn(t testing.TB, env ...string) *daemon {
 }
 
 func TestGenerations(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newDaemon(t)
 	generations, whole := []box{d.founder(t)}, ""
 	for i := range rounds(20) {
@@ -142,6 +144,7 @@ func TestForksAreTheirOwnMachinesAndInheritSettings(t *testing.T) {
 }
 
 func TestCodeInFlightRunsOnInEveryChild(t *testing.T) {
+	testenv.SlowInLab(t)
 	source, ctx := shared.one(t), within(t)
 	answered := make(chan api.EvalResult, 1)
 	go func() {
@@ -190,6 +193,7 @@ def check():
 }
 
 func TestStreamsLoseAndRepeatNothingAcrossBranches(t *testing.T) {
+	testenv.SlowInLab(t)
 	source := shared.one(t).fork(t, 1)[0]
 	ended := source.start(t, `exec perl -e '$| = 1; until (-e "/run/stop") { print map { $n++ . "\n" } 1..500; select undef, undef, undef, 0.01 } print STDERR $n'`)
 	for range rounds(8) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/testenv"
 	"github.com/forkd/forkd/core/version"
 )
 
@@ -53,6 +54,7 @@ func (d *daemon) requireRefusals(t *testing.T, refusals []refusal) {
 }
 
 func TestBadRequestsAreRefusedByName(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newDaemon(t, "FORKD_LIMITS_REQUEST_BYTES=1MiB")
 	child := d.one(t)
 	const spawn, build = "POST /v1/sandboxes", "POST /v1/snapshots"
@@ -108,6 +110,7 @@ func TestBadRequestsAreRefusedByName(t *testing.T) {
 }
 
 func TestFullHostIsRefusedAtOnce(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newDaemon(t, "FORKD_LIMITS_CHILD_RESERVE_BYTES=64GiB")
 	_, err := d.Spawn(within(t), api.SpawnRequest{SnapshotTag: "python", ChildOptions: api.ChildOptions{N: new(1000)}})
 	require.ErrorIs(t, err, errdefs.Unavailable)

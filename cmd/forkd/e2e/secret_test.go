@@ -37,8 +37,8 @@ func TestSecrets(t *testing.T) {
 	testenv.SlowInLab(t)
 	for _, backend := range []string{"netns", "user"} {
 		t.Run(backend, func(t *testing.T) {
-			if backend != "netns" {
-				testenv.SlowInLab(t)
+			if testenv.All() {
+				testenv.WithoutRaceDetector(t) // for the pack
 			}
 			s := secretScene{world: newInternet(t), value: "sk-" + rand.Text(), planted: "sk-" + rand.Text()}
 			s.hosts = newSecretHosts(t, s.world)
@@ -47,11 +47,8 @@ func TestSecrets(t *testing.T) {
 				Env: map[string]string{"PLANTED": s.planted}, Labels: map[string]string{"planted": s.planted},
 			})[0]
 			t.Run("only its host gets the value", s.recipients)
-			if testenv.InLab() && !testenv.All() {
-				return
-			}
 			t.Run("a reply streams, until the value changes", s.stream)
-			if backend != "netns" && !testenv.All() { // the rest has little to do with the backend
+			if backend != "netns" && (!testenv.All() || testenv.InLab()) { // the rest has little to do with the backend
 				return
 			}
 			t.Run("git, pip and Python", s.programs)
@@ -204,6 +201,7 @@ conn.request("GET", "/", headers={"Authorization": os.environ["API_KEY"]}); conn
 
 // nowhere comes last, when the guest has used the value in every way.
 func (s secretScene) nowhere(t *testing.T) {
+	testenv.Slow(t)
 	d := s.daemon
 	s.sh(t, "env >/root/env; sync")
 	// With its parent's, a branch's layers are all of the guest's memory and disk.

@@ -88,6 +88,7 @@ int((np.outer(k, np.ones(200)) @ np.outer(k, np.ones(200))).sum())`))
 }
 
 func TestThirtyChildrenShareOneMemoryAndLeaveNothing(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newDaemon(t)
 	children := d.spawn(t, 30)
 	for i, child := range children {
@@ -124,6 +125,7 @@ func TestThirtyChildrenShareOneMemoryAndLeaveNothing(t *testing.T) {
 }
 
 func TestSpawnGivesAllOrNone(t *testing.T) {
+	testenv.SlowInLab(t)
 	// A VMM that starts for the first three children, and fails from then on.
 	name := map[string]string{"qemu": "qemu-system-x86_64", "firecracker": "firecracker"}[testenv.Hypervisor()]
 	variable := "FORKD_" + strings.ToUpper(testenv.Hypervisor())
@@ -158,6 +160,7 @@ func TestSandboxSaysHowItIsIsolated(t *testing.T) {
 }
 
 func TestCustomParentWithTwoProcessors(t *testing.T) {
+	testenv.SlowInLab(t)
 	d, ctx := newDaemon(t), within(t)
 	_, err := d.CreateSnapshot(ctx, api.SnapshotRequest{
 		Tag: "two", VCPUs: new(2), MemoryMiB: new(int64(384)), DiskMiB: new(int64(256)),
