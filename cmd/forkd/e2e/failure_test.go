@@ -136,8 +136,9 @@ func TestBranchOnAFullDisk(t *testing.T) {
 	testenv.SlowInLab(t)
 	d := &daemon{dir: filepath.Join(scratch, "small")}
 	require.NoError(t, os.Mkdir(d.dir, 0o700))
-	// With room for all of the guest's memory, which Firecracker writes out after a capture that failed.
-	require.NoError(t, unix.Mount("tmpfs", d.dir, "tmpfs", 0, "size=900m"))
+	// With room for the guest's memory twice: after a capture that failed Firecracker writes it all
+	// out, and on a tmpfs reading it fills the holes of the parent's file.
+	require.NoError(t, unix.Mount("tmpfs", d.dir, "tmpfs", 0, "size=1200m"))
 	t.Cleanup(func() { require.NoError(t, errors.Join(d.finish(), unix.Unmount(d.dir, 0))) })
 	require.NoError(t, exec.Command("cp", "-a", "--sparse=always", prepared+"/.", d.dir).Run())
 	require.NoError(t, d.serve())
