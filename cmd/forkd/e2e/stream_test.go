@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"strings"
 	"syscall"
@@ -112,7 +111,6 @@ func TestStreams(t *testing.T) {
 	t.Run("a stuck reader loses only its own stream, and is told", func(t *testing.T) {
 		script, want := blocks(256)
 		stuck := b.stream(t, "read x; "+script, message{"stdin": true, "ack": true})
-		require.NoError(t, stuck.NetConn().(*net.TCPConn).SetReadBuffer(64<<10))
 		fast := b.open(t, message{"type": "attach", "process": stuck.process.ID})
 		fast.write("go\n")
 		require.Zero(t, fast.exitCode())
