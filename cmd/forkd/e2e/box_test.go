@@ -27,15 +27,26 @@ func (d *daemon) own(t testing.TB, sandboxes []api.Sandbox, err error) []box {
 	boxes := make([]box, len(sandboxes))
 	for i, sandbox := range sandboxes {
 		boxes[i] = box{sandbox, d}
-		if d == shared {
-			t.Cleanup(func() {
-				if err := d.Kill(context.Background(), sandbox.ID); !errors.Is(err, errdefs.NotFound) {
-					require.NoError(t, err)
-				}
-			})
-		}
+		t.Cleanup(func() {
+			if t.Failed() {
+				boxes[i].logDeath(t)
+			}
+			if d != shared {
+				return
+			}
+			if err := d.Kill(context.Background(), sandbox.ID); !errors.Is(err, errdefs.NotFound) {
+				require.NoError(t, err)
+			}
+		})
 	}
 	return boxes
+}
+
+// logDeath shows a failed sandbox's console, which a test's own message seldom has.
+func (b box) logDeath(t testing.TB) {
+	if sandbox, err := b.daemon.Sandbox(context.Background(), b.ID); err == nil && sandbox.State == "failed" {
+		t.Logf("sandbox %s had failed: %s", b.ID, text(sandbox.Reason))
+	}
 }
 
 func (d *daemon) spawnFrom(t testing.TB, tag string, options api.ChildOptions) []box {

@@ -61,7 +61,9 @@ func (b box) stream(t testing.TB, script string, options message) *socket {
 	first := message{"type": "start", "args": shell(script)}
 	maps.Copy(first, options)
 	s := b.open(t, first)
-	require.Nil(t, s.last)
+	if s.last != nil {
+		t.Fatalf("it did not start: %s", text(s.last.Error))
+	}
 	return s
 }
 
