@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/agnivade/levenshtein"
+	"github.com/forkd/forkd/core/document"
 )
 
 // setting is one key of the configuration.
@@ -74,19 +74,11 @@ func pathSetting(key string, field func(*Config) *string) setting {
 	return s
 }
 
-// textOf drops what surrounds a value by accident: spaces, and the quotes that
-// an environment file or a word processor leaves in it.
 func textOf(value any) string {
 	if value == nil {
 		return ""
 	}
-	text := strings.TrimSpace(fmt.Sprint(value))
-	for _, quotes := range [][2]string{{`"`, `"`}, {"'", "'"}, {"“", "”"}, {"‘", "’"}} {
-		if rest, opened := strings.CutPrefix(text, quotes[0]); opened && strings.HasSuffix(rest, quotes[1]) {
-			return strings.TrimSpace(strings.TrimSuffix(rest, quotes[1]))
-		}
-	}
-	return text
+	return document.Unquote(fmt.Sprint(value))
 }
 
 func findSetting(key string) (setting, bool) {
@@ -108,20 +100,10 @@ func keysUnder(section string) (keys []string) {
 	return keys
 }
 
-// nearestKey also compares last parts, to catch a key in the wrong section.
-func nearestKey(unknown string) (nearest string) {
-	const longestCompared = 100
-	unknown = unknown[:min(len(unknown), longestCompared)]
-	lastPart := func(key string) string { return key[strings.LastIndex(key, ".")+1:] }
-	best := 2 * longestCompared
-	for _, s := range settings {
-		distance := min(
-			levenshtein.ComputeDistance(unknown, s.key),
-			levenshtein.ComputeDistance(lastPart(unknown), lastPart(s.key))+1,
-		)
-		if distance < best {
-			best, nearest = distance, s.key
-		}
+func nearestKey(unknown string) string {
+	keys := make([]string, len(settings))
+	for i, s := range settings {
+		keys[i] = s.key
 	}
-	return nearest
+	return document.Nearest(unknown, keys)
 }
