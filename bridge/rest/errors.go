@@ -22,6 +22,7 @@ var classStatus = map[errdefs.Class]int{
 	errdefs.Conflict:     http.StatusConflict,
 	errdefs.RolledBack:   http.StatusConflict,
 	errdefs.TooLarge:     http.StatusRequestEntityTooLarge,
+	errdefs.OverQuota:    http.StatusTooManyRequests,
 	errdefs.Internal:     http.StatusInternalServerError,
 	errdefs.Unavailable:  http.StatusServiceUnavailable,
 	errdefs.DiskFull:     http.StatusInsufficientStorage,

@@ -22,6 +22,7 @@ import (
 	"github.com/forkd/forkd/core/secret"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/store"
+	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/workspace"
 )
 
@@ -38,6 +39,7 @@ type Options struct {
 type Engine struct {
 	Config     config.Config
 	Backends   *backend.Set
+	Tenants    *tenant.Registry
 	Snapshots  *snapshot.Catalog
 	Builds     *build.Service
 	Sandboxes  *sandbox.Manager
@@ -74,6 +76,9 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 		}
 	}
 	if e.store, err = store.Open(e.path("store.db")); err != nil {
+		return err
+	}
+	if e.Tenants, err = tenant.Open(e.store); err != nil {
 		return err
 	}
 	images, err := image.Open(e.Config.DataDir)

@@ -31,6 +31,8 @@ const (
 	Unsupported Class = "unsupported"
 	// Unavailable means that the same request may succeed later.
 	Unavailable Class = "unavailable"
+	// OverQuota means that the tenant has all that it may, until it frees some.
+	OverQuota Class = "over_quota"
 	// DiskFull means that the host has no room for what was written.
 	DiskFull Class = "disk_full"
 	// RolledBack means that the guest was rewound while the request ran.

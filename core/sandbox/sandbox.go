@@ -25,7 +25,9 @@ const (
 
 // Record is what the store keeps of a sandbox.
 type Record struct {
-	ID        string    `json:"id"`
+	ID string `json:"id"`
+	// Tenant owns it, and is empty for the administrator.
+	Tenant    string    `json:"tenant,omitempty"`
 	State     State     `json:"state"`
 	Reason    string    `json:"reason,omitempty"`
 	CreatedAt time.Time `json:"created_at"`

@@ -1,0 +1,179 @@
+package tenant
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"regexp"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/store"
+)
+
+var namePattern = regexp.MustCompile(`^[A-Za-z0-9_-]{1,64}$`)
+
+// Tenant is what the store keeps of a customer.
+type Tenant struct {
+	Name      string    `json:"name"`
+	CreatedAt time.Time `json:"created_at"`
+	Settings
+	Tokens []Token `json:"tokens"`
+	// Deleting marks one whose belongings are not all erased yet. Its tokens no longer work.
+	Deleting bool `json:"deleting,omitempty"`
+}
+
+// Settings are what the administrator grants a tenant.
+type Settings struct {
+	Quota Quota `json:"quota"`
+	// Network bounds the policies of its sandboxes and builds.
+	Network netpolicy.Lists `json:"network,omitzero"`
+}
+
+// Quota bounds what a tenant has at once. nil is no limit.
+type Quota struct {
+	Sandboxes *int     `json:"sandboxes,omitempty"`
+	MemoryMiB *int64   `json:"memory_mib,omitempty"`
+	DiskMiB   *int64   `json:"disk_mib,omitempty"`
+	CPU       *float64 `json:"cpu,omitempty"`
+}
+
+// Registry owns the tenants of one data folder. Its mu is taken last, so that it can be asked under any lock.
+type Registry struct {
+	table   store.Table[Tenant]
+	erasers []func(context.Context) error
+
+	// changing is held through each change of the store.
+	changing sync.Mutex
+
+	mu      sync.Mutex
+	byName  map[string]*account
+	byToken map[string]*Session
+	// disk has the bytes that each tenant occupies.
+	disk map[string]int64
+}
+
+type account struct {
+	Tenant
+	// calls are those in flight, which a deletion waits for.
+	calls sync.WaitGroup
+	// erasing is held through a deletion.
+	erasing sync.Mutex
+}
+
+// Open reads the tenants.
+func Open(s *store.Store) (*Registry, error) {
+	r := &Registry{
+		table:  store.NewTable(s, "tenants", func(t Tenant) string { return t.Name }),
+		byName: map[string]*account{}, byToken: map[string]*Session{}, disk: map[string]int64{},
+	}
+	stored, err := r.table.All()
+	for _, t := range stored {
+		r.install(t)
+	}
+	return r, err
+}
+
+// install puts a stored record into effect.
+func (r *Registry) install(t Tenant) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	a := r.byName[t.Name]
+	if a == nil {
+		a = &account{}
+		r.byName[t.Name] = a
+	}
+	r.replaceSessions(a, t.Tokens)
+	a.Tenant = t
+}
+
+func (r *Registry) save(t Tenant) error {
+	if _, err := t.Network.Parse(); err != nil {
+		return err
+	}
+	err := r.table.Put(t)
+	if err == nil {
+		r.install(t)
+	}
+	return err
+}
+
+// Create adds a tenant, and returns its first token.
+func (r *Registry) Create(name string, settings Settings) (Tenant, Issued, error) {
+	if !namePattern.MatchString(name) {
+		return Tenant{}, Issued{}, errdefs.Invalid.Errorf("the name %.80q is not 1 to 64 letters, digits, hyphens and underscores", name)
+	}
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	if _, err := r.Get(name); err == nil {
+		return Tenant{}, Issued{}, errdefs.Conflict.Errorf("tenant %s already exists", name)
+	}
+	issued := newToken()
+	t := Tenant{Name: name, CreatedAt: time.Now().UTC(), Settings: settings, Tokens: []Token{issued.Token}}
+	return t, issued, r.save(t)
+}
+
+func (r *Registry) amend(name string, edit func(*Tenant) error) (Tenant, error) {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	t, err := r.Get(name)
+	if err == nil && t.Deleting {
+		err = errdefs.Conflict.Errorf("tenant %s is being deleted", name)
+	}
+	if err == nil {
+		err = edit(&t)
+	}
+	if err != nil {
+		return Tenant{}, err
+	}
+	return t, r.save(t)
+}
+
+// Update changes a tenant's settings.
+func (r *Registry) Update(name string, edit func(*Settings)) (Tenant, error) {
+	return r.amend(name, func(t *Tenant) error {
+		edit(&t.Settings)
+		return nil
+	})
+}
+
+func (r *Registry) account(name string) (*account, Tenant, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if a := r.byName[name]; a != nil {
+		return a, a.Tenant, nil
+	}
+	return nil, Tenant{}, errdefs.NotFound.Errorf("tenant %.80s not found", name)
+}
+
+// Get describes one tenant.
+func (r *Registry) Get(name string) (Tenant, error) {
+	_, t, err := r.account(name)
+	return t, err
+}
+
+// SettingsOf returns an owner's settings. The administrator's are empty, and one that is gone is granted nothing.
+func (r *Registry) SettingsOf(owner string) Settings {
+	if owner == Admin {
+		return Settings{}
+	}
+	t, err := r.Get(owner)
+	if err != nil || t.Deleting {
+		return Settings{Quota{new(0), new(int64(0)), new(int64(0)), new(0.0)}, netpolicy.Lists{Allow: []string{}}}
+	}
+	return t.Settings
+}
+
+// List returns the tenants by name.
+func (r *Registry) List() (all []Tenant) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for a := range maps.Values(r.byName) {
+		all = append(all, a.Tenant)
+	}
+	slices.SortFunc(all, func(a, b Tenant) int { return cmp.Compare(a.Name, b.Name) })
+	return all
+}
