@@ -44,3 +44,11 @@ limits:
   children: 1000
   output_bytes: 16MiB
   child_reserve_bytes: 32MiB
+  # Host memory that is kept free for all that is not a child.
+  host_reserve_bytes: 128MiB
+  # The private memory and reserves of all children together. 0 leaves that to the host.
+  memory_bytes: 0
+  # Calls of one tenant that may wait for room.
+  queued: 10000
+  # The size at which audit.log starts a new file. 0 keeps no log.
+  audit_bytes: 64MiB

@@ -2,7 +2,11 @@
 // Their tags also make the OpenAPI document.
 package api
 
-import "github.com/forkd/forkd/core/errdefs"
+import (
+	"net/http"
+
+	"github.com/forkd/forkd/core/errdefs"
+)
 
 // Error is the body of every failure.
 type Error struct {
@@ -18,6 +22,14 @@ func (e *Error) Unwrap() error { return e.Code }
 
 // GetStatus returns the HTTP status.
 func (e *Error) GetStatus() int { return e.Status }
+
+// GetHeaders asks a client to try again soon where that may help.
+func (e *Error) GetHeaders() http.Header {
+	if e.Status != http.StatusTooManyRequests && e.Status != http.StatusServiceUnavailable {
+		return nil
+	}
+	return http.Header{"Retry-After": {"1"}}
+}
 
 // Health answers /healthz.
 type Health struct {

@@ -16,6 +16,7 @@ type ChildOptions struct {
 	TTLSecs        *float64          `json:"ttl_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Kill it after this long. 0 is never"`
 	IdlePauseSecs  *float64          `json:"idle_pause_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a call. 0 is never"`
 	LeaseSecs      *float64          `json:"lease_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a renewal, and kill it a day later. A fork does not inherit it"`
+	WaitSecs       *float64          `json:"wait_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Queue for this long if the quota or the host has no room. Its wake-ups do the same"`
 	Network        *Network          `json:"network,omitempty" doc:"Where it may go. Default: the public internet"`
 	Secrets        map[string]Secret `json:"secrets,omitzero" doc:"By the name of the variable that holds the placeholder"`
 	MemoryLimitMiB *int64            `json:"memory_limit_mib,omitempty" minimum:"1" maximum:"4194304" doc:"The most host memory that it may have of its own. Past that it is killed, and turns failed"`
@@ -30,6 +31,7 @@ type ChildOptions struct {
 // Sandbox is a child.
 type Sandbox struct {
 	ID                 string            `json:"id"`
+	Tenant             string            `json:"tenant,omitempty" doc:"Its owner, unless that is the administrator"`
 	SnapshotTag        string            `json:"snapshot_tag"`
 	State              string            `json:"state" enum:"running,paused,failed"`
 	Reason             *string           `json:"reason" doc:"Why it failed, or was paused without being asked to"`

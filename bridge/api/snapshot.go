@@ -100,6 +100,7 @@ type Snapshot struct {
 	DiskMiB       int64             `json:"disk_mib,omitempty"`
 	Labels        map[string]string `json:"labels,omitempty"`
 	ExpiresAtUnix float64           `json:"expires_at_unix,omitempty"`
+	Shared        bool              `json:"shared,omitempty" doc:"It is the administrator's, and every tenant may use it"`
 
 	BranchedFrom      string `json:"branched_from,omitempty" doc:"A sandbox's id, or compact: and a tag"`
 	PauseMS           *int64 `json:"pause_ms,omitempty" doc:"How long the branch stopped its source"`

@@ -5,6 +5,7 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/audit"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
 )
@@ -23,13 +24,16 @@ func (s *server) branchingRoutes() {
 			func(ctx context.Context, in *sandboxInput) (api.Sandbox, error) { return encoded(act(ctx, in.ID)) })
 	}
 	verb("pause", "Put a sandbox on disk and end its process", sandboxes.Pause)
-	verb("resume", "Wake a paused sandbox", sandboxes.Resume)
+	registerJSON(s, route{"resume", http.MethodPost, sandboxPath + "/resume", "Wake a paused sandbox", 0},
+		func(ctx context.Context, in *sandboxCall[*api.ResumeRequest]) (api.Sandbox, error) {
+			return encoded(sandboxes.Resume(ctx, in.ID, optionalDuration(valueOr(in.Body, api.ResumeRequest{}).WaitSecs)))
+		})
 	verb("restart", "Boot a sandbox from its own disk", sandboxes.Restart)
 }
 
 func (s *server) fork(ctx context.Context, in *sandboxCall[*api.ChildOptions]) ([]api.Sandbox, error) {
 	children, err := s.Engine.Sandboxes.Fork(ctx, in.ID, decodeSpec(valueOr(in.Body, api.ChildOptions{})))
-	return encodeAll(children, encodeSandbox), err
+	return encodeChildren(ctx, children), err
 }
 
 type branchReply struct {
@@ -50,6 +54,9 @@ func (s *server) branch(ctx context.Context, in *sandboxCall[*api.BranchRequest]
 		Tag: request.Tag, Labels: request.Labels, TTL: duration(request.TTLSecs),
 		Full: full, Background: !valueOr(request.Wait, true), ParentTag: request.ParentTag,
 	})
+	if err == nil {
+		audit.Of(ctx).Created = []string{summary.Tag}
+	}
 	reply := &branchReply{Status: http.StatusCreated, Body: encodeSnapshot(summary)}
 	if summary.Manifest == nil {
 		reply.Status = http.StatusAccepted

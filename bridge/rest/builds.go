@@ -13,10 +13,12 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/audit"
 	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/oci"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 const (
@@ -51,12 +53,13 @@ func (s *server) createSnapshot(ctx context.Context, in *body[api.SnapshotReques
 	if err != nil {
 		return nil, err
 	}
-	started, err := s.Engine.Builds.Start(request)
+	started, err := s.Engine.Builds.Start(ctx, request)
 	if errors.Is(err, snapshot.ErrTagTaken) {
 		return nil, errdefs.Invalid.Errorf("%w", err) // on this route alone, the Rust forkd answers 400
 	} else if err != nil {
 		return nil, err
 	}
+	audit.Of(ctx).Object = map[string]string{"tag": request.Tag}
 	if !valueOr(in.Body.Wait, true) {
 		pending := snapshot.Summary{Naming: snapshot.Naming{Tag: request.Tag, Labels: request.Labels}, CreatedAt: time.Now()}
 		return &buildReply{http.StatusAccepted, encodeSnapshot(pending)}, nil
@@ -97,7 +100,7 @@ type buildLogInput struct {
 }
 
 func (s *server) buildLog(ctx context.Context, in *buildLogInput) (*huma.StreamResponse, error) {
-	followed, err := s.Engine.Builds.Latest(in.Tag)
+	followed, err := s.Engine.Builds.Latest(ctx, in.Tag)
 	if err == nil {
 		err = followed.Log.CheckOffset(in.Offset)
 	}
@@ -143,7 +146,7 @@ func (in *uploadInput) Resolve(request huma.Context) []error {
 	return nil
 }
 
-func (s *server) upload(_ context.Context, in *uploadInput) (api.Upload, error) {
-	id, err := s.Engine.Builds.Uploads.Add(in.stream, in.length)
+func (s *server) upload(ctx context.Context, in *uploadInput) (api.Upload, error) {
+	id, err := s.Engine.Builds.Uploads.Add(tenant.Caller(ctx), in.stream, in.length)
 	return api.Upload{Upload: id}, err
 }

@@ -35,6 +35,13 @@ func duration(seconds float64) time.Duration {
 	return time.Duration(math.Ceil(seconds * float64(time.Second)))
 }
 
+func optionalDuration(seconds *float64) *time.Duration {
+	if seconds == nil {
+		return nil
+	}
+	return new(duration(*seconds))
+}
+
 // unixSeconds is 0 for the zero time.
 func unixSeconds(at time.Time) float64 {
 	if at.IsZero() {

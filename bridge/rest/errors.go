@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"strings"
 
@@ -35,6 +36,10 @@ func toAPI(err error) *api.Error {
 
 func writeError(w http.ResponseWriter, failure *api.Error) {
 	w.Header().Set("Content-Type", jsonType)
+	maps.Copy(w.Header(), failure.GetHeaders())
+	if audited, ok := w.(auditedReply); ok {
+		audited.entry.Code = string(failure.Code)
+	}
 	w.WriteHeader(failure.Status)
 	_ = json.NewEncoder(w).Encode(failure) // the client may be gone
 }

@@ -3,7 +3,6 @@ package rest
 import (
 	"bytes"
 	"crypto/sha256"
-	"crypto/subtle"
 	"errors"
 	"io"
 	"net/http"
@@ -11,10 +10,9 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/gorilla/websocket"
-
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 const (
@@ -28,22 +26,30 @@ const (
 type guard struct {
 	routes    *http.ServeMux
 	tokenHash [sha256.Size]byte
+	tenants   *tenant.Registry
 	maxBody   int64
 	// streamed has the patterns of the routes that bound their bodies themselves.
 	streamed map[string]bool
+	// adminOnly has the patterns of those that tenants may not call.
+	adminOnly map[string]bool
 }
 
 func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	if r.URL.Path != healthPath {
-		if err := g.authenticate(r); err != nil {
+		known, leave, err := g.authenticate(w, r)
+		if err != nil {
 			w.Header().Set("WWW-Authenticate", "Bearer")
 			writeError(w, toAPI(err))
 			return
 		}
+		defer leave()
+		r = known
 	}
 	if _, pattern := g.routes.Handler(r); pattern == "" {
 		g.refuseRoute(w, r)
+	} else if g.adminOnly[pattern] && tenant.Caller(r.Context()) != tenant.Admin {
+		writeError(w, toAPI(tenant.RequireAdmin(r.Context(), pattern)))
 	} else if g.streamed[pattern] {
 		g.routes.ServeHTTP(w, r)
 	} else if err := g.readBody(w, r); err != nil {
@@ -51,22 +57,6 @@ func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	} else {
 		g.routes.ServeHTTP(w, r)
 	}
-}
-
-func (g *guard) authenticate(r *http.Request) error {
-	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
-	for _, offered := range websocket.Subprotocols(r) { // a browser can set no other header of a websocket
-		if rest, found := strings.CutPrefix(offered, api.TokenSubprotocol); found {
-			scheme, token = "Bearer", rest
-		}
-	}
-	if !strings.EqualFold(scheme, "Bearer") {
-		return errdefs.Unauthorized.Errorf("a token is required: send \"Authorization: Bearer TOKEN\", with the token from the daemon's data folder")
-	}
-	if given := sha256.Sum256([]byte(strings.TrimSpace(token))); subtle.ConstantTimeCompare(given[:], g.tokenHash[:]) != 1 {
-		return errdefs.Unauthorized.Errorf("the token is wrong: FORKD_TOKEN must match the file \"token\" in the daemon's data folder")
-	}
-	return nil
 }
 
 // refuseRoute answers in JSON where the mux would answer in text.

@@ -54,18 +54,18 @@ func (s *server) portRoutes() {
 		func(ctx context.Context, in *portQuery) (*none, error) { return s.unpublishPort(ctx, (*portInput)(in)) })
 }
 
-func (s *server) publishPort(_ context.Context, in *publishCall) (api.Port, error) {
-	port, err := s.Engine.Sandboxes.Publish(in.ID, uint16(in.Body.Port), in.Body.HostAddr)
+func (s *server) publishPort(ctx context.Context, in *publishCall) (api.Port, error) {
+	port, err := s.Engine.Sandboxes.Publish(ctx, in.ID, uint16(in.Body.Port), in.Body.HostAddr)
 	return s.encodePort(in.PortsInput, port), err
 }
 
-func (s *server) listPorts(_ context.Context, in *PortsInput) ([]api.Port, error) {
-	status, err := s.Engine.Sandboxes.Get(in.ID)
+func (s *server) listPorts(ctx context.Context, in *PortsInput) ([]api.Port, error) {
+	status, err := s.Engine.Sandboxes.Get(ctx, in.ID)
 	return encodeAll(status.Ports, func(port sandbox.Port) api.Port { return s.encodePort(*in, port) }), err
 }
 
-func (s *server) unpublishPort(_ context.Context, in *portInput) (*none, error) {
-	return nil, s.Engine.Sandboxes.Unpublish(in.ID, uint16(in.Port))
+func (s *server) unpublishPort(ctx context.Context, in *portInput) (*none, error) {
+	return nil, s.Engine.Sandboxes.Unpublish(ctx, in.ID, uint16(in.Port))
 }
 
 func (s *server) encodePort(in PortsInput, port sandbox.Port) api.Port {

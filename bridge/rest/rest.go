@@ -12,6 +12,7 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/audit"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/version"
 )
@@ -42,6 +43,8 @@ func Handler(options Options) http.Handler {
 	config.Security = []map[string][]string{{"token": {}}}
 	s := &server{Options: options, api: humago.New(routes, config)}
 	s.guard = &guard{routes: routes, tokenHash: sha256.Sum256([]byte(options.Token)), maxBody: options.Engine.Config.Limits.RequestBytes, streamed: map[string]bool{}}
+	s.guard.tenants, s.guard.adminOnly = options.Engine.Tenants, map[string]bool{}
+	s.tenantRoutes()
 	s.daemonRoutes()
 	s.snapshotRoutes()
 	s.sandboxRoutes()
@@ -56,7 +59,7 @@ func Handler(options Options) http.Handler {
 	s.portRoutes()
 	s.proxyRoutes()
 	s.websocketRoutes()
-	return s.withSites(s.guard)
+	return s.withSites(s.audited(s.guard))
 }
 
 type route struct {
@@ -90,6 +93,7 @@ func register[In, Out any](s *server, r route, handle func(context.Context, *In)
 			return out, nil
 		}
 		failure := toAPI(err)
+		audit.Of(ctx).Code = string(failure.Code)
 		if failure.Status >= http.StatusInternalServerError && ctx.Err() == nil {
 			slog.Error("a call failed", "call", r.id, "error", err)
 		}
@@ -118,8 +122,8 @@ func (s *server) daemonRoutes() {
 		func(context.Context, *none) (api.Version, error) {
 			return api.Version{Version: version.Version, API: "v1"}, nil
 		})
-	register(s, route{"metrics", http.MethodGet, "/metrics", "Prometheus metrics", 0}, newMetrics(s.Engine).serve)
-	register(s, route{"stop-daemon", http.MethodPost, "/v1/daemon/stop", "Stop the daemon; sandboxes run on", http.StatusAccepted},
+	register(s, route{"metrics", http.MethodGet, "/metrics", "Prometheus metrics", 0}.adminOnly(s), newMetrics(s.Engine).serve)
+	register(s, route{"stop-daemon", http.MethodPost, "/v1/daemon/stop", "Stop the daemon; sandboxes run on", http.StatusAccepted}.adminOnly(s),
 		func(context.Context, *none) (*none, error) {
 			s.Stop()
 			return nil, nil

@@ -4,9 +4,9 @@ import (
 	"context"
 	"maps"
 	"net/http"
-	"time"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/audit"
 	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/sandbox"
@@ -36,12 +36,12 @@ func (s *server) sandboxRoutes() {
 	register(s, route{"kill-sandbox", http.MethodDelete, sandboxPath, "End a sandbox and erase its disk", 0}, s.kill)
 }
 
-func (s *server) listSandboxes(_ context.Context, in *labelFilter) ([]api.Sandbox, error) {
+func (s *server) listSandboxes(ctx context.Context, in *labelFilter) ([]api.Sandbox, error) {
 	labels, err := label.Parse(in.Label)
 	if err != nil {
 		return nil, err
 	}
-	return encodeAll(s.Engine.Sandboxes.List(labels), encodeSandbox), nil
+	return encodeAll(s.Engine.Sandboxes.List(ctx, labels), encodeSandbox), nil
 }
 
 func (s *server) spawn(ctx context.Context, in *body[api.SpawnRequest]) ([]api.Sandbox, error) {
@@ -49,12 +49,17 @@ func (s *server) spawn(ctx context.Context, in *body[api.SpawnRequest]) ([]api.S
 		return nil, err
 	}
 	children, err := s.Engine.Sandboxes.Spawn(ctx, in.Body.SnapshotTag, decodeSpec(in.Body.ChildOptions))
-	return encodeAll(children, encodeSandbox), err
+	return encodeChildren(ctx, children), err
+}
+
+func encodeChildren(ctx context.Context, children []sandbox.Status) []api.Sandbox {
+	audit.Of(ctx).Created = encodeAll(children, func(child sandbox.Status) string { return child.ID })
+	return encodeAll(children, encodeSandbox)
 }
 
 func decodeSpec(options api.ChildOptions) sandbox.Spec {
 	return sandbox.Spec{
-		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold,
+		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold, Wait: optionalDuration(options.WaitSecs),
 		Limits: cgroup.Limits{MemoryMiB: valueOr(options.MemoryLimitMiB, 0), CPU: valueOr(options.CPULimit, 0)},
 		Settings: decodeSettings(api.SandboxPatch{
 			TTLSecs: options.TTLSecs, IdlePauseSecs: options.IdlePauseSecs, LeaseSecs: options.LeaseSecs, Labels: options.Labels,
@@ -64,28 +69,22 @@ func decodeSpec(options api.ChildOptions) sandbox.Spec {
 }
 
 func decodeSettings(patch api.SandboxPatch) sandbox.Settings {
-	optional := func(seconds *float64) *time.Duration {
-		if seconds == nil {
-			return nil
-		}
-		return new(duration(*seconds))
-	}
 	return sandbox.Settings{
-		Labels: patch.Labels, TTL: optional(patch.TTLSecs), IdlePause: optional(patch.IdlePauseSecs), Lease: optional(patch.LeaseSecs),
+		Labels: patch.Labels, TTL: optionalDuration(patch.TTLSecs), IdlePause: optionalDuration(patch.IdlePauseSecs), Lease: optionalDuration(patch.LeaseSecs),
 		Network: (*sandbox.Network)(patch.Network), Secrets: decodeSecrets(patch.Secrets),
 	}
 }
 
-func (s *server) getSandbox(_ context.Context, in *sandboxInput) (api.Sandbox, error) {
-	return encoded(s.Engine.Sandboxes.Get(in.ID))
+func (s *server) getSandbox(ctx context.Context, in *sandboxInput) (api.Sandbox, error) {
+	return encoded(s.Engine.Sandboxes.Get(ctx, in.ID))
 }
 
 func (s *server) update(ctx context.Context, in *sandboxCall[api.SandboxPatch]) (api.Sandbox, error) {
 	return encoded(s.Engine.Sandboxes.Update(ctx, in.ID, decodeSettings(in.Body)))
 }
 
-func (s *server) renew(_ context.Context, in *body[api.RenewRequest]) (api.RenewResult, error) {
-	return api.RenewResult{Missing: s.Engine.Sandboxes.Renew(in.Body.IDs)}, nil
+func (s *server) renew(ctx context.Context, in *body[api.RenewRequest]) (api.RenewResult, error) {
+	return api.RenewResult{Missing: s.Engine.Sandboxes.Renew(ctx, in.Body.IDs)}, nil
 }
 
 func (s *server) kill(ctx context.Context, in *sandboxInput) (*none, error) {
@@ -100,7 +99,7 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 	labels := map[string]string{}
 	maps.Copy(labels, status.Labels)
 	return api.Sandbox{
-		ID: status.ID, SnapshotTag: status.SnapshotTag, State: string(status.State), Reason: nullIfZero(status.Reason),
+		ID: status.ID, Tenant: status.Tenant, SnapshotTag: status.SnapshotTag, State: string(status.State), Reason: nullIfZero(status.Reason),
 		CreatedAtUnix: status.CreatedAt.Unix(), Isolation: status.Isolation, Hypervisor: status.Hypervisor,
 		Labels: labels, Epoch: status.Epoch, Pid: nullIfZero(status.Pid),
 		MemoryPrivateBytes: status.Memory.Private, MemoryPSSBytes: status.Memory.Proportional,

@@ -61,7 +61,7 @@ func (s *server) serveSite(w http.ResponseWriter, r *http.Request, id, number st
 	if cookie, err := r.Cookie(keyName); remembered && err == nil {
 		key = cookie.Value
 	}
-	status, _ := s.Engine.Sandboxes.Get(id) // without a key, a missing sandbox looks like any other
+	status, _ := s.Engine.Sandboxes.Get(r.Context(), id) // without a key, a missing sandbox looks like any other
 	index := slices.IndexFunc(status.Ports, func(port sandbox.Port) bool {
 		return strconv.Itoa(int(port.Port)) == number && hmac.Equal([]byte(key), []byte(s.siteKey(id, port)))
 	})

@@ -25,12 +25,12 @@ func (s *server) snapshotRoutes() {
 	register(s, route{"delete-snapshot", http.MethodDelete, snapshotPath, "Delete a snapshot, or stop its build; its children run on", 0}, s.deleteSnapshot)
 }
 
-func (s *server) listSnapshots(_ context.Context, in *labelFilter) ([]api.Snapshot, error) {
+func (s *server) listSnapshots(ctx context.Context, in *labelFilter) ([]api.Snapshot, error) {
 	labels, err := label.Parse(in.Label)
 	if err != nil {
 		return nil, err
 	}
-	return encodeAll(s.Engine.Snapshots.List(labels), encodeSnapshot), nil
+	return encodeAll(s.Engine.Snapshots.List(ctx, labels), encodeSnapshot), nil
 }
 
 func (s *server) snapshotInfo(ctx context.Context, in *snapshotInput) (api.SnapshotDetail, error) {
@@ -112,7 +112,7 @@ func (s *server) deleteSnapshots(ctx context.Context, in *deleteByLabelInput) ([
 func encodeSnapshot(summary snapshot.Summary) api.Snapshot {
 	encoded := api.Snapshot{
 		Tag: summary.Tag, Dir: summary.Dir, CreatedAtUnix: summary.CreatedAt.Unix(), Status: api.StatusWriting,
-		Labels: summary.Labels, ExpiresAtUnix: unixSeconds(summary.ExpiresAt), BranchedFrom: summary.BranchedFrom,
+		Labels: summary.Labels, ExpiresAtUnix: unixSeconds(summary.ExpiresAt), BranchedFrom: summary.BranchedFrom, Shared: summary.IsShared(),
 	}
 	if summary.Failure != nil {
 		encoded.Status, encoded.Warning = api.StatusFailed, summary.Failure.Error()

@@ -17,7 +17,7 @@ import (
 func (s *server) websocketRoutes() {
 	registerSocket(s, "stream", sandboxPath+"/stream", "start a process or attach to one",
 		func(bridge ws.Bridge, w http.ResponseWriter, r *http.Request, in *sandboxInput) error {
-			_, err := s.Engine.Sandboxes.Get(in.ID)
+			_, err := s.Engine.Sandboxes.Get(r.Context(), in.ID)
 			if err == nil {
 				bridge.Stream(w, r, in.ID)
 			}
@@ -40,11 +40,13 @@ func (s *server) websocketRoutes() {
 
 // registerSocket is register for a websocket. serve returns an error only if it has not answered.
 func registerSocket[In any](s *server, id, path, summary string, serve func(ws.Bridge, http.ResponseWriter, *http.Request, *In) error) {
-	bridge := ws.Bridge{Engine: s.Engine, Lifetime: s.Lifetime}
 	register(s, route{id, http.MethodGet, path, "Websocket: " + summary, http.StatusSwitchingProtocols},
 		func(_ context.Context, in *In) (*huma.StreamResponse, error) {
 			return &huma.StreamResponse{Body: func(call huma.Context) {
 				r, w := humago.Unwrap(call)
+				lifetime, end := s.lifetimeFor(r)
+				defer end()
+				bridge := ws.Bridge{Engine: s.Engine, Lifetime: lifetime}
 				err := bridge.Check(r)
 				if err == nil {
 					err = serve(bridge, w, r, in)

@@ -24,8 +24,8 @@ func (s *server) workspaceRoutes() {
 	workspaces := s.Engine.Workspaces
 	reply := func(w workspace.Workspace, err error) (api.Workspace, error) { return encodeWorkspace(w), err }
 	registerJSON(s, route{"list-workspaces", http.MethodGet, "/v1/workspaces", "List workspaces", 0},
-		func(context.Context, *none) ([]api.Workspace, error) {
-			return encodeAll(workspaces.List(), encodeWorkspace), nil
+		func(ctx context.Context, _ *none) ([]api.Workspace, error) {
+			return encodeAll(workspaces.List(ctx), encodeWorkspace), nil
 		})
 	registerJSON(s, route{"create-workspace", http.MethodPost, "/v1/workspaces", "Start a sandbox under a name", http.StatusCreated},
 		func(ctx context.Context, in *body[api.WorkspaceRequest]) (api.Workspace, error) {
@@ -35,8 +35,8 @@ func (s *server) workspaceRoutes() {
 			return reply(workspaces.Create(ctx, in.Body.Name, in.Body.SnapshotTag, cgroup.Limits{MemoryMiB: valueOr(in.Body.MemoryLimitMiB, 0)}))
 		})
 	registerJSON(s, route{"get-workspace", http.MethodGet, workspacePath, "Describe a workspace", 0},
-		func(_ context.Context, in *workspaceInput) (api.Workspace, error) {
-			return reply(workspaces.Get(in.Name))
+		func(ctx context.Context, in *workspaceInput) (api.Workspace, error) {
+			return reply(workspaces.Get(ctx, in.Name))
 		})
 	registerJSON(s, route{"suspend-workspace", http.MethodPost, workspacePath + "/suspend", "Save its sandbox as a snapshot, and kill it", 0},
 		func(ctx context.Context, in *suspendInput) (api.Workspace, error) {

@@ -7,11 +7,12 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/event"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // Events sends what comes, changes and goes.
 func (b Bridge) Events(w http.ResponseWriter, r *http.Request, encode func(event.Event) api.Event) {
-	events, cancel := b.Engine.Events.Subscribe()
+	events, cancel := b.Engine.Events.Subscribe(tenant.Caller(r.Context()))
 	defer cancel()
 	conn := b.upgrade(w, r)
 	if conn == nil {

@@ -31,7 +31,7 @@ const (
 // Bridge serves the websockets of one engine.
 type Bridge struct {
 	Engine *engine.Engine
-	// Lifetime ends them all.
+	// Lifetime ends them all, and names their caller.
 	Lifetime context.Context
 }
 

@@ -16,9 +16,9 @@ import (
 )
 
 // takeBase holds the snapshot to build on, if there is one, and settles the sizes.
-func (j *job) takeBase() (err error) {
+func (j *job) takeBase(ctx context.Context) (err error) {
 	if j.From != "" {
-		if j.from, err = j.service.catalog.Take(j.From); err != nil {
+		if j.from, err = j.service.catalog.Take(ctx, j.From); err != nil {
 			return err
 		}
 		j.machine, j.inherited = j.from.Machine, snapshot.Defaults{Env: j.from.Env, Dir: j.from.Dir, User: j.from.User}
@@ -27,7 +27,7 @@ func (j *job) takeBase() (err error) {
 	return err
 }
 
-// onDefaultImage means that the packages go into the image, which is made on the host.
+// onDefaultImage means that the recipe names no base.
 func (r Recipe) onDefaultImage() bool { return r.From == "" && r.Image == "" && r.RootFS == "" }
 
 // identify finds out what the base is today, and returns a digest of all the build's inputs.
@@ -37,7 +37,7 @@ func (j *job) identify(ctx context.Context) (inputs string, err error) {
 		if err := j.service.Ensure(ctx, j.From); err != nil {
 			return "", err
 		}
-		if err := j.takeBase(); err != nil {
+		if err := j.takeBase(ctx); err != nil {
 			return "", err
 		}
 	}
@@ -122,8 +122,12 @@ func (j *job) gather(ctx context.Context) error {
 	if j.image != nil {
 		root, err = images.EmptyImage(ctx)
 	} else if j.onDefaultImage() {
-		options.Refresh = j.NoCache && len(j.Packages) > 0
-		root, err = images.EnsurePythonImage(ctx, options, j.Packages...)
+		var packages []string
+		if j.packagesInImage() {
+			packages = j.Packages
+		}
+		options.Refresh = j.NoCache && len(packages) > 0
+		root, err = images.EnsurePythonImage(ctx, options, packages...)
 		j.inherited.Env = root.Env
 	}
 	if err != nil {

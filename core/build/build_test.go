@@ -15,6 +15,7 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/oci/ocitest"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 func readAll(t *testing.T, log *Log) (all string) {
@@ -59,29 +60,29 @@ func TestLogIsBoundedAndTellsOfWhatItDropped(t *testing.T) {
 
 func TestUploads(t *testing.T) {
 	dir := t.TempDir()
-	uploads, err := openUploads(dir, 1<<20)
+	uploads, err := openUploads(dir, 1<<20, nil)
 	require.NoError(t, err)
 	add := func(content []byte) (string, error) {
 		var packed bytes.Buffer
 		writer := gzip.NewWriter(&packed)
 		_, _ = writer.Write(content)
 		require.NoError(t, writer.Close())
-		return uploads.Add(&packed, 0)
+		return uploads.Add(tenant.Admin, &packed, 0)
 	}
 	has := func(id string) bool {
-		file, err := uploads.open(id)
+		file, err := uploads.open(tenant.Admin, id)
 		return err == nil && file.Close() == nil
 	}
 	archive := ocitest.Tar(t, ocitest.File("a", "a"))
-	id, err := uploads.Add(bytes.NewReader(archive), 0)
+	id, err := uploads.Add(tenant.Admin, bytes.NewReader(archive), 0)
 	require.NoError(t, err)
 	again, err := add(archive)
 	require.NoError(t, err)
 	require.Equal(t, id, again)
 
-	uploads.settle(id)
+	uploads.settle(tenant.Admin, id)
 	assert.True(t, has(id), "its second sender has not built it")
-	uploads.settle(id)
+	uploads.settle(tenant.Admin, id)
 	assert.False(t, has(id))
 
 	_, err = add(archive)

@@ -14,12 +14,14 @@ import (
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/oci"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // job is the work of one build.
 type job struct {
 	Request
 	service *Service
+	owner   string
 	log     *Log
 	site    *snapshot.Site
 	// uploads are opened at the start, so that they cannot expire in the middle.
@@ -36,14 +38,14 @@ type job struct {
 
 // newJob does all that can be refused at once, and reserves the tag.
 func (s *Service) newJob(ctx context.Context, request Request) (_ *job, err error) {
-	j := &job{Request: request, service: s, log: newLog(), uploads: map[string]*os.File{}}
+	j := &job{Request: request, service: s, owner: tenant.Caller(ctx), log: newLog(), uploads: map[string]*os.File{}}
 	defer func() {
 		if err != nil {
 			j.release(ctx)
 		}
 	}()
-	if !s.lacksShipped(j.From) {
-		if err := j.takeBase(); err != nil {
+	if !s.lacksShipped(ctx, j.From) {
+		if err := j.takeBase(ctx); err != nil {
 			return nil, err
 		}
 	}
@@ -52,15 +54,15 @@ func (s *Service) newJob(ctx context.Context, request Request) (_ *job, err erro
 	}
 	for _, id := range j.Recipe.uploads() {
 		if j.uploads[id] == nil {
-			if j.uploads[id], err = s.Uploads.open(id); err != nil {
+			if j.uploads[id], err = s.Uploads.open(j.owner, id); err != nil {
 				return nil, err
 			}
 		}
 	}
-	if present := s.catalog.Peek(j.Tag); present != nil && j.Reuse && present.Inputs == "" {
+	if present := s.catalog.Peek(ctx, j.Tag); present != nil && j.Reuse && present.Inputs == "" {
 		return nil, errdefs.Conflict.Errorf("snapshot %s already exists, and no build can make it again: delete it first, or choose another tag", j.Tag)
 	}
-	if j.site, err = s.options.Builder.Begin(ctx, snapshot.Naming{Tag: j.Tag, Labels: j.Labels, Replace: j.Reuse}); err != nil {
+	if j.site, err = s.options.Builder.Begin(ctx, snapshot.Naming{Tag: j.Tag, Labels: j.Labels, Replace: j.Reuse, Shared: j.shared}); err != nil {
 		return nil, err
 	}
 	j.site.Report = j.log.line
@@ -88,7 +90,7 @@ func (j *job) release(ctx context.Context) {
 func (j *job) close(ctx context.Context, failure error) {
 	if failure == nil {
 		j.service.kept.drop(ctx, j.Tag)
-		j.service.Uploads.settle(j.imageUpload())
+		j.service.Uploads.settle(j.owner, j.imageUpload())
 	}
 	if err := j.site.Close(ctx); err != nil {
 		slog.Warn("ending a build's VM", "tag", j.Tag, "error", err)
@@ -102,19 +104,24 @@ func (j *job) run(ctx context.Context) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	if present := j.service.catalog.Peek(j.Tag); present != nil && present.Inputs == inputs && !j.NoCache {
+	if present := j.service.catalog.Peek(ctx, j.Tag); present != nil && present.Inputs == inputs && !j.NoCache {
 		if summary := j.service.catalog.Summarize(present); summary.Unusable == nil {
 			j.log.line(j.Tag + " is up to date")
 			return Result{Summary: summary, Reused: true}, nil
 		}
 	}
-	if err := j.awaitTurn(ctx); err != nil {
+	done, err := j.awaitTurn(ctx)
+	if err != nil {
 		return Result{}, err
 	}
-	defer func() { <-j.service.turns }()
+	defer done()
 	if err := j.found(ctx); err != nil {
 		return Result{}, err
 	}
+	return j.admitted(ctx, func(ctx context.Context) (Result, error) { return j.construct(ctx, inputs, began) })
+}
+
+func (j *job) construct(ctx context.Context, inputs string, began time.Time) (Result, error) {
 	steps := j.plan()
 	for i, step := range steps {
 		if err := j.do(ctx, fmt.Sprintf("[%d/%d] %s", i+1, len(steps), step.title), step.Step); err != nil {
@@ -128,16 +135,11 @@ func (j *job) run(ctx context.Context) (Result, error) {
 	return Result{Summary: summary}, err
 }
 
-func (j *job) awaitTurn(ctx context.Context) error {
-	if len(j.service.turns) == cap(j.service.turns) {
+func (j *job) awaitTurn(ctx context.Context) (done func(), err error) {
+	if !j.service.turns.IsOpen(j.owner) {
 		j.log.line("waiting for other builds")
 	}
-	select {
-	case j.service.turns <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
+	return j.service.turns.Take(ctx, j.owner)
 }
 
 func (j *job) do(ctx context.Context, title string, step snapshot.Step) error {

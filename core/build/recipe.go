@@ -66,6 +66,8 @@ type Request struct {
 	Reuse bool
 	// NoCache does every step again.
 	NoCache bool
+
+	shared *bool
 }
 
 func (r Recipe) check() error {

@@ -3,6 +3,7 @@
 package build
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -10,17 +11,19 @@ import (
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/admission"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/store"
 	"github.com/forkd/forkd/core/template"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 const (
 	// logLifetime is how long a build's log outlasts it.
 	logLifetime = 10 * time.Minute
-	// maxBuilds bounds those that run or wait for their turn.
+	// maxBuilds bounds one owner's that run or wait for their turn.
 	maxBuilds    = 1000
 	tidyInterval = time.Minute
 )
@@ -29,6 +32,8 @@ const (
 type Options struct {
 	Builder *snapshot.Builder
 	Store   *store.Store
+	Tenants *tenant.Registry
+	Gate    *admission.Gate
 	// UploadDir is the service's own.
 	UploadDir string
 	// UploadBytes is the size of the largest upload.
@@ -43,14 +48,14 @@ type Service struct {
 	options Options
 	catalog *snapshot.Catalog
 	kept    *keptSteps
-	// turns bounds the builds that work at once.
-	turns    chan struct{}
+	// turns bounds the builds that work at once. A tenant has one, since a build may last for hours.
+	turns    *admission.Turns
 	running  sync.WaitGroup
 	lifetime context.Context
 	end      context.CancelCauseFunc
 
 	mu sync.Mutex
-	// latest has each tag's last build, until its log expires.
+	// latest has each tag's last build by tenant.Key, until its log expires.
 	latest map[string]*Build
 }
 
@@ -58,6 +63,7 @@ type Service struct {
 type Build struct {
 	Log *Log
 
+	owner   string
 	request Request
 	cancel  context.CancelCauseFunc
 	// The rest is set before done is closed.
@@ -78,10 +84,10 @@ type Result struct {
 func Open(options Options) (*Service, error) {
 	s := &Service{
 		options: options, catalog: options.Builder.Catalog, latest: map[string]*Build{},
-		turns: make(chan struct{}, max(2, runtime.GOMAXPROCS(0)/2)),
+		turns: admission.NewTurns(max(2, runtime.GOMAXPROCS(0)/2), 1),
 	}
 	var err error
-	if s.Uploads, err = openUploads(options.UploadDir, options.UploadBytes); err != nil {
+	if s.Uploads, err = openUploads(options.UploadDir, options.UploadBytes, options.Tenants); err != nil {
 		return nil, err
 	}
 	if s.kept, err = openKeptSteps(options.Store, s.catalog); err != nil {
@@ -89,6 +95,7 @@ func Open(options Options) (*Service, error) {
 	}
 	s.lifetime, s.end = context.WithCancelCause(context.Background())
 	s.running.Go(s.tidy)
+	options.Tenants.OnDelete(s.eraseTenant)
 	return s, nil
 }
 
@@ -109,9 +116,9 @@ func (s *Service) tidy() {
 			s.Uploads.expire(now)
 			s.kept.expire(s.lifetime, now)
 			s.mu.Lock()
-			for tag, b := range s.latest {
+			for key, b := range s.latest {
 				if b.hasEnded() && now.Sub(b.ended) > logLifetime {
-					delete(s.latest, tag)
+					delete(s.latest, key)
 				}
 			}
 			s.mu.Unlock()
@@ -120,29 +127,31 @@ func (s *Service) tidy() {
 }
 
 // Start refuses what it can tell is wrong, and begins the build. With Reuse, it joins a running build of the same recipe.
-func (s *Service) Start(request Request) (*Build, error) {
-	if err := request.check(); err != nil {
+func (s *Service) Start(caller context.Context, request Request) (*Build, error) {
+	if err := cmp.Or(request.checkRights(caller), request.check()); err != nil {
 		return nil, err
 	}
+	owner := tenant.Caller(caller)
+	key, lifetime := tenant.Key(owner, request.Tag), tenant.As(s.lifetime, owner)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := context.Cause(s.lifetime); err != nil {
 		return nil, err
 	}
-	if b := s.latest[request.Tag]; b != nil && !b.hasEnded() && request.Reuse && !request.NoCache && b.request.digest() == request.digest() {
-		s.Uploads.settle(request.imageUpload())
+	if b := s.latest[key]; b != nil && !b.hasEnded() && request.Reuse && !request.NoCache && b.request.digest() == request.digest() {
+		s.Uploads.settle(owner, request.imageUpload())
 		return b, nil
 	}
-	if s.countRunning() >= maxBuilds {
+	if s.countRunning(owner) >= maxBuilds {
 		return nil, errdefs.Unavailable.Errorf("%d builds are running or waiting, which is the limit", maxBuilds)
 	}
-	j, err := s.newJob(s.lifetime, request)
+	j, err := s.newJob(lifetime, request)
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithCancelCause(s.lifetime)
-	b := &Build{Log: j.log, request: Request{Recipe: request.Recipe}, cancel: cancel, done: make(chan struct{})}
-	s.latest[request.Tag] = b
+	ctx, cancel := context.WithCancelCause(lifetime)
+	b := &Build{Log: j.log, owner: owner, request: Request{Recipe: request.Recipe}, cancel: cancel, done: make(chan struct{})}
+	s.latest[key] = b
 	s.running.Go(func() {
 		defer cancel(nil)
 		result, err := j.run(ctx)
@@ -157,9 +166,9 @@ func (s *Service) Start(request Request) (*Build, error) {
 	return b, nil
 }
 
-func (s *Service) countRunning() (count int) {
+func (s *Service) countRunning(owner string) (count int) {
 	for _, b := range s.latest {
-		if !b.hasEnded() {
+		if b.owner == owner && !b.hasEnded() {
 			count++
 		}
 	}
@@ -186,13 +195,13 @@ func (b *Build) Wait(ctx context.Context) (Result, error) {
 }
 
 // Latest returns a tag's last build.
-func (s *Service) Latest(tag string) (*Build, error) {
+func (s *Service) Latest(ctx context.Context, tag string) (*Build, error) {
 	if err := label.CheckTag(tag); err != nil {
 		return nil, err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if b := s.latest[tag]; b != nil {
+	if b := s.latest[tenant.Key(tenant.Caller(ctx), tag)]; b != nil {
 		return b, nil
 	}
 	return nil, errdefs.NotFound.Errorf("no build of %s is running, or has ended in the last %.0f minutes", tag, logLifetime.Minutes())
@@ -200,7 +209,7 @@ func (s *Service) Latest(tag string) (*Build, error) {
 
 // Abandon stops a tag's build and drops the steps that a failed one left. It reports whether there was either.
 func (s *Service) Abandon(ctx context.Context, tag string) (found bool) {
-	if b, err := s.Latest(tag); err == nil && !b.hasEnded() {
+	if b, err := s.Latest(ctx, tag); err == nil && !b.hasEnded() {
 		b.cancel(errdefs.Conflict.Errorf("the build was stopped, because snapshot %s was deleted", tag))
 		<-b.done
 		found = true
@@ -209,8 +218,9 @@ func (s *Service) Abandon(ctx context.Context, tag string) (found bool) {
 }
 
 // Ensure builds a template that comes with forkd, if tag names one and there is no such snapshot. Callers share one build.
+// It is the administrator's and is shared, unless the administrator keeps a snapshot of that name private.
 func (s *Service) Ensure(ctx context.Context, tag string) error {
-	if !s.lacksShipped(tag) {
+	if !s.lacksShipped(ctx, tag) {
 		return nil
 	}
 	shipped, err := template.Shipped(tag)
@@ -218,7 +228,11 @@ func (s *Service) Ensure(ctx context.Context, tag string) error {
 		return err
 	}
 	slog.Info("building a template on its first use", "tag", tag)
-	b, err := s.Start(Request{Recipe: shippedRecipe(shipped), Reuse: true})
+	builder, request := ctx, Request{Recipe: shippedRecipe(shipped), Reuse: true}
+	if admin := tenant.As(ctx, tenant.Admin); !s.catalog.Has(admin, tag) {
+		builder, request.shared = admin, new(true)
+	}
+	b, err := s.Start(builder, request)
 	if err == nil {
 		_, err = b.Wait(ctx)
 	}
@@ -228,6 +242,6 @@ func (s *Service) Ensure(ctx context.Context, tag string) error {
 	return nil
 }
 
-func (s *Service) lacksShipped(tag string) bool {
-	return template.IsShipped(tag) && s.catalog.Peek(tag) == nil
+func (s *Service) lacksShipped(ctx context.Context, tag string) bool {
+	return template.IsShipped(tag) && !s.catalog.Has(ctx, tag)
 }

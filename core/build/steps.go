@@ -30,7 +30,7 @@ func (j *job) plan() (steps []planned) {
 			steps = append(steps, j.layerStep(layer))
 		}
 	}
-	if len(j.Packages) > 0 && !j.onDefaultImage() {
+	if len(j.Packages) > 0 && !j.packagesInImage() {
 		names := slices.Compact(slices.Sorted(slices.Values(j.Packages)))
 		steps = append(steps, planned{"packages " + abridge(strings.Join(names, " ")), snapshot.Step{Key: digest("packages", names), Work: j.installPackages}})
 	}

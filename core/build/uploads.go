@@ -17,36 +17,56 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/oci"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // uploadLifetime is how long an upload outlasts its last use.
 const uploadLifetime = time.Hour
 
-// Uploads are the tar files that clients send for their builds, named by content. None outlasts the daemon.
+// Uploads are the tar files that clients send for their builds, named by owner and content. None outlasts the daemon.
 type Uploads struct {
-	dir   string
-	limit int64
+	dir     string
+	limit   int64
+	tenants *tenant.Registry
 
-	mu    sync.Mutex
+	mu sync.Mutex
+	// files is filed by path.
 	files map[string]*upload
 }
 
 type upload struct {
-	used time.Time
+	owner string
+	bytes int64
+	used  time.Time
 	// senders counts how often it was sent, less the images that were made of it.
 	senders int
 }
 
-func openUploads(dir string, limit int64) (*Uploads, error) {
-	return &Uploads{dir: dir, limit: limit, files: map[string]*upload{}}, os.RemoveAll(dir)
+func openUploads(dir string, limit int64, tenants *tenant.Registry) (*Uploads, error) {
+	return &Uploads{dir: dir, limit: limit, tenants: tenants, files: map[string]*upload{}}, os.RemoveAll(dir)
 }
 
-func (u *Uploads) path(id string) string {
-	return filepath.Join(u.dir, strings.TrimPrefix(id, "sha256:"))
+func (u *Uploads) path(owner, id string) string {
+	return filepath.Join(u.dir, strings.TrimPrefix(id, "sha256:")+owner)
+}
+
+// charger counts what is written against its owner's disk quota.
+type charger struct {
+	tenants *tenant.Registry
+	owner   string
+	bytes   int64
+}
+
+func (c *charger) Write(p []byte) (int, error) {
+	if err := c.tenants.ChargeDisk(c.owner, int64(len(p))); err != nil {
+		return 0, err
+	}
+	c.bytes += int64(len(p))
+	return len(p), nil
 }
 
 // Add stores a tar, which may come compressed, and returns its id. declared is the stream's length, if it is known.
-func (u *Uploads) Add(stream io.Reader, declared int64) (id string, err error) {
+func (u *Uploads) Add(owner string, stream io.Reader, declared int64) (id string, err error) {
 	tooLarge := errdefs.TooLarge.Errorf("the upload is over the limit of %d bytes (limits.upload_bytes)", u.limit)
 	if declared > u.limit {
 		return "", tooLarge
@@ -59,14 +79,16 @@ func (u *Uploads) Add(stream io.Reader, declared int64) (id string, err error) {
 		return "", err
 	}
 	defer os.Remove(file.Name())
+	charged := &charger{tenants: u.tenants, owner: owner}
+	defer func() { u.tenants.CountDisk(owner, -charged.bytes) }()
 	hash, bounded := sha256.New(), &io.LimitedReader{N: u.limit + 1}
 	if bounded.R, err = oci.Decompress(stream); err == nil {
-		err = readTar(bufio.NewReaderSize(io.TeeReader(bounded, io.MultiWriter(file, hash)), 1<<20))
+		err = readTar(bufio.NewReaderSize(io.TeeReader(bounded, io.MultiWriter(charged, file, hash)), 1<<20))
 	}
 	switch err = errors.Join(err, file.Close()); {
 	case bounded.N == 0:
 		return "", tooLarge
-	case errors.As(err, new(*fs.PathError)): // the host's trouble
+	case errors.As(err, new(*fs.PathError)), errors.Is(err, errdefs.OverQuota): // not the file's fault
 		return "", err
 	case err != nil:
 		return "", errdefs.Invalid.Errorf("the upload is not a whole tar file, plain or compressed with gzip or zstd: %w", err)
@@ -74,7 +96,7 @@ func (u *Uploads) Add(stream io.Reader, declared int64) (id string, err error) {
 		return "", errdefs.Invalid.Errorf("the upload is empty: send a tar file as the body")
 	}
 	id = fmt.Sprintf("sha256:%x", hash.Sum(nil))
-	return id, u.install(file.Name(), id)
+	return id, u.install(file.Name(), u.path(owner, id), charged)
 }
 
 // readTar reads all of a stream, and fails if it is no tar.
@@ -89,56 +111,64 @@ func readTar(stream io.Reader) error {
 	}
 }
 
-func (u *Uploads) install(staged, id string) error {
+// install takes over the charge, if the content is new.
+func (u *Uploads) install(staged, path string, charged *charger) error {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if u.files[id] == nil {
-		if err := os.Rename(staged, u.path(id)); err != nil {
+	if u.files[path] == nil {
+		if err := os.Rename(staged, path); err != nil {
 			return err
 		}
-		u.files[id] = &upload{}
+		u.files[path], charged.bytes = &upload{owner: charged.owner, bytes: charged.bytes}, 0
 	}
-	u.files[id].used = time.Now()
-	u.files[id].senders++
+	u.files[path].used = time.Now()
+	u.files[path].senders++
 	return nil
 }
 
-func (u *Uploads) open(id string) (*os.File, error) {
+func (u *Uploads) open(owner, id string) (*os.File, error) {
 	if err := image.Digest(id).Validate(); err != nil {
 		return nil, fmt.Errorf("upload: %w", err)
 	}
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if u.files[id] == nil {
+	path := u.path(owner, id)
+	if u.files[path] == nil {
 		return nil, errdefs.NotFound.Errorf("upload %s not found: send it again. One lasts an hour, and an image only until it is built", id)
 	}
-	u.files[id].used = time.Now()
-	return os.Open(u.path(id))
+	u.files[path].used = time.Now()
+	return os.Open(path)
 }
 
 // settle says that a sender's image has been built. After the last, its layers are not kept a second time.
-func (u *Uploads) settle(id string) {
+func (u *Uploads) settle(owner, id string) {
+	path := u.path(owner, id)
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if found := u.files[id]; found != nil {
+	if found := u.files[path]; found != nil {
 		if found.senders--; found.senders == 0 {
-			u.remove(id)
+			u.remove(path)
 		}
 	}
 }
 
 func (u *Uploads) expire(now time.Time) {
+	u.removeWhere(func(found *upload) bool { return now.Sub(found.used) > uploadLifetime })
+}
+
+func (u *Uploads) removeWhere(match func(*upload) bool) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	for id, found := range u.files {
-		if now.Sub(found.used) > uploadLifetime {
-			u.remove(id)
+	for path, found := range u.files {
+		if match(found) {
+			u.remove(path)
 		}
 	}
 }
 
 // remove leaves what it cannot erase to the next start.
-func (u *Uploads) remove(id string) {
-	delete(u.files, id)
-	_ = os.Remove(u.path(id))
+func (u *Uploads) remove(path string) {
+	u.tenants.CountDisk(u.files[path].owner, -u.files[path].bytes)
+	delete(u.files, path)
+	_ = os.Remove(path)
 }

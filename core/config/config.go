@@ -62,8 +62,16 @@ type Limits struct {
 	Children int
 	// OutputBytes is how much of each stream a buffered exec or eval keeps.
 	OutputBytes int64
-	// ChildReserveBytes is the free host memory that each new child needs. 0 turns the check off.
+	// ChildReserveBytes is the host memory that is kept free for each child to grow into. 0 admits any number.
 	ChildReserveBytes int64
+	// HostReserveBytes is the host memory that is kept free for all else.
+	HostReserveBytes int64
+	// MemoryBytes bounds the private memory and the reserves of all children. 0 leaves that to the host.
+	MemoryBytes int64
+	// Queued is the most calls of one tenant that may wait for room.
+	Queued int
+	// AuditBytes is the size at which the audit log starts a new file. 0 keeps none.
+	AuditBytes int64
 }
 
 // SettingsFor returns one plugin's entries of PluginSettings, by key.

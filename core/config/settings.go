@@ -47,6 +47,10 @@ var settings = []setting{
 	single("limits.children", "1000", countFrom(1), func(c *Config) *int { return &c.Limits.Children }),
 	single("limits.output_bytes", "16MiB", sizeFrom(1), func(c *Config) *int64 { return &c.Limits.OutputBytes }),
 	single("limits.child_reserve_bytes", "32MiB", sizeFrom(0), func(c *Config) *int64 { return &c.Limits.ChildReserveBytes }),
+	single("limits.host_reserve_bytes", "128MiB", sizeFrom(0), func(c *Config) *int64 { return &c.Limits.HostReserveBytes }),
+	single("limits.memory_bytes", "0", sizeFrom(0), func(c *Config) *int64 { return &c.Limits.MemoryBytes }),
+	single("limits.queued", "10000", countFrom(0), func(c *Config) *int { return &c.Limits.Queued }),
+	single("limits.audit_bytes", "64MiB", sizeFrom(0), func(c *Config) *int64 { return &c.Limits.AuditBytes }),
 }
 
 // single describes a key that takes one value. parse's error says what is accepted.

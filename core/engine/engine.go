@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/forkd/forkd/core/admission"
+	"github.com/forkd/forkd/core/audit"
 	"github.com/forkd/forkd/core/backend"
 	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/cgroup"
@@ -40,6 +42,8 @@ type Engine struct {
 	Config     config.Config
 	Backends   *backend.Set
 	Tenants    *tenant.Registry
+	Gate       *admission.Gate
+	Audit      *audit.Log
 	Snapshots  *snapshot.Catalog
 	Builds     *build.Service
 	Sandboxes  *sandbox.Manager
@@ -81,38 +85,46 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	if e.Tenants, err = tenant.Open(e.store); err != nil {
 		return err
 	}
+	e.Gate, e.Audit = e.newGate(), audit.New(e.path("audit.log"), e.Config.Limits.AuditBytes)
 	images, err := image.Open(e.Config.DataDir)
 	if err != nil {
 		return err
 	}
 	e.Snapshots, err = snapshot.Open(snapshot.Options{
-		Dir: e.path("snapshots"), Backends: e.Backends, Images: images, Events: &e.Events,
+		Dir: e.path("snapshots"), Backends: e.Backends, Images: images, Events: &e.Events, Tenants: e.Tenants,
 		CompactDepth: e.Config.CompactDepth, PatchBytes: e.Config.PatchBytes,
 	})
 	if err != nil {
 		return err
 	}
+	e.Tenants.OnDelete(e.Snapshots.EraseOwned)
 	if err := fsutil.WriteJSON(e.path(backendsFile), e.Backends.Names()); err != nil {
 		return err
 	}
 	runner := instance.NewRunner(e.Backends, images, e.path(instancesDir))
 	runner.Groups = groups
 	e.Builds, err = build.Open(build.Options{
-		Builder: &snapshot.Builder{Catalog: e.Snapshots, Runner: runner, Agent: options.Agent}, Store: e.store,
+		Builder: &snapshot.Builder{Catalog: e.Snapshots, Runner: runner, Agent: options.Agent}, Store: e.store, Tenants: e.Tenants, Gate: e.Gate,
 		UploadDir: e.path("uploads"), UploadBytes: e.Config.Limits.UploadBytes, DebianMirror: e.Config.DebianMirror,
 	})
 	if err != nil {
 		return err
 	}
 	e.Sandboxes, err = sandbox.Open(ctx, sandbox.Parts{
-		Store: e.store, Backends: e.Backends, Runner: runner, Snapshots: e.Snapshots, Limits: e.Config.Limits, Events: &e.Events,
+		Store: e.store, Backends: e.Backends, Runner: runner, Snapshots: e.Snapshots, Limits: e.Config.Limits, Events: &e.Events, Tenants: e.Tenants, Gate: e.Gate,
 		Vault: secret.NewVault(e.Config.DataDir), LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, LoopbackOnly: e.LoopbackOnly(),
 	})
 	if err != nil {
 		return err
 	}
-	e.Workspaces, err = workspace.Open(e.store, e.Sandboxes, e.Snapshots)
-	return err
+	if e.Workspaces, err = workspace.Open(e.store, e.Sandboxes, e.Snapshots); err != nil {
+		return err
+	}
+	e.Tenants.OnDelete(e.Workspaces.EraseOwned)
+	if err := e.Tenants.FinishDeletions(ctx); err != nil {
+		slog.Error("a tenant is only partly deleted: delete it again", "error", err)
+	}
+	return nil
 }
 
 // LoopbackOnly reports whether nothing may listen beyond loopback, since guests are emulated and that was not allowed.
@@ -151,6 +163,7 @@ func (e *Engine) Close() {
 	if e.Backends != nil {
 		e.Backends.Close()
 	}
+	e.Audit.Close()
 	if e.store != nil {
 		if err := e.store.Close(); err != nil {
 			slog.Error("closing the store", "error", err)

@@ -1,7 +1,11 @@
 // Package event tells subscribers what comes, changes and goes.
 package event
 
-import "sync"
+import (
+	"sync"
+
+	"github.com/forkd/forkd/core/tenant"
+)
 
 // Backlog is how many events a subscriber may fall behind.
 const Backlog = 4096
@@ -25,18 +29,28 @@ type Event struct {
 // Bus never blocks a publisher, so Publish can be called under any lock. A nil Bus drops all.
 type Bus struct {
 	mu          sync.Mutex
-	subscribers map[chan Event]struct{}
+	subscribers map[chan Event]string
 }
 
-// Subscribe returns the events from now on. The channel is closed if its reader falls behind.
-func (b *Bus) Subscribe() (events <-chan Event, cancel func()) {
+// Private is a subject that says which tenants may know of it. Any other is for the administrator alone.
+type Private interface{ VisibleTo(caller string) bool }
+
+func isVisible(subject any, caller string) bool {
+	if private, ok := subject.(Private); ok {
+		return private.VisibleTo(caller)
+	}
+	return caller == tenant.Admin
+}
+
+// Subscribe returns the events from now on that a caller may know of. The channel is closed if its reader falls behind.
+func (b *Bus) Subscribe(caller string) (events <-chan Event, cancel func()) {
 	queue := make(chan Event, Backlog)
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.subscribers == nil {
-		b.subscribers = map[chan Event]struct{}{}
+		b.subscribers = map[chan Event]string{}
 	}
-	b.subscribers[queue] = struct{}{}
+	b.subscribers[queue] = caller
 	return queue, func() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
@@ -51,7 +65,10 @@ func (b *Bus) Publish(change Change, subject any) {
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for queue := range b.subscribers {
+	for queue, caller := range b.subscribers {
+		if !isVisible(subject, caller) {
+			continue
+		}
 		select {
 		case queue <- Event{change, subject}:
 		default:

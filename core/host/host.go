@@ -15,9 +15,6 @@ func CPUModel() string {
 
 func cpuField(name string) string { return procFields("/proc/cpuinfo")[name] }
 
-// AvailableMemory is how many bytes can be allocated without swapping.
-func AvailableMemory() int64 { return kibibytes(procFields("/proc/meminfo")["MemAvailable"]) }
-
 // TotalMemory is the size of the host's memory in bytes.
 func TotalMemory() int64 { return kibibytes(procFields("/proc/meminfo")["MemTotal"]) }
 

@@ -17,12 +17,25 @@ import (
 func (s *Store) Prune(ctx context.Context, keep []Digest) error {
 	return ifUnlocked(s.assets, func() error {
 		return s.whenIdle(func() error {
-			keep := slices.Concat(keep, s.readRecord(kernelRecord).blobs(), s.readRecord(pythonRecord).blobs(), s.stocked())
-			if err := s.removeBlobsExcept(ctx, keep); err != nil {
+			if err := s.removeBlobsExcept(ctx, slices.Concat(keep, s.current())); err != nil {
 				return err
 			}
 			return errors.Join(s.removeDanglingRecords(), s.removeLeftovers())
 		})
+	})
+}
+
+func (s *Store) current() []Digest {
+	return slices.Concat(s.readRecord(kernelRecord).blobs(), s.readRecord(pythonRecord).blobs(), s.stocked())
+}
+
+// Discard is Prune for one blob that no snapshot names.
+func (s *Store) Discard(blob Digest) error {
+	return ifUnlocked(s.assets, func() error {
+		if slices.Contains(s.current(), blob) {
+			return nil
+		}
+		return os.RemoveAll(s.Path(blob))
 	})
 }
 

@@ -10,6 +10,7 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/ident"
+	"github.com/forkd/forkd/core/netpolicy"
 	"github.com/forkd/forkd/core/plugin/network"
 )
 
@@ -18,6 +19,11 @@ type Egress struct {
 	Policy    *network.Policy
 	Secrets   []*network.Secret
 	Authority *network.Authority
+}
+
+// PolicyOf puts a policy into the backend's terms.
+func PolicyOf(lists netpolicy.Lists) *network.Policy {
+	return &network.Policy{Restricted: lists.Allow != nil, Allow: lists.Allow, Deny: lists.Deny}
 }
 
 func (e Egress) request(id string) *network.PolicyRequest {
@@ -36,12 +42,12 @@ func (r *Runner) Connected() bool {
 	return r.backends.Network.Info.GetLinkKind() != network.LinkKind_LINK_KIND_ISOLATED
 }
 
-// Open makes the guest a machine of its own, and only then opens its link under the default policy.
-func (inst *Instance) Open(ctx context.Context, identity guest.Identity) error {
+// Open makes the guest a machine of its own, and only then opens its link.
+func (inst *Instance) Open(ctx context.Context, identity guest.Identity, egress Egress) error {
 	if err := inst.Renew(ctx, identity); err != nil {
 		return err
 	}
-	return inst.Bind(ctx, Egress{})
+	return inst.Bind(ctx, egress)
 }
 
 // Renew makes the guest a machine of its own. Its link stays closed until Bind.

@@ -36,11 +36,18 @@ func (l Lists) Narrow(bound Lists) (narrowed Lists, beyond []string) {
 
 // CheckWithin refuses a policy that allows more than the bound does.
 func (l Lists) CheckWithin(bound Lists) error {
-	narrowed, beyond := l.Narrow(bound)
-	if len(beyond) > 0 {
+	if _, beyond := l.Narrow(bound); len(beyond) > 0 {
 		return errdefs.Forbidden.Errorf("network.allow: %.100q is beyond the tenant's policy, which only the administrator can widen", beyond[0])
 	}
-	_, err := narrowed.Parse() // the two lists of denials share one limit
+	return l.CheckHalf()
+}
+
+// CheckHalf refuses a policy that is malformed, or has too many denials to be joined with any other that passes.
+func (l Lists) CheckHalf() error {
+	if len(l.Deny) > MaxEntries/2 {
+		return errdefs.Invalid.Errorf("network.deny: %d entries are given, and a tenant's limit is %d", len(l.Deny), MaxEntries/2)
+	}
+	_, err := l.Parse()
 	return err
 }
 

@@ -16,6 +16,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // stallTimeout ends a download that has stopped, but never one that is only slow.
@@ -53,13 +54,18 @@ func CheckReference(reference string) error {
 }
 
 // Pull asks a registry about an image. Its layers can be read for as long as ctx lasts.
+// A tenant's call reaches public addresses only.
 func Pull(ctx context.Context, reference string, credentials Credentials) (*Image, error) {
 	parsed, err := parseReference(reference)
 	if err != nil {
 		return nil, err
 	}
+	network := remote.DefaultTransport
+	if tenant.Caller(ctx) != tenant.Admin {
+		network = publicTransport
+	}
 	image, err := pull(parsed, remote.WithContext(ctx), remote.WithAuth(credentials.authenticator()),
-		remote.WithPlatform(platform), remote.WithTransport(watchedTransport{}), remote.WithUserAgent("forkd"))
+		remote.WithPlatform(platform), remote.WithTransport(watchedTransport{network}), remote.WithUserAgent("forkd"))
 	if err != nil {
 		return nil, fmt.Errorf("the image %s: %w", reference, explain(err))
 	}
@@ -128,6 +134,8 @@ func download(image v1.Image, digest v1.Hash) (body io.ReadCloser, err error) {
 func explain(err error) error {
 	refusal, refused := errors.AsType[*transport.Error](err)
 	switch {
+	case errors.Is(err, errPrivate):
+		return errPrivate
 	case err == nil || errors.As(err, new(errdefs.Class)):
 		return err
 	case refused && (refusal.StatusCode == http.StatusUnauthorized || refusal.StatusCode == http.StatusForbidden):
@@ -139,14 +147,14 @@ func explain(err error) error {
 }
 
 // watchedTransport gives up on a registry that stays silent while it is waited for.
-type watchedTransport struct{}
+type watchedTransport struct{ network http.RoundTripper }
 
-func (watchedTransport) RoundTrip(request *http.Request) (*http.Response, error) {
+func (t watchedTransport) RoundTrip(request *http.Request) (*http.Response, error) {
 	ctx, cancel := context.WithCancelCause(request.Context())
 	stalled := errdefs.Unavailable.Errorf("the registry sent nothing for %s", stallTimeout)
 	watchdog := time.AfterFunc(stallTimeout, func() { cancel(stalled) })
 	defer watchdog.Stop()
-	response, err := remote.DefaultTransport.RoundTrip(request.WithContext(ctx))
+	response, err := t.network.RoundTrip(request.WithContext(ctx))
 	if err != nil {
 		cancel(nil)
 		return nil, err

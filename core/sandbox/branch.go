@@ -33,7 +33,7 @@ func (m *Manager) Branch(ctx context.Context, id string, spec BranchSpec) (snaps
 	if spec.TTL > 0 {
 		naming.ExpiresAt = time.Now().UTC().Add(spec.TTL)
 	}
-	s, err := m.lock(id)
+	s, err := m.lock(ctx, id)
 	if err != nil {
 		return snapshot.Summary{}, err
 	}
@@ -85,7 +85,7 @@ func (m *Manager) branchPaused(ctx context.Context, s *sandbox, naming snapshot.
 		return snapshot.Summary{}, err
 	}
 	defer m.parts.Snapshots.Release(ctx, head.Hold())
-	summary, err := m.parts.Snapshots.Name(ctx, head, naming, full)
+	summary, err := m.parts.Snapshots.Name(s.asOwner(ctx), head, naming, full)
 	if err == nil {
 		record.Branches++
 		m.set(s, record, nil) // the count is stored with the next change
@@ -111,28 +111,24 @@ func (m *Manager) takePresent(ctx context.Context, s *sandbox, flushed bool) (*s
 	return m.finishBranch(context.WithoutCancel(ctx), s, b, false)
 }
 
-// beginBranch captures a running sandbox. End it with endBranch or finishBranch.
+// beginBranch captures a running sandbox. Close it, or end it with finishBranch.
 func (m *Manager) beginBranch(ctx context.Context, s *sandbox, options snapshot.BranchOptions) (*snapshot.Branch, error) {
 	record, inst := s.current()
 	if inst == nil {
 		return nil, failedError(record)
 	}
-	select {
-	case m.branching <- struct{}{}:
-	case <-ctx.Done():
-		return nil, context.Cause(ctx)
+	done, err := m.branching.Take(ctx, record.Tenant)
+	if err != nil {
+		return nil, err
 	}
 	options.Env = record.plainEnv()
-	b, err := m.parts.Snapshots.BeginBranch(ctx, inst, record.Head.Snapshot, options)
+	b, err := m.parts.Snapshots.BeginBranch(s.asOwner(ctx), inst, record.Head.Snapshot, options)
 	if err != nil {
-		<-m.branching
+		done()
+		return nil, err
 	}
-	return b, err
-}
-
-func (m *Manager) endBranch(ctx context.Context, b *snapshot.Branch, failure error) {
-	b.Close(ctx, failure)
-	<-m.branching
+	b.AfterClose = done
+	return b, nil
 }
 
 // finishBranch commits the branch, makes it the sandbox's head, and returns it held.
@@ -142,7 +138,7 @@ func (m *Manager) finishBranch(ctx context.Context, s *sandbox, b *snapshot.Bran
 	if keepFailure {
 		listed = err
 	}
-	defer m.endBranch(ctx, b, listed)
+	defer b.Close(ctx, listed)
 	if err != nil {
 		return nil, err
 	}
@@ -163,4 +159,4 @@ func (m *Manager) finishBranch(ctx context.Context, s *sandbox, b *snapshot.Bran
 }
 
 // Branching returns how many captures are being written, and how many may be at once.
-func (m *Manager) Branching() (inFlight, limit int) { return len(m.branching), cap(m.branching) }
+func (m *Manager) Branching() (inFlight, limit int) { return m.branching.Load() }

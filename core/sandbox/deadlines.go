@@ -15,14 +15,14 @@ const (
 )
 
 // Renew renews the sandboxes' leases, and returns the ids of those that are gone.
-func (m *Manager) Renew(ids []string) (missing []string) {
+func (m *Manager) Renew(ctx context.Context, ids []string) (missing []string) {
 	missing = []string{}
 	for _, id := range ids {
-		s, err := m.find(id)
+		s, err := m.find(ctx, id)
 		if err != nil {
 			missing = append(missing, id)
 		} else if abandoned := s.renew(); abandoned {
-			if _, err := m.change(id, func(s *sandbox) error { return m.amend(s, (*Record).reclaim) }); err != nil {
+			if _, err := m.change(ctx, id, func(s *sandbox) error { return m.amend(s, (*Record).reclaim) }); err != nil {
 				slog.Warn("renewing a lease that had lapsed", "sandbox", id, "error", err)
 			}
 		}

@@ -31,7 +31,7 @@ type Refused struct {
 
 // Denials lists what a sandbox was refused lately, oldest first. It does not wake it.
 func (m *Manager) Denials(ctx context.Context, id string) ([]Denial, error) {
-	s, err := m.find(id)
+	s, err := m.find(ctx, id)
 	if err != nil {
 		return nil, err
 	}

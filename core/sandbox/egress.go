@@ -10,20 +10,12 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/netpolicy"
-	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/core/secret"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // Network is a policy as it was given. The zero value is the public internet.
-type Network struct {
-	// Allow is the whole list unless it is nil, so an empty one is offline.
-	Allow []string `json:"allow,omitzero"`
-	Deny  []string `json:"deny,omitzero"`
-}
-
-func (n Network) policy() *network.Policy {
-	return &network.Policy{Restricted: n.Allow != nil, Allow: n.Allow, Deny: n.Deny}
-}
+type Network = netpolicy.Lists
 
 // Egress is where a sandbox may go, and the secrets that it may use there.
 // It belongs to the sandbox and its forks, and never to a snapshot.
@@ -33,11 +25,16 @@ type Egress struct {
 }
 
 // egressChange checks the settings' network and secrets, and returns the edit that applies them.
-func (m *Manager) egressChange(settings Settings) (func(*Egress), error) {
+func (m *Manager) egressChange(owner string, settings Settings) (func(*Egress), error) {
 	backend := m.parts.Backends.Network.Name
 	if given := settings.Network; given != nil {
-		if _, err := netpolicy.Parse(given.Allow != nil, given.Allow, given.Deny); err != nil {
+		if _, err := given.Parse(); err != nil {
 			return nil, err
+		}
+		if owner != tenant.Admin {
+			if err := given.CheckWithin(m.parts.Tenants.SettingsOf(owner).Network); err != nil {
+				return nil, err
+			}
 		}
 		if len(given.Allow) > 0 && !m.parts.Runner.Connected() {
 			return nil, errdefs.Unsupported.Errorf("network.allow: the network backend %q cannot allow %q: its links lead nowhere", backend, given.Allow[0])
@@ -68,9 +65,9 @@ func (e Egress) checkClash(env map[string]string) error {
 }
 
 // unseal gives the policy even if the secrets fail.
-func (m *Manager) unseal(e Egress) (instance.Egress, error) {
-	secrets, authority, err := m.parts.Vault.Open(e.Secrets)
-	return instance.Egress{Policy: e.Network.policy(), Secrets: secrets, Authority: authority}, err
+func (m *Manager) unseal(record Record) (instance.Egress, error) {
+	secrets, authority, err := m.parts.Vault.Open(record.Secrets)
+	return instance.Egress{Policy: instance.PolicyOf(m.bounded(record)), Secrets: secrets, Authority: authority}, err
 }
 
 // setEnv takes the environment without secrets, and adds the record's.
@@ -104,7 +101,7 @@ func (m *Manager) trust(ctx context.Context, inst *instance.Instance, record Rec
 
 // openLink lets a renewed guest out.
 func (m *Manager) openLink(ctx context.Context, inst *instance.Instance, record Record, isNew bool) error {
-	egress, err := m.unseal(record.Egress)
+	egress, err := m.unseal(record)
 	if err == nil {
 		err = m.trust(ctx, inst, record, isNew)
 	}
@@ -116,7 +113,7 @@ func (m *Manager) openLink(ctx context.Context, inst *instance.Instance, record 
 
 // adoptLink tells the backend what is on record, since the last daemon may have died in the middle of a change.
 func (m *Manager) adoptLink(ctx context.Context, inst *instance.Instance, record Record) {
-	egress, err := m.unseal(record.Egress)
+	egress, err := m.unseal(record)
 	if err != nil {
 		slog.Error("a sandbox runs on without its secrets", "sandbox", record.ID, "error", err)
 	}
@@ -130,12 +127,12 @@ func (m *Manager) amendEgress(ctx context.Context, s *sandbox, newSecrets bool, 
 	record := old
 	edit(&record)
 	if inst == nil {
-		if err := m.parts.Runner.CheckPolicy(ctx, record.Network.policy()); err != nil {
+		if err := m.parts.Runner.CheckPolicy(ctx, instance.PolicyOf(m.bounded(record))); err != nil {
 			return err
 		}
 		return m.amend(s, edit)
 	}
-	egress, err := m.unseal(record.Egress)
+	egress, err := m.unseal(record)
 	if err == nil && len(old.Secrets) == 0 {
 		err = m.trust(ctx, inst, record, true)
 	}
@@ -146,7 +143,7 @@ func (m *Manager) amendEgress(ctx context.Context, s *sandbox, newSecrets bool, 
 		return err
 	}
 	if err := m.amend(s, edit); err != nil {
-		before, _ := m.unseal(old.Egress)
+		before, _ := m.unseal(old)
 		return errors.Join(err, inst.SetEgress(ctx, before))
 	}
 	if newSecrets && len(old.Secrets) > 0 { // last, so that a guest that hangs cannot put off the change

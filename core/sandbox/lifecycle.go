@@ -15,7 +15,7 @@ const flushTimeout = 30 * time.Second
 
 // Pause puts a sandbox on disk and ends its VM. Calls in flight carry on when it wakes.
 func (m *Manager) Pause(ctx context.Context, id string) (Status, error) {
-	return m.change(id, func(s *sandbox) error { return m.pause(ctx, s) })
+	return m.change(ctx, id, func(s *sandbox) error { return m.pause(ctx, s) })
 }
 
 func (m *Manager) pause(ctx context.Context, s *sandbox) error {
@@ -30,7 +30,7 @@ func (m *Manager) pause(ctx context.Context, s *sandbox) error {
 		return err
 	}
 	ctx = context.WithoutCancel(ctx)
-	defer m.endBranch(ctx, b, nil)
+	defer b.Close(ctx, nil)
 	manifest, err := b.Commit(ctx)
 	if err != nil {
 		return errors.Join(err, inst.Resume(ctx))
@@ -56,9 +56,9 @@ func (m *Manager) retireQuietly(ctx context.Context, old Record, release func())
 	}
 }
 
-// Resume wakes a paused sandbox. One that runs is left alone.
-func (m *Manager) Resume(ctx context.Context, id string) (Status, error) {
-	return m.change(id, func(s *sandbox) error { return m.wake(ctx, s) })
+// Resume wakes a paused sandbox. One that runs is left alone. wait is how long to queue for room, or nil for the sandbox's own.
+func (m *Manager) Resume(ctx context.Context, id string, wait *time.Duration) (Status, error) {
+	return m.awake(ctx, id, wait, func(*sandbox) {})
 }
 
 func (m *Manager) wake(ctx context.Context, s *sandbox) error {
@@ -78,8 +78,8 @@ func (m *Manager) wake(ctx context.Context, s *sandbox) error {
 
 // Rollback gives a sandbox a snapshot's memory and disk. Its id and settings stay.
 func (m *Manager) Rollback(ctx context.Context, id, tag string) (Status, error) {
-	return m.change(id, func(s *sandbox) error {
-		manifest, err := m.parts.Snapshots.Take(tag)
+	return m.change(ctx, id, func(s *sandbox) error {
+		manifest, err := m.parts.Snapshots.Take(s.asOwner(ctx), tag)
 		if err != nil {
 			return err
 		}
@@ -89,7 +89,7 @@ func (m *Manager) Rollback(ctx context.Context, id, tag string) (Status, error) 
 
 // Restart boots a sandbox from its own disk, whatever its state.
 func (m *Manager) Restart(ctx context.Context, id string) (Status, error) {
-	return m.change(id, func(s *sandbox) error { return m.restart(ctx, s) })
+	return m.change(ctx, id, func(s *sandbox) error { return m.restart(ctx, s) })
 }
 
 func (m *Manager) restart(ctx context.Context, s *sandbox) (err error) {
@@ -120,7 +120,7 @@ func (m *Manager) restart(ctx context.Context, s *sandbox) (err error) {
 	if record.State == Paused {
 		disk, err = m.parts.Snapshots.TakeID(record.Head.Snapshot)
 	} else {
-		disk, err = m.parts.Snapshots.SaveDisk(ctx, m.parts.Runner, record.Instance, record.Head.Snapshot, record.plainEnv())
+		disk, err = m.parts.Snapshots.SaveDisk(s.asOwner(ctx), m.parts.Runner, record.Instance, record.Head.Snapshot, record.plainEnv())
 	}
 	if err != nil {
 		return err
@@ -141,16 +141,16 @@ const (
 // transaction. On failure the sandbox is as it was. It releases the hold.
 func (m *Manager) replace(ctx context.Context, s *sandbox, manifest *snapshot.Manifest, how transition) error {
 	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
-	admitted, err := m.admit(1)
-	if err != nil {
+	old, oldInstance := s.current()
+	record := old
+	record.VCPUs, record.MemoryMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB
+	if err := m.seatFor(ctx, s, record); err != nil {
 		return err
 	}
-	defer admitted()
+	defer s.settleSeat()
 	s.setLeaving(true)
 	defer s.setLeaving(false)
 
-	old, oldInstance := s.current()
-	record := old
 	if how != waking {
 		record.Epoch++
 	}

@@ -18,6 +18,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/admission"
 	"github.com/forkd/forkd/core/backend"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
@@ -27,6 +28,7 @@ import (
 	"github.com/forkd/forkd/core/secret"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/store"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // Parts are what a Manager works with.
@@ -37,6 +39,8 @@ type Parts struct {
 	Snapshots *snapshot.Catalog
 	Vault     *secret.Vault
 	Limits    config.Limits
+	Tenants   *tenant.Registry
+	Gate      *admission.Gate
 	// Events is told of each change, with the Record.
 	Events *event.Bus
 	// LeaseGrace is how long a sandbox is kept after its lease has lapsed.
@@ -49,21 +53,23 @@ type Parts struct {
 type Manager struct {
 	parts   Parts
 	records store.Table[Record]
-	// branching has a place for each capture that is being written. Others wait for one.
-	branching chan struct{}
+	// branching has a turn for each capture that is being written, and starting for each VM that is being started.
+	branching, starting *admission.Turns
+	stopMeter           func()
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
-	// starting counts the children that were admitted and are not up yet.
-	starting int
 }
 
 // Open adopts the sandboxes of the last daemon, and removes what belongs to none.
 func Open(ctx context.Context, parts Parts) (*Manager, error) {
+	// A start is mostly CPU. More at once would only make each guest's clock arrive later.
+	captures, starts := max(4, runtime.GOMAXPROCS(0)), 2*runtime.GOMAXPROCS(0)
 	m := &Manager{
 		parts:     parts,
 		records:   store.NewTable(parts.Store, "sandboxes", func(r Record) string { return r.ID }),
-		branching: make(chan struct{}, max(4, runtime.GOMAXPROCS(0))),
+		branching: admission.NewTurns(captures, captures),
+		starting:  admission.NewTurns(starts, starts),
 		sandboxes: map[string]*sandbox{},
 	}
 	records, err := m.records.All()
@@ -87,18 +93,27 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 		if inst := running[record.Instance]; inst != nil {
 			m.adoptLink(ctx, inst, record)
 		}
-		s := m.add(record, running[record.Instance])
+		var seat *admission.Seat
+		if running[record.Instance] != nil {
+			seat = parts.Gate.Adopt(record.Tenant, record.use())
+		}
+		s := m.add(record, running[record.Instance], seat)
 		m.republish(s)
 		if record.State == Running && running[record.Instance] == nil {
 			m.fail(s, record.Instance, "its VMM ended while no daemon was running, or the host was restarted")
 		}
 	}
+	parts.Tenants.OnDelete(m.eraseTenant)
+	var metering context.Context
+	metering, m.stopMeter = context.WithCancel(context.Background())
+	go m.meterDisks(metering)
 	return m, nil
 }
 
-// add takes over the record's holds.
-func (m *Manager) add(record Record, inst *instance.Instance) *sandbox {
-	s := &sandbox{renewed: time.Now()}
+// add takes over the record's holds, and the instance's seat.
+func (m *Manager) add(record Record, inst *instance.Instance, seat *admission.Seat) *sandbox {
+	s := &sandbox{renewed: time.Now(), seat: seat, waking: make(chan struct{}, 1)}
+	s.life, s.end = context.WithCancelCause(context.Background())
 	s.change.Lock()
 	defer s.change.Unlock()
 	m.set(s, record, inst)
@@ -111,8 +126,12 @@ func (m *Manager) add(record Record, inst *instance.Instance) *sandbox {
 
 // set needs change.
 func (m *Manager) set(s *sandbox, record Record, inst *instance.Instance) {
+	defer s.settleSeat()
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if record.Instance != s.record.Instance {
+		m.countDisk(s, 0)
+	}
 	if inst != nil && inst != s.instance {
 		s.lastUsed = time.Now()
 		inst.OnDeath(func(reason string) { m.fail(s, inst.ID, reason) })
@@ -148,8 +167,8 @@ func (m *Manager) amend(s *sandbox, edit func(*Record)) error {
 }
 
 // lock returns a sandbox with its change held.
-func (m *Manager) lock(id string) (*sandbox, error) {
-	s, err := m.find(id)
+func (m *Manager) lock(ctx context.Context, id string) (*sandbox, error) {
+	s, err := m.find(ctx, id)
 	if err != nil {
 		return nil, err
 	}
@@ -162,8 +181,8 @@ func (m *Manager) lock(id string) (*sandbox, error) {
 }
 
 // change runs one step on a locked sandbox, and returns how that left it.
-func (m *Manager) change(id string, step func(*sandbox) error) (Status, error) {
-	s, err := m.lock(id)
+func (m *Manager) change(ctx context.Context, id string, step func(*sandbox) error) (Status, error) {
+	s, err := m.lock(ctx, id)
 	if err != nil {
 		return Status{}, err
 	}
@@ -198,10 +217,12 @@ func failedError(record Record) error {
 
 // Close lets go of the sandboxes, which run on for the next daemon. It waits for changes that are under way.
 func (m *Manager) Close() {
+	m.stopMeter()
 	for _, s := range m.all() {
 		s.change.Lock()
 		_, inst := s.current()
 		s.gone = cmp.Or(s.gone, errdefs.Unavailable.Errorf("the daemon is stopping"))
+		s.end(s.gone)
 		s.endCalls(inst, s.gone)
 		s.stopListening()
 		s.change.Unlock()
@@ -214,29 +235,33 @@ func (m *Manager) all() []*sandbox {
 	return slices.Collect(maps.Values(m.sandboxes))
 }
 
-func (m *Manager) find(id string) (*sandbox, error) {
+// find treats another tenant's sandbox as one that does not exist.
+func (m *Manager) find(ctx context.Context, id string) (*sandbox, error) {
 	m.mu.Lock()
-	defer m.mu.Unlock()
-	if s := m.sandboxes[id]; s != nil {
-		return s, nil
+	s := m.sandboxes[id]
+	m.mu.Unlock()
+	if s != nil {
+		if record, _ := s.current(); record.VisibleTo(tenant.Caller(ctx)) {
+			return s, nil
+		}
 	}
 	return nil, errdefs.NotFound.Errorf("sandbox %.80s not found", id)
 }
 
 // Get describes one sandbox.
-func (m *Manager) Get(id string) (Status, error) {
-	s, err := m.find(id)
+func (m *Manager) Get(ctx context.Context, id string) (Status, error) {
+	s, err := m.find(ctx, id)
 	if err != nil {
 		return Status{}, err
 	}
 	return s.status(), nil
 }
 
-// List describes the sandboxes that have all the labels, the oldest first.
-func (m *Manager) List(labels map[string]string) []Status {
+// List describes the caller's sandboxes that have all the labels, the oldest first.
+func (m *Manager) List(ctx context.Context, labels map[string]string) []Status {
 	var statuses []Status
 	for _, s := range m.all() {
-		if record, _ := s.current(); label.Match(record.Labels, labels) {
+		if record, _ := s.current(); record.VisibleTo(tenant.Caller(ctx)) && label.Match(record.Labels, labels) {
 			statuses = append(statuses, s.status())
 		}
 	}
@@ -256,7 +281,7 @@ func (m *Manager) Count(state State) (count int) {
 
 // Kill ends a sandbox and erases all that it owns.
 func (m *Manager) Kill(ctx context.Context, id string) error {
-	_, err := m.change(id, func(s *sandbox) error { return m.kill(ctx, s) })
+	_, err := m.change(ctx, id, func(s *sandbox) error { return m.kill(ctx, s) })
 	return err
 }
 
@@ -267,9 +292,10 @@ func (m *Manager) kill(ctx context.Context, s *sandbox) error {
 		return err
 	}
 	s.gone = errdefs.NotFound.Errorf("sandbox %s not found: it was killed", record.ID)
+	s.end(s.gone)
 	s.endCalls(inst, s.gone)
 	s.stopListening()
-	m.set(s, Record{ID: record.ID, State: record.State}, nil) // which stops its timer
+	m.set(s, Record{ID: record.ID, Tenant: record.Tenant, State: record.State}, nil) // which stops its timer
 	m.mu.Lock()
 	delete(m.sandboxes, record.ID)
 	m.mu.Unlock()

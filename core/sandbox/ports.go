@@ -13,6 +13,7 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/relay"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 const (
@@ -28,7 +29,12 @@ type Port struct {
 }
 
 // Publish listens on hostAddr, by default a free port on loopback, until the sandbox is killed.
-func (m *Manager) Publish(id string, port uint16, hostAddr string) (published Port, err error) {
+func (m *Manager) Publish(ctx context.Context, id string, port uint16, hostAddr string) (published Port, err error) {
+	if hostAddr != "" {
+		if err := tenant.RequireAdmin(ctx, "host_addr"); err != nil {
+			return published, err
+		}
+	}
 	wanted, err := netip.ParseAddrPort(cmp.Or(hostAddr, "127.0.0.1:0"))
 	if err != nil {
 		return published, errdefs.Invalid.Errorf("host_addr: %.80q is not an address with a port, such as 127.0.0.1:8000", hostAddr)
@@ -37,7 +43,7 @@ func (m *Manager) Publish(id string, port uint16, hostAddr string) (published Po
 		return published, errdefs.Unsupported.Errorf("host_addr: refusing to listen on %s, because guests are emulated; "+
 			"use `forkd forward`, or set require_kvm to false", wanted)
 	}
-	_, err = m.change(id, func(s *sandbox) error {
+	_, err = m.change(ctx, id, func(s *sandbox) error {
 		record, _ := s.current()
 		if i := slices.IndexFunc(record.Ports, func(p Port) bool { return p.Port == port }); i >= 0 {
 			published = record.Ports[i]
@@ -61,8 +67,8 @@ func (m *Manager) Publish(id string, port uint16, hostAddr string) (published Po
 }
 
 // Unpublish also ends the port's connections.
-func (m *Manager) Unpublish(id string, port uint16) error {
-	_, err := m.change(id, func(s *sandbox) error {
+func (m *Manager) Unpublish(ctx context.Context, id string, port uint16) error {
+	_, err := m.change(ctx, id, func(s *sandbox) error {
 		record, _ := s.current()
 		others := slices.DeleteFunc(slices.Clone(record.Ports), func(p Port) bool { return p.Port == port })
 		if len(others) == len(record.Ports) {
@@ -153,7 +159,7 @@ func (m *Manager) accept(ctx context.Context, listener *net.TCPListener, id stri
 
 // Dial connects to any port of the guest. The sandbox is not idle until the tunnel is closed or ctx ends.
 func (m *Manager) Dial(ctx context.Context, id string, port uint16) (*guest.Tunnel, error) {
-	s, err := m.find(id)
+	s, err := m.find(ctx, id)
 	if err != nil {
 		return nil, err
 	}

@@ -1,9 +1,12 @@
 package sandbox
 
 import (
+	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/forkd/forkd/core/admission"
 	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/host"
@@ -41,6 +44,10 @@ type Record struct {
 	Head       snapshot.Hold `json:"head"`
 	Hypervisor string        `json:"hypervisor"`
 	Isolation  string        `json:"isolation"`
+	VCPUs      int           `json:"vcpus,omitempty"`
+	MemoryMiB  int64         `json:"memory_mib,omitempty"`
+	// Wait is how long its wake-ups, and by default its forks, queue for room.
+	Wait time.Duration `json:"wait_ns,omitempty"`
 
 	// SnapshotTag is the tag that it, or the sandbox that it is a fork of, was spawned from.
 	SnapshotTag string `json:"snapshot_tag"`
@@ -88,12 +95,22 @@ type Status struct {
 }
 
 type sandbox struct {
-	// change is held through each change of the record or the instance. It guards the next three fields.
+	// life ends when it is gone.
+	life context.Context
+	end  context.CancelCauseFunc
+	// waking is taken before change, by the one call that waits for room to wake it.
+	waking chan struct{}
+	// stopping is set while it is being paused for its disk.
+	stopping atomic.Bool
+
+	// change is held through each change of the record or the instance. It guards the next four fields.
 	change sync.Mutex
 	// gone is why it can be changed no more: it was killed, or the daemon is stopping.
 	gone error
 	// parked has the calls that were in flight when it was paused.
 	parked *guest.Client
+	// seat is its right to have an instance.
+	seat *admission.Seat
 	// listeners end the published ports.
 	listeners map[uint16]func()
 
@@ -105,6 +122,8 @@ type sandbox struct {
 	leaving     bool
 	calls       int
 	connections int
+	// diskBytes is what its tenant is charged for its instance's disk.
+	diskBytes int64
 	// lastUsed is the end of the last call, and lastBusy that of the last process, as far as is known.
 	lastUsed, lastBusy, renewed time.Time
 	timer                       *time.Timer

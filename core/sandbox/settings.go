@@ -42,11 +42,12 @@ func (m *Manager) Update(ctx context.Context, id string, settings Settings) (Sta
 	if err := label.Check(settings.Labels); err != nil {
 		return Status{}, err
 	}
-	changeEgress, err := m.egressChange(settings)
-	if err != nil {
-		return Status{}, err
-	}
-	return m.change(id, func(s *sandbox) error {
+	return m.change(ctx, id, func(s *sandbox) error {
+		current, _ := s.current()
+		changeEgress, err := m.egressChange(current.Tenant, settings)
+		if err != nil {
+			return err
+		}
 		s.renew()
 		if settings.Network == nil && settings.Secrets == nil {
 			return m.amend(s, settings.apply)

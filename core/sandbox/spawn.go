@@ -4,8 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"log/slog"
 	"maps"
-	"runtime"
+	"reflect"
 	"sync"
 	"time"
 
@@ -14,11 +15,11 @@ import (
 	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/ident"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // Spec says what children to start. What is nil takes the default, or in a fork the source's.
@@ -32,6 +33,8 @@ type Spec struct {
 	Cold bool
 	// Limits that are 0 are none, or in a fork the source's.
 	Limits cgroup.Limits
+	// Wait is how long to queue for room.
+	Wait *time.Duration
 	// Inherited is a spawn's default network and secrets, when it carries on for an earlier sandbox.
 	Inherited Egress
 }
@@ -45,40 +48,60 @@ func (m *Manager) check(spec Spec) error {
 
 // Spawn starts children of a snapshot in parallel. It returns when all are ready, or with an error and none.
 func (m *Manager) Spawn(ctx context.Context, tag string, spec Spec) ([]Status, error) {
-	return m.startChildren(ctx, spec, func() (*snapshot.Manifest, Record, error) {
-		manifest, err := m.parts.Snapshots.Take(tag)
-		return manifest, Record{SnapshotTag: tag, Reseed: true, Egress: spec.Inherited}, err
+	manifest, err := m.parts.Snapshots.Take(ctx, tag)
+	if err != nil {
+		return nil, cmp.Or(m.check(spec), err)
+	}
+	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
+	like := Record{Tenant: tenant.Caller(ctx), VCPUs: manifest.Machine.VCPUs, MemoryMiB: manifest.Machine.MemoryMiB}
+	return m.startChildren(ctx, like, spec, func() (*snapshot.Manifest, Record, error) {
+		held, err := m.parts.Snapshots.TakeID(manifest.ID) // anew, since compaction may have shortened its chain meanwhile
+		return held, Record{SnapshotTag: tag, Reseed: true, Egress: spec.Inherited}, err
 	})
 }
 
 // Fork is Spawn from a sandbox as it is now. The source carries on as it was.
 func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, error) {
-	return m.startChildren(ctx, spec, func() (manifest *snapshot.Manifest, inherited Record, err error) {
-		source, err := m.change(id, func(s *sandbox) error {
+	s, err := m.find(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	like, _ := s.current()
+	return m.startChildren(ctx, like, spec, func() (manifest *snapshot.Manifest, inherited Record, err error) {
+		source, err := m.change(ctx, id, func(s *sandbox) error {
 			manifest, err = m.takePresent(ctx, s, spec.Cold)
 			return err
 		})
 		return manifest, Record{
 			ForkedFrom: id, SnapshotTag: source.SnapshotTag, OwnEnv: source.OwnEnv, Labels: source.Labels,
-			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause, Egress: source.Egress, Limits: source.Limits,
+			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause, Egress: source.Egress,
 		}, err
 	})
 }
 
-// startChildren calls take for the held snapshot and the defaults, once the request is known to be good.
-func (m *Manager) startChildren(ctx context.Context, spec Spec, take func() (*snapshot.Manifest, Record, error)) ([]Status, error) {
+// startChildren calls take for the held snapshot and the defaults, once the request is known to be
+// good and has room. like has the children's tenant, sizes, and default limits and wait.
+func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, take func() (*snapshot.Manifest, Record, error)) ([]Status, error) {
 	if err := m.check(spec); err != nil {
 		return nil, err
 	}
-	changeEgress, err := m.egressChange(spec.Settings)
+	changeEgress, err := m.egressChange(like.Tenant, spec.Settings)
 	if err != nil {
 		return nil, err
 	}
-	admitted, err := m.admit(spec.Count)
+	like.Limits = cgroup.Limits{MemoryMiB: cmp.Or(spec.Limits.MemoryMiB, like.Limits.MemoryMiB), CPU: cmp.Or(spec.Limits.CPU, like.Limits.CPU)}
+	if spec.Wait != nil {
+		like.Wait = *spec.Wait
+	}
+	seats, err := m.admit(ctx, like, spec.Count, like.Wait)
 	if err != nil {
 		return nil, err
 	}
-	defer admitted()
+	defer func() {
+		for _, unused := range seats {
+			unused.Release()
+		}
+	}()
 	manifest, model, err := take()
 	if err != nil {
 		return nil, err
@@ -90,7 +113,13 @@ func (m *Manager) startChildren(ctx context.Context, spec Spec, take func() (*sn
 	if err := model.checkClash(spec.Env); err != nil {
 		return nil, err
 	}
-	model.Limits = cgroup.Limits{MemoryMiB: cmp.Or(spec.Limits.MemoryMiB, model.Limits.MemoryMiB), CPU: cmp.Or(spec.Limits.CPU, model.Limits.CPU)}
+	model.Tenant, model.Limits, model.Wait = like.Tenant, like.Limits, like.Wait
+	model.VCPUs, model.MemoryMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB
+	for _, seat := range seats { // a fork's source may have been rolled back to a larger machine meanwhile
+		if err := seat.Widen(model.use()); err != nil {
+			return nil, err
+		}
+	}
 	if spec.Reseed != nil {
 		model.Reseed = *spec.Reseed
 	}
@@ -103,6 +132,7 @@ func (m *Manager) startChildren(ctx context.Context, spec Spec, take func() (*sn
 		records[i] = model
 		records[i].ID = ident.New("sb")
 	}
+	policy := m.bounded(model)
 	instances, err := m.startAll(ctx, manifest, spec.Cold, records)
 	if err != nil {
 		return nil, err
@@ -110,7 +140,12 @@ func (m *Manager) startChildren(ctx context.Context, spec Spec, take func() (*sn
 	statuses := make([]Status, len(records))
 	for i, record := range records {
 		m.parts.Snapshots.Retain(record.holds()...)
-		statuses[i] = m.add(record, instances[i]).status()
+		statuses[i] = m.add(record, instances[i], seats[i]).status()
+	}
+	if seats = nil; !reflect.DeepEqual(policy, m.bounded(model)) { // the tenant's changed while they could not be found
+		if err := m.Rebound(context.WithoutCancel(ctx), model.Tenant); err != nil {
+			slog.Error("holding new sandboxes to their tenant's network policy", "tenant", model.Tenant, "error", err)
+		}
 	}
 	return statuses, nil
 }
@@ -119,8 +154,8 @@ func (m *Manager) startChildren(ctx context.Context, spec Spec, take func() (*sn
 func (m *Manager) startAll(ctx context.Context, manifest *snapshot.Manifest, cold bool, records []Record) ([]*instance.Instance, error) {
 	instances := make([]*instance.Instance, len(records))
 	group, starting := errgroup.WithContext(ctx)
-	// A start is mostly CPU. More at once would only make each guest's clock arrive later.
-	group.SetLimit(2 * runtime.GOMAXPROCS(0))
+	_, turns := m.starting.Load()
+	group.SetLimit(turns) // so that a large batch does not stand before all its owner's later calls
 	origin := m.origins(ctx, manifest, cold, records[0].Limits)
 	for i := range records {
 		group.Go(func() (err error) {
@@ -174,6 +209,11 @@ func (m *Manager) origins(ctx context.Context, manifest *snapshot.Manifest, cold
 
 // start returns an instance that is ready, and points the record at it.
 func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.Manifest, origins func() (instance.Origin, error), how transition) (*instance.Instance, error) {
+	done, err := m.awaitTurn(ctx, record.Tenant)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
 	origin, err := origins()
 	if err != nil {
 		return nil, err
@@ -198,21 +238,4 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 	}
 	record.Hypervisor, record.Isolation = m.parts.Backends.Hypervisor.Name, m.parts.Backends.Isolation()
 	return inst, nil
-}
-
-// admit refuses children that the host has no memory for. Call done when they are up, or have failed.
-func (m *Manager) admit(count int) (done func(), err error) {
-	available, reserve := host.AvailableMemory(), m.parts.Limits.ChildReserveBytes
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if reserve > 0 && int64(m.starting+count) > available/reserve {
-		return nil, errdefs.Unavailable.Errorf("the host is full: it has %d MiB free, room for %d more children at %d MiB each (limits.child_reserve_bytes), and %d were asked for",
-			available>>20, max(available/reserve-int64(m.starting), 0), reserve>>20, count)
-	}
-	m.starting += count
-	return func() {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		m.starting -= count
-	}, nil
 }

@@ -31,20 +31,13 @@ type Outcome struct {
 
 // visit runs a call to a sandbox's guest, waking it if need be. The sandbox is not idle meanwhile.
 func (m *Manager) visit(ctx context.Context, id string, call func(*guest.Client, Record) error) error {
-	s, err := m.find(id)
+	s, err := m.find(ctx, id)
 	if err != nil {
 		return err
 	}
 	client, record := s.enter()
 	if client == nil {
-		_, err := m.change(id, func(s *sandbox) error {
-			err := m.wake(ctx, s)
-			if err == nil {
-				client, record = s.enter()
-			}
-			return err
-		})
-		if err != nil {
+		if _, err := m.awake(ctx, id, nil, func(s *sandbox) { client, record = s.enter() }); err != nil {
 			return err
 		}
 	}

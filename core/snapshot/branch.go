@@ -24,6 +24,9 @@ type BranchOptions struct {
 
 // Branch is an instance that has been captured, and is not a snapshot yet.
 type Branch struct {
+	// AfterClose, if set, is called at the end of Close.
+	AfterClose func()
+
 	draft   *draft
 	head    *Manifest
 	options BranchOptions
@@ -57,6 +60,7 @@ func (c *Catalog) begin(ctx context.Context, head string, options BranchOptions,
 	if b.draft, err = c.newDraft(ctx, options.Naming); err != nil {
 		return nil, err
 	}
+	b.draft.exempt = options.Hold
 	// Taken anew, since compaction may have shortened its chain.
 	if b.head, err = c.TakeID(head); err != nil {
 		b.draft.close(ctx, nil)
@@ -71,7 +75,7 @@ func (c *Catalog) begin(ctx context.Context, head string, options BranchOptions,
 
 // Summary describes the branch while it is being written.
 func (b *Branch) Summary() Summary {
-	return Summary{Naming: b.options.Naming, CreatedAt: time.Now(), Dir: b.draft.path("")}
+	return Summary{Naming: b.draft.naming, CreatedAt: time.Now(), Dir: b.draft.path("")}
 }
 
 // Commit makes the snapshot, and returns it held.
@@ -110,6 +114,9 @@ func (b *Branch) Advance(ctx context.Context, head *Manifest) error {
 func (b *Branch) Close(ctx context.Context, failure error) {
 	b.draft.close(ctx, failure)
 	b.draft.catalog.Release(ctx, b.head.Hold())
+	if b.AfterClose != nil {
+		b.AfterClose()
+	}
 }
 
 // Name gives a held snapshot's content a tag. With full, the copy has a chain of its own.

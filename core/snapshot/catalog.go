@@ -18,6 +18,7 @@ import (
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // Options are what a Catalog works with.
@@ -25,6 +26,8 @@ type Options struct {
 	Dir      string
 	Backends *backend.Set
 	Images   *image.Store
+	// Tenants is charged for the snapshots of tenants.
+	Tenants *tenant.Registry
 	// Events is told of each tag that comes or goes, with its Summary.
 	Events *event.Bus
 	// CompactDepth is the longest chain that is left alone. 0 leaves all alone.
@@ -43,8 +46,9 @@ type Catalog struct {
 	lifetime   context.Context
 	end        context.CancelFunc
 
-	mu    sync.Mutex
-	byID  map[string]*entry
+	mu   sync.Mutex
+	byID map[string]*entry
+	// byTag and pending are filed by Naming.key.
 	byTag map[string]*entry
 	// byStep has the newest cached step of each key.
 	byStep map[string]*entry
@@ -52,6 +56,9 @@ type Catalog struct {
 	pending    map[string]Summary
 	layerUsers map[string]int
 	compacting bool
+	// charges are by the id of a layer or a snapshot, or the digest of a blob in brought.
+	charges map[string]charge
+	brought map[image.Digest]bool
 }
 
 type entry struct {
@@ -65,7 +72,7 @@ type entry struct {
 func Open(options Options) (*Catalog, error) {
 	c := &Catalog{
 		Options: options, byID: map[string]*entry{}, byTag: map[string]*entry{}, byStep: map[string]*entry{},
-		pending: map[string]Summary{}, layerUsers: map[string]int{},
+		pending: map[string]Summary{}, layerUsers: map[string]int{}, charges: map[string]charge{}, brought: map[image.Digest]bool{},
 	}
 	ids, err := plugin.IDsIn(c.Dir)
 	if err != nil {
@@ -83,8 +90,8 @@ func Open(options Options) (*Catalog, error) {
 	// A crash in the middle of a replacement leaves two with one tag. The newer keeps it.
 	slices.SortFunc(manifests, func(a, b *Manifest) int { return b.CreatedAt.Compare(a.CreatedAt) })
 	for _, manifest := range manifests {
-		if c.byTag[manifest.Tag] != nil {
-			manifest.Naming = Naming{}
+		if c.byTag[manifest.key()] != nil {
+			manifest.Naming = Naming{Owner: manifest.Owner}
 		}
 		c.add(manifest)
 	}
@@ -118,7 +125,7 @@ func (c *Catalog) add(manifest *Manifest) {
 	added := &entry{manifest: manifest}
 	c.byID[manifest.ID] = added
 	if manifest.Tag != "" {
-		c.byTag[manifest.Tag] = added
+		c.byTag[manifest.key()] = added
 	}
 	c.useLayers(manifest.Layers)
 }
@@ -132,14 +139,14 @@ func (c *Catalog) addStep(added *entry) {
 }
 
 // tagged needs the lock.
-func (c *Catalog) tagged(tag string) (*entry, error) {
+func (c *Catalog) tagged(caller, tag string) (*entry, error) {
 	if err := label.CheckTag(tag); err != nil {
 		return nil, err
 	}
-	if found := c.byTag[tag]; found != nil {
+	if found := c.visible(caller, tag); found != nil {
 		return found, nil
 	}
-	if pending, ok := c.pending[tag]; ok && pending.Failure == nil {
+	if pending, ok := c.pending[tenant.Key(caller, tag)]; ok && pending.Failure == nil {
 		return nil, errBeingWritten(tag)
 	} else if ok {
 		return nil, errdefs.NotFound.Errorf("snapshot %s not found: writing it failed: %v", tag, pending.Failure.Error())
@@ -175,11 +182,16 @@ func (c *Catalog) Origin(ctx context.Context, manifest *Manifest, cold bool) (in
 
 // openChain reads held layers.
 func (c *Catalog) openChain(ctx context.Context, ids []string) (layer.Chain, error) {
-	folders, err := c.storage().LocateLayers(ctx, &storage.Chain{Layers: ids})
+	folders, err := c.locate(ctx, ids)
 	if err != nil {
 		return nil, err
 	}
-	return c.layers.Chain(folders.GetPaths()...)
+	return c.layers.Chain(folders...)
+}
+
+func (c *Catalog) locate(ctx context.Context, layers []string) ([]string, error) {
+	folders, err := c.storage().LocateLayers(ctx, &storage.Chain{Layers: layers})
+	return folders.GetPaths(), err
 }
 
 // openPersisted is openChain for layers that must be durable and have their hashes.

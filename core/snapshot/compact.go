@@ -9,6 +9,7 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // Compact copies a snapshot to one that has a single layer and no ancestors.
@@ -16,7 +17,7 @@ func (c *Catalog) Compact(ctx context.Context, tag, to string) (Summary, error) 
 	if tag == to {
 		return Summary{}, errdefs.Invalid.Errorf("the compacted snapshot needs another tag than %s", tag)
 	}
-	source, err := c.Take(tag)
+	source, err := c.Take(ctx, tag)
 	if err != nil {
 		return Summary{}, err
 	}
@@ -52,7 +53,7 @@ func (c *Catalog) scheduleCompaction() {
 			if deep == nil {
 				return
 			}
-			err := c.shorten(ctx, deep.Layers, deep.ImageLayers+1)
+			err := c.shorten(tenant.As(ctx, deep.Owner), deep.Layers, deep.ImageLayers+1)
 			c.Release(ctx, deep.Hold())
 			if failed = err != nil; failed && ctx.Err() == nil {
 				slog.Warn("compacting a chain", "snapshot", deep.name(), "error", err)
@@ -84,6 +85,7 @@ func (c *Catalog) shorten(ctx context.Context, long []string, base int) error {
 		return err
 	}
 	defer d.close(ctx, nil)
+	d.exempt = true
 	merged, err := d.addMerged(ctx, long[base:])
 	if err != nil {
 		return err
@@ -106,11 +108,16 @@ func (c *Catalog) relayerOne(ctx context.Context, long, short []string) (found b
 	defer c.mu.Unlock()
 	for id, candidate := range c.byID {
 		old := candidate.manifest
+		// A tenant's merged layer is not for others, though it may stand for the administrator's layers alone.
+		if owner := tenant.Caller(ctx); owner != tenant.Admin && owner != old.Owner {
+			continue
+		}
 		if len(old.Layers) < len(long) || !slices.Equal(old.Layers[:len(long)], long) {
 			continue
 		}
 		shortened := *old
 		shortened.Layers = slices.Concat(short, old.Layers[len(long):])
+		shortened.OwnLayers = c.countOwn(shortened.Layers)
 		if err := fsutil.WriteJSON(filepath.Join(c.folder(id), manifestFile), &shortened); err != nil {
 			return false, err
 		}

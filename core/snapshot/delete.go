@@ -13,7 +13,7 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // Descendants says what a delete does about the snapshots that descend from those it names.
@@ -31,20 +31,20 @@ const (
 // Delete removes a tag. The data goes with its last user, so children and descendants never break.
 func (c *Catalog) Delete(ctx context.Context, tag string, descendants Descendants) error {
 	_, err := c.delete(ctx, descendants, func() ([]*entry, error) {
-		if c.forgetFailure(tag) {
+		if c.forgetFailure(tenant.Key(tenant.Caller(ctx), tag)) {
 			return nil, nil
 		}
-		found, err := c.tagged(tag)
+		found, err := c.owned(tenant.Caller(ctx), tag)
 		return []*entry{found}, err
 	})
 	return err
 }
 
-// forgetFailure reports whether the tag was that of a draft that failed.
-func (c *Catalog) forgetFailure(tag string) bool {
-	failed := c.pending[tag].Failure != nil
+// forgetFailure reports whether the key was that of a draft that failed.
+func (c *Catalog) forgetFailure(key string) bool {
+	failed := c.pending[key].Failure != nil
 	if failed {
-		delete(c.pending, tag)
+		delete(c.pending, key)
 	}
 	return failed
 }
@@ -54,14 +54,7 @@ func (c *Catalog) DeleteMatching(ctx context.Context, labels map[string]string, 
 	if len(labels) == 0 {
 		return nil, errdefs.Invalid.Errorf("label is required, to say which snapshots to delete")
 	}
-	return c.delete(ctx, descendants, func() (chosen []*entry, _ error) {
-		for _, found := range c.byTag {
-			if label.Match(found.manifest.Labels, labels) {
-				chosen = append(chosen, found)
-			}
-		}
-		return chosen, nil
-	})
+	return c.delete(ctx, descendants, func() ([]*entry, error) { return c.matching(tenant.Caller(ctx), labels), nil })
 }
 
 // delete calls choose under the lock.
@@ -74,7 +67,7 @@ func (c *Catalog) delete(ctx context.Context, descendants Descendants, choose fu
 	if err != nil {
 		return nil, err
 	}
-	switch below := c.descendantsOf(chosen); {
+	switch below := c.descendantsOf(tenant.Caller(ctx), chosen); {
 	case descendants == Cascade:
 		chosen = append(below, chosen...)
 	case descendants == Refuse && len(below) > 0:
@@ -90,14 +83,14 @@ func (c *Catalog) delete(ctx context.Context, descendants Descendants, choose fu
 	return tags, nil
 }
 
-// descendantsOf returns the other tagged snapshots that have one of these as an ancestor.
-func (c *Catalog) descendantsOf(ancestors []*entry) (below []*entry) {
+// descendantsOf returns an owner's other tagged snapshots that have one of these as an ancestor.
+func (c *Catalog) descendantsOf(owner string, ancestors []*entry) (below []*entry) {
 	ids := map[string]bool{}
 	for _, ancestor := range ancestors {
 		ids[ancestor.manifest.ID] = true
 	}
 	for _, found := range c.byTag {
-		if !ids[found.manifest.ID] && slices.ContainsFunc(found.manifest.Ancestors, func(id string) bool { return ids[id] }) {
+		if found.manifest.Owner == owner && !ids[found.manifest.ID] && slices.ContainsFunc(found.manifest.Ancestors, func(id string) bool { return ids[id] }) {
 			below = append(below, found)
 		}
 	}
@@ -115,7 +108,7 @@ func tagsOf(entries []*entry) []string {
 
 func (c *Catalog) untag(found *entry, unused *garbage) (err error) {
 	unnamed := *found.manifest
-	unnamed.Naming = Naming{BranchedFrom: unnamed.BranchedFrom}
+	unnamed.Naming = Naming{Owner: unnamed.Owner, BranchedFrom: unnamed.BranchedFrom}
 	path := filepath.Join(c.folder(unnamed.ID), manifestFile)
 	if found.holders > 0 {
 		err = fsutil.WriteJSON(path, &unnamed)
@@ -128,7 +121,7 @@ func (c *Catalog) untag(found *entry, unused *garbage) (err error) {
 	if found.expiry != nil {
 		found.expiry.Stop()
 	}
-	delete(c.byTag, found.manifest.Tag)
+	delete(c.byTag, found.manifest.key())
 	c.Events.Publish(event.Removed, c.Summarize(found.manifest))
 	found.manifest = &unnamed
 	c.collect(found, unused)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // Summary is a snapshot as users see it.
@@ -31,16 +32,21 @@ func (c *Catalog) Summarize(manifest *Manifest) Summary {
 	}
 }
 
-// List returns the snapshots that have all the labels, by tag, with those that are not ready last.
-func (c *Catalog) List(labels map[string]string) []Summary {
+// List returns the caller's and the shared snapshots that have all the labels, by tag, with those that are not ready last.
+func (c *Catalog) List(ctx context.Context, labels map[string]string) []Summary {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var ready, pending []Summary
+	caller := tenant.Caller(ctx)
 	for _, found := range c.byTag {
-		ready = append(ready, c.Summarize(found.manifest))
+		if c.visible(caller, found.manifest.Tag) == found {
+			ready = append(ready, c.Summarize(found.manifest))
+		}
 	}
 	for _, summary := range c.pending {
-		pending = append(pending, summary)
+		if summary.Owner == caller {
+			pending = append(pending, summary)
+		}
 	}
 	byTag := func(a, b Summary) int { return cmp.Compare(a.Tag, b.Tag) }
 	slices.SortFunc(ready, byTag)
@@ -62,7 +68,7 @@ type Detail struct {
 
 // Detail describes one snapshot.
 func (c *Catalog) Detail(ctx context.Context, tag string) (Detail, error) {
-	manifest, err := c.Take(tag)
+	manifest, err := c.Take(ctx, tag)
 	if err != nil {
 		return Detail{}, err
 	}
@@ -78,23 +84,25 @@ func (c *Catalog) Detail(ctx context.Context, tag string) (Detail, error) {
 	}
 	detail.StateBytes = state.Size()
 	detail.MemoryBytes, detail.DiskBytes = layer.TotalOf(chain.Pieces(layer.Memory)), layer.TotalOf(chain.Pieces(layer.Disk))
-	detail.Ancestors, detail.Dependents = c.relatives(manifest)
+	detail.Ancestors, detail.Dependents = c.relatives(tenant.Caller(ctx), manifest)
 	if len(detail.Ancestors) > 0 {
 		detail.ParentHash = c.topHash(ctx, detail.Ancestors[len(detail.Ancestors)-1])
 	}
 	return detail, nil
 }
 
-func (c *Catalog) relatives(manifest *Manifest) (ancestors, dependents []string) {
+func (c *Catalog) relatives(caller string, manifest *Manifest) (ancestors, dependents []string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	ancestors, dependents = []string{}, []string{}
 	for _, id := range c.stillTagged(manifest.Ancestors) {
-		ancestors = append(ancestors, c.byID[id].manifest.Tag)
+		if ancestor := c.byID[id].manifest; ancestor.VisibleTo(caller) {
+			ancestors = append(ancestors, ancestor.Tag)
+		}
 	}
-	for tag, other := range c.byTag {
-		if above := c.stillTagged(other.manifest.Ancestors); len(above) > 0 && above[len(above)-1] == manifest.ID {
-			dependents = append(dependents, tag)
+	for _, other := range c.byTag {
+		if above := c.stillTagged(other.manifest.Ancestors); len(above) > 0 && above[len(above)-1] == manifest.ID && other.manifest.VisibleTo(caller) {
+			dependents = append(dependents, other.manifest.Tag)
 		}
 	}
 	slices.Sort(dependents)
@@ -108,7 +116,7 @@ func (c *Catalog) stillTagged(ids []string) []string {
 
 // topHash is empty for a snapshot that has just been deleted.
 func (c *Catalog) topHash(ctx context.Context, tag string) string {
-	manifest, err := c.Take(tag)
+	manifest, err := c.Take(ctx, tag)
 	if err != nil {
 		return ""
 	}

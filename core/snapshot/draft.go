@@ -14,6 +14,7 @@ import (
 	"github.com/forkd/forkd/core/ident"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // draft is a snapshot being written. Its folder has no manifest, so after a crash it is swept.
@@ -24,16 +25,19 @@ type draft struct {
 	// layers are those that it has added. They are its own until it is closed.
 	layers    []string
 	committed bool
+	// exempt lets it pass its owner's disk quota, since it takes the place of a VM or of other layers.
+	exempt bool
 }
 
-// newDraft reserves the tag, if there is one. Close the draft when done with it.
+// newDraft reserves the caller's tag, if there is one. Close the draft when done with it.
 func (c *Catalog) newDraft(ctx context.Context, naming Naming) (*draft, error) {
 	if err := label.Check(naming.Labels); err != nil {
 		return nil, err
 	}
+	naming.Owner = tenant.Caller(ctx)
 	d := &draft{catalog: c, id: ident.New("snap"), naming: naming}
 	if naming.Tag != "" {
-		if err := c.reserve(naming); err != nil {
+		if err := c.reserve(&d.naming); err != nil {
 			return nil, err
 		}
 	}
@@ -47,19 +51,21 @@ func (c *Catalog) newDraft(ctx context.Context, naming Naming) (*draft, error) {
 // ErrTagTaken is wrapped by the error for a tag that exists.
 var ErrTagTaken = errors.New("already exists")
 
-func (c *Catalog) reserve(naming Naming) error {
+func (c *Catalog) reserve(naming *Naming) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err := label.CheckTag(naming.Tag); err != nil {
 		return err
 	}
-	if pending, ok := c.pending[naming.Tag]; ok && pending.Failure == nil {
+	if pending, ok := c.pending[naming.key()]; ok && pending.Failure == nil {
 		return errBeingWritten(naming.Tag)
 	}
-	if c.byTag[naming.Tag] != nil && !naming.Replace {
+	if present := c.byTag[naming.key()]; present != nil && !naming.Replace {
 		return errdefs.Conflict.Errorf("snapshot %s %w", naming.Tag, ErrTagTaken)
+	} else if present != nil && naming.Shared == nil {
+		naming.Shared = present.manifest.Shared
 	}
-	c.pending[naming.Tag] = Summary{Naming: naming, CreatedAt: time.Now()}
+	c.pending[naming.key()] = Summary{Naming: *naming, CreatedAt: time.Now()}
 	return nil
 }
 
@@ -71,6 +77,9 @@ func (d *draft) addLayer(ctx context.Context, staged string) (string, error) {
 	id := ident.New("layer")
 	d.layers = append(d.layers, id)
 	d.catalog.Retain(Hold{Layers: []string{id}})
+	if err := d.charge(id, staged); err != nil {
+		return "", err
+	}
 	_, err := d.catalog.storage().AddLayer(context.WithoutCancel(ctx), &storage.AddLayerRequest{Id: id, Staged: staged})
 	return id, err
 }
@@ -82,6 +91,12 @@ func (d *draft) commit(ctx context.Context, manifest Manifest, durable bool) (*M
 	if err := os.RemoveAll(d.layerDir()); err != nil {
 		return nil, err
 	}
+	if err := d.charge(d.id, d.path(stateFile)); err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	manifest.OwnLayers = c.countOwn(manifest.Layers)
+	c.mu.Unlock()
 	if durable || manifest.Tag != "" {
 		if _, err := c.storage().PersistLayers(ctx, &storage.Chain{Layers: manifest.Layers}); err != nil {
 			return nil, err
@@ -97,14 +112,15 @@ func (d *draft) commit(ctx context.Context, manifest Manifest, durable bool) (*M
 	defer func() { c.discard(ctx, unused) }()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if replaced := c.byTag[manifest.Tag]; replaced != nil {
+	if replaced := c.byTag[manifest.key()]; replaced != nil {
 		if err := c.untag(replaced, &unused); err != nil {
 			return nil, err
 		}
 	}
 	d.committed = true
-	delete(c.pending, manifest.Tag)
+	delete(c.pending, manifest.key())
 	c.add(&manifest)
+	c.dropBrought()
 	c.addStep(c.byID[manifest.ID])
 	if manifest.Tag != "" {
 		c.Events.Publish(event.Created, c.Summarize(&manifest))
@@ -137,11 +153,13 @@ func (d *draft) close(ctx context.Context, failure error) {
 	c.discard(ctx, garbage{snapshots: []string{d.id}})
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if summary := c.pending[d.naming.Tag]; failure != nil && d.naming.Tag != "" {
+	defer c.dropBrought()
+	c.refund(d.id)
+	if summary := c.pending[d.naming.key()]; failure != nil && d.naming.Tag != "" {
 		summary.Failure = failure
-		c.pending[d.naming.Tag] = summary
+		c.pending[d.naming.key()] = summary
 	} else {
-		delete(c.pending, d.naming.Tag)
+		delete(c.pending, d.naming.key())
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // Hold keeps a snapshot even if its tag is deleted, and some layers even if
@@ -23,11 +24,11 @@ type Hold struct {
 // Hold returns what was taken when the manifest was handed out.
 func (m *Manifest) Hold() Hold { return Hold{Snapshot: m.ID, Layers: m.Layers} }
 
-// Take returns the tagged snapshot, held. Release its Hold.
-func (c *Catalog) Take(tag string) (*Manifest, error) {
+// Take returns the caller's snapshot of a tag, or else the shared one, held. Release its Hold.
+func (c *Catalog) Take(ctx context.Context, tag string) (*Manifest, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	found, err := c.tagged(tag)
+	found, err := c.tagged(tenant.Caller(ctx), tag)
 	if err != nil {
 		return nil, err
 	}
@@ -35,11 +36,11 @@ func (c *Catalog) Take(tag string) (*Manifest, error) {
 	return found.manifest, nil
 }
 
-// Peek returns the tagged snapshot without a hold, or nil.
-func (c *Catalog) Peek(tag string) *Manifest {
+// Peek returns the caller's own snapshot of a tag without a hold, or nil.
+func (c *Catalog) Peek(ctx context.Context, tag string) *Manifest {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if found := c.byTag[tag]; found != nil {
+	if found := c.byTag[tenant.Key(tenant.Caller(ctx), tag)]; found != nil {
 		return found.manifest
 	}
 	return nil
@@ -113,6 +114,7 @@ func (c *Catalog) dropLayers(ids []string, unused *garbage) {
 	for _, id := range ids {
 		if c.layerUsers[id]--; c.layerUsers[id] == 0 {
 			delete(c.layerUsers, id)
+			c.refund(id)
 			unused.layers = append(unused.layers, id)
 		}
 	}
@@ -123,6 +125,10 @@ func (c *Catalog) collect(found *entry, unused *garbage) {
 		return
 	}
 	delete(c.byID, found.manifest.ID)
+	c.refund(found.manifest.ID)
+	if len(found.manifest.Brought) > 0 {
+		c.dropBrought()
+	}
 	if c.byStep[found.manifest.StepKey] == found {
 		delete(c.byStep, found.manifest.StepKey)
 	}
@@ -185,5 +191,5 @@ func (c *Catalog) Sweep(ctx context.Context) error {
 		c.scheduleExpiry(found)
 	}
 	c.scheduleCompaction()
-	return errors.Join(c.erase(ctx, unused), c.Images.Prune(ctx, blobs))
+	return errors.Join(c.restoreCharges(ctx), c.erase(ctx, unused), c.Images.Prune(ctx, blobs))
 }

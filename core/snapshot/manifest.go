@@ -41,6 +41,10 @@ type Manifest struct {
 	// ImageLayers is how many of the first layers hold an OCI image's files, and no memory.
 	// Other snapshots share them, so compaction leaves them alone.
 	ImageLayers int `json:"image_layers,omitempty"`
+	// OwnLayers is how many of the last layers count against a tenant's quota. The others are the administrator's.
+	OwnLayers int `json:"own_layers,omitempty"`
+	// Brought are the blobs that came with a tenant's pack.
+	Brought []image.Digest `json:"brought,omitempty"`
 	Provenance
 	// Ancestors are the ids of the tagged snapshots that it descends from, the root first.
 	Ancestors []string `json:"ancestors,omitempty"`
@@ -57,6 +61,10 @@ type Manifest struct {
 
 // Naming is what users say of a snapshot.
 type Naming struct {
+	// Owner is the tenant for whom it was made. The catalog fills it in.
+	Owner string `json:"owner,omitempty"`
+	// Shared is nil until the administrator has said whether tenants may use it.
+	Shared *bool `json:"shared,omitempty"`
 	// Tag is empty for a snapshot that is kept only while it is held.
 	Tag          string            `json:"tag"`
 	Labels       map[string]string `json:"labels,omitempty"`
@@ -85,7 +93,7 @@ type Cost struct {
 
 // rootCopy returns what describes the machine, with no name, layers or ancestors.
 func (m *Manifest) rootCopy() Manifest {
-	return Manifest{Machine: m.Machine, Env: m.Env, Dir: m.Dir, User: m.User, Hypervisor: m.Hypervisor, AgentProtocol: m.AgentProtocol}
+	return Manifest{Machine: m.Machine, Env: m.Env, Dir: m.Dir, User: m.User, Hypervisor: m.Hypervisor, AgentProtocol: m.AgentProtocol, Brought: m.Brought}
 }
 
 // MemoryLayers is the part of the chain above an image's files.
@@ -142,8 +150,8 @@ func (m *Manifest) validate() error {
 	if m.Format < 1 || len(m.Layers) == 0 {
 		return errors.New("it has no format or no layer")
 	}
-	if m.ImageLayers < 0 || m.ImageLayers > len(m.Layers) {
-		return errors.New("image_layers is out of range")
+	if m.ImageLayers < 0 || m.ImageLayers > len(m.Layers) || m.OwnLayers < 0 || m.OwnLayers > len(m.Layers) {
+		return errors.New("image_layers or own_layers is out of range")
 	}
 	errs := []error{plugin.CheckID(m.Layers...), CheckShape(m.Machine, maxMemoryMiB), guest.CheckText("env", m.Env...), guest.CheckText("dir or user", m.Dir, m.User)}
 	for _, blob := range m.blobs() {

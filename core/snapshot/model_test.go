@@ -142,7 +142,7 @@ func (w *world) checkRunner(r *runner) {
 
 func (w *world) spawn() {
 	tag := w.anyTag()
-	manifest, err := w.catalog.Take(tag)
+	manifest, err := w.catalog.Take(w.ctx(), tag)
 	require.NoError(w.t, err)
 	defer w.catalog.Release(w.ctx(), manifest.Hold())
 	w.start(manifest, w.tagged[tag])
@@ -220,7 +220,7 @@ func (w *world) delete() {
 		require.NoError(w.t, w.catalog.Delete(w.ctx(), tag, how))
 		maps.DeleteFunc(w.tagged, func(tag string, _ content) bool { return slices.Contains(doomed, tag) })
 	}
-	require.Len(w.t, w.catalog.List(nil), len(w.tagged))
+	require.Len(w.t, w.catalog.List(w.ctx(), nil), len(w.tagged))
 }
 
 func (w *world) compact() {
@@ -232,7 +232,7 @@ func (w *world) compact() {
 
 // check reads a snapshot in every form that storage offers.
 func (w *world) check(tag string) {
-	manifest, err := w.catalog.Take(tag)
+	manifest, err := w.catalog.Take(w.ctx(), tag)
 	require.NoError(w.t, err)
 	defer w.catalog.Release(w.ctx(), manifest.Hold())
 	for _, request := range []*storage.ViewMemoryRequest{{}, {File: true, MaxPatchBytes: machineBytes}, {File: true}} {
@@ -252,7 +252,7 @@ func (w *world) check(tag string) {
 
 func (w *world) requireAllSpaceReturns() {
 	require.Eventually(w.t, func() bool {
-		return !slices.ContainsFunc(w.catalog.List(nil), func(s Summary) bool { return w.catalog.isTooDeep(s.Manifest) })
+		return !slices.ContainsFunc(w.catalog.List(w.ctx(), nil), func(s Summary) bool { return w.catalog.isTooDeep(s.Manifest) })
 	}, time.Minute, time.Millisecond)
 	for len(w.runners) > 0 {
 		w.kill()

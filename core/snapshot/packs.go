@@ -12,6 +12,7 @@ import (
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/snapshot/pack"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // Pack writes a held snapshot as one stream: its chain, devices, kernel and image.
@@ -53,7 +54,7 @@ func (c *Catalog) Unpack(ctx context.Context, tag string, replace bool, stream i
 		return Summary{}, err
 	}
 	defer d.close(ctx, nil)
-	contents, err := reader.Extract(ctx, d.layerDir(), c.Images.Has)
+	contents, err := d.extract(ctx, reader, packed)
 	if err != nil {
 		return Summary{}, err
 	}
@@ -62,6 +63,7 @@ func (c *Catalog) Unpack(ctx context.Context, tag string, replace bool, stream i
 	}
 	// Its ids are not trusted: the layers get new ones, and it has no ancestors here.
 	manifest := packed.rootCopy()
+	manifest.Brought = nil
 	for _, unpacked := range contents.Layers {
 		id, err := d.addLayer(ctx, unpacked.Dir)
 		if err != nil {
@@ -71,16 +73,38 @@ func (c *Catalog) Unpack(ctx context.Context, tag string, replace bool, stream i
 	}
 	for _, blob := range manifest.blobs() {
 		if !c.Images.Has(blob) {
-			if err := c.Images.Adopt(contents.Blobs[blob], blob); err != nil {
+			if err := d.adoptBlob(contents.Blobs[blob], blob); err != nil {
 				return Summary{}, err
 			}
 		}
 	}
+	manifest.Brought = c.broughtOf(manifest.blobs())
 	manifest.ImageLayers = min(packed.ImageLayers, len(manifest.Layers)-1)
 	if err := os.Rename(contents.State, d.path(stateFile)); err != nil {
 		return Summary{}, err
 	}
 	return d.publish(ctx, manifest)
+}
+
+// extract holds the pack's declared size against the owner's quota while it is written.
+func (d *draft) extract(ctx context.Context, reader *pack.Reader, packed *Manifest) (pack.Contents, error) {
+	c, owner := d.catalog, d.naming.Owner
+	for _, blob := range packed.blobs() {
+		// Knowing the digest of another's image must not be enough to boot it.
+		if owner != tenant.Admin && !reader.Carries(blob) {
+			return pack.Contents{}, errLacks(blob)
+		}
+	}
+	space := reader.Space(c.Images.Has)
+	if err := c.Tenants.ChargeDisk(owner, space); err != nil {
+		return pack.Contents{}, err
+	}
+	defer c.Tenants.CountDisk(owner, -space)
+	return reader.Extract(ctx, d.layerDir(), c.Images.Has)
+}
+
+func errLacks(blob image.Digest) error {
+	return errdefs.Invalid.Errorf("the pack lacks %s, which its manifest names", blob)
 }
 
 func (c *Catalog) checkComplete(manifest *Manifest, contents pack.Contents) error {
@@ -91,7 +115,7 @@ func (c *Catalog) checkComplete(manifest *Manifest, contents pack.Contents) erro
 	}
 	for _, blob := range manifest.blobs() {
 		if contents.Blobs[blob] == "" && !c.Images.Has(blob) {
-			return errdefs.Invalid.Errorf("the pack lacks %s, which its manifest names", blob)
+			return errLacks(blob)
 		}
 	}
 	return nil

@@ -9,12 +9,16 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // Site is a snapshot under construction. It runs a VM only when a step has to be done.
 type Site struct {
 	// Report is told of each boot.
 	Report func(line string)
+	// Started is told of each VM, and Egress is where their links lead.
+	Started func(*instance.Instance)
+	Egress  instance.Egress
 
 	builder *Builder
 	// draft reserves the tag, and becomes the snapshot.
@@ -82,7 +86,8 @@ func (s *Site) keyOf(step Step) string {
 	if step.DiskOnly {
 		shape = fmt.Sprint(s.machine.MemoryMiB, s.machine.DiskMiB)
 	}
-	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q %q %q", parent, shape, step.Key)))
+	// Each owner has a cache of its own: a hit would tell of another's build, and could hand out what that one put there.
+	return tenant.Key(s.draft.naming.Owner, fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q %q %q", parent, shape, step.Key))))
 }
 
 // Do finds a step in the cache, or does it and caches it. Builds that come to one step together do it once.

@@ -62,7 +62,8 @@ func (s *Site) run(ctx context.Context, step Step) (err error) {
 	if s.vm, err = s.builder.Runner.Start(ctx, origin); err != nil {
 		return err
 	}
-	return s.vm.Open(ctx, parentIdentity)
+	s.Started(s.vm)
+	return s.vm.Open(ctx, parentIdentity, s.Egress)
 }
 
 func (s *Site) writeDisk(ctx context.Context, path string) error {

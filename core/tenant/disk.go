@@ -1,6 +1,13 @@
 package tenant
 
-import "github.com/forkd/forkd/core/errdefs"
+import (
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+// MeterInterval is how often the disks that guests write to are measured.
+const MeterInterval = time.Second
 
 // ChargeDisk counts bytes against an owner's quota, or refuses them if they do not fit.
 // With 0 it refuses an owner who is past the quota already.

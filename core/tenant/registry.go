@@ -91,7 +91,7 @@ func (r *Registry) install(t Tenant) {
 }
 
 func (r *Registry) save(t Tenant) error {
-	if _, err := t.Network.Parse(); err != nil {
+	if err := t.Network.CheckHalf(); err != nil {
 		return err
 	}
 	err := r.table.Put(t)

@@ -20,6 +20,7 @@ import (
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/store"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // The values of Status.
@@ -34,6 +35,7 @@ const (
 type Workspace struct {
 	ID         string        `json:"id"`
 	Name       string        `json:"name"`
+	Tenant     string        `json:"tenant,omitempty"`
 	SourceTag  string        `json:"source_tag"`
 	StateTag   string        `json:"state_tag,omitempty"`
 	Sandbox    string        `json:"sandbox,omitempty"`
@@ -44,6 +46,10 @@ type Workspace struct {
 	// Egress is its last sandbox's network and secrets, which the next one carries on with.
 	Egress sandbox.Egress `json:"egress,omitzero"`
 }
+
+func (w Workspace) key() string { return tenant.Key(w.Tenant, w.Name) }
+
+func keyOf(ctx context.Context, name string) string { return tenant.Key(tenant.Caller(ctx), name) }
 
 // Manager owns the workspaces of one data folder.
 type Manager struct {
@@ -60,18 +66,18 @@ type Manager struct {
 // Open reads the workspaces.
 func Open(s *store.Store, sandboxes *sandbox.Manager, snapshots *snapshot.Catalog) (*Manager, error) {
 	m := &Manager{
-		table:     store.NewTable(s, "workspaces", func(w Workspace) string { return w.Name }),
+		table:     store.NewTable(s, "workspaces", Workspace.key),
 		sandboxes: sandboxes, snapshots: snapshots, byName: map[string]Workspace{}, busy: map[string]bool{},
 	}
 	stored, err := m.table.All()
 	for _, w := range stored {
-		m.byName[w.Name] = w
+		m.byName[w.key()] = w
 	}
 	return m, err
 }
 
-func (m *Manager) withStatus(w Workspace) Workspace {
-	switch live, err := m.sandboxes.Get(w.Sandbox); {
+func (m *Manager) withStatus(ctx context.Context, w Workspace) Workspace {
+	switch live, err := m.sandboxes.Get(ctx, w.Sandbox); {
 	case w.Sandbox == "":
 		w.Status = Suspended
 	case err != nil || live.State == sandbox.Failed:
@@ -82,57 +88,59 @@ func (m *Manager) withStatus(w Workspace) Workspace {
 	return w
 }
 
-// List returns the workspaces by name.
-func (m *Manager) List() []Workspace {
+// List returns the caller's workspaces by name.
+func (m *Manager) List(ctx context.Context) []Workspace {
 	m.mu.Lock()
 	all := slices.SortedFunc(maps.Values(m.byName), func(a, b Workspace) int { return cmp.Compare(a.Name, b.Name) })
 	m.mu.Unlock()
+	all = slices.DeleteFunc(all, func(w Workspace) bool { return w.Tenant != tenant.Caller(ctx) })
 	for i := range all {
-		all[i] = m.withStatus(all[i])
+		all[i] = m.withStatus(ctx, all[i])
 	}
 	return all
 }
 
 // Get describes one workspace.
-func (m *Manager) Get(name string) (Workspace, error) {
+func (m *Manager) Get(ctx context.Context, name string) (Workspace, error) {
 	m.mu.Lock()
-	w, ok := m.byName[name]
+	w, ok := m.byName[keyOf(ctx, name)]
 	m.mu.Unlock()
 	if !ok {
 		return Workspace{}, errdefs.NotFound.Errorf("workspace %.80s not found", name)
 	}
-	return m.withStatus(w), nil
+	return m.withStatus(ctx, w), nil
 }
 
 // claim keeps other changes off a name until done is called.
-func (m *Manager) claim(name string) (done func(), err error) {
+func (m *Manager) claim(ctx context.Context, name string) (done func(), err error) {
+	key := keyOf(ctx, name)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.busy[name] {
+	if m.busy[key] {
 		return nil, errdefs.Conflict.Errorf("workspace %.80s is being changed by another call", name)
 	}
-	m.busy[name] = true
+	m.busy[key] = true
 	return func() {
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		delete(m.busy, name)
+		delete(m.busy, key)
 	}, nil
 }
 
-func (m *Manager) change(name string, step func(Workspace) error) (Workspace, error) {
-	done, err := m.claim(name)
+func (m *Manager) change(ctx context.Context, name string, step func(Workspace) error) (Workspace, error) {
+	done, err := m.claim(ctx, name)
 	if err != nil {
 		return Workspace{}, err
 	}
 	defer done()
-	w, err := m.Get(name)
+	w, err := m.Get(ctx, name)
 	if err == nil {
 		err = step(w)
 	}
 	if err != nil {
 		return Workspace{}, err
 	}
-	w, _ = m.Get(name) // nothing, after a delete
+	w, _ = m.Get(ctx, name) // nothing, after a delete
 	return w, nil
 }
 
@@ -143,7 +151,7 @@ func (m *Manager) save(w Workspace) error {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.byName[w.Name] = w
+	m.byName[w.key()] = w
 	return nil
 }
 
@@ -152,18 +160,18 @@ func (m *Manager) Create(ctx context.Context, name, tag string, limits cgroup.Li
 	if label.CheckTag(name) != nil {
 		return Workspace{}, errdefs.Invalid.Errorf("the name %.80q is not 1 to 64 letters, digits, hyphens and underscores", name)
 	}
-	done, err := m.claim(name)
+	done, err := m.claim(ctx, name)
 	if err != nil {
 		return Workspace{}, err
 	}
 	defer done()
-	if _, err := m.Get(name); err == nil {
+	if _, err := m.Get(ctx, name); err == nil {
 		return Workspace{}, errdefs.Conflict.Errorf("workspace %s already exists", name)
 	}
-	if err := m.start(ctx, Workspace{ID: ident.New("ws"), Name: name, SourceTag: tag, CreatedAt: time.Now().UTC(), Limits: limits}, sandbox.Spec{}); err != nil {
+	if err := m.start(ctx, Workspace{ID: ident.New("ws"), Name: name, Tenant: tenant.Caller(ctx), SourceTag: tag, CreatedAt: time.Now().UTC(), Limits: limits}, sandbox.Spec{}); err != nil {
 		return Workspace{}, err
 	}
-	return m.Get(name)
+	return m.Get(ctx, name)
 }
 
 func (m *Manager) start(ctx context.Context, w Workspace, spec sandbox.Spec) error {
@@ -189,7 +197,7 @@ func stateTag(name string) string {
 
 // Suspend saves the workspace's sandbox as a snapshot, and kills it.
 func (m *Manager) Suspend(ctx context.Context, name string) (Workspace, error) {
-	return m.change(name, func(w Workspace) error {
+	return m.change(ctx, name, func(w Workspace) error {
 		if w.Status != Running {
 			return errdefs.Invalid.Errorf("workspace %s is not running", name)
 		}
@@ -213,11 +221,11 @@ func (m *Manager) Suspend(ctx context.Context, name string) (Workspace, error) {
 
 // Resume starts a new sandbox from what was saved. A stale workspace's failed sandbox is left for its owner.
 func (m *Manager) Resume(ctx context.Context, name string) (Workspace, error) {
-	return m.change(name, func(w Workspace) error {
+	return m.change(ctx, name, func(w Workspace) error {
 		if w.Status == Running {
 			return errdefs.Invalid.Errorf("workspace %s is already running", name)
 		}
-		if failed, err := m.sandboxes.Get(w.Sandbox); err == nil {
+		if failed, err := m.sandboxes.Get(ctx, w.Sandbox); err == nil {
 			w.Egress = failed.Egress
 		}
 		return m.start(ctx, w, sandbox.Spec{Inherited: w.Egress})
@@ -226,23 +234,31 @@ func (m *Manager) Resume(ctx context.Context, name string) (Workspace, error) {
 
 // Delete also removes the workspace's sandbox and what was saved.
 func (m *Manager) Delete(ctx context.Context, name string) error {
-	_, err := m.change(name, func(w Workspace) error {
+	_, err := m.change(ctx, name, func(w Workspace) error {
 		if err := errors.Join(unlessMissing(m.sandboxes.Kill(ctx, w.Sandbox)), m.forgetState(ctx, w)); err != nil {
 			return err
 		}
-		if err := m.table.Delete(name); err != nil {
+		if err := m.table.Delete(w.key()); err != nil {
 			return err
 		}
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		delete(m.byName, name)
+		delete(m.byName, w.key())
 		return nil
 	})
 	return err
 }
 
+// EraseOwned deletes all the caller's workspaces.
+func (m *Manager) EraseOwned(ctx context.Context) (err error) {
+	for _, w := range m.List(ctx) {
+		err = errors.Join(err, m.Delete(ctx, w.Name))
+	}
+	return err
+}
+
 func (m *Manager) forgetState(ctx context.Context, w Workspace) error {
-	if w.StateTag == "" {
+	if m.snapshots.Peek(ctx, w.StateTag) == nil { // a shared one of that name is not its own
 		return nil
 	}
 	return unlessMissing(m.snapshots.Delete(ctx, w.StateTag, snapshot.Keep))

@@ -797,6 +797,95 @@ func (x *Instance) GetId() string {
 	return ""
 }
 
+type MeasureRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Ids           []string               `protobuf:"bytes,1,rep,name=ids,proto3" json:"ids,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MeasureRequest) Reset() {
+	*x = MeasureRequest{}
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MeasureRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MeasureRequest) ProtoMessage() {}
+
+func (x *MeasureRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MeasureRequest.ProtoReflect.Descriptor instead.
+func (*MeasureRequest) Descriptor() ([]byte, []int) {
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *MeasureRequest) GetIds() []string {
+	if x != nil {
+		return x.Ids
+	}
+	return nil
+}
+
+type Sizes struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// By instance. An unknown id has 0.
+	Bytes         map[string]int64 `protobuf:"bytes,1,rep,name=bytes,proto3" json:"bytes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Sizes) Reset() {
+	*x = Sizes{}
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Sizes) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Sizes) ProtoMessage() {}
+
+func (x *Sizes) ProtoReflect() protoreflect.Message {
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Sizes.ProtoReflect.Descriptor instead.
+func (*Sizes) Descriptor() ([]byte, []int) {
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *Sizes) GetBytes() map[string]int64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return nil
+}
+
 type ListRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -805,7 +894,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[16]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -817,7 +906,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[16]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -830,7 +919,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{16}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{18}
 }
 
 type Holdings struct {
@@ -843,7 +932,7 @@ type Holdings struct {
 
 func (x *Holdings) Reset() {
 	*x = Holdings{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[17]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -855,7 +944,7 @@ func (x *Holdings) String() string {
 func (*Holdings) ProtoMessage() {}
 
 func (x *Holdings) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[17]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -868,7 +957,7 @@ func (x *Holdings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holdings.ProtoReflect.Descriptor instead.
 func (*Holdings) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{17}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Holdings) GetLayers() []string {
@@ -928,11 +1017,19 @@ const file_core_plugin_storage_storage_proto_rawDesc = "" +
 	"\aextents\x18\x01 \x03(\v2\x17.forkd.memory.v1.ExtentR\aextents\x12\x14\n" +
 	"\x05exact\x18\x02 \x01(\bR\x05exact\"\x1a\n" +
 	"\bInstance\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\tR\x02id\"\r\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\"\"\n" +
+	"\x0eMeasureRequest\x12\x10\n" +
+	"\x03ids\x18\x01 \x03(\tR\x03ids\"{\n" +
+	"\x05Sizes\x128\n" +
+	"\x05bytes\x18\x01 \x03(\v2\".forkd.storage.v1.Sizes.BytesEntryR\x05bytes\x1a8\n" +
+	"\n" +
+	"BytesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01\"\r\n" +
 	"\vListRequest\"8\n" +
 	"\bHoldings\x12\x16\n" +
 	"\x06layers\x18\x01 \x03(\tR\x06layers\x12\x14\n" +
-	"\x05disks\x18\x02 \x03(\tR\x05disks2\x80\a\n" +
+	"\x05disks\x18\x02 \x03(\tR\x05disks2\xcb\a\n" +
 	"\aStorage\x12?\n" +
 	"\x05Probe\x12\x1e.forkd.storage.v1.ProbeRequest\x1a\x16.forkd.storage.v1.Info\x12E\n" +
 	"\bAddLayer\x12!.forkd.storage.v1.AddLayerRequest\x1a\x16.forkd.storage.v1.Done\x12@\n" +
@@ -949,7 +1046,8 @@ const file_core_plugin_storage_storage_proto_rawDesc = "" +
 	"\n" +
 	"RebaseDisk\x12\x1f.forkd.storage.v1.RebaseRequest\x1a\x16.forkd.storage.v1.Done\x12:\n" +
 	"\x04Wait\x12\x1a.forkd.storage.v1.Instance\x1a\x16.forkd.storage.v1.Lost\x12A\n" +
-	"\vReleaseDisk\x12\x1a.forkd.storage.v1.Instance\x1a\x16.forkd.storage.v1.Done\x12A\n" +
+	"\vReleaseDisk\x12\x1a.forkd.storage.v1.Instance\x1a\x16.forkd.storage.v1.Done\x12I\n" +
+	"\fMeasureDisks\x12 .forkd.storage.v1.MeasureRequest\x1a\x17.forkd.storage.v1.Sizes\x12A\n" +
 	"\x04List\x12\x1d.forkd.storage.v1.ListRequest\x1a\x1a.forkd.storage.v1.HoldingsB,Z*github.com/forkd/forkd/core/plugin/storageb\x06proto3"
 
 var (
@@ -964,7 +1062,7 @@ func file_core_plugin_storage_storage_proto_rawDescGZIP() []byte {
 	return file_core_plugin_storage_storage_proto_rawDescData
 }
 
-var file_core_plugin_storage_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_core_plugin_storage_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_core_plugin_storage_storage_proto_goTypes = []any{
 	(*ProbeRequest)(nil),      // 0: forkd.storage.v1.ProbeRequest
 	(*Info)(nil),              // 1: forkd.storage.v1.Info
@@ -982,46 +1080,52 @@ var file_core_plugin_storage_storage_proto_goTypes = []any{
 	(*ExportSealRequest)(nil), // 13: forkd.storage.v1.ExportSealRequest
 	(*Exported)(nil),          // 14: forkd.storage.v1.Exported
 	(*Instance)(nil),          // 15: forkd.storage.v1.Instance
-	(*ListRequest)(nil),       // 16: forkd.storage.v1.ListRequest
-	(*Holdings)(nil),          // 17: forkd.storage.v1.Holdings
-	(*memory.Extent)(nil),     // 18: forkd.memory.v1.Extent
-	(*memory.View)(nil),       // 19: forkd.memory.v1.View
+	(*MeasureRequest)(nil),    // 16: forkd.storage.v1.MeasureRequest
+	(*Sizes)(nil),             // 17: forkd.storage.v1.Sizes
+	(*ListRequest)(nil),       // 18: forkd.storage.v1.ListRequest
+	(*Holdings)(nil),          // 19: forkd.storage.v1.Holdings
+	nil,                       // 20: forkd.storage.v1.Sizes.BytesEntry
+	(*memory.Extent)(nil),     // 21: forkd.memory.v1.Extent
+	(*memory.View)(nil),       // 22: forkd.memory.v1.View
 }
 var file_core_plugin_storage_storage_proto_depIdxs = []int32{
 	12, // 0: forkd.storage.v1.RebaseRequest.seal:type_name -> forkd.storage.v1.Seal
 	12, // 1: forkd.storage.v1.ExportSealRequest.seal:type_name -> forkd.storage.v1.Seal
-	18, // 2: forkd.storage.v1.Exported.extents:type_name -> forkd.memory.v1.Extent
-	0,  // 3: forkd.storage.v1.Storage.Probe:input_type -> forkd.storage.v1.ProbeRequest
-	8,  // 4: forkd.storage.v1.Storage.AddLayer:input_type -> forkd.storage.v1.AddLayerRequest
-	4,  // 5: forkd.storage.v1.Storage.PersistLayers:input_type -> forkd.storage.v1.Chain
-	4,  // 6: forkd.storage.v1.Storage.LocateLayers:input_type -> forkd.storage.v1.Chain
-	3,  // 7: forkd.storage.v1.Storage.RemoveLayer:input_type -> forkd.storage.v1.Layer
-	9,  // 8: forkd.storage.v1.Storage.ViewMemory:input_type -> forkd.storage.v1.ViewMemoryRequest
-	10, // 9: forkd.storage.v1.Storage.CreateDisk:input_type -> forkd.storage.v1.CreateDiskRequest
-	12, // 10: forkd.storage.v1.Storage.SealDisk:input_type -> forkd.storage.v1.Seal
-	13, // 11: forkd.storage.v1.Storage.ExportSeal:input_type -> forkd.storage.v1.ExportSealRequest
-	6,  // 12: forkd.storage.v1.Storage.RebaseDisk:input_type -> forkd.storage.v1.RebaseRequest
-	15, // 13: forkd.storage.v1.Storage.Wait:input_type -> forkd.storage.v1.Instance
-	15, // 14: forkd.storage.v1.Storage.ReleaseDisk:input_type -> forkd.storage.v1.Instance
-	16, // 15: forkd.storage.v1.Storage.List:input_type -> forkd.storage.v1.ListRequest
-	1,  // 16: forkd.storage.v1.Storage.Probe:output_type -> forkd.storage.v1.Info
-	2,  // 17: forkd.storage.v1.Storage.AddLayer:output_type -> forkd.storage.v1.Done
-	2,  // 18: forkd.storage.v1.Storage.PersistLayers:output_type -> forkd.storage.v1.Done
-	5,  // 19: forkd.storage.v1.Storage.LocateLayers:output_type -> forkd.storage.v1.Folders
-	2,  // 20: forkd.storage.v1.Storage.RemoveLayer:output_type -> forkd.storage.v1.Done
-	19, // 21: forkd.storage.v1.Storage.ViewMemory:output_type -> forkd.memory.v1.View
-	11, // 22: forkd.storage.v1.Storage.CreateDisk:output_type -> forkd.storage.v1.Disk
-	2,  // 23: forkd.storage.v1.Storage.SealDisk:output_type -> forkd.storage.v1.Done
-	14, // 24: forkd.storage.v1.Storage.ExportSeal:output_type -> forkd.storage.v1.Exported
-	2,  // 25: forkd.storage.v1.Storage.RebaseDisk:output_type -> forkd.storage.v1.Done
-	7,  // 26: forkd.storage.v1.Storage.Wait:output_type -> forkd.storage.v1.Lost
-	2,  // 27: forkd.storage.v1.Storage.ReleaseDisk:output_type -> forkd.storage.v1.Done
-	17, // 28: forkd.storage.v1.Storage.List:output_type -> forkd.storage.v1.Holdings
-	16, // [16:29] is the sub-list for method output_type
-	3,  // [3:16] is the sub-list for method input_type
-	3,  // [3:3] is the sub-list for extension type_name
-	3,  // [3:3] is the sub-list for extension extendee
-	0,  // [0:3] is the sub-list for field type_name
+	21, // 2: forkd.storage.v1.Exported.extents:type_name -> forkd.memory.v1.Extent
+	20, // 3: forkd.storage.v1.Sizes.bytes:type_name -> forkd.storage.v1.Sizes.BytesEntry
+	0,  // 4: forkd.storage.v1.Storage.Probe:input_type -> forkd.storage.v1.ProbeRequest
+	8,  // 5: forkd.storage.v1.Storage.AddLayer:input_type -> forkd.storage.v1.AddLayerRequest
+	4,  // 6: forkd.storage.v1.Storage.PersistLayers:input_type -> forkd.storage.v1.Chain
+	4,  // 7: forkd.storage.v1.Storage.LocateLayers:input_type -> forkd.storage.v1.Chain
+	3,  // 8: forkd.storage.v1.Storage.RemoveLayer:input_type -> forkd.storage.v1.Layer
+	9,  // 9: forkd.storage.v1.Storage.ViewMemory:input_type -> forkd.storage.v1.ViewMemoryRequest
+	10, // 10: forkd.storage.v1.Storage.CreateDisk:input_type -> forkd.storage.v1.CreateDiskRequest
+	12, // 11: forkd.storage.v1.Storage.SealDisk:input_type -> forkd.storage.v1.Seal
+	13, // 12: forkd.storage.v1.Storage.ExportSeal:input_type -> forkd.storage.v1.ExportSealRequest
+	6,  // 13: forkd.storage.v1.Storage.RebaseDisk:input_type -> forkd.storage.v1.RebaseRequest
+	15, // 14: forkd.storage.v1.Storage.Wait:input_type -> forkd.storage.v1.Instance
+	15, // 15: forkd.storage.v1.Storage.ReleaseDisk:input_type -> forkd.storage.v1.Instance
+	16, // 16: forkd.storage.v1.Storage.MeasureDisks:input_type -> forkd.storage.v1.MeasureRequest
+	18, // 17: forkd.storage.v1.Storage.List:input_type -> forkd.storage.v1.ListRequest
+	1,  // 18: forkd.storage.v1.Storage.Probe:output_type -> forkd.storage.v1.Info
+	2,  // 19: forkd.storage.v1.Storage.AddLayer:output_type -> forkd.storage.v1.Done
+	2,  // 20: forkd.storage.v1.Storage.PersistLayers:output_type -> forkd.storage.v1.Done
+	5,  // 21: forkd.storage.v1.Storage.LocateLayers:output_type -> forkd.storage.v1.Folders
+	2,  // 22: forkd.storage.v1.Storage.RemoveLayer:output_type -> forkd.storage.v1.Done
+	22, // 23: forkd.storage.v1.Storage.ViewMemory:output_type -> forkd.memory.v1.View
+	11, // 24: forkd.storage.v1.Storage.CreateDisk:output_type -> forkd.storage.v1.Disk
+	2,  // 25: forkd.storage.v1.Storage.SealDisk:output_type -> forkd.storage.v1.Done
+	14, // 26: forkd.storage.v1.Storage.ExportSeal:output_type -> forkd.storage.v1.Exported
+	2,  // 27: forkd.storage.v1.Storage.RebaseDisk:output_type -> forkd.storage.v1.Done
+	7,  // 28: forkd.storage.v1.Storage.Wait:output_type -> forkd.storage.v1.Lost
+	2,  // 29: forkd.storage.v1.Storage.ReleaseDisk:output_type -> forkd.storage.v1.Done
+	17, // 30: forkd.storage.v1.Storage.MeasureDisks:output_type -> forkd.storage.v1.Sizes
+	19, // 31: forkd.storage.v1.Storage.List:output_type -> forkd.storage.v1.Holdings
+	18, // [18:32] is the sub-list for method output_type
+	4,  // [4:18] is the sub-list for method input_type
+	4,  // [4:4] is the sub-list for extension type_name
+	4,  // [4:4] is the sub-list for extension extendee
+	0,  // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_core_plugin_storage_storage_proto_init() }
@@ -1035,7 +1139,7 @@ func file_core_plugin_storage_storage_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_core_plugin_storage_storage_proto_rawDesc), len(file_core_plugin_storage_storage_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   18,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -37,6 +37,7 @@ const (
 	Storage_RebaseDisk_FullMethodName    = "/forkd.storage.v1.Storage/RebaseDisk"
 	Storage_Wait_FullMethodName          = "/forkd.storage.v1.Storage/Wait"
 	Storage_ReleaseDisk_FullMethodName   = "/forkd.storage.v1.Storage/ReleaseDisk"
+	Storage_MeasureDisks_FullMethodName  = "/forkd.storage.v1.Storage/MeasureDisks"
 	Storage_List_FullMethodName          = "/forkd.storage.v1.Storage/List"
 )
 
@@ -78,6 +79,9 @@ type StorageClient interface {
 	Wait(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Lost, error)
 	// ReleaseDisk deletes an instance's disk and seals. An unknown id is no error.
 	ReleaseDisk(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Done, error)
+	// MeasureDisks says how much of the host's disk each instance's own takes, for quotas.
+	// It is called every second. A backend that leaves it unimplemented has its disks uncounted.
+	MeasureDisks(ctx context.Context, in *MeasureRequest, opts ...grpc.CallOption) (*Sizes, error)
 	// List names all layers, and the instances that have a disk.
 	List(ctx context.Context, in *ListRequest, opts ...grpc.CallOption) (*Holdings, error)
 }
@@ -210,6 +214,16 @@ func (c *storageClient) ReleaseDisk(ctx context.Context, in *Instance, opts ...g
 	return out, nil
 }
 
+func (c *storageClient) MeasureDisks(ctx context.Context, in *MeasureRequest, opts ...grpc.CallOption) (*Sizes, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Sizes)
+	err := c.cc.Invoke(ctx, Storage_MeasureDisks_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *storageClient) List(ctx context.Context, in *ListRequest, opts ...grpc.CallOption) (*Holdings, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Holdings)
@@ -258,6 +272,9 @@ type StorageServer interface {
 	Wait(context.Context, *Instance) (*Lost, error)
 	// ReleaseDisk deletes an instance's disk and seals. An unknown id is no error.
 	ReleaseDisk(context.Context, *Instance) (*Done, error)
+	// MeasureDisks says how much of the host's disk each instance's own takes, for quotas.
+	// It is called every second. A backend that leaves it unimplemented has its disks uncounted.
+	MeasureDisks(context.Context, *MeasureRequest) (*Sizes, error)
 	// List names all layers, and the instances that have a disk.
 	List(context.Context, *ListRequest) (*Holdings, error)
 	mustEmbedUnimplementedStorageServer()
@@ -305,6 +322,9 @@ func (UnimplementedStorageServer) Wait(context.Context, *Instance) (*Lost, error
 }
 func (UnimplementedStorageServer) ReleaseDisk(context.Context, *Instance) (*Done, error) {
 	return nil, status.Error(codes.Unimplemented, "method ReleaseDisk not implemented")
+}
+func (UnimplementedStorageServer) MeasureDisks(context.Context, *MeasureRequest) (*Sizes, error) {
+	return nil, status.Error(codes.Unimplemented, "method MeasureDisks not implemented")
 }
 func (UnimplementedStorageServer) List(context.Context, *ListRequest) (*Holdings, error) {
 	return nil, status.Error(codes.Unimplemented, "method List not implemented")
@@ -546,6 +566,24 @@ func _Storage_ReleaseDisk_Handler(srv interface{}, ctx context.Context, dec func
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Storage_MeasureDisks_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(MeasureRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StorageServer).MeasureDisks(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Storage_MeasureDisks_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StorageServer).MeasureDisks(ctx, req.(*MeasureRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Storage_List_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListRequest)
 	if err := dec(in); err != nil {
@@ -618,6 +656,10 @@ var Storage_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ReleaseDisk",
 			Handler:    _Storage_ReleaseDisk_Handler,
+		},
+		{
+			MethodName: "MeasureDisks",
+			Handler:    _Storage_MeasureDisks_Handler,
 		},
 		{
 			MethodName: "List",

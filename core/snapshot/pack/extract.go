@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -33,7 +34,7 @@ func (r *Reader) Extract(ctx context.Context, dir string, have func(image.Digest
 			c.Blobs[blob.digest()] = filepath.Join(dir, fmt.Sprintf("blob-%d", i))
 		}
 	}
-	if err := checkRoom(dir, r.header.space(c.Blobs)); err != nil {
+	if err := checkRoom(dir, r.Space(have)); err != nil {
 		return Contents{}, err
 	}
 	if err := r.extractFile(ctx, stateName, r.header.State, c.State); err != nil {
@@ -55,8 +56,14 @@ func (r *Reader) Extract(ctx context.Context, dir string, have func(image.Digest
 	return c, fsutil.Sync(dir)
 }
 
-// space is the most that extraction can take on disk.
-func (h *header) space(wanted map[image.Digest]string) int64 {
+// Carries reports whether the pack has a blob, which Extract will verify.
+func (r *Reader) Carries(blob image.Digest) bool {
+	return slices.ContainsFunc(r.header.Blobs, func(declared entry) bool { return declared.digest() == blob })
+}
+
+// Space is the most that Extract can take on disk.
+func (r *Reader) Space(have func(image.Digest) bool) int64 {
+	h := r.header
 	total := h.State.Space
 	for _, parts := range h.Layers {
 		total += layerOverhead
@@ -65,7 +72,7 @@ func (h *header) space(wanted map[image.Digest]string) int64 {
 		}
 	}
 	for _, blob := range h.Blobs {
-		if wanted[blob.digest()] != "" {
+		if have == nil || !have(blob.digest()) {
 			total += blob.Space
 		}
 	}

@@ -68,7 +68,7 @@ func TestHolesCostNoSpace(t *testing.T) {
 	}))
 	want.Blobs = map[image.Digest]string{digestOf(data): path}
 	r := open(t, bytes.NewReader(packed(t, want)))
-	assert.Less(t, r.header.space(want.Blobs), int64(size/4))
+	assert.Less(t, r.Space(nil), int64(size/4))
 	got, err := r.Extract(t.Context(), t.TempDir(), nil)
 	require.NoError(t, err)
 	requireSame(t, want, got)

@@ -92,13 +92,10 @@ func setCommand() *cobra.Command {
 	egress.bind(cmd)
 	cmd.Flags().StringArrayVarP(&entries, "label", "l", nil, "key=value; those given replace all its labels")
 	cmd.Flags().BoolVar(&clearLabels, "clear-labels", false, "remove all its labels")
-	cmd.Flags().BoolVar(&clearNetwork, "clear-network", false, "go back to the default policy, the public internet")
+	bindClearNetwork(cmd, &clearNetwork)
 	cmd.Flags().BoolVar(&clearSecrets, "clear-secrets", false, "remove all its secrets")
 	cmd.MarkFlagsOneRequired("ttl-secs", "idle-pause-secs", "label", "clear-labels", "allow", "deny", "offline", "clear-network", "secret", "clear-secrets")
 	cmd.MarkFlagsMutuallyExclusive("secret", "clear-secrets")
-	for _, name := range []string{"allow", "deny", "offline"} {
-		cmd.MarkFlagsMutuallyExclusive(name, "clear-network")
-	}
 	cmd.MarkFlagsMutuallyExclusive("label", "clear-labels")
 	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error) {
 		labels, err := parseLabels(entries)
@@ -127,7 +124,12 @@ func pauseCommand() *cobra.Command {
 }
 
 func resumeCommand() *cobra.Command {
-	return changeEachCommand("resume ID...", "Wake paused sandboxes", (*client.Client).Resume)
+	var wait optionalSecs
+	cmd := changeEachCommand("resume ID...", "Wake paused sandboxes", func(daemon *client.Client, ctx context.Context, id string) (api.Sandbox, error) { //nolint:revive // a method expression's order
+		return daemon.ResumeWith(ctx, id, api.ResumeRequest{WaitSecs: wait.given})
+	})
+	bindWait(cmd, &wait)
+	return cmd
 }
 
 // changeEachCommand is changeCommand for many. With --json it lists those that did not fail.

@@ -10,43 +10,68 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 )
 
-// egressFlags say where a sandbox may go, and with which secrets.
-type egressFlags struct {
+// networkFlags say where guests may go.
+type networkFlags struct {
 	allow, deny []string
 	offline     bool
-	secrets     secretsFlag
 }
 
-func (f *egressFlags) bind(cmd *cobra.Command) {
+func (f *networkFlags) bind(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	flags.StringSliceVar(&f.allow, "allow", nil, "reach only these: host, *.host or CIDR, with an optional :port")
 	flags.StringSliceVar(&f.deny, "deny", nil, "never reach these; it wins over --allow")
 	flags.BoolVar(&f.offline, "offline", false, "reach nothing, DNS included")
-	flags.Var(&f.secrets, "secret", "let it send the variable NAME from here to these hosts, and never see it")
 }
 
-// options keeps the list that is not given from the sandbox id, if there is one, so that --deny never widens a policy.
-func (f *egressFlags) options(ctx context.Context, daemon connection, id string) (*api.Network, map[string]api.Secret, error) {
+// bindClearNetwork follows the bind of networkFlags.
+func bindClearNetwork(cmd *cobra.Command, wanted *bool) {
+	cmd.Flags().BoolVar(wanted, "clear-network", false, "go back to the default policy, the public internet")
+	for _, name := range []string{"allow", "deny", "offline"} {
+		cmd.MarkFlagsMutuallyExclusive(name, "clear-network")
+	}
+}
+
+// policy keeps the current list where none is given, so that --deny never widens a policy.
+func (f *networkFlags) policy(current func() (api.Network, error)) (*api.Network, error) {
 	switch {
-	case f.secrets.err != nil:
-		return nil, nil, f.secrets.err
 	case f.offline && len(f.allow) > 0:
-		return nil, nil, usageError("give either --offline or --allow")
+		return nil, usageError("give either --offline or --allow")
 	case !f.offline && f.allow == nil && f.deny == nil:
-		return nil, f.secrets.given, nil
+		return nil, nil
 	}
-	var current api.Sandbox
-	var err error
-	if id != "" {
-		current, err = daemon.Sandbox(ctx, id)
-	}
-	network := &current.Network
+	network, err := current()
 	if f.offline || f.allow != nil {
 		network.Allow = append([]string{}, f.allow...)
 	}
 	if f.deny != nil {
 		network.Deny = f.deny
 	}
+	return &network, err
+}
+
+// egressFlags say where a sandbox may go, and with which secrets.
+type egressFlags struct {
+	network networkFlags
+	secrets secretsFlag
+}
+
+func (f *egressFlags) bind(cmd *cobra.Command) {
+	f.network.bind(cmd)
+	cmd.Flags().Var(&f.secrets, "secret", "let it send the variable NAME from here to these hosts, and never see it")
+}
+
+// options starts from the policy of the sandbox id, if there is one.
+func (f *egressFlags) options(ctx context.Context, daemon connection, id string) (*api.Network, map[string]api.Secret, error) {
+	if f.secrets.err != nil {
+		return nil, nil, f.secrets.err
+	}
+	network, err := f.network.policy(func() (api.Network, error) {
+		if id == "" {
+			return api.Network{}, nil
+		}
+		current, err := daemon.Sandbox(ctx, id)
+		return current.Network, err
+	})
 	return network, f.secrets.given, err
 }
 

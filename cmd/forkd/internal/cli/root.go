@@ -94,6 +94,7 @@ func newRoot() *cobra.Command {
 	group("Branching", branchCommand(), rollbackCommand(), pauseCommand(), resumeCommand(), restartCommand(), workspaceCommand())
 	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotDiffCommand(), snapshotInfoCommand(), snapshotCompactCommand(),
 		rmiCommand(), packCommand(), unpackCommand())
+	group("Tenants", tenantCommand(), capacityCommand())
 	group("This host", append(hostCommands(), versionCommand())...)
 	completeNames(root)
 	return root

@@ -23,6 +23,10 @@ func bindMemoryLimit(cmd *cobra.Command, mebibytes *int64) {
 	cmd.Flags().Int64Var(mebibytes, "memory-limit-mib", 0, "the most host memory that it may have of its own")
 }
 
+func bindWait(cmd *cobra.Command, wait *optionalSecs) {
+	cmd.Flags().Var(wait, "wait-secs", "queue for this long if the quota or the host has no room")
+}
+
 // lifetimeFlags say when a sandbox is killed or paused.
 type lifetimeFlags struct{ ttl, idlePause optionalSecs }
 
@@ -38,6 +42,7 @@ type spawnFlags struct {
 	cold        bool
 	memoryLimit int64
 	cpuLimit    float64
+	wait        optionalSecs
 	lifetime    lifetimeFlags
 	egress      egressFlags
 }
@@ -50,6 +55,7 @@ func (f *spawnFlags) bind(cmd *cobra.Command) {
 	flags.BoolVar(&f.cold, "cold", false, "boot from the disk instead of restoring memory")
 	bindMemoryLimit(cmd, &f.memoryLimit)
 	flags.Float64Var(&f.cpuLimit, "cpu-limit", 0, "the most processors' worth of time that it may use, such as 0.5")
+	bindWait(cmd, &f.wait)
 	f.lifetime.bind(cmd)
 	f.egress.bind(cmd)
 	ignoreFlags(cmd, "per-child-netns", "live-fork", "hugepages", "prewarm")
@@ -62,7 +68,8 @@ func (f *spawnFlags) options(ctx context.Context, daemon connection, source stri
 	network, secrets, egressErr := f.egress.options(ctx, daemon, source)
 	return api.ChildOptions{
 		N: &count, Env: env, Labels: labels, Cold: f.cold, MemoryLimitMiB: unlessZero(f.memoryLimit), CPULimit: unlessZero(f.cpuLimit),
-		TTLSecs: f.lifetime.ttl.given, IdlePauseSecs: f.lifetime.idlePause.given, Network: network, Secrets: secrets,
+		WaitSecs: f.wait.given,
+		TTLSecs:  f.lifetime.ttl.given, IdlePauseSecs: f.lifetime.idlePause.given, Network: network, Secrets: secrets,
 	}, cmp.Or(envErr, labelsErr, egressErr)
 }
 

@@ -149,7 +149,7 @@ func buildHere(ctx context.Context, cfg config.Config, progress Progress) error 
 		return errors.Join(err, adviseRebuild(detail.Unusable))
 	}
 	progress(buildingParent)
-	started, err := e.Builds.Start(build.Request{Recipe: build.Recipe{Tag: label.DefaultTag}})
+	started, err := e.Builds.Start(ctx, build.Request{Recipe: build.Recipe{Tag: label.DefaultTag}})
 	if err == nil {
 		_, err = started.Wait(ctx)
 	}

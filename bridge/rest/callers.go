@@ -1,0 +1,79 @@
+package rest
+
+import (
+	"context"
+	"crypto/sha256"
+	"crypto/subtle"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/gorilla/websocket"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/audit"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/tenant"
+)
+
+// revocationGrace is how long a call whose token was revoked has to say so.
+const revocationGrace = time.Second
+
+type sessionKey struct{}
+
+// adminOnly refuses the route to tenants, before their request is read.
+func (r route) adminOnly(s *server) route {
+	s.guard.adminOnly[r.method+" "+r.path] = true
+	return r
+}
+
+// authenticate returns the request with its caller in the context. Call leave when it has been answered.
+func (g *guard) authenticate(w http.ResponseWriter, r *http.Request) (known *http.Request, leave func(), err error) {
+	token, found := tokenOf(r)
+	if !found {
+		return nil, nil, errdefs.Unauthorized.Errorf("a token is required: send \"Authorization: Bearer TOKEN\", with the token from the daemon's data folder")
+	}
+	entry := audit.Of(r.Context())
+	if given := sha256.Sum256([]byte(token)); subtle.ConstantTimeCompare(given[:], g.tokenHash[:]) == 1 {
+		entry.Role = "admin"
+		return r, func() {}, nil
+	}
+	session, found := g.tenants.Enter(token)
+	if !found {
+		return nil, nil, errdefs.Unauthorized.Errorf("the token is wrong: FORKD_TOKEN must match the file \"token\" in the daemon's data folder, or be a tenant's that was not revoked")
+	}
+	entry.Role, entry.Tenant, entry.TokenID = "tenant", session.Tenant, session.TokenID
+	ctx, cancel := session.Bind(context.WithValue(r.Context(), sessionKey{}, session))
+	// A client that stalls must not outlast its token.
+	cut := make(chan struct{})
+	keep := context.AfterFunc(session.Valid, func() {
+		defer close(cut)
+		controller, deadline := http.NewResponseController(w), time.Now().Add(revocationGrace)
+		_, _ = controller.SetReadDeadline(deadline), controller.SetWriteDeadline(deadline)
+	})
+	return r.WithContext(ctx), func() {
+		if !keep() {
+			<-cut
+		}
+		cancel()
+		session.Leave()
+	}, nil
+}
+
+func tokenOf(r *http.Request) (token string, found bool) {
+	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	for _, offered := range websocket.Subprotocols(r) { // a browser can set no other header of a websocket
+		if rest, found := strings.CutPrefix(offered, api.TokenSubprotocol); found {
+			scheme, token = "Bearer", rest
+		}
+	}
+	return strings.TrimSpace(token), strings.EqualFold(scheme, "Bearer")
+}
+
+// lifetimeFor is the daemon's lifetime, for work that is done for a request's caller and ends with its token.
+func (s *server) lifetimeFor(r *http.Request) (context.Context, context.CancelFunc) {
+	if session, ok := r.Context().Value(sessionKey{}).(tenant.Session); ok {
+		return session.Bind(s.Lifetime)
+	}
+	return s.Lifetime, func() {}
+}

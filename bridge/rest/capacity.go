@@ -1,0 +1,33 @@
+package rest
+
+import (
+	"context"
+	"runtime"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/tenant"
+)
+
+func (s *server) capacity(ctx context.Context, _ *none) (api.Capacity, error) {
+	caller, host := tenant.Caller(ctx), s.Engine.Gate.Capacity()
+	quota, usage := s.Engine.Tenants.SettingsOf(caller).Quota, encodeUsage(s.Engine.Usage(caller))
+	disk, err := fsutil.FreeSpace(s.Engine.Config.DataDir)
+	return api.Capacity{
+		Host: api.HostCapacity{
+			FreeSandboxes: host.Room, FreeMemoryMiB: host.FreeBytes >> 20, FreeDiskMiB: disk >> 20, ChildReserveMiB: host.ReserveBytes >> 20, CPUs: runtime.NumCPU(),
+		},
+		Tenant: api.TenantCapacity{
+			Name: nullIfZero(caller), Quota: encodeQuota(quota), Usage: usage,
+			FreeSandboxes: left(quota.Sandboxes, usage.Sandboxes), FreeMemoryMiB: left(quota.MemoryMiB, usage.MemoryMiB),
+			FreeDiskMiB: left(quota.DiskMiB, (usage.DiskBytes+1<<20-1)>>20), FreeCPU: left(quota.CPU, usage.CPU),
+		},
+	}, err
+}
+
+func left[T int | int64 | float64](limit *T, used T) *T {
+	if limit == nil {
+		return nil
+	}
+	return new(max(*limit-used, 0))
+}

@@ -1,0 +1,134 @@
+package rest
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"slices"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/audit"
+	"github.com/forkd/forkd/core/engine"
+	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/tenant"
+)
+
+const (
+	tenantsPath = "/v1/tenants"
+	tenantPath  = tenantsPath + "/{name}"
+)
+
+type tenantInput struct {
+	Name string `path:"name"`
+}
+
+type tenantCall[Request any] struct {
+	Name string `path:"name"`
+	Body Request
+}
+
+type tokenInput struct {
+	Name string `path:"name"`
+	ID   string `path:"token_id"`
+}
+
+type shareInput struct {
+	Tag  string `path:"tag"`
+	Body api.SnapshotPatch
+}
+
+func (s *server) tenantRoutes() {
+	tenants := s.Engine.Tenants
+	registerJSON(s, route{"create-tenant", http.MethodPost, tenantsPath, "Add a tenant, and show its token once", http.StatusCreated}.adminOnly(s), s.createTenant)
+	registerJSON(s, route{"list-tenants", http.MethodGet, tenantsPath, "List tenants, with their usage", 0}.adminOnly(s),
+		func(context.Context, *none) ([]api.Tenant, error) {
+			return encodeAll(tenants.List(), s.encodeTenant), nil
+		})
+	registerJSON(s, route{"get-tenant", http.MethodGet, tenantPath, "Describe a tenant", 0}.adminOnly(s),
+		func(_ context.Context, in *tenantInput) (api.Tenant, error) {
+			found, err := tenants.Get(in.Name)
+			return s.encodeTenant(found), err
+		})
+	registerJSON(s, route{"update-tenant", http.MethodPatch, tenantPath, "Change a tenant's quota or network policy", 0}.adminOnly(s), s.updateTenant)
+	register(s, route{"delete-tenant", http.MethodDelete, tenantPath, "Delete a tenant, and erase all that it owns", 0}.adminOnly(s),
+		func(ctx context.Context, in *tenantInput) (*none, error) { return nil, tenants.Delete(ctx, in.Name) })
+	registerJSON(s, route{"issue-token", http.MethodPost, tenantPath + "/tokens", "Give a tenant another token", http.StatusCreated}.adminOnly(s), s.issueToken)
+	register(s, route{"revoke-token", http.MethodDelete, tenantPath + "/tokens/{token_id}", "Revoke a token, and end its calls", 0}.adminOnly(s),
+		func(_ context.Context, in *tokenInput) (*none, error) { return nil, tenants.Revoke(in.Name, in.ID) })
+	registerJSON(s, route{"share-snapshot", http.MethodPatch, snapshotPath, "Let tenants use a snapshot, or end that", 0}.adminOnly(s),
+		func(ctx context.Context, in *shareInput) (api.Snapshot, error) {
+			summary, err := s.Engine.Snapshots.Share(ctx, in.Tag, in.Body.Shared)
+			return encodeSnapshot(summary), err
+		})
+	registerJSON(s, route{"capacity", http.MethodGet, "/v1/capacity", "What is free, on the host and for the caller", 0}, s.capacity)
+}
+
+func (s *server) createTenant(ctx context.Context, in *body[api.TenantRequest]) (api.Tenant, error) {
+	var settings tenant.Settings
+	patchSettings(&settings, api.TenantPatch{Quota: in.Body.Quota, Network: in.Body.Network})
+	created, issued, err := s.Engine.CreateTenant(in.Body.Name, settings)
+	if err != nil {
+		return api.Tenant{}, err
+	}
+	audit.Of(ctx).Created = []string{created.Name, issued.ID}
+	encoded := s.encodeTenant(created)
+	encoded.Token = issued.Secret
+	return encoded, nil
+}
+
+func (s *server) updateTenant(ctx context.Context, in *tenantCall[api.TenantPatch]) (api.Tenant, error) {
+	updated, err := s.Engine.UpdateTenant(ctx, in.Name, func(settings *tenant.Settings) { patchSettings(settings, in.Body) })
+	return s.encodeTenant(updated), err
+}
+
+func patchSettings(settings *tenant.Settings, patch api.TenantPatch) {
+	quota := &settings.Quota
+	patchLimit(&quota.Sandboxes, patch.MaxSandboxes, slices.Contains(patch.Unlimited, "max_sandboxes"))
+	patchLimit(&quota.MemoryMiB, patch.MaxMemoryMiB, slices.Contains(patch.Unlimited, "max_memory_mib"))
+	patchLimit(&quota.DiskMiB, patch.MaxDiskMiB, slices.Contains(patch.Unlimited, "max_disk_mib"))
+	patchLimit(&quota.CPU, patch.MaxCPU, slices.Contains(patch.Unlimited, "max_cpu"))
+	if patch.Network != nil {
+		settings.Network = netpolicy.Lists(*patch.Network)
+	}
+}
+
+// patchLimit lets a value that is given win over its removal.
+func patchLimit[T any](limit **T, given *T, remove bool) {
+	if remove {
+		*limit = nil
+	}
+	*limit = cmp.Or(given, *limit)
+}
+
+func (s *server) issueToken(ctx context.Context, in *tenantCall[*api.TokenRequest]) (api.Token, error) {
+	issued, err := s.Engine.Tenants.Issue(in.Name, valueOr(in.Body, api.TokenRequest{}).RevokeOthers)
+	if err != nil {
+		return api.Token{}, err
+	}
+	audit.Of(ctx).Created = []string{issued.ID}
+	encoded := encodeToken(issued.Token)
+	encoded.Token = issued.Secret
+	return encoded, nil
+}
+
+func (s *server) encodeTenant(t tenant.Tenant) api.Tenant {
+	return api.Tenant{
+		Name: t.Name, CreatedAtUnix: t.CreatedAt.Unix(), Quota: encodeQuota(t.Quota), Network: api.Network(t.Network),
+		Usage: encodeUsage(s.Engine.Usage(t.Name)), Tokens: encodeAll(t.Tokens, encodeToken), Deleting: t.Deleting,
+	}
+}
+
+func encodeToken(token tenant.Token) api.Token {
+	return api.Token{ID: token.ID, CreatedAtUnix: token.CreatedAt.Unix()}
+}
+
+func encodeQuota(quota tenant.Quota) api.Quota {
+	return api.Quota{MaxSandboxes: quota.Sandboxes, MaxMemoryMiB: quota.MemoryMiB, MaxDiskMiB: quota.DiskMiB, MaxCPU: quota.CPU}
+}
+
+func encodeUsage(usage engine.Usage) api.Usage {
+	return api.Usage{
+		Sandboxes: usage.Sandboxes, Paused: usage.Paused, Failed: usage.Failed, Queued: usage.Queued,
+		MemoryMiB: usage.MemoryMiB, CPU: usage.CPU(), DiskBytes: usage.DiskBytes,
+	}
+}

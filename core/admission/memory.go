@@ -1,0 +1,90 @@
+package admission
+
+import (
+	"math"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+// Memory says how much the host has for VMs, in bytes.
+type Memory struct {
+	// Host returns what can still be allocated, and the size of the whole.
+	Host func() (available, total int64)
+	// Private returns what a VMM shares with no other.
+	Private func(pid int) int64
+	// ChildReserve is kept free for each VM to grow into. 0 admits any number.
+	ChildReserve int64
+	// HostReserve is kept free for all that is not a VM.
+	HostReserve int64
+	// Budget bounds the private memory and the reserves of all VMs together. 0 leaves that to the host.
+	Budget int64
+}
+
+func (m Memory) couldHold(count int) bool {
+	_, total := m.Host()
+	if total -= m.HostReserve; m.Budget > 0 {
+		total = min(total, m.Budget)
+	}
+	return m.ChildReserve == 0 || int64(count) <= total/m.ChildReserve
+}
+
+func (m Memory) errFull(room, asked int) error {
+	return errdefs.Unavailable.Errorf("the host is full: it has room for %d more children at %d MiB each (limits.child_reserve_bytes), and %d were asked for",
+		room, m.ChildReserve>>20, asked)
+}
+
+// free is what VMs may still take, their reserves included.
+func (g *Gate) free() int64 {
+	m := g.options.Memory
+	available, _ := m.Host()
+	if m.Budget == 0 {
+		return available - m.HostReserve
+	}
+	left, now := m.Budget, time.Now()
+	for s := range g.seats {
+		if s.pid != 0 && now.Sub(s.measured) > pollInterval {
+			s.private, s.measured = m.Private(s.pid), now
+		}
+		left -= s.private
+	}
+	return min(available-m.HostReserve, left)
+}
+
+// room is how many more VMs fit. It may be negative.
+func (g *Gate) room() int {
+	if reserve := g.options.Memory.ChildReserve; reserve > 0 {
+		return int(g.free()/reserve) - len(g.seats)
+	}
+	return math.MaxInt32
+}
+
+// CheckFree is for just before each VM starts: the first of a large batch may have taken more than their reserves.
+func (g *Gate) CheckFree() error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.options.Memory.ChildReserve > 0 && g.free() < g.options.Memory.ChildReserve {
+		return errdefs.Unavailable.Errorf("the host is full: the children that were started have taken all its memory")
+	}
+	return nil
+}
+
+// Capacity is what the host has left.
+type Capacity struct {
+	// FreeBytes is what is neither in use nor reserved.
+	FreeBytes, ReserveBytes int64
+	// Room is how many more VMs would be admitted, or nil for any number.
+	Room *int
+}
+
+// Capacity describes the host.
+func (g *Gate) Capacity() Capacity {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	reserve := g.options.Memory.ChildReserve
+	capacity := Capacity{FreeBytes: max(g.free()-reserve*int64(len(g.seats)), 0), ReserveBytes: reserve}
+	if reserve > 0 {
+		capacity.Room = new(int(capacity.FreeBytes / reserve))
+	}
+	return capacity
+}

@@ -1,0 +1,103 @@
+package build
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/forkd/forkd/core/admission"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/tenant"
+)
+
+// checkRights refuses a tenant the files of the host, before anything tells whether they exist.
+func (r Recipe) checkRights(ctx context.Context) error {
+	if r.Kernel == "" && r.RootFS == "" {
+		return nil
+	}
+	return tenant.RequireAdmin(ctx, "a path on the host (kernel, rootfs)")
+}
+
+// packagesInImage means that the packages go into the default image, which is made on the host and
+// cached for all. A tenant's are installed in its guest, and so run none of their scripts on the host.
+func (j *job) packagesInImage() bool { return j.onDefaultImage() && j.owner == tenant.Admin }
+
+// admitted runs the part of a build that has a VM, under its owner's quota and network policy.
+func (j *job) admitted(ctx context.Context, work func(context.Context) (Result, error)) (Result, error) {
+	options := j.service.options
+	use := admission.Use{MemoryMiB: j.machine.MemoryMiB, MilliCPU: admission.MilliCPU(float64(j.machine.VCPUs))}
+	seats, err := options.Gate.Admit(ctx, admission.Request{Owner: j.owner, Count: 1, Each: use})
+	if err != nil {
+		return Result{}, fmt.Errorf("the build's VM: %w", err)
+	}
+	defer seats[0].Release()
+	var running atomic.Pointer[instance.Instance]
+	j.site.Started = func(vm *instance.Instance) {
+		seats[0].Occupy(vm.Pid, use)
+		running.Store(vm)
+	}
+	if j.owner == tenant.Admin {
+		return work(ctx)
+	}
+	if options.Builder.Runner.Connected() {
+		j.site.Egress.Policy = instance.PolicyOf(options.Tenants.SettingsOf(j.owner).Network)
+	}
+	ctx, stop := context.WithCancelCause(ctx)
+	var meter sync.WaitGroup
+	defer meter.Wait()
+	defer stop(nil)
+	meter.Go(func() { stop(j.meterDisk(ctx, &running)) })
+	result, err := work(ctx)
+	if err != nil {
+		err = cmp.Or(context.Cause(ctx), err)
+	}
+	return result, err
+}
+
+// meterDisk charges the tenant for what the build's guest writes, until ctx ends or that is past the quota.
+func (j *job) meterDisk(ctx context.Context, running *atomic.Pointer[instance.Instance]) error {
+	tenants, charged := j.service.options.Tenants, int64(0)
+	defer func() { tenants.CountDisk(j.owner, -charged) }()
+	for ticks := time.Tick(tenant.MeterInterval); ; {
+		select {
+		case <-ticks:
+		case <-ctx.Done():
+			return nil
+		}
+		vm := running.Load()
+		if vm == nil {
+			continue
+		}
+		if bytes, ok := j.service.options.Builder.Runner.MeasureDisks(ctx, vm.ID)[vm.ID]; ok && bytes != charged {
+			if err := tenants.ChargeDisk(j.owner, bytes-charged); err != nil {
+				return err
+			}
+			charged = bytes
+		}
+	}
+}
+
+// eraseTenant stops the caller's builds, and drops their logs, steps and uploads.
+func (s *Service) eraseTenant(ctx context.Context) error {
+	owner := tenant.Caller(ctx)
+	var builds []*Build
+	s.mu.Lock()
+	for key, b := range s.latest {
+		if b.owner == owner {
+			builds = append(builds, b)
+			delete(s.latest, key)
+		}
+	}
+	s.mu.Unlock()
+	for _, b := range builds {
+		b.cancel(errdefs.Conflict.Errorf("the build was stopped, because its tenant was deleted"))
+		<-b.done
+	}
+	s.kept.dropWhere(ctx, func(step keptStep) bool { return step.Owner == owner })
+	s.Uploads.removeWhere(func(found *upload) bool { return found.owner == owner })
+	return nil
+}

@@ -1,0 +1,54 @@
+package engine
+
+import (
+	"context"
+
+	"github.com/forkd/forkd/core/admission"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/tenant"
+)
+
+func (e *Engine) newGate() *admission.Gate {
+	limits := e.Config.Limits
+	return admission.NewGate(admission.Options{
+		Quota: func(owner string) tenant.Quota { return e.Tenants.SettingsOf(owner).Quota }, MaxQueued: limits.Queued,
+		Memory: admission.Memory{
+			Host: host.Headroom, Private: host.PrivateMemory,
+			ChildReserve: limits.ChildReserveBytes, HostReserve: limits.HostReserveBytes, Budget: limits.MemoryBytes,
+		},
+	})
+}
+
+// CreateTenant adds a tenant, unless nothing would keep its guests from the others'.
+func (e *Engine) CreateTenant(name string, settings tenant.Settings) (tenant.Tenant, tenant.Issued, error) {
+	if e.LoopbackOnly() {
+		return tenant.Tenant{}, tenant.Issued{}, errdefs.Unsupported.Errorf("refusing to create a tenant, because guests are emulated and that is not a security boundary. " +
+			"Give those whom you trust an SSH tunnel (ssh -L PORT:127.0.0.1:PORT HOST), or set require_kvm to false")
+	}
+	return e.Tenants.Create(name, settings)
+}
+
+// UpdateTenant changes a tenant's settings. Its network policy applies to running sandboxes at once, and its quota to the next call.
+func (e *Engine) UpdateTenant(ctx context.Context, name string, edit func(*tenant.Settings)) (tenant.Tenant, error) {
+	updated, err := e.Tenants.Update(name, edit)
+	if err != nil {
+		return updated, err
+	}
+	return updated, e.Sandboxes.Rebound(context.WithoutCancel(ctx), name)
+}
+
+// Usage is what an owner has at the moment.
+type Usage struct {
+	admission.Standing
+	Paused, Failed int
+	// DiskBytes is not counted for the administrator.
+	DiskBytes int64
+}
+
+// Usage describes one owner.
+func (e *Engine) Usage(owner string) Usage {
+	counts := e.Sandboxes.CountOwned(owner)
+	return Usage{e.Gate.Standing(owner), counts[sandbox.Paused], counts[sandbox.Failed], e.Tenants.DiskBytes(owner)}
+}

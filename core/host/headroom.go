@@ -1,0 +1,72 @@
+package host
+
+import (
+	"fmt"
+	"os"
+	"path"
+	"strconv"
+	"strings"
+)
+
+// memoryFiles names a memory controller's figures in one version of control groups.
+type memoryFiles struct{ mount, limit, usage, statPrefix string }
+
+var (
+	unifiedMemory = memoryFiles{"/sys/fs/cgroup", "memory.max", "memory.current", ""}
+	legacyMemory  = memoryFiles{"/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"}
+)
+
+// Headroom returns how many bytes this process and its children can still allocate, and how many
+// they could with nothing else running: the host's, or those of a cgroup above them if that has fewer.
+func Headroom() (available, total int64) {
+	info := procFields("/proc/meminfo")
+	available, total = kibibytes(info["MemAvailable"]), kibibytes(info["MemTotal"])
+	groups, _ := os.ReadFile("/proc/self/cgroup")
+	for line := range strings.Lines(string(groups)) {
+		switch fields := strings.SplitN(strings.TrimSpace(line), ":", 3); {
+		case len(fields) < 3:
+		case fields[1] == "":
+			available, total = unifiedMemory.bound(fields[2], available, total)
+		case strings.Contains(","+fields[1]+",", ",memory,"):
+			available, total = legacyMemory.bound(fields[2], available, total)
+		}
+	}
+	return available, total
+}
+
+// bound lowers the figures to what a group and its ancestors allow. The page cache can be reclaimed, so it counts as free.
+func (f memoryFiles) bound(group string, available, total int64) (int64, int64) {
+	hostTotal := total
+	for group = path.Clean("/" + group); ; group = path.Dir(group) {
+		folder := path.Join(f.mount, group)
+		if limit := readCount(path.Join(folder, f.limit)); limit > 0 && limit < hostTotal {
+			available, total = min(available, limit-readCount(path.Join(folder, f.usage))+f.cached(folder)), min(total, limit)
+		}
+		if group == "/" {
+			return available, total
+		}
+	}
+}
+
+func (f memoryFiles) cached(folder string) (bytes int64) {
+	stat, _ := os.ReadFile(path.Join(folder, "memory.stat"))
+	for line := range strings.Lines(string(stat)) {
+		if name, value, _ := strings.Cut(line, " "); name == f.statPrefix+"active_file" || name == f.statPrefix+"inactive_file" {
+			count, _ := strconv.ParseInt(strings.TrimSpace(value), 10, 64)
+			bytes += count
+		}
+	}
+	return bytes
+}
+
+// readCount is 0 for a file that is missing or says "max".
+func readCount(file string) int64 {
+	text, _ := os.ReadFile(file)
+	count, _ := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	return count
+}
+
+// PrivateMemory is ProcessMemory's Private, from the kernel's counter and without a walk of the page tables.
+func PrivateMemory(pid int) int64 {
+	return kibibytes(procFields(fmt.Sprintf("/proc/%d/status", pid))["RssAnon"])
+}

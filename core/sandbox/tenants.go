@@ -1,0 +1,142 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/tenant"
+)
+
+const overDiskReason = "its disk grew while its tenant was past max_disk_mib"
+
+// VisibleTo reports whether a caller may know of the sandbox. The administrator knows of all.
+func (r Record) VisibleTo(caller string) bool { return caller == tenant.Admin || caller == r.Tenant }
+
+// asOwner has the names that a call uses, and the bytes that it stores, be the sandbox's tenant's, whoever makes it.
+func (s *sandbox) asOwner(ctx context.Context) context.Context {
+	record, _ := s.current()
+	return tenant.As(ctx, record.Tenant)
+}
+
+// changeOwned runs a step on each of an owner's sandboxes.
+func (m *Manager) changeOwned(ctx context.Context, owner string, step func(*sandbox) error) (err error) {
+	for _, s := range m.all() {
+		if record, _ := s.current(); record.Tenant == owner {
+			if _, failure := m.change(ctx, record.ID, step); !errors.Is(failure, errdefs.NotFound) {
+				err = errors.Join(err, failure)
+			}
+		}
+	}
+	return err
+}
+
+func (m *Manager) eraseTenant(ctx context.Context) error {
+	return m.changeOwned(ctx, tenant.Caller(ctx), func(s *sandbox) error { return m.kill(ctx, s) })
+}
+
+// bounded narrows a sandbox's policy to its tenant's.
+func (m *Manager) bounded(record Record) Network {
+	if record.Tenant == tenant.Admin || !m.parts.Runner.Connected() {
+		return record.Network
+	}
+	narrowed, _ := record.Network.Narrow(m.parts.Tenants.SettingsOf(record.Tenant).Network)
+	return narrowed
+}
+
+// Rebound holds a tenant's running sandboxes to its network policy, after that has changed.
+func (m *Manager) Rebound(ctx context.Context, owner string) error {
+	return m.changeOwned(ctx, owner, func(s *sandbox) error { return m.rebound(ctx, s) })
+}
+
+func (m *Manager) rebound(ctx context.Context, s *sandbox) error {
+	record, inst := s.current()
+	if inst == nil {
+		return nil
+	}
+	egress, err := m.unseal(record)
+	return errors.Join(err, inst.SetEgress(ctx, egress))
+}
+
+// CountOwned returns how many of an owner's sandboxes are in each state.
+func (m *Manager) CountOwned(owner string) map[State]int {
+	counts := map[State]int{}
+	for _, s := range m.all() {
+		if record, _ := s.current(); record.Tenant == owner {
+			counts[record.State]++
+		}
+	}
+	return counts
+}
+
+// meterDisks charges tenants for what their guests write. The host learns of a
+// write only afterwards, so a guest that goes on past the quota is paused.
+func (m *Manager) meterDisks(ctx context.Context) {
+	for ticks := time.Tick(tenant.MeterInterval); ; {
+		for _, s := range m.measureDisks(ctx) {
+			if record, _ := s.current(); record.State == Running && m.parts.Tenants.ChargeDisk(record.Tenant, 0) != nil && s.stopping.CompareAndSwap(false, true) {
+				go m.pauseOverQuota(s, record.ID)
+			}
+		}
+		select {
+		case <-ticks:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// measureDisks returns the sandboxes whose disks have grown.
+func (m *Manager) measureDisks(ctx context.Context) (grown []*sandbox) {
+	byInstance := map[string]*sandbox{}
+	for _, s := range m.all() {
+		if record, _ := s.current(); record.Tenant != tenant.Admin && record.Instance != "" {
+			byInstance[record.Instance] = s
+		}
+	}
+	if len(byInstance) == 0 {
+		return nil
+	}
+	sizes := m.parts.Runner.MeasureDisks(ctx, slices.Collect(maps.Keys(byInstance))...)
+	for id, s := range byInstance {
+		bytes, measured := sizes[id]
+		s.mu.Lock()
+		if measured && s.record.Instance == id {
+			if bytes > s.diskBytes {
+				grown = append(grown, s)
+			}
+			m.countDisk(s, bytes)
+		}
+		s.mu.Unlock()
+	}
+	return grown
+}
+
+// countDisk needs mu.
+func (m *Manager) countDisk(s *sandbox, bytes int64) {
+	m.parts.Tenants.CountDisk(s.record.Tenant, bytes-s.diskBytes)
+	s.diskBytes = bytes
+}
+
+func (m *Manager) pauseOverQuota(s *sandbox, id string) {
+	defer s.stopping.Store(false)
+	ctx := context.Background()
+	_, err := m.change(ctx, id, func(s *sandbox) error {
+		// A capture has its data twice for a moment, and this may have waited for one.
+		m.measureDisks(ctx)
+		if record, _ := s.current(); record.State != Running || m.parts.Tenants.ChargeDisk(record.Tenant, 0) == nil {
+			return nil
+		}
+		if err := m.pause(ctx, s); err != nil {
+			return err
+		}
+		return m.amend(s, func(record *Record) { record.Reason = overDiskReason })
+	})
+	if err != nil && !errors.Is(err, errdefs.NotFound) {
+		slog.Warn("pausing a sandbox whose tenant is past its disk quota", "sandbox", id, "error", err)
+	}
+}
