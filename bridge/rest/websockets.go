@@ -12,6 +12,7 @@ import (
 	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 func (s *server) websocketRoutes() {
@@ -25,7 +26,7 @@ func (s *server) websocketRoutes() {
 		})
 	registerSocket(s, "events", "/v1/events", "sandboxes and snapshots coming, changing and going",
 		func(bridge ws.Bridge, w http.ResponseWriter, r *http.Request, _ *none) error {
-			bridge.Events(w, r, encodeEvent)
+			bridge.Events(w, r, func(change event.Event) api.Event { return encodeEvent(tenant.Caller(r.Context()), change) })
 			return nil
 		})
 	registerSocket(s, "connect-port", portPath+"/connect", "a TCP connection to the guest",
@@ -58,7 +59,7 @@ func registerSocket[In any](s *server, id, path, summary string, serve func(ws.B
 		})
 }
 
-func encodeEvent(change event.Event) (encoded api.Event) {
+func encodeEvent(caller string, change event.Event) (encoded api.Event) {
 	present := change.Change != event.Removed
 	switch subject := change.Subject.(type) {
 	case sandbox.Record:
@@ -67,7 +68,7 @@ func encodeEvent(change event.Event) (encoded api.Event) {
 		}
 	case snapshot.Summary:
 		if encoded.Type, encoded.Tag = "snapshot."+string(change.Change), subject.Tag; present {
-			encoded.Snapshot = new(encodeSnapshot(subject))
+			encoded.Snapshot = new(encodeSnapshot(subject.SeenBy(caller)))
 		}
 	}
 	return encoded

@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"log/slog"
 	"maps"
-	"reflect"
 	"sync"
 	"time"
 
@@ -142,12 +140,8 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 		m.parts.Snapshots.Retain(record.holds()...)
 		statuses[i] = m.add(record, instances[i], seats[i]).status()
 	}
-	if seats = nil; !reflect.DeepEqual(policy, m.bounded(model)) { // the tenant's changed while they could not be found
-		if err := m.Rebound(context.WithoutCancel(ctx), model.Tenant); err != nil {
-			slog.Error("holding new sandboxes to their tenant's network policy", "tenant", model.Tenant, "error", err)
-		}
-	}
-	return statuses, nil
+	seats = nil
+	return statuses, m.catchUp(ctx, model, policy)
 }
 
 // startAll gives each record an instance, and stores them in one transaction.

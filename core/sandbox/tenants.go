@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"reflect"
 	"slices"
 	"time"
 
@@ -60,6 +61,23 @@ func (m *Manager) rebound(ctx context.Context, s *sandbox) error {
 	}
 	egress, err := m.unseal(record)
 	return errors.Join(err, inst.SetEgress(ctx, egress))
+}
+
+// catchUp applies to new sandboxes what became of their tenant while they could not be found. policy is what they started with.
+func (m *Manager) catchUp(ctx context.Context, like Record, policy Network) error {
+	if like.Tenant == tenant.Admin {
+		return nil
+	}
+	ctx = tenant.As(context.WithoutCancel(ctx), like.Tenant)
+	if owner, err := m.parts.Tenants.Get(like.Tenant); err != nil || owner.Deleting {
+		return errors.Join(errdefs.NotFound.Errorf("tenant %s was deleted", like.Tenant), m.eraseTenant(ctx))
+	}
+	if !reflect.DeepEqual(policy, m.bounded(like)) {
+		if err := m.Rebound(ctx, like.Tenant); err != nil {
+			slog.Error("holding new sandboxes to their tenant's network policy", "tenant", like.Tenant, "error", err)
+		}
+	}
+	return nil
 }
 
 // CountOwned returns how many of an owner's sandboxes are in each state.

@@ -75,7 +75,7 @@ func (c *Catalog) begin(ctx context.Context, head string, options BranchOptions,
 
 // Summary describes the branch while it is being written.
 func (b *Branch) Summary() Summary {
-	return Summary{Naming: b.draft.naming, CreatedAt: time.Now(), Dir: b.draft.path("")}
+	return Summary{Naming: b.draft.naming, CreatedAt: time.Now(), Dir: b.draft.path("")}.SeenBy(b.draft.naming.Owner)
 }
 
 // Commit makes the snapshot, and returns it held.

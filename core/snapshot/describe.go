@@ -29,7 +29,15 @@ func (c *Catalog) Summarize(manifest *Manifest) Summary {
 	return Summary{
 		Naming: manifest.Naming, CreatedAt: manifest.CreatedAt, Manifest: manifest,
 		Dir: c.folder(manifest.ID), Unusable: manifest.checkRestorable(platformOf(c.Backends)),
+	}.SeenBy(manifest.Owner)
+}
+
+// SeenBy keeps the host's paths from a tenant.
+func (s Summary) SeenBy(caller string) Summary {
+	if caller != tenant.Admin {
+		s.Dir = ""
 	}
+	return s
 }
 
 // List returns the caller's and the shared snapshots that have all the labels, by tag, with those that are not ready last.
@@ -40,7 +48,7 @@ func (c *Catalog) List(ctx context.Context, labels map[string]string) []Summary 
 	caller := tenant.Caller(ctx)
 	for _, found := range c.byTag {
 		if c.visible(caller, found.manifest.Tag) == found {
-			ready = append(ready, c.Summarize(found.manifest))
+			ready = append(ready, c.Summarize(found.manifest).SeenBy(caller))
 		}
 	}
 	for _, summary := range c.pending {
@@ -73,7 +81,7 @@ func (c *Catalog) Detail(ctx context.Context, tag string) (Detail, error) {
 		return Detail{}, err
 	}
 	defer c.Release(ctx, manifest.Hold())
-	detail := Detail{Summary: c.Summarize(manifest)}
+	detail := Detail{Summary: c.Summarize(manifest).SeenBy(tenant.Caller(ctx))}
 	state, err := os.Stat(c.statePath(manifest.ID))
 	if err != nil {
 		return Detail{}, err

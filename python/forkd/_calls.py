@@ -103,8 +103,13 @@ def renew(ids: Sequence[str]) -> Call[list[str]]:
     return call.then(lambda reply: list(reply["missing"] or ()))
 
 
-def act(sandbox_id: str, action: Literal["ping", "pause", "resume", "restart"]) -> Call[Json]:
+def act(sandbox_id: str, action: Literal["ping", "pause", "restart"]) -> Call[Json]:
     return Call("POST", f"{sandbox_path(sandbox_id)}/{action}", long=True)
+
+
+def resume(sandbox_id: str, wait_secs: float | None) -> Call[Json]:
+    body = given({"wait_secs": wait_secs}) or None
+    return Call("POST", sandbox_path(sandbox_id) + "/resume", body, long=True)
 
 
 def branch(sandbox_id: str, wait: bool, **fields: Any) -> Call[Json]:

@@ -137,6 +137,10 @@ class UnavailableError(ControllerError):
     """The same request may succeed later."""
 
 
+class OverQuotaError(ControllerError):
+    """The tenant has all that it may, until it frees some."""
+
+
 class DiskFullError(ControllerError):
     """The host has no room for what was written."""
 
@@ -158,6 +162,7 @@ _CLASS_OF_CODE: dict[str | None, type[ControllerError]] = {
     "too_large": TooLargeError,
     "unsupported": UnsupportedError,
     "unavailable": UnavailableError,
+    "over_quota": OverQuotaError,
     "disk_full": DiskFullError,
     "rolled_back": RolledBackError,
     "internal": InternalError,
@@ -171,6 +176,7 @@ _STATUS_OF_CODE: dict[str | None, int] = {
     "too_large": 413,
     "unsupported": 400,
     "unavailable": 503,
+    "over_quota": 429,
     "disk_full": 507,
     "rolled_back": 409,
 }

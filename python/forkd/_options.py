@@ -36,10 +36,21 @@ class SpawnOptions(TypedDict, total=False):
     secrets: Mapping[str, Secret] | None
     memory_limit_mib: int | None
     cpu_limit: float | None
+    wait_secs: float | None
     per_child_netns: bool
     prewarm: bool
     live_fork: bool
     hugepages: bool
+
+
+class TenantOptions(TypedDict, total=False):
+    """What a tenant may have at once, where None is no limit, and the most that it may reach."""
+
+    max_sandboxes: int | None
+    max_memory_mib: int | None
+    max_disk_mib: int | None
+    max_cpu: float | None
+    network: NetworkPolicy
 
 
 class BuildOptions(TypedDict, total=False):

@@ -22,6 +22,7 @@ class SandboxInfo:
     isolation: str
     hypervisor: str
     labels: dict[str, str]
+    tenant: str | None = None
     forked_from: str | None = None
     branch_count: int = 0
     expires_at_unix: float | None = None

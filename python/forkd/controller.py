@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from forkd import _calls, _local_files, _process_calls
+from forkd import _calls, _local_files, _process_calls, _tenant_calls
 from forkd._calls import DEFAULT_TAG, DEFAULT_TIMEOUT_SECS, BranchMode, StrPath
 from forkd._daemon import Daemon
 from forkd._errors import ControllerError
 from forkd._sync.client import DEFAULT_PATIENCE_SECS, Client
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from forkd._options import TenantOptions
 
 __all__ = ["BranchMode", "Controller", "ControllerError"]
 
@@ -200,6 +205,39 @@ class Controller:
     def delete_workspace(self, name: str) -> None:
         """Its sandbox and what was saved go too."""
         self._client.send(_calls.delete_workspace(name))
+
+    def capacity(self) -> dict[str, Any]:
+        """Fetch what is free, on the `host` and for this `tenant`."""
+        return self._client.send(_tenant_calls.capacity())
+
+    def create_tenant(self, name: str, **grant: Unpack[TenantOptions]) -> dict[str, Any]:
+        """Add a tenant. The reply has its `token`, which is never shown again."""
+        return self._client.send(_tenant_calls.create(name, grant))
+
+    def list_tenants(self) -> list[dict[str, Any]]:
+        return self._client.send(_tenant_calls.list_all())
+
+    def get_tenant(self, name: str) -> dict[str, Any]:
+        return self._client.send(_tenant_calls.get(name))
+
+    def update_tenant(self, name: str, **grant: Unpack[TenantOptions]) -> dict[str, Any]:
+        """Change what is given. A quota that is given as None is removed."""
+        return self._client.send(_tenant_calls.update(name, grant))
+
+    def delete_tenant(self, name: str) -> None:
+        """All that it owns is erased."""
+        self._client.send(_tenant_calls.delete(name))
+
+    def issue_token(self, name: str, *, revoke_others: bool = False) -> dict[str, Any]:
+        """Give a tenant another token. The reply has its `id` and the `token`."""
+        return self._client.send(_tenant_calls.issue_token(name, revoke_others))
+
+    def revoke_token(self, name: str, token_id: str) -> None:
+        self._client.send(_tenant_calls.revoke_token(name, token_id))
+
+    def share_snapshot(self, tag: str, shared: bool = True) -> dict[str, Any]:
+        """Let every tenant use one of the administrator's snapshots, or end that."""
+        return self._client.send(_tenant_calls.share_snapshot(tag, shared))
 
 
 def _switched_on(**switches: bool) -> dict[str, bool]:

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -96,6 +97,8 @@ type daemon struct {
 	exited  chan struct{}
 	// cgroup, if set, is the folder of the v2 group that the daemon starts in.
 	cgroup string
+	// tenantToken, if set, takes the place of the administrator's.
+	tenantToken string
 }
 
 // newFolder returns a data folder of the test's own with the parent in it, and no daemon yet.
@@ -203,7 +206,7 @@ func (d *daemon) serve() error {
 
 func (d *daemon) token() string {
 	token, _ := datadir.ReadToken(d.dir)
-	return token
+	return cmp.Or(d.tenantToken, token)
 }
 
 func (d *daemon) signal(t testing.TB, signal syscall.Signal) {

@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"testing"
@@ -65,6 +66,16 @@ func Storage(t *testing.T, spec plugin.Spec) {
 			located = append(located, l)
 		}
 		require.Equal(t, wanted, overlaid(t, "", 6*page, memory.EncodePieces(located.Pieces(layer.Disk))))
+	})
+	t.Run("a disk's measure, if there is one, follows what is written", func(t *testing.T) {
+		disk, request := s.createDisk(t, "measured", chain), &storage.MeasureRequest{Ids: []string{"measured", "absent"}}
+		defer func() { got(client.ReleaseDisk(ctx, &storage.Instance{Id: "measured"})).ok(t) }()
+		writeAt(t, disk, pages("UVWXYZ"), 0)
+		if sizes, err := client.MeasureDisks(ctx, request); !errors.Is(err, errdefs.Unsupported) {
+			require.NoError(t, err)
+			require.GreaterOrEqual(t, sizes.GetBytes()["measured"], int64(6*page))
+			require.Zero(t, sizes.GetBytes()["absent"])
+		}
 	})
 	t.Run("disks are private, and last through a repeated call and a crash", func(t *testing.T) {
 		first, second := s.createDisk(t, "first", chain), s.createDisk(t, "second", chain)

@@ -196,9 +196,9 @@ class AsyncSandbox(AsyncGuest, Startable):
         """Put it on disk and end its process. Any call that needs the guest wakes it."""
         await self._client.send(_calls.act(self.id, "pause"))
 
-    async def resume(self) -> None:
-        """Wake it now, so that the next call need not."""
-        await self._client.send(_calls.act(self.id, "resume"))
+    async def resume(self, *, wait_secs: float | None = None) -> None:
+        """Wake it now, so that the next call need not. `wait_secs` defaults to its spawn's."""
+        await self._client.send(_calls.resume(self.id, wait_secs))
 
     async def restart(self) -> None:
         """Boot it from its own disk, also after it has failed. Its memory is lost."""

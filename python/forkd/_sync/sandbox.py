@@ -189,9 +189,9 @@ class Sandbox(Guest, Startable):
         """Put it on disk and end its process. Any call that needs the guest wakes it."""
         self._client.send(_calls.act(self.id, "pause"))
 
-    def resume(self) -> None:
-        """Wake it now, so that the next call need not."""
-        self._client.send(_calls.act(self.id, "resume"))
+    def resume(self, *, wait_secs: float | None = None) -> None:
+        """Wake it now, so that the next call need not. `wait_secs` defaults to its spawn's."""
+        self._client.send(_calls.resume(self.id, wait_secs))
 
     def restart(self) -> None:
         """Boot it from its own disk, also after it has failed. Its memory is lost."""

@@ -42,6 +42,15 @@ BRANCH = "POST /v1/sandboxes/s/branch"
             "POST /v1/sandboxes/s/eval",
             {"code": "1", "timeout_secs": 30},
         ),
+        (lambda c: c.capacity(), "GET /v1/capacity", None),
+        (lambda c: c.get_tenant("t"), "GET /v1/tenants/t", None),
+        (
+            lambda c: c.update_tenant("t", max_cpu=None, max_sandboxes=0),
+            "PATCH /v1/tenants/t",
+            {"max_sandboxes": 0, "unlimited": ["max_cpu"]},
+        ),
+        (lambda c: c.issue_token("t"), "POST /v1/tenants/t/tokens", {"revoke_others": False}),
+        (lambda c: c.share_snapshot("t"), "PATCH /v1/snapshots/t", {"shared": True}),
         (lambda c: c.branch_sandbox("s"), BRANCH, {}),
         (lambda c: c.branch_sandbox("s", "t", True), BRANCH, {"tag": "t", "diff": True}),
         (
