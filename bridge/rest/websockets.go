@@ -12,12 +12,13 @@ import (
 	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 func (s *server) websocketRoutes() {
 	registerSocket(s, "stream", sandboxPath+"/stream", "start a process or attach to one",
 		func(bridge ws.Bridge, w http.ResponseWriter, r *http.Request, in *sandboxInput) error {
-			_, err := s.Engine.Sandboxes.Get(in.ID)
+			_, err := s.Engine.Sandboxes.Get(r.Context(), in.ID)
 			if err == nil {
 				bridge.Stream(w, r, in.ID)
 			}
@@ -25,7 +26,7 @@ func (s *server) websocketRoutes() {
 		})
 	registerSocket(s, "events", "/v1/events", "sandboxes and snapshots coming, changing and going",
 		func(bridge ws.Bridge, w http.ResponseWriter, r *http.Request, _ *none) error {
-			bridge.Events(w, r, encodeEvent)
+			bridge.Events(w, r, func(change event.Event) api.Event { return encodeEvent(tenant.Caller(r.Context()), change) })
 			return nil
 		})
 	registerSocket(s, "connect-port", portPath+"/connect", "a TCP connection to the guest",
@@ -40,11 +41,13 @@ func (s *server) websocketRoutes() {
 
 // registerSocket is register for a websocket. serve returns an error only if it has not answered.
 func registerSocket[In any](s *server, id, path, summary string, serve func(ws.Bridge, http.ResponseWriter, *http.Request, *In) error) {
-	bridge := ws.Bridge{Engine: s.Engine, Lifetime: s.Lifetime}
 	register(s, route{id, http.MethodGet, path, "Websocket: " + summary, http.StatusSwitchingProtocols},
 		func(_ context.Context, in *In) (*huma.StreamResponse, error) {
 			return &huma.StreamResponse{Body: func(call huma.Context) {
 				r, w := humago.Unwrap(call)
+				lifetime, end := s.lifetimeFor(r)
+				defer end()
+				bridge := ws.Bridge{Engine: s.Engine, Lifetime: lifetime}
 				err := bridge.Check(r)
 				if err == nil {
 					err = serve(bridge, w, r, in)
@@ -56,7 +59,7 @@ func registerSocket[In any](s *server, id, path, summary string, serve func(ws.B
 		})
 }
 
-func encodeEvent(change event.Event) (encoded api.Event) {
+func encodeEvent(caller string, change event.Event) (encoded api.Event) {
 	present := change.Change != event.Removed
 	switch subject := change.Subject.(type) {
 	case sandbox.Record:
@@ -65,7 +68,7 @@ func encodeEvent(change event.Event) (encoded api.Event) {
 		}
 	case snapshot.Summary:
 		if encoded.Type, encoded.Tag = "snapshot."+string(change.Change), subject.Tag; present {
-			encoded.Snapshot = new(encodeSnapshot(subject))
+			encoded.Snapshot = new(encodeSnapshot(subject.SeenBy(caller)))
 		}
 	}
 	return encoded
