@@ -162,12 +162,12 @@ func TestPackRunsFromAnotherDataFolder(t *testing.T) {
 	testenv.SlowInLab(t)
 	testenv.WithoutRaceDetector(t)
 	d := newDaemon(t)
-	ctx, source := within(t), d.founder(t)
+	source := d.founder(t)
 	source.live(t, "a", "a")
 	source.fork(t, 1) // an unnamed layer in the chain
 	source.live(t, "b", "ab")
 	tag := source.branch(t)
-	stream, err := d.Pack(ctx, tag)
+	stream, err := d.Pack(within(t), tag)
 	require.NoError(t, err)
 	pack, err := io.ReadAll(stream)
 	require.NoError(t, errors.Join(err, stream.Close()))
@@ -177,7 +177,7 @@ func TestPackRunsFromAnotherDataFolder(t *testing.T) {
 	require.NoError(t, os.RemoveAll(other.dir))
 	require.NoError(t, other.serve())
 	refuse := func(damaged []byte, cause string) {
-		_, err := other.Unpack(ctx, bytes.NewReader(damaged), client.UnpackOptions{})
+		_, err := other.Unpack(within(t), bytes.NewReader(damaged), client.UnpackOptions{})
 		require.ErrorIs(t, err, errdefs.Invalid)
 		require.ErrorContains(t, err, cause)
 		left, _ := filepath.Glob(other.dir + "/*/*-*")
@@ -185,12 +185,12 @@ func TestPackRunsFromAnotherDataFolder(t *testing.T) {
 	}
 	refuse(pack[:len(pack)/8], "truncated")
 	refuse([]byte("no pack at all"), "zstd")
-	unpacked, err := other.Unpack(ctx, bytes.NewReader(pack), client.UnpackOptions{})
+	unpacked, err := other.Unpack(within(t), bytes.NewReader(pack), client.UnpackOptions{})
 	require.NoError(t, err)
 	require.Equal(t, tag, unpacked.Tag)
 	child := other.childOf(t, tag)
 	child.live(t, "c", "abc")
 	require.Contains(t, child.sh(t, "git --version"), "git version") // from the image, which no parent has read
-	_, err = other.Unpack(ctx, bytes.NewReader(pack[:1<<20]), client.UnpackOptions{})
+	_, err = other.Unpack(within(t), bytes.NewReader(pack[:1<<20]), client.UnpackOptions{})
 	require.ErrorContains(t, err, "already exists")
 }

@@ -102,12 +102,10 @@ func copyInBoundedMemory(t *testing.T, from, to string) {
 }
 
 func TestLargeFilesGoEachWayInBoundedMemory(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	for _, mib := range []int64{200, 1024} {
 		t.Run(fmt.Sprint(mib, "MiB"), func(t *testing.T) {
-			if mib > 200 {
-				testenv.RequireHypervisor(t, "qemu")
-			}
 			local, remote := t.TempDir()+"/large", shared.one(t).ID+":/srv/large"
 			sent, received := sha256.New(), sha256.New()
 			file, err := os.Create(local)

@@ -125,7 +125,7 @@ func diskQuotaHolds(t *testing.T, d *daemon) {
 var roomForTwo = []string{"FORKD_LIMITS_MEMORY_BYTES=599MiB", "FORKD_LIMITS_CHILD_RESERVE_BYTES=200MiB"}
 
 func TestFloodLeavesAnotherTenantItsTurn(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	const flood = 200
 	ctx, d := within(t), newTenantDaemon(t, roomForTwo...)
 	flooder, other := d.newTenant(t, "flooder", api.Quota{}), d.newTenant(t, "other", api.Quota{})

@@ -201,6 +201,7 @@ conn.request("GET", "/", headers={"Authorization": os.environ["API_KEY"]}); conn
 
 // nowhere comes last, when the guest has used the value in every way.
 func (s secretScene) nowhere(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	d := s.daemon
 	s.sh(t, "env >/root/env; sync")

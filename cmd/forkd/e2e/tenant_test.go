@@ -65,7 +65,7 @@ func (d *daemon) tagList(t testing.TB) (tags []string) {
 }
 
 func TestTenants(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d := newTenantDaemon(t)
 	for _, c := range []struct {
 		name string
