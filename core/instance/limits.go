@@ -5,10 +5,9 @@ import (
 	"path/filepath"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
 )
@@ -71,12 +70,5 @@ func ChargeShared(view *memory.View) {
 		return
 	}
 	defer file.Close()
-	pages, err := unix.Mmap(int(file.Fd()), 0, int(view.GetSize()), unix.PROT_READ, unix.MAP_SHARED)
-	if err != nil {
-		return
-	}
-	defer func() { _ = unix.Munmap(pages) }()
-	for _, piece := range view.GetPieces() {
-		_ = unix.Madvise(pages[piece.GetOffset():piece.GetOffset()+piece.GetLength()], unix.MADV_POPULATE_READ)
-	}
+	_ = layer.Preload(file)
 }

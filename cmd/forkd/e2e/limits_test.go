@@ -108,3 +108,31 @@ func TestLimits(t *testing.T) {
 		require.NoDirExists(t, folder)
 	}
 }
+
+// The view of a fork's memory is new, so none of it is in the page cache by chance.
+func TestALimitIsNotChargedForAForksSharedPages(t *testing.T) {
+	testenv.Slow(t)
+	d := newFolder(t, "FORKD_PATCH_BYTES=0")
+	if testenv.InLab() {
+		d.cgroup = delegate(t)
+	} else if cgroups.Mode() == cgroups.Unified || os.Getuid() != 0 {
+		t.Skip("the daemon has no cgroup of its own here")
+	}
+	require.NoError(t, d.serve())
+	source := d.one(t)
+	source.eval(t, "table = np.ones(32 << 17)")
+	forked, err := d.Fork(within(t), source.ID, api.ChildOptions{MemoryLimitMiB: new(int64(96))})
+	child := d.own(t, forked, err)[0]
+	require.Equal(t, "4194304", child.eval(t, "int(table.sum())"))
+	groups := groupsOf(t, child)
+	require.Less(t, counter(t, groups, "memory.stat", "cache")+counter(t, groups, "memory.stat", "file"), 16<<20)
+	require.Contains(t, settingsOf(groups, "pids.max"), "512")
+}
+
+func settingsOf(folders []string, file string) (values []string) {
+	for _, folder := range folders {
+		text, _ := os.ReadFile(filepath.Join(folder, file))
+		values = append(values, strings.TrimSpace(string(text)))
+	}
+	return values
+}

@@ -85,21 +85,7 @@ func warm(path string) error {
 	if err := unix.Fstatfs(int(file.Fd()), &system); err != nil || system.Type == unix.FUSE_SUPER_MAGIC {
 		return err
 	}
-	extents, err := layer.DataExtents(file)
-	if err != nil || len(extents) == 0 {
-		return err
-	}
-	mapping, err := unix.Mmap(int(file.Fd()), 0, int(extents[len(extents)-1].End()), unix.PROT_READ, unix.MAP_SHARED)
-	if err != nil {
-		return err
-	}
-	for _, extent := range extents {
-		data := mapping[extent.Offset&^int64(os.Getpagesize()-1) : extent.End()]
-		if unix.Madvise(data, unix.MADV_POPULATE_READ) != nil {
-			_ = unix.Madvise(data, unix.MADV_WILLNEED) // before Linux 5.14; it is only a hint
-		}
-	}
-	return unix.Munmap(mapping)
+	return layer.Preload(file)
 }
 
 func (b *backend) Release(_ context.Context, instance *memory.Instance) (*memory.Released, error) {
