@@ -61,5 +61,6 @@ func (s *server) branch(ctx context.Context, in *sandboxCall[*api.BranchRequest]
 	if summary.Manifest == nil {
 		reply.Status = http.StatusAccepted
 	}
+	s.latency.observePause(reply.Body.PauseMicros)
 	return reply, err
 }

@@ -14,8 +14,9 @@ import (
 
 type metrics struct{ registry *prometheus.Registry }
 
-func newMetrics(e *engine.Engine) metrics {
+func newMetrics(e *engine.Engine, latency latency) metrics {
 	registry := prometheus.NewRegistry()
+	registry.MustRegister(latency.calls, latency.pauses)
 	gauge := func(name, help string, labels prometheus.Labels, read func() int) {
 		registry.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help, ConstLabels: labels},
 			func() float64 { return float64(read()) }))

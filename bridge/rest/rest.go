@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net/http"
 	"strconv"
+	"time"
 
 	"github.com/danielgtaylor/huma/v2"
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
@@ -29,8 +30,9 @@ type Options struct {
 
 type server struct {
 	Options
-	api   huma.API
-	guard *guard
+	api     huma.API
+	guard   *guard
+	latency latency
 }
 
 // Handler returns the whole API.
@@ -41,7 +43,7 @@ func Handler(options Options) http.Handler {
 	config.RejectUnknownQueryParameters = true
 	config.Components.SecuritySchemes = map[string]*huma.SecurityScheme{"token": {Type: "http", Scheme: "bearer"}}
 	config.Security = []map[string][]string{{"token": {}}}
-	s := &server{Options: options, api: humago.New(routes, config)}
+	s := &server{Options: options, api: humago.New(routes, config), latency: newLatency()}
 	s.guard = &guard{routes: routes, tokenHash: sha256.Sum256([]byte(options.Token)), maxBody: options.Engine.Config.Limits.RequestBytes, streamed: map[string]bool{}}
 	s.guard.tenants, s.guard.adminOnly = options.Engine.Tenants, map[string]bool{}
 	s.tenantRoutes()
@@ -88,7 +90,9 @@ func register[In, Out any](s *server, r route, handle func(context.Context, *In)
 		operation.Security = []map[string][]string{{}}
 	}
 	huma.Register(s.api, operation, func(ctx context.Context, in *In) (*Out, error) {
+		began := time.Now()
 		out, err := handle(ctx, in)
+		s.latency.observe(r, began, err)
 		if err == nil {
 			return out, nil
 		}
@@ -122,7 +126,7 @@ func (s *server) daemonRoutes() {
 		func(context.Context, *none) (api.Version, error) {
 			return api.Version{Version: version.Version, API: "v1"}, nil
 		})
-	register(s, route{"metrics", http.MethodGet, "/metrics", "Prometheus metrics", 0}.adminOnly(s), newMetrics(s.Engine).serve)
+	register(s, route{"metrics", http.MethodGet, "/metrics", "Prometheus metrics", 0}.adminOnly(s), newMetrics(s.Engine, s.latency).serve)
 	register(s, route{"stop-daemon", http.MethodPost, "/v1/daemon/stop", "Stop the daemon; sandboxes run on", http.StatusAccepted}.adminOnly(s),
 		func(context.Context, *none) (*none, error) {
 			s.Stop()
