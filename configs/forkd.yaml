@@ -2,6 +2,8 @@
 # Use it with: forkd serve --config configs/forkd.yaml
 
 listen: 127.0.0.1:8889
+# tls_cert: /etc/forkd/cert.pem
+# tls_key: /etc/forkd/key.pem
 # data_dir: ~/.local/share/forkd
 log_level: info
 

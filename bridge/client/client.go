@@ -94,6 +94,9 @@ func (c *Client) refusal(response *http.Response) error {
 	failure := &api.Error{Status: response.StatusCode}
 	if json.NewDecoder(io.LimitReader(response.Body, 1<<20)).Decode(failure) != nil || failure.Message == "" {
 		failure.Code, failure.Message = errdefs.Internal, fmt.Sprintf("%s answered %s: is it a forkd daemon?", c.url, response.Status)
+		if response.StatusCode == http.StatusBadRequest && strings.HasPrefix(c.url, "http:") {
+			failure.Message += " If it has TLS, its URL starts with https://"
+		}
 	}
 	return failure
 }
@@ -101,6 +104,9 @@ func (c *Client) refusal(response *http.Response) error {
 func (c *Client) unreachable(err error) error {
 	if failure, ok := errors.AsType[*url.Error](err); ok {
 		err = failure.Err
+	}
+	if errors.As(err, new(*tls.CertificateVerificationError)) {
+		return errdefs.Invalid.Errorf("the daemon at %s is not trusted (FORKD_CA_CERT names a PEM file to trust): %w", c.url, err)
 	}
 	return errdefs.Unavailable.Errorf("the daemon at %s does not answer: %w", c.url, err)
 }

@@ -18,6 +18,8 @@ import (
 type Config struct {
 	// Listen is the daemon's host:port. Port 0 picks a free one.
 	Listen string
+	// TLSCert and TLSKey are PEM files for that address, or both empty.
+	TLSCert, TLSKey string
 	// DataDir holds all state.
 	DataDir string
 	// Hypervisor, Memory, Storage and Network name the backends. Only their shape is checked here.
@@ -108,6 +110,9 @@ func Load(file string, flags *pflag.FlagSet) (Config, error) {
 	}
 	if c.DataDir = cmp.Or(c.DataDir, DefaultDataDir()); c.DataDir == "" {
 		return Config{}, errdefs.Invalid.Errorf("this user has no home folder to keep data in: set data_dir or FORKD_DATA_DIR")
+	}
+	if (c.TLSCert == "") != (c.TLSKey == "") {
+		return Config{}, errdefs.Invalid.Errorf("tls_cert and tls_key go together: set both or neither")
 	}
 	c.PluginDir = cmp.Or(c.PluginDir, filepath.Join(c.DataDir, "plugins"))
 	return c, nil

@@ -21,6 +21,8 @@ const pluginSettingsKey = "plugin_settings"
 
 var settings = []setting{
 	single("listen", "127.0.0.1:8889", parseListen, func(c *Config) *string { return &c.Listen }),
+	pathSetting("tls_cert", func(c *Config) *string { return &c.TLSCert }),
+	pathSetting("tls_key", func(c *Config) *string { return &c.TLSKey }),
 	pathSetting("data_dir", func(c *Config) *string { return &c.DataDir }),
 	single("hypervisor", "auto", parseName, func(c *Config) *string { return &c.Hypervisor }),
 	single("memory", "mmap", parseName, func(c *Config) *string { return &c.Memory }),

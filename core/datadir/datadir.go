@@ -63,11 +63,13 @@ func (c *Claim) Release() {
 type Address struct {
 	URL string `json:"url"`
 	Pid int    `json:"pid"`
+	// TLSURL is the configured address of a daemon with TLS, whose URL is then one for this host alone.
+	TLSURL string `json:"tls_url,omitempty"`
 }
 
 // Announce publishes this process as the folder's daemon.
-func (c *Claim) Announce(url string) error {
-	return fsutil.WriteJSON(filepath.Join(c.Dir, addressFile), Address{URL: url, Pid: os.Getpid()})
+func (c *Claim) Announce(url, tlsURL string) error {
+	return fsutil.WriteJSON(filepath.Join(c.Dir, addressFile), Address{URL: url, Pid: os.Getpid(), TLSURL: tlsURL})
 }
 
 // ReadAddress returns what the folder's last daemon announced. It may have been killed since.

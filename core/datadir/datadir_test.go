@@ -30,7 +30,7 @@ func TestAFolderHasOneHolderAtATime(t *testing.T) {
 	assert.Equal(t, errdefs.Conflict, errdefs.ClassOf(err))
 	assert.ErrorContains(t, err, "starting or setting up")
 
-	require.NoError(t, claim.Announce(url))
+	require.NoError(t, claim.Announce(url, ""))
 	_, err = Take(dir)
 	assert.ErrorContains(t, err, fmt.Sprintf("pid %d, at %s", os.Getpid(), url))
 	address, err := ReadAddress(dir)
@@ -46,7 +46,7 @@ func TestAFolderHasOneHolderAtATime(t *testing.T) {
 func TestTheAddressOfAKilledDaemonIsCleared(t *testing.T) {
 	dir := t.TempDir()
 	killed := take(t, dir)
-	require.NoError(t, killed.Announce(url))
+	require.NoError(t, killed.Announce(url, ""))
 	require.NoError(t, killed.lock.Close())
 	defer take(t, dir).Release()
 	_, err := ReadAddress(dir)

@@ -50,12 +50,12 @@ func Serve(ctx context.Context, cfg config.Config) error {
 		return err
 	}
 	defer claim.Release()
-	listener, err := listen(cfg.Listen)
+	listeners, err := openListeners(cfg)
 	if err != nil {
 		return err
 	}
-	defer listener.Close()
-	options.Accept = func(backends *backend.Set) error { return checkExposure(cfg, backends, listener.Addr()) }
+	defer listeners.close()
+	options.Accept = func(backends *backend.Set) error { return checkExposure(cfg, backends, listeners.public.Addr()) }
 	e, err := engine.Open(ctx, options)
 	if err != nil {
 		return err
@@ -65,12 +65,13 @@ func Serve(ctx context.Context, cfg config.Config) error {
 	if err != nil {
 		return err
 	}
-	url := localURL(listener.Addr().String())
-	if err := claim.Announce(url); err != nil {
+	url := localURL("http", listeners.local.Addr().String())
+	if err := claim.Announce(url, listeners.tlsURL()); err != nil {
 		return err
 	}
 	logStart(e, url)
-	return serveHTTP(ctx, listener, rest.Options{Engine: e, Token: token})
+	listeners.logExposure()
+	return serveHTTP(ctx, listeners.all(), rest.Options{Engine: e, Token: token})
 }
 
 func listen(address string) (net.Listener, error) {
@@ -93,12 +94,12 @@ func checkExposure(cfg config.Config, backends *backend.Set, address net.Addr) e
 }
 
 // localURL is how a client on this host reaches a listening address.
-func localURL(address string) string {
+func localURL(scheme, address string) string {
 	host, port, _ := net.SplitHostPort(address)
 	if host == "" || net.ParseIP(host).IsUnspecified() {
 		host = "127.0.0.1"
 	}
-	return "http://" + net.JoinHostPort(host, port)
+	return scheme + "://" + net.JoinHostPort(host, port)
 }
 
 func logStart(e *engine.Engine, url string) {
@@ -117,7 +118,7 @@ func logStart(e *engine.Engine, url string) {
 }
 
 // serveHTTP returns only when no handler runs any more, so that the engine can be closed.
-func serveHTTP(ctx context.Context, listener net.Listener, options rest.Options) error {
+func serveHTTP(ctx context.Context, listeners []net.Listener, options rest.Options) error {
 	ctx, options.Stop = context.WithCancel(ctx)
 	defer options.Stop()
 	lifetime, end := context.WithCancelCause(context.WithoutCancel(ctx))
@@ -138,8 +139,10 @@ func serveHTTP(ctx context.Context, listener net.Listener, options rest.Options)
 		ReadHeaderTimeout: headerTimeout,
 		IdleTimeout:       idleTimeout,
 	}
-	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(listener) }()
+	failed := make(chan error, len(listeners))
+	for _, listener := range listeners {
+		go func() { failed <- server.Serve(listener) }()
+	}
 	var err error
 	select {
 	case err = <-failed:

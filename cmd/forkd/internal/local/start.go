@@ -59,7 +59,11 @@ func Find(ctx context.Context, cfg config.Config, haveToken bool) *Daemon {
 	if address, err := datadir.ReadAddress(cfg.DataDir); err == nil && isAlive(address.Pid) && answers(ctx, address.URL) {
 		return &Daemon{URL: address.URL, Pid: address.Pid, TokenFile: datadir.TokenPath(cfg.DataDir)}
 	}
-	if url := localURL(cfg.Listen); haveToken && !strings.HasSuffix(url, ":0") && answers(ctx, url) {
+	scheme := "http"
+	if cfg.TLSCert != "" {
+		scheme = "https"
+	}
+	if url := localURL(scheme, cfg.Listen); haveToken && !strings.HasSuffix(url, ":0") && answers(ctx, url) {
 		return &Daemon{URL: url}
 	}
 	return nil

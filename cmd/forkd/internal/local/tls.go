@@ -1,0 +1,110 @@
+package local
+
+import (
+	"bytes"
+	"crypto/tls"
+	"errors"
+	"log/slog"
+	"net"
+	"os"
+	"sync"
+
+	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+// listeners are where the daemon serves.
+type listeners struct {
+	// public is on the configured address. With TLS, local is a second one, on loopback and without:
+	// this host's clients then need not trust a certificate that is made out to another name.
+	public, local net.Listener
+}
+
+func openListeners(cfg config.Config) (l listeners, err error) {
+	keys := &keyPair{certFile: cfg.TLSCert, keyFile: cfg.TLSKey}
+	if cfg.TLSCert != "" {
+		if err := keys.reload(); err != nil {
+			return l, err
+		}
+	}
+	if l.public, err = listen(cfg.Listen); err != nil || cfg.TLSCert == "" {
+		return listeners{l.public, l.public}, err
+	}
+	if l.local, err = listen("127.0.0.1:0"); err != nil {
+		l.public.Close()
+		return l, err
+	}
+	// Websockets and the proxy take over a connection, which HTTP/2 does not allow.
+	l.public = tls.NewListener(l.public, &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: []string{"http/1.1"}, GetCertificate: keys.get})
+	return l, nil
+}
+
+func (l listeners) all() []net.Listener {
+	if l.public == l.local {
+		return []net.Listener{l.public}
+	}
+	return []net.Listener{l.public, l.local}
+}
+
+// tlsURL is empty without TLS.
+func (l listeners) tlsURL() string {
+	if l.public == l.local {
+		return ""
+	}
+	return localURL("https", l.public.Addr().String())
+}
+
+func (l listeners) logExposure() {
+	if address := l.public.Addr().String(); l.public != l.local {
+		slog.Info("listening with TLS", "address", address)
+	} else if !client.IsLoopback(address) {
+		slog.Warn("tokens cross the network in the clear: set tls_cert and tls_key", "address", address)
+	}
+}
+
+func (l listeners) close() {
+	for _, listener := range l.all() {
+		listener.Close()
+	}
+}
+
+// keyPair follows its files, so that a renewed certificate needs no restart.
+type keyPair struct {
+	certFile, keyFile string
+
+	mu        sync.Mutex
+	cert, key []byte
+	parsed    *tls.Certificate
+	warned    bool
+}
+
+// reload keeps the last good pair if it fails.
+func (k *keyPair) reload() error {
+	cert, certErr := os.ReadFile(k.certFile)
+	key, keyErr := os.ReadFile(k.keyFile)
+	if err := errors.Join(certErr, keyErr); err != nil {
+		return errdefs.Invalid.Errorf("reading tls_cert and tls_key: %w", err)
+	}
+	if k.parsed != nil && bytes.Equal(cert, k.cert) && bytes.Equal(key, k.key) {
+		return nil
+	}
+	mark := []byte("\ufeff")
+	parsed, err := tls.X509KeyPair(bytes.TrimPrefix(cert, mark), bytes.TrimPrefix(key, mark))
+	if err != nil {
+		return errdefs.Invalid.Errorf("tls_cert %s and tls_key %s must be a certificate and its unencrypted key, in PEM form: %w", k.certFile, k.keyFile, err)
+	}
+	k.cert, k.key, k.parsed = cert, key, &parsed
+	return nil
+}
+
+func (k *keyPair) get(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	err := k.reload()
+	if err != nil && !k.warned {
+		slog.Warn("keeping the last certificate", "error", err)
+	}
+	k.warned = err != nil
+	return k.parsed, nil
+}

@@ -1,0 +1,29 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from forkd import DaemonConnectionError, Sandbox
+from support import PATIENCE_SECS, run
+
+
+@pytest.mark.slow
+def test_calls_and_streams_over_tls(api, unused_data_folder, monkeypatch, tmp_path):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    flags = "-x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    run("openssl", "req", *flags.split(), "-out", cert, "-keyout", key)
+    settings = unused_data_folder | {"FORKD_TLS_CERT": str(cert), "FORKD_TLS_KEY": str(key)}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+
+    with Sandbox("python") as local:  # starts the daemon, and trusts no certificate
+        url = json.loads(Path(settings["FORKD_DATA_DIR"], "daemon.json").read_text())["tls_url"]
+        with pytest.raises(DaemonConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
+            api.Sandbox.connect(local.id, url=url)
+        monkeypatch.setenv("FORKD_CA_CERT", str(cert))
+        remote = api.Sandbox.connect(local.id, url=url, timeout=PATIENCE_SECS)
+        assert remote.eval("6 * 7") == "42"
+        cat, text = remote.commands.start("cat"), "in and out\n" * 20_000
+        cat.send(text)
+        cat.close_stdin()
+        assert cat.wait().stdout == text
