@@ -13,6 +13,7 @@ import (
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/oci"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // takeBase holds the snapshot to build on, if there is one, and settles the sizes.
@@ -74,6 +75,9 @@ func (j *job) openImage(ctx context.Context) (*oci.Image, error) {
 	id := j.imageUpload()
 	if id == "" {
 		j.log.line("asking the registry about " + j.Image)
+		if tenant.Caller(ctx) != tenant.Admin {
+			return oci.PullPublic(ctx, j.Image, j.Credentials)
+		}
 		return oci.Pull(ctx, j.Image, j.Credentials)
 	}
 	archive, err := j.upload(id)

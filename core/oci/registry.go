@@ -16,7 +16,6 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/tenant"
 )
 
 // stallTimeout ends a download that has stopped, but never one that is only slow.
@@ -54,15 +53,19 @@ func CheckReference(reference string) error {
 }
 
 // Pull asks a registry about an image. Its layers can be read for as long as ctx lasts.
-// A tenant's call reaches public addresses only.
 func Pull(ctx context.Context, reference string, credentials Credentials) (*Image, error) {
+	return pullOver(ctx, remote.DefaultTransport, reference, credentials)
+}
+
+// PullPublic is Pull for a caller who may reach public addresses only.
+func PullPublic(ctx context.Context, reference string, credentials Credentials) (*Image, error) {
+	return pullOver(ctx, publicTransport, reference, credentials)
+}
+
+func pullOver(ctx context.Context, network http.RoundTripper, reference string, credentials Credentials) (*Image, error) {
 	parsed, err := parseReference(reference)
 	if err != nil {
 		return nil, err
-	}
-	network := remote.DefaultTransport
-	if tenant.Caller(ctx) != tenant.Admin {
-		network = publicTransport
 	}
 	image, err := pull(parsed, remote.WithContext(ctx), remote.WithAuth(credentials.authenticator()),
 		remote.WithPlatform(platform), remote.WithTransport(watchedTransport{network}), remote.WithUserAgent("forkd"))
