@@ -56,6 +56,9 @@ func (in *unpackInput) Resolve(request huma.Context) []error {
 }
 
 func (s *server) unpack(ctx context.Context, in *unpackInput) (api.Snapshot, error) {
+	if err := s.Engine.CheckUnpack(ctx); err != nil {
+		return api.Snapshot{}, err
+	}
 	summary, err := s.Engine.Snapshots.Unpack(ctx, in.Tag, in.Replace, in.stream)
 	return encodeSnapshot(summary), err
 }

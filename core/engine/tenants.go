@@ -30,6 +30,15 @@ func (e *Engine) CreateTenant(name string, settings tenant.Settings) (tenant.Ten
 	return e.Tenants.Create(name, settings)
 }
 
+// CheckUnpack refuses a tenant's pack unless VMMs are jailed: its device state
+// is the sender's own work, and can name any file that the VMM could open.
+func (e *Engine) CheckUnpack(ctx context.Context) error {
+	if e.Backends.Emulated() || e.Backends.Hypervisor.Info.GetConfines() { // emulation promises nothing anyway
+		return nil
+	}
+	return tenant.RequireAdmin(ctx, "unpacking, while VMMs run in no jail,")
+}
+
 // UpdateTenant changes a tenant's settings. Its network policy applies to running sandboxes at once, and its quota to the next call.
 func (e *Engine) UpdateTenant(ctx context.Context, name string, edit func(*tenant.Settings)) (tenant.Tenant, error) {
 	updated, err := e.Tenants.Update(name, edit)

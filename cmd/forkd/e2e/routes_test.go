@@ -23,7 +23,8 @@ const victimName = "victims"
 type routeCase struct {
 	// In body and want, {id}, {name} and {upload} stand for the victim's.
 	query, body string
-	status      int
+	// status is 0 for any refusal, where that depends on the host.
+	status int
 	// want is part of the reply. Apart from it, the reply may not name anything of the victim's.
 	want string
 }
@@ -63,7 +64,7 @@ var routeCases = map[string]routeCase{
 	"GET /v1/snapshots":                ownView,
 	"POST /v1/snapshots":               {body: `{"tag":"new","from":"python","copy":[{"upload":"{upload}","to":"/"}]}`, status: 404, want: "upload {upload} not found"},
 	"DELETE /v1/snapshots":             {query: "label=whose=theirs", status: 200, want: "[]"},
-	"POST /v1/snapshots/unpack":        {body: "no pack", status: 400, want: "pack"},
+	"POST /v1/snapshots/unpack":        {body: "no pack", want: "pack"},
 	"PATCH /v1/snapshots/{tag}":        adminOnly,
 	"DELETE /v1/snapshots/{tag}":       ofNamed("snapshot", "force=true", ""),
 	"GET /v1/snapshots/{tag}/info":     ofNamed("snapshot", "", ""),
@@ -182,7 +183,7 @@ func walkEveryRoute(t *testing.T, d *daemon) {
 			walkWebsocket(t, d, strings.TrimPrefix(call, "GET "), map[string]int{"": 401, victim.token() + "x": 401, intruder.token(): c.status})
 			continue
 		}
-		assert.Equal(t, c.status, response.StatusCode, "%s: %s", route, reply)
+		assert.True(t, c.status == response.StatusCode || (c.status == 0 && response.StatusCode/100 == 4), "%s: %d %s", route, response.StatusCode, reply)
 		assert.Contains(t, reply, fill.Replace(c.want), route)
 		if c.want != "" {
 			reply = strings.ReplaceAll(reply, fill.Replace(c.want), "")
