@@ -43,6 +43,8 @@ limits:
   request_bytes: 16MiB
   message_bytes: 1MiB
   upload_bytes: 32GiB
+  volume_bytes: 64GiB
+  volume_open_files: 1024
   children: 1000
   output_bytes: 16MiB
   child_reserve_bytes: 32MiB

@@ -19,6 +19,7 @@ type ChildOptions struct {
 	WaitSecs       *float64          `json:"wait_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Queue for this long if the quota or the host has no room. Its wake-ups do the same"`
 	Network        *Network          `json:"network,omitempty" doc:"Where it may go. Default: the public internet"`
 	Secrets        map[string]Secret `json:"secrets,omitzero" doc:"By the name of the variable that holds the placeholder"`
+	Volumes        []Mount           `json:"volumes,omitzero" doc:"What to mount. In a fork it replaces the source's list"`
 	MemoryLimitMiB *int64            `json:"memory_limit_mib,omitempty" minimum:"1" maximum:"4194304" doc:"The most host memory that it may have of its own. Past that it is killed, and turns failed"`
 	CPULimit       *float64          `json:"cpu_limit,omitempty" minimum:"0.01" maximum:"1024" doc:"The most processors' worth of time that it may use"`
 
@@ -54,6 +55,7 @@ type Sandbox struct {
 
 	Network Network              `json:"network"`
 	Secrets map[string]SecretUse `json:"secrets"`
+	Volumes []Mount              `json:"volumes"`
 
 	HasBranched          bool    `json:"has_branched"`
 	BranchCount          int     `json:"branch_count"`

@@ -15,10 +15,11 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 )
 
-// Files reaches one sandbox's files. A relative path starts where commands do.
+// Files reaches one sandbox's or volume's files. A relative path starts where commands do.
 type Files struct {
-	client        *Client
-	sandbox, user string
+	client *Client
+	// owner is the route of the sandbox or volume.
+	owner, user string
 }
 
 // Files acts with the rights of user, or if that is empty, of the one that commands run as.
@@ -33,7 +34,7 @@ func (f Files) route(route, path string, more ...string) string {
 	for i := 0; i < len(more); i += 2 {
 		query.Set(more[i], more[i+1])
 	}
-	return f.sandbox + route + "?" + query.Encode()
+	return f.owner + route + "?" + query.Encode()
 }
 
 func (f Files) get(ctx context.Context, route string) (io.ReadCloser, error) {
@@ -112,7 +113,7 @@ func (f Files) post(ctx context.Context, route string, request any, paths ...str
 			return errdefs.Invalid.Errorf("%q is not UTF-8, which this call needs", path)
 		}
 	}
-	_, err := call[empty](ctx, f.client, http.MethodPost, f.sandbox+route, request)
+	_, err := call[empty](ctx, f.client, http.MethodPost, f.owner+route, request)
 	return err
 }
 

@@ -32,22 +32,26 @@ func (s *server) fileRoutes() {
 	register(s, route{"watch-files", http.MethodGet, filesPath + "/watch", "Follow changes, one JSON object a line", 0}, s.watchFiles)
 	register(s, route{"read-archive", http.MethodGet, archivePath, "A folder's contents as a tar", 0}, s.readArchive)
 	register(s, route{"write-archive", http.MethodPut, archivePath, "Unpack a tar in a folder", 0}.streamed(s), s.writeArchive)
+	s.documentFileStreams(filesPath, archivePath)
+	s.api.OpenAPI().Paths[filesPath+"/watch"].Get.Responses["200"].Content = s.streamOf(fileEventsType, api.FileEvent{})
+}
 
-	// huma cannot see the type of a stream.
-	document := s.api.OpenAPI()
-	content := func(mediaType string, value any) map[string]*huma.MediaType {
-		schema := &huma.Schema{Type: huma.TypeString, Format: "binary"}
-		if value != nil {
-			schema = document.Components.Schemas.Schema(reflect.TypeOf(value), true, "")
-		}
-		return map[string]*huma.MediaType{mediaType: {Schema: schema}}
+// streamOf documents a stream of such values, or with nil of bytes. huma cannot see its type.
+func (s *server) streamOf(mediaType string, value any) map[string]*huma.MediaType {
+	schema := &huma.Schema{Type: huma.TypeString, Format: "binary"}
+	if value != nil {
+		schema = s.api.OpenAPI().Components.Schemas.Schema(reflect.TypeOf(value), true, "")
 	}
-	for path, mediaType := range map[string]string{filesPath: fileType, archivePath: archiveType} {
-		document.Paths[path].Get.Responses["200"].Content = content(mediaType, nil)
-		document.Paths[path].Put.RequestBody = &huma.RequestBody{Content: content(mediaType, nil)}
+	return map[string]*huma.MediaType{mediaType: {Schema: schema}}
+}
+
+func (s *server) documentFileStreams(files, archive string) {
+	paths := s.api.OpenAPI().Paths
+	for path, mediaType := range map[string]string{files: fileType, archive: archiveType} {
+		paths[path].Get.Responses["200"].Content = s.streamOf(mediaType, nil)
+		paths[path].Put.RequestBody = &huma.RequestBody{Content: s.streamOf(mediaType, nil)}
 	}
-	document.Paths[filesPath+"/list"].Get.Responses["200"].Content = content(jsonType, []api.FileEntry{})
-	document.Paths[filesPath+"/watch"].Get.Responses["200"].Content = content(fileEventsType, api.FileEvent{})
+	paths[files+"/list"].Get.Responses["200"].Content = s.streamOf(jsonType, []api.FileEntry{})
 }
 
 // FileInput is exported because huma skips an embedded type that is not.
@@ -96,14 +100,21 @@ func (in *writeFileInput) Resolve(request huma.Context) []error {
 	return nil
 }
 
+func parseMode(text string) (uint32, error) {
+	if text == "" {
+		return guest.KeepMode, nil
+	}
+	bits, err := strconv.ParseUint(strings.TrimPrefix(text, "0o"), 8, 12)
+	if err != nil {
+		return 0, errdefs.Invalid.Errorf("mode: %.60q is not an octal mode such as 0755", text)
+	}
+	return uint32(bits), nil
+}
+
 func (s *server) writeFile(ctx context.Context, in *writeFileInput) (*none, error) {
-	mode := guest.KeepMode
-	if in.Mode != "" {
-		bits, err := strconv.ParseUint(strings.TrimPrefix(in.Mode, "0o"), 8, 12)
-		if err != nil {
-			return nil, errdefs.Invalid.Errorf("mode: %.60q is not an octal mode such as 0755", in.Mode)
-		}
-		mode = uint32(bits)
+	mode, err := parseMode(in.Mode)
+	if err != nil {
+		return nil, err
 	}
 	return nil, s.onFile(ctx, in.FileInput, func(c *guest.Client, path guest.Path) error { return c.WriteFile(ctx, path, mode, in.content) })
 }

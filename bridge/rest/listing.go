@@ -30,24 +30,28 @@ func (s *server) statFile(ctx context.Context, in *statFileInput) (api.FileEntry
 	return encodeFileEntry(entry), err
 }
 
-// listFiles writes its array as the entries come, since a folder may have millions.
 func (s *server) listFiles(ctx context.Context, in *FileInput) (*huma.StreamResponse, error) {
+	return listing(func(each func(*wire.FileEntry) error) error {
+		return s.onFile(ctx, *in, func(c *guest.Client, path guest.Path) error { return c.ListFolder(ctx, path, each) })
+	}), nil
+}
+
+// listing writes its array as the entries come, since a folder may have millions.
+func listing(list func(each func(*wire.FileEntry) error) error) *huma.StreamResponse {
 	return download(jsonType, func(reply *lateReply) error {
 		before, last := "[", "[]\n"
-		err := s.onFile(ctx, *in, func(c *guest.Client, path guest.Path) error {
-			return c.ListFolder(ctx, path, func(entry *wire.FileEntry) error {
-				if _, err := io.WriteString(reply, before); err != nil {
-					return err
-				}
-				before, last = ",", "]\n"
-				return json.NewEncoder(reply).Encode(encodeFileEntry(entry))
-			})
+		err := list(func(entry *wire.FileEntry) error {
+			if _, err := io.WriteString(reply, before); err != nil {
+				return err
+			}
+			before, last = ",", "]\n"
+			return json.NewEncoder(reply).Encode(encodeFileEntry(entry))
 		})
 		if err == nil {
 			_, err = io.WriteString(reply, last)
 		}
 		return err
-	}), nil
+	})
 }
 
 type watchFilesInput struct {

@@ -55,6 +55,7 @@ func Handler(options Options) http.Handler {
 	s.packRoutes()
 	s.workspaceRoutes()
 	s.fileRoutes()
+	s.volumeRoutes()
 	s.buildRoutes()
 	s.networkRoutes()
 	s.processRoutes()

@@ -60,7 +60,8 @@ func encodeChildren(ctx context.Context, children []sandbox.Status) []api.Sandbo
 func decodeSpec(options api.ChildOptions) sandbox.Spec {
 	return sandbox.Spec{
 		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold, Wait: optionalDuration(options.WaitSecs),
-		Limits: cgroup.Limits{MemoryMiB: valueOr(options.MemoryLimitMiB, 0), CPU: valueOr(options.CPULimit, 0)},
+		Limits:  cgroup.Limits{MemoryMiB: valueOr(options.MemoryLimitMiB, 0), CPU: valueOr(options.CPULimit, 0)},
+		Volumes: decodeMounts(options.Volumes),
 		Settings: decodeSettings(api.SandboxPatch{
 			TTLSecs: options.TTLSecs, IdlePauseSecs: options.IdlePauseSecs, LeaseSecs: options.LeaseSecs, Labels: options.Labels,
 			Network: options.Network, Secrets: options.Secrets,
@@ -106,7 +107,7 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 		ForkedFrom: nullIfZero(status.ForkedFrom), HasBranched: status.Branches > 0, BranchCount: status.Branches,
 		ExpiresAtUnix: nullIfZero(unixSeconds(status.ExpiresAt)), IdlePauseSecs: nullIfZero(status.IdlePause.Seconds()),
 		LeaseSecs: nullIfZero(status.Lease.Seconds()), AbandonedAtUnix: nullIfZero(unixSeconds(status.AbandonedAt)),
-		Network: api.Network(status.Network), Secrets: encodeSecrets(status.Secrets),
+		Network: api.Network(status.Network), Secrets: encodeSecrets(status.Secrets), Volumes: encodeAll(status.Volumes, encodeMount),
 		MemoryLimitMiB: nullIfZero(status.Limits.MemoryMiB), CPULimit: nullIfZero(status.Limits.CPU),
 		// Programs written for the Rust forkd expect host:port.
 		GuestAddr: status.ID + ":8888",

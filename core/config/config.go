@@ -60,6 +60,10 @@ type Limits struct {
 	MessageBytes int64
 	// UploadBytes is the largest tar that may be sent for a build.
 	UploadBytes int64
+	// VolumeBytes is the most that one volume may hold.
+	VolumeBytes int64
+	// VolumeOpenFiles is the most files that one sandbox may have open on volumes.
+	VolumeOpenFiles int
 	// Children is the most children in one call.
 	Children int
 	// OutputBytes is how much of each stream a buffered exec or eval keeps.

@@ -46,6 +46,8 @@ var settings = []setting{
 	single("limits.request_bytes", "16MiB", sizeFrom(1), func(c *Config) *int64 { return &c.Limits.RequestBytes }),
 	single("limits.message_bytes", "1MiB", sizeFrom(64<<10), func(c *Config) *int64 { return &c.Limits.MessageBytes }),
 	single("limits.upload_bytes", "32GiB", sizeFrom(1), func(c *Config) *int64 { return &c.Limits.UploadBytes }),
+	single("limits.volume_bytes", "64GiB", sizeFrom(1<<20), func(c *Config) *int64 { return &c.Limits.VolumeBytes }),
+	single("limits.volume_open_files", "1024", countFrom(1), func(c *Config) *int { return &c.Limits.VolumeOpenFiles }),
 	single("limits.children", "1000", countFrom(1), func(c *Config) *int { return &c.Limits.Children }),
 	single("limits.output_bytes", "16MiB", sizeFrom(1), func(c *Config) *int64 { return &c.Limits.OutputBytes }),
 	single("limits.child_reserve_bytes", "32MiB", sizeFrom(0), func(c *Config) *int64 { return &c.Limits.ChildReserveBytes }),

@@ -25,6 +25,7 @@ import (
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/store"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/volume"
 	"github.com/forkd/forkd/core/workspace"
 )
 
@@ -46,6 +47,7 @@ type Engine struct {
 	Audit      *audit.Log
 	Snapshots  *snapshot.Catalog
 	Builds     *build.Service
+	Volumes    *volume.Manager
 	Sandboxes  *sandbox.Manager
 	Workspaces *workspace.Manager
 	Events     event.Bus
@@ -110,11 +112,19 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	if err != nil {
 		return err
 	}
+	if e.Volumes, err = volume.Open(volume.Parts{DataDir: e.Config.DataDir, Store: e.store, Tenants: e.Tenants, Limits: e.Config.Limits}); err != nil {
+		return err
+	}
+	e.Tenants.OnDelete(e.Volumes.Erase)
 	e.Sandboxes, err = sandbox.Open(ctx, sandbox.Parts{
 		Store: e.store, Backends: e.Backends, Runner: runner, Snapshots: e.Snapshots, Limits: e.Config.Limits, Events: &e.Events, Tenants: e.Tenants, Gate: e.Gate,
-		Vault: secret.NewVault(e.Config.DataDir), LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, LoopbackOnly: e.LoopbackOnly(),
+		Volumes: e.Volumes,
+		Vault:   secret.NewVault(e.Config.DataDir), LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, LoopbackOnly: e.LoopbackOnly(),
 	})
 	if err != nil {
+		return err
+	}
+	if err := e.Volumes.Start(); err != nil {
 		return err
 	}
 	if e.Workspaces, err = workspace.Open(e.store, e.Sandboxes, e.Snapshots); err != nil {
@@ -156,6 +166,9 @@ func (e *Engine) Close() {
 	}
 	if e.Sandboxes != nil {
 		e.Sandboxes.Close()
+	}
+	if e.Volumes != nil {
+		e.Volumes.Close()
 	}
 	if e.Snapshots != nil {
 		e.Snapshots.Close()

@@ -105,7 +105,7 @@ func (c *Client) Remove(ctx context.Context, target Path) error {
 
 // Move gives a file or folder the new name to, and makes that name's parents.
 func (c *Client) Move(ctx context.Context, from Path, to string) error {
-	if err := errors.Join(checkPath("from", from.Name), checkPath("to", to)); err != nil {
+	if err := errors.Join(CheckPath("from", from.Name), CheckPath("to", to)); err != nil {
 		return err
 	}
 	return c.fileJob(ctx, from, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_MOVE, To: []byte(to)}, nil, nil)
@@ -116,7 +116,8 @@ func (c *Client) Mkdir(ctx context.Context, target Path) error {
 	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_MKDIR}, nil, nil)
 }
 
-func checkPath(field, name string) error {
+// CheckPath refuses a name that no file can have.
+func CheckPath(field, name string) error {
 	switch {
 	case name == "":
 		return errdefs.Invalid.Errorf("%s must name a file or folder", field)
@@ -127,7 +128,7 @@ func checkPath(field, name string) error {
 }
 
 func (c *Client) fileJob(ctx context.Context, target Path, op *wire.FileOp, input io.Reader, output io.Writer) error {
-	if err := errors.Join(checkPath("path", target.Name), CheckText("user", target.User)); err != nil {
+	if err := errors.Join(CheckPath("path", target.Name), CheckText("user", target.User)); err != nil {
 		return err
 	}
 	if !utf8.ValidString(target.User) {
@@ -142,10 +143,11 @@ func (c *Client) fileJob(ctx context.Context, target Path, op *wire.FileOp, inpu
 	case exit.GetCode() == 0:
 		return errdefs.Unsupported.Errorf("this snapshot's agent is too old for file operations: build the snapshot again")
 	}
-	return errnoClass(syscall.Errno(exit.GetErrno())).Errorf("%.4096s", exit.GetFailure())
+	return ErrnoClass(syscall.Errno(exit.GetErrno())).Errorf("%.4096s", exit.GetFailure())
 }
 
-func errnoClass(errno syscall.Errno) errdefs.Class {
+// ErrnoClass is the class of a file operation that failed with errno.
+func ErrnoClass(errno syscall.Errno) errdefs.Class {
 	switch errno {
 	case syscall.ENOENT:
 		return errdefs.NotFound

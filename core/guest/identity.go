@@ -24,6 +24,8 @@ type Identity struct {
 	Online bool
 	// Woken says that the guest is the same sandbox as when it was saved, so its jobs still have their callers.
 	Woken bool
+	// HasVolumes keeps the snapshot's mounts for Mount to decide on.
+	HasVolumes bool
 }
 
 // Renew makes the guest a machine of its own.
@@ -31,7 +33,7 @@ func (c *Client) Renew(ctx context.Context, identity Identity) error {
 	machineID := sha256.Sum256([]byte(identity.Hostname))
 	renew := &wire.Renew{
 		Entropy: make([]byte, 32), Hostname: identity.Hostname, MachineId: hex.EncodeToString(machineID[:16]),
-		Reseed: identity.Reseed, Online: identity.Online, KeepJobs: identity.Woken,
+		Reseed: identity.Reseed, Online: identity.Online, KeepJobs: identity.Woken, HasVolumes: identity.HasVolumes,
 	}
 	rand.Read(renew.Entropy)
 	err := c.sendTime(ctx, func(unixNanos int64) *wire.Request {

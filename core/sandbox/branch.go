@@ -117,6 +117,11 @@ func (m *Manager) beginBranch(ctx context.Context, s *sandbox, options snapshot.
 	if inst == nil {
 		return nil, failedError(record)
 	}
+	resumeVolumes, err := m.parts.Volumes.Drain(ctx, record.ID)
+	if err != nil {
+		return nil, err
+	}
+	defer resumeVolumes()
 	done, err := m.branching.Take(ctx, record.Tenant)
 	if err != nil {
 		return nil, err

@@ -29,6 +29,7 @@ import (
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/store"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/volume"
 )
 
 // Parts are what a Manager works with.
@@ -38,6 +39,7 @@ type Parts struct {
 	Runner    *instance.Runner
 	Snapshots *snapshot.Catalog
 	Vault     *secret.Vault
+	Volumes   *volume.Manager
 	Limits    config.Limits
 	Tenants   *tenant.Registry
 	Gate      *admission.Gate
@@ -127,6 +129,7 @@ func (m *Manager) add(record Record, inst *instance.Instance, seat *admission.Se
 // set needs change.
 func (m *Manager) set(s *sandbox, record Record, inst *instance.Instance) {
 	defer s.settleSeat()
+	m.followVolumes(s, record, inst)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if record.Instance != s.record.Instance {

@@ -12,6 +12,7 @@ import (
 	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/volume"
 )
 
 // State is where a sandbox is in its life.
@@ -70,6 +71,8 @@ type Record struct {
 	Lease       time.Duration `json:"lease_ns,omitempty"`
 	AbandonedAt time.Time     `json:"abandoned_at,omitzero"`
 	Ports       []Port        `json:"ports,omitempty"`
+	// Volumes are all that the guest can reach, whatever its snapshot has mounted.
+	Volumes []volume.Mount `json:"volumes,omitempty"`
 
 	Egress
 	// PlainEnv is Env as it would be without secrets, if there are any.

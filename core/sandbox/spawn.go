@@ -18,6 +18,7 @@ import (
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/volume"
 )
 
 // Spec says what children to start. What is nil takes the default, or in a fork the source's.
@@ -33,6 +34,8 @@ type Spec struct {
 	Limits cgroup.Limits
 	// Wait is how long to queue for room.
 	Wait *time.Duration
+	// Volumes replace those of a fork's source.
+	Volumes []volume.Mount
 	// Inherited is a spawn's default network and secrets, when it carries on for an earlier sandbox.
 	Inherited Egress
 }
@@ -71,7 +74,7 @@ func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, err
 			return err
 		})
 		return manifest, Record{
-			ForkedFrom: id, SnapshotTag: source.SnapshotTag, OwnEnv: source.OwnEnv, Labels: source.Labels,
+			ForkedFrom: id, SnapshotTag: source.SnapshotTag, OwnEnv: source.OwnEnv, Labels: source.Labels, Volumes: source.Volumes,
 			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause, Egress: source.Egress,
 		}, err
 	})
@@ -106,6 +109,11 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 	}
 	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
 
+	releaseVolumes, err := m.holdVolumes(ctx, like.Tenant, &model, spec.Volumes)
+	if err != nil {
+		return nil, err
+	}
+	defer releaseVolumes()
 	spec.apply(&model)
 	changeEgress(&model.Egress)
 	if err := model.checkClash(spec.Env); err != nil {
@@ -217,9 +225,12 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 		return nil, err
 	}
 	record.setEnv(guest.MergeEnv(manifest.Env, record.OwnEnv))
-	err = inst.Renew(ctx, guest.Identity{Hostname: record.ID, Reseed: record.Reseed && how != waking, Woken: how == waking})
+	err = inst.Renew(ctx, guest.Identity{Hostname: record.ID, Reseed: record.Reseed && how != waking, Woken: how == waking, HasVolumes: len(record.Volumes) > 0})
 	if err == nil {
 		err = m.openLink(ctx, inst, *record, how == spawning)
+	}
+	if err == nil {
+		err = volume.MountIn(ctx, inst.Guest, record.Volumes, how == waking)
 	}
 	if err != nil {
 		return nil, errors.Join(m.parts.Runner.BlameLimit(inst.ID, record.Limits, err), inst.Destroy(ctx, err))

@@ -33,8 +33,17 @@ from forkd._errors import (
     UsageError,
     WaitTimeoutError,
 )
-from forkd._options import BuildOptions, NetworkPolicy, Secret, SpawnOptions
-from forkd._records import Denial, Event, FileEvent, FileInfo, Port, ProcessInfo, SandboxInfo
+from forkd._options import BuildOptions, Mount, NetworkPolicy, Secret, SpawnOptions
+from forkd._records import (
+    Denial,
+    Event,
+    FileEvent,
+    FileInfo,
+    Port,
+    ProcessInfo,
+    SandboxInfo,
+    VolumeInfo,
+)
 from forkd._results import Chunk, CommandResult, EvalResult, Output
 from forkd._sync.commands import Commands
 from forkd._sync.feed import Feed
@@ -45,6 +54,7 @@ from forkd._sync.process import Evaluation, Process
 from forkd._sync.process_group import ProcessGroup
 from forkd._sync.sandbox import Sandbox
 from forkd._sync.snapshot import Snapshot
+from forkd._sync.volume import Volume
 from forkd._version import __version__
 from forkd.controller import Controller
 
@@ -58,6 +68,7 @@ if TYPE_CHECKING:
     from forkd._async.process_group import AsyncProcessGroup
     from forkd._async.sandbox import AsyncSandbox
     from forkd._async.snapshot import AsyncSnapshot
+    from forkd._async.volume import AsyncVolume
 else:
 
     def __getattr__(name):
@@ -83,6 +94,7 @@ __all__ = [
     "AsyncSandbox",
     "AsyncSandboxGroup",
     "AsyncSnapshot",
+    "AsyncVolume",
     "BranchMode",
     "BuildOptions",
     "Chunk",
@@ -110,6 +122,7 @@ __all__ = [
     "InternalError",
     "InvalidRequestError",
     "LocalFileError",
+    "Mount",
     "NetworkPolicy",
     "NotFoundError",
     "NotTextError",
@@ -134,6 +147,8 @@ __all__ = [
     "UnavailableError",
     "UnsupportedError",
     "UsageError",
+    "Volume",
+    "VolumeInfo",
     "WaitTimeoutError",
     "__version__",
 ]

@@ -1,4 +1,4 @@
-"""The routes of a guest's files, each as a method that builds a Call. No I/O."""
+"""The routes of a guest's or a volume's files, each as a method that builds a Call. No I/O."""
 
 from __future__ import annotations
 
@@ -7,18 +7,23 @@ from base64 import b64decode
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlencode
 
 from forkd._calls import StrPath, given, sandbox_path
 from forkd._errors import GuestFileNotFoundError, NotFoundError, UsageError
 from forkd._records import FileEvent, FileInfo, from_json
+from forkd._volume_calls import volume_path
 from forkd._wire import Call, Json
+
+OwnerKind = Literal["sandbox", "volume"]
 
 
 class FileCalls:
-    def __init__(self, sandbox_id: str, user: str | None) -> None:
-        self._sandbox_id = sandbox_id
+    def __init__(self, kind: OwnerKind, owner: str, user: str | None) -> None:
+        self._kind = kind
+        self._owner = owner
+        self._base = volume_path(owner) if kind == "volume" else sandbox_path(owner)
         self._user = user
 
     def read(self, path: StrPath) -> Call[None]:
@@ -54,6 +59,8 @@ class FileCalls:
         return self._post("/files/move", {"from": guest_path(source), "to": guest_path(target)})
 
     def watch(self, path: StrPath, recursive: bool, silence: float | None) -> Call[None]:
+        if self._kind == "volume":
+            raise UsageError("a volume's files cannot be watched")
         call = self._call("GET", "/files/watch", path, recursive="true" if recursive else None)
         return replace(call, silence=silence)
 
@@ -61,8 +68,8 @@ class FileCalls:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Tell a missing file from a missing sandbox, which have the same code."""
-        gone = f"sandbox {self._sandbox_id} not found"
+        """Tell a missing file from a missing sandbox or volume, which have the same code."""
+        gone = f"{self._kind} {self._owner} not found"
         if isinstance(error, NotFoundError) and not str(error).startswith(gone):
             raise GuestFileNotFoundError(error.status, error.body, error.url) from None
 
@@ -72,11 +79,11 @@ class FileCalls:
             query = urlencode(pairs, errors="surrogateescape")
         except UnicodeError as error:
             raise UsageError(f"{path!r:.200} is not a path: {error}") from None
-        return Call(method, f"{sandbox_path(self._sandbox_id)}{route}?{query}", long=True)
+        return Call(method, f"{self._base}{route}?{query}", long=True)
 
     def _post(self, route: str, body: Json) -> Call[None]:
         body = given({**body, "user": self._user})
-        return Call("POST", sandbox_path(self._sandbox_id) + route, body, long=True)
+        return Call("POST", self._base + route, body, long=True)
 
 
 def event_of(message: Json) -> FileEvent:

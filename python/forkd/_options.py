@@ -22,6 +22,18 @@ class Secret(TypedDict):
     hosts: Sequence[str]
 
 
+class _MountPoint(TypedDict):
+    path: StrPath
+
+
+class Mount(_MountPoint, total=False):
+    """The volume `name`, or for the administrator the folder `host_path`, at a guest's `path`."""
+
+    name: str
+    host_path: StrPath
+    read_only: bool
+
+
 class SpawnOptions(TypedDict, total=False):
     """The keywords of whatever starts sandboxes."""
 
@@ -34,6 +46,7 @@ class SpawnOptions(TypedDict, total=False):
     lease_secs: float | None
     network: NetworkPolicy | None
     secrets: Mapping[str, Secret] | None
+    volumes: Sequence[Mount] | None
     memory_limit_mib: int | None
     cpu_limit: float | None
     wait_secs: float | None

@@ -33,11 +33,22 @@ class SandboxInfo:
     cpu_limit: float | None = None
     network: dict[str, list[str]] | None = None
     secrets: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    volumes: list[dict[str, Any]] = field(default_factory=list)
     epoch: int
     pid: int | None
     memory_private_bytes: int = 0
     memory_pss_bytes: int = 0
     guest_addr: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class VolumeInfo:
+    """`sandboxes` are the ids of those that mount it."""
+
+    name: str
+    created_at_unix: int
+    size_bytes: int
+    sandboxes: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -88,7 +88,9 @@ def async_api():
     driver = Driver(loop)
     try:
         yield SimpleNamespace(
-            Sandbox=Proxy(driver, forkd.AsyncSandbox), Snapshot=Proxy(driver, forkd.AsyncSnapshot)
+            Sandbox=Proxy(driver, forkd.AsyncSandbox),
+            Snapshot=Proxy(driver, forkd.AsyncSnapshot),
+            Volume=Proxy(driver, forkd.AsyncVolume),
         )
         driver.run(loop.shutdown_asyncgens)
     finally:

@@ -22,7 +22,7 @@ def clean_environment(monkeypatch, tmp_path):
 
 @pytest.fixture(params=["sync", "async"])
 def api(request):
-    """`Sandbox` and `Snapshot`; or their async twins, made to look the same."""
+    """`Sandbox`, `Snapshot` and `Volume`; or their async twins, made to look the same."""
     if request.param == "sync":
         yield forkd
         return

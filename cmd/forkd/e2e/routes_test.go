@@ -79,6 +79,21 @@ var routeCases = map[string]routeCase{
 	"POST /v1/workspaces/{name}/suspend": ofNamed("workspace", "", ""),
 	"POST /v1/workspaces/{name}/resume":  ofNamed("workspace", "", ""),
 
+	"GET /v1/volumes":                     ownView,
+	"POST /v1/volumes":                    {body: `{"name":"../{name}"}`, status: 400, want: `../{name}\" is not`},
+	"GET /v1/volumes/{name}":              ofNamed("volume", "", ""),
+	"DELETE /v1/volumes/{name}":           ofNamed("volume", "", ""),
+	"POST /v1/volumes/{name}/clone":       ofNamed("volume", "", `{"name":"copy"}`),
+	"GET /v1/volumes/{name}/files":        ofNamed("volume", "path=private", ""),
+	"PUT /v1/volumes/{name}/files":        ofNamed("volume", "path=new", "text"),
+	"DELETE /v1/volumes/{name}/files":     ofNamed("volume", "path=private", ""),
+	"GET /v1/volumes/{name}/files/list":   ofNamed("volume", "path=/", ""),
+	"GET /v1/volumes/{name}/files/stat":   ofNamed("volume", "path=/", ""),
+	"POST /v1/volumes/{name}/files/move":  ofNamed("volume", "", `{"from":"private","to":"moved"}`),
+	"POST /v1/volumes/{name}/files/mkdir": ofNamed("volume", "", `{"path":"made"}`),
+	"GET /v1/volumes/{name}/archive":      ofNamed("volume", "path=/", ""),
+	"PUT /v1/volumes/{name}/archive":      ofNamed("volume", "path=/new", strings.Repeat("\x00", 1024)),
+
 	"GET /v1/sandboxes":                      ownView,
 	"POST /v1/sandboxes":                     ofNamed("snapshot", "", `{"snapshot_tag":"{name}"}`),
 	"POST /v1/sandboxes/renew":               {body: `{"ids":["{id}"]}`, status: 200, want: `"missing":["{id}"]`},
@@ -138,6 +153,9 @@ func furnish(t *testing.T, victim *daemon) (box, *strings.Replacer) {
 	require.NoError(t, err)
 	upload, err := victim.Upload(ctx, bytes.NewReader(ocitest.Tar(t, ocitest.File("private", "text"))))
 	require.NoError(t, err)
+	_, err = victim.CreateVolume(ctx, victimName)
+	require.NoError(t, err)
+	require.NoError(t, victim.VolumeFiles(victimName).Write(ctx, "private", 0, strings.NewReader("text")))
 	return b, strings.NewReplacer("{id}", b.ID, "{tag}", victimName, "{name}", victimName, "{process}", process.ID, "{port}", "80",
 		"{path}", "page", "{token_id}", "tok-0", "{upload}", upload)
 }
@@ -162,7 +180,7 @@ func walkEveryRoute(t *testing.T, d *daemon) {
 	victim, intruder := d.newTenant(t, victimName, api.Quota{}), d.newTenant(t, "intruder", api.Quota{})
 	b, fill := furnish(t, victim)
 	belongings := func() (all []string) {
-		for _, path := range []string{"/v1/snapshots", "/v1/workspaces", "/v1/sandboxes/" + b.ID + "/ports", "/v1/sandboxes/" + b.ID + "/processes"} {
+		for _, path := range []string{"/v1/snapshots", "/v1/volumes/" + victimName + "/files/list?path=/", "/v1/workspaces", "/v1/sandboxes/" + b.ID + "/ports", "/v1/sandboxes/" + b.ID + "/processes"} {
 			_, reply := d.request(t, victim.token(), "GET "+path, nil)
 			all = append(all, reply)
 		}

@@ -76,6 +76,7 @@ func TestTenants(t *testing.T) {
 		{"tokens", tenantTokens, false},
 		{"the host is the administrator's", hostIsAdmins, false},
 		{"quotas", quotasHold, false},
+		{"volumes", tenantVolumes, false},
 		{"the command line", tenantCommands, true},
 		{"names and shared snapshots", privateNames, true},
 		{"builds", privateBuilds, true},

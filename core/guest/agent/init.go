@@ -27,6 +27,9 @@ const (
 
 // Main runs the agent. It returns only on failure.
 func Main() error {
+	if len(os.Args) > 1 && os.Args[1] == becomeArg {
+		return become(os.Args[2:])
+	}
 	log.SetFlags(0)
 	log.SetPrefix("forkd-agent: ")
 	// Caught and dropped, not ignored: commands would inherit an ignored signal.
@@ -39,6 +42,8 @@ func Main() error {
 		return supervise()
 	case os.Getppid() == 1 && len(os.Args) == 2 && os.Args[1] == workerArg:
 		return work()
+	case len(os.Args) == 2 && os.Args[1] == volumesArg:
+		return serveVolumes()
 	}
 	return errors.New("this program runs only as a forkd guest's init")
 }

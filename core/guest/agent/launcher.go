@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -23,6 +24,8 @@ const (
 type launcher struct {
 	// tasksEach leaves part of the workload's processes to the next command.
 	tasksEach int
+	// indirect is set while there are volumes. See startIndirectly.
+	indirect atomic.Bool
 
 	mu sync.Mutex
 	// lingering are groups whose command has ended and left processes behind.
@@ -80,7 +83,11 @@ func (l *launcher) launch(p program) (*process, error) {
 		attr.Files = append(attr.Files, file.Fd())
 	}
 	started := &process{group: cgroup(groupDir)}
-	if started.pid, err = l.forkInto(groupDir, path, p, attr); err != nil {
+	start := l.forkInto
+	if l.indirect.Load() {
+		start = l.startIndirectly
+	}
+	if started.pid, err = start(groupDir, path, p, attr); err != nil {
 		started.group.remove()
 		if path == "/bin/sh" && errors.Is(err, unix.ENOENT) {
 			err = fmt.Errorf("%w: this image has no shell, so give the command as a list of arguments", err)

@@ -47,6 +47,7 @@ type server struct {
 	launcher    *launcher
 	identity    *identity
 	interpreter *interpreter
+	volumes     volumes
 
 	mu       sync.Mutex
 	jobs     map[uint64]*job
@@ -122,6 +123,15 @@ func (s *server) dispatch(request *wire.Request, reply *wire.Reply) error {
 		reply.Result = describeAll(j)
 	case *wire.Request_List:
 		reply.Result = describeAll(s.processes()...)
+	case *wire.Request_Mounts:
+		s.launcher.indirect.Store(true)
+		return s.volumes.mount(op.Mounts)
+	case *wire.Request_FlushVolumes:
+		return s.volumes.flush()
+	case *wire.Request_Exchange:
+		calls, err := s.volumes.exchange(op.Exchange)
+		reply.Result = &wire.Reply_Calls{Calls: calls}
+		return err
 	default:
 		return errTooOld
 	}
@@ -149,6 +159,9 @@ func answerStart(j *job, request *wire.Start, reply *wire.Reply) {
 func (s *server) renew(request *wire.Renew) error {
 	if err := s.identity.renew(request); err != nil {
 		return err
+	}
+	if !request.GetHasVolumes() && s.volumes.drop() {
+		s.launcher.indirect.Store(false)
 	}
 	if request.GetReseed() {
 		s.interpreter.reseed()

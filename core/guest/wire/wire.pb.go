@@ -210,6 +210,9 @@ type Request struct {
 	//	*Request_Sync
 	//	*Request_Control
 	//	*Request_List
+	//	*Request_Mounts
+	//	*Request_Exchange
+	//	*Request_FlushVolumes
 	Op            isRequest_Op `protobuf_oneof:"op"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -347,6 +350,33 @@ func (x *Request) GetList() *List {
 	return nil
 }
 
+func (x *Request) GetMounts() *Mounts {
+	if x != nil {
+		if x, ok := x.Op.(*Request_Mounts); ok {
+			return x.Mounts
+		}
+	}
+	return nil
+}
+
+func (x *Request) GetExchange() *Exchange {
+	if x != nil {
+		if x, ok := x.Op.(*Request_Exchange); ok {
+			return x.Exchange
+		}
+	}
+	return nil
+}
+
+func (x *Request) GetFlushVolumes() *FlushVolumes {
+	if x != nil {
+		if x, ok := x.Op.(*Request_FlushVolumes); ok {
+			return x.FlushVolumes
+		}
+	}
+	return nil
+}
+
 type isRequest_Op interface {
 	isRequest_Op()
 }
@@ -387,6 +417,18 @@ type Request_List struct {
 	List *List `protobuf:"bytes,11,opt,name=list,proto3,oneof"`
 }
 
+type Request_Mounts struct {
+	Mounts *Mounts `protobuf:"bytes,12,opt,name=mounts,proto3,oneof"`
+}
+
+type Request_Exchange struct {
+	Exchange *Exchange `protobuf:"bytes,13,opt,name=exchange,proto3,oneof"`
+}
+
+type Request_FlushVolumes struct {
+	FlushVolumes *FlushVolumes `protobuf:"bytes,14,opt,name=flush_volumes,json=flushVolumes,proto3,oneof"`
+}
+
 func (*Request_Ping) isRequest_Op() {}
 
 func (*Request_Renew) isRequest_Op() {}
@@ -405,6 +447,12 @@ func (*Request_Control) isRequest_Op() {}
 
 func (*Request_List) isRequest_Op() {}
 
+func (*Request_Mounts) isRequest_Op() {}
+
+func (*Request_Exchange) isRequest_Op() {}
+
+func (*Request_FlushVolumes) isRequest_Op() {}
+
 type Reply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -417,6 +465,7 @@ type Reply struct {
 	//	*Reply_Output
 	//	*Reply_Processes
 	//	*Reply_Taken
+	//	*Reply_Calls
 	Result        isReply_Result `protobuf_oneof:"result"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -516,6 +565,15 @@ func (x *Reply) GetTaken() *Taken {
 	return nil
 }
 
+func (x *Reply) GetCalls() *VolumeCalls {
+	if x != nil {
+		if x, ok := x.Result.(*Reply_Calls); ok {
+			return x.Calls
+		}
+	}
+	return nil
+}
+
 type isReply_Result interface {
 	isReply_Result()
 }
@@ -536,6 +594,10 @@ type Reply_Taken struct {
 	Taken *Taken `protobuf:"bytes,6,opt,name=taken,proto3,oneof"`
 }
 
+type Reply_Calls struct {
+	Calls *VolumeCalls `protobuf:"bytes,8,opt,name=calls,proto3,oneof"`
+}
+
 func (*Reply_Pong) isReply_Result() {}
 
 func (*Reply_Output) isReply_Result() {}
@@ -543,6 +605,8 @@ func (*Reply_Output) isReply_Result() {}
 func (*Reply_Processes) isReply_Result() {}
 
 func (*Reply_Taken) isReply_Result() {}
+
+func (*Reply_Calls) isReply_Result() {}
 
 type Ping struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -646,7 +710,9 @@ type Renew struct {
 	// Whether the link leads anywhere. Without a default route, connections fail at once.
 	Online bool `protobuf:"varint,6,opt,name=online,proto3" json:"online,omitempty"`
 	// The jobs in flight still have their caller: this guest is the same sandbox, woken.
-	KeepJobs      bool `protobuf:"varint,7,opt,name=keep_jobs,json=keepJobs,proto3" json:"keep_jobs,omitempty"`
+	KeepJobs bool `protobuf:"varint,7,opt,name=keep_jobs,json=keepJobs,proto3" json:"keep_jobs,omitempty"`
+	// Mounts will follow. Otherwise the snapshot's volumes are unmounted.
+	HasVolumes    bool `protobuf:"varint,8,opt,name=has_volumes,json=hasVolumes,proto3" json:"has_volumes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -726,6 +792,13 @@ func (x *Renew) GetOnline() bool {
 func (x *Renew) GetKeepJobs() bool {
 	if x != nil {
 		return x.KeepJobs
+	}
+	return false
+}
+
+func (x *Renew) GetHasVolumes() bool {
+	if x != nil {
+		return x.HasVolumes
 	}
 	return false
 }
@@ -1872,7 +1945,7 @@ var File_core_guest_wire_wire_proto protoreflect.FileDescriptor
 
 const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\n" +
-	"\x1acore/guest/wire/wire.proto\x12\x0eforkd.agent.v1\x1a\x1bcore/guest/wire/files.proto\"\xe4\x03\n" +
+	"\x1acore/guest/wire/wire.proto\x12\x0eforkd.agent.v1\x1a\x1bcore/guest/wire/files.proto\x1a\x1dcore/guest/wire/volumes.proto\"\x93\x05\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x18\n" +
 	"\arelease\x18\x02 \x03(\x04R\arelease\x12*\n" +
@@ -1885,8 +1958,11 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x04sync\x18\t \x01(\v2\x14.forkd.agent.v1.SyncH\x00R\x04sync\x123\n" +
 	"\acontrol\x18\n" +
 	" \x01(\v2\x17.forkd.agent.v1.ControlH\x00R\acontrol\x12*\n" +
-	"\x04list\x18\v \x01(\v2\x14.forkd.agent.v1.ListH\x00R\x04listB\x04\n" +
-	"\x02op\"\xb2\x02\n" +
+	"\x04list\x18\v \x01(\v2\x14.forkd.agent.v1.ListH\x00R\x04list\x120\n" +
+	"\x06mounts\x18\f \x01(\v2\x16.forkd.agent.v1.MountsH\x00R\x06mounts\x126\n" +
+	"\bexchange\x18\r \x01(\v2\x18.forkd.agent.v1.ExchangeH\x00R\bexchange\x12C\n" +
+	"\rflush_volumes\x18\x0e \x01(\v2\x1c.forkd.agent.v1.FlushVolumesH\x00R\fflushVolumesB\x04\n" +
+	"\x02op\"\xe7\x02\n" +
 	"\x05Reply\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x121\n" +
@@ -1894,12 +1970,13 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x04pong\x18\x03 \x01(\v2\x14.forkd.agent.v1.PongH\x00R\x04pong\x120\n" +
 	"\x06output\x18\x04 \x01(\v2\x16.forkd.agent.v1.OutputH\x00R\x06output\x129\n" +
 	"\tprocesses\x18\x05 \x01(\v2\x19.forkd.agent.v1.ProcessesH\x00R\tprocesses\x12-\n" +
-	"\x05taken\x18\x06 \x01(\v2\x15.forkd.agent.v1.TakenH\x00R\x05takenB\b\n" +
+	"\x05taken\x18\x06 \x01(\v2\x15.forkd.agent.v1.TakenH\x00R\x05taken\x123\n" +
+	"\x05calls\x18\b \x01(\v2\x1b.forkd.agent.v1.VolumeCallsH\x00R\x05callsB\b\n" +
 	"\x06result\"\x06\n" +
 	"\x04Ping\"T\n" +
 	"\x04Pong\x12'\n" +
 	"\x0finterpreter_pid\x18\x01 \x01(\x05R\x0einterpreterPid\x12#\n" +
-	"\rnumpy_version\x18\x02 \x01(\tR\fnumpyVersion\"\xc8\x01\n" +
+	"\rnumpy_version\x18\x02 \x01(\tR\fnumpyVersion\"\xe9\x01\n" +
 	"\x05Renew\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12\x18\n" +
@@ -1909,7 +1986,9 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"machine_id\x18\x04 \x01(\tR\tmachineId\x12\x16\n" +
 	"\x06reseed\x18\x05 \x01(\bR\x06reseed\x12\x16\n" +
 	"\x06online\x18\x06 \x01(\bR\x06online\x12\x1b\n" +
-	"\tkeep_jobs\x18\a \x01(\bR\bkeepJobs\")\n" +
+	"\tkeep_jobs\x18\a \x01(\bR\bkeepJobs\x12\x1f\n" +
+	"\vhas_volumes\x18\b \x01(\bR\n" +
+	"hasVolumes\")\n" +
 	"\bSetClock\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\"\x06\n" +
@@ -2021,30 +2100,34 @@ func file_core_guest_wire_wire_proto_rawDescGZIP() []byte {
 var file_core_guest_wire_wire_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
 var file_core_guest_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_core_guest_wire_wire_proto_goTypes = []any{
-	(Refusal)(0),      // 0: forkd.agent.v1.Refusal
-	(Keep)(0),         // 1: forkd.agent.v1.Keep
-	(Stream)(0),       // 2: forkd.agent.v1.Stream
-	(*Request)(nil),   // 3: forkd.agent.v1.Request
-	(*Reply)(nil),     // 4: forkd.agent.v1.Reply
-	(*Ping)(nil),      // 5: forkd.agent.v1.Ping
-	(*Pong)(nil),      // 6: forkd.agent.v1.Pong
-	(*Renew)(nil),     // 7: forkd.agent.v1.Renew
-	(*SetClock)(nil),  // 8: forkd.agent.v1.SetClock
-	(*Sync)(nil),      // 9: forkd.agent.v1.Sync
-	(*Start)(nil),     // 10: forkd.agent.v1.Start
-	(*Command)(nil),   // 11: forkd.agent.v1.Command
-	(*Window)(nil),    // 12: forkd.agent.v1.Window
-	(*Read)(nil),      // 13: forkd.agent.v1.Read
-	(*Control)(nil),   // 14: forkd.agent.v1.Control
-	(*List)(nil),      // 15: forkd.agent.v1.List
-	(*Processes)(nil), // 16: forkd.agent.v1.Processes
-	(*Process)(nil),   // 17: forkd.agent.v1.Process
-	(*Taken)(nil),     // 18: forkd.agent.v1.Taken
-	(*Write)(nil),     // 19: forkd.agent.v1.Write
-	(*Chunk)(nil),     // 20: forkd.agent.v1.Chunk
-	(*Output)(nil),    // 21: forkd.agent.v1.Output
-	(*Exit)(nil),      // 22: forkd.agent.v1.Exit
-	(*FileOp)(nil),    // 23: forkd.agent.v1.FileOp
+	(Refusal)(0),         // 0: forkd.agent.v1.Refusal
+	(Keep)(0),            // 1: forkd.agent.v1.Keep
+	(Stream)(0),          // 2: forkd.agent.v1.Stream
+	(*Request)(nil),      // 3: forkd.agent.v1.Request
+	(*Reply)(nil),        // 4: forkd.agent.v1.Reply
+	(*Ping)(nil),         // 5: forkd.agent.v1.Ping
+	(*Pong)(nil),         // 6: forkd.agent.v1.Pong
+	(*Renew)(nil),        // 7: forkd.agent.v1.Renew
+	(*SetClock)(nil),     // 8: forkd.agent.v1.SetClock
+	(*Sync)(nil),         // 9: forkd.agent.v1.Sync
+	(*Start)(nil),        // 10: forkd.agent.v1.Start
+	(*Command)(nil),      // 11: forkd.agent.v1.Command
+	(*Window)(nil),       // 12: forkd.agent.v1.Window
+	(*Read)(nil),         // 13: forkd.agent.v1.Read
+	(*Control)(nil),      // 14: forkd.agent.v1.Control
+	(*List)(nil),         // 15: forkd.agent.v1.List
+	(*Processes)(nil),    // 16: forkd.agent.v1.Processes
+	(*Process)(nil),      // 17: forkd.agent.v1.Process
+	(*Taken)(nil),        // 18: forkd.agent.v1.Taken
+	(*Write)(nil),        // 19: forkd.agent.v1.Write
+	(*Chunk)(nil),        // 20: forkd.agent.v1.Chunk
+	(*Output)(nil),       // 21: forkd.agent.v1.Output
+	(*Exit)(nil),         // 22: forkd.agent.v1.Exit
+	(*Mounts)(nil),       // 23: forkd.agent.v1.Mounts
+	(*Exchange)(nil),     // 24: forkd.agent.v1.Exchange
+	(*FlushVolumes)(nil), // 25: forkd.agent.v1.FlushVolumes
+	(*VolumeCalls)(nil),  // 26: forkd.agent.v1.VolumeCalls
+	(*FileOp)(nil),       // 27: forkd.agent.v1.FileOp
 }
 var file_core_guest_wire_wire_proto_depIdxs = []int32{
 	5,  // 0: forkd.agent.v1.Request.ping:type_name -> forkd.agent.v1.Ping
@@ -2056,27 +2139,31 @@ var file_core_guest_wire_wire_proto_depIdxs = []int32{
 	9,  // 6: forkd.agent.v1.Request.sync:type_name -> forkd.agent.v1.Sync
 	14, // 7: forkd.agent.v1.Request.control:type_name -> forkd.agent.v1.Control
 	15, // 8: forkd.agent.v1.Request.list:type_name -> forkd.agent.v1.List
-	0,  // 9: forkd.agent.v1.Reply.refusal:type_name -> forkd.agent.v1.Refusal
-	6,  // 10: forkd.agent.v1.Reply.pong:type_name -> forkd.agent.v1.Pong
-	21, // 11: forkd.agent.v1.Reply.output:type_name -> forkd.agent.v1.Output
-	16, // 12: forkd.agent.v1.Reply.processes:type_name -> forkd.agent.v1.Processes
-	18, // 13: forkd.agent.v1.Reply.taken:type_name -> forkd.agent.v1.Taken
-	11, // 14: forkd.agent.v1.Start.command:type_name -> forkd.agent.v1.Command
-	23, // 15: forkd.agent.v1.Start.file:type_name -> forkd.agent.v1.FileOp
-	1,  // 16: forkd.agent.v1.Start.keep:type_name -> forkd.agent.v1.Keep
-	12, // 17: forkd.agent.v1.Command.terminal:type_name -> forkd.agent.v1.Window
-	12, // 18: forkd.agent.v1.Control.resize:type_name -> forkd.agent.v1.Window
-	17, // 19: forkd.agent.v1.Processes.processes:type_name -> forkd.agent.v1.Process
-	1,  // 20: forkd.agent.v1.Process.keep:type_name -> forkd.agent.v1.Keep
-	22, // 21: forkd.agent.v1.Process.exit:type_name -> forkd.agent.v1.Exit
-	2,  // 22: forkd.agent.v1.Chunk.stream:type_name -> forkd.agent.v1.Stream
-	20, // 23: forkd.agent.v1.Output.chunks:type_name -> forkd.agent.v1.Chunk
-	22, // 24: forkd.agent.v1.Output.exit:type_name -> forkd.agent.v1.Exit
-	25, // [25:25] is the sub-list for method output_type
-	25, // [25:25] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	23, // 9: forkd.agent.v1.Request.mounts:type_name -> forkd.agent.v1.Mounts
+	24, // 10: forkd.agent.v1.Request.exchange:type_name -> forkd.agent.v1.Exchange
+	25, // 11: forkd.agent.v1.Request.flush_volumes:type_name -> forkd.agent.v1.FlushVolumes
+	0,  // 12: forkd.agent.v1.Reply.refusal:type_name -> forkd.agent.v1.Refusal
+	6,  // 13: forkd.agent.v1.Reply.pong:type_name -> forkd.agent.v1.Pong
+	21, // 14: forkd.agent.v1.Reply.output:type_name -> forkd.agent.v1.Output
+	16, // 15: forkd.agent.v1.Reply.processes:type_name -> forkd.agent.v1.Processes
+	18, // 16: forkd.agent.v1.Reply.taken:type_name -> forkd.agent.v1.Taken
+	26, // 17: forkd.agent.v1.Reply.calls:type_name -> forkd.agent.v1.VolumeCalls
+	11, // 18: forkd.agent.v1.Start.command:type_name -> forkd.agent.v1.Command
+	27, // 19: forkd.agent.v1.Start.file:type_name -> forkd.agent.v1.FileOp
+	1,  // 20: forkd.agent.v1.Start.keep:type_name -> forkd.agent.v1.Keep
+	12, // 21: forkd.agent.v1.Command.terminal:type_name -> forkd.agent.v1.Window
+	12, // 22: forkd.agent.v1.Control.resize:type_name -> forkd.agent.v1.Window
+	17, // 23: forkd.agent.v1.Processes.processes:type_name -> forkd.agent.v1.Process
+	1,  // 24: forkd.agent.v1.Process.keep:type_name -> forkd.agent.v1.Keep
+	22, // 25: forkd.agent.v1.Process.exit:type_name -> forkd.agent.v1.Exit
+	2,  // 26: forkd.agent.v1.Chunk.stream:type_name -> forkd.agent.v1.Stream
+	20, // 27: forkd.agent.v1.Output.chunks:type_name -> forkd.agent.v1.Chunk
+	22, // 28: forkd.agent.v1.Output.exit:type_name -> forkd.agent.v1.Exit
+	29, // [29:29] is the sub-list for method output_type
+	29, // [29:29] is the sub-list for method input_type
+	29, // [29:29] is the sub-list for extension type_name
+	29, // [29:29] is the sub-list for extension extendee
+	0,  // [0:29] is the sub-list for field type_name
 }
 
 func init() { file_core_guest_wire_wire_proto_init() }
@@ -2085,6 +2172,7 @@ func file_core_guest_wire_wire_proto_init() {
 		return
 	}
 	file_core_guest_wire_files_proto_init()
+	file_core_guest_wire_volumes_proto_init()
 	file_core_guest_wire_wire_proto_msgTypes[0].OneofWrappers = []any{
 		(*Request_Ping)(nil),
 		(*Request_Renew)(nil),
@@ -2095,12 +2183,16 @@ func file_core_guest_wire_wire_proto_init() {
 		(*Request_Sync)(nil),
 		(*Request_Control)(nil),
 		(*Request_List)(nil),
+		(*Request_Mounts)(nil),
+		(*Request_Exchange)(nil),
+		(*Request_FlushVolumes)(nil),
 	}
 	file_core_guest_wire_wire_proto_msgTypes[1].OneofWrappers = []any{
 		(*Reply_Pong)(nil),
 		(*Reply_Output)(nil),
 		(*Reply_Processes)(nil),
 		(*Reply_Taken)(nil),
+		(*Reply_Calls)(nil),
 	}
 	file_core_guest_wire_wire_proto_msgTypes[7].OneofWrappers = []any{
 		(*Start_Command)(nil),

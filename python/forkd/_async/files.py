@@ -1,4 +1,4 @@
-"""A sandbox's `files`."""
+"""A sandbox's or a volume's `files`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import builtins
 import io
 import warnings
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -16,7 +17,7 @@ from forkd._asyncio.concurrency import blocking
 from forkd._asyncio.starting import opening
 from forkd._calls import StrPath
 from forkd._errors import GuestFileNotFoundError, NotTextError, UsageError
-from forkd._file_calls import FileCalls, event_of
+from forkd._file_calls import FileCalls, OwnerKind, event_of
 from forkd._local_files import CHUNK_BYTES, as_bytes
 from forkd._records import FileEvent, FileInfo
 
@@ -24,9 +25,9 @@ from forkd._records import FileEvent, FileInfo
 class AsyncFiles:
     """A guest's files. Each method acts as `user`, and a relative path starts where commands do."""
 
-    def __init__(self, client: AsyncClient, sandbox_id: str) -> None:
+    def __init__(self, client: AsyncClient, owner: str, kind: OwnerKind = "sandbox") -> None:
         self._client = client
-        self._sandbox_id = sandbox_id
+        self._calls_as = partial(FileCalls, kind, owner)
 
     async def read(self, path: StrPath, *, encoding: str = "utf-8", user: str | None = None) -> str:
         content = await self.read_bytes(path, user=user)
@@ -38,7 +39,7 @@ class AsyncFiles:
             raise UsageError(str(error)) from None
 
     async def read_bytes(self, path: StrPath, *, user: str | None = None) -> bytes:
-        with FileCalls(self._sandbox_id, user) as calls, io.BytesIO() as content:
+        with self._calls_as(user) as calls, io.BytesIO() as content:
             async with aclosing(self._client.stream(calls.read(path))) as chunks:
                 async for chunk in chunks:
                     content.write(chunk)
@@ -53,7 +54,7 @@ class AsyncFiles:
         user: str | None = None,
     ) -> None:
         """Write text as UTF-8, bytes, or the rest of an open file. Missing folders are made."""
-        with FileCalls(self._sandbox_id, user) as calls:
+        with self._calls_as(user) as calls:
             if isinstance(data, str | bytes) or not hasattr(data, "read"):
                 content = as_bytes(data)  # type: ignore[arg-type]
                 if len(content) <= CHUNK_BYTES:
@@ -68,14 +69,14 @@ class AsyncFiles:
         self, path: StrPath = ".", *, user: str | None = None
     ) -> builtins.list[FileInfo]:
         """What is directly in a folder."""
-        with FileCalls(self._sandbox_id, user) as calls:
+        with self._calls_as(user) as calls:
             return await self._client.send(calls.entries(path))
 
     async def stat(
         self, path: StrPath, *, follow: bool = False, user: str | None = None
     ) -> FileInfo:
         """Describe a file or a link, or with `follow` what the link leads to."""
-        with FileCalls(self._sandbox_id, user) as calls:
+        with self._calls_as(user) as calls:
             return await self._client.send(calls.stat(path, follow))
 
     async def exists(self, path: StrPath, *, user: str | None = None) -> bool:
@@ -87,16 +88,16 @@ class AsyncFiles:
 
     async def mkdir(self, path: StrPath, *, user: str | None = None) -> None:
         """Make a folder and its parents, unless they exist."""
-        with FileCalls(self._sandbox_id, user) as calls:
+        with self._calls_as(user) as calls:
             await self._client.send(calls.mkdir(path))
 
     async def remove(self, path: StrPath, *, user: str | None = None) -> None:
         """Remove a file, or a folder with all that is in it."""
-        with FileCalls(self._sandbox_id, user) as calls:
+        with self._calls_as(user) as calls:
             await self._client.send(calls.remove(path))
 
     async def move(self, source: StrPath, target: StrPath, *, user: str | None = None) -> None:
-        with FileCalls(self._sandbox_id, user) as calls:
+        with self._calls_as(user) as calls:
             await self._client.send(calls.move(source, target))
 
     @opening
@@ -112,13 +113,13 @@ class AsyncFiles:
 
         After `timeout` seconds without one, the feed raises WaitTimeoutError and ends.
         """
-        with FileCalls(self._sandbox_id, user) as calls:
+        with self._calls_as(user) as calls:
             messages = self._client.messages(calls.watch(path, recursive, timeout))
             return await AsyncFeed(messages, event_of)._ready()
 
     async def upload(self, local: StrPath, path: StrPath, *, user: str | None = None) -> None:
         """Copy a file to `path`, or into it if that ends with "/"; or a folder's contents."""
-        with FileCalls(self._sandbox_id, user) as calls:
+        with self._calls_as(user) as calls:
             await blocking(lambda: _transfer.upload(self._client.daemon, calls, Path(local), path))
 
     async def download(self, path: StrPath, local: StrPath, *, user: str | None = None) -> Path:
@@ -127,7 +128,7 @@ class AsyncFiles:
         Return the copy's path. Nothing is written outside it, and no file appears half written.
         A warning names what cannot safely exist here, such as a link that leads outside.
         """
-        with FileCalls(self._sandbox_id, user) as calls:
+        with self._calls_as(user) as calls:
             copy, left_out = await blocking(
                 lambda: _transfer.download(self._client.daemon, calls, path, local)
             )

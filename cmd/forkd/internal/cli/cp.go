@@ -14,30 +14,40 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/vbauerster/mpb/v8"
 	"github.com/vbauerster/mpb/v8/decor"
+
+	"github.com/forkd/forkd/bridge/client"
 )
 
 // progressDelay spares a short copy the flicker of a bar.
 const progressDelay = 300 * time.Millisecond
 
-func fileCommands() []*cobra.Command { return []*cobra.Command{cpCommand()} }
+func fileCommands() []*cobra.Command { return []*cobra.Command{cpCommand(), volumeCommand()} }
 
 func cpCommand() *cobra.Command {
 	var user string
+	cmd := copyCommand("sandbox", "ID", func(daemon connection, id string) client.Files { return daemon.Files(id, user) })
+	cmd.Short = "Copy a file or folder to, from or between sandboxes"
+	cmd.Example = "  forkd cp ./app $id:/srv/\n  forkd cp $id:/srv/app/report.pdf .\n  git archive HEAD | forkd cp - $id:/srv/app/"
+	cmd.Flags().StringVarP(&user, "user", "u", "", "whose rights and ownership apply in the sandbox (default: as for commands)")
+	return cmd
+}
+
+// copyCommand copies to and from a kind of owner, whose name before a path is shown as operand.
+func copyCommand(kind, operand string, filesOf func(daemon connection, owner string) client.Files) *cobra.Command {
 	var quiet bool
 	cmd := &cobra.Command{
-		Use: "cp SOURCE TARGET", Short: "Copy a file or folder to, from or between sandboxes",
-		Long: `Copy a file or folder. A path in a sandbox is written ID:PATH.
+		Use: "cp SOURCE TARGET",
+		Long: `Copy a file or folder. A path in a ` + kind + ` is written ` + operand + `:PATH.
 
 If TARGET is a folder or ends in a slash, SOURCE goes into it under its own name.
 SOURCE/. stands for a folder's contents. "-" is standard input or output, on which
 a folder travels as a tar.`,
-		Example: "  forkd cp ./app $id:/srv/\n  forkd cp $id:/srv/app/report.pdf .\n  git archive HEAD | forkd cp - $id:/srv/app/",
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) != 2 || args[0] == "" || args[1] == "" {
 				return errors.New("give a source and a target")
 			}
 			if sandboxOf(args[0], runtime.GOOS) == "" && sandboxOf(args[1], runtime.GOOS) == "" {
-				return errors.New("one of the two must be in a sandbox, written ID:PATH")
+				return fmt.Errorf("one of the two must be in a %s, written %s:PATH", kind, operand)
 			}
 			return nil
 		},
@@ -45,7 +55,7 @@ a folder travels as a tar.`,
 			var places [2]place
 			for i, arg := range args {
 				if id := sandboxOf(arg, runtime.GOOS); id != "" {
-					places[i] = newGuestPlace(daemon.Files(id, user), arg[len(id)+1:])
+					places[i] = newGuestPlace(filesOf(daemon, id), arg[len(id)+1:])
 				} else if arg == "-" {
 					places[i] = standardStreams{}
 				} else {
@@ -57,7 +67,6 @@ a folder travels as a tar.`,
 			return copyBetween(ctx, places[0], places[1], !quiet && !sharesTerminal && isTerminal(os.Stderr))
 		}),
 	}
-	cmd.Flags().StringVarP(&user, "user", "u", "", "whose rights and ownership apply in the sandbox (default: as for commands)")
 	cmd.Flags().BoolVarP(&quiet, "quiet", "q", false, "show no progress bar")
 	return cmd
 }

@@ -45,6 +45,7 @@ type spawnFlags struct {
 	wait        optionalSecs
 	lifetime    lifetimeFlags
 	egress      egressFlags
+	volumes     mountFlags
 }
 
 func (f *spawnFlags) bind(cmd *cobra.Command) {
@@ -58,6 +59,7 @@ func (f *spawnFlags) bind(cmd *cobra.Command) {
 	bindWait(cmd, &f.wait)
 	f.lifetime.bind(cmd)
 	f.egress.bind(cmd)
+	f.volumes.bind(cmd)
 	ignoreFlags(cmd, "per-child-netns", "live-fork", "hugepages", "prewarm")
 }
 
@@ -68,8 +70,8 @@ func (f *spawnFlags) options(ctx context.Context, daemon connection, source stri
 	network, secrets, egressErr := f.egress.options(ctx, daemon, source)
 	return api.ChildOptions{
 		N: &count, Env: env, Labels: labels, Cold: f.cold, MemoryLimitMiB: unlessZero(f.memoryLimit), CPULimit: unlessZero(f.cpuLimit),
-		WaitSecs: f.wait.given,
-		TTLSecs:  f.lifetime.ttl.given, IdlePauseSecs: f.lifetime.idlePause.given, Network: network, Secrets: secrets,
+		WaitSecs: f.wait.given, Volumes: f.volumes,
+		TTLSecs: f.lifetime.ttl.given, IdlePauseSecs: f.lifetime.idlePause.given, Network: network, Secrets: secrets,
 	}, cmp.Or(envErr, labelsErr, egressErr)
 }
 

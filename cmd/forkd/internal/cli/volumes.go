@@ -1,0 +1,115 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/client"
+)
+
+func volumeCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "volume", Short: "Keep folders that sandboxes share, and that outlive them",
+		Example: "  forkd volume create data\n  forkd volume cp ./tables data:/\n  forkd run --volume data:/data -- ls /data",
+		// Without these two, a misspelt verb would print the help and succeed.
+		Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	create := makingVolume("create NAME", "Make an empty volume", func(ctx context.Context, daemon connection, args []string) (api.Volume, error) {
+		return daemon.CreateVolume(ctx, args[0])
+	})
+	clone := makingVolume("clone SOURCE NAME", "Make a volume that is a copy of another", func(ctx context.Context, daemon connection, args []string) (api.Volume, error) {
+		return daemon.CloneVolume(ctx, args[0], args[1])
+	})
+	cp := copyCommand("volume", "NAME", func(daemon connection, name string) client.Files { return daemon.VolumeFiles(name) })
+	cp.Short = "Copy a file or folder to, from or between volumes"
+	cmd.AddCommand(create, clone, volumeListCommand(), cp, volumeDeleteCommand())
+	return cmd
+}
+
+func makingVolume(use, short string, call func(context.Context, connection, []string) (api.Volume, error)) *cobra.Command {
+	return addJSONFlag(&cobra.Command{
+		Use: use, Short: short, Args: cobra.ExactArgs(strings.Count(use, " ")),
+		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
+			volume, err := call(ctx, daemon, args)
+			if err != nil {
+				return err
+			}
+			return printValue(cmd, volume, volume.Name)
+		}),
+	})
+}
+
+func volumeListCommand() *cobra.Command {
+	return addJSONFlag(&cobra.Command{
+		Use: "ls [NAME[:PATH]]", Aliases: []string{"list"}, Short: "List volumes, or a folder in one", Args: cobra.MaximumNArgs(1),
+		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
+			if len(args) > 0 {
+				name, path, _ := strings.Cut(args[0], ":")
+				entries, err := daemon.VolumeFiles(name).List(ctx, cmp.Or(path, "/"))
+				if err != nil {
+					return err
+				}
+				return printTable(cmd, entries, "NAME TYPE MODE BYTES AGE", func(e api.FileEntry) []any {
+					return []any{e.Name, e.Type, fs.FileMode(e.Mode).Perm(), e.Size, age(int64(e.ModifiedUnix))}
+				})
+			}
+			volumes, err := daemon.Volumes(ctx)
+			if err != nil {
+				return err
+			}
+			return printTable(cmd, volumes, "NAME SIZE SANDBOXES AGE", func(v api.Volume) []any {
+				return []any{v.Name, mebibytes(v.SizeBytes), len(v.Sandboxes), age(v.CreatedAtUnix)}
+			})
+		}),
+	})
+}
+
+func volumeDeleteCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "rm NAME[:PATH]...", Aliases: []string{"delete"}, Short: "Erase volumes, or files and folders in them", Args: cobra.MinimumNArgs(1),
+		RunE: withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, args []string) error {
+			return forEach(args, func(_ int, arg string) error {
+				if name, path, inside := strings.Cut(arg, ":"); inside {
+					return daemon.VolumeFiles(name).Remove(ctx, cmp.Or(path, "/"))
+				}
+				return daemon.DeleteVolume(ctx, arg)
+			})
+		}),
+	}
+}
+
+// mountFlags is nil unless the flag was given, so that a fork has its source's.
+type mountFlags []api.Mount
+
+func (*mountFlags) Type() string   { return "mount" }
+func (*mountFlags) String() string { return "" }
+
+func (f *mountFlags) bind(cmd *cobra.Command) {
+	cmd.Flags().VarP(f, "volume", "v", `mount a volume as NAME:PATH[:ro], or a folder of the daemon's host as /FOLDER:PATH[:ro]; "none" for a fork without any`)
+}
+
+func (f *mountFlags) Set(text string) error {
+	if text == "none" {
+		*f = mountFlags{}
+		return nil
+	}
+	parts := strings.Split(text, ":")
+	if len(parts) == 2 {
+		parts = append(parts, "rw")
+	}
+	if len(parts) != 3 || (parts[2] != "ro" && parts[2] != "rw") {
+		return errors.New("it is not like data:/data or data:/data:ro")
+	}
+	mount := api.Mount{Name: parts[0], Path: parts[1], ReadOnly: parts[2] == "ro"}
+	if strings.Contains(mount.Name, "/") || strings.HasPrefix(mount.Name, ".") {
+		mount.Name, mount.HostPath = "", mount.Name
+	}
+	*f = append(*f, mount)
+	return nil
+}

@@ -1,0 +1,77 @@
+package volume
+
+import (
+	"errors"
+	"io"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/guest/wire"
+)
+
+const (
+	// sortedNames is how many names of one folder are held in memory. A larger one comes in sorted runs.
+	sortedNames = 10_000
+	// maxWalkedPath bounds a walk's depth. Renames can make paths that are longer than any call may name.
+	maxWalkedPath = 4 * unix.PathMax
+)
+
+// entry is a file that a walk has come to.
+type entry struct {
+	place
+	path string
+	attr *wire.VolumeAttr
+}
+
+// eachChild leaves out what vanishes while it runs. Each path is prefix and a name.
+func eachChild(found *os.File, prefix string, visit func(entry) error) error {
+	dir, err := reopen(found, unix.S_IFDIR, unix.O_RDONLY)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	for {
+		names, err := dir.Readdirnames(sortedNames)
+		if errors.Is(err, io.EOF) || errors.Is(err, unix.ENOENT) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		slices.Sort(names)
+		for _, name := range names {
+			attr, err := statAt(dir, name)
+			if err == nil {
+				err = visit(entry{place{dir, name}, prefix + name, attr})
+			}
+			if err != nil && !errors.Is(err, unix.ENOENT) {
+				return err
+			}
+		}
+	}
+}
+
+// walk visits all that is under a folder, and follows no link. A folder's contents
+// come between its before and its after. Either may be nil.
+func walk(found *os.File, prefix string, before, after func(entry) error) error {
+	if len(prefix) > maxWalkedPath {
+		return unix.ENAMETOOLONG
+	}
+	return eachChild(found, prefix, func(e entry) (err error) {
+		if before != nil {
+			err = before(e)
+		}
+		if err == nil && isKind(e.attr, unix.S_IFDIR) {
+			var dir *os.File
+			if dir, err = e.open(unix.O_PATH); err == nil {
+				defer dir.Close()
+				err = walk(dir, e.path+"/", before, after)
+			}
+		}
+		if err == nil && after != nil {
+			err = after(e)
+		}
+		return err
+	})
+}

@@ -1,0 +1,73 @@
+"""Folders that sandboxes share."""
+
+from __future__ import annotations
+
+import builtins
+from typing import TYPE_CHECKING
+
+from forkd import _volume_calls
+from forkd._async.client import AsyncClient
+from forkd._async.files import AsyncFiles
+from forkd._calls import StrPath
+from forkd._daemon import Daemon
+from forkd._errors import ConflictError
+from forkd._file_calls import guest_path
+from forkd._options import Mount
+from forkd._records import VolumeInfo
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class AsyncVolume:
+    """A volume that exists. Its `files` need no sandbox, and their paths start at its root."""
+
+    def __init__(self, daemon: Daemon, name: str) -> None:
+        self.name = name
+        self._client = AsyncClient(daemon)
+        self.files = AsyncFiles(self._client, name, "volume")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    @classmethod
+    async def create(
+        cls, name: str, *, exist_ok: bool = False, url: str | None = None, token: str | None = None
+    ) -> Self:
+        """Make an empty one. If the name is taken, raise ConflictError unless `exist_ok`."""
+        volume = cls(Daemon(url, token), name)
+        try:
+            await volume._client.send(_volume_calls.create(name))
+        except ConflictError:
+            if not exist_ok:
+                raise
+        return volume
+
+    @classmethod
+    async def get(cls, name: str, *, url: str | None = None, token: str | None = None) -> Self:
+        """Find one, or raise NotFoundError."""
+        volume = cls(Daemon(url, token), name)
+        await volume.info()
+        return volume
+
+    @classmethod
+    async def list(cls, *, url: str | None = None, token: str | None = None) -> builtins.list[Self]:
+        daemon = Daemon(url, token)
+        return [cls(daemon, name) for name in await AsyncClient(daemon).send(_volume_calls.names())]
+
+    def at(self, path: StrPath, *, read_only: bool = False) -> Mount:
+        """An entry for the spawn option `volumes`."""
+        return {"name": self.name, "path": guest_path(path), "read_only": read_only}
+
+    async def info(self) -> VolumeInfo:
+        """Fetch its size, and the sandboxes that mount it."""
+        return await self._client.send(_volume_calls.info(self.name))
+
+    async def clone(self, name: str) -> Self:
+        """Make the volume `name`, as a copy of this one."""
+        await self._client.send(_volume_calls.clone(self.name, name))
+        return type(self)(self._client.daemon, name)
+
+    async def delete(self) -> None:
+        """Erase it, or raise ConflictError while a sandbox mounts it."""
+        await self._client.send(_volume_calls.delete(self.name))
