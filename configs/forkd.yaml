@@ -26,6 +26,10 @@ proxy_domain: localhost
 # Unset, a host without KVM emulates, and then listens only on loopback.
 # require_kvm: true
 
+# Unset, VMMs are put in jails if the daemon is root. They run under the 32,768 ids from the first on.
+# jail: true
+jail_first_id: 1879048192
+
 # Unset, these programs are searched for.
 # firecracker: /usr/local/bin/firecracker
 # qemu: /usr/bin/qemu-system-x86_64
@@ -46,6 +50,7 @@ limits:
   volume_bytes: 64GiB
   volume_open_files: 1024
   children: 1000
+  vmm_threads: 512
   output_bytes: 16MiB
   child_reserve_bytes: 32MiB
   # Host memory that is kept free for all that is not a child.

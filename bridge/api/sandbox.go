@@ -23,6 +23,10 @@ type ChildOptions struct {
 	MemoryLimitMiB *int64            `json:"memory_limit_mib,omitempty" minimum:"1" maximum:"4194304" doc:"The most host memory that it may have of its own. Past that it is killed, and turns failed"`
 	CPULimit       *float64          `json:"cpu_limit,omitempty" minimum:"0.01" maximum:"1024" doc:"The most processors' worth of time that it may use"`
 
+	DiskMiBPerSec    *float64 `json:"disk_mib_per_sec,omitempty" minimum:"0.1" maximum:"1048576" doc:"The most that it may read and write on its disk in a second"`
+	DiskIOPS         *int64   `json:"disk_iops,omitempty" minimum:"1" maximum:"100000000" doc:"The most reads and writes of its disk in a second"`
+	NetworkMiBPerSec *float64 `json:"network_mib_per_sec,omitempty" minimum:"0.1" maximum:"1048576" doc:"The most that its network card may carry in a second, in each direction. Firecracker only"`
+
 	PerChildNetns bool `json:"per_child_netns,omitempty" doc:"No effect"`
 	Prewarm       bool `json:"prewarm,omitempty" doc:"No effect"`
 	LiveFork      bool `json:"live_fork,omitempty" doc:"No effect"`
@@ -51,6 +55,9 @@ type Sandbox struct {
 	MemoryPSSBytes     int64             `json:"memory_pss_bytes" doc:"That, and its share of the pages that it has in common with others"`
 	MemoryLimitMiB     *int64            `json:"memory_limit_mib"`
 	CPULimit           *float64          `json:"cpu_limit"`
+	DiskMiBPerSec      *float64          `json:"disk_mib_per_sec"`
+	DiskIOPS           *int64            `json:"disk_iops"`
+	NetworkMiBPerSec   *float64          `json:"network_mib_per_sec"`
 	GuestAddr          string            `json:"guest_addr" doc:"Identifies the sandbox to the clients. It is not a network address"`
 
 	Network Network              `json:"network"`

@@ -8,6 +8,7 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/audit"
 	"github.com/forkd/forkd/core/cgroup"
+	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/sandbox"
 )
@@ -61,6 +62,7 @@ func decodeSpec(options api.ChildOptions) sandbox.Spec {
 	return sandbox.Spec{
 		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold, Wait: optionalDuration(options.WaitSecs),
 		Limits:  cgroup.Limits{MemoryMiB: valueOr(options.MemoryLimitMiB, 0), CPU: valueOr(options.CPULimit, 0)},
+		Rates:   instance.Rates{DiskMiB: valueOr(options.DiskMiBPerSec, 0), DiskOperations: valueOr(options.DiskIOPS, 0), NetworkMiB: valueOr(options.NetworkMiBPerSec, 0)},
 		Volumes: decodeMounts(options.Volumes),
 		Settings: decodeSettings(api.SandboxPatch{
 			TTLSecs: options.TTLSecs, IdlePauseSecs: options.IdlePauseSecs, LeaseSecs: options.LeaseSecs, Labels: options.Labels,
@@ -109,6 +111,7 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 		LeaseSecs: nullIfZero(status.Lease.Seconds()), AbandonedAtUnix: nullIfZero(unixSeconds(status.AbandonedAt)),
 		Network: api.Network(status.Network), Secrets: encodeSecrets(status.Secrets), Volumes: encodeAll(status.Volumes, encodeMount),
 		MemoryLimitMiB: nullIfZero(status.Limits.MemoryMiB), CPULimit: nullIfZero(status.Limits.CPU),
+		DiskMiBPerSec: nullIfZero(status.Rates.DiskMiB), DiskIOPS: nullIfZero(status.Rates.DiskOperations), NetworkMiBPerSec: nullIfZero(status.Rates.NetworkMiB),
 		// Programs written for the Rust forkd expect host:port.
 		GuestAddr: status.ID + ":8888",
 	}

@@ -20,8 +20,6 @@ import (
 const (
 	mountPoint = "/sys/fs/cgroup"
 	cpuPeriod  = 100 * time.Millisecond
-	// maxThreads is well above a VMM's processors and its workers for disks.
-	maxThreads = 512
 	// emptyingTime is how long a group may take to let go of a process that has ended.
 	emptyingTime = 5 * time.Second
 )
@@ -41,11 +39,15 @@ func (l Limits) cpuQuota() (quota int64, period uint64) {
 type hierarchy interface {
 	// folder is the daemon's group for a controller. It fails if that controller cannot be used.
 	folder(controller string) (string, error)
-	create(name string, limits Limits, controllers []string) error
+	create(name string, limits Limits, maxThreads int64, controllers []string) error
 }
 
 // Host makes groups.
-type Host struct{ hierarchy hierarchy }
+type Host struct {
+	// MaxThreads applies to every group.
+	MaxThreads int
+	hierarchy  hierarchy
+}
 
 // Open may move this process into a group of its own, so call it before starting others.
 func Open() Host { return open(stepDown) }
@@ -58,9 +60,9 @@ func Check() error {
 
 func open(vacate func(group string) error) Host {
 	if cgroups.Mode() == cgroups.Unified {
-		return Host{openUnified(vacate)}
+		return Host{hierarchy: openUnified(vacate)}
 	}
-	return Host{legacy{}}
+	return Host{hierarchy: legacy{}}
 }
 
 // Group is the folders of one VMM's groups.
@@ -99,7 +101,7 @@ const delegationAdvice = "give the daemon a cgroup of its own, as `systemd-run [
 func (h Host) Create(name string, limits Limits) error {
 	controllers, _, err := h.plan(name, limits)
 	if err == nil {
-		err = h.hierarchy.create(name, limits, controllers)
+		err = h.hierarchy.create(name, limits, int64(h.MaxThreads), controllers)
 	}
 	return err
 }

@@ -23,7 +23,7 @@ func (legacy) folder(controller string) (string, error) {
 	return folder, nil
 }
 
-func (l legacy) create(name string, limits Limits, controllers []string) error {
+func (l legacy) create(name string, limits Limits, maxThreads int64, controllers []string) error {
 	resources := &specs.LinuxResources{}
 	var subsystems []cgroup1.Subsystem
 	if limits.MemoryMiB > 0 {
@@ -39,7 +39,7 @@ func (l legacy) create(name string, limits Limits, controllers []string) error {
 	}
 	if slices.Contains(controllers, "pids") {
 		subsystems = append(subsystems, cgroup1.NewPids(mountPoint))
-		resources.Pids = &specs.LinuxPids{Limit: new(int64(maxThreads))}
+		resources.Pids = &specs.LinuxPids{Limit: &maxThreads}
 	}
 	_, err := cgroup1.New(cgroup1.NestedPath(name), resources, cgroup1.WithHierarchy(func() ([]cgroup1.Subsystem, error) { return subsystems, nil }))
 	return err

@@ -71,7 +71,7 @@ func (u unified) folder(controller string) (string, error) {
 	return folder, u.unusable
 }
 
-func (u unified) create(name string, limits Limits, controllers []string) error {
+func (u unified) create(name string, limits Limits, maxThreads int64, controllers []string) error {
 	resources := &cgroup2.Resources{}
 	if limits.MemoryMiB > 0 {
 		resources.Memory = &cgroup2.Memory{Max: new(limits.MemoryMiB << 20)}

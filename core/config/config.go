@@ -28,6 +28,10 @@ type Config struct {
 	DNS string
 	// RequireKVM is nil when unset, which differs from both true and false.
 	RequireKVM *bool
+	// Jail is nil when unset: VMMs are then put in jails where the host allows it.
+	Jail *bool
+	// JailFirstID starts the JailIDs uids and gids that VMMs run under.
+	JailFirstID uint32
 	// Firecracker, QEMU and Agent are paths of programs, or empty to search for them.
 	Firecracker, QEMU, Agent string
 	// PluginDir holds third-party plugins.
@@ -52,6 +56,9 @@ type Config struct {
 	Limits Limits
 }
 
+// JailIDs is how many uids and gids are set aside for VMMs.
+const JailIDs = 1 << 15
+
 // Limits bounds what callers may ask for.
 type Limits struct {
 	// RequestBytes is the largest JSON request body.
@@ -66,6 +73,8 @@ type Limits struct {
 	VolumeOpenFiles int
 	// Children is the most children in one call.
 	Children int
+	// VMMThreads is the most threads and processes of one VMM.
+	VMMThreads int
 	// OutputBytes is how much of each stream a buffered exec or eval keeps.
 	OutputBytes int64
 	// ChildReserveBytes is the host memory that is kept free for each child to grow into. 0 admits any number.

@@ -4,6 +4,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -76,6 +77,10 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	if e.Backends, err = options.Registry.Start(ctx, inUse); err != nil {
 		return err
 	}
+	noJails := instance.CheckJails(e.Config, e.Backends)
+	if noJails != nil && e.Config.Jail != nil && *e.Config.Jail {
+		return fmt.Errorf("jail is true, and here %w", noJails)
+	}
 	if options.Accept != nil {
 		if err := options.Accept(e.Backends); err != nil {
 			return err
@@ -104,7 +109,11 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 		return err
 	}
 	runner := instance.NewRunner(e.Backends, images, e.path(instancesDir))
+	groups.MaxThreads = e.Config.Limits.VMMThreads
 	runner.Groups = groups
+	if noJails == nil {
+		runner.Jails.Enable(e.Config)
+	}
 	e.Builds, err = build.Open(build.Options{
 		Builder: &snapshot.Builder{Catalog: e.Snapshots, Runner: runner, Agent: options.Agent}, Store: e.store, Tenants: e.Tenants, Gate: e.Gate,
 		UploadDir: e.path("uploads"), UploadBytes: e.Config.Limits.UploadBytes, DebianMirror: e.Config.DebianMirror,

@@ -31,8 +31,9 @@ func (r *Runner) CheckLimits(limits cgroup.Limits) error {
 
 // confine records the groups before it makes them.
 func (r *Runner) confine(id string, limits cgroup.Limits) (*hypervisor.Confinement, error) {
-	if limits == (cgroup.Limits{}) {
-		return nil, nil
+	confinement, err := r.Jails.assign(id)
+	if err != nil || limits == (cgroup.Limits{}) {
+		return confinement, err
 	}
 	group, err := r.Groups.Locate(groupName(id), limits)
 	if err == nil {
@@ -41,7 +42,8 @@ func (r *Runner) confine(id string, limits cgroup.Limits) (*hypervisor.Confineme
 	if err == nil {
 		err = r.Groups.Create(groupName(id), limits)
 	}
-	return &hypervisor.Confinement{Cgroups: group}, err
+	confinement.Cgroups = group
+	return confinement, err
 }
 
 func (r *Runner) groupOf(id string) (group cgroup.Group) {

@@ -22,6 +22,7 @@ func (r *Runner) Halt(ctx context.Context, id string) error {
 	if _, err := r.backends.Hypervisor.Client.Stop(ctx, &hypervisor.Instance{Id: id}); err != nil {
 		return err
 	}
+	r.Jails.release(id)
 	_, memoryErr := r.backends.Memory.Client.Release(ctx, &memory.Instance{Id: id})
 	_, linkErr := r.backends.Network.Client.Release(ctx, &network.Instance{Id: id})
 	return errors.Join(memoryErr, linkErr, r.groupOf(id).Remove())
@@ -72,6 +73,7 @@ func (r *Runner) Recover(ctx context.Context, wanted map[string]Wanted) (map[str
 		if known, ok := wanted[vm.GetId()]; ok && vm.GetRunning() {
 			inst := r.attach(vm, known.Restored)
 			running[inst.ID] = inst
+			r.Jails.adopt(inst.ID, inst.Pid)
 			// The last daemon may have died in the middle of a capture.
 			if _, err := inst.run(ctx); err != nil {
 				slog.Warn("resuming an adopted VM", "instance", inst.ID, "error", err)

@@ -59,12 +59,14 @@ type Origin struct {
 	State  string
 	Memory *memory.View
 	Limits cgroup.Limits
+	Rates  Rates
 }
 
 // Runner starts and removes instances.
 type Runner struct {
 	// Groups is needed only for instances with limits.
 	Groups cgroup.Host
+	Jails  Jails
 
 	backends *backend.Set
 	images   *image.Store
@@ -115,7 +117,7 @@ func (r *Runner) run(caller context.Context, id string, origin Origin, disk *str
 		*disk = made.GetPath()
 		diskMade <- err
 	}()
-	source, err := r.launch(ctx, id, origin.Memory, origin.Limits)
+	source, err := r.launch(ctx, id, origin)
 	if err := errors.Join(err, <-diskMade, context.Cause(caller)); err != nil {
 		return nil, err
 	}
@@ -147,8 +149,8 @@ func (r *Runner) whileServed(ctx context.Context, id string) context.Context {
 	return served
 }
 
-func (r *Runner) launch(ctx context.Context, id string, view *memory.View, limits cgroup.Limits) (*memory.Source, error) {
-	confinement, err := r.confine(id, limits)
+func (r *Runner) launch(ctx context.Context, id string, origin Origin) (*memory.Source, error) {
+	confinement, err := r.confine(id, origin.Limits)
 	if err != nil {
 		return nil, err
 	}
@@ -156,11 +158,13 @@ func (r *Runner) launch(ctx context.Context, id string, view *memory.View, limit
 	if err != nil {
 		return nil, err
 	}
-	_, err = r.backends.Hypervisor.Client.Launch(ctx, &hypervisor.LaunchRequest{Id: id, Dir: filepath.Join(r.dir, id), Link: link, Confinement: confinement})
-	if err != nil || view == nil {
+	_, err = r.backends.Hypervisor.Client.Launch(ctx, &hypervisor.LaunchRequest{
+		Id: id, Dir: filepath.Join(r.dir, id), Link: link, Confinement: confinement, Rates: origin.Rates.encode(),
+	})
+	if err != nil || origin.Memory == nil {
 		return nil, err
 	}
-	return r.backends.Memory.Client.Prepare(ctx, &memory.PrepareRequest{Id: id, View: view})
+	return r.backends.Memory.Client.Prepare(ctx, &memory.PrepareRequest{Id: id, View: origin.Memory})
 }
 
 // stepTimeout bounds work that goes on after its caller has given up.

@@ -63,6 +63,7 @@ type Record struct {
 	Labels map[string]string `json:"labels,omitempty"`
 	Reseed bool              `json:"reseed"`
 	Limits cgroup.Limits     `json:"limits,omitzero"`
+	Rates  instance.Rates    `json:"rates,omitzero"`
 	// TTL is the time to live that was last asked for, which its forks are given too.
 	TTL       time.Duration `json:"ttl_ns,omitempty"`
 	ExpiresAt time.Time     `json:"expires_at,omitzero"`

@@ -32,6 +32,7 @@ type Spec struct {
 	Cold bool
 	// Limits that are 0 are none, or in a fork the source's.
 	Limits cgroup.Limits
+	Rates  instance.Rates
 	// Wait is how long to queue for room.
 	Wait *time.Duration
 	// Volumes replace those of a fork's source.
@@ -44,7 +45,7 @@ func (m *Manager) check(spec Spec) error {
 	if limit := m.parts.Limits.Children; spec.Count < 1 || spec.Count > limit {
 		return errdefs.Invalid.Errorf("n is %d, and must be from 1 to %d (limits.children)", spec.Count, limit)
 	}
-	return errors.Join(guest.CheckEnv(spec.Env), label.Check(spec.Labels), m.parts.Runner.CheckLimits(spec.Limits))
+	return errors.Join(guest.CheckEnv(spec.Env), label.Check(spec.Labels), m.parts.Runner.CheckLimits(spec.Limits), m.parts.Runner.CheckRates(spec.Rates))
 }
 
 // Spawn starts children of a snapshot in parallel. It returns when all are ready, or with an error and none.
@@ -75,7 +76,7 @@ func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, err
 		})
 		return manifest, Record{
 			ForkedFrom: id, SnapshotTag: source.SnapshotTag, OwnEnv: source.OwnEnv, Labels: source.Labels, Volumes: source.Volumes,
-			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause, Egress: source.Egress,
+			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause, Egress: source.Egress, Rates: source.Rates,
 		}, err
 	})
 }
@@ -119,6 +120,7 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 	if err := model.checkClash(spec.Env); err != nil {
 		return nil, err
 	}
+	model.Rates = spec.Rates.Or(model.Rates)
 	model.Tenant, model.Limits, model.Wait = like.Tenant, like.Limits, like.Wait
 	model.VCPUs, model.MemoryMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB
 	for _, seat := range seats { // a fork's source may have been rolled back to a larger machine meanwhile
@@ -220,6 +222,7 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 	if err != nil {
 		return nil, err
 	}
+	origin.Rates = record.Rates
 	inst, err := m.parts.Runner.Start(ctx, origin)
 	if err != nil {
 		return nil, err

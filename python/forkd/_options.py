@@ -49,6 +49,9 @@ class SpawnOptions(TypedDict, total=False):
     volumes: Sequence[Mount] | None
     memory_limit_mib: int | None
     cpu_limit: float | None
+    disk_mib_per_sec: float | None
+    disk_iops: int | None
+    network_mib_per_sec: float | None
     wait_secs: float | None
     per_child_netns: bool
     prewarm: bool

@@ -31,6 +31,9 @@ class SandboxInfo:
     abandoned_at_unix: float | None = None
     memory_limit_mib: int | None = None
     cpu_limit: float | None = None
+    disk_mib_per_sec: float | None = None
+    disk_iops: int | None = None
+    network_mib_per_sec: float | None = None
     network: dict[str, list[str]] | None = None
     secrets: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     volumes: list[dict[str, Any]] = field(default_factory=list)

@@ -243,10 +243,13 @@ func (d *daemon) leftovers() []string {
 
 // vmms finds the processes that work in the folder's instances, whatever forkd says of them.
 func (d *daemon) vmms() []int {
-	return processes(func(pid int) bool {
-		dir, _ := os.Readlink(fmt.Sprintf("/proc/%d/cwd", pid))
-		return strings.HasPrefix(dir, d.dir+"/instances/")
-	})
+	return processes(func(pid int) bool { return strings.HasPrefix(instanceOf(pid), d.dir+"/instances/") })
+}
+
+// instanceOf returns the folder of a VMM's log, which was opened outside any jail.
+func instanceOf(pid int) string {
+	log, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/1", pid))
+	return filepath.Dir(log)
 }
 
 // plugins finds the daemon's own children that are plugins.

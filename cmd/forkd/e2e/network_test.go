@@ -256,8 +256,7 @@ fetch("web.test", "/" + socket.gethostname())`
 	}
 
 	// Under netns the host has an address for each guest. Not even a policy that opens them leads to a guest's port.
-	instance, err := os.Readlink(fmt.Sprintf("/proc/%d/cwd", *children[0].Pid))
-	require.NoError(t, err)
+	instance := instanceOf(*children[0].Pid)
 	if state := s.daemon.dir + "/run/network.netns/"; fsutil.Exists(state) {
 		var slot struct{ Uplink struct{ Address string } }
 		require.NoError(t, fsutil.ReadJSON(state+filepath.Base(instance)+"/slot.json", &slot))

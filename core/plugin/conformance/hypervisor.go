@@ -17,6 +17,7 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
@@ -36,6 +37,7 @@ type Guest struct {
 const (
 	guestMiB     = 256
 	guestTimeout = 5 * time.Minute
+	jailGID      = 1900000000
 )
 
 type hypervisorSuite struct {
@@ -43,6 +45,8 @@ type hypervisorSuite struct {
 	client hypervisor.HypervisorClient
 	dir    string
 	image  string
+	// lastUID counts the jails, and is nil for a backend that makes none.
+	lastUID *uint32
 }
 
 // vm is a guest under test, which keeps a note in its memory.
@@ -63,6 +67,9 @@ func Hypervisor(t *testing.T, spec plugin.Spec, g Guest) {
 	images := got(image.Open(g.Assets)).ok(t)
 	kernel := got(images.Kernel()).ok(t)
 	s := hypervisorSuite{root: t, client: client, dir: spec.DataDir, image: images.Path(got(images.PythonImage()).ok(t).Root)}
+	if info.GetConfines() && host.HasIDs(jailGID, 100) {
+		s.lastUID = new(uint32(jailGID))
+	}
 	require.NoError(t, image.FormatDisk(ctx, s.path("blank", "disk"), 64))
 	boot := &hypervisor.BootRequest{
 		Id: "parent", Machine: s.launch(t, "parent", "blank"), KernelArgs: []string{"console=ttyS0", "quiet", "panic=-1"},
@@ -71,6 +78,9 @@ func Hypervisor(t *testing.T, spec plugin.Spec, g Guest) {
 	parent := s.connect(t, got(client.Boot(ctx, boot)).ok(t))
 	require.Equal(t, parent.GetPid(), got(client.Boot(ctx, boot)).ok(t).GetPid(), "a repeated boot")
 	parent.note(t, "base")
+	if s.lastUID != nil {
+		require.Equal(t, *s.lastUID, host.ProcessUser(int(parent.GetPid())), "a backend that confines")
+	}
 
 	t.Run("a capture needs a pause, and a guest survives a pause without one", func(t *testing.T) {
 		got(client.Capture(ctx, &hypervisor.CaptureRequest{Id: "parent", State: s.path("no", "state"), Memory: s.path("no", "memory")})).fails(t, errdefs.Conflict)
@@ -150,6 +160,10 @@ func (s hypervisorSuite) launch(t *testing.T, id, diskFrom string) *hypervisor.M
 	disk := s.path("disks", id)
 	require.NoError(t, layer.Clone(disk, s.path(diskFrom, "disk")))
 	request := &hypervisor.LaunchRequest{Id: id, Dir: s.path("vm-"+id, ""), Link: &network.Link{Kind: network.LinkKind_LINK_KIND_ISOLATED}}
+	if s.lastUID != nil {
+		*s.lastUID++
+		request.Confinement = &hypervisor.Confinement{Uid: *s.lastUID, Gid: jailGID, MaxThreads: 512}
+	}
 	s.root.Cleanup(func() { _, _ = s.client.Stop(context.Background(), &hypervisor.Instance{Id: id}) })
 	for range 2 {
 		got(s.client.Launch(t.Context(), request)).ok(t)

@@ -181,7 +181,14 @@ type Info struct {
 	// Launch honours Confinement's uid and gid.
 	Confines bool `protobuf:"varint,9,opt,name=confines,proto3" json:"confines,omitempty"`
 	// Launch honours Confinement's cgroups.
-	Cgroups       bool `protobuf:"varint,10,opt,name=cgroups,proto3" json:"cgroups,omitempty"`
+	Cgroups bool `protobuf:"varint,10,opt,name=cgroups,proto3" json:"cgroups,omitempty"`
+	// Why it does not confine, if it does not.
+	ConfinementNote string `protobuf:"bytes,11,opt,name=confinement_note,json=confinementNote,proto3" json:"confinement_note,omitempty"`
+	// Why the VMM has no seccomp filter of its own, if it has none.
+	FilterWarning string `protobuf:"bytes,12,opt,name=filter_warning,json=filterWarning,proto3" json:"filter_warning,omitempty"`
+	// Launch honours those of Rates that are for the disk, and for the network.
+	DiskRates     bool `protobuf:"varint,13,opt,name=disk_rates,json=diskRates,proto3" json:"disk_rates,omitempty"`
+	NetworkRates  bool `protobuf:"varint,14,opt,name=network_rates,json=networkRates,proto3" json:"network_rates,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -286,13 +293,44 @@ func (x *Info) GetCgroups() bool {
 	return false
 }
 
+func (x *Info) GetConfinementNote() string {
+	if x != nil {
+		return x.ConfinementNote
+	}
+	return ""
+}
+
+func (x *Info) GetFilterWarning() string {
+	if x != nil {
+		return x.FilterWarning
+	}
+	return ""
+}
+
+func (x *Info) GetDiskRates() bool {
+	if x != nil {
+		return x.DiskRates
+	}
+	return false
+}
+
+func (x *Info) GetNetworkRates() bool {
+	if x != nil {
+		return x.NetworkRates
+	}
+	return false
+}
+
 type Confinement struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The folders of the control groups to start in.
 	Cgroups []string `protobuf:"bytes,1,rep,name=cgroups,proto3" json:"cgroups,omitempty"`
-	// If not 0, the VMM runs under these in a jail.
-	Uid           uint32 `protobuf:"varint,2,opt,name=uid,proto3" json:"uid,omitempty"`
-	Gid           uint32 `protobuf:"varint,3,opt,name=gid,proto3" json:"gid,omitempty"`
+	// If not 0, the VMM runs under these in a jail. The uid, and the group of
+	// that number, are this VMM's alone. The gid is that of all VMMs.
+	Uid uint32 `protobuf:"varint,2,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid uint32 `protobuf:"varint,3,opt,name=gid,proto3" json:"gid,omitempty"`
+	// The most threads and processes in the jail. 0 is any number.
+	MaxThreads    uint32 `protobuf:"varint,4,opt,name=max_threads,json=maxThreads,proto3" json:"max_threads,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -348,6 +386,76 @@ func (x *Confinement) GetGid() uint32 {
 	return 0
 }
 
+func (x *Confinement) GetMaxThreads() uint32 {
+	if x != nil {
+		return x.MaxThreads
+	}
+	return 0
+}
+
+// Rates are by the second, and 0 is no limit. They are the instance's: no capture holds them.
+type Rates struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Reads and writes of the instance's own disk, together.
+	DiskBytes      int64 `protobuf:"varint,1,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	DiskOperations int64 `protobuf:"varint,2,opt,name=disk_operations,json=diskOperations,proto3" json:"disk_operations,omitempty"`
+	// In each direction.
+	NetworkBytes  int64 `protobuf:"varint,3,opt,name=network_bytes,json=networkBytes,proto3" json:"network_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Rates) Reset() {
+	*x = Rates{}
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rates) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rates) ProtoMessage() {}
+
+func (x *Rates) ProtoReflect() protoreflect.Message {
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rates.ProtoReflect.Descriptor instead.
+func (*Rates) Descriptor() ([]byte, []int) {
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Rates) GetDiskBytes() int64 {
+	if x != nil {
+		return x.DiskBytes
+	}
+	return 0
+}
+
+func (x *Rates) GetDiskOperations() int64 {
+	if x != nil {
+		return x.DiskOperations
+	}
+	return 0
+}
+
+func (x *Rates) GetNetworkBytes() int64 {
+	if x != nil {
+		return x.NetworkBytes
+	}
+	return 0
+}
+
 type LaunchRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -355,13 +463,14 @@ type LaunchRequest struct {
 	Dir           string        `protobuf:"bytes,2,opt,name=dir,proto3" json:"dir,omitempty"`
 	Link          *network.Link `protobuf:"bytes,3,opt,name=link,proto3" json:"link,omitempty"`
 	Confinement   *Confinement  `protobuf:"bytes,4,opt,name=confinement,proto3" json:"confinement,omitempty"`
+	Rates         *Rates        `protobuf:"bytes,5,opt,name=rates,proto3" json:"rates,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *LaunchRequest) Reset() {
 	*x = LaunchRequest{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[3]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -373,7 +482,7 @@ func (x *LaunchRequest) String() string {
 func (*LaunchRequest) ProtoMessage() {}
 
 func (x *LaunchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[3]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -386,7 +495,7 @@ func (x *LaunchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LaunchRequest.ProtoReflect.Descriptor instead.
 func (*LaunchRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{3}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *LaunchRequest) GetId() string {
@@ -417,6 +526,13 @@ func (x *LaunchRequest) GetConfinement() *Confinement {
 	return nil
 }
 
+func (x *LaunchRequest) GetRates() *Rates {
+	if x != nil {
+		return x.Rates
+	}
+	return nil
+}
+
 // Machine is a guest's shape. A load must give the shape that was booted.
 type Machine struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -432,7 +548,7 @@ type Machine struct {
 
 func (x *Machine) Reset() {
 	*x = Machine{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[4]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -444,7 +560,7 @@ func (x *Machine) String() string {
 func (*Machine) ProtoMessage() {}
 
 func (x *Machine) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[4]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -457,7 +573,7 @@ func (x *Machine) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Machine.ProtoReflect.Descriptor instead.
 func (*Machine) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{4}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Machine) GetVcpus() int32 {
@@ -510,7 +626,7 @@ type BootRequest struct {
 
 func (x *BootRequest) Reset() {
 	*x = BootRequest{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[5]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -522,7 +638,7 @@ func (x *BootRequest) String() string {
 func (*BootRequest) ProtoMessage() {}
 
 func (x *BootRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[5]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -535,7 +651,7 @@ func (x *BootRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BootRequest.ProtoReflect.Descriptor instead.
 func (*BootRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{5}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *BootRequest) GetId() string {
@@ -586,7 +702,7 @@ type LoadRequest struct {
 
 func (x *LoadRequest) Reset() {
 	*x = LoadRequest{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[6]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -598,7 +714,7 @@ func (x *LoadRequest) String() string {
 func (*LoadRequest) ProtoMessage() {}
 
 func (x *LoadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[6]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -611,7 +727,7 @@ func (x *LoadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadRequest.ProtoReflect.Descriptor instead.
 func (*LoadRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{6}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *LoadRequest) GetId() string {
@@ -657,7 +773,7 @@ type VM struct {
 
 func (x *VM) Reset() {
 	*x = VM{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[7]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -669,7 +785,7 @@ func (x *VM) String() string {
 func (*VM) ProtoMessage() {}
 
 func (x *VM) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[7]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -682,7 +798,7 @@ func (x *VM) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VM.ProtoReflect.Descriptor instead.
 func (*VM) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{7}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *VM) GetId() string {
@@ -735,7 +851,7 @@ type CaptureRequest struct {
 
 func (x *CaptureRequest) Reset() {
 	*x = CaptureRequest{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[8]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -747,7 +863,7 @@ func (x *CaptureRequest) String() string {
 func (*CaptureRequest) ProtoMessage() {}
 
 func (x *CaptureRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[8]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -760,7 +876,7 @@ func (x *CaptureRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CaptureRequest.ProtoReflect.Descriptor instead.
 func (*CaptureRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{8}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *CaptureRequest) GetId() string {
@@ -801,7 +917,7 @@ type Captured struct {
 
 func (x *Captured) Reset() {
 	*x = Captured{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[9]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -813,7 +929,7 @@ func (x *Captured) String() string {
 func (*Captured) ProtoMessage() {}
 
 func (x *Captured) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[9]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -826,7 +942,7 @@ func (x *Captured) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Captured.ProtoReflect.Descriptor instead.
 func (*Captured) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{9}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Captured) GetExtents() []*memory.Extent {
@@ -846,7 +962,7 @@ type Resumed struct {
 
 func (x *Resumed) Reset() {
 	*x = Resumed{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[10]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -858,7 +974,7 @@ func (x *Resumed) String() string {
 func (*Resumed) ProtoMessage() {}
 
 func (x *Resumed) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[10]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -871,7 +987,7 @@ func (x *Resumed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resumed.ProtoReflect.Descriptor instead.
 func (*Resumed) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{10}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Resumed) GetStoppedMicros() int64 {
@@ -891,7 +1007,7 @@ type Ended struct {
 
 func (x *Ended) Reset() {
 	*x = Ended{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[11]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -903,7 +1019,7 @@ func (x *Ended) String() string {
 func (*Ended) ProtoMessage() {}
 
 func (x *Ended) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[11]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -916,7 +1032,7 @@ func (x *Ended) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ended.ProtoReflect.Descriptor instead.
 func (*Ended) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{11}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Ended) GetReason() string {
@@ -935,7 +1051,7 @@ type Instance struct {
 
 func (x *Instance) Reset() {
 	*x = Instance{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[12]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -947,7 +1063,7 @@ func (x *Instance) String() string {
 func (*Instance) ProtoMessage() {}
 
 func (x *Instance) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[12]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -960,7 +1076,7 @@ func (x *Instance) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Instance.ProtoReflect.Descriptor instead.
 func (*Instance) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{12}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Instance) GetId() string {
@@ -978,7 +1094,7 @@ type Done struct {
 
 func (x *Done) Reset() {
 	*x = Done{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[13]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -990,7 +1106,7 @@ func (x *Done) String() string {
 func (*Done) ProtoMessage() {}
 
 func (x *Done) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[13]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1003,7 +1119,7 @@ func (x *Done) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Done.ProtoReflect.Descriptor instead.
 func (*Done) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{13}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{14}
 }
 
 type ListRequest struct {
@@ -1014,7 +1130,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[14]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1026,7 +1142,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[14]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1039,7 +1155,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{14}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{15}
 }
 
 type VMs struct {
@@ -1051,7 +1167,7 @@ type VMs struct {
 
 func (x *VMs) Reset() {
 	*x = VMs{}
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[15]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1063,7 +1179,7 @@ func (x *VMs) String() string {
 func (*VMs) ProtoMessage() {}
 
 func (x *VMs) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[15]
+	mi := &file_core_plugin_hypervisor_hypervisor_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1076,7 +1192,7 @@ func (x *VMs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VMs.ProtoReflect.Descriptor instead.
 func (*VMs) Descriptor() ([]byte, []int) {
-	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{15}
+	return file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *VMs) GetVms() []*VM {
@@ -1091,7 +1207,7 @@ var File_core_plugin_hypervisor_hypervisor_proto protoreflect.FileDescriptor
 const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"\n" +
 	"'core/plugin/hypervisor/hypervisor.proto\x12\x13forkd.hypervisor.v1\x1a\x1fcore/plugin/memory/memory.proto\x1a!core/plugin/network/network.proto\"\x0e\n" +
-	"\fProbeRequest\"\xf2\x02\n" +
+	"\fProbeRequest\"\x88\x04\n" +
 	"\x04Info\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12<\n" +
 	"\tisolation\x18\x02 \x01(\x0e2\x1e.forkd.hypervisor.v1.IsolationR\tisolation\x12\x12\n" +
@@ -1104,16 +1220,29 @@ const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"\apatches\x18\b \x01(\bR\apatches\x12\x1a\n" +
 	"\bconfines\x18\t \x01(\bR\bconfines\x12\x18\n" +
 	"\acgroups\x18\n" +
-	" \x01(\bR\acgroups\"K\n" +
+	" \x01(\bR\acgroups\x12)\n" +
+	"\x10confinement_note\x18\v \x01(\tR\x0fconfinementNote\x12%\n" +
+	"\x0efilter_warning\x18\f \x01(\tR\rfilterWarning\x12\x1d\n" +
+	"\n" +
+	"disk_rates\x18\r \x01(\bR\tdiskRates\x12#\n" +
+	"\rnetwork_rates\x18\x0e \x01(\bR\fnetworkRates\"l\n" +
 	"\vConfinement\x12\x18\n" +
 	"\acgroups\x18\x01 \x03(\tR\acgroups\x12\x10\n" +
 	"\x03uid\x18\x02 \x01(\rR\x03uid\x12\x10\n" +
-	"\x03gid\x18\x03 \x01(\rR\x03gid\"\xa1\x01\n" +
+	"\x03gid\x18\x03 \x01(\rR\x03gid\x12\x1f\n" +
+	"\vmax_threads\x18\x04 \x01(\rR\n" +
+	"maxThreads\"t\n" +
+	"\x05Rates\x12\x1d\n" +
+	"\n" +
+	"disk_bytes\x18\x01 \x01(\x03R\tdiskBytes\x12'\n" +
+	"\x0fdisk_operations\x18\x02 \x01(\x03R\x0ediskOperations\x12#\n" +
+	"\rnetwork_bytes\x18\x03 \x01(\x03R\fnetworkBytes\"\xd3\x01\n" +
 	"\rLaunchRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x10\n" +
 	"\x03dir\x18\x02 \x01(\tR\x03dir\x12*\n" +
 	"\x04link\x18\x03 \x01(\v2\x16.forkd.network.v1.LinkR\x04link\x12B\n" +
-	"\vconfinement\x18\x04 \x01(\v2 .forkd.hypervisor.v1.ConfinementR\vconfinement\"z\n" +
+	"\vconfinement\x18\x04 \x01(\v2 .forkd.hypervisor.v1.ConfinementR\vconfinement\x120\n" +
+	"\x05rates\x18\x05 \x01(\v2\x1a.forkd.hypervisor.v1.RatesR\x05rates\"z\n" +
 	"\aMachine\x12\x14\n" +
 	"\x05vcpus\x18\x01 \x01(\x05R\x05vcpus\x12\x1d\n" +
 	"\n" +
@@ -1191,71 +1320,73 @@ func file_core_plugin_hypervisor_hypervisor_proto_rawDescGZIP() []byte {
 }
 
 var file_core_plugin_hypervisor_hypervisor_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_core_plugin_hypervisor_hypervisor_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_core_plugin_hypervisor_hypervisor_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_core_plugin_hypervisor_hypervisor_proto_goTypes = []any{
 	(Isolation)(0),         // 0: forkd.hypervisor.v1.Isolation
 	(ChannelKind)(0),       // 1: forkd.hypervisor.v1.ChannelKind
 	(*ProbeRequest)(nil),   // 2: forkd.hypervisor.v1.ProbeRequest
 	(*Info)(nil),           // 3: forkd.hypervisor.v1.Info
 	(*Confinement)(nil),    // 4: forkd.hypervisor.v1.Confinement
-	(*LaunchRequest)(nil),  // 5: forkd.hypervisor.v1.LaunchRequest
-	(*Machine)(nil),        // 6: forkd.hypervisor.v1.Machine
-	(*BootRequest)(nil),    // 7: forkd.hypervisor.v1.BootRequest
-	(*LoadRequest)(nil),    // 8: forkd.hypervisor.v1.LoadRequest
-	(*VM)(nil),             // 9: forkd.hypervisor.v1.VM
-	(*CaptureRequest)(nil), // 10: forkd.hypervisor.v1.CaptureRequest
-	(*Captured)(nil),       // 11: forkd.hypervisor.v1.Captured
-	(*Resumed)(nil),        // 12: forkd.hypervisor.v1.Resumed
-	(*Ended)(nil),          // 13: forkd.hypervisor.v1.Ended
-	(*Instance)(nil),       // 14: forkd.hypervisor.v1.Instance
-	(*Done)(nil),           // 15: forkd.hypervisor.v1.Done
-	(*ListRequest)(nil),    // 16: forkd.hypervisor.v1.ListRequest
-	(*VMs)(nil),            // 17: forkd.hypervisor.v1.VMs
-	(memory.SourceKind)(0), // 18: forkd.memory.v1.SourceKind
-	(network.LinkKind)(0),  // 19: forkd.network.v1.LinkKind
-	(*network.Link)(nil),   // 20: forkd.network.v1.Link
-	(*memory.Source)(nil),  // 21: forkd.memory.v1.Source
-	(*memory.Extent)(nil),  // 22: forkd.memory.v1.Extent
+	(*Rates)(nil),          // 5: forkd.hypervisor.v1.Rates
+	(*LaunchRequest)(nil),  // 6: forkd.hypervisor.v1.LaunchRequest
+	(*Machine)(nil),        // 7: forkd.hypervisor.v1.Machine
+	(*BootRequest)(nil),    // 8: forkd.hypervisor.v1.BootRequest
+	(*LoadRequest)(nil),    // 9: forkd.hypervisor.v1.LoadRequest
+	(*VM)(nil),             // 10: forkd.hypervisor.v1.VM
+	(*CaptureRequest)(nil), // 11: forkd.hypervisor.v1.CaptureRequest
+	(*Captured)(nil),       // 12: forkd.hypervisor.v1.Captured
+	(*Resumed)(nil),        // 13: forkd.hypervisor.v1.Resumed
+	(*Ended)(nil),          // 14: forkd.hypervisor.v1.Ended
+	(*Instance)(nil),       // 15: forkd.hypervisor.v1.Instance
+	(*Done)(nil),           // 16: forkd.hypervisor.v1.Done
+	(*ListRequest)(nil),    // 17: forkd.hypervisor.v1.ListRequest
+	(*VMs)(nil),            // 18: forkd.hypervisor.v1.VMs
+	(memory.SourceKind)(0), // 19: forkd.memory.v1.SourceKind
+	(network.LinkKind)(0),  // 20: forkd.network.v1.LinkKind
+	(*network.Link)(nil),   // 21: forkd.network.v1.Link
+	(*memory.Source)(nil),  // 22: forkd.memory.v1.Source
+	(*memory.Extent)(nil),  // 23: forkd.memory.v1.Extent
 }
 var file_core_plugin_hypervisor_hypervisor_proto_depIdxs = []int32{
 	0,  // 0: forkd.hypervisor.v1.Info.isolation:type_name -> forkd.hypervisor.v1.Isolation
-	18, // 1: forkd.hypervisor.v1.Info.source_kinds:type_name -> forkd.memory.v1.SourceKind
-	19, // 2: forkd.hypervisor.v1.Info.link_kinds:type_name -> forkd.network.v1.LinkKind
-	20, // 3: forkd.hypervisor.v1.LaunchRequest.link:type_name -> forkd.network.v1.Link
+	19, // 1: forkd.hypervisor.v1.Info.source_kinds:type_name -> forkd.memory.v1.SourceKind
+	20, // 2: forkd.hypervisor.v1.Info.link_kinds:type_name -> forkd.network.v1.LinkKind
+	21, // 3: forkd.hypervisor.v1.LaunchRequest.link:type_name -> forkd.network.v1.Link
 	4,  // 4: forkd.hypervisor.v1.LaunchRequest.confinement:type_name -> forkd.hypervisor.v1.Confinement
-	6,  // 5: forkd.hypervisor.v1.BootRequest.machine:type_name -> forkd.hypervisor.v1.Machine
-	6,  // 6: forkd.hypervisor.v1.LoadRequest.machine:type_name -> forkd.hypervisor.v1.Machine
-	21, // 7: forkd.hypervisor.v1.LoadRequest.source:type_name -> forkd.memory.v1.Source
-	1,  // 8: forkd.hypervisor.v1.VM.channel_kind:type_name -> forkd.hypervisor.v1.ChannelKind
-	22, // 9: forkd.hypervisor.v1.Captured.extents:type_name -> forkd.memory.v1.Extent
-	9,  // 10: forkd.hypervisor.v1.VMs.vms:type_name -> forkd.hypervisor.v1.VM
-	2,  // 11: forkd.hypervisor.v1.Hypervisor.Probe:input_type -> forkd.hypervisor.v1.ProbeRequest
-	5,  // 12: forkd.hypervisor.v1.Hypervisor.Launch:input_type -> forkd.hypervisor.v1.LaunchRequest
-	7,  // 13: forkd.hypervisor.v1.Hypervisor.Boot:input_type -> forkd.hypervisor.v1.BootRequest
-	8,  // 14: forkd.hypervisor.v1.Hypervisor.Load:input_type -> forkd.hypervisor.v1.LoadRequest
-	14, // 15: forkd.hypervisor.v1.Hypervisor.Pause:input_type -> forkd.hypervisor.v1.Instance
-	10, // 16: forkd.hypervisor.v1.Hypervisor.Capture:input_type -> forkd.hypervisor.v1.CaptureRequest
-	10, // 17: forkd.hypervisor.v1.Hypervisor.FinishCapture:input_type -> forkd.hypervisor.v1.CaptureRequest
-	14, // 18: forkd.hypervisor.v1.Hypervisor.Resume:input_type -> forkd.hypervisor.v1.Instance
-	14, // 19: forkd.hypervisor.v1.Hypervisor.Wait:input_type -> forkd.hypervisor.v1.Instance
-	14, // 20: forkd.hypervisor.v1.Hypervisor.Stop:input_type -> forkd.hypervisor.v1.Instance
-	16, // 21: forkd.hypervisor.v1.Hypervisor.List:input_type -> forkd.hypervisor.v1.ListRequest
-	3,  // 22: forkd.hypervisor.v1.Hypervisor.Probe:output_type -> forkd.hypervisor.v1.Info
-	15, // 23: forkd.hypervisor.v1.Hypervisor.Launch:output_type -> forkd.hypervisor.v1.Done
-	9,  // 24: forkd.hypervisor.v1.Hypervisor.Boot:output_type -> forkd.hypervisor.v1.VM
-	9,  // 25: forkd.hypervisor.v1.Hypervisor.Load:output_type -> forkd.hypervisor.v1.VM
-	15, // 26: forkd.hypervisor.v1.Hypervisor.Pause:output_type -> forkd.hypervisor.v1.Done
-	11, // 27: forkd.hypervisor.v1.Hypervisor.Capture:output_type -> forkd.hypervisor.v1.Captured
-	15, // 28: forkd.hypervisor.v1.Hypervisor.FinishCapture:output_type -> forkd.hypervisor.v1.Done
-	12, // 29: forkd.hypervisor.v1.Hypervisor.Resume:output_type -> forkd.hypervisor.v1.Resumed
-	13, // 30: forkd.hypervisor.v1.Hypervisor.Wait:output_type -> forkd.hypervisor.v1.Ended
-	15, // 31: forkd.hypervisor.v1.Hypervisor.Stop:output_type -> forkd.hypervisor.v1.Done
-	17, // 32: forkd.hypervisor.v1.Hypervisor.List:output_type -> forkd.hypervisor.v1.VMs
-	22, // [22:33] is the sub-list for method output_type
-	11, // [11:22] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	5,  // 5: forkd.hypervisor.v1.LaunchRequest.rates:type_name -> forkd.hypervisor.v1.Rates
+	7,  // 6: forkd.hypervisor.v1.BootRequest.machine:type_name -> forkd.hypervisor.v1.Machine
+	7,  // 7: forkd.hypervisor.v1.LoadRequest.machine:type_name -> forkd.hypervisor.v1.Machine
+	22, // 8: forkd.hypervisor.v1.LoadRequest.source:type_name -> forkd.memory.v1.Source
+	1,  // 9: forkd.hypervisor.v1.VM.channel_kind:type_name -> forkd.hypervisor.v1.ChannelKind
+	23, // 10: forkd.hypervisor.v1.Captured.extents:type_name -> forkd.memory.v1.Extent
+	10, // 11: forkd.hypervisor.v1.VMs.vms:type_name -> forkd.hypervisor.v1.VM
+	2,  // 12: forkd.hypervisor.v1.Hypervisor.Probe:input_type -> forkd.hypervisor.v1.ProbeRequest
+	6,  // 13: forkd.hypervisor.v1.Hypervisor.Launch:input_type -> forkd.hypervisor.v1.LaunchRequest
+	8,  // 14: forkd.hypervisor.v1.Hypervisor.Boot:input_type -> forkd.hypervisor.v1.BootRequest
+	9,  // 15: forkd.hypervisor.v1.Hypervisor.Load:input_type -> forkd.hypervisor.v1.LoadRequest
+	15, // 16: forkd.hypervisor.v1.Hypervisor.Pause:input_type -> forkd.hypervisor.v1.Instance
+	11, // 17: forkd.hypervisor.v1.Hypervisor.Capture:input_type -> forkd.hypervisor.v1.CaptureRequest
+	11, // 18: forkd.hypervisor.v1.Hypervisor.FinishCapture:input_type -> forkd.hypervisor.v1.CaptureRequest
+	15, // 19: forkd.hypervisor.v1.Hypervisor.Resume:input_type -> forkd.hypervisor.v1.Instance
+	15, // 20: forkd.hypervisor.v1.Hypervisor.Wait:input_type -> forkd.hypervisor.v1.Instance
+	15, // 21: forkd.hypervisor.v1.Hypervisor.Stop:input_type -> forkd.hypervisor.v1.Instance
+	17, // 22: forkd.hypervisor.v1.Hypervisor.List:input_type -> forkd.hypervisor.v1.ListRequest
+	3,  // 23: forkd.hypervisor.v1.Hypervisor.Probe:output_type -> forkd.hypervisor.v1.Info
+	16, // 24: forkd.hypervisor.v1.Hypervisor.Launch:output_type -> forkd.hypervisor.v1.Done
+	10, // 25: forkd.hypervisor.v1.Hypervisor.Boot:output_type -> forkd.hypervisor.v1.VM
+	10, // 26: forkd.hypervisor.v1.Hypervisor.Load:output_type -> forkd.hypervisor.v1.VM
+	16, // 27: forkd.hypervisor.v1.Hypervisor.Pause:output_type -> forkd.hypervisor.v1.Done
+	12, // 28: forkd.hypervisor.v1.Hypervisor.Capture:output_type -> forkd.hypervisor.v1.Captured
+	16, // 29: forkd.hypervisor.v1.Hypervisor.FinishCapture:output_type -> forkd.hypervisor.v1.Done
+	13, // 30: forkd.hypervisor.v1.Hypervisor.Resume:output_type -> forkd.hypervisor.v1.Resumed
+	14, // 31: forkd.hypervisor.v1.Hypervisor.Wait:output_type -> forkd.hypervisor.v1.Ended
+	16, // 32: forkd.hypervisor.v1.Hypervisor.Stop:output_type -> forkd.hypervisor.v1.Done
+	18, // 33: forkd.hypervisor.v1.Hypervisor.List:output_type -> forkd.hypervisor.v1.VMs
+	23, // [23:34] is the sub-list for method output_type
+	12, // [12:23] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_core_plugin_hypervisor_hypervisor_proto_init() }
@@ -1269,7 +1400,7 @@ func file_core_plugin_hypervisor_hypervisor_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_core_plugin_hypervisor_hypervisor_proto_rawDesc), len(file_core_plugin_hypervisor_hypervisor_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

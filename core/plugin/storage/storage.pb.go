@@ -66,7 +66,10 @@ func (*ProbeRequest) Descriptor() ([]byte, []int) {
 type Info struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A disk is made without copying its chain's data.
-	SharesBlocks  bool `protobuf:"varint,1,opt,name=shares_blocks,json=sharesBlocks,proto3" json:"shares_blocks,omitempty"`
+	SharesBlocks bool `protobuf:"varint,1,opt,name=shares_blocks,json=sharesBlocks,proto3" json:"shares_blocks,omitempty"`
+	// Its files can be mounted in a VMM's jail, and used there under another uid. They
+	// are in a folder that only root can enter, so their group and mode may be changed.
+	ServesJails   bool `protobuf:"varint,2,opt,name=serves_jails,json=servesJails,proto3" json:"serves_jails,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -104,6 +107,13 @@ func (*Info) Descriptor() ([]byte, []int) {
 func (x *Info) GetSharesBlocks() bool {
 	if x != nil {
 		return x.SharesBlocks
+	}
+	return false
+}
+
+func (x *Info) GetServesJails() bool {
+	if x != nil {
+		return x.ServesJails
 	}
 	return false
 }
@@ -979,9 +989,10 @@ var File_core_plugin_storage_storage_proto protoreflect.FileDescriptor
 const file_core_plugin_storage_storage_proto_rawDesc = "" +
 	"\n" +
 	"!core/plugin/storage/storage.proto\x12\x10forkd.storage.v1\x1a\x1fcore/plugin/memory/memory.proto\"\x0e\n" +
-	"\fProbeRequest\"+\n" +
+	"\fProbeRequest\"N\n" +
 	"\x04Info\x12#\n" +
-	"\rshares_blocks\x18\x01 \x01(\bR\fsharesBlocks\"\x06\n" +
+	"\rshares_blocks\x18\x01 \x01(\bR\fsharesBlocks\x12!\n" +
+	"\fserves_jails\x18\x02 \x01(\bR\vservesJails\"\x06\n" +
 	"\x04Done\"\x17\n" +
 	"\x05Layer\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\"\x1f\n" +

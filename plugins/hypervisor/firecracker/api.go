@@ -30,21 +30,25 @@ type api struct {
 }
 
 func withAPI(v *vmm.VMM, use func(api) error) error {
-	transport := &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx, v) }}
+	return withAPIAt(v.Socket(vmm.ControlSocket), v.Ended(), use)
+}
+
+func withAPIAt(socket string, ended <-chan struct{}, use func(api) error) error {
+	transport := &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx, socket, ended) }}
 	defer transport.CloseIdleConnections()
 	return use(api{&http.Client{Transport: transport}})
 }
 
 // dial waits for a Firecracker that has only just started: it cannot inherit its socket.
-func dial(ctx context.Context, v *vmm.VMM) (net.Conn, error) {
+func dial(ctx context.Context, socket string, ended <-chan struct{}) (net.Conn, error) {
 	for delay := 100 * time.Microsecond; ; delay = min(delay+delay/4, 5*time.Millisecond) {
-		conn, err := fsutil.DialUnix(ctx, v.Path(vmm.ControlSocket))
+		conn, err := fsutil.DialUnix(ctx, socket)
 		if !errors.Is(err, syscall.ENOENT) && !errors.Is(err, syscall.ECONNREFUSED) {
 			return conn, err
 		}
 		select {
 		case <-time.After(delay):
-		case <-v.Ended():
+		case <-ended:
 			return nil, err
 		case <-ctx.Done():
 			return nil, ctx.Err()
@@ -73,7 +77,7 @@ func (a api) send(ctx context.Context, method, path string, body, result any) er
 		return err
 	}
 	defer response.Body.Close()
-	reply, err := io.ReadAll(response.Body)
+	reply, err := io.ReadAll(io.LimitReader(response.Body, vmm.MaxReply))
 	switch {
 	case err != nil:
 		return err

@@ -11,7 +11,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
@@ -23,6 +22,7 @@ import (
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 
@@ -35,6 +35,8 @@ const (
 
 type driver struct {
 	program, fallback string
+	// scratch is a folder for the probe.
+	scratch string
 
 	probeHoles sync.Once
 	exactHoles bool
@@ -43,17 +45,26 @@ type driver struct {
 // New returns the backend. The setting "path" names the program; without it
 // PATH is searched, and then the setting "fallback" applies.
 func New(env plugin.Env) hypervisor.HypervisorServer {
-	return vmm.NewServer(env, &driver{program: env.Settings["path"], fallback: env.Settings["fallback"]})
+	return vmm.NewServer(env, &driver{program: env.Settings["path"], fallback: env.Settings["fallback"], scratch: env.StateDir})
 }
 
 func (*driver) Channel() hypervisor.ChannelKind { return hypervisor.ChannelKind_CHANNEL_KIND_VSOCK }
 
+func (d *driver) Jail() jail.Contents {
+	return jail.Contents{Program: d.program, Devices: []string{"/dev/kvm", "/dev/net/tun", faultDevice}}
+}
+
+// commandLine leaves Firecracker its default seccomp filter.
+func (d *driver) commandLine() []string {
+	return []string{d.program, "--api-sock", vmm.ControlSocket, "--level", "Warn"}
+}
+
 func (d *driver) Launch(_ context.Context, v *vmm.VMM) error {
-	args := []string{d.program, "--api-sock", vmm.ControlSocket, "--level", "Warn"}
-	if v.Link.Kind == network.LinkKind_LINK_KIND_TAP {
-		return v.Start(args, syscall.SysProcAttr{})
+	command := vmm.Command{Args: d.commandLine(), MakesSockets: true, Tap: cmp.Or(v.Link.Tap, tapName)}
+	if v.Link.Kind != network.LinkKind_LINK_KIND_TAP {
+		command.Unjailed = isolatedLink()
 	}
-	if err := v.Start(args, isolatedLink()); err != nil || v.Link.Kind != network.LinkKind_LINK_KIND_ENDPOINT {
+	if err := v.Start(command); err != nil || v.Link.Kind != network.LinkKind_LINK_KIND_ENDPOINT {
 		return err
 	}
 	return v.OfferOwnTap(tapName)
@@ -63,7 +74,7 @@ func (*driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootReq
 	machine := request.GetMachine()
 	// The keyboard controller serves only to reset the machine, and probing it is slow.
 	kernelArgs := slices.Concat(request.GetKernelArgs(), []string{"reboot=k", "i8042.noaux", "i8042.nomux", "i8042.dumbkbd"})
-	return withAPI(v, func(a api) error {
+	return begin(ctx, v, []string{vmm.KernelFile, vmm.InitramfsFile}, func(a api) error {
 		sdk := a.sdk()
 		drive := func(name string, readOnly bool) error {
 			return failure(sdk.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(name).WithBody(&models.Drive{
@@ -97,14 +108,31 @@ func (*driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootReq
 	})
 }
 
+// begin gives the VMM its disks and the named files, and has start run its guest.
+func begin(ctx context.Context, v *vmm.VMM, files []string, start func(api) error) error {
+	if err := v.Admit(append(files, vmm.ImageFile, vmm.DiskFile)); err != nil {
+		return err
+	}
+	if err := withAPI(v, start); err != nil {
+		return err
+	}
+	if err := v.Settle(); err != nil {
+		return err
+	}
+	return withAPI(v, func(a api) error { return a.imposeRates(ctx, v.Rates) })
+}
+
 func failure[Reply any](_ Reply, err error) error { return err }
 
 func (*driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadRequest) error {
 	backend := "File"
 	if request.GetSource().GetKind() == memory.SourceKind_SOURCE_KIND_FAULT_HANDLER {
 		backend = "Uffd"
+		if err := checkFaultAccess(v); err != nil {
+			return err
+		}
 	}
-	return withAPI(v, func(a api) error {
+	return begin(ctx, v, []string{vmm.StateFile, vmm.MemoryFile}, func(a api) error {
 		return a.send(ctx, http.MethodPut, "/snapshot/load", map[string]any{
 			"snapshot_path":     vmm.StateFile,
 			"mem_backend":       map[string]string{"backend_type": backend, "backend_path": vmm.MemoryFile},
@@ -137,7 +165,14 @@ func (d *driver) Capture(ctx context.Context, v *vmm.VMM, request *hypervisor.Ca
 		if err := os.RemoveAll(request.GetMemory()); err != nil {
 			return err
 		}
-		if err := a.createSnapshot(ctx, kind, request.GetState(), request.GetMemory()); err != nil {
+		paths, err := v.Lend(map[string]string{vmm.StateFile: request.GetState(), vmm.MemoryFile: request.GetMemory()})
+		if err != nil {
+			return err
+		}
+		if err := a.liftRates(ctx, v.Rates); err != nil {
+			return err
+		}
+		if err := a.createSnapshot(ctx, kind, paths[vmm.StateFile], paths[vmm.MemoryFile]); err != nil {
 			return err
 		}
 		return os.WriteFile(v.Path(capturedMark), nil, 0o600)
@@ -156,6 +191,9 @@ func (d *driver) Capture(ctx context.Context, v *vmm.VMM, request *hypervisor.Ca
 func (*driver) Resume(ctx context.Context, v *vmm.VMM) error {
 	return withAPI(v, func(a api) error {
 		if paused, err := a.paused(ctx); err != nil || !paused {
+			return err
+		}
+		if err := a.imposeRates(ctx, v.Rates); err != nil {
 			return err
 		}
 		if !fsutil.Exists(v.Path(capturedMark)) {

@@ -11,10 +11,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 
 // oldestVersion has the last of the fixes to the restore path, which every fork takes.
@@ -48,13 +50,16 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 	}
 	format, _, _ := strings.Cut(strings.TrimPrefix(string(output), "v"), ".")
 	return &hypervisor.Info{
-		Cgroups:     true,
-		Version:     version,
-		Isolation:   hypervisor.Isolation_ISOLATION_KVM,
-		StateFormat: "Firecracker state " + format,
-		Cpu:         host.CPUModel(),
-		SourceKinds: []memory.SourceKind{memory.SourceKind_SOURCE_KIND_FILE, memory.SourceKind_SOURCE_KIND_FAULT_HANDLER},
-		LinkKinds:   []network.LinkKind{network.LinkKind_LINK_KIND_ISOLATED, network.LinkKind_LINK_KIND_TAP, network.LinkKind_LINK_KIND_ENDPOINT},
+		Cgroups:       true,
+		DiskRates:     true,
+		NetworkRates:  true,
+		FilterWarning: d.filterWarning(),
+		Version:       version,
+		Isolation:     hypervisor.Isolation_ISOLATION_KVM,
+		StateFormat:   "Firecracker state " + format,
+		Cpu:           host.CPUModel(),
+		SourceKinds:   []memory.SourceKind{memory.SourceKind_SOURCE_KIND_FILE, memory.SourceKind_SOURCE_KIND_FAULT_HANDLER},
+		LinkKinds:     []network.LinkKind{network.LinkKind_LINK_KIND_ISOLATED, network.LinkKind_LINK_KIND_TAP, network.LinkKind_LINK_KIND_ENDPOINT},
 	}, nil
 }
 
@@ -83,6 +88,20 @@ func isolatedLink() syscall.SysProcAttr {
 		UidMappings: []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}},
 		GidMappings: []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}},
 	}
+}
+
+const faultDevice = "/dev/userfaultfd"
+
+// checkFaultAccess is for hosts before Linux 6.1, which have no device to put in a jail.
+func checkFaultAccess(v *vmm.VMM) error {
+	if !v.Jailed() || fsutil.Exists(faultDevice) {
+		return nil
+	}
+	if allowed, _ := os.ReadFile("/proc/sys/vm/unprivileged_userfaultfd"); strings.TrimSpace(string(allowed)) == "0" {
+		return errdefs.Unsupported.Errorf("a VMM in a jail cannot have a userfaultfd without %s: "+
+			"run `sysctl vm.unprivileged_userfaultfd=1`, or choose the memory backend mmap", faultDevice)
+	}
+	return nil
 }
 
 func checkIsolatedLink() error {

@@ -55,8 +55,11 @@ func (*driver) Capture(ctx context.Context, v *vmm.VMM, request *hypervisor.Capt
 			extents, err = m.paused.capture(v, request.GetMemory(), request.GetFull())
 			copied <- err
 		}()
-		// It writes devices and no memory, and needs no Xen. With "live" it would release the disks.
-		err := m.execute("xen-save-devices-state", map[string]any{"filename": request.GetState(), "live": false}, nil)
+		paths, err := v.Lend(map[string]string{vmm.StateFile: request.GetState()})
+		if err == nil {
+			// It writes devices and no memory, and needs no Xen. With "live" it would release the disks.
+			err = m.execute("xen-save-devices-state", map[string]any{"filename": paths[vmm.StateFile], "live": false}, nil)
+		}
 		return errors.Join(err, <-copied)
 	})
 	return extents, err

@@ -23,12 +23,13 @@ func linkKinds(major, minor int) []network.LinkKind {
 
 // netdevFor returns the value of -netdev, and the files for QEMU with any that it needs added.
 func netdevFor(link vmm.Link, files []*os.File) (string, []*os.File, error) {
+	const firstFile = 3
 	switch link.Kind {
 	case network.LinkKind_LINK_KIND_TAP:
-		// With the header, the card would offer offloads, and its snapshots would load on a tap alone.
-		return "tap,script=no,downscript=no,vnet_hdr=off,ifname=" + link.Tap, files, nil
+		// With a header on its frames, the card would offer offloads, and its snapshots would load on a tap alone.
+		tap, err := link.OpenTap()
+		return fmt.Sprint("tap,fd=", firstFile+len(files)), append(files, tap), err
 	case network.LinkKind_LINK_KIND_ENDPOINT:
-		const firstFile = 3
 		_ = os.Remove(link.Endpoint) // that of a start that failed
 		socket, err := fsutil.ListenUnix(link.Endpoint)
 		return fmt.Sprint("stream,server=on,addr.type=fd,addr.str=", firstFile+len(files)), append(files, socket), err

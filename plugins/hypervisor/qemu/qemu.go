@@ -8,21 +8,21 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
-	"syscall"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
+	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 
@@ -60,6 +60,7 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 		StateFormat: fmt.Sprintf("QEMU %s.%s on KVM", version[2], version[3]),
 		Patches:     true,
 		Cgroups:     true,
+		DiskRates:   true,
 		Cpu:         host.CPUModel(),
 		SourceKinds: []memory.SourceKind{memory.SourceKind_SOURCE_KIND_FILE},
 		LinkKinds:   linkKinds(major, minor),
@@ -70,6 +71,14 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 		info.StateFormat = fmt.Sprintf("QEMU %s.%s emulated", version[2], version[3])
 	}
 	return info, nil
+}
+
+func (d *driver) Jail() jail.Contents {
+	contents := jail.Contents{Program: d.program, Data: []string{"/usr/share", filepath.Join(jail.Prefix(d.program), "share/qemu")}}
+	if d.kvm {
+		contents.Devices = []string{"/dev/kvm"}
+	}
+	return contents
 }
 
 func (*driver) Channel() hypervisor.ChannelKind { return hypervisor.ChannelKind_CHANNEL_KIND_STREAM }
@@ -138,13 +147,19 @@ func (d *driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadR
 
 // start closes files. QEMU gets its sockets ready-made, so that nobody polls for them.
 func (d *driver) start(v *vmm.VMM, machine *hypervisor.Machine, args []string, files ...*os.File) error {
-	control, controlErr := fsutil.ListenUnix(v.Path(vmm.ControlSocket))
-	channel, channelErr := fsutil.ListenUnix(v.Path(vmm.ChannelSocket))
+	control, controlErr := v.Listen(vmm.ControlSocket)
+	channel, channelErr := v.Listen(vmm.ChannelSocket)
 	files = append([]*os.File{control, channel}, files...)
 	netdev, files, linkErr := netdevFor(v.Link, files)
 	err := errors.Join(controlErr, channelErr, linkErr)
 	if err == nil {
-		err = v.Start(append(d.commandLine(machine, netdev), args...), syscall.SysProcAttr{}, files...)
+		needed := []string{vmm.ImageFile, vmm.DiskFile}
+		if slices.Contains(args, "-kernel") {
+			needed = append(needed, vmm.KernelFile, vmm.InitramfsFile)
+		}
+		err = v.Start(vmm.Command{
+			Args: append(limitDisk(d.commandLine(machine, netdev), v.Rates), args...), Inherited: files, Files: needed, OpensMemoryToWrite: true,
+		})
 	}
 	for _, file := range files {
 		file.Close()

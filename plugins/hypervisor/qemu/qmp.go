@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net"
 
 	"github.com/forkd/forkd/core/fsutil"
@@ -33,11 +34,11 @@ func (m *monitor) Close() error { return m.conn.Close() }
 func withMonitor(ctx context.Context, v *vmm.VMM, use func(*monitor) error) (err error) {
 	m, open := v.Control.(*monitor)
 	if !open {
-		conn, err := fsutil.DialUnix(ctx, v.Path(vmm.ControlSocket))
+		conn, err := fsutil.DialUnix(ctx, v.Socket(vmm.ControlSocket))
 		if err != nil {
 			return fmt.Errorf("connecting to QEMU: %w", err)
 		}
-		m = &monitor{conn: conn, decoder: json.NewDecoder(conn)}
+		m = &monitor{conn: conn, decoder: json.NewDecoder(io.LimitReader(conn, vmm.MaxReply))}
 		v.Control = m
 	}
 	stop := context.AfterFunc(ctx, func() { m.Close() })

@@ -38,7 +38,7 @@ func New(env plugin.Env) storage.StorageServer {
 }
 
 func (b *backend) Probe(context.Context, *storage.ProbeRequest) (*storage.Info, error) {
-	return &storage.Info{SharesBlocks: b.reflinks()}, nil
+	return &storage.Info{SharesBlocks: b.reflinks(), ServesJails: true}, nil
 }
 
 func hasReflinks(dir string) bool {

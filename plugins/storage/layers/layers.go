@@ -114,7 +114,7 @@ func (b *backend) Probe(context.Context, *storage.ProbeRequest) (*storage.Info, 
 	if _, err := b.mounted(); err != nil {
 		return nil, err
 	}
-	return &storage.Info{SharesBlocks: true}, nil
+	return &storage.Info{SharesBlocks: true, ServesJails: true}, nil
 }
 
 func (b *backend) ViewMemory(_ context.Context, request *storage.ViewMemoryRequest) (*memory.View, error) {

@@ -27,3 +27,5 @@ def test_calls_and_streams_over_tls(api, unused_data_folder, monkeypatch, tmp_pa
         cat.send(text)
         cat.close_stdin()
         assert cat.wait().stdout == text
+        with remote.fork(1, disk_iops=500) as (child,):
+            assert child.info().disk_iops == 500

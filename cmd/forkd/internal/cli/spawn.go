@@ -43,6 +43,9 @@ type spawnFlags struct {
 	memoryLimit int64
 	cpuLimit    float64
 	wait        optionalSecs
+	diskRate    float64
+	diskIOPS    int64
+	networkRate float64
 	lifetime    lifetimeFlags
 	egress      egressFlags
 	volumes     mountFlags
@@ -57,6 +60,9 @@ func (f *spawnFlags) bind(cmd *cobra.Command) {
 	bindMemoryLimit(cmd, &f.memoryLimit)
 	flags.Float64Var(&f.cpuLimit, "cpu-limit", 0, "the most processors' worth of time that it may use, such as 0.5")
 	bindWait(cmd, &f.wait)
+	flags.Float64Var(&f.diskRate, "disk-mib-per-sec", 0, "the most that it may read and write on its disk in a second")
+	flags.Int64Var(&f.diskIOPS, "disk-iops", 0, "the most reads and writes of its disk in a second")
+	flags.Float64Var(&f.networkRate, "network-mib-per-sec", 0, "the most that its network may carry in a second, in each direction (Firecracker only)")
 	f.lifetime.bind(cmd)
 	f.egress.bind(cmd)
 	f.volumes.bind(cmd)
@@ -70,6 +76,7 @@ func (f *spawnFlags) options(ctx context.Context, daemon connection, source stri
 	network, secrets, egressErr := f.egress.options(ctx, daemon, source)
 	return api.ChildOptions{
 		N: &count, Env: env, Labels: labels, Cold: f.cold, MemoryLimitMiB: unlessZero(f.memoryLimit), CPULimit: unlessZero(f.cpuLimit),
+		DiskMiBPerSec: unlessZero(f.diskRate), DiskIOPS: unlessZero(f.diskIOPS), NetworkMiBPerSec: unlessZero(f.networkRate),
 		WaitSecs: f.wait.given, Volumes: f.volumes,
 		TTLSecs: f.lifetime.ttl.given, IdlePauseSecs: f.lifetime.idlePause.given, Network: network, Secrets: secrets,
 	}, cmp.Or(envErr, labelsErr, egressErr)

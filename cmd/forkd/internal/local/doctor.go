@@ -53,7 +53,7 @@ func Diagnose(ctx context.Context, cfg config.Config) []Finding {
 	var r report
 	r.add("kvm", "runs guests", host.CheckKVM(), Warn)
 	r.add("cgroups", "enforce limits on memory and CPU", cgroup.Check(), Warn)
-	if err := probe(ctx, cfg, r.addBackends); err != nil {
+	if err := probe(ctx, cfg, func(set *backend.Set) { r.addBackends(set); r.addConfinement(cfg, set) }); err != nil {
 		verdict := Fail
 		if needsFirecracker(cfg) {
 			verdict = Warn

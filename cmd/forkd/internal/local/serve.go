@@ -113,6 +113,7 @@ func logStart(e *engine.Engine, url string) {
 	if backends.Emulated() {
 		slog.Warn(EmulationWarning)
 	}
+	logConfinement(e.Config, backends)
 	slog.Info("listening", "url", url, "data_dir", e.Config.DataDir, "hypervisor", backends.Hypervisor.Name, "isolation", backends.Isolation(),
 		"memory", backends.Memory.Name, "storage", backends.Storage.Name, "network", backends.Network.Name)
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 )
 
 // Link is a network.Link, as a VMM's record keeps it.
@@ -23,15 +24,33 @@ func linkOf(link *network.Link) Link {
 
 // within runs start in the network namespace of the link's tap, if it has one.
 func (l Link) within(start func() error) error {
-	if l.Kind != network.LinkKind_LINK_KIND_TAP {
-		return start()
-	}
-	namespace, err := os.Open(l.Namespace)
+	namespace, err := l.openNamespace()
 	if err != nil {
-		return fmt.Errorf("the link's network namespace: %w", err)
+		return err
+	} else if namespace == nil {
+		return start()
 	}
 	defer namespace.Close()
 	return host.InNetworkNamespace(namespace, start)
+}
+
+// openNamespace returns nil for a link that has none.
+func (l Link) openNamespace() (namespace *os.File, err error) {
+	if l.Kind == network.LinkKind_LINK_KIND_TAP {
+		if namespace, err = os.Open(l.Namespace); err != nil {
+			err = fmt.Errorf("the link's network namespace: %w", err)
+		}
+	}
+	return namespace, err
+}
+
+// OpenTap attaches to the link's tap, for a VMM that inherits it. Its frames have no header.
+func (l Link) OpenTap() (tap *os.File, err error) {
+	err = l.within(func() (err error) {
+		tap, err = jail.OpenTap(l.Tap)
+		return err
+	})
+	return tap, err
 }
 
 // OfferOwnTap describes, at the link's endpoint, the tap that a started VMM will make in its own namespace.

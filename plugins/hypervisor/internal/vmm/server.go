@@ -17,6 +17,7 @@ import (
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
+	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 	"github.com/forkd/forkd/plugins/internal/idlock"
 )
 
@@ -25,6 +26,8 @@ import (
 type Driver interface {
 	// Probe is called once, before anything else.
 	Probe() (*hypervisor.Info, error)
+	// Jail says what every jail of this VMM holds.
+	Jail() jail.Contents
 	Channel() hypervisor.ChannelKind
 	Launch(context.Context, *VMM) error
 	Boot(context.Context, *VMM, *hypervisor.BootRequest) error
@@ -40,6 +43,7 @@ type server struct {
 	driver  Driver
 	probe   func() (*hypervisor.Info, error)
 	records string
+	jails   jails
 	// locks guard each VMM's fields, and are taken before mu.
 	locks idlock.Locks
 
@@ -49,7 +53,15 @@ type server struct {
 
 // NewServer serves the hypervisor contract with a driver.
 func NewServer(env plugin.Env, driver Driver) hypervisor.HypervisorServer {
-	return &server{driver: driver, probe: sync.OnceValues(driver.Probe), records: env.StateDir, vmms: map[string]*VMM{}}
+	s := &server{driver: driver, records: env.StateDir, vmms: map[string]*VMM{}}
+	s.probe = sync.OnceValues(func() (*hypervisor.Info, error) {
+		info, err := driver.Probe()
+		if err == nil {
+			s.jails.probe(env.StateDir, driver.Jail(), info)
+		}
+		return info, err
+	})
+	return s
 }
 
 func (s *server) Probe(context.Context, *hypervisor.ProbeRequest) (*hypervisor.Info, error) {
@@ -63,7 +75,7 @@ func (s *server) find(id string) (*VMM, error) {
 	if v := s.vmms[id]; v != nil {
 		return v, nil
 	}
-	v := &VMM{id: id, recordPath: filepath.Join(s.records, id)}
+	v := &VMM{id: id, jails: &s.jails, recordPath: filepath.Join(s.records, id)}
 	if !fsutil.Exists(v.recordPath) {
 		return nil, errdefs.NotFound.Errorf("instance %s has no VMM", id)
 	}
@@ -99,7 +111,7 @@ func (s *server) describe(v *VMM) *hypervisor.VM {
 	if v.MemoryBytes == 0 || !v.process.alive() {
 		return &hypervisor.VM{Id: v.id}
 	}
-	return &hypervisor.VM{Id: v.id, Running: true, Pid: int32(v.Pid()), Channel: v.Path(ChannelSocket), ChannelKind: s.driver.Channel()}
+	return &hypervisor.VM{Id: v.id, Running: true, Pid: int32(v.Pid()), Channel: v.Socket(ChannelSocket), ChannelKind: s.driver.Channel()}
 }
 
 func (s *server) Launch(ctx context.Context, request *hypervisor.LaunchRequest) (*hypervisor.Done, error) {
@@ -110,15 +122,23 @@ func (s *server) Launch(ctx context.Context, request *hypervisor.LaunchRequest) 
 	if kind := request.GetLink().GetKind(); !slices.Contains(info.GetLinkKinds(), kind) {
 		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot use a link of the kind %s", kind)
 	}
-	if wanted := request.GetConfinement(); wanted.GetUid() != 0 || wanted.GetGid() != 0 {
-		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot put a VMM in a jail")
+	confinement, rates := request.GetConfinement(), request.GetRates()
+	user := jail.User{UID: confinement.GetUid(), GID: confinement.GetGid(), MaxThreads: confinement.GetMaxThreads()}
+	switch {
+	case (user.UID == 0) != (user.GID == 0):
+		return nil, errdefs.Invalid.Errorf("a jail needs both a uid and a gid")
+	case user.UID != 0 && !info.GetConfines():
+		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot put a VMM in a jail: %s", info.GetConfinementNote())
+	case rates.GetNetworkBytes() > 0 && !info.GetNetworkRates():
+		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot limit the rate of a network card")
 	}
 	defer s.locks.Lock(request.GetId())()
 	if _, err := s.find(request.GetId()); err == nil {
 		return &hypervisor.Done{}, nil
 	}
-	v := &VMM{id: request.GetId(), recordPath: filepath.Join(s.records, request.GetId()), record: record{
-		Dir: request.GetDir(), Link: linkOf(request.GetLink()), Cgroups: request.GetConfinement().GetCgroups(),
+	v := &VMM{id: request.GetId(), jails: &s.jails, recordPath: filepath.Join(s.records, request.GetId()), record: record{
+		Dir: request.GetDir(), Link: linkOf(request.GetLink()), Cgroups: confinement.GetCgroups(), User: user,
+		Rates: Rates{DiskBytes: rates.GetDiskBytes(), DiskOperations: rates.GetDiskOperations(), NetworkBytes: rates.GetNetworkBytes()},
 	}}
 	if err := v.explain(errors.Join(v.save(), s.driver.Launch(ctx, v))); err != nil {
 		return nil, errors.Join(err, s.stop(context.WithoutCancel(ctx), v))
@@ -154,6 +174,9 @@ func (s *server) begin(id string, machine *hypervisor.Machine, files map[string]
 }
 
 func (s *server) Boot(ctx context.Context, request *hypervisor.BootRequest) (*hypervisor.VM, error) {
+	if _, err := s.probe(); err != nil {
+		return nil, err
+	}
 	files := map[string]string{KernelFile: request.GetKernel(), InitramfsFile: request.GetInitramfs()}
 	return s.begin(request.GetId(), request.GetMachine(), files, func(v *VMM) error { return s.driver.Boot(ctx, v, request) })
 }
@@ -191,7 +214,9 @@ func (s *server) Capture(ctx context.Context, request *hypervisor.CaptureRequest
 	var extents []layer.Extent
 	_, err := s.control(ctx, request.GetId(), func(ctx context.Context, v *VMM) (err error) {
 		v.Unwritten = nil
-		extents, err = s.driver.Capture(ctx, v, request)
+		if extents, err = s.driver.Capture(ctx, v, request); err != nil {
+			_ = v.reclaim(request) // or the jail would keep the space of files that core deletes
+		}
 		return err
 	})
 	return &hypervisor.Captured{Extents: memory.EncodeExtents(extents)}, err
@@ -199,6 +224,9 @@ func (s *server) Capture(ctx context.Context, request *hypervisor.CaptureRequest
 
 func (s *server) FinishCapture(_ context.Context, request *hypervisor.CaptureRequest) (*hypervisor.Done, error) {
 	return &hypervisor.Done{}, s.with(request.GetId(), func(v *VMM) error {
+		if err := v.reclaim(request); err != nil {
+			return err
+		}
 		if write := v.Unwritten; write != nil {
 			v.Unwritten = nil
 			// Under another name, so that the plugin's death cannot leave half of it for whole.

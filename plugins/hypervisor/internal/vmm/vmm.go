@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 )
 
 // The names of a VMM's files in its folder, which is its working directory.
@@ -27,6 +29,9 @@ const (
 	ChannelSocket = "channel.sock"
 )
 
+// MaxReply bounds what a driver reads from a VMM in one exchange, since its guest may have taken it over.
+const MaxReply = 1 << 20
+
 // deathNotice is how long a failed call may precede the end of the VMM that failed it.
 const deathNotice = 200 * time.Millisecond
 
@@ -36,8 +41,18 @@ type record struct {
 	Process identity `json:"process"`
 	Link    Link     `json:"link"`
 	Cgroups []string `json:"cgroups,omitempty"`
+	// User is zero for a VMM that is in no jail.
+	User  jail.User `json:"user,omitzero"`
+	Rates Rates     `json:"rates,omitzero"`
 	// MemoryBytes is 0 until the VMM has a guest.
 	MemoryBytes int64 `json:"memory_bytes"`
+}
+
+// Rates are a hypervisor.Rates, as a VMM's record keeps them.
+type Rates struct {
+	DiskBytes      int64 `json:"disk_bytes,omitempty"`
+	DiskOperations int64 `json:"disk_operations,omitempty"`
+	NetworkBytes   int64 `json:"network_bytes,omitempty"`
 }
 
 // VMM is one instance's process and folder.
@@ -45,6 +60,7 @@ type VMM struct {
 	record
 	id, recordPath string
 	process        *process
+	jails          *jails
 	stoppedAt      time.Time
 	// Control is a connection that the driver keeps from a pause to its resume, when every moment counts.
 	Control io.Closer
@@ -102,22 +118,47 @@ func (v *VMM) link(targets map[string]string) error {
 	return nil
 }
 
-// Start runs the VMM in a session of its own, with files as descriptors 3 and
-// up. It inherits nothing of the plugin, so that it can outlive it.
-func (v *VMM) Start(args []string, attr syscall.SysProcAttr, files ...*os.File) error {
-	null, err := os.Open(os.DevNull)
+// Command is how a VMM is started.
+type Command struct {
+	Args []string
+	// Inherited become descriptors 3 and up.
+	Inherited []*os.File
+	// Unjailed applies where there is no jail.
+	Unjailed syscall.SysProcAttr
+
+	// The rest applies in a jail, which holds the Files of these names at first.
+	Files []string
+	// MakesSockets lets it create files in its working directory, until Settle.
+	MakesSockets bool
+	// Tap is a device that it opens, or makes, by this name.
+	Tap string
+	// OpensMemoryToWrite is for a VMM that insists on that. It is given a read-only descriptor instead.
+	OpensMemoryToWrite bool
+}
+
+// Start runs the VMM in a session of its own. It inherits nothing of the plugin, so that it can outlive it.
+func (v *VMM) Start(command Command) error {
+	inputPath := os.DevNull
+	if v.Jailed() && command.OpensMemoryToWrite {
+		inputPath = v.Path(MemoryFile)
+	}
+	input, err := os.Open(inputPath)
 	if err != nil {
 		return err
 	}
-	defer null.Close()
+	defer input.Close()
 	log, err := os.OpenFile(v.Path(logName), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return err
 	}
 	defer log.Close()
-	descriptors := []uintptr{null.Fd(), log.Fd(), log.Fd()}
-	for _, file := range files {
+	descriptors := []uintptr{input.Fd(), log.Fd(), log.Fd()}
+	for _, file := range command.Inherited {
 		descriptors = append(descriptors, file.Fd())
+	}
+	args, attr := command.Args, command.Unjailed
+	if v.Jailed() {
+		attr = syscall.SysProcAttr{}
 	}
 	attr.Setsid = true
 	joinGroups, release, err := enterGroups(v.Cgroups, &attr)
@@ -126,10 +167,14 @@ func (v *VMM) Start(args []string, attr syscall.SysProcAttr, files ...*os.File) 
 	}
 	defer release()
 	var pid int
-	err = v.Link.within(func() (err error) {
-		pid, err = syscall.ForkExec(args[0], args, &syscall.ProcAttr{Dir: v.Dir, Files: descriptors, Sys: &attr})
-		return err
-	})
+	if process := (syscall.ProcAttr{Dir: v.Dir, Files: descriptors, Sys: &attr}); v.Jailed() {
+		pid, err = v.startJailed(command, process)
+	} else {
+		err = v.Link.within(func() (err error) {
+			pid, err = syscall.ForkExec(args[0], args, &process)
+			return err
+		})
+	}
 	if err != nil {
 		return fmt.Errorf("starting %s: %w", args[0], err)
 	}

@@ -47,7 +47,9 @@ func New(dir string, find func(name string) File) (*Mount, error) {
 	var err error
 	m.server, err = fuse.NewServer(m.fs, dir, &fuse.MountOptions{
 		Name: "forkd", FsName: "forkd",
-		DirectMountStrict:        os.Geteuid() == 0,
+		DirectMountStrict: os.Geteuid() == 0,
+		// For VMMs under uids of their own, whose jails hold single files. The folder above keeps all others out.
+		AllowOther:               os.Geteuid() == 0,
 		MaxReadAhead:             readAhead,
 		MaxBackground:            maxBackground,
 		ExplicitDataCacheControl: true,
