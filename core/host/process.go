@@ -1,11 +1,8 @@
 package host
 
 import (
-	"cmp"
 	"fmt"
 	"os"
-	"path/filepath"
-	"strconv"
 	"strings"
 )
 
@@ -13,18 +10,6 @@ import (
 func ProcessUser(pid int) (uid uint32) {
 	_, _ = fmt.Sscan(procFields(fmt.Sprintf("/proc/%d/status", pid))["Uid"], &uid)
 	return uid
-}
-
-// SeccompFilters is the most filters that any of a process's threads is under.
-func SeccompFilters(pid int) (most int) {
-	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", pid))
-	for _, thread := range threads {
-		fields := procFields(thread)
-		// Before Linux 5.9 there is only the mode.
-		count, _ := strconv.Atoi(cmp.Or(fields["Seccomp_filters"], fields["Seccomp"]))
-		most = max(most, count)
-	}
-	return most
 }
 
 // HasIDs reports whether this user namespace has count uids and gids from first on.

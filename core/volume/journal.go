@@ -57,14 +57,13 @@ func (s *session) note() {
 }
 
 // once runs a call that must not be repeated.
-func (s *session) once(call *begun, work func() *wire.VolumeAnswer) *wire.VolumeAnswer {
+func (s *session) once(call *begun, work func() *wire.VolumeAnswer) {
 	s.journal.Begun = call
 	s.note()
 	answer := work()
 	answer.Id = call.Call
 	s.journal.Begun, s.journal.Done = nil, append(s.journal.Done, answer)
 	s.note()
-	return answer
 }
 
 // recover takes up where the last daemon left off, before any guest's call is let in.

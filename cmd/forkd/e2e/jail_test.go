@@ -182,6 +182,34 @@ func TestJailOnPlainFilesAndAfterARestart(t *testing.T) {
 	require.Equal(t, "1", children[0].eval(t, "kept"))
 }
 
+func filterCount(t testing.TB, pid int) (count int) {
+	_, rest, _ := strings.Cut(procText(t, pid, "status"), "Seccomp_filters:")
+	_, err := fmt.Sscan(rest, &count)
+	require.NoError(t, err)
+	return count
+}
+
+// hasOwnFilter asks the kernel for the filter on top of the jail's.
+func hasOwnFilter(t testing.TB, pid int) bool {
+	own := filterCount(t, os.Getpid()) + 1
+	if count := filterCount(t, pid); count <= own || testenv.Hypervisor() == "qemu" {
+		return count > own
+	}
+	// Some builds of Firecracker install one that only checks the architecture.
+	const longestEmptyFilter = 10
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	require.NoError(t, unix.PtraceSeize(pid))
+	defer func() { require.NoError(t, unix.PtraceDetach(pid)) }()
+	require.NoError(t, unix.PtraceInterrupt(pid))
+	_, err := unix.Wait4(pid, nil, unix.WALL, nil)
+	require.NoError(t, err)
+	length, _, errno := unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_SECCOMP_GET_FILTER, uintptr(pid), uintptr(own), 0, 0, 0)
+	require.Zero(t, errno)
+	t.Log("instructions in the VMM's filter:", length)
+	return length > longestEmptyFilter
+}
+
 func TestDoctorAndTheKernelAgreeOnSeccomp(t *testing.T) {
 	requireRoot(t)
 	testenv.SlowInLab(t)
@@ -189,8 +217,7 @@ func TestDoctorAndTheKernelAgreeOnSeccomp(t *testing.T) {
 	require.NotContains(t, procText(t, pid, "cmdline"), "seccomp", "neither --no-seccomp nor --seccomp-filter")
 	report := shared.ok(t, "doctor")
 	require.Regexp(t, `(?m)^ok +jail `, report)
-	// One filter is the jail's.
-	if host.SeccompFilters(pid) > host.SeccompFilters(os.Getpid())+1 {
+	if hasOwnFilter(t, pid) {
 		require.Regexp(t, `(?m)^ok +seccomp `, report)
 	} else {
 		require.Equal(t, "firecracker", testenv.Hypervisor())

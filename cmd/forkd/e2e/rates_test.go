@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -30,7 +31,7 @@ func askVMM(t testing.TB, b box) string {
 	conn, err := fsutil.DialUnix(within(t), socket)
 	require.NoError(t, err)
 	defer conn.Close()
-	transport := &http.Transport{Dial: func(string, string) (net.Conn, error) { return conn, nil }}
+	transport := &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return conn, nil }}
 	reply, err := (&http.Client{Transport: transport}).Get("http://firecracker/vm/config")
 	require.NoError(t, err)
 	defer reply.Body.Close()

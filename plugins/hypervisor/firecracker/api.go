@@ -30,25 +30,21 @@ type api struct {
 }
 
 func withAPI(v *vmm.VMM, use func(api) error) error {
-	return withAPIAt(v.Socket(vmm.ControlSocket), v.Ended(), use)
-}
-
-func withAPIAt(socket string, ended <-chan struct{}, use func(api) error) error {
-	transport := &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx, socket, ended) }}
+	transport := &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx, v) }}
 	defer transport.CloseIdleConnections()
 	return use(api{&http.Client{Transport: transport}})
 }
 
 // dial waits for a Firecracker that has only just started: it cannot inherit its socket.
-func dial(ctx context.Context, socket string, ended <-chan struct{}) (net.Conn, error) {
+func dial(ctx context.Context, v *vmm.VMM) (net.Conn, error) {
 	for delay := 100 * time.Microsecond; ; delay = min(delay+delay/4, 5*time.Millisecond) {
-		conn, err := fsutil.DialUnix(ctx, socket)
+		conn, err := fsutil.DialUnix(ctx, v.Socket(vmm.ControlSocket))
 		if !errors.Is(err, syscall.ENOENT) && !errors.Is(err, syscall.ECONNREFUSED) {
 			return conn, err
 		}
 		select {
 		case <-time.After(delay):
-		case <-ended:
+		case <-v.Ended():
 			return nil, err
 		case <-ctx.Done():
 			return nil, ctx.Err()

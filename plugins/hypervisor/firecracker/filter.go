@@ -1,52 +1,50 @@
 package firecracker
 
 import (
-	"context"
+	"bytes"
+	"encoding/binary"
 	"fmt"
-	"net/http"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"syscall"
-	"time"
 
-	"github.com/forkd/forkd/core/host"
-	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
+	"golang.org/x/sys/unix"
 )
 
-const filterProbeTimeout = 30 * time.Second
+const instructionSize = 8
 
-// filterWarning is empty if this build has a seccomp filter. No flag tells, so it starts one and asks the kernel.
+// filterStart is the instruction that each filter begins with. It loads the architecture.
+var filterStart = []byte{unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, 0, 0, 0, 4, 0, 0, 0}
+
+// filterWarning is empty if this build has a seccomp filter. No flag tells, and neither does the
+// kernel, since the other builds install one that allows every call. So it reads the program.
 func (d *driver) filterWarning() string {
-	switch filtered, err := d.installsFilter(); {
+	switch program, err := os.ReadFile(d.program); {
 	case err != nil:
 		return fmt.Sprintf("cannot tell whether %s has a seccomp filter: %v", d.program, err)
-	case !filtered:
+	case !holdsTrappingFilter(program):
 		return d.program + " has no seccomp filter of its own, as GNU and debug builds have none: use the official static build, which `forkd setup` fetches"
 	}
 	return ""
 }
 
-func (d *driver) installsFilter() (bool, error) {
-	dir, err := os.MkdirTemp(d.scratch, ".probe-")
-	if err != nil {
-		return false, err
+func holdsTrappingFilter(program []byte) bool {
+	for found := true; found; {
+		if _, program, found = bytes.Cut(program, filterStart); found && traps(program) {
+			return true
+		}
 	}
-	defer os.RemoveAll(dir)
-	ctx, cancel := context.WithTimeout(context.Background(), filterProbeTimeout)
-	defer cancel()
-	command := exec.CommandContext(ctx, d.program, d.commandLine()[1:]...)
-	command.Dir, command.SysProcAttr = dir, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	if err := command.Start(); err != nil {
-		return false, err
+	return false
+}
+
+// traps reads what follows filterStart, for as long as that is a filter's instructions.
+func traps(rest []byte) bool {
+	for first := true; len(rest) >= instructionSize; rest, first = rest[instructionSize:], false {
+		code, value := binary.LittleEndian.Uint16(rest), binary.LittleEndian.Uint32(rest[4:])
+		switch {
+		case first && value != unix.AUDIT_ARCH_X86_64, code == 0, code > 0xff:
+			return false
+		case code == unix.BPF_RET && value == unix.SECCOMP_RET_TRAP:
+			return true
+		}
 	}
-	ended := make(chan struct{})
-	go func() {
-		_ = command.Wait()
-		close(ended)
-	}()
-	defer func() { cancel(); <-ended }()
-	// The thread that answers installs its filter first.
-	err = withAPIAt(filepath.Join(dir, vmm.ControlSocket), ended, func(a api) error { return a.send(ctx, http.MethodGet, "/", nil, nil) })
-	return host.SeccompFilters(command.Process.Pid) > host.SeccompFilters(os.Getpid()), err
+	return false
 }

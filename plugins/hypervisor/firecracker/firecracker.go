@@ -35,8 +35,6 @@ const (
 
 type driver struct {
 	program, fallback string
-	// scratch is a folder for the probe.
-	scratch string
 
 	probeHoles sync.Once
 	exactHoles bool
@@ -45,7 +43,7 @@ type driver struct {
 // New returns the backend. The setting "path" names the program; without it
 // PATH is searched, and then the setting "fallback" applies.
 func New(env plugin.Env) hypervisor.HypervisorServer {
-	return vmm.NewServer(env, &driver{program: env.Settings["path"], fallback: env.Settings["fallback"], scratch: env.StateDir})
+	return vmm.NewServer(env, &driver{program: env.Settings["path"], fallback: env.Settings["fallback"]})
 }
 
 func (*driver) Channel() hypervisor.ChannelKind { return hypervisor.ChannelKind_CHANNEL_KIND_VSOCK }
@@ -54,13 +52,10 @@ func (d *driver) Jail() jail.Contents {
 	return jail.Contents{Program: d.program, Devices: []string{"/dev/kvm", "/dev/net/tun", faultDevice}}
 }
 
-// commandLine leaves Firecracker its default seccomp filter.
-func (d *driver) commandLine() []string {
-	return []string{d.program, "--api-sock", vmm.ControlSocket, "--level", "Warn"}
-}
-
+// Launch leaves Firecracker its default seccomp filter.
 func (d *driver) Launch(_ context.Context, v *vmm.VMM) error {
-	command := vmm.Command{Args: d.commandLine(), MakesSockets: true, Tap: cmp.Or(v.Link.Tap, tapName)}
+	args := []string{d.program, "--api-sock", vmm.ControlSocket, "--level", "Warn"}
+	command := vmm.Command{Args: args, MakesSockets: true, Tap: cmp.Or(v.Link.Tap, tapName)}
 	if v.Link.Kind != network.LinkKind_LINK_KIND_TAP {
 		command.Unjailed = isolatedLink()
 	}
