@@ -89,7 +89,8 @@ func TestCommandLineStreams(t *testing.T) {
 		defer time.AfterFunc(patience, func() { _ = cmd.Process.Kill() }).Stop()
 		screen := bufio.NewReader(terminal)
 		expect(t, screen, "# ")
-		fmt.Fprint(terminal, `stty size; until [ "$(stty size)" = "40 120" ]; do :; done; (echo re''sized; exec sleep 1000)`+"\r")
+		// The program that sleeps says so itself: bash loses a signal that comes just before its exec.
+		fmt.Fprint(terminal, `stty size; until [ "$(stty size)" = "40 120" ]; do :; done; perl -e 'syswrite STDOUT, "re"."sized"; sleep 1000'`+"\r")
 		expect(t, screen, "31 91")
 		require.NoError(t, pty.Setsize(terminal, &pty.Winsize{Cols: 120, Rows: 40}))
 		expect(t, screen, "resized")

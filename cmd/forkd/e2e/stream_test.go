@@ -88,7 +88,7 @@ func TestStreams(t *testing.T) {
 		require.Empty(t, b.try(t, "grep -ls '^stubborn' /proc/[0-9]*/cmdline").Stdout)
 	})
 	t.Run("a terminal", func(t *testing.T) {
-		s := b.stream(t, `stty size; read x; stty size </dev/tty; trap 'echo caught; exit 4' INT; echo waiting; read x`,
+		s := b.stream(t, `stty size; read x; stty size </dev/tty; trap 'echo caught; exit 4' INT; echo waiting; while :; do read -t 1 x; done`,
 			message{"pty": api.Window{Cols: 100, Rows: 30}, "user": "user"})
 		s.until("30 100\r\n")
 		s.send(message{"type": "resize", "cols": 50, "rows": 20})
