@@ -270,8 +270,8 @@ func privateBuilds(t *testing.T, d *daemon) {
 
 func tenantLasts(t *testing.T, d *daemon) {
 	stored := func() (paths []string) {
-		for _, folder := range []string{"snapshots", "layers", "uploads", "volumes"} {
-			found, _ := filepath.Glob(filepath.Join(d.dir, folder, "*"))
+		for _, pattern := range []string{"snapshots/*", "layers/*", "uploads/*", "volumes/vol-*", "volumes/*/*"} {
+			found, _ := filepath.Glob(filepath.Join(d.dir, pattern))
 			paths = append(paths, found...)
 		}
 		return append(paths, d.leftovers()...)

@@ -58,7 +58,7 @@ func inmate(t *testing.T) (try func(order string) string, namespace *os.File) {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	require.NoError(t, err)
 	ours, theirs := os.NewFile(uintptr(pair[0]), "inmate"), uintptr(pair[1])
-	pid, err := template.Start(cell, []string{inmateArgument}, syscall.ProcAttr{Files: []uintptr{theirs, theirs, theirs, theirs}, Sys: &syscall.SysProcAttr{}})
+	pid, err := template.Start(cell, []string{inmateArgument}, syscall.ProcAttr{Files: []uintptr{theirs, theirs, os.Stderr.Fd(), theirs}, Sys: &syscall.SysProcAttr{}})
 	require.NoError(t, err)
 	unix.Close(pair[1])
 	namespace, err = os.Open(fmt.Sprintf("/proc/%d/ns/mnt", pid))
