@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -54,6 +55,7 @@ func TestNetwork(t *testing.T) {
 			{"a policy that cannot be honoured is refused", s.refusals},
 			{"a fork", s.forking},
 			{"children at once", s.children},
+			{"a rate", s.rate},
 			{"forged senders and IPv6", s.forgeries},
 		} {
 			t.Run(c.name, func(t *testing.T) {
@@ -215,6 +217,20 @@ func (s scene) forking(t *testing.T) {
 	require.Empty(t, s.echo.seen())
 	require.Equal(t, "ok", child.probe(t, "tcp, %q", s.one), "an address that it remembers")
 	require.Equal(t, "ok", s.probe(t, "echoes, inherited"))
+}
+
+func (s scene) rate(t *testing.T) {
+	testenv.RequireHypervisor(t, "firecracker")
+	children, err := s.daemon.Fork(within(t), s.ID, api.ChildOptions{NetworkMiBPerSec: new(1.0 / 16)})
+	child := s.daemon.own(t, children, err)[0]
+	// Eight seconds' worth, of which one may go in a burst. No slow host can miss the bound.
+	began := time.Now()
+	require.Equal(t, "524288", child.eval(t, `
+conn = connect("one.test"); conn.settimeout(None)
+threading.Thread(target=lambda: (conn.sendall(bytes(1 << 19)), conn.shutdown(socket.SHUT_WR))).start()
+len(conn.makefile("rb").read())`))
+	require.GreaterOrEqual(t, time.Since(began), 6*time.Second)
+	s.echo.seen()
 }
 
 // children all listen on one port of their own cards, and fetch, at the same time.
