@@ -46,9 +46,9 @@ type world struct {
 
 // Random writes, branches, lost branches, deletes and compactions, through the real storage backends.
 func TestEveryViewMatchesTheModel(t *testing.T) {
-	seeds := uint64(1)
+	seeds, moves := uint64(1), 60
 	if testenv.All() {
-		seeds = 2
+		seeds, moves = 2, 120
 	}
 	for _, backend := range []string{"files", "layers"} {
 		for seed := range seeds {
@@ -56,7 +56,7 @@ func TestEveryViewMatchesTheModel(t *testing.T) {
 				w := &world{rig: newRig(t, backend, seed), t: t, random: rand.New(rand.NewPCG(seed, 0)), tagged: map[string]content{}}
 				w.addBase()
 				steps := []func(){w.spawn, w.write, w.write, w.write, w.branch, w.branch, w.branch, w.loseBranch, w.kill, w.delete, w.compact}
-				for range 120 {
+				for range moves {
 					steps[w.random.IntN(len(steps))]()
 					if len(w.tagged) > 0 {
 						w.check(w.anyTag())
@@ -65,7 +65,7 @@ func TestEveryViewMatchesTheModel(t *testing.T) {
 				for tag := range w.tagged {
 					w.check(tag)
 				}
-				require.Greater(t, w.named, 15)
+				require.Greater(t, w.named, moves/8)
 				w.requireAllSpaceReturns()
 			})
 		}

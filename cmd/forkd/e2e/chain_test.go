@@ -117,7 +117,7 @@ func TestChains(t *testing.T) {
 }
 
 func TestLongChainsAreCompactedInTheBackground(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.Slow(t)
 	d := newDaemon(t, "FORKD_COMPACT_DEPTH=2")
 	source, whole := d.founder(t), ""
 	var tags []string
@@ -137,7 +137,7 @@ func TestLongChainsAreCompactedInTheBackground(t *testing.T) {
 }
 
 func TestBuildingOnASnapshot(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.Slow(t)
 	build := func(request api.SnapshotRequest) box {
 		_, err := shared.CreateSnapshot(within(t), request)
 		require.NoError(t, err)

@@ -117,7 +117,7 @@ Table()`)
 }
 
 func TestInterpreterIsReplacedWhenItIsLost(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.Slow(t)
 	child := shared.spawnFrom(t, "python", api.ChildOptions{Env: map[string]string{"FROM": "spawn"}})[0]
 	requireFresh := func() {
 		t.Helper()

@@ -101,7 +101,7 @@ func TestBranchThatFailsAtEachStep(t *testing.T) {
 }
 
 func TestOtherChangesThatFailLeaveTheSandboxAsItWas(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.Slow(t)
 	d, arm := newFaultyDaemon(t, "layers")
 	w, ctx := newWitness(t, d), within(t)
 	attempt := func(fault string, call func(context.Context, string) (api.Sandbox, error)) {
@@ -171,7 +171,7 @@ func TestBranchAfterTheDaemonWasKilled(t *testing.T) {
 }
 
 func TestDeadHelperFailsItsSandboxesAndLosesNoFile(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.Slow(t)
 	helpers := map[string]string{"storage.layers": "FORKD_STORAGE=layers"}
 	if testenv.Hypervisor() == "firecracker" {
 		helpers["memory.uffd"] = "FORKD_MEMORY=uffd"

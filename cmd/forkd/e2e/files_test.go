@@ -224,7 +224,7 @@ os.mkdir('/srv/many'); [open(f'/srv/many/{n:0200}', 'w').close() for n in range(
 }
 
 func TestTransfersOutliveABranchAndAPause(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.Slow(t)
 	source, ctx := shared.one(t), within(t)
 	// More than all the buffers on the way hold, so that both transfers are under way in the guest.
 	files, content := source.filesAs(""), noiseText(24<<20)

@@ -167,7 +167,7 @@ drawn`})
 }
 
 func TestMemoryAndDiskAreFromOneInstant(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.Slow(t)
 	source := shared.one(t)
 	// The count is in memory and the records are on the disk, so a mismatch shows as a gap or a repeat.
 	source.eval(t, `import os, threading

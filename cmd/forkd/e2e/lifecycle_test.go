@@ -94,7 +94,7 @@ func TestRollback(t *testing.T) {
 }
 
 func TestRestartBootsFromTheDisk(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.Slow(t)
 	b := shared.one(t)
 	b.sh(t, "echo before a branch >/srv/notes; : >/run/memory")
 	b.branch(t)

@@ -88,7 +88,7 @@ int((np.outer(k, np.ones(200)) @ np.outer(k, np.ones(200))).sum())`))
 }
 
 func TestThirtyChildrenShareOneMemoryAndLeaveNothing(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.Slow(t)
 	d := newDaemon(t)
 	children := d.spawn(t, 30)
 	for i, child := range children {
@@ -160,7 +160,7 @@ func TestSandboxSaysHowItIsIsolated(t *testing.T) {
 }
 
 func TestCustomParentWithTwoProcessors(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.Slow(t)
 	d, ctx := newDaemon(t), within(t)
 	_, err := d.CreateSnapshot(ctx, api.SnapshotRequest{
 		Tag: "two", VCPUs: new(2), MemoryMiB: new(int64(384)), DiskMiB: new(int64(256)),
