@@ -221,13 +221,13 @@ func (s scene) forking(t *testing.T) {
 
 func (s scene) rate(t *testing.T) {
 	testenv.RequireHypervisor(t, "firecracker")
-	children, err := s.daemon.Fork(within(t), s.ID, api.ChildOptions{NetworkMiBPerSec: new(1.0 / 16)})
+	children, err := s.daemon.Fork(within(t), s.ID, api.ChildOptions{NetworkMiBPerSec: new(1.0 / 8)})
 	child := s.daemon.own(t, children, err)[0]
 	// Eight seconds' worth, of which one may go in a burst. No slow host can miss the bound.
 	began := time.Now()
-	require.Equal(t, "524288", child.eval(t, `
+	require.Equal(t, "1048576", child.eval(t, `
 conn = connect("one.test"); conn.settimeout(None)
-threading.Thread(target=lambda: (conn.sendall(bytes(1 << 19)), conn.shutdown(socket.SHUT_WR))).start()
+threading.Thread(target=lambda: (conn.sendall(bytes(1 << 20)), conn.shutdown(socket.SHUT_WR))).start()
 len(conn.makefile("rb").read())`))
 	require.GreaterOrEqual(t, time.Since(began), 6*time.Second)
 	s.echo.seen()
