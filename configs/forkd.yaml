@@ -59,5 +59,6 @@ limits:
   memory_bytes: 0
   # Calls of one tenant that may wait for room.
   queued: 10000
+  open_calls: 16384
   # The size at which audit.log starts a new file. 0 keeps no log.
   audit_bytes: 64MiB

@@ -8,6 +8,9 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 )
 
+// IdempotencyKey is the header that makes a POST safe to send again.
+const IdempotencyKey = "Idempotency-Key"
+
 // Error is the body of every failure.
 type Error struct {
 	Message string        `json:"error"`

@@ -18,7 +18,7 @@ func (c *Client) Branch(ctx context.Context, id string, request api.BranchReques
 
 // Fork starts children of a sandbox as it is now: all or none.
 func (c *Client) Fork(ctx context.Context, id string, options api.ChildOptions) ([]api.Sandbox, error) {
-	return call[[]api.Sandbox](ctx, c, http.MethodPost, sandboxes+segment(id)+"/fork", options)
+	return callOnce[[]api.Sandbox](ctx, c, sandboxes+segment(id)+"/fork", options)
 }
 
 // Rollback gives a sandbox a snapshot's memory and disk. Its id stays.

@@ -51,7 +51,7 @@ func (c *Client) DeleteSnapshot(ctx context.Context, tag string, options DeleteO
 
 // Spawn starts children of a snapshot: all or none.
 func (c *Client) Spawn(ctx context.Context, request api.SpawnRequest) ([]api.Sandbox, error) {
-	return call[[]api.Sandbox](ctx, c, http.MethodPost, sandboxes, request)
+	return callOnce[[]api.Sandbox](ctx, c, sandboxes, request)
 }
 
 // Sandboxes lists the sandboxes that have all the key=value labels.
@@ -71,12 +71,12 @@ func (c *Client) Kill(ctx context.Context, id string) error {
 
 // Exec runs a program. If ctx ends first, so does the program.
 func (c *Client) Exec(ctx context.Context, id string, request api.ExecRequest) (api.ExecResult, error) {
-	return call[api.ExecResult](ctx, c, http.MethodPost, sandboxes+segment(id)+"/exec", request)
+	return callOnce[api.ExecResult](ctx, c, sandboxes+segment(id)+"/exec", request)
 }
 
 // Eval runs Python in the warm interpreter.
 func (c *Client) Eval(ctx context.Context, id string, request api.EvalRequest) (api.EvalResult, error) {
-	return call[api.EvalResult](ctx, c, http.MethodPost, sandboxes+segment(id)+"/eval", request)
+	return callOnce[api.EvalResult](ctx, c, sandboxes+segment(id)+"/eval", request)
 }
 
 // Ping asks the guest whether it is there.

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"net/http"
 	"net/netip"
@@ -71,10 +72,15 @@ func IsLoopback(host string) bool {
 }
 
 func (c *Client) send(ctx context.Context, method, path string, body io.Reader) (*http.Response, error) {
+	return c.sendWith(ctx, method, path, nil, body)
+}
+
+func (c *Client) sendWith(ctx context.Context, method, path string, header http.Header, body io.Reader) (*http.Response, error) {
 	request, err := http.NewRequestWithContext(ctx, method, c.url+path, body)
 	if err != nil {
 		return nil, err
 	}
+	maps.Copy(request.Header, header)
 	if c.token != "" {
 		request.Header.Set("Authorization", "Bearer "+c.token)
 	}
@@ -108,31 +114,46 @@ func (c *Client) unreachable(err error) error {
 	if errors.As(err, new(*tls.CertificateVerificationError)) {
 		return errdefs.Invalid.Errorf("the daemon at %s is not trusted (FORKD_CA_CERT names a PEM file to trust): %w", c.url, err)
 	}
-	return errdefs.Unavailable.Errorf("the daemon at %s does not answer: %w", c.url, err)
+	return errdefs.Unavailable.Errorf("the daemon at %s does not answer: %w", c.url, lostReply{err})
 }
 
 type empty struct{}
 
 func call[Reply any](ctx context.Context, c *Client, method, path string, request any) (reply Reply, err error) {
-	var body bytes.Buffer
-	if request != nil {
-		encoder := json.NewEncoder(&body)
-		encoder.SetEscapeHTML(false)
-		if err := encoder.Encode(request); err != nil {
-			return reply, err
-		}
+	body, err := encode(request)
+	if err != nil {
+		return reply, err
 	}
-	response, err := c.send(ctx, method, path, &body)
+	response, err := c.send(ctx, method, path, bytes.NewReader(body))
 	if err != nil {
 		return reply, err
 	}
 	defer response.Body.Close()
-	if _, ignored := any(reply).(empty); !ignored {
-		if err := json.NewDecoder(response.Body).Decode(&reply); err != nil {
-			return reply, fmt.Errorf("reading the reply of %s: %w", c.url, err)
-		}
+	return decode[Reply](c, response)
+}
+
+func encode(request any) ([]byte, error) {
+	if request == nil {
+		return nil, nil
 	}
-	return reply, nil
+	var body bytes.Buffer
+	encoder := json.NewEncoder(&body)
+	encoder.SetEscapeHTML(false)
+	err := encoder.Encode(request)
+	return body.Bytes(), err
+}
+
+func decode[Reply any](c *Client, response *http.Response) (reply Reply, err error) {
+	if _, ignored := any(reply).(empty); ignored {
+		return reply, nil
+	}
+	body, err := io.ReadAll(response.Body)
+	if err != nil {
+		err = lostReply{err}
+	} else if err = json.Unmarshal(body, &reply); err == nil {
+		return reply, nil
+	}
+	return reply, fmt.Errorf("reading the reply of %s: %w", c.url, err)
 }
 
 func (c *Client) do(ctx context.Context, method, path string) error {

@@ -23,7 +23,7 @@ type Process struct {
 
 // StartProcess starts a command or code that runs on without its caller.
 func (c *Client) StartProcess(ctx context.Context, id string, request api.ProcessRequest) (*Process, error) {
-	process, err := call[api.Process](ctx, c, http.MethodPost, sandboxes+segment(id)+"/processes", request)
+	process, err := callOnce[api.Process](ctx, c, sandboxes+segment(id)+"/processes", request)
 	return &Process{process, c, id}, err
 }
 

@@ -6,6 +6,7 @@ import (
 	"crypto/subtle"
 	"net/http"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/gorilla/websocket"
@@ -43,6 +44,10 @@ func (g *guard) authenticate(w http.ResponseWriter, r *http.Request) (known *htt
 		return nil, nil, errdefs.Unauthorized.Errorf("the token is wrong: FORKD_TOKEN must match the file \"token\" in the daemon's data folder, or be a tenant's that was not revoked")
 	}
 	entry.Role, entry.Tenant, entry.TokenID = "tenant", session.Tenant, session.TokenID
+	if err := g.open.add(session.Tenant); err != nil {
+		session.Leave()
+		return nil, nil, err
+	}
 	ctx, cancel := session.Bind(context.WithValue(r.Context(), sessionKey{}, session))
 	// A client that stalls must not outlast its token.
 	cut := make(chan struct{})
@@ -56,8 +61,34 @@ func (g *guard) authenticate(w http.ResponseWriter, r *http.Request) (known *htt
 			<-cut
 		}
 		cancel()
+		g.open.remove(session.Tenant)
 		session.Leave()
 	}, nil
+}
+
+// openCalls counts each tenant's calls and websockets, so that none can use up the daemon's descriptors.
+type openCalls struct {
+	limit    int
+	mu       sync.Mutex
+	byTenant map[string]int
+}
+
+func (o *openCalls) add(name string) error {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.byTenant[name] >= o.limit {
+		return errdefs.OverQuota.Errorf("tenant %s has %d calls under way, which is the most (limits.open_calls)", name, o.limit)
+	}
+	o.byTenant[name]++
+	return nil
+}
+
+func (o *openCalls) remove(name string) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.byTenant[name]--; o.byTenant[name] == 0 {
+		delete(o.byTenant, name)
+	}
 }
 
 func tokenOf(r *http.Request) (token string, found bool) {

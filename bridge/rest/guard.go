@@ -12,6 +12,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/once"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -20,6 +21,8 @@ const (
 	healthPath = "/healthz"
 	// bodyTimeout keeps a client that stalls from holding a buffer.
 	bodyTimeout = time.Minute
+	// lingerTime lets a refused request arrive whole, or its sender would see a reset in place of the reply.
+	lingerTime = time.Second
 )
 
 // guard stands before every route, so that a new one cannot lack the token check or the size limit.
@@ -28,10 +31,14 @@ type guard struct {
 	tokenHash [sha256.Size]byte
 	tenants   *tenant.Registry
 	maxBody   int64
+	open      openCalls
 	// streamed has the patterns of the routes that bound their bodies themselves.
 	streamed map[string]bool
 	// adminOnly has the patterns of those that tenants may not call.
 	adminOnly map[string]bool
+	// runsGuestCode has those whose failures count as replies to an idempotency key.
+	runsGuestCode map[string]bool
+	calls         *once.Ledger
 }
 
 func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -39,8 +46,7 @@ func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if r.URL.Path != healthPath {
 		known, leave, err := g.authenticate(w, r)
 		if err != nil {
-			w.Header().Set("WWW-Authenticate", "Bearer")
-			writeError(w, toAPI(err))
+			turnAway(w, err)
 			return
 		}
 		defer leave()
@@ -54,9 +60,21 @@ func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		g.routes.ServeHTTP(w, r)
 	} else if err := g.readBody(w, r); err != nil {
 		writeError(w, toAPI(err))
+	} else if r.Method == http.MethodPost && r.Header[api.IdempotencyKey] != nil {
+		g.serveOnce(w, r, pattern)
 	} else {
 		g.routes.ServeHTTP(w, r)
 	}
+}
+
+// turnAway also ends the connection, without a wait for the body, so that a caller who is refused holds nothing.
+func turnAway(w http.ResponseWriter, err error) {
+	if errors.Is(err, errdefs.Unauthorized) {
+		w.Header().Set("WWW-Authenticate", "Bearer")
+	}
+	w.Header().Set("Connection", "close")
+	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(lingerTime))
+	writeError(w, toAPI(err))
 }
 
 // refuseRoute answers in JSON where the mux would answer in text.

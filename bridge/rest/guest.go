@@ -20,8 +20,8 @@ import (
 const defaultTimeoutSecs = 30
 
 func (s *server) guestRoutes() {
-	registerJSON(s, route{"exec", http.MethodPost, sandboxPath + "/exec", "Run a program", 0}, s.exec)
-	registerJSON(s, route{"eval", http.MethodPost, sandboxPath + "/eval", "Run Python in the warm interpreter", 0}, s.eval)
+	registerJSON(s, route{"exec", http.MethodPost, sandboxPath + "/exec", "Run a program", 0}.runsGuestCode(s), s.exec)
+	registerJSON(s, route{"eval", http.MethodPost, sandboxPath + "/eval", "Run Python in the warm interpreter", 0}.runsGuestCode(s), s.eval)
 	registerJSON(s, route{"ping", http.MethodPost, sandboxPath + "/ping", "Ask the guest whether it is there", 0}, s.ping)
 }
 

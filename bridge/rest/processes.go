@@ -39,7 +39,7 @@ func (in ProcessInput) ref() sandbox.ProcessRef {
 }
 
 func (s *server) processRoutes() {
-	registerJSON(s, route{"start-process", http.MethodPost, processesPath, "Start a command or code that runs on without its caller", http.StatusCreated}, s.startProcess)
+	registerJSON(s, route{"start-process", http.MethodPost, processesPath, "Start a command or code that runs on without its caller", http.StatusCreated}.runsGuestCode(s), s.startProcess)
 	registerJSON(s, route{"list-processes", http.MethodGet, processesPath, "List those that run, and the last that ended", 0}, s.listProcesses)
 	registerJSON(s, route{"get-process", http.MethodGet, processPath, "Describe a process", 0}, s.getProcess)
 	register(s, route{"kill-process", http.MethodDelete, processPath, "End a process and all that it started", 0}, s.killProcess)

@@ -46,6 +46,8 @@ func Handler(options Options) http.Handler {
 	s := &server{Options: options, api: humago.New(routes, config), latency: newLatency()}
 	s.guard = &guard{routes: routes, tokenHash: sha256.Sum256([]byte(options.Token)), maxBody: options.Engine.Config.Limits.RequestBytes, streamed: map[string]bool{}}
 	s.guard.tenants, s.guard.adminOnly = options.Engine.Tenants, map[string]bool{}
+	s.guard.calls, s.guard.runsGuestCode = &options.Engine.Calls, map[string]bool{}
+	s.guard.open = openCalls{limit: options.Engine.Config.Limits.OpenCalls, byTenant: map[string]int{}}
 	s.tenantRoutes()
 	s.daemonRoutes()
 	s.snapshotRoutes()
@@ -89,6 +91,9 @@ func register[In, Out any](s *server, r route, handle func(context.Context, *In)
 	}
 	if r.path == healthPath {
 		operation.Security = []map[string][]string{{}}
+	}
+	if r.method == http.MethodPost && !s.guard.streamed[r.method+" "+r.path] {
+		operation.Parameters = []*huma.Param{keyParameter}
 	}
 	huma.Register(s.api, operation, func(ctx context.Context, in *In) (*Out, error) {
 		began := time.Now()

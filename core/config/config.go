@@ -85,6 +85,8 @@ type Limits struct {
 	MemoryBytes int64
 	// Queued is the most calls of one tenant that may wait for room.
 	Queued int
+	// OpenCalls is for each tenant.
+	OpenCalls int
 	// AuditBytes is the size at which the audit log starts a new file. 0 keeps none.
 	AuditBytes int64
 }

@@ -57,6 +57,7 @@ var settings = []setting{
 	single("limits.host_reserve_bytes", "128MiB", sizeFrom(0), func(c *Config) *int64 { return &c.Limits.HostReserveBytes }),
 	single("limits.memory_bytes", "0", sizeFrom(0), func(c *Config) *int64 { return &c.Limits.MemoryBytes }),
 	single("limits.queued", "10000", countFrom(0), func(c *Config) *int { return &c.Limits.Queued }),
+	single("limits.open_calls", "16384", countFrom(1), func(c *Config) *int { return &c.Limits.OpenCalls }),
 	single("limits.audit_bytes", "64MiB", sizeFrom(0), func(c *Config) *int64 { return &c.Limits.AuditBytes }),
 }
 

@@ -20,6 +20,7 @@ import (
 	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/once"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/secret"
@@ -52,6 +53,7 @@ type Engine struct {
 	Sandboxes  *sandbox.Manager
 	Workspaces *workspace.Manager
 	Events     event.Bus
+	Calls      once.Ledger
 
 	store *store.Store
 }
@@ -92,6 +94,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	if e.Tenants, err = tenant.Open(e.store); err != nil {
 		return err
 	}
+	e.Tenants.OnDelete(e.Calls.Erase)
 	e.Gate, e.Audit = e.newGate(), audit.New(e.path("audit.log"), e.Config.Limits.AuditBytes)
 	images, err := image.Open(e.Config.DataDir)
 	if err != nil {

@@ -2,7 +2,9 @@ package guest
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"errors"
 	"io"
 	"sync"
 	"time"
@@ -13,6 +15,8 @@ import (
 
 // Command is a program to run in the guest, without a shell.
 type Command struct {
+	// Job, unless it is 0, is an id under which the guest runs it at most once.
+	Job  uint64
 	Args []string
 	// Env is the whole environment, as NAME=value.
 	Env   []string
@@ -25,6 +29,8 @@ type Command struct {
 
 // Code is Python for the warm interpreter.
 type Code struct {
+	// Job is as a Command's.
+	Job    uint64
 	Source string
 	// Env is the interpreter's environment, as NAME=value.
 	Env []string
@@ -42,13 +48,13 @@ type Sink struct {
 }
 
 func (command Command) start() *wire.Start {
-	return &wire.Start{Env: command.Env, TimeoutMillis: millis(command.Timeout), Work: &wire.Start_Command{Command: &wire.Command{
+	return &wire.Start{Job: command.Job, Env: command.Env, TimeoutMillis: millis(command.Timeout), Work: &wire.Start_Command{Command: &wire.Command{
 		Args: command.Args, Dir: command.Dir, User: command.User, Stdin: len(command.Stdin) > 0,
 	}}}
 }
 
 func (code Code) start() *wire.Start {
-	return &wire.Start{Env: code.Env, Dir: code.Dir, User: code.User, TimeoutMillis: millis(code.Timeout), Work: &wire.Start_Code{Code: code.Source}}
+	return &wire.Start{Job: code.Job, Env: code.Env, Dir: code.Dir, User: code.User, TimeoutMillis: millis(code.Timeout), Work: &wire.Start_Code{Code: code.Source}}
 }
 
 // millis rounds up, since 0 is no limit.
@@ -99,10 +105,14 @@ func (c *Client) runJob(ctx context.Context, start *wire.Start, input io.Reader,
 		defer cancel()
 	}
 
-	start.Job, start.Batch = newID(), !sink.Live
+	named := start.GetJob() != 0
+	start.Job, start.Batch = cmp.Or(start.GetJob(), newID()), !sink.Live
 	defer func() { c.release(ctx, start.Job, err != nil) }()
 
 	reply, err := c.call(ctx, &wire.Request{Op: &wire.Request_Start{Start: start}})
+	if named && (errors.Is(err, errUnknownJob) || reply.GetOutput().GetOffset() > 0) {
+		return nil, errRanBefore
+	}
 	if err == nil && input != nil {
 		feeding.Go(func() {
 			if err := c.feed(ctx, start.Job, input); err != nil {
@@ -126,6 +136,8 @@ func (c *Client) runJob(ctx context.Context, start *wire.Start, input io.Reader,
 	}
 	return nil, err
 }
+
+var errRanBefore = errdefs.Conflict.Errorf("the call with this Idempotency-Key has run before, in whole or in part, and its output is lost")
 
 func errLostOutput(offset uint64) error {
 	return errdefs.Unavailable.Errorf("the guest lost output at byte %d", offset)

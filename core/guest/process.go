@@ -29,11 +29,13 @@ func (c *Client) StartProcess(ctx context.Context, process Process) (*wire.Proce
 	if process.Code != nil {
 		start = process.Code.start()
 	}
-	if start.Job, start.Keep = newID(), wire.Keep_KEEP_PROCESS; process.Service {
+	if start.Job, start.Keep = cmp.Or(start.GetJob(), newID()), wire.Keep_KEEP_PROCESS; process.Service {
 		start.Keep = wire.Keep_KEEP_SERVICE
 	}
 	reply, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Start{Start: start}})
-	if err != nil {
+	if errors.Is(err, errUnknownJob) {
+		return nil, errRanBefore
+	} else if err != nil {
 		c.release(ctx, start.Job, true) // nobody knows its id
 	}
 	return described(reply, err)

@@ -25,6 +25,7 @@ import (
 	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/once"
 	"github.com/forkd/forkd/core/secret"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/store"
@@ -61,6 +62,12 @@ type Manager struct {
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
+	byCall    map[once.ID][]*sandbox
+}
+
+// Records is the store's table of sandboxes.
+func Records(s *store.Store) store.Table[Record] {
+	return store.NewTable(s, "sandboxes", func(r Record) string { return r.ID })
 }
 
 // Open adopts the sandboxes of the last daemon, and removes what belongs to none.
@@ -69,10 +76,11 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 	captures, starts := max(4, runtime.GOMAXPROCS(0)), 2*runtime.GOMAXPROCS(0)
 	m := &Manager{
 		parts:     parts,
-		records:   store.NewTable(parts.Store, "sandboxes", func(r Record) string { return r.ID }),
+		records:   Records(parts.Store),
 		branching: admission.NewTurns(captures, captures),
 		starting:  admission.NewTurns(starts, starts),
 		sandboxes: map[string]*sandbox{},
+		byCall:    map[once.ID][]*sandbox{},
 	}
 	records, err := m.records.All()
 	if err != nil {
@@ -122,6 +130,7 @@ func (m *Manager) add(record Record, inst *instance.Instance, seat *admission.Se
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.sandboxes[record.ID] = s
+	m.noteCall(s, record.Call)
 	m.parts.Events.Publish(event.Created, record)
 	return s
 }
@@ -301,6 +310,7 @@ func (m *Manager) kill(ctx context.Context, s *sandbox) error {
 	m.set(s, Record{ID: record.ID, Tenant: record.Tenant, State: record.State}, nil) // which stops its timer
 	m.mu.Lock()
 	delete(m.sandboxes, record.ID)
+	m.forgetCall(s, record.Call)
 	m.mu.Unlock()
 	m.parts.Events.Publish(event.Removed, record)
 	return m.retire(ctx, record, func() { m.parts.Snapshots.Release(ctx, record.holds()...) })

@@ -59,9 +59,9 @@ func (m *Manager) StartProcess(ctx context.Context, id string, spec ProcessSpec)
 		return started, err
 	}
 	err = m.visit(ctx, id, func(client *guest.Client, record Record) (err error) {
-		process := guest.Process{Command: record.command(spec.Command), OpenStdin: spec.OpenStdin, Terminal: spec.Terminal}
+		process := guest.Process{Command: record.command(ctx, spec.Command), OpenStdin: spec.OpenStdin, Terminal: spec.Terminal}
 		if spec.Code != nil {
-			process.Code = new(record.code(*spec.Code, spec.Timeout))
+			process.Code = new(record.code(ctx, *spec.Code, spec.Timeout))
 		}
 		started.Epoch = record.Epoch
 		started.Process, err = client.StartProcess(ctx, process)

@@ -11,6 +11,7 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/once"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/volume"
 )
@@ -35,6 +36,8 @@ type Record struct {
 	State     State     `json:"state"`
 	Reason    string    `json:"reason,omitempty"`
 	CreatedAt time.Time `json:"created_at"`
+	// Call is the one that started it, if that had an idempotency key.
+	Call once.ID `json:"call,omitempty"`
 	// Epoch rises whenever the guest is rewound, which voids the calls made before.
 	Epoch uint64 `json:"epoch"`
 

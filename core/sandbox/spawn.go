@@ -16,6 +16,7 @@ import (
 	"github.com/forkd/forkd/core/ident"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/once"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/volume"
@@ -50,6 +51,9 @@ func (m *Manager) check(spec Spec) error {
 
 // Spawn starts children of a snapshot in parallel. It returns when all are ready, or with an error and none.
 func (m *Manager) Spawn(ctx context.Context, tag string, spec Spec) ([]Status, error) {
+	if earlier := m.startedBy(ctx); earlier != nil {
+		return earlier, nil
+	}
 	manifest, err := m.parts.Snapshots.Take(ctx, tag)
 	if err != nil {
 		return nil, cmp.Or(m.check(spec), err)
@@ -64,6 +68,9 @@ func (m *Manager) Spawn(ctx context.Context, tag string, spec Spec) ([]Status, e
 
 // Fork is Spawn from a sandbox as it is now. The source carries on as it was.
 func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, error) {
+	if earlier := m.startedBy(ctx); earlier != nil {
+		return earlier, nil
+	}
 	s, err := m.find(ctx, id)
 	if err != nil {
 		return nil, err
@@ -134,7 +141,7 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 	ownEnv := map[string]string{}
 	maps.Copy(ownEnv, model.OwnEnv)
 	maps.Copy(ownEnv, spec.Env)
-	model.OwnEnv, model.CreatedAt = ownEnv, time.Now().UTC()
+	model.OwnEnv, model.CreatedAt, model.Call = ownEnv, time.Now().UTC(), once.Of(ctx)
 	records := make([]Record, spec.Count)
 	for i := range records {
 		records[i] = model

@@ -10,6 +10,7 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/once"
 )
 
 // Command is a program to run in a sandbox.
@@ -72,18 +73,18 @@ func (command Command) check() error {
 }
 
 // command fills in the sandbox's environment and its image's defaults.
-func (r Record) command(command Command) guest.Command {
+func (r Record) command(ctx context.Context, command Command) guest.Command {
 	if !path.IsAbs(command.Dir) && r.Dir != "" {
 		command.Dir = path.Join(r.Dir, command.Dir)
 	}
 	return guest.Command{
-		Args: command.Args, Env: guest.MergeEnv(r.Env, command.Env),
+		Job: uint64(once.Of(ctx)), Args: command.Args, Env: guest.MergeEnv(r.Env, command.Env),
 		Dir: command.Dir, User: cmp.Or(command.User, r.User), Stdin: command.Stdin, Timeout: command.Timeout,
 	}
 }
 
-func (r Record) code(source string, timeout time.Duration) guest.Code {
-	return guest.Code{Source: source, Env: r.Env, Dir: r.Dir, User: r.User, Timeout: timeout}
+func (r Record) code(ctx context.Context, source string, timeout time.Duration) guest.Code {
+	return guest.Code{Job: uint64(once.Of(ctx)), Source: source, Env: r.Env, Dir: r.Dir, User: r.User, Timeout: timeout}
 }
 
 // Exec runs a command to its end. If ctx ends first, so does the command.
@@ -93,7 +94,7 @@ func (m *Manager) Exec(ctx context.Context, id string, command Command) (*Outcom
 	}
 	outcome := m.newOutcome()
 	return outcome, m.visit(ctx, id, func(client *guest.Client, record Record) (err error) {
-		outcome.Exit, err = client.Run(ctx, record.command(command), outcome.Output.Sink())
+		outcome.Exit, err = client.Run(ctx, record.command(ctx, command), outcome.Output.Sink())
 		return err
 	})
 }
@@ -102,7 +103,7 @@ func (m *Manager) Exec(ctx context.Context, id string, command Command) (*Outcom
 func (m *Manager) Eval(ctx context.Context, id, code string, timeout time.Duration) (*Outcome, error) {
 	outcome := m.newOutcome()
 	return outcome, m.visit(ctx, id, func(client *guest.Client, record Record) (err error) {
-		outcome.Exit, err = client.Eval(ctx, record.code(code, timeout), outcome.Output.Sink())
+		outcome.Exit, err = client.Eval(ctx, record.code(ctx, code, timeout), outcome.Output.Sink())
 		return err
 	})
 }

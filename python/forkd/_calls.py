@@ -74,11 +74,13 @@ def spawn(tag: str, n: int, options: Mapping[str, Any]) -> Call[list[Json]]:
     if "n" in options or "snapshot_tag" in options:
         raise UsageError("n and snapshot_tag are not options: use Sandbox.spawn(n, tag)")
     body = {"snapshot_tag": tag, "n": n, **given(options)}
-    return Call("POST", "/v1/sandboxes", body, long=True, first_use=_setup_for(tag))
+    first_use = _setup_for(tag)
+    return Call("POST", "/v1/sandboxes", body, long=True, first_use=first_use, is_repeatable=True)
 
 
 def fork(sandbox_id: str, n: int, options: Mapping[str, Any]) -> Call[list[Json]]:
-    return Call("POST", sandbox_path(sandbox_id) + "/fork", {"n": n, **given(options)}, long=True)
+    body = {"n": n, **given(options)}
+    return Call("POST", sandbox_path(sandbox_id) + "/fork", body, long=True, is_repeatable=True)
 
 
 def list_sandboxes(labels: Mapping[str, str] | None = None) -> Call[list[Json]]:

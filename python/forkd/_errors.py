@@ -63,6 +63,10 @@ class NotConnectedError(DaemonConnectionError):
     """No connection was made, so the request can safely be sent again."""
 
 
+class ReplyLostError(DaemonConnectionError):
+    """The connection broke, so the request may or may not have been carried out."""
+
+
 class DaemonTimeoutError(DaemonConnectionError, TimeoutError):
     """The daemon stayed silent on a call that it should answer at once."""
 

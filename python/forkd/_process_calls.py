@@ -24,12 +24,12 @@ def args_of(command: Command) -> list[StrPath]:
 
 def execute(sandbox_id: str, args: Sequence[StrPath], timeout: float, **fields: Any) -> Call[Json]:
     body = given({"args": _listed(args), "timeout_secs": timeout, **fields})
-    return Call("POST", sandbox_path(sandbox_id) + "/exec", body, long=True)
+    return Call("POST", sandbox_path(sandbox_id) + "/exec", body, long=True, is_repeatable=True)
 
 
 def evaluate(sandbox_id: str, code: str, timeout: float) -> Call[Json]:
     body = given({"code": code, "timeout_secs": timeout})
-    return Call("POST", sandbox_path(sandbox_id) + "/eval", body, long=True)
+    return Call("POST", sandbox_path(sandbox_id) + "/eval", body, long=True, is_repeatable=True)
 
 
 def run_command(
@@ -59,7 +59,8 @@ def eval_result(reply: Json) -> EvalResult:
 
 
 def start(sandbox_id: str, **fields: Any) -> Call[ProcessInfo]:
-    call: Call[Json] = Call("POST", _processes(sandbox_id), given(fields), long=True)
+    body = given(fields)
+    call: Call[Json] = Call("POST", _processes(sandbox_id), body, long=True, is_repeatable=True)
     return call.then(_info_of)
 
 

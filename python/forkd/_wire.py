@@ -33,6 +33,9 @@ class Call(Generic[Reply]):
     upload: bytes | Iterable[bytes] | None = None
     # How long the caller of a long call wants to wait for the next part of its reply.
     silence: float | None = None
+    # Whether the daemon runs it at most once for a key, across restarts too, and that key.
+    is_repeatable: bool = False
+    key: str | None = None
     convert: Callable[[Any], Reply] = _unchanged
 
     def then(self, convert: Callable[[Reply], Converted]) -> Call[Converted]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import secrets
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 
 from forkd import _calls
 from forkd._async import transport
@@ -19,10 +21,12 @@ from forkd._errors import (
     ForkdError,
     NotConnectedError,
     NotFoundError,
+    ReplyLostError,
 )
 from forkd._wire import Call, Json, Reply, decode_message
 
 DEFAULT_PATIENCE_SECS = 60.0
+_RETRY_SECS = 10.0
 _MAX_LINE_BYTES = 16 << 20
 _FIRST_DELAY_SECS, _MAX_DELAY_SECS = 0.05, 2.0
 
@@ -87,6 +91,21 @@ class AsyncClient:
         return (await self._endpoint()).url + call.path
 
     async def _send(self, call: Call[Reply]) -> Reply:
+        if not call.is_repeatable:
+            return await self._attempt(call)
+        keyed, retries = replace(call, key=secrets.token_hex(16)), AsyncRetries(_RETRY_SECS)
+        has_broken = False
+        while True:
+            try:
+                return await self._attempt(keyed)
+            except DaemonConnectionError as error:
+                # A daemon that was never reached is absent, and one that was may be restarting.
+                has_broken = has_broken or isinstance(error, ReplyLostError)
+                if not has_broken:
+                    raise
+                await retries.pause_after(error)
+
+    async def _attempt(self, call: Call[Reply]) -> Reply:
         endpoint = await self._endpoint()
         try:
             return await transport.send(endpoint, call, self.patience)

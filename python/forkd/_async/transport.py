@@ -11,9 +11,9 @@ from forkd._asyncio.concurrency import interruptible
 from forkd._asyncio.network import Connection, idle_connections
 from forkd._endpoint import Endpoint
 from forkd._errors import (
-    DaemonConnectionError,
     DaemonTimeoutError,
     NotConnectedError,
+    ReplyLostError,
     UsageError,
     WaitTimeoutError,
 )
@@ -78,6 +78,8 @@ def _request(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> h
     headers = headers_for(endpoint)
     if call.content_type:
         headers["Content-Type"] = call.content_type
+    if call.key:
+        headers["Idempotency-Key"] = call.key
     timeout = httpx.Timeout(call.silence if call.long else patience, connect=patience)
     return httpx.Request(
         call.method,
@@ -102,4 +104,4 @@ def _translating(endpoint: Endpoint, call: Call[Reply]) -> Iterator[None]:
     except httpx.ConnectError as error:
         raise NotConnectedError(f"{daemon} cannot be reached: {error}") from error
     except httpx.RequestError as error:
-        raise DaemonConnectionError(f"the connection to {daemon} broke: {error}") from error
+        raise ReplyLostError(f"the connection to {daemon} broke: {error}") from error

@@ -3,9 +3,11 @@
 
 from __future__ import annotations
 
+import secrets
 import time
 from collections.abc import Generator
 from contextlib import closing
+from dataclasses import replace
 
 from forkd import _calls
 from forkd._daemon import Daemon
@@ -17,6 +19,7 @@ from forkd._errors import (
     ForkdError,
     NotConnectedError,
     NotFoundError,
+    ReplyLostError,
 )
 from forkd._sync import transport
 from forkd._sync.channel import Channel
@@ -24,6 +27,7 @@ from forkd._threads.concurrency import blocking, sleep
 from forkd._wire import Call, Json, Reply, decode_message
 
 DEFAULT_PATIENCE_SECS = 60.0
+_RETRY_SECS = 10.0
 _MAX_LINE_BYTES = 16 << 20
 _FIRST_DELAY_SECS, _MAX_DELAY_SECS = 0.05, 2.0
 
@@ -88,6 +92,21 @@ class Client:
         return (self._endpoint()).url + call.path
 
     def _send(self, call: Call[Reply]) -> Reply:
+        if not call.is_repeatable:
+            return self._attempt(call)
+        keyed, retries = replace(call, key=secrets.token_hex(16)), Retries(_RETRY_SECS)
+        has_broken = False
+        while True:
+            try:
+                return self._attempt(keyed)
+            except DaemonConnectionError as error:
+                # A daemon that was never reached is absent, and one that was may be restarting.
+                has_broken = has_broken or isinstance(error, ReplyLostError)
+                if not has_broken:
+                    raise
+                retries.pause_after(error)
+
+    def _attempt(self, call: Call[Reply]) -> Reply:
         endpoint = self._endpoint()
         try:
             return transport.send(endpoint, call, self.patience)

@@ -10,9 +10,9 @@ import httpx
 
 from forkd._endpoint import Endpoint
 from forkd._errors import (
-    DaemonConnectionError,
     DaemonTimeoutError,
     NotConnectedError,
+    ReplyLostError,
     UsageError,
     WaitTimeoutError,
 )
@@ -79,6 +79,8 @@ def _request(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> h
     headers = headers_for(endpoint)
     if call.content_type:
         headers["Content-Type"] = call.content_type
+    if call.key:
+        headers["Idempotency-Key"] = call.key
     timeout = httpx.Timeout(call.silence if call.long else patience, connect=patience)
     return httpx.Request(
         call.method,
@@ -103,4 +105,4 @@ def _translating(endpoint: Endpoint, call: Call[Reply]) -> Iterator[None]:
     except httpx.ConnectError as error:
         raise NotConnectedError(f"{daemon} cannot be reached: {error}") from error
     except httpx.RequestError as error:
-        raise DaemonConnectionError(f"the connection to {daemon} broke: {error}") from error
+        raise ReplyLostError(f"the connection to {daemon} broke: {error}") from error

@@ -57,8 +57,8 @@ def test_a_refused_connection_is_a_url_error(daemon):
     assert isinstance(raised.value, ForkdError)
 
 
-def test_a_broken_connection_is_not_retried(daemon):
+def test_a_call_that_could_run_twice_is_not_sent_again(daemon):
     daemon.script.append(HANG_UP)
     with pytest.raises(forkd.DaemonConnectionError, match="broke"):
-        Sandbox()
+        Controller().branch_sandbox("sb-1")
     assert len(daemon.requests) == 1

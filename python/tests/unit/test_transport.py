@@ -5,7 +5,8 @@ import time
 import pytest
 
 from forkd import Controller, DaemonConnectionError, DaemonTimeoutError, UsageError
-from mock_daemon import HANG_UP
+from forkd._sync import client
+from mock_daemon import HANG_UP, CutShort
 from mock_websocket import EXIT, says
 from support import run, run_python
 
@@ -23,6 +24,22 @@ def test_calls_share_one_connection(daemon):
     for _ in range(3):
         Controller().list_sandboxes()
     assert len({request.client_port for request in daemon.requests}) == 1
+
+
+@pytest.mark.parametrize("lost", [HANG_UP, (200, CutShort(b"{"))])
+def test_a_call_whose_reply_is_lost_is_sent_again_with_its_key(daemon, lost):
+    daemon.script += [lost, lost]
+    for _ in range(2):
+        assert Controller().exec_command("s", ["true"])["exit_code"] == 0
+    first, second, third, other = (each.headers["Idempotency-Key"] for each in daemon.requests)
+    assert first == second == third != other
+
+
+def test_sending_again_comes_to_an_end(daemon, monkeypatch):
+    monkeypatch.setattr(client, "_RETRY_SECS", 0.0)
+    daemon.script.append(HANG_UP)
+    with pytest.raises(DaemonConnectionError, match="broke"):
+        Controller().spawn_sandboxes("t", 1)
 
 
 def test_a_forked_process_opens_its_own_connection(daemon):

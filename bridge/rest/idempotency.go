@@ -1,0 +1,78 @@
+package rest
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"io"
+	"maps"
+	"net/http"
+
+	"github.com/danielgtaylor/huma/v2"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/once"
+)
+
+var keyParameter = &huma.Param{
+	Name: api.IdempotencyKey, In: "header", Schema: &huma.Schema{Type: huma.TypeString, Pattern: "^[!-~]([ -~]{0,253}[!-~])?$"},
+	Description: "A call that is sent again with the same key gets the first one's reply",
+}
+
+// runsGuestCode marks a route whose failure may follow its effect, so that a failure is not tried again either.
+func (r route) runsGuestCode(s *server) route {
+	s.guard.runsGuestCode[r.method+" "+r.path] = true
+	return r
+}
+
+// serveOnce is for a POST with a key, whose body has been read into memory.
+func (g *guard) serveOnce(w http.ResponseWriter, r *http.Request, pattern string) {
+	body, _ := io.ReadAll(r.Body)
+	r.Body = io.NopCloser(bytes.NewReader(body))
+	request := append([]byte(r.URL.RequestURI()+"\n"), body...)
+	earlier, err := g.calls.Do(r.Context(), r.Header.Get(api.IdempotencyKey), request, func(ctx context.Context) *once.Reply {
+		recorder := &recordedReply{ResponseWriter: w}
+		g.routes.ServeHTTP(recorder, r.WithContext(ctx))
+		reply := &once.Reply{Status: cmp.Or(recorder.status, http.StatusOK), Header: w.Header().Clone(), Body: recorder.body}
+		switch {
+		case reply.Status < http.StatusBadRequest:
+		case !g.runsGuestCode[pattern]:
+			return nil
+		case ctx.Err() != nil:
+			failure := toAPI(errdefs.Conflict.Errorf("the call with this Idempotency-Key was stopped when its connection broke, and may have done part of its work"))
+			reply.Body, _ = json.Marshal(failure)
+			reply.Status, reply.Header = failure.Status, http.Header{"Content-Type": {jsonType}}
+		}
+		return reply
+	})
+	if err != nil {
+		writeError(w, toAPI(err))
+	} else if earlier != nil {
+		maps.Copy(w.Header(), earlier.Header)
+		w.Header().Set("Idempotent-Replayed", "true")
+		w.WriteHeader(earlier.Status)
+		_, _ = w.Write(earlier.Body)
+	}
+}
+
+type recordedReply struct {
+	http.ResponseWriter
+	status int
+	body   []byte
+}
+
+func (w *recordedReply) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+
+func (w *recordedReply) WriteHeader(status int) {
+	w.status = status
+	w.ResponseWriter.WriteHeader(status)
+}
+
+// Write hides a failure, since a reply that is lost is the one that must be whole here.
+func (w *recordedReply) Write(data []byte) (int, error) {
+	w.body = append(w.body, data...)
+	_, _ = w.ResponseWriter.Write(data)
+	return len(data), nil
+}
