@@ -3,6 +3,7 @@ package fsutil
 import (
 	"errors"
 	"os"
+	"path/filepath"
 )
 
 // Names lists a folder's entries in order. A missing folder has none.
@@ -22,4 +23,12 @@ func Names(dir string) ([]string, error) {
 func Exists(path string) bool {
 	_, err := os.Lstat(path)
 	return err == nil
+}
+
+// MoveInto moves a file or a folder into dir, which it makes if need be.
+func MoveInto(path, dir string) error {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	return Commit(path, filepath.Join(dir, filepath.Base(path)))
 }

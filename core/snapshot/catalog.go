@@ -3,6 +3,7 @@ package snapshot
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -83,6 +84,8 @@ func Open(options Options) (*Catalog, error) {
 		// A damaged manifest stops the daemon, since its layers would otherwise pass for garbage.
 		if manifest, err := readManifest(c.folder(id)); err == nil {
 			manifests = append(manifests, manifest)
+		} else if errors.Is(err, errdefs.Invalid) {
+			return nil, fmt.Errorf("%w; `forkd doctor --repair` sets it aside", err)
 		} else if !errors.Is(err, os.ErrNotExist) {
 			return nil, err
 		}

@@ -2,6 +2,7 @@
 package store
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"strconv"
@@ -61,6 +62,16 @@ func checkSchema(path string) error {
 			return errdefs.Unsupported.Errorf("the store %s has schema %s and this forkd reads %d: upgrade forkd", path, found, Schema)
 		}
 		return nil
+	})
+}
+
+// Check walks the file's pages, and returns the first fault.
+func (s *Store) Check() error {
+	return s.db.View(func(tx *bolt.Tx) (first error) {
+		for fault := range tx.Check() {
+			first = cmp.Or(first, fmt.Errorf("the store %s is damaged: %w", s.db.Path(), fault))
+		}
+		return first
 	})
 }
 

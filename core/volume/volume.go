@@ -23,7 +23,7 @@ import (
 	"github.com/forkd/forkd/core/tenant"
 )
 
-const draftsDir, journalsDir = "drafts", "journals"
+const volumesDir, draftsDir, journalsDir = "volumes", "drafts", "journals"
 
 var namePattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$`)
 
@@ -33,6 +33,17 @@ type Record struct {
 	Name      string    `json:"name"`
 	Tenant    string    `json:"tenant,omitempty"`
 	CreatedAt time.Time `json:"created_at"`
+}
+
+// Records is the store's table of volumes.
+func Records(s *store.Store) store.Table[Record] {
+	return store.NewTable(s, "volumes", func(r Record) string { return r.ID })
+}
+
+// Check says so if the volume's folder is gone.
+func (r Record) Check(dataDir string) error {
+	_, err := os.Stat(filepath.Join(dataDir, volumesDir, r.ID))
+	return err
 }
 
 // Status is a record with what is true of it at the moment.
@@ -68,7 +79,7 @@ type Manager struct {
 // Open measures the volumes, and removes what belongs to none. Call Start once the sandboxes are known.
 func Open(parts Parts) (*Manager, error) {
 	m := &Manager{
-		parts: parts, records: store.NewTable(parts.Store, "volumes", func(r Record) string { return r.ID }),
+		parts: parts, records: Records(parts.Store),
 		started: make(chan struct{}), named: map[string]*folder{}, folders: map[string]*folder{}, sessions: map[string]*session{},
 	}
 	records, err := m.records.All()
@@ -92,7 +103,7 @@ func sweep(dir string, keep func(name string) bool) error {
 }
 
 func (m *Manager) path(names ...string) string {
-	return filepath.Join(m.parts.DataDir, "volumes", filepath.Join(names...))
+	return filepath.Join(m.parts.DataDir, volumesDir, filepath.Join(names...))
 }
 
 func (m *Manager) newFolder(record Record) *folder {

@@ -3,14 +3,18 @@
 package cli
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/cmd/forkd/internal/local"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/engine"
@@ -83,13 +87,13 @@ func startCommand() *cobra.Command {
 }
 
 func stopCommand() *cobra.Command {
-	var kill bool
+	var kill, pause bool
 	cmd := hostCommand("stop", "End the local daemon; its sandboxes run on for the next one", func(cmd *cobra.Command, cfg config.Config) error {
 		ctx := cmd.Context()
 		daemon := local.Find(ctx, cfg, givenToken(cmd) != "")
-		if daemon == nil && kill && engine.HasInstances(cfg.DataDir) {
+		if daemon == nil && (kill || pause) && engine.HasInstances(cfg.DataDir) {
 			var err error
-			if daemon, err = ensureLocal(cmd, cfg); err != nil { // only a daemon can kill them
+			if daemon, err = ensureLocal(cmd, cfg); err != nil { // only a daemon can end them
 				return err
 			}
 		}
@@ -108,6 +112,8 @@ func stopCommand() *cobra.Command {
 		sandboxes, err := c.Sandboxes(ctx)
 		if err == nil && kill {
 			err = killAll(ctx, c, idsOf(sandboxes))
+		} else if err == nil && pause {
+			err = pauseAll(ctx, c, sandboxes)
 		}
 		if err != nil {
 			return err
@@ -121,13 +127,22 @@ func stopCommand() *cobra.Command {
 		return daemon.AwaitExit(ctx)
 	})
 	cmd.Flags().BoolVar(&kill, "kill", false, "kill all its sandboxes first")
+	cmd.Flags().BoolVar(&pause, "pause", false, "pause all its sandboxes first, so that they outlast a reboot")
+	cmd.MarkFlagsMutuallyExclusive("kill", "pause")
 	return cmd
 }
 
 func doctorCommand() *cobra.Command {
-	return addJSONFlag(hostCommand("doctor", "Say what works on this host, and how to mend the rest", func(cmd *cobra.Command, cfg config.Config) error {
-		findings := local.Diagnose(cmd.Context(), cfg)
-		err := printTable(cmd, findings, "STATUS CHECK DETAIL", func(f local.Finding) []any { return []any{f.Verdict, f.Check, f.Detail} })
+	var verify, repair bool
+	cmd := addJSONFlag(hostCommand("doctor", "Say what works on this host, and how to mend the rest", func(cmd *cobra.Command, cfg config.Config) error {
+		var findings []local.Finding
+		var err error
+		if !verify && !repair {
+			findings = local.Diagnose(cmd.Context(), cfg)
+		} else if findings, err = local.Verify(cmd.Context(), cfg, repair); err != nil {
+			return err
+		}
+		err = printTable(cmd, findings, "STATUS CHECK DETAIL", func(f local.Finding) []any { return []any{f.Verdict, f.Check, f.Detail} })
 		for _, finding := range findings {
 			if finding.Verdict == local.Fail {
 				return exitError{status: exitFailure}
@@ -135,6 +150,17 @@ func doctorCommand() *cobra.Command {
 		}
 		return err
 	}))
+	cmd.Flags().BoolVar(&verify, "verify", false, "check the data folder against its records and hashes instead; the daemon must be stopped")
+	cmd.Flags().BoolVar(&repair, "repair", false, "--verify, and set aside what keeps the daemon from working; it erases nothing")
+	return cmd
+}
+
+func pauseAll(ctx context.Context, c *client.Client, sandboxes []api.Sandbox) error {
+	running := slices.DeleteFunc(slices.Clone(sandboxes), func(s api.Sandbox) bool { return s.State != "running" })
+	return forEach(idsOf(running), func(_ int, id string) error {
+		_, err := c.Pause(ctx, id)
+		return err
+	})
 }
 
 func pluginCommand() *cobra.Command {

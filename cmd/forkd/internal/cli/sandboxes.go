@@ -27,8 +27,12 @@ func lsCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printTable(cmd, sandboxes, "ID SNAPSHOT STATE ISOLATION MEMORY AGE LABELS", func(s api.Sandbox) []any {
-				return []any{s.ID, s.SnapshotTag, s.State, s.Isolation, mebibytes(s.MemoryPrivateBytes), age(s.CreatedAtUnix), formatLabels(s.Labels)}
+			columns := strings.Fields("ID SNAPSHOT STATE ISOLATION MEMORY AGE LABELS")
+			if slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Tenant != "" }) {
+				columns = append(columns, "TENANT")
+			}
+			return printTable(cmd, sandboxes, strings.Join(columns, " "), func(s api.Sandbox) []any {
+				return []any{s.ID, s.SnapshotTag, s.State, s.Isolation, mebibytes(s.MemoryPrivateBytes), age(s.CreatedAtUnix), formatLabels(s.Labels), s.Tenant}[:len(columns)]
 			})
 		}),
 	}
