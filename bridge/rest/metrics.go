@@ -3,6 +3,7 @@ package rest
 import (
 	"bytes"
 	"context"
+	"runtime"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/common/expfmt"
@@ -28,6 +29,7 @@ func newMetrics(e *engine.Engine, latency latency) metrics {
 	gauge("forkd_sandboxes_paused", "Sandboxes that are on disk.", nil, func() int { return e.Sandboxes.Count(sandbox.Paused) })
 	gauge("forkd_branches_in_flight", "Captures that are being written.", nil, func() int { inFlight, _ := e.Sandboxes.Branching(); return inFlight })
 	gauge("forkd_branch_concurrency_cap", "How many may be at once; more wait.", nil, func() int { _, limit := e.Sandboxes.Branching(); return limit })
+	gauge("forkd_goroutines", "The daemon's goroutines.", nil, runtime.NumGoroutine)
 	return metrics{registry}
 }
 

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -69,6 +70,7 @@ func (r faultyRegistrar) RegisterService(desc *grpc.ServiceDesc, server any) {
 				return nil, failure
 			}
 			reply, err := method.Handler(server, ctx, decode, intercept)
+			recordOrKill(method.MethodName)
 			if err == nil && armed("after") {
 				return nil, failure
 			}
@@ -76,6 +78,28 @@ func (r faultyRegistrar) RegisterService(desc *grpc.ServiceDesc, server any) {
 		}
 	}
 	r.ServiceRegistrar.RegisterService(&wrapped, server)
+}
+
+// traceFile, while it exists, gets the name of each method that has been called.
+const traceFile = "trace"
+
+// recordOrKill kills the daemon whose pid the test has put in a file that is named after the method.
+func recordOrKill(method string) {
+	dir := os.Getenv(faultsVariable)
+	if trace, err := os.OpenFile(filepath.Join(dir, traceFile), os.O_WRONLY|os.O_APPEND, 0); err == nil {
+		fmt.Fprintln(trace, method)
+		trace.Close()
+	}
+	armed := filepath.Join(dir, "kill after "+method)
+	content, _ := os.ReadFile(armed)
+	if pid, _ := strconv.Atoi(string(content)); pid > 1 && os.Remove(armed) == nil {
+		_ = syscall.Kill(pid, syscall.SIGKILL)
+	}
+}
+
+func (d *daemon) faultsDir() string {
+	at := slices.IndexFunc(d.env, func(entry string) bool { return strings.HasPrefix(entry, faultsVariable+"=") })
+	return strings.TrimPrefix(d.env[at], faultsVariable+"=")
 }
 
 // newFaultyDaemon also returns a function that arms a fault, such as "after Capture".
