@@ -15,7 +15,7 @@ TEMPLATES := python-data
 export FORKD_TEST_ASSETS := $(CACHE)/data
 export FORKD_TEST_WHEELHOUSE := $(VENV)/wheels
 
-.PHONY: build demo test test-all lint test-go test-python test-firecracker generate clean prerequisites packages assets
+.PHONY: build demo test test-all lint test-go test-python test-firecracker generate soak fuzz names clean prerequisites packages assets
 
 build: prerequisites
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -84,6 +84,20 @@ generate: $(VENV)/ready
 	GOBIN=$(CACHE)/protoc go install google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
 	PATH="$(CACHE)/protoc:$$PATH" protoc --go_out=paths=source_relative:. --go-grpc_out=paths=source_relative:. $$(git ls-files '*.proto')
 	$(VENV)/bin/python python/generate_sync.py
+
+SOAK ?= 5000
+soak: assets
+	FORKD_TEST_BIN="$(CURDIR)/bin" FORKD_TEST_ALL=1 FORKD_TEST_SOAK=$(SOAK) .ci/offline go test -v -count=1 -timeout=2h -run=TestSoak ./cmd/forkd/e2e
+
+FUZZTIME ?= 30s
+fuzz:
+	set -e; for file in $$(git grep -l '^func Fuzz' '*_test.go'); do \
+		go test -run='^$$' -fuzz=. -fuzztime=$(FUZZTIME) -fuzzminimizetime=2s ./$$(dirname $$file); done
+
+# After adding anything that users can rely on.
+names: $(VENV)/ready
+	FORKD_RECORD_NAMES=1 go test -count=1 -run=TestReleased ./bridge/rest ./cmd/forkd/internal/cli ./core/config ./core/engine ./core/version
+	FORKD_RECORD_NAMES=1 $(VENV)/bin/pytest python/tests/unit/test_released_names.py
 
 clean:
 	rm -rf bin build dist

@@ -69,7 +69,7 @@ func e2fs(t *testing.T, tool string, args ...string) string {
 	return string(output)
 }
 
-func compress(t *testing.T, format string, data []byte) []byte {
+func compress(t testing.TB, format string, data []byte) []byte {
 	t.Helper()
 	var packed bytes.Buffer
 	var writer io.WriteCloser

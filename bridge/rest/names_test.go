@@ -1,0 +1,52 @@
+package rest
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/forkd/forkd/core/engine"
+	"github.com/forkd/forkd/core/testenv"
+)
+
+func TestReleasedRoutesAndFieldsStay(t *testing.T) {
+	request, reply := httptest.NewRequest(http.MethodGet, "http://localhost/openapi.json", nil), httptest.NewRecorder()
+	request.Header.Set("Authorization", "Bearer token")
+	Handler(Options{Engine: &engine.Engine{}, Token: "token"}).ServeHTTP(reply, request)
+	var document struct {
+		Paths map[string]map[string]struct {
+			OperationID string
+			Parameters  []struct{ Name string }
+			Responses   map[string]any
+		}
+		Components struct {
+			Schemas map[string]struct{ Properties map[string]any }
+		}
+	}
+	require.NoError(t, json.Unmarshal(reply.Body.Bytes(), &document))
+	var names []string
+	for path, operations := range document.Paths {
+		for method, operation := range operations {
+			route := method + " " + path
+			names = append(names, route+" is "+operation.OperationID)
+			for _, parameter := range operation.Parameters {
+				names = append(names, fmt.Sprint(route, " takes ", parameter.Name))
+			}
+			for status := range operation.Responses {
+				if status != "default" {
+					names = append(names, route+" answers "+status)
+				}
+			}
+		}
+	}
+	for name, schema := range document.Components.Schemas {
+		for field := range schema.Properties {
+			names = append(names, name+"."+field)
+		}
+	}
+	testenv.RequireReleased(t, "testdata/released.txt", names)
+}

@@ -1,0 +1,15 @@
+package config
+
+import (
+	"testing"
+
+	"github.com/forkd/forkd/core/testenv"
+)
+
+func TestReleasedKeysStay(t *testing.T) {
+	var keys []string
+	for _, s := range settings {
+		keys = append(keys, s.key)
+	}
+	testenv.RequireReleased(t, "testdata/released.txt", keys)
+}
