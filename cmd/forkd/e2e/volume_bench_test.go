@@ -10,8 +10,6 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 )
 
-// The benchmarks of docs/volumes.md.
-
 func BenchmarkVolumeAgainstDisk(b *testing.B) {
 	guest := shared.mounting(b, 1, shared.newVolume(b))[0]
 	guest.sh(b, `mkdir /srv/app /srv/disk; cd /srv/app; for i in $(seq 200); do seq $i 999 >file-$i; done; tar cf /srv/app.tar .
