@@ -67,11 +67,12 @@ def test_a_refused_connection_asks_again(program, start_mock):
     assert program.calls() == ["start --json"] * 2
 
 
-def test_a_call_that_may_have_arrived_is_not_sent_twice(program):
+def test_a_spawn_that_may_have_arrived_is_sent_again_under_its_key(program):
     program.daemon.script.append(HANG_UP)
-    with pytest.raises(DaemonConnectionError):
-        Sandbox()
-    assert len(program.daemon.requests) == 1
+    Sandbox().kill()
+    lost, again, _ = program.daemon.requests
+    assert lost.headers["Idempotency-Key"] == again.headers["Idempotency-Key"] is not None
+    assert program.calls() == ["start --json"]
 
 
 @pytest.mark.parametrize("reply", [failure(404, "not_found"), failure(409, "conflict")])
