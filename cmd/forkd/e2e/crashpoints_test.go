@@ -6,10 +6,13 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/testenv"
 )
 
@@ -93,4 +96,28 @@ func TestDaemonIsKilledAtEachStep(t *testing.T) {
 	}
 	require.NoError(t, a.retire())
 	eventually(t, "all is removed", func() bool { return len(d.leftovers()) == 0 && len(d.stored(t)) == len(stored) })
+}
+
+func TestHypervisorKilledWhileAVMMStartsLeavesNoStray(t *testing.T) {
+	testenv.SlowInLab(t)
+	d := newDaemon(t, "FORKD_NETWORK=none")
+	for range 3 {
+		d.one(t).kill(t) // so that the plugin runs
+		plugins := d.plugins()
+		hypervisor := plugins[slices.IndexFunc(plugins, func(pid int) bool { return strings.Contains(procText(t, pid, "cmdline"), "hypervisor") })]
+		outcome := make(chan error, 1)
+		go func() { outcome <- failure(d.Spawn(within(t), api.SpawnRequest{SnapshotTag: "python"})) }()
+		for len(d.vmms()) == 0 && len(outcome) == 0 {
+			time.Sleep(time.Millisecond)
+		}
+		require.NoError(t, syscall.Kill(hypervisor, syscall.SIGKILL))
+		t.Log("the spawn's error:", <-outcome)
+		listed, err := d.Sandboxes(within(t))
+		require.NoError(t, err)
+		require.Len(t, d.vmms(), len(listed))
+		for _, b := range d.own(t, listed, nil) {
+			require.Equal(t, "2", b.eval(t, "1 + 1"))
+			b.kill(t)
+		}
+	}
 }

@@ -81,6 +81,7 @@ func (s *server) find(id string) (*VMM, error) {
 	}
 	// A record is damaged only by the host's crash, which its VMM did not survive.
 	if fsutil.ReadJSON(v.recordPath, &v.record) == nil {
+		v.findUnrecorded()
 		v.watch()
 	}
 	s.vmms[id] = v
@@ -133,14 +134,14 @@ func (s *server) Launch(ctx context.Context, request *hypervisor.LaunchRequest) 
 		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot limit the rate of a network card")
 	}
 	defer s.locks.Lock(request.GetId())()
-	if _, err := s.find(request.GetId()); err == nil {
-		return &hypervisor.Done{}, nil
+	if launched, err := s.find(request.GetId()); err == nil {
+		return &hypervisor.Done{}, launched.checkStarted()
 	}
 	v := &VMM{id: request.GetId(), jails: &s.jails, recordPath: filepath.Join(s.records, request.GetId()), record: record{
 		Dir: request.GetDir(), Link: linkOf(request.GetLink()), Cgroups: confinement.GetCgroups(), User: user,
 		Rates: Rates{DiskBytes: rates.GetDiskBytes(), DiskOperations: rates.GetDiskOperations(), NetworkBytes: rates.GetNetworkBytes()},
 	}}
-	if err := v.explain(errors.Join(v.save(), s.driver.Launch(ctx, v))); err != nil {
+	if err := v.explain(v.startOnce(func() error { return errors.Join(v.save(), s.driver.Launch(ctx, v)) })); err != nil {
 		return nil, errors.Join(err, s.stop(context.WithoutCancel(ctx), v))
 	}
 	s.mu.Lock()
@@ -157,11 +158,14 @@ func (s *server) begin(id string, machine *hypervisor.Machine, files map[string]
 			if err := v.link(files); err != nil {
 				return errdefs.NotFound.Errorf("%w", err)
 			}
-			if err := v.explain(run(v)); err != nil {
-				return err
-			}
-			v.MemoryBytes = machine.GetMemoryMib() << 20
-			if err := v.save(); err != nil {
+			err := v.startOnce(func() error {
+				if err := v.explain(run(v)); err != nil {
+					return err
+				}
+				v.MemoryBytes = machine.GetMemoryMib() << 20
+				return v.save()
+			})
+			if err != nil {
 				return err
 			}
 		}
