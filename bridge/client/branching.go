@@ -2,7 +2,6 @@ package client
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
@@ -77,11 +76,5 @@ type UnpackOptions struct {
 // Unpack adds a pack's snapshot.
 func (c *Client) Unpack(ctx context.Context, pack io.Reader, options UnpackOptions) (snapshot api.Snapshot, err error) {
 	query := url.Values{"tag": {options.Tag}, "replace": {fmt.Sprint(options.Replace)}}
-	response, err := c.send(ctx, http.MethodPost, snapshots+"/unpack?"+query.Encode(), pack)
-	if err != nil {
-		return snapshot, err
-	}
-	defer response.Body.Close()
-	err = json.NewDecoder(response.Body).Decode(&snapshot)
-	return snapshot, err
+	return exchange[api.Snapshot](ctx, c, http.MethodPost, snapshots+"/unpack?"+query.Encode(), nil, pack)
 }

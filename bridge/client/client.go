@@ -124,7 +124,11 @@ func call[Reply any](ctx context.Context, c *Client, method, path string, reques
 	if err != nil {
 		return reply, err
 	}
-	response, err := c.send(ctx, method, path, bytes.NewReader(body))
+	return exchange[Reply](ctx, c, method, path, nil, bytes.NewReader(body))
+}
+
+func exchange[Reply any](ctx context.Context, c *Client, method, path string, header http.Header, body io.Reader) (reply Reply, err error) {
+	response, err := c.sendWith(ctx, method, path, header, body)
 	if err != nil {
 		return reply, err
 	}

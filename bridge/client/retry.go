@@ -29,13 +29,8 @@ func callOnce[Reply any](ctx context.Context, c *Client, path string, request an
 		return reply, err
 	}
 	header := http.Header{api.IdempotencyKey: {rand.Text()}}
-	send := func() (none Reply, err error) {
-		response, err := c.sendWith(ctx, http.MethodPost, path, header, bytes.NewReader(body))
-		if err != nil {
-			return none, err
-		}
-		defer response.Body.Close()
-		return decode[Reply](c, response)
+	send := func() (Reply, error) {
+		return exchange[Reply](ctx, c, http.MethodPost, path, header, bytes.NewReader(body))
 	}
 	reply, err = send()
 	if dial, failed := errors.AsType[*net.OpError](err); failed && dial.Op == "dial" {

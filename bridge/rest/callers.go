@@ -23,10 +23,7 @@ const revocationGrace = time.Second
 type sessionKey struct{}
 
 // adminOnly refuses the route to tenants, before their request is read.
-func (r route) adminOnly(s *server) route {
-	s.guard.adminOnly[r.method+" "+r.path] = true
-	return r
-}
+func (r route) adminOnly(s *server) route { return r.with(s, isAdminOnly) }
 
 // authenticate returns the request with its caller in the context. Call leave when it has been answered.
 func (g *guard) authenticate(w http.ResponseWriter, r *http.Request) (known *http.Request, leave func(), err error) {

@@ -78,10 +78,16 @@ func (s *server) readArchive(ctx context.Context, in *FileInput) (*huma.StreamRe
 }
 
 // sentBody is a request's body, whose failure is its sender's.
-type sentBody struct{ io.Reader }
+type sentBody struct{ reader io.Reader }
+
+// Resolve takes the body unread.
+func (b *sentBody) Resolve(request huma.Context) []error {
+	b.reader = request.BodyReader()
+	return nil
+}
 
 func (b sentBody) Read(buffer []byte) (int, error) {
-	n, err := b.Reader.Read(buffer)
+	n, err := b.reader.Read(buffer)
 	if err != nil && err != io.EOF { //nolint:errorlint // readers return it bare
 		err = errdefs.Invalid.Errorf("the upload was cut off: %v", err) //nolint:errorlint // it must not pass for an end
 	}
@@ -90,14 +96,8 @@ func (b sentBody) Read(buffer []byte) (int, error) {
 
 type writeFileInput struct {
 	FileInput
-	Mode    string `query:"mode" doc:"In octal. Default: the old file's, or 0644"`
-	content sentBody
-}
-
-// Resolve takes the body unread.
-func (in *writeFileInput) Resolve(request huma.Context) []error {
-	in.content.Reader = request.BodyReader()
-	return nil
+	Mode string `query:"mode" doc:"In octal. Default: the old file's, or 0644"`
+	sentBody
 }
 
 func parseMode(text string) (uint32, error) {
@@ -116,23 +116,17 @@ func (s *server) writeFile(ctx context.Context, in *writeFileInput) (*none, erro
 	if err != nil {
 		return nil, err
 	}
-	return nil, s.onFile(ctx, in.FileInput, func(c *guest.Client, path guest.Path) error { return c.WriteFile(ctx, path, mode, in.content) })
+	return nil, s.onFile(ctx, in.FileInput, func(c *guest.Client, path guest.Path) error { return c.WriteFile(ctx, path, mode, in.sentBody) })
 }
 
 type writeArchiveInput struct {
 	FileInput
-	content sentBody
-}
-
-// Resolve takes the body unread.
-func (in *writeArchiveInput) Resolve(request huma.Context) []error {
-	in.content.Reader = request.BodyReader()
-	return nil
+	sentBody
 }
 
 func (s *server) writeArchive(ctx context.Context, in *writeArchiveInput) (*none, error) {
 	return nil, s.onFile(ctx, in.FileInput, func(c *guest.Client, path guest.Path) error {
-		return c.Extract(ctx, path, in.content, guest.ExtractOptions{})
+		return c.Extract(ctx, path, in.sentBody, guest.ExtractOptions{})
 	})
 }
 

@@ -32,13 +32,26 @@ type guard struct {
 	tenants   *tenant.Registry
 	maxBody   int64
 	open      openCalls
-	// streamed has the patterns of the routes that bound their bodies themselves.
-	streamed map[string]bool
-	// adminOnly has the patterns of those that tenants may not call.
-	adminOnly map[string]bool
-	// runsGuestCode has those whose failures count as replies to an idempotency key.
-	runsGuestCode map[string]bool
-	calls         *once.Ledger
+	calls     *once.Ledger
+	// traits are by a route's pattern.
+	traits map[string]trait
+}
+
+type trait int
+
+const (
+	// isStreamed is for a route that bounds its body itself.
+	isStreamed trait = 1 << iota
+	isAdminOnly
+	// isGuestCode is for one whose failures count as replies to an idempotency key.
+	isGuestCode
+)
+
+func (g *guard) has(pattern string, wanted trait) bool { return g.traits[pattern]&wanted != 0 }
+
+func (r route) with(s *server, added trait) route {
+	s.guard.traits[r.method+" "+r.path] |= added
+	return r
 }
 
 func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -54,14 +67,14 @@ func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	if _, pattern := g.routes.Handler(r); pattern == "" {
 		g.refuseRoute(w, r)
-	} else if g.adminOnly[pattern] && tenant.Caller(r.Context()) != tenant.Admin {
+	} else if g.has(pattern, isAdminOnly) && tenant.Caller(r.Context()) != tenant.Admin {
 		writeError(w, toAPI(tenant.RequireAdmin(r.Context(), pattern)))
-	} else if g.streamed[pattern] {
+	} else if g.has(pattern, isStreamed) {
 		g.routes.ServeHTTP(w, r)
-	} else if err := g.readBody(w, r); err != nil {
+	} else if body, err := g.readBody(w, r); err != nil {
 		writeError(w, toAPI(err))
 	} else if r.Method == http.MethodPost && r.Header[api.IdempotencyKey] != nil {
-		g.serveOnce(w, r, pattern)
+		g.serveOnce(w, r, pattern, body)
 	} else {
 		g.routes.ServeHTTP(w, r)
 	}
@@ -96,28 +109,29 @@ func (g *guard) refuseRoute(w http.ResponseWriter, r *http.Request) {
 
 // readBody bounds the body, and passes it on as JSON whatever it is labelled:
 // curl's default label is a form, and PowerShell adds a byte-order mark.
-func (g *guard) readBody(w http.ResponseWriter, r *http.Request) error {
+func (g *guard) readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	if r.ContentLength == 0 || r.URL.Path == healthPath {
-		return nil
+		return nil, nil
 	}
 	tooLarge := errdefs.TooLarge.Errorf("the request body is over the limit of %d bytes (limits.request_bytes)", g.maxBody)
 	if r.ContentLength > g.maxBody {
-		return tooLarge
+		return nil, tooLarge
 	}
 	controller := http.NewResponseController(w)
 	_ = controller.SetReadDeadline(time.Now().Add(bodyTimeout))
 	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, g.maxBody))
 	if errors.As(err, new(*http.MaxBytesError)) {
-		return tooLarge
+		return nil, tooLarge
 	} else if err != nil {
-		return errdefs.Invalid.Errorf("reading the request body: %w", err)
+		return nil, errdefs.Invalid.Errorf("reading the request body: %w", err)
 	}
 	_ = controller.SetReadDeadline(time.Time{})
 	// The decoder would replace such bytes in silence.
 	if !utf8.Valid(body) {
-		return errdefs.Invalid.Errorf("the JSON body is malformed: it is not UTF-8")
+		return nil, errdefs.Invalid.Errorf("the JSON body is malformed: it is not UTF-8")
 	}
-	r.Body = io.NopCloser(bytes.NewReader(bytes.TrimPrefix(body, []byte("\ufeff"))))
+	body = bytes.TrimPrefix(body, []byte("\ufeff"))
+	r.Body = io.NopCloser(bytes.NewReader(body))
 	r.Header.Set("Content-Type", jsonType)
-	return nil
+	return body, nil
 }

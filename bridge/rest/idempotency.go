@@ -1,11 +1,9 @@
 package rest
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
-	"io"
 	"maps"
 	"net/http"
 
@@ -22,15 +20,10 @@ var keyParameter = &huma.Param{
 }
 
 // runsGuestCode marks a route whose failure may follow its effect, so that a failure is not tried again either.
-func (r route) runsGuestCode(s *server) route {
-	s.guard.runsGuestCode[r.method+" "+r.path] = true
-	return r
-}
+func (r route) runsGuestCode(s *server) route { return r.with(s, isGuestCode) }
 
-// serveOnce is for a POST with a key, whose body has been read into memory.
-func (g *guard) serveOnce(w http.ResponseWriter, r *http.Request, pattern string) {
-	body, _ := io.ReadAll(r.Body)
-	r.Body = io.NopCloser(bytes.NewReader(body))
+// serveOnce is for a POST with a key.
+func (g *guard) serveOnce(w http.ResponseWriter, r *http.Request, pattern string, body []byte) {
 	request := append([]byte(r.URL.RequestURI()+"\n"), body...)
 	earlier, err := g.calls.Do(r.Context(), r.Header.Get(api.IdempotencyKey), request, func(ctx context.Context) *once.Reply {
 		recorder := &recordedReply{ResponseWriter: w}
@@ -38,7 +31,7 @@ func (g *guard) serveOnce(w http.ResponseWriter, r *http.Request, pattern string
 		reply := &once.Reply{Status: cmp.Or(recorder.status, http.StatusOK), Header: w.Header().Clone(), Body: recorder.body}
 		switch {
 		case reply.Status < http.StatusBadRequest:
-		case !g.runsGuestCode[pattern]:
+		case !g.has(pattern, isGuestCode):
 			return nil
 		case ctx.Err() != nil:
 			failure := toAPI(errdefs.Conflict.Errorf("the call with this Idempotency-Key was stopped when its connection broke, and may have done part of its work"))

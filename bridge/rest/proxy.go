@@ -33,7 +33,7 @@ var originWide = []string{"Set-Cookie", "Service-Worker-Allowed", "Clear-Site-Da
 
 func (s *server) proxyRoutes() {
 	pattern := proxyPath + "{path...}"
-	s.guard.streamed[pattern] = true
+	s.guard.traits[pattern] |= isStreamed
 	s.guard.routes.HandleFunc(pattern, s.proxyByPath)
 	operation := &huma.Operation{
 		OperationID: "proxy", Method: http.MethodGet, Path: proxyPath + "{path}",

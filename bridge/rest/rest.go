@@ -44,10 +44,11 @@ func Handler(options Options) http.Handler {
 	config.Components.SecuritySchemes = map[string]*huma.SecurityScheme{"token": {Type: "http", Scheme: "bearer"}}
 	config.Security = []map[string][]string{{"token": {}}}
 	s := &server{Options: options, api: humago.New(routes, config), latency: newLatency()}
-	s.guard = &guard{routes: routes, tokenHash: sha256.Sum256([]byte(options.Token)), maxBody: options.Engine.Config.Limits.RequestBytes, streamed: map[string]bool{}}
-	s.guard.tenants, s.guard.adminOnly = options.Engine.Tenants, map[string]bool{}
-	s.guard.calls, s.guard.runsGuestCode = &options.Engine.Calls, map[string]bool{}
-	s.guard.open = openCalls{limit: options.Engine.Config.Limits.OpenCalls, byTenant: map[string]int{}}
+	e := options.Engine
+	s.guard = &guard{
+		routes: routes, tokenHash: sha256.Sum256([]byte(options.Token)), tenants: e.Tenants, calls: &e.Calls, traits: map[string]trait{},
+		maxBody: e.Config.Limits.RequestBytes, open: openCalls{limit: e.Config.Limits.OpenCalls, byTenant: map[string]int{}},
+	}
 	s.tenantRoutes()
 	s.daemonRoutes()
 	s.snapshotRoutes()
@@ -74,10 +75,7 @@ type route struct {
 }
 
 // streamed leaves the route's request body unread and unbounded, for a handler that takes it as a stream.
-func (r route) streamed(s *server) route {
-	s.guard.streamed[r.method+" "+r.path] = true
-	return r
-}
+func (r route) streamed(s *server) route { return r.with(s, isStreamed) }
 
 type (
 	none        struct{}
@@ -92,7 +90,7 @@ func register[In, Out any](s *server, r route, handle func(context.Context, *In)
 	if r.path == healthPath {
 		operation.Security = []map[string][]string{{}}
 	}
-	if r.method == http.MethodPost && !s.guard.streamed[r.method+" "+r.path] {
+	if r.method == http.MethodPost && !s.guard.has(r.method+" "+r.path, isStreamed) {
 		operation.Parameters = []*huma.Param{keyParameter}
 	}
 	huma.Register(s.api, operation, func(ctx context.Context, in *In) (*Out, error) {

@@ -66,14 +66,8 @@ func (s *server) statVolumeFile(ctx context.Context, in *statVolumeFileInput) (a
 
 type writeVolumeFileInput struct {
 	VolumeFileInput
-	Mode    string `query:"mode" doc:"In octal. Default: the old file's, or 0644"`
-	content sentBody
-}
-
-// Resolve takes the body unread.
-func (in *writeVolumeFileInput) Resolve(request huma.Context) []error {
-	in.content.Reader = request.BodyReader()
-	return nil
+	Mode string `query:"mode" doc:"In octal. Default: the old file's, or 0644"`
+	sentBody
 }
 
 func (s *server) writeVolumeFile(ctx context.Context, in *writeVolumeFileInput) (*none, error) {
@@ -81,22 +75,16 @@ func (s *server) writeVolumeFile(ctx context.Context, in *writeVolumeFileInput) 
 	if err != nil {
 		return nil, err
 	}
-	return nil, s.Engine.Volumes.Use(ctx, in.Name, func(files volume.Files) error { return files.WriteFile(in.Path, mode, in.content) })
+	return nil, s.Engine.Volumes.Use(ctx, in.Name, func(files volume.Files) error { return files.WriteFile(in.Path, mode, in.sentBody) })
 }
 
 type writeVolumeArchiveInput struct {
 	VolumeFileInput
-	content sentBody
-}
-
-// Resolve takes the body unread.
-func (in *writeVolumeArchiveInput) Resolve(request huma.Context) []error {
-	in.content.Reader = request.BodyReader()
-	return nil
+	sentBody
 }
 
 func (s *server) writeVolumeArchive(ctx context.Context, in *writeVolumeArchiveInput) (*none, error) {
-	return nil, s.Engine.Volumes.Use(ctx, in.Name, func(files volume.Files) error { return files.Extract(in.Path, in.content) })
+	return nil, s.Engine.Volumes.Use(ctx, in.Name, func(files volume.Files) error { return files.Extract(in.Path, in.sentBody) })
 }
 
 func (s *server) removeVolumeFile(ctx context.Context, in *VolumeFileInput) (*none, error) {

@@ -1,10 +1,8 @@
 package ws
 
 import (
-	"bytes"
 	"context"
 	"encoding/binary"
-	"encoding/json"
 	"io"
 	"net/http"
 	"time"
@@ -80,19 +78,8 @@ func (s *stream) receive() (request api.StreamRequest, input []byte, err error) 
 		return request, nil, errClientGone
 	case int64(len(message)) > s.maxBytes:
 		return request, nil, errdefs.TooLarge.Errorf("a message is over the limit of %d bytes (limits.message_bytes)", s.maxBytes)
-	case kind == websocket.BinaryMessage && (len(message) == 0 || message[0] != api.StreamStdin):
-		return request, nil, errdefs.Invalid.Errorf("a binary message must begin with the byte %d, for standard input", api.StreamStdin)
-	case kind == websocket.BinaryMessage:
-		return request, message[1:], nil
 	}
-	decoder := json.NewDecoder(bytes.NewReader(message))
-	decoder.DisallowUnknownFields()
-	if err := decoder.Decode(&request); err != nil {
-		return request, nil, errdefs.Invalid.Errorf("a message is malformed: %.200s", err)
-	} else if request.Type == "" {
-		return request, nil, errdefs.Invalid.Errorf("a message has no type")
-	}
-	return request, nil, nil
+	return decodeMessage(kind == websocket.BinaryMessage, message)
 }
 
 func (s *stream) attach(ctx context.Context, request api.StreamRequest) (err error) {

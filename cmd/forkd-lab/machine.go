@@ -23,6 +23,7 @@ const (
 	channelSocket = "channel.sock"
 	logFile       = "console.log"
 	reportedLog   = 2000
+	keptFolder    = "/mnt/disk"
 )
 
 var labModules = []string{
@@ -74,7 +75,21 @@ func (m *machine) assemble(ctx context.Context, opts options, shares []string) (
 		name := fmt.Sprint("share", i)
 		disks, errs = append(disks, name), append(errs, packShare(ctx, share, m.path(name)))
 	}
+	if opts.disk != "" {
+		disks, errs = append(disks, "kept"), append(errs, m.attachKept(ctx, opts.disk))
+	}
 	return disks, errors.Join(errs...)
+}
+
+func (m *machine) attachKept(ctx context.Context, file string) error {
+	path, err := filepath.Abs(file)
+	if err == nil && !fsutil.Exists(path) {
+		err = image.FormatDisk(ctx, path, diskMiB)
+	}
+	if err != nil {
+		return fmt.Errorf("--disk: %w", err)
+	}
+	return os.Symlink(path, m.path("kept"))
 }
 
 func (m *machine) path(name string) string { return filepath.Join(m.dir, name) }
@@ -90,7 +105,7 @@ func (m *machine) start(qemu string, opts options, disks []string) error {
 		"-chardev", "socket,id=channel,fd=3,server=on,wait=off", "-device", "virtserialport,chardev=channel,nr=1,name=forkd",
 	}
 	for i, disk := range disks {
-		// Nothing outlives the lab, so nothing need be flushed.
+		// What the lab has written outlives it in the host's cache, so nothing need be flushed.
 		args = append(args, "-drive", fmt.Sprintf("if=none,id=d%d,format=raw,cache=unsafe,file.locking=off,file=%s", i, disk),
 			"-device", fmt.Sprint("virtio-blk-pci,drive=d", i))
 	}

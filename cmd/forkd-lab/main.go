@@ -21,6 +21,7 @@ const exitLab = 125
 
 type options struct {
 	shares, env, modules []string
+	disk, publish        string
 	cpus, memoryMiB      int
 	command              []string
 	config               config.Config
@@ -40,7 +41,8 @@ func execute() (status int) {
 		Use:   "forkd-lab [--share DIR]... -- COMMAND...",
 		Short: "Run a command in an emulated machine with a working /dev/kvm and cgroup v2",
 		Long: "Run a command in an emulated machine with a working /dev/kvm and cgroup v2, and no network.\n" +
-			"Each shared folder is copied to the same path; changes to it are discarded.",
+			"Each shared folder is copied to the same path; changes to it are discarded.\n" +
+			"The lab ends as in a power cut, when the command ends or at a signal.",
 		Version: version.Version, Args: cobra.MinimumNArgs(1), SilenceErrors: true, SilenceUsage: true,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if opts.config, err = config.Load("", cmd.Flags()); err != nil {
@@ -54,6 +56,8 @@ func execute() (status int) {
 	flags := cmd.Flags()
 	flags.SetInterspersed(false)
 	flags.StringArrayVar(&opts.shares, "share", nil, "copy this folder into the lab")
+	flags.StringVar(&opts.disk, "disk", "", "mount the ext4 image FILE, which is made if need be, on "+keptFolder+", and keep its changes")
+	flags.StringVar(&opts.publish, "publish", "", "pass connections to this loopback ADDRESS:PORT on to the same port in the lab")
 	flags.StringArrayVarP(&opts.env, "env", "e", nil, "set NAME=value; FORKD_* variables are passed on anyway")
 	flags.StringArrayVar(&opts.modules, "module", nil, "load this kernel module too")
 	flags.IntVar(&opts.cpus, "cpus", 1, "processors, which take turns on one of the host's")

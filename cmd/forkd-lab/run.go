@@ -61,10 +61,21 @@ func run(ctx context.Context, opts options) (int, error) {
 		return 0, err
 	}
 	defer m.stop()
-	if err := m.prepare(ctx, shares); err != nil {
+	mounts := shares
+	if opts.disk != "" {
+		mounts = append(slices.Clip(shares), keptFolder)
+	}
+	if err := m.prepare(ctx, mounts); err != nil {
 		return 0, err
 	}
-	return m.runCommand(ctx, opts.command, env, shares)
+	if opts.publish != "" {
+		if err := m.publish(ctx, opts.publish); err != nil {
+			return 0, fmt.Errorf("--publish: %w", err)
+		}
+	}
+	// The machine is cut off first, so that nothing in it gets to tidy up.
+	defer context.AfterFunc(ctx, m.stop)()
+	return m.runCommand(context.WithoutCancel(ctx), opts.command, env, shares)
 }
 
 func environment(given []string) (map[string]string, error) {

@@ -23,6 +23,12 @@ func WriteFile(path string, data []byte, mode os.FileMode) error {
 	return Commit(file.Name(), path)
 }
 
+// ErrUnsynced is wrapped by the failure of a change that can be seen already, and that a power cut may undo.
+var ErrUnsynced = errors.New("the change may not outlast a power cut")
+
+// Changed reports whether a change with this outcome can be seen.
+func Changed(err error) bool { return err == nil || errors.Is(err, ErrUnsynced) }
+
 // Commit makes a finished file or folder durable and renames it into place.
 // The files inside a folder must have been synced already.
 func Commit(staged, final string) error {
@@ -32,7 +38,22 @@ func Commit(staged, final string) error {
 	if err := os.Rename(staged, final); err != nil {
 		return err
 	}
-	return Sync(filepath.Dir(final))
+	return syncEntry(final)
+}
+
+// Remove deletes a file for good.
+func Remove(path string) error {
+	if err := os.Remove(path); err != nil {
+		return err
+	}
+	return syncEntry(path)
+}
+
+func syncEntry(path string) error {
+	if err := Sync(filepath.Dir(path)); err != nil {
+		return fmt.Errorf("%w: %w", ErrUnsynced, err)
+	}
+	return nil
 }
 
 // Sync flushes a file or a folder's entries to the disk.

@@ -42,11 +42,15 @@ type Client struct {
 
 	mu       sync.Mutex
 	finished []uint64
+	// suspensions counts those that have the turn or wait for it. resumed is the end of the last.
+	suspensions  int
+	resumed      time.Time
+	stopDialling func()
 }
 
 // NewClient returns a client that has not connected yet.
 func NewClient(dial Dialer) *Client {
-	c := &Client{dial: dial, turn: make(chan struct{}, 1)}
+	c := &Client{dial: dial, turn: make(chan struct{}, 1), stopDialling: func() {}}
 	c.closed, c.close = context.WithCancelCause(context.Background())
 	c.unparked, c.unpark = context.WithCancelCause(context.Background())
 	return c
@@ -66,11 +70,21 @@ func (c *Client) Close(cause error) {
 // Suspend hangs up and holds calls back until resume is called. A snapshot
 // needs this: it resets the guest's side of the channel without telling the host.
 func (c *Client) Suspend(ctx context.Context) (resume func(), err error) {
+	c.mu.Lock()
+	c.suspensions++
+	c.stopDialling()
+	c.mu.Unlock()
+	end := func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.suspensions, c.resumed = c.suspensions-1, time.Now()
+	}
 	select {
 	case c.turn <- struct{}{}:
 		c.hangUp(errors.New("suspended for a snapshot"))
-		return func() { <-c.turn }, nil
+		return func() { end(); <-c.turn }, nil
 	case <-ctx.Done():
+		end()
 		return nil, context.Cause(ctx)
 	}
 }
@@ -98,6 +112,30 @@ func (c *Client) untilClosed(ctx context.Context) (context.Context, func()) {
 
 // connect returns the live session, or opens one within limit (0 is none).
 func (c *Client) connect(ctx context.Context, limit time.Duration) (*session, error) {
+	began := time.Now()
+	for delay := time.Millisecond; ; delay = min(2*delay, maxRedialDelay) {
+		opened, err := c.tryConnect(ctx)
+		c.mu.Lock()
+		silence, suspended := min(time.Since(began), time.Since(c.resumed)), c.suspensions > 0
+		c.mu.Unlock()
+		switch {
+		case err == nil || errors.Is(err, errdefs.Unsupported):
+			return opened, err
+		case c.closed.Err() != nil:
+			return nil, context.Cause(c.closed)
+		case limit > 0 && silence > limit && !suspended && ctx.Err() == nil:
+			return nil, errdefs.Unavailable.Errorf("the guest has not answered for %s: %w", limit, err)
+		}
+		select {
+		case <-time.After(delay):
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+// tryConnect gives way to a suspension, which must not wait for a guest that says nothing.
+func (c *Client) tryConnect(ctx context.Context) (opened *session, err error) {
 	select {
 	case c.turn <- struct{}{}:
 		defer func() { <-c.turn }()
@@ -110,32 +148,21 @@ func (c *Client) connect(ctx context.Context, limit time.Duration) (*session, er
 	if c.session != nil && c.session.ended.Err() == nil {
 		return c.session, nil
 	}
-	began := time.Now()
-	for delay := time.Millisecond; ; delay = min(2*delay, maxRedialDelay) {
-		opened, err := c.open(ctx)
-		if err == nil || errors.Is(err, errdefs.Unsupported) {
-			c.session = opened
-			return opened, err
-		}
-		if limit > 0 && time.Since(began) > limit {
-			return nil, errdefs.Unavailable.Errorf("the guest has not answered for %s: %w", limit, err)
-		}
-		select {
-		case <-time.After(delay):
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		}
-	}
-}
-
-func (c *Client) open(ctx context.Context) (*session, error) {
 	ctx, cancel := context.WithTimeout(ctx, greetingTimeout)
 	defer cancel()
-	conn, err := c.dial(ctx)
-	if err != nil {
-		return nil, err
+	c.mu.Lock()
+	if c.stopDialling = cancel; c.suspensions > 0 {
+		cancel()
 	}
-	return openSession(ctx, conn)
+	c.mu.Unlock()
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	conn, err := c.dial(ctx)
+	if err == nil {
+		c.session, err = openSession(ctx, conn)
+	}
+	return c.session, err
 }
 
 // call sends request until it is answered, on as many sessions and clients as that takes.

@@ -94,9 +94,13 @@ func (s *session) send() {
 }
 
 func (s *session) receive(reader *wire.Reader) {
-	for {
+	for replies := uint64(1); ; replies++ {
 		reply := new(wire.Reply)
-		if err := reader.Message(s.number, reply); err != nil {
+		err := reader.Message(s.number, reply)
+		if err == nil && replies > s.asked() { // or a flood would keep this busy for ever
+			err = errors.New("the agent sent more replies than there were requests")
+		}
+		if err != nil {
 			s.close(err)
 			return
 		}
@@ -104,6 +108,12 @@ func (s *session) receive(reader *wire.Reader) {
 			waiter <- reply
 		}
 	}
+}
+
+func (s *session) asked() uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.lastID
 }
 
 func (s *session) forget(id uint64) chan *wire.Reply {

@@ -218,3 +218,40 @@ func TestStdinArrivesWholeAcrossABreak(t *testing.T) {
 		assert.True(t, closed && bytes.Equal(stdin, got))
 	})
 }
+
+func TestASilentGuestDoesNotHoldUpItsSuspension(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		client := NewClient(func(context.Context) (net.Conn, error) {
+			conn, _ := net.Pipe()
+			return conn, nil
+		})
+		var callers sync.WaitGroup
+		for range 3 {
+			callers.Go(func() { assert.ErrorIs(t, client.Sync(t.Context()), errdefs.Unavailable) })
+		}
+		synctest.Wait()
+		began := time.Now()
+		resume, err := client.Suspend(t.Context())
+		require.NoError(t, err)
+		require.Equal(t, began, time.Now())
+		resume()
+		callers.Wait()
+	})
+}
+
+func TestRepliesThatNobodyAskedForEndTheSession(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		sent := 0
+		_, client := newStandIn(t, func(call standInCall) *wire.Reply {
+			for frame := call.frame(t, &wire.Reply{}); sent < 100; sent++ {
+				if _, err := call.conn.Write(frame); err != nil {
+					break
+				}
+			}
+			return nil
+		})
+		_ = client.Sync(t.Context())
+		synctest.Wait()
+		require.Less(t, sent, 100)
+	})
+}

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/ident"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
@@ -87,10 +88,15 @@ func (inst *Instance) Capture(ctx context.Context, options CaptureOptions) (*Cap
 	return c, nil
 }
 
+// ErrNoDisk is wrapped by CaptureDisk's error for a disk that the backend does not have.
+var ErrNoDisk = errors.New("the disk is gone")
+
 // CaptureDisk saves the disk alone of an instance that is stopped or has ended, with no change to its memory.
 func (r *Runner) CaptureDisk(ctx context.Context, id string, machine Machine, dir string) (*Capture, error) {
 	c := r.newCapture(id, CaptureOptions{Dir: dir})
-	if _, err := r.backends.Storage.Client.SealDisk(context.WithoutCancel(ctx), c.seal); err != nil {
+	if _, err := r.backends.Storage.Client.SealDisk(context.WithoutCancel(ctx), c.seal); errors.Is(err, errdefs.NotFound) {
+		return nil, fmt.Errorf("%w: %w", ErrNoDisk, err)
+	} else if err != nil {
 		return nil, err
 	}
 	return c, layer.Create(c.path(layer.Memory), machine.MemoryMiB<<20, func(*os.File) error { return nil })

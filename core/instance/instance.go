@@ -23,6 +23,8 @@ type Instance struct {
 	ID    string
 	Pid   int
 	Guest *guest.Client
+	// FoundPaused means that the last daemon died while it had the guest stopped.
+	FoundPaused bool
 
 	runner *Runner
 	ended  context.Context

@@ -39,6 +39,8 @@ func (inst *Instance) Resume(ctx context.Context) error {
 		return nil
 	}
 	defer inst.releaseCalls()
+	ctx, cancel := inst.uninterrupted(ctx)
+	defer cancel()
 	stopped, err := inst.run(ctx)
 	if err != nil {
 		return err
@@ -53,8 +55,6 @@ func (inst *Instance) Resume(ctx context.Context) error {
 
 // run tries hard, since a guest that stays stopped is as good as lost.
 func (inst *Instance) run(ctx context.Context) (stopped time.Duration, err error) {
-	ctx, cancel := inst.uninterrupted(ctx)
-	defer cancel()
 	for try := 1; ; try++ {
 		resumed, err := inst.runner.backends.Hypervisor.Client.Resume(ctx, &hypervisor.Instance{Id: inst.ID})
 		if err == nil || try == resumeTries || ctx.Err() != nil {

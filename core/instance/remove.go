@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
@@ -47,7 +48,7 @@ type Wanted struct {
 	Restored bool
 }
 
-// Recover attaches to the wanted instances that still run, and removes those that nobody wants.
+// Recover attaches to the wanted instances that still run, and removes those that nobody wants. Call Revive on each.
 func (r *Runner) Recover(ctx context.Context, wanted map[string]Wanted) (map[string]*Instance, error) {
 	folders, foldersErr := plugin.IDsIn(r.dir)
 	vms, vmsErr := r.backends.Hypervisor.Client.List(ctx, &hypervisor.ListRequest{})
@@ -74,11 +75,23 @@ func (r *Runner) Recover(ctx context.Context, wanted map[string]Wanted) (map[str
 			inst := r.attach(vm, known.Restored)
 			running[inst.ID] = inst
 			r.Jails.adopt(inst.ID, inst.Pid)
-			// The last daemon may have died in the middle of a capture.
-			if _, err := inst.run(ctx); err != nil {
-				slog.Warn("resuming an adopted VM", "instance", inst.ID, "error", err)
-			}
+			inst.FoundPaused = vm.GetPaused()
 		}
 	}
 	return running, nil
+}
+
+// reviveTimeout keeps a VMM that hangs from holding up the daemon's start.
+const reviveTimeout = 30 * time.Second
+
+// Revive runs a guest that was adopted. It does not go by FoundPaused, which not every backend can tell.
+func (inst *Instance) Revive(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, reviveTimeout)
+	defer cancel()
+	defer inst.releaseCalls()
+	if _, err := inst.run(ctx); err != nil {
+		slog.Warn("resuming an adopted VM", "instance", inst.ID, "error", err)
+	} else if inst.FoundPaused {
+		go func() { _ = inst.Guest.SetClock(inst.ended) }()
+	}
 }

@@ -8,8 +8,11 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/ident"
+	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/snapshot"
 )
+
+const flushTimeout = time.Minute
 
 // BranchSpec says how to save a sandbox under a tag.
 type BranchSpec struct {
@@ -100,7 +103,7 @@ func (m *Manager) takePresent(ctx context.Context, s *sandbox, flushed bool) (*s
 		return m.parts.Snapshots.TakeID(record.Head.Snapshot)
 	}
 	if flushed && inst != nil {
-		if err := inst.Guest.Sync(ctx); err != nil {
+		if err := flush(ctx, inst); err != nil {
 			return nil, err
 		}
 	}
@@ -109,6 +112,13 @@ func (m *Manager) takePresent(ctx context.Context, s *sandbox, flushed bool) (*s
 		return nil, err
 	}
 	return m.finishBranch(context.WithoutCancel(ctx), s, b, false)
+}
+
+// flush has the guest write out its files. It may be hung, and the sandbox cannot be killed meanwhile.
+func flush(ctx context.Context, inst *instance.Instance) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, flushTimeout, errdefs.Unavailable.Errorf("the guest has not written out its files in %s", flushTimeout))
+	defer cancel()
+	return inst.Guest.Sync(ctx)
 }
 
 // beginBranch captures a running sandbox. Close it, or end it with finishBranch.

@@ -7,11 +7,9 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/snapshot"
 )
-
-// flushTimeout is how long a restart waits for the guest to write out its files. It may be hung.
-const flushTimeout = 30 * time.Second
 
 // Pause puts a sandbox on disk and ends its VM. Calls in flight carry on when it wakes.
 func (m *Manager) Pause(ctx context.Context, id string) (Status, error) {
@@ -103,9 +101,7 @@ func (m *Manager) restart(ctx context.Context, s *sandbox) (err error) {
 	defer s.setLeaving(false)
 	record, inst := s.current()
 	if inst != nil {
-		flushing, cancel := context.WithTimeout(ctx, flushTimeout)
-		_ = inst.Guest.Sync(flushing)
-		cancel()
+		_ = flush(ctx, inst)
 		// Stopped, so that it acknowledges no write that the new guest would lack.
 		if err := inst.Pause(ctx); err != nil {
 			return err
@@ -117,10 +113,12 @@ func (m *Manager) restart(ctx context.Context, s *sandbox) (err error) {
 		}()
 	}
 	var disk *snapshot.Manifest
-	if record.State == Paused {
-		disk, err = m.parts.Snapshots.TakeID(record.Head.Snapshot)
-	} else {
+	if record.State != Paused {
 		disk, err = m.parts.Snapshots.SaveDisk(s.asOwner(ctx), m.parts.Runner, record.Instance, record.Head.Snapshot, record.plainEnv())
+	}
+	// A power cut takes a disk to which nothing was flushed.
+	if record.State == Paused || (record.State == Failed && errors.Is(err, instance.ErrNoDisk)) {
+		disk, err = m.parts.Snapshots.TakeID(record.Head.Snapshot)
 	}
 	if err != nil {
 		return err

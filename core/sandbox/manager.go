@@ -10,7 +10,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"maps"
 	"runtime"
@@ -82,36 +81,8 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 		sandboxes: map[string]*sandbox{},
 		byCall:    map[once.ID][]*sandbox{},
 	}
-	records, err := m.records.All()
-	if err != nil {
+	if err := m.recover(ctx); err != nil {
 		return nil, err
-	}
-	wanted := map[string]instance.Wanted{}
-	for _, record := range records {
-		wanted[record.Instance] = instance.Wanted{Restored: len(record.Mapped) > 0}
-		parts.Snapshots.Retain(record.holds()...)
-	}
-	running, err := parts.Runner.Recover(ctx, wanted)
-	if err != nil {
-		return nil, fmt.Errorf("recovering sandboxes: %w", err)
-	}
-	// Before any sandbox can act, since a pause's draft would pass for garbage.
-	if err := parts.Snapshots.Sweep(ctx); err != nil {
-		return nil, err
-	}
-	for _, record := range records {
-		if inst := running[record.Instance]; inst != nil {
-			m.adoptLink(ctx, inst, record)
-		}
-		var seat *admission.Seat
-		if running[record.Instance] != nil {
-			seat = parts.Gate.Adopt(record.Tenant, record.use())
-		}
-		s := m.add(record, running[record.Instance], seat)
-		m.republish(s)
-		if record.State == Running && running[record.Instance] == nil {
-			m.fail(s, record.Instance, "its VMM ended while no daemon was running, or the host was restarted")
-		}
 	}
 	parts.Tenants.OnDelete(m.eraseTenant)
 	var metering context.Context

@@ -90,3 +90,16 @@ func TestEnv(t *testing.T) {
 	assert.Equal(t, "/own.pem", lookup(env, "SSL_CERT_FILE"))
 	assert.Equal(t, mainBundle, lookup(env, "NODE_EXTRA_CA_CERTS"))
 }
+
+func TestAKeyOfFormatOneOpensWhatItSealed(t *testing.T) {
+	const (
+		key    = `{"format":1,"values":"AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=","authority_cert":"its certificate","authority_key":"its key"}`
+		sealed = `{"KEY":{"sealed":"pEOw0bh1LU7d6B3zx7hH9Nf7DRC3T3TvOidJnoF7r4AbWInZffKhRmw=","hosts":["api.example"]}}`
+	)
+	dir, set := t.TempDir(), Set{}
+	require.NoError(t, os.WriteFile(filepath.Join(dir, keyFile), []byte(key), 0o600))
+	require.NoError(t, json.Unmarshal([]byte(sealed), &set))
+	secrets, authority, err := NewVault(dir).Open(set)
+	require.NoError(t, err)
+	assert.Equal(t, []string{value, "its certificate", "its key"}, []string{secrets[0].GetValue(), string(authority.GetCertPem()), string(authority.GetKeyPem())})
+}

@@ -118,13 +118,15 @@ func (c *Catalog) relayerOne(ctx context.Context, long, short []string) (found b
 		shortened := *old
 		shortened.Layers = slices.Concat(short, old.Layers[len(long):])
 		shortened.OwnLayers = c.countOwn(shortened.Layers)
-		if err := fsutil.WriteJSON(filepath.Join(c.folder(id), manifestFile), &shortened); err != nil {
-			return false, err
+		err := fsutil.WriteJSON(filepath.Join(c.folder(id), manifestFile), &shortened)
+		if fsutil.Changed(err) {
+			candidate.manifest = &shortened
+			c.useLayers(shortened.Layers)
 		}
-		candidate.manifest = &shortened
-		c.useLayers(shortened.Layers)
-		c.dropLayers(old.Layers, &unused)
-		return true, nil
+		if err == nil { // otherwise either chain may be on disk, and the next start-up sweeps the other
+			c.dropLayers(old.Layers, &unused)
+		}
+		return true, err
 	}
 	return false, nil
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -112,10 +111,10 @@ func (c *Catalog) untag(found *entry, unused *garbage) (err error) {
 	path := filepath.Join(c.folder(unnamed.ID), manifestFile)
 	if found.holders > 0 {
 		err = fsutil.WriteJSON(path, &unnamed)
-	} else if err = os.Remove(path); err == nil { // which also works on a full disk
-		err = fsutil.Sync(filepath.Dir(path))
+	} else {
+		err = fsutil.Remove(path) // which also works on a full disk
 	}
-	if err != nil {
+	if !fsutil.Changed(err) {
 		return err
 	}
 	if found.expiry != nil {
@@ -125,7 +124,7 @@ func (c *Catalog) untag(found *entry, unused *garbage) (err error) {
 	c.Events.Publish(event.Removed, c.Summarize(found.manifest))
 	found.manifest = &unnamed
 	c.collect(found, unused)
-	return nil
+	return err
 }
 
 // scheduleExpiry needs the lock.

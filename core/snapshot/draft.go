@@ -113,7 +113,8 @@ func (d *draft) commit(ctx context.Context, manifest Manifest, durable bool) (*M
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if replaced := c.byTag[manifest.key()]; replaced != nil {
-		if err := c.untag(replaced, &unused); err != nil {
+		// If a power cut brings its tag back, the newer keeps it.
+		if err := c.untag(replaced, &unused); !fsutil.Changed(err) {
 			return nil, err
 		}
 	}

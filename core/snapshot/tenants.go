@@ -64,11 +64,10 @@ func (c *Catalog) Share(ctx context.Context, tag string, shared bool) (Summary, 
 	}
 	changed := *found.manifest
 	changed.Shared = &shared
-	if err := fsutil.WriteJSON(filepath.Join(c.folder(changed.ID), manifestFile), &changed); err != nil {
-		return Summary{}, err
+	if err = fsutil.WriteJSON(filepath.Join(c.folder(changed.ID), manifestFile), &changed); fsutil.Changed(err) {
+		found.manifest = &changed
 	}
-	found.manifest = &changed
-	return c.Summarize(&changed), nil
+	return c.Summarize(found.manifest), err
 }
 
 // EraseOwned deletes all the caller's tags.

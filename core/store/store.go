@@ -4,8 +4,10 @@ package store
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"strconv"
+	"sync"
 	"time"
 
 	bolt "go.etcd.io/bbolt"
@@ -20,7 +22,13 @@ const Schema = 1
 var metaBucket, schemaKey = []byte("meta"), []byte("schema")
 
 // Store is an open store.
-type Store struct{ db *bolt.DB }
+type Store struct {
+	db *bolt.DB
+
+	mu sync.Mutex
+	// undo takes back the transactions that failed.
+	undo []write
+}
 
 // Open opens or creates the store. One of a newer schema is refused and not touched.
 func Open(path string) (*Store, error) {
@@ -44,7 +52,7 @@ func Open(path string) (*Store, error) {
 		db.Close()
 		return nil, err
 	}
-	return &Store{db}, nil
+	return &Store{db: db}, nil
 }
 
 func checkSchema(path string) error {
@@ -76,7 +84,7 @@ func (s *Store) Check() error {
 }
 
 // Close closes the store.
-func (s *Store) Close() error { return s.db.Close() }
+func (s *Store) Close() error { return errors.Join(s.commit(), s.db.Close()) }
 
 // Table holds records of one type as JSON. Each call is one durable transaction.
 type Table[Record any] struct {
@@ -92,33 +100,20 @@ func NewTable[Record any](store *Store, name string, key func(Record) string) Ta
 
 // Put writes all the records or none.
 func (t Table[Record]) Put(records ...Record) error {
-	return t.update(func(bucket *bolt.Bucket) error {
-		for _, record := range records {
-			value, err := json.Marshal(record)
-			if err != nil {
-				return err
-			}
-			if err := bucket.Put([]byte(t.key(record)), value); err != nil {
-				return err
-			}
+	writes := make([]write, len(records))
+	for i, record := range records {
+		value, err := json.Marshal(record)
+		if err != nil {
+			return err
 		}
-		return nil
-	})
+		writes[i] = write{t.name, []byte(t.key(record)), value}
+	}
+	return t.store.commit(writes...)
 }
 
 // Delete removes a record. A missing one is no error.
 func (t Table[Record]) Delete(key string) error {
-	return t.update(func(bucket *bolt.Bucket) error { return bucket.Delete([]byte(key)) })
-}
-
-func (t Table[Record]) update(change func(*bolt.Bucket) error) error {
-	return t.store.db.Update(func(tx *bolt.Tx) error {
-		bucket, err := tx.CreateBucketIfNotExists(t.name)
-		if err != nil {
-			return err
-		}
-		return change(bucket)
-	})
+	return t.store.commit(write{table: t.name, key: []byte(key)})
 }
 
 // All returns the records in the order of their keys.

@@ -2,10 +2,12 @@ package e2e
 
 import (
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -16,86 +18,148 @@ import (
 	"github.com/forkd/forkd/core/testenv"
 )
 
+// stage has one sandbox and one snapshot, on which each kind of move is tried again and again.
+type stage struct {
+	*actor
+	t         *testing.T
+	daemon    *daemon
+	name, tag string
+	stored    []string
+}
+
+func newStage(t *testing.T, d *daemon) *stage {
+	d.keepAddress()
+	s := &stage{actor: newActor(d.Client, "a"), t: t, daemon: d, stored: d.stored(t)}
+	s.name = s.do(s.spawn(""))
+	s.do(s.write(s.name))
+	s.do(s.branch(s.name))
+	s.tag = sortedNames(s.snapshots)[0]
+	return s
+}
+
+func (s *stage) do(m move) string {
+	require.NoError(s.t, s.must(m))
+	return m.touches
+}
+
+// moves returns what prepares each kind of move.
+func (s *stage) moves() map[string]func() move {
+	pack := sync.OnceValue(func() []byte {
+		stream, err := s.Pack(within(s.t), s.tag)
+		require.NoError(s.t, err)
+		defer stream.Close()
+		content, err := io.ReadAll(stream)
+		require.NoError(s.t, err)
+		return content
+	})
+	return map[string]func() move{
+		"spawn":    func() move { return s.spawn(s.tag) },
+		"fork":     func() move { return s.fork(s.name) },
+		"branch":   func() move { return s.branch(s.name) },
+		"rollback": func() move { return s.rollback(s.name, s.tag) },
+		"pause":    func() move { return s.pause(s.name) },
+		"resume":   func() move { s.do(s.pause(s.name)); return s.resume(s.name) },
+		"kill":     func() move { return s.kill(s.do(s.spawn(""))) },
+		"compact":  func() move { return s.compact(s.tag) },
+		"unpack":   func() move { return s.unpack(pack(), s.snapshots[s.tag]) },
+		"delete": func() move {
+			other := s.do(s.spawn(""))
+			s.do(s.branch(other))
+			s.do(s.kill(other))
+			return s.delete(slices.DeleteFunc(sortedNames(s.snapshots), func(other string) bool { return other == s.tag })[0])
+		},
+	}
+}
+
+// tidy checks and removes what a move has made, and leaves the sandbox running with more to lose.
+func (s *stage) tidy() {
+	for _, other := range sortedNames(s.snapshots) {
+		if other != s.tag {
+			s.do(s.spawn(other))
+			s.do(s.delete(other))
+		}
+	}
+	for _, other := range sortedNames(s.sandboxes) {
+		if other != s.name {
+			s.do(s.kill(other))
+		}
+	}
+	s.do(s.write(s.name))
+	require.Len(s.t, s.daemon.vmms(), 1)
+}
+
+// tryThroughACrash starts the next daemon if the move kills this one. crashed is asked once, when either has ended.
+func (s *stage) tryThroughACrash(m move, crashed func() bool, serve func() error) error {
+	outcome := make(chan error, 1)
+	go func() { outcome <- m.try() }()
+	select {
+	case <-s.daemon.exited:
+	case refusal := <-outcome:
+		outcome <- refusal
+	}
+	if crashed() {
+		<-s.daemon.exited
+		require.NoError(s.t, serve())
+	}
+	return <-outcome
+}
+
+func (s *stage) requireNothingLeft() {
+	require.NoError(s.t, s.retire())
+	eventually(s.t, "all is removed", func() bool { return len(s.daemon.leftovers()) == 0 && len(s.daemon.stored(s.t)) == len(s.stored) })
+}
+
 // TestDaemonIsKilledAtEachStep learns the calls that a move makes to the hypervisor and the storage, and kills the daemon after each.
 func TestDaemonIsKilledAtEachStep(t *testing.T) {
 	testenv.Slow(t)
 	testenv.NotInLab(t)
 	d, _ := newFaultyDaemon(t, "layers")
-	d.keepAddress()
-	faults, stored := d.faultsDir(), d.stored(t)
-	a := newActor(d.Client, "a")
-	do := func(m move) string {
-		require.NoError(t, a.must(m))
-		return m.touches
-	}
-	name := do(a.spawn(""))
-	do(a.write(name))
-	do(a.branch(name))
-	tag := sortedNames(a.snapshots)[0]
-
-	for what, prepare := range map[string]func() move{
-		"spawn":    func() move { return a.spawn(tag) },
-		"fork":     func() move { return a.fork(name) },
-		"branch":   func() move { return a.branch(name) },
-		"rollback": func() move { return a.rollback(name, tag) },
-		"pause":    func() move { return a.pause(name) },
-		"resume":   func() move { do(a.pause(name)); return a.resume(name) },
-		"kill":     func() move { return a.kill(do(a.fork(name))) },
-		"compact":  func() move { return a.compact(tag) },
-		"delete": func() move {
-			other := do(a.spawn(""))
-			do(a.branch(other))
-			do(a.kill(other))
-			return a.delete(slices.DeleteFunc(sortedNames(a.snapshots), func(other string) bool { return other == tag })[0])
-		},
-	} {
-		tidy := func() {
-			for _, other := range sortedNames(a.snapshots) {
-				if other != tag {
-					do(a.spawn(other))
-					do(a.delete(other))
-				}
-			}
-			for _, other := range sortedNames(a.sandboxes) {
-				if other != name {
-					do(a.kill(other))
-				}
-			}
-			do(a.write(name))
-			require.Len(t, d.vmms(), 1)
-		}
+	s, faults := newStage(t, d), d.faultsDir()
+	for what, prepare := range s.moves() {
 		m, trace := prepare(), filepath.Join(faults, traceFile)
 		require.NoError(t, os.WriteFile(trace, nil, 0o600))
 		require.NoError(t, m.try())
 		traced, err := os.ReadFile(trace)
 		require.NoError(t, err)
 		require.NoError(t, os.Remove(trace))
-		require.NoError(t, a.settle(m, nil))
-		tidy()
+		require.NoError(t, s.settle(m, nil))
+		s.tidy()
 		var crashes []string
 		for _, method := range slices.Compact(slices.Sorted(strings.FieldsSeq(string(traced)))) {
 			m, armed := prepare(), filepath.Join(faults, "kill after "+method)
 			require.NoError(t, os.WriteFile(armed, fmt.Append(nil, d.process.Process.Pid), 0o600))
-			outcome := make(chan error, 1)
-			go func() { outcome <- m.try() }()
-			select {
-			case <-d.exited:
-			case refusal := <-outcome:
-				outcome <- refusal
-			}
-			if os.Remove(armed) != nil {
-				<-d.exited
-				require.NoError(t, d.serve())
+			refusal := s.tryThroughACrash(m, func() bool { return os.Remove(armed) != nil }, func() error {
 				crashes = append(crashes, method)
-			}
-			require.NoError(t, a.settle(m, <-outcome), "%s, killed after %s", what, method)
-			tidy()
+				return d.serve()
+			})
+			require.NoError(t, s.settle(m, refusal), "%s, killed after %s", what, method)
+			s.tidy()
 		}
 		require.NotEmpty(t, crashes, what)
 		t.Log(what, "was killed after", crashes)
 	}
-	require.NoError(t, a.retire())
-	eventually(t, "all is removed", func() bool { return len(d.leftovers()) == 0 && len(d.stored(t)) == len(stored) })
+	s.requireNothingLeft()
+}
+
+func TestVMMFoundPausedIsCapturedAndThenResumed(t *testing.T) {
+	testenv.SlowInLab(t)
+	d, _ := newFaultyDaemon(t, "layers")
+	w := newWitness(t, d)
+	steps := []string{"Capture", "Pause"}
+	if !testenv.All() {
+		steps = steps[:1]
+	}
+	for _, step := range steps {
+		w.change(t)
+		before := entries(t, d.dir+"/layers")
+		require.NoError(t, os.WriteFile(filepath.Join(d.faultsDir(), "kill after "+step), fmt.Append(nil, d.process.Process.Pid), 0o600))
+		require.Error(t, failure(d.Branch(within(t), w.ID, api.BranchRequest{})))
+		<-d.exited
+		require.NoError(t, d.serve())
+		require.Len(t, entries(t, d.dir+"/layers"), len(before)+1, "the capture is kept")
+		w.change(t)
+		w.requireTrueCopy(t)
+	}
 }
 
 func TestHypervisorKilledWhileAVMMStartsLeavesNoStray(t *testing.T) {

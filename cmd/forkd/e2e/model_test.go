@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -111,6 +112,15 @@ func (a *actor) compact(tag string) move {
 	to, after := a.newName(), a.clone()
 	after.snapshots[to] = a.snapshots[tag]
 	return move{"compact", "", after, func(ctx context.Context) error { return failure(a.Compact(ctx, tag, to)) }}
+}
+
+// unpack takes a pack of a snapshot with this history.
+func (a *actor) unpack(pack []byte, history string) move {
+	tag, after := a.newName(), a.clone()
+	after.snapshots[tag] = history
+	return move{"unpack", "", after, func(ctx context.Context) error {
+		return failure(a.Unpack(ctx, bytes.NewReader(pack), client.UnpackOptions{Tag: tag}))
+	}}
 }
 
 func (a *actor) delete(tag string) move {

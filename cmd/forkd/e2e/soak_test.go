@@ -84,9 +84,10 @@ func (d *daemon) footprint(t *testing.T) (f footprint) {
 // TestSoak kills during the first two thirds. The rest runs on one daemon, so that what that leaks shows.
 func TestSoak(t *testing.T) {
 	testenv.NotInLab(t)
-	testenv.Slow(t)
+	testenv.WithoutRaceDetector(t)
 	const clients, tenants = 16, 4
-	total, err := strconv.Atoi(cmp.Or(os.Getenv("FORKD_TEST_SOAK"), "240"))
+	usual := map[bool]string{false: "60", true: "240"}[testenv.All()]
+	total, err := strconv.Atoi(cmp.Or(os.Getenv("FORKD_TEST_SOAK"), usual))
 	require.NoError(t, err)
 	seed, err := strconv.ParseUint(cmp.Or(os.Getenv("FORKD_TEST_SEED"), "1"), 10, 64)
 	require.NoError(t, err)

@@ -765,8 +765,10 @@ type VM struct {
 	Running bool  `protobuf:"varint,2,opt,name=running,proto3" json:"running,omitempty"`
 	Pid     int32 `protobuf:"varint,3,opt,name=pid,proto3" json:"pid,omitempty"`
 	// A Unix socket.
-	Channel       string      `protobuf:"bytes,4,opt,name=channel,proto3" json:"channel,omitempty"`
-	ChannelKind   ChannelKind `protobuf:"varint,5,opt,name=channel_kind,json=channelKind,proto3,enum=forkd.hypervisor.v1.ChannelKind" json:"channel_kind,omitempty"`
+	Channel     string      `protobuf:"bytes,4,opt,name=channel,proto3" json:"channel,omitempty"`
+	ChannelKind ChannelKind `protobuf:"varint,5,opt,name=channel_kind,json=channelKind,proto3,enum=forkd.hypervisor.v1.ChannelKind" json:"channel_kind,omitempty"`
+	// In a List: its guest is stopped. Core then captures it before it resumes it.
+	Paused        bool `protobuf:"varint,6,opt,name=paused,proto3" json:"paused,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -834,6 +836,13 @@ func (x *VM) GetChannelKind() ChannelKind {
 		return x.ChannelKind
 	}
 	return ChannelKind_CHANNEL_KIND_UNSPECIFIED
+}
+
+func (x *VM) GetPaused() bool {
+	if x != nil {
+		return x.Paused
+	}
+	return false
 }
 
 type CaptureRequest struct {
@@ -1261,13 +1270,14 @@ const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x126\n" +
 	"\amachine\x18\x02 \x01(\v2\x1c.forkd.hypervisor.v1.MachineR\amachine\x12\x14\n" +
 	"\x05state\x18\x03 \x01(\tR\x05state\x12/\n" +
-	"\x06source\x18\x04 \x01(\v2\x17.forkd.memory.v1.SourceR\x06source\"\x9f\x01\n" +
+	"\x06source\x18\x04 \x01(\v2\x17.forkd.memory.v1.SourceR\x06source\"\xb7\x01\n" +
 	"\x02VM\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\arunning\x18\x02 \x01(\bR\arunning\x12\x10\n" +
 	"\x03pid\x18\x03 \x01(\x05R\x03pid\x12\x18\n" +
 	"\achannel\x18\x04 \x01(\tR\achannel\x12C\n" +
-	"\fchannel_kind\x18\x05 \x01(\x0e2 .forkd.hypervisor.v1.ChannelKindR\vchannelKind\"b\n" +
+	"\fchannel_kind\x18\x05 \x01(\x0e2 .forkd.hypervisor.v1.ChannelKindR\vchannelKind\x12\x16\n" +
+	"\x06paused\x18\x06 \x01(\bR\x06paused\"b\n" +
 	"\x0eCaptureRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x16\n" +

@@ -60,7 +60,8 @@ type StorageClient interface {
 	// once open it holds until one of its layers is removed.
 	ViewMemory(ctx context.Context, in *ViewMemoryRequest, opts ...grpc.CallOption) (*memory.View, error)
 	// CreateDisk gives an instance a writable disk that shares no later write
-	// with any other. Repeating it keeps what was written since.
+	// with any other. Repeating it keeps what was written since. After a power cut
+	// it has all that was flushed; if nothing was, it is whole or not found.
 	CreateDisk(ctx context.Context, in *CreateDiskRequest, opts ...grpc.CallOption) (*Disk, error)
 	// SealDisk fixes the disk's present content. It runs while the guest is
 	// paused, so it leaves what it can to ExportSeal. Repeating it keeps
@@ -253,7 +254,8 @@ type StorageServer interface {
 	// once open it holds until one of its layers is removed.
 	ViewMemory(context.Context, *ViewMemoryRequest) (*memory.View, error)
 	// CreateDisk gives an instance a writable disk that shares no later write
-	// with any other. Repeating it keeps what was written since.
+	// with any other. Repeating it keeps what was written since. After a power cut
+	// it has all that was flushed; if nothing was, it is whole or not found.
 	CreateDisk(context.Context, *CreateDiskRequest) (*Disk, error)
 	// SealDisk fixes the disk's present content. It runs while the guest is
 	// paused, so it leaves what it can to ExportSeal. Repeating it keeps

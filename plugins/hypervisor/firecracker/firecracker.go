@@ -143,6 +143,14 @@ func (*driver) Pause(ctx context.Context, v *vmm.VMM) error {
 	return withAPI(v, func(a api) error { return a.setState(ctx, models.VMStatePaused) })
 }
 
+func (*driver) Paused(ctx context.Context, v *vmm.VMM) (paused bool, err error) {
+	err = withAPI(v, func(a api) error {
+		paused, err = a.paused(ctx)
+		return err
+	})
+	return paused, err
+}
+
 func (d *driver) Capture(ctx context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest) ([]layer.Extent, error) {
 	kind := models.SnapshotCreateParamsSnapshotTypeDiff
 	// A diff is a sparse file, and says nothing where the file system blurs its holes.

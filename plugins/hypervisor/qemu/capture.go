@@ -30,6 +30,15 @@ func stop(m *monitor, v *vmm.VMM) error {
 	return m.execute("stop", nil, nil)
 }
 
+func (*driver) Paused(ctx context.Context, v *vmm.VMM) (paused bool, err error) {
+	err = withMonitor(ctx, v, func(m *monitor) error {
+		running, err := m.running()
+		paused = err == nil && !running
+		return err
+	})
+	return paused, err
+}
+
 func (*driver) Resume(ctx context.Context, v *vmm.VMM) error {
 	return withMonitor(ctx, v, func(m *monitor) error {
 		m.paused = nil

@@ -36,6 +36,9 @@ func (b *backend) CreateDisk(_ context.Context, request *storage.CreateDiskReque
 		}
 		return chain.Flatten(layer.Disk, path)
 	})
+	if err == nil { // or a power cut could leave a file with holes where the copy was
+		err = errors.Join(fsutil.Sync(disk), fsutil.Sync(filepath.Dir(disk)), fsutil.Sync(b.disks))
+	}
 	if err != nil {
 		return nil, errors.Join(err, os.RemoveAll(filepath.Dir(disk)))
 	}

@@ -34,9 +34,13 @@ type Driver interface {
 	Load(context.Context, *VMM, *hypervisor.LoadRequest) error
 	// Pause calls Stopping just before it stops the guest.
 	Pause(context.Context, *VMM) error
+	Paused(context.Context, *VMM) (bool, error)
 	Capture(context.Context, *VMM, *hypervisor.CaptureRequest) ([]layer.Extent, error)
 	Resume(context.Context, *VMM) error
 }
+
+// statusTimeout keeps one VMM that hangs from holding up the adoption of the others.
+const statusTimeout = 5 * time.Second
 
 type server struct {
 	hypervisor.UnimplementedHypervisorServer
@@ -156,7 +160,7 @@ func (s *server) begin(id string, machine *hypervisor.Machine, files map[string]
 	err = s.with(id, func(v *VMM) error {
 		if v.MemoryBytes == 0 {
 			if err := v.link(files); err != nil {
-				return errdefs.NotFound.Errorf("%w", err)
+				return err
 			}
 			err := v.startOnce(func() error {
 				if err := v.explain(run(v)); err != nil {
@@ -281,12 +285,17 @@ func (s *server) stop(ctx context.Context, v *VMM) error {
 	return errors.Join(os.RemoveAll(v.recordPath+".new"), os.RemoveAll(v.recordPath))
 }
 
-func (s *server) List(context.Context, *hypervisor.ListRequest) (*hypervisor.VMs, error) {
+func (s *server) List(ctx context.Context, _ *hypervisor.ListRequest) (*hypervisor.VMs, error) {
 	ids, err := plugin.IDsIn(s.records)
 	list := &hypervisor.VMs{}
 	for _, id := range ids {
 		_ = s.with(id, func(v *VMM) error { // one that was stopped meanwhile is left out
-			list.Vms = append(list.Vms, s.describe(v))
+			vm := s.describe(v)
+			if list.Vms = append(list.Vms, vm); vm.GetRunning() {
+				asking, cancel := context.WithTimeout(ctx, statusTimeout)
+				defer cancel()
+				vm.Paused, _ = s.driver.Paused(asking, v)
+			}
 			return nil
 		})
 	}

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 )
 
@@ -105,7 +106,7 @@ func (v *VMM) link(targets map[string]string) error {
 	for name, target := range targets {
 		// QEMU would create a missing memory file, and run a guest on zeros.
 		if _, err := os.Stat(target); err != nil {
-			return fmt.Errorf("the guest's %s: %w", name, err)
+			return errdefs.NotFound.Errorf("the guest's %s: %w", name, err)
 		}
 		// A hard link where possible, since a cached memory file may be evicted while it is mapped.
 		if name == MemoryFile && os.Link(target, v.Path(name)) == nil {

@@ -1,6 +1,7 @@
 package cowdisk
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -27,8 +28,12 @@ type record struct {
 	First int `json:"first"`
 }
 
-// Exists reports whether dir holds a disk that was created to the end.
-func Exists(dir string) bool { return fsutil.Exists(filepath.Join(dir, recordFile)) }
+// Exists reports whether dir holds a disk that was created to the end. A power cut before
+// its first Sync can leave the record empty, or all zeros.
+func Exists(dir string) bool {
+	content, err := os.ReadFile(filepath.Join(dir, recordFile))
+	return len(bytes.Trim(content, "\x00")) > 0 || (err != nil && !errors.Is(err, os.ErrNotExist))
+}
 
 // Create makes a disk that reads as base, the content of chain, or as a copy of
 // the template if there is one. It syncs nothing. The disk owns base, even if this fails.

@@ -1,0 +1,94 @@
+package sandbox
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/forkd/forkd/core/admission"
+	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/tenant"
+)
+
+// revivals is how many adopted VMs are seen to at once.
+const revivals = 8
+
+// recover adopts the sandboxes of the last daemon, and removes what belongs to none.
+func (m *Manager) recover(ctx context.Context) error {
+	records, err := m.records.All()
+	if err != nil {
+		return err
+	}
+	wanted := map[string]instance.Wanted{}
+	for _, record := range records {
+		wanted[record.Instance] = instance.Wanted{Restored: len(record.Mapped) > 0}
+		m.parts.Snapshots.Retain(record.holds()...)
+	}
+	running, err := m.parts.Runner.Recover(ctx, wanted)
+	if err != nil {
+		return fmt.Errorf("recovering sandboxes: %w", err)
+	}
+	// Before any sandbox can act, since a pause's draft would pass for garbage.
+	if err := m.parts.Snapshots.Sweep(ctx); err != nil {
+		return err
+	}
+	var group errgroup.Group
+	group.SetLimit(revivals)
+	for i, record := range records {
+		if inst := running[record.Instance]; inst != nil {
+			group.Go(func() error { m.revive(ctx, &records[i], inst); return nil })
+		}
+	}
+	_ = group.Wait()
+	for _, record := range records {
+		var seat *admission.Seat
+		if running[record.Instance] != nil {
+			seat = m.parts.Gate.Adopt(record.Tenant, record.use())
+		}
+		s := m.add(record, running[record.Instance], seat)
+		m.republish(s)
+		if record.State == Running && running[record.Instance] == nil {
+			m.fail(s, record.Instance, "its VMM ended while no daemon was running, or the host was restarted")
+		}
+	}
+	return nil
+}
+
+func (m *Manager) revive(ctx context.Context, record *Record, inst *instance.Instance) {
+	if inst.FoundPaused {
+		if err := m.keepCapture(tenant.As(ctx, record.Tenant), record, inst); err != nil {
+			slog.Warn("saving a sandbox that was found paused", "sandbox", record.ID, "error", err)
+		}
+	}
+	inst.Revive(ctx)
+	m.adoptLink(ctx, inst, *record)
+}
+
+// keepCapture makes a stopped guest's present its head. The capture that it was stopped for is lost, and with it the VMM's list of changed pages.
+func (m *Manager) keepCapture(ctx context.Context, record *Record, inst *instance.Instance) error {
+	snapshots := m.parts.Snapshots
+	options := snapshot.BranchOptions{Naming: snapshot.Naming{BranchedFrom: record.ID}, Env: record.plainEnv(), Hold: true}
+	b, err := snapshots.BeginBranch(ctx, inst, record.Head.Snapshot, options)
+	if err != nil {
+		return err
+	}
+	defer b.Close(ctx, nil)
+	manifest, err := b.Commit(ctx)
+	if err != nil {
+		return err
+	}
+	saved, old := *record, record.Head
+	saved.Head = manifest.Hold()
+	if err := m.records.Put(saved); err != nil {
+		snapshots.Release(ctx, saved.Head)
+		return err
+	}
+	*record = saved
+	if err = b.Advance(ctx, manifest); err == nil {
+		snapshots.Release(ctx, old)
+	}
+	return err
+}
