@@ -44,6 +44,7 @@ linters:
             - github.com/forkd/forkd/core/layer
             - github.com/forkd/forkd/core/netpolicy
             - github.com/forkd/forkd/plugins/internal
+            - github.com/forkd/forkd/plugins/hypervisor/bare
             - github.com/forkd/forkd/plugins/hypervisor/internal
             - github.com/forkd/forkd/plugins/network/internal
             - github.com/forkd/forkd/plugins/storage/internal

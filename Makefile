@@ -87,7 +87,7 @@ generate: $(VENV)/ready
 
 SOAK ?= 5000
 soak: assets
-	FORKD_TEST_BIN="$(CURDIR)/bin" FORKD_TEST_ALL=1 FORKD_TEST_SOAK=$(SOAK) .ci/offline go test -v -count=1 -timeout=2h -run=TestSoak ./cmd/forkd/e2e
+	FORKD_TEST_BIN="$(CURDIR)/bin" FORKD_TEST_ALL=1 FORKD_TEST_SOAK=$(SOAK) .ci/offline go test -v -count=1 -timeout=2h -run='TestSoak|TestEachWriteFails|TestPowerCut' ./cmd/forkd/e2e
 
 FUZZTIME ?= 30s
 fuzz:

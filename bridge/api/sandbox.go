@@ -45,6 +45,7 @@ type Sandbox struct {
 	Hypervisor         string            `json:"hypervisor"`
 	Labels             map[string]string `json:"labels"`
 	ForkedFrom         *string           `json:"forked_from" doc:"The sandbox that it is a fork of"`
+	Pooled             bool              `json:"pooled" doc:"It came from the warm pool"`
 	ExpiresAtUnix      *float64          `json:"expires_at_unix" doc:"When its time to live ends"`
 	IdlePauseSecs      *float64          `json:"idle_pause_secs"`
 	LeaseSecs          *float64          `json:"lease_secs"`

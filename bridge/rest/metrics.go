@@ -27,6 +27,12 @@ func newMetrics(e *engine.Engine, latency latency) metrics {
 	gauge("forkd_sandboxes_active", "Sandboxes that are running.", nil, func() int { return e.Sandboxes.Count(sandbox.Running) })
 	gauge("forkd_sandboxes_failed", "Sandboxes whose VM has ended by itself.", nil, func() int { return e.Sandboxes.Count(sandbox.Failed) })
 	gauge("forkd_sandboxes_paused", "Sandboxes that are on disk.", nil, func() int { return e.Sandboxes.Count(sandbox.Paused) })
+	gauge("forkd_pool_ready", "Children that wait in the warm pools.", nil, func() (ready int) {
+		for _, pool := range e.Sandboxes.Pools() {
+			ready += pool.Ready
+		}
+		return ready
+	})
 	gauge("forkd_branches_in_flight", "Captures that are being written.", nil, func() int { inFlight, _ := e.Sandboxes.Branching(); return inFlight })
 	gauge("forkd_branch_concurrency_cap", "How many may be at once; more wait.", nil, func() int { _, limit := e.Sandboxes.Branching(); return limit })
 	gauge("forkd_goroutines", "The daemon's goroutines.", nil, runtime.NumGoroutine)

@@ -56,6 +56,7 @@ func Handler(options Options) http.Handler {
 	s.guestRoutes()
 	s.branchingRoutes()
 	s.packRoutes()
+	s.poolRoutes()
 	s.workspaceRoutes()
 	s.fileRoutes()
 	s.volumeRoutes()
@@ -97,6 +98,7 @@ func register[In, Out any](s *server, r route, handle func(context.Context, *In)
 		began := time.Now()
 		out, err := handle(ctx, in)
 		s.latency.observe(r, began, err)
+		slog.Debug("API call", "call", r.id, "took", time.Since(began))
 		if err == nil {
 			return out, nil
 		}

@@ -34,7 +34,10 @@ type Gate struct {
 	// starting counts the seats whose VM is not up yet.
 	starting int
 	grants   uint64
-	poll     *time.Timer
+	// spares counts the Spares, and spareBytes their private memory.
+	spares     int
+	spareBytes int64
+	poll       *time.Timer
 }
 
 type account struct {

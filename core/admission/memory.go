@@ -34,10 +34,11 @@ func (m Memory) errFull(room, asked int) error {
 		room, m.ChildReserve>>20, asked)
 }
 
-// free is what VMs may still take, their reserves included.
+// free is what VMs may still take, their reserves included. Spares give way to them.
 func (g *Gate) free() int64 {
 	m := g.options.Memory
 	available, _ := m.Host()
+	available += g.spareBytes
 	if m.Budget == 0 {
 		return available - m.HostReserve
 	}
@@ -73,7 +74,7 @@ func (g *Gate) CheckFree() error {
 type Capacity struct {
 	// FreeBytes is what is neither in use nor reserved.
 	FreeBytes, ReserveBytes int64
-	// Room is how many more VMs would be admitted, or nil for any number.
+	// Room is how many more VMs would be admitted, in the place of spares if need be, or nil for any number.
 	Room *int
 }
 
@@ -86,5 +87,6 @@ func (g *Gate) Capacity() Capacity {
 	if reserve > 0 {
 		capacity.Room = new(int(capacity.FreeBytes / reserve))
 	}
+	capacity.FreeBytes = max(capacity.FreeBytes-g.spareCost(), 0)
 	return capacity
 }

@@ -24,7 +24,7 @@ const (
 	emptyingTime = 5 * time.Second
 )
 
-// Limits are those of one VMM. 0 is none.
+// Limits are those of one VMM. 0 is none. So is a negative one, but it has its controller.
 type Limits struct {
 	MemoryMiB int64 `json:"memory_mib,omitempty"`
 	// CPU is in processors.
@@ -78,7 +78,7 @@ func (h Host) plan(name string, limits Limits) (controllers []string, group Grou
 	for _, wanted := range []struct {
 		controller, field string
 		set               bool
-	}{{"memory", "memory_limit_mib", limits.MemoryMiB > 0}, {"cpu", "cpu_limit", limits.CPU > 0}, {"pids", "", limits != Limits{}}} {
+	}{{"memory", "memory_limit_mib", limits.MemoryMiB != 0}, {"cpu", "cpu_limit", limits.CPU != 0}, {"pids", "", limits != Limits{}}} {
 		if !wanted.set {
 			continue
 		}
@@ -97,7 +97,18 @@ func (h Host) plan(name string, limits Limits) (controllers []string, group Grou
 
 const delegationAdvice = "give the daemon a cgroup of its own, as `systemd-run [--user] --scope -p Delegate=yes forkd serve` does"
 
-// Create makes the group that Locate names.
+// Unset returns limits that bound nothing, for a group that can be given any later.
+func (h Host) Unset() (unset Limits) {
+	if _, err := h.Locate("", Limits{MemoryMiB: -1}); err == nil {
+		unset.MemoryMiB = -1
+	}
+	if _, err := h.Locate("", Limits{CPU: -1}); err == nil {
+		unset.CPU = -1
+	}
+	return unset
+}
+
+// Create makes the group that Locate names, or gives one that was made Unset its limits.
 func (h Host) Create(name string, limits Limits) error {
 	controllers, _, err := h.plan(name, limits)
 	if err == nil {

@@ -26,15 +26,19 @@ func (legacy) folder(controller string) (string, error) {
 func (l legacy) create(name string, limits Limits, maxThreads int64, controllers []string) error {
 	resources := &specs.LinuxResources{}
 	var subsystems []cgroup1.Subsystem
-	if limits.MemoryMiB > 0 {
+	if limits.MemoryMiB != 0 {
 		subsystems = append(subsystems, cgroup1.NewMemory(mountPoint))
+	}
+	if limits.CPU != 0 {
+		subsystems = append(subsystems, cgroup1.NewCpu(mountPoint))
+	}
+	if limits.MemoryMiB > 0 {
 		resources.Memory = &specs.LinuxMemory{Limit: new(limits.MemoryMiB << 20), Swappiness: new(uint64(0))}
 		if own, _ := l.folder("memory"); fsutil.Exists(path.Join(own, "memory.memsw.limit_in_bytes")) {
 			resources.Memory.Swap = resources.Memory.Limit // memory and swap together
 		}
 	}
 	if quota, period := limits.cpuQuota(); quota > 0 {
-		subsystems = append(subsystems, cgroup1.NewCpu(mountPoint))
 		resources.CPU = &specs.LinuxCPU{Quota: &quota, Period: &period}
 	}
 	if slices.Contains(controllers, "pids") {

@@ -75,9 +75,13 @@ func (u unified) create(name string, limits Limits, maxThreads int64, controller
 	resources := &cgroup2.Resources{}
 	if limits.MemoryMiB > 0 {
 		resources.Memory = &cgroup2.Memory{Max: new(limits.MemoryMiB << 20)}
+	} else if limits.MemoryMiB < 0 {
+		resources.Memory = &cgroup2.Memory{}
 	}
 	if quota, period := limits.cpuQuota(); quota > 0 {
 		resources.CPU = &cgroup2.CPU{Max: cgroup2.NewCPUMax(&quota, &period)}
+	} else if quota < 0 {
+		resources.CPU = &cgroup2.CPU{}
 	}
 	if slices.Contains(controllers, "pids") {
 		resources.Pids = &cgroup2.Pids{Max: maxThreads}

@@ -130,8 +130,8 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	e.Tenants.OnDelete(e.Volumes.Erase)
 	e.Sandboxes, err = sandbox.Open(ctx, sandbox.Parts{
 		Store: e.store, Backends: e.Backends, Runner: runner, Snapshots: e.Snapshots, Limits: e.Config.Limits, Events: &e.Events, Tenants: e.Tenants, Gate: e.Gate,
-		Volumes: e.Volumes,
-		Vault:   secret.NewVault(e.Config.DataDir), LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, LoopbackOnly: e.LoopbackOnly(),
+		Volumes: e.Volumes, PoolSize: e.Config.PoolSize,
+		Vault: secret.NewVault(e.Config.DataDir), LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, LoopbackOnly: e.LoopbackOnly(),
 	})
 	if err != nil {
 		return err

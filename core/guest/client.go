@@ -5,7 +5,10 @@ package guest
 import (
 	"context"
 	"errors"
+	"fmt"
+	"log/slog"
 	"net"
+	"strings"
 	"sync"
 	"time"
 
@@ -158,6 +161,7 @@ func (c *Client) tryConnect(ctx context.Context) (opened *session, err error) {
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
+	defer func(began time.Time) { slog.Debug("guest greeting", "took", time.Since(began)) }(time.Now())
 	conn, err := c.dial(ctx)
 	if err == nil {
 		c.session, err = openSession(ctx, conn)
@@ -167,6 +171,11 @@ func (c *Client) tryConnect(ctx context.Context) (opened *session, err error) {
 
 // call sends request until it is answered, on as many sessions and clients as that takes.
 func (c *Client) call(ctx context.Context, request *wire.Request) (*wire.Reply, error) {
+	if slog.Default().Enabled(ctx, slog.LevelDebug) {
+		defer func(began time.Time) {
+			slog.Debug("guest call", "kind", strings.TrimPrefix(fmt.Sprintf("%T", request.GetOp()), "*wire.Request_"), "took", time.Since(began))
+		}(time.Now())
+	}
 	request.Release = c.takeFinished()
 	reply, err := c.deliver(ctx, request)
 	for errors.Is(err, errParked) {
@@ -245,6 +254,12 @@ func (c *Client) noteFinished(jobs ...uint64) {
 // Ping asks the agent about the warm interpreter.
 func (c *Client) Ping(ctx context.Context) (*wire.Pong, error) {
 	reply, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Ping{Ping: &wire.Ping{}}})
+	return reply.GetPong(), err
+}
+
+// Survey is Ping that also asks whether the guest is busy. An old agent does not say.
+func (c *Client) Survey(ctx context.Context) (*wire.Pong, error) {
+	reply, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Ping{Ping: &wire.Ping{Busy: true}}})
 	return reply.GetPong(), err
 }
 

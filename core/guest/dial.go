@@ -15,23 +15,28 @@ import (
 // Connect returns a client of the guest behind a VMM's Unix socket. A vsock
 // socket must first be told the guest port to connect to.
 func Connect(socket string, vsock bool) *Client {
-	return NewClient(func(ctx context.Context) (net.Conn, error) {
+	return NewClient(SocketDialer(socket, vsock, wire.VsockPort))
+}
+
+// SocketDialer is Connect's, for any port.
+func SocketDialer(socket string, vsock bool, port int) Dialer {
+	return func(ctx context.Context) (net.Conn, error) {
 		conn, err := fsutil.DialUnix(ctx, socket)
 		if err != nil || !vsock {
 			return conn, err
 		}
 		defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })()
-		if err := connectVsock(conn); err != nil {
+		if err := connectVsock(conn, port); err != nil {
 			conn.Close()
 			return nil, fmt.Errorf("connecting to the agent's vsock port: %w", err)
 		}
 		return conn, nil
-	})
+	}
 }
 
-func connectVsock(conn net.Conn) error {
+func connectVsock(conn net.Conn, port int) error {
 	// In one write: the VMM drops a connection whose line arrives in parts.
-	if _, err := conn.Write(fmt.Appendf(nil, "CONNECT %d\n", wire.VsockPort)); err != nil {
+	if _, err := conn.Write(fmt.Appendf(nil, "CONNECT %d\n", port)); err != nil {
 		return err
 	}
 	line, err := expectLine(conn, 32)

@@ -16,7 +16,7 @@ const clockTolerance = 500 * time.Millisecond
 
 // Identity is what Renew gives a guest, besides the time and fresh randomness.
 type Identity struct {
-	// Hostname also gives the machine id, so that both last through a rollback.
+	// Hostname also gives the machine id, so that both last through a rollback. Without one both stay.
 	Hostname string
 	// Reseed also reseeds the warm interpreter's generators.
 	Reseed bool

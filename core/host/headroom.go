@@ -18,10 +18,13 @@ var (
 
 // Headroom returns how many bytes this process and its children can still allocate, and how many
 // they could with nothing else running: the host's, or those of a cgroup above them if that has fewer.
-func Headroom() (available, total int64) {
+func Headroom() (available, total int64) { return HeadroomOf(os.Getpid()) }
+
+// HeadroomOf is Headroom for any process.
+func HeadroomOf(pid int) (available, total int64) {
 	info := procFields("/proc/meminfo")
 	available, total = kibibytes(info["MemAvailable"]), kibibytes(info["MemTotal"])
-	groups, _ := os.ReadFile("/proc/self/cgroup")
+	groups, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", pid))
 	for line := range strings.Lines(string(groups)) {
 		switch fields := strings.SplitN(strings.TrimSpace(line), ":", 3); {
 		case len(fields) < 3:
@@ -69,4 +72,10 @@ func readCount(file string) int64 {
 // PrivateMemory is ProcessMemory's Private, from the kernel's counter and without a walk of the page tables.
 func PrivateMemory(pid int) int64 {
 	return kibibytes(procFields(fmt.Sprintf("/proc/%d/status", pid))["RssAnon"])
+}
+
+// WrittenMemory is PrivateMemory with what has been swapped out.
+func WrittenMemory(pid int) int64 {
+	status := procFields(fmt.Sprintf("/proc/%d/status", pid))
+	return kibibytes(status["RssAnon"]) + kibibytes(status["VmSwap"])
 }

@@ -4,6 +4,7 @@ package host
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -14,6 +15,12 @@ func CPUModel() string {
 }
 
 func cpuField(name string) string { return procFields("/proc/cpuinfo")[name] }
+
+// KernelRelease is as uname -r prints it.
+func KernelRelease() string {
+	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
+	return strings.TrimSpace(string(release))
+}
 
 // TotalMemory is the size of the host's memory in bytes.
 func TotalMemory() int64 { return kibibytes(procFields("/proc/meminfo")["MemTotal"]) }
@@ -49,3 +56,6 @@ func kibibytes(text string) int64 {
 	count, _ := strconv.ParseInt(strings.TrimSuffix(text, " kB"), 10, 64)
 	return count << 10
 }
+
+// IsVirtual reports whether this host is itself a guest.
+func IsVirtual() bool { return slices.Contains(strings.Fields(cpuField("flags")), "hypervisor") }

@@ -63,6 +63,11 @@ func (inst *Instance) Capture(ctx context.Context, options CaptureOptions) (*Cap
 	c := inst.runner.newCapture(inst.ID, options)
 	c.inst, c.complete = inst, full || inst.tracking == fromZeros
 
+	vmms := inst.runner.backends.Hypervisor.Client
+	request := &hypervisor.CaptureRequest{Id: inst.ID, State: options.State, Memory: c.path(layer.Memory), Full: full}
+	if _, err := vmms.PrepareCapture(ctx, request); err != nil && !errors.Is(err, errdefs.Unsupported) {
+		return nil, fmt.Errorf("capturing the guest: %w", err)
+	}
 	if err := inst.Pause(ctx); err != nil {
 		return nil, err
 	}
@@ -72,8 +77,6 @@ func (inst *Instance) Capture(ctx context.Context, options CaptureOptions) (*Cap
 		_, err := inst.runner.backends.Storage.Client.SealDisk(ctx, c.seal)
 		sealed <- err
 	}()
-	vmms := inst.runner.backends.Hypervisor.Client
-	request := &hypervisor.CaptureRequest{Id: inst.ID, State: options.State, Memory: c.path(layer.Memory), Full: full}
 	captured, err := vmms.Capture(ctx, request)
 	if err = errors.Join(err, <-sealed); err == nil && !options.Hold {
 		err = inst.Resume(ctx)

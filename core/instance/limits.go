@@ -4,6 +4,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
@@ -27,6 +28,22 @@ func (r *Runner) CheckLimits(limits cgroup.Limits) error {
 	}
 	_, err := r.Groups.Locate(groupName(""), limits)
 	return err
+}
+
+// UnsetLimits are for an instance that gets its limits later, through Limit.
+func (r *Runner) UnsetLimits() cgroup.Limits {
+	if !r.backends.Hypervisor.Info.GetCgroups() {
+		return cgroup.Limits{}
+	}
+	return r.Groups.Unset()
+}
+
+// Limit is for an instance that was started with UnsetLimits.
+func (r *Runner) Limit(id string, limits cgroup.Limits) error {
+	if limits == (cgroup.Limits{}) {
+		return nil
+	}
+	return r.Groups.Create(groupName(id), limits)
 }
 
 // confine records the groups before it makes them.
@@ -64,10 +81,18 @@ func (r *Runner) BlameLimit(id string, limits cgroup.Limits, failure error) erro
 	return failure
 }
 
+// chargeFreshness is how long a file is taken to stay in the page cache. Looking costs a tenth of a spawn.
+const chargeFreshness = time.Minute
+
 // ChargeShared reads a snapshot's memory into the page cache. A page there counts against whoever
 // first reads it, and that must not be one child with a limit. It is only an economy, so it cannot fail.
-func ChargeShared(view *memory.View) {
-	file, err := os.Open(view.GetFile())
+func (r *Runner) ChargeShared(view *memory.View) {
+	path := view.GetFile()
+	if _, fresh := r.charged.LoadOrStore(path, true); fresh {
+		return
+	}
+	time.AfterFunc(chargeFreshness, func() { r.charged.Delete(path) })
+	file, err := os.Open(path)
 	if err != nil {
 		return
 	}

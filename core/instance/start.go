@@ -6,7 +6,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"sync"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/forkd/forkd/core/backend"
 	"github.com/forkd/forkd/core/cgroup"
@@ -20,8 +23,8 @@ import (
 )
 
 const (
-	// guestMAC is every guest's, so that any snapshot runs on any link.
-	guestMAC = "06:00:00:00:00:02"
+	// GuestMAC is every guest's, so that any snapshot runs on any link.
+	GuestMAC = "06:00:00:00:00:02"
 	// bootTimeout allows for emulation on a busy host.
 	bootTimeout = 5 * time.Minute
 )
@@ -71,6 +74,9 @@ type Runner struct {
 	backends *backend.Set
 	images   *image.Store
 	dir      string
+	blanks   blanks
+	// charged has the memory files that were read lately.
+	charged sync.Map
 }
 
 // NewRunner keeps a folder for each instance in dir.
@@ -80,13 +86,28 @@ func NewRunner(backends *backend.Set, images *image.Store, dir string) *Runner {
 
 // Start returns an instance that has not been opened yet. On failure nothing of it is left.
 func (r *Runner) Start(ctx context.Context, origin Origin) (*Instance, error) {
-	id := ident.New("vm")
-	// The folder comes first and goes last, so it marks whatever a crash leaves.
-	if err := os.MkdirAll(filepath.Join(r.dir, id), 0o700); err != nil {
+	if id := r.blanks.take(origin); id != "" {
+		// Its VMM may have ended while it waited.
+		if inst, err := r.start(ctx, id, origin, func(context.Context) error { return r.Limit(id, origin.Limits) }); err == nil || ctx.Err() != nil {
+			return inst, err
+		}
+	}
+	id, err := r.newFolder()
+	if err != nil {
 		return nil, err
 	}
+	return r.start(ctx, id, origin, func(ctx context.Context) error { return r.launch(ctx, id, origin.Limits, origin.Rates) })
+}
+
+// newFolder comes first, and the folder goes last, so it marks whatever a crash leaves.
+func (r *Runner) newFolder() (id string, err error) {
+	id = ident.New("vm")
+	return id, os.MkdirAll(filepath.Join(r.dir, id), 0o700)
+}
+
+func (r *Runner) start(ctx context.Context, id string, origin Origin, launch func(context.Context) error) (*Instance, error) {
 	var disk string
-	vm, err := r.run(ctx, id, origin, &disk)
+	vm, err := r.run(ctx, id, origin, launch, &disk)
 	if err != nil {
 		return nil, errors.Join(r.BlameLimit(id, origin.Limits, err), r.Remove(ctx, id))
 	}
@@ -104,27 +125,32 @@ func (r *Runner) Start(ctx context.Context, origin Origin) (*Instance, error) {
 }
 
 // run also sets disk to the path of the instance's own.
-func (r *Runner) run(caller context.Context, id string, origin Origin, disk *string) (*hypervisor.VM, error) {
+func (r *Runner) run(caller context.Context, id string, origin Origin, launch func(context.Context) error, disk *string) (*hypervisor.VM, error) {
 	// A call that was abandoned could still act after the clean-up, so each is seen through.
 	ctx, cancel := uninterrupted(caller)
 	defer cancel()
 	vmms := r.backends.Hypervisor.Client
 
-	// The disk is made while the VMM starts.
-	diskMade := make(chan error, 1)
-	go func() {
+	var source *memory.Source
+	var meanwhile errgroup.Group
+	meanwhile.Go(func() error {
 		made, err := r.backends.Storage.Client.CreateDisk(ctx, &storage.CreateDiskRequest{Id: id, Chain: origin.Chain, Template: origin.DiskTemplate})
 		*disk = made.GetPath()
-		diskMade <- err
-	}()
-	source, err := r.launch(ctx, id, origin)
-	if err := errors.Join(err, <-diskMade, context.Cause(caller)); err != nil {
+		return err
+	})
+	if origin.Memory != nil {
+		meanwhile.Go(func() (err error) {
+			source, err = r.backends.Memory.Client.Prepare(ctx, &memory.PrepareRequest{Id: id, View: origin.Memory})
+			return err
+		})
+	}
+	if err := errors.Join(launch(ctx), meanwhile.Wait(), context.Cause(caller)); err != nil {
 		return nil, err
 	}
 
 	machine := &hypervisor.Machine{
 		Vcpus: int32(origin.Machine.VCPUs), MemoryMib: origin.Machine.MemoryMiB,
-		Image: r.images.Path(origin.Machine.Image), Disk: *disk, Mac: guestMAC,
+		Image: r.images.Path(origin.Machine.Image), Disk: *disk, Mac: GuestMAC,
 	}
 	if origin.Memory != nil {
 		if source.GetKind() != memory.SourceKind_SOURCE_KIND_FILE {
@@ -149,22 +175,22 @@ func (r *Runner) whileServed(ctx context.Context, id string) context.Context {
 	return served
 }
 
-func (r *Runner) launch(ctx context.Context, id string, origin Origin) (*memory.Source, error) {
-	confinement, err := r.confine(id, origin.Limits)
-	if err != nil {
-		return nil, err
-	}
-	link, err := r.backends.Network.Client.Prepare(ctx, &network.Instance{Id: id})
-	if err != nil {
-		return nil, err
+// launch makes all that does not depend on a snapshot: the cgroups, the link and the empty VMM.
+func (r *Runner) launch(ctx context.Context, id string, limits cgroup.Limits, rates Rates) error {
+	var link *network.Link
+	var meanwhile errgroup.Group
+	meanwhile.Go(func() (err error) {
+		link, err = r.backends.Network.Client.Prepare(ctx, &network.Instance{Id: id})
+		return err
+	})
+	confinement, err := r.confine(id, limits)
+	if err := errors.Join(err, meanwhile.Wait()); err != nil {
+		return err
 	}
 	_, err = r.backends.Hypervisor.Client.Launch(ctx, &hypervisor.LaunchRequest{
-		Id: id, Dir: filepath.Join(r.dir, id), Link: link, Confinement: confinement, Rates: origin.Rates.encode(),
+		Id: id, Dir: filepath.Join(r.dir, id), Link: link, Confinement: confinement, Rates: rates.encode(),
 	})
-	if err != nil || origin.Memory == nil {
-		return nil, err
-	}
-	return r.backends.Memory.Client.Prepare(ctx, &memory.PrepareRequest{Id: id, View: origin.Memory})
+	return err
 }
 
 // stepTimeout bounds work that goes on after its caller has given up.

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -149,11 +150,11 @@ func (f *forwarder) connectLocked() (*helperLink, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reaching the helper (its log is %s): %w", filepath.Join(f.dir, helperLog), err)
 	}
-	calls, err := grpc.NewClient("passthrough:helper", grpc.WithTransportCredentials(insecure.NewCredentials()),
+	calls, err := grpc.NewClient("passthrough:helper", append(slices.Clip(dialOptions), grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessage)),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
 			return fsutil.DialUnix(ctx, filepath.Join(f.dir, callSocket))
-		}))
+		}))...)
 	if err != nil {
 		return nil, errors.Join(err, presence.Close())
 	}

@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 
 	"google.golang.org/grpc"
@@ -19,7 +20,7 @@ func serveHelper(dir string, backend Detachable, register func(*grpc.Server)) er
 	if err := errors.Join(callsErr, presenceErr); err != nil {
 		return err
 	}
-	server := grpc.NewServer(grpc.MaxRecvMsgSize(maxMessage), grpc.UnaryInterceptor(intercept))
+	server := grpc.NewServer(append(slices.Clip(serverOptions), grpc.UnaryInterceptor(intercept))...)
 	register(server)
 	go func() { _ = server.Serve(calls) }()
 

@@ -163,6 +163,7 @@ func (p *Process) launch() (*run, error) {
 		Plugins:          goplugin.PluginSet{serviceName: bridge{}},
 		Cmd:              cmd,
 		SkipHostEnv:      true,
+		GRPCDialOptions:  dialOptions,
 		AllowedProtocols: []goplugin.Protocol{goplugin.ProtocolGRPC},
 		Logger:           hclog.NewNullLogger(),
 		Stderr:           os.Stderr,
@@ -185,6 +186,7 @@ func (p *Process) launch() (*run, error) {
 type connection struct{ process *Process }
 
 func (c connection) Invoke(ctx context.Context, method string, request, reply any, options ...grpc.CallOption) error {
+	defer func(began time.Time) { slog.Debug("plugin call", "method", method, "took", time.Since(began)) }(time.Now())
 	for retried := false; ; retried = true {
 		current, err := c.process.current()
 		if err != nil {

@@ -27,6 +27,13 @@ const (
 	serviceName = "backend"
 	// maxMessage leaves room for the extents of a large, scattered guest.
 	maxMessage = 256 << 20
+	// window is fixed, since gRPC would otherwise follow each call with a ping to size it.
+	window = 1 << 20
+)
+
+var (
+	dialOptions   = []grpc.DialOption{grpc.WithStaticStreamWindowSize(window), grpc.WithStaticConnWindowSize(window)}
+	serverOptions = []grpc.ServerOption{grpc.StaticStreamWindowSize(window), grpc.StaticConnWindowSize(window), grpc.MaxRecvMsgSize(maxMessage)}
 )
 
 var handshake = goplugin.HandshakeConfig{

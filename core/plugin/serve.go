@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -44,7 +45,7 @@ func servePlugin(register func(*grpc.Server), interceptor grpc.UnaryServerInterc
 		Logger:          hclog.New(&hclog.LoggerOptions{Level: hclog.Warn}),
 		Plugins:         goplugin.PluginSet{serviceName: bridge{register: register}},
 		GRPCServer: func(options []grpc.ServerOption) *grpc.Server {
-			return grpc.NewServer(append(options, grpc.MaxRecvMsgSize(maxMessage), grpc.UnaryInterceptor(interceptor))...)
+			return grpc.NewServer(slices.Concat(options, serverOptions, []grpc.ServerOption{grpc.UnaryInterceptor(interceptor)})...)
 		},
 	})
 }

@@ -37,6 +37,7 @@ func (m *Manager) awaitTurn(ctx context.Context, owner string) (done func(), err
 	if err != nil {
 		return nil, err
 	}
+	m.pool.giveWay()
 	if err := m.parts.Gate.CheckFree(); err != nil {
 		end()
 		return nil, err

@@ -146,6 +146,7 @@ func (m *Manager) replace(ctx context.Context, s *sandbox, manifest *snapshot.Ma
 		return err
 	}
 	defer s.settleSeat()
+	defer m.pool.refill()
 	s.setLeaving(true)
 	defer s.setLeaving(false)
 

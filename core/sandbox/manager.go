@@ -47,6 +47,8 @@ type Parts struct {
 	Events *event.Bus
 	// LeaseGrace is how long a sandbox is kept after its lease has lapsed.
 	LeaseGrace time.Duration
+	// PoolSize is that of the default snapshot, unless it has its own.
+	PoolSize int
 	// LoopbackOnly refuses to publish a port beyond loopback.
 	LoopbackOnly bool
 }
@@ -58,6 +60,7 @@ type Manager struct {
 	// branching has a turn for each capture that is being written, and starting for each VM that is being started.
 	branching, starting *admission.Turns
 	stopMeter           func()
+	pool                *pool
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
@@ -81,10 +84,12 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 		sandboxes: map[string]*sandbox{},
 		byCall:    map[once.ID][]*sandbox{},
 	}
+	m.pool = newPool(m)
 	if err := m.recover(ctx); err != nil {
 		return nil, err
 	}
 	parts.Tenants.OnDelete(m.eraseTenant)
+	m.pool.open()
 	var metering context.Context
 	metering, m.stopMeter = context.WithCancel(context.Background())
 	go m.meterDisks(metering)
@@ -201,6 +206,7 @@ func failedError(record Record) error {
 // Close lets go of the sandboxes, which run on for the next daemon. It waits for changes that are under way.
 func (m *Manager) Close() {
 	m.stopMeter()
+	m.pool.close()
 	for _, s := range m.all() {
 		s.change.Lock()
 		_, inst := s.current()

@@ -38,6 +38,8 @@ type Record struct {
 	CreatedAt time.Time `json:"created_at"`
 	// Call is the one that started it, if that had an idempotency key.
 	Call once.ID `json:"call,omitempty"`
+	// Pooled means that its first VM was kept ready.
+	Pooled bool `json:"pooled,omitempty"`
 	// Epoch rises whenever the guest is rewound, which voids the calls made before.
 	Epoch uint64 `json:"epoch"`
 

@@ -148,7 +148,15 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 		records[i].ID = ident.New("sb")
 	}
 	policy := m.bounded(model)
-	instances, err := m.startAll(ctx, manifest, spec.Cold, records)
+	var spares []*spare
+	if !spec.Cold {
+		spares = m.pool.take(manifest.ID, model, spec.Count)
+	}
+	for _, sp := range spares { // they may map layers that compaction has replaced since
+		defer m.parts.Snapshots.Release(ctx, sp.manifest.Hold())
+	}
+	defer m.pool.refill()
+	instances, err := m.startAll(ctx, manifest, spec.Cold, records, spares)
 	if err != nil {
 		return nil, err
 	}
@@ -162,7 +170,7 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 }
 
 // startAll gives each record an instance, and stores them in one transaction.
-func (m *Manager) startAll(ctx context.Context, manifest *snapshot.Manifest, cold bool, records []Record) ([]*instance.Instance, error) {
+func (m *Manager) startAll(ctx context.Context, manifest *snapshot.Manifest, cold bool, records []Record, spares []*spare) ([]*instance.Instance, error) {
 	instances := make([]*instance.Instance, len(records))
 	group, starting := errgroup.WithContext(ctx)
 	_, turns := m.starting.Load()
@@ -170,7 +178,10 @@ func (m *Manager) startAll(ctx context.Context, manifest *snapshot.Manifest, col
 	origin := m.origins(ctx, manifest, cold, records[0].Limits)
 	for i := range records {
 		group.Go(func() (err error) {
-			if err = context.Cause(starting); err == nil {
+			if i < len(spares) {
+				instances[i] = m.handOut(starting, spares[i], &records[i])
+			}
+			if err = context.Cause(starting); err == nil && instances[i] == nil {
 				instances[i], err = m.start(starting, &records[i], manifest, origin, spawning)
 			}
 			return err
@@ -209,8 +220,8 @@ func (m *Manager) origins(ctx context.Context, manifest *snapshot.Manifest, cold
 		defer mu.Unlock()
 		if time.Since(resolved) > originFreshness {
 			origin, err = m.parts.Snapshots.Origin(ctx, manifest, cold)
-			if origin.Limits = limits; err == nil && limits.MemoryMiB > 0 {
-				instance.ChargeShared(origin.Memory)
+			if origin.Limits = limits; err == nil && limits.MemoryMiB != 0 {
+				m.parts.Runner.ChargeShared(origin.Memory)
 			}
 			resolved = time.Now()
 		}
@@ -231,7 +242,9 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 	}
 	origin.Rates = record.Rates
 	inst, err := m.parts.Runner.Start(ctx, origin)
-	if err != nil {
+	if err != nil && origin.Memory != nil {
+		return nil, manifest.Explain(err)
+	} else if err != nil {
 		return nil, err
 	}
 	record.setEnv(guest.MergeEnv(manifest.Env, record.OwnEnv))
@@ -245,12 +258,16 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 	if err != nil {
 		return nil, errors.Join(m.parts.Runner.BlameLimit(inst.ID, record.Limits, err), inst.Destroy(ctx, err))
 	}
+	m.point(record, inst, manifest, origin.Memory != nil)
+	return inst, nil
+}
+
+func (m *Manager) point(record *Record, inst *instance.Instance, manifest *snapshot.Manifest, restored bool) {
 	record.State, record.Reason, record.Instance, record.AbandonedAt = Running, "", inst.ID, time.Time{}
 	record.Head, record.Mapped = manifest.Hold(), nil
 	record.Dir, record.User = manifest.Dir, manifest.User
-	if origin.Memory != nil {
+	if restored {
 		record.Mapped = manifest.Layers
 	}
 	record.Hypervisor, record.Isolation = m.parts.Backends.Hypervisor.Name, m.parts.Backends.Isolation()
-	return inst, nil
 }

@@ -5,6 +5,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/layer"
@@ -98,6 +99,7 @@ func (b *Branch) Commit(ctx context.Context) (*Manifest, error) {
 		manifest = b.head.rootCopy()
 	}
 	manifest.Layers, manifest.Env, manifest.Hypervisor = append(manifest.Layers, id), b.options.Env, platformOf(c.Backends)
+	manifest.HostKernel = host.KernelRelease()
 	manifest.Cost = &Cost{
 		StoppedMicros: b.capture.Stopped.Microseconds(), Full: b.options.Full,
 		StoredBytes: layer.Total(top.Parts[layer.Memory].Extents) + layer.Total(top.Parts[layer.Disk].Extents),

@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -62,8 +63,8 @@ func (c *Catalog) reserve(naming *Naming) error {
 	}
 	if present := c.byTag[naming.key()]; present != nil && !naming.Replace {
 		return errdefs.Conflict.Errorf("snapshot %s %w", naming.Tag, ErrTagTaken)
-	} else if present != nil && naming.Shared == nil {
-		naming.Shared = present.manifest.Shared
+	} else if present != nil {
+		naming.Shared, naming.PoolSize = cmp.Or(naming.Shared, present.manifest.Shared), present.manifest.PoolSize
 	}
 	c.pending[naming.key()] = Summary{Naming: *naming, CreatedAt: time.Now()}
 	return nil

@@ -16,6 +16,7 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/plugin"
@@ -57,6 +58,8 @@ type Manifest struct {
 	User          string   `json:"user,omitempty"`
 	Hypervisor    Platform `json:"hypervisor"`
 	AgentProtocol int      `json:"agent_protocol"`
+	// HostKernel is the release of Linux under which the device state was captured.
+	HostKernel string `json:"host_kernel,omitempty"`
 }
 
 // Naming is what users say of a snapshot.
@@ -65,6 +68,8 @@ type Naming struct {
 	Owner string `json:"owner,omitempty"`
 	// Shared is nil until the administrator has said whether tenants may use it.
 	Shared *bool `json:"shared,omitempty"`
+	// PoolSize is nil until the administrator has said how many children to keep ready.
+	PoolSize *int `json:"pool_size,omitempty"`
 	// Tag is empty for a snapshot that is kept only while it is held.
 	Tag          string            `json:"tag"`
 	Labels       map[string]string `json:"labels,omitempty"`
@@ -93,7 +98,7 @@ type Cost struct {
 
 // rootCopy returns what describes the machine, with no name, layers or ancestors.
 func (m *Manifest) rootCopy() Manifest {
-	return Manifest{Machine: m.Machine, Env: m.Env, Dir: m.Dir, User: m.User, Hypervisor: m.Hypervisor, AgentProtocol: m.AgentProtocol, Brought: m.Brought}
+	return Manifest{Machine: m.Machine, Env: m.Env, Dir: m.Dir, User: m.User, Hypervisor: m.Hypervisor, AgentProtocol: m.AgentProtocol, Brought: m.Brought, HostKernel: m.HostKernel}
 }
 
 // MemoryLayers is the part of the chain above an image's files.
@@ -185,6 +190,15 @@ func (m *Manifest) checkRestorable(here Platform) error {
 		return errdefs.Conflict.Errorf("%w; %w", err, ErrForeign)
 	}
 	return nil
+}
+
+// Explain adds a likely cause to a restore that has failed. A VMM promises nothing across host kernels, but
+// it mostly works, so that is no reason to refuse every snapshot after each update of the host.
+func (m *Manifest) Explain(failure error) error {
+	if here := host.KernelRelease(); m.HostKernel != "" && m.HostKernel != here && errdefs.ClassOf(failure) == errdefs.Internal {
+		return fmt.Errorf("%w\nSnapshot %.80s was made under Linux %.80q, and this host has %q. If that is the cause, %s", failure, m.name(), m.HostKernel, here, ErrForeign.Error())
+	}
+	return failure
 }
 
 func (m *Manifest) name() string {

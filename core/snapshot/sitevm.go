@@ -8,6 +8,7 @@ import (
 
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/layer"
@@ -148,6 +149,7 @@ func (s *Site) nextManifest() (Manifest, error) {
 		manifest.AgentProtocol = s.head.AgentProtocol
 	}
 	manifest.Machine, manifest.Hypervisor, manifest.LastStep = s.machine, platformOf(c.Backends), s.LastStep()
+	manifest.HostKernel = host.KernelRelease()
 	return manifest, nil
 }
 

@@ -56,6 +56,11 @@ func (c *Catalog) Share(ctx context.Context, tag string, shared bool) (Summary, 
 	if err := tenant.RequireAdmin(ctx, "sharing a snapshot"); err != nil {
 		return Summary{}, err
 	}
+	return c.amend(tag, func(naming *Naming) { naming.Shared = &shared })
+}
+
+// amend changes one of the administrator's snapshots.
+func (c *Catalog) amend(tag string, edit func(*Naming)) (Summary, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	found, err := c.owned(tenant.Admin, tag)
@@ -63,7 +68,7 @@ func (c *Catalog) Share(ctx context.Context, tag string, shared bool) (Summary, 
 		return Summary{}, err
 	}
 	changed := *found.manifest
-	changed.Shared = &shared
+	edit(&changed.Naming)
 	if err = fsutil.WriteJSON(filepath.Join(c.folder(changed.ID), manifestFile), &changed); fsutil.Changed(err) {
 		found.manifest = &changed
 	}

@@ -3,6 +3,7 @@ package store
 import (
 	"bytes"
 	"errors"
+	"log/slog"
 	"slices"
 	"time"
 
@@ -19,6 +20,9 @@ type write struct{ table, key, value []byte }
 // commit takes a transaction back if it fails. One whose last sync failed is in the file all
 // the same, and its caller goes on to erase what it names. With no writes it only catches up on that.
 func (s *Store) commit(writes ...write) error {
+	defer func(began time.Time) {
+		slog.Debug("store transaction", "records", len(writes), "took", time.Since(began))
+	}(time.Now())
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	behind := len(s.undo) > 0

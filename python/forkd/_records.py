@@ -24,6 +24,7 @@ class SandboxInfo:
     labels: dict[str, str]
     tenant: str | None = None
     forked_from: str | None = None
+    pooled: bool = False
     branch_count: int = 0
     expires_at_unix: float | None = None
     idle_pause_secs: float | None = None

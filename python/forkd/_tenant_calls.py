@@ -1,4 +1,4 @@
-"""The routes of tenants and capacity, each as a function that builds a Call. No I/O."""
+"""The routes of tenants, pools and capacity, each as a function that builds a Call. No I/O."""
 
 from __future__ import annotations
 
@@ -51,3 +51,11 @@ def capacity() -> Call[Json]:
 
 def _path(name: str) -> str:
     return f"{_TENANTS}/{segment(name)}"
+
+
+def list_pools() -> Call[list[Json]]:
+    return Call("GET", "/v1/pools")
+
+
+def set_pool_size(tag: str, size: int) -> Call[Json]:
+    return Call("PUT", f"/v1/pools/{segment(tag)}", {"size": size})

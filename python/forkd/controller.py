@@ -235,6 +235,14 @@ class Controller:
     def revoke_token(self, name: str, token_id: str) -> None:
         self._client.send(_tenant_calls.revoke_token(name, token_id))
 
+    def list_pools(self) -> list[dict[str, Any]]:
+        """Each warm pool's `tag`, `size` and how many are `ready`."""
+        return self._client.send(_tenant_calls.list_pools())
+
+    def set_pool_size(self, tag: str, size: int) -> dict[str, Any]:
+        """Keep this many children of a snapshot ready. It does not wait for them."""
+        return self._client.send(_tenant_calls.set_pool_size(tag, size))
+
     def share_snapshot(self, tag: str, shared: bool = True) -> dict[str, Any]:
         """Let every tenant use one of the administrator's snapshots, or end that."""
         return self._client.send(_tenant_calls.share_snapshot(tag, shared))

@@ -146,7 +146,7 @@ func TestVMMFoundPausedIsCapturedAndThenResumed(t *testing.T) {
 	d, _ := newFaultyDaemon(t, "layers")
 	w := newWitness(t, d)
 	steps := []string{"Capture", "Pause"}
-	if !testenv.All() {
+	if !testenv.All() || testenv.InLab() {
 		steps = steps[:1]
 	}
 	for _, step := range steps {

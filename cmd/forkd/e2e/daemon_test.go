@@ -93,6 +93,7 @@ func TestDataFolderCanBeMovedAnywhere(t *testing.T) {
 }
 
 func TestSnapshotFromAnotherHostIsRefusedByName(t *testing.T) {
+	testenv.SlowInLab(t)
 	d := newFolder(t)
 	path := filepath.Join(d.dir, "snapshots", entries(t, d.dir+"/snapshots")[0].Name(), "manifest.json")
 	rewrite := func(change func(manifest map[string]any)) {
@@ -101,6 +102,13 @@ func TestSnapshotFromAnotherHostIsRefusedByName(t *testing.T) {
 		change(manifest)
 		require.NoError(t, fsutil.WriteJSON(path, manifest))
 	}
+	rewrite(func(manifest map[string]any) { manifest["host_kernel"] = "2.6.32" })
+	require.NoError(t, d.serve())
+	d.one(t).kill(t)
+	require.NoError(t, fsutil.WriteFile(filepath.Join(filepath.Dir(path), "vmstate"), []byte("no state"), 0o600))
+	require.ErrorContains(t, failure(d.Spawn(within(t), api.SpawnRequest{SnapshotTag: "python"})), `made under Linux "2.6.32"`)
+	require.NoError(t, d.finish())
+
 	rewrite(func(manifest map[string]any) { manifest["hypervisor"].(map[string]any)["cpu"] = "Another CPU" })
 	require.NoError(t, d.serve())
 	_, err := d.Spawn(within(t), api.SpawnRequest{SnapshotTag: "python"})

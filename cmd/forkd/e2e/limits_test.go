@@ -56,6 +56,16 @@ func delegate(t testing.TB) string {
 	return group
 }
 
+// newLimitingDaemon also reports whether the daemon can enforce limits here.
+func newLimitingDaemon(t testing.TB, env ...string) (d *daemon, canLimit bool) {
+	if d = newFolder(t, env...); testenv.InLab() {
+		d.cgroup = delegate(t)
+		defer func() { d.cgroup += "/forkd-daemon" }()
+	}
+	require.NoError(t, d.serve())
+	return d, testenv.InLab() || (cgroups.Mode() != cgroups.Unified && os.Getuid() == 0)
+}
+
 func TestLimits(t *testing.T) {
 	testenv.SlowInLab(t)
 	d := newFolder(t)

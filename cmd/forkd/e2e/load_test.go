@@ -46,6 +46,31 @@ func TestTwoHundredChildrenAllAnswer(t *testing.T) {
 	require.Len(t, d.vmms(), count)
 }
 
+func TestOneSpawnTooManyAtOnceIsRefusedAndTheRestAnswer(t *testing.T) {
+	testenv.NotInLab(t)
+	testenv.Slow(t)
+	const room = 16
+	owner := newTenantDaemon(t).newTenant(t, "racing", api.Quota{MaxSandboxes: new(room)})
+	outcomes, ctx := make(chan error), within(t)
+	for range room + 1 {
+		go func() {
+			children, err := owner.Spawn(ctx, api.SpawnRequest{SnapshotTag: "python"})
+			if err == nil {
+				err = failure(owner.Eval(ctx, children[0].ID, api.EvalRequest{Code: "1", TimeoutSecs: new(0.0)}))
+			}
+			outcomes <- err
+		}()
+	}
+	var refusals []error
+	for range room + 1 {
+		if err := <-outcomes; err != nil {
+			refusals = append(refusals, err)
+		}
+	}
+	require.Len(t, refusals, 1)
+	require.ErrorContains(t, refusals[0], "max_sandboxes")
+}
+
 func TestStalledClientsHoldUpOnlyTheirOwnTenant(t *testing.T) {
 	testenv.NotInLab(t)
 	const limit = 8

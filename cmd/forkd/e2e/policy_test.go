@@ -2,8 +2,10 @@ package e2e
 
 import (
 	"encoding/json"
+	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -78,6 +80,30 @@ func TestPolicyFollowsItsSandbox(t *testing.T) {
 		_, err := d.Spawn(within(t), api.SpawnRequest{SnapshotTag: tag, ChildOptions: api.ChildOptions{Network: new(allowing("127.0.0.1"))}})
 		require.ErrorContains(t, err, `"127.0.0.1" cannot be honoured`)
 		require.Len(t, d.vmms(), 2)
+	})
+}
+
+func TestPooledChildHasNoLinkUntilItHasItsPolicy(t *testing.T) {
+	testenv.Slow(t)
+	testenv.NotInLab(t)
+	onEachNetwork(t, func(t *testing.T, w *internet, d *daemon) {
+		newEchoServer(t, w.outside, w.server(t, "one.test")+":7", w.server(t, "two.test")+":7")
+		source := d.prober(t)
+		// The pool cannot tell that a thread is at work.
+		source.eval(t, `import socket, threading, time
+def look_up(born=socket.gethostname()):
+    while socket.gethostname() == born: time.sleep(0.05)
+    threading.Thread(target=attempt, args=(tcp, "early.test"), daemon=True).start()
+    global tried; tried = time.time()
+threading.Thread(target=look_up, daemon=True).start()`)
+		tag := source.branch(t)
+		d.withPool(t, tag, 2)
+		require.NotContains(t, strings.Join(w.queries(), " "), "early.test")
+		handedOut := time.Now()
+		child := d.spawnFrom(t, tag, api.ChildOptions{Network: new(allowing("one.test"))})[0]
+		require.True(t, child.Pooled)
+		require.Equal(t, "True", child.eval(t, fmt.Sprint("tried * 1000 < ", handedOut.UnixMilli())))
+		require.Equal(t, reachesOne, child.reach(t))
 	})
 }
 

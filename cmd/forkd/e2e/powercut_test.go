@@ -104,7 +104,7 @@ func TestPowerCutDuringBranches(t *testing.T) {
 	do(keeper, keeper.write(asleep))
 	names := map[*actor]string{first: do(first, first.spawn("")), second: do(second, second.spawn(""))}
 
-	for round := range 2 {
+	for round := 0; round == 0 || (isSoak() && round < 3); round++ {
 		do(keeper, keeper.write(asleep))
 		for a, name := range names {
 			do(a, a.write(name))

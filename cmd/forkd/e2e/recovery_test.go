@@ -26,13 +26,14 @@ threading.Thread(target=greet, daemon=True).start()`
 
 func TestSandboxComesBackAsItWasWhenAllIsKilled(t *testing.T) {
 	testenv.SlowInLab(t)
-	d, ctx := newDaemon(t), within(t)
+	d, canLimit := newLimitingDaemon(t)
+	ctx := within(t)
 	require.NoError(t, failure(d.CreateVolume(ctx, "data")))
 	options := api.ChildOptions{
 		TTLSecs: new(9000.0), IdlePauseSecs: new(8000.0), Labels: map[string]string{"a": "b"}, DiskIOPS: new(int64(5000)),
 		Volumes: []api.Mount{{Name: "data", Path: "/data"}},
 	}
-	if os.Geteuid() == 0 {
+	if canLimit {
 		options.MemoryLimitMiB, options.CPULimit = new(int64(400)), new(1.0)
 	}
 	b := d.spawnFrom(t, "python", options)[0]

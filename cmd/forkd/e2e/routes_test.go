@@ -53,6 +53,9 @@ var routeCases = map[string]routeCase{
 	"POST /v1/daemon/stop": adminOnly,
 	"POST /v1/uploads":     {body: "no tar", status: 400, want: "not a whole tar"},
 
+	"GET /v1/pools":       adminOnly,
+	"PUT /v1/pools/{tag}": adminOnly,
+
 	"GET /v1/tenants":                             adminOnly,
 	"POST /v1/tenants":                            adminOnly,
 	"GET /v1/tenants/{name}":                      adminOnly,

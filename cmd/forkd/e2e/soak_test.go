@@ -20,6 +20,8 @@ import (
 	"github.com/forkd/forkd/core/testenv"
 )
 
+func isSoak() bool { return os.Getenv("FORKD_TEST_SOAK") != "" }
+
 // keepAddress has the next daemons listen where this one does, so that clients find them.
 func (d *daemon) keepAddress() {
 	d.env = append(d.env, "FORKD_LISTEN="+strings.TrimPrefix(d.URL(), "http://"))

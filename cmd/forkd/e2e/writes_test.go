@@ -76,6 +76,21 @@ func isDurableStep(call string) bool {
 	return (verb == "fsync" || verb == "rename" || verb == "remove") && slices.Contains([]string{"store.db", "snapshots/*", "snapshots/*/manifest.json", "layers", "layers/*"}, path)
 }
 
+// faultsAt takes turns with the two errors, except in `make soak`.
+func faultsAt(point writePoint, place int) (faults []string) {
+	needsSpace, durable := fillDisk(point.call, true) != 0, isDurableStep(point.call)
+	if isSoak() || durable || !needsSpace || place%2 == 0 {
+		faults = append(faults, "EIO")
+	}
+	if needsSpace && (isSoak() || place%2 == 1) {
+		faults = append(faults, "ENOSPC")
+	}
+	if durable {
+		faults = append(faults, "kill")
+	}
+	return faults
+}
+
 // TestEachWriteFails learns the system calls by which a move changes the data folder. At each in turn
 // the disk fails once, or is full from then on, or the daemon is killed.
 func TestEachWriteFails(t *testing.T) {
@@ -108,11 +123,8 @@ func failEachWrite(t *testing.T, what string) {
 
 	reached := map[string]int{}
 	m = prepare()
-	for _, point := range points {
-		for _, fault := range []string{"EIO", "ENOSPC", "kill"} {
-			if (fault == "ENOSPC" && fillDisk(point.call, true) == 0) || (fault == "kill" && !isDurableStep(point.call)) {
-				continue
-			}
+	for i, point := range points {
+		for _, fault := range faultsAt(point, i) {
 			pid, where := d.process.Process.Pid, fmt.Sprint(fault, " at ", point)
 			disarm := p.arm(point, map[string]func(string, bool) syscall.Errno{"EIO": failOnce, "ENOSPC": fillDisk, "kill": func(string, bool) syscall.Errno {
 				_ = syscall.Kill(pid, syscall.SIGKILL)
@@ -139,7 +151,7 @@ func failEachWrite(t *testing.T, what string) {
 			}
 		}
 	}
-	require.Greater(t, reached["EIO"], len(points)/2)
+	require.Greater(t, reached["EIO"]+reached["ENOSPC"], len(points)/2)
 	t.Log(len(points), "writes:", reached)
 	restart()
 	s.requireNothingLeft()

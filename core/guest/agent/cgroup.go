@@ -87,3 +87,13 @@ func (g cgroup) kill() {
 
 // remove reports false while the group has processes.
 func (g cgroup) remove() bool { return !errors.Is(unix.Rmdir(string(g)), unix.EBUSY) }
+
+func populatedGroups() (count int) {
+	entries, _ := os.ReadDir(workloadDir)
+	for _, entry := range entries {
+		if entry.IsDir() {
+			count += cgroup(filepath.Join(workloadDir, entry.Name())).counter("cgroup.events", "populated")
+		}
+	}
+	return count
+}

@@ -102,6 +102,8 @@ type channel struct {
 	mu      sync.Mutex
 	stream  io.Writer
 	session uint64
+	// frame is used again, which spares a stream half its garbage.
+	frame []byte
 }
 
 // serve answers one session after another until the stream fails.
@@ -137,16 +139,17 @@ func (c *channel) begin(answer wire.Hello) {
 func (c *channel) reply(session uint64, reply *wire.Reply) {
 	// Paths in messages may be any bytes, and protobuf refuses those in text.
 	reply.Error = printable(reply.GetError())
-	frame, err := wire.Frame(session, reply)
-	if err != nil {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.session != session {
+		return
+	}
+	var err error
+	if c.frame, err = wire.FrameIn(c.frame, session, reply); err != nil {
 		log.Printf("encoding a reply: %v", err)
 		return
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.session == session {
-		_, _ = c.stream.Write(frame)
-	}
+	_, _ = c.stream.Write(c.frame)
 }
 
 // printable makes a message fit a reply: short, and valid UTF-8.

@@ -150,3 +150,19 @@ func (j *job) signal(signal unix.Signal) error {
 	_ = unix.Kill(-group, signal) // it may just have ended
 	return nil
 }
+
+// isBusy goes by cgroups, which also hold the commands that were inherited and have no job any more.
+func (s *server) isBusy(interpreter *wire.Pong) bool {
+	expected := 0
+	if interpreter.GetInterpreterPid() != 0 {
+		expected++
+	}
+	for _, j := range s.processes() {
+		j.mu.Lock()
+		if j.kept.keep == wire.Keep_KEEP_SERVICE && j.exit == nil {
+			expected++
+		}
+		j.mu.Unlock()
+	}
+	return len(s.interpreter.turn) > 0 || populatedGroups() > expected
+}

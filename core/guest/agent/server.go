@@ -84,7 +84,10 @@ func (s *server) handle(request *wire.Request) *wire.Reply {
 func (s *server) dispatch(request *wire.Request, reply *wire.Reply) error {
 	switch op := request.GetOp().(type) {
 	case *wire.Request_Ping:
-		reply.Result = &wire.Reply_Pong{Pong: s.interpreter.describe()}
+		pong := s.interpreter.describe()
+		if reply.Result = (&wire.Reply_Pong{Pong: pong}); op.Ping.GetBusy() {
+			pong.Busy = new(s.isBusy(pong))
+		}
 	case *wire.Request_Renew:
 		return s.renew(op.Renew)
 	case *wire.Request_SetClock:

@@ -609,7 +609,9 @@ func (*Reply_Taken) isReply_Result() {}
 func (*Reply_Calls) isReply_Result() {}
 
 type Ping struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Asks for Pong.busy.
+	Busy          bool `protobuf:"varint,1,opt,name=busy,proto3" json:"busy,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -644,12 +646,21 @@ func (*Ping) Descriptor() ([]byte, []int) {
 	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{2}
 }
 
+func (x *Ping) GetBusy() bool {
+	if x != nil {
+		return x.Busy
+	}
+	return false
+}
+
 type Pong struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The warm interpreter's pid, or 0 when none is ready.
 	InterpreterPid int32 `protobuf:"varint,1,opt,name=interpreter_pid,json=interpreterPid,proto3" json:"interpreter_pid,omitempty"`
 	// Empty when the interpreter has no numpy.
-	NumpyVersion  string `protobuf:"bytes,2,opt,name=numpy_version,json=numpyVersion,proto3" json:"numpy_version,omitempty"`
+	NumpyVersion string `protobuf:"bytes,2,opt,name=numpy_version,json=numpyVersion,proto3" json:"numpy_version,omitempty"`
+	// Code runs, or a command other than a service, or what one has left in the background.
+	Busy          *bool `protobuf:"varint,3,opt,name=busy,proto3,oneof" json:"busy,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -696,6 +707,13 @@ func (x *Pong) GetNumpyVersion() string {
 		return x.NumpyVersion
 	}
 	return ""
+}
+
+func (x *Pong) GetBusy() bool {
+	if x != nil && x.Busy != nil {
+		return *x.Busy
+	}
+	return false
 }
 
 // Renew makes a restored guest a machine of its own.
@@ -1972,11 +1990,14 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\tprocesses\x18\x05 \x01(\v2\x19.forkd.agent.v1.ProcessesH\x00R\tprocesses\x12-\n" +
 	"\x05taken\x18\x06 \x01(\v2\x15.forkd.agent.v1.TakenH\x00R\x05taken\x123\n" +
 	"\x05calls\x18\b \x01(\v2\x1b.forkd.agent.v1.VolumeCallsH\x00R\x05callsB\b\n" +
-	"\x06result\"\x06\n" +
-	"\x04Ping\"T\n" +
+	"\x06result\"\x1a\n" +
+	"\x04Ping\x12\x12\n" +
+	"\x04busy\x18\x01 \x01(\bR\x04busy\"v\n" +
 	"\x04Pong\x12'\n" +
 	"\x0finterpreter_pid\x18\x01 \x01(\x05R\x0einterpreterPid\x12#\n" +
-	"\rnumpy_version\x18\x02 \x01(\tR\fnumpyVersion\"\xe9\x01\n" +
+	"\rnumpy_version\x18\x02 \x01(\tR\fnumpyVersion\x12\x17\n" +
+	"\x04busy\x18\x03 \x01(\bH\x00R\x04busy\x88\x01\x01B\a\n" +
+	"\x05_busy\"\xe9\x01\n" +
 	"\x05Renew\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12\x18\n" +
@@ -2194,6 +2215,7 @@ func file_core_guest_wire_wire_proto_init() {
 		(*Reply_Taken)(nil),
 		(*Reply_Calls)(nil),
 	}
+	file_core_guest_wire_wire_proto_msgTypes[3].OneofWrappers = []any{}
 	file_core_guest_wire_wire_proto_msgTypes[7].OneofWrappers = []any{
 		(*Start_Command)(nil),
 		(*Start_Code)(nil),

@@ -1302,13 +1302,14 @@ const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"\vChannelKind\x12\x1c\n" +
 	"\x18CHANNEL_KIND_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13CHANNEL_KIND_STREAM\x10\x01\x12\x16\n" +
-	"\x12CHANNEL_KIND_VSOCK\x10\x022\x95\x06\n" +
+	"\x12CHANNEL_KIND_VSOCK\x10\x022\xe7\x06\n" +
 	"\n" +
 	"Hypervisor\x12E\n" +
 	"\x05Probe\x12!.forkd.hypervisor.v1.ProbeRequest\x1a\x19.forkd.hypervisor.v1.Info\x12G\n" +
 	"\x06Launch\x12\".forkd.hypervisor.v1.LaunchRequest\x1a\x19.forkd.hypervisor.v1.Done\x12A\n" +
 	"\x04Boot\x12 .forkd.hypervisor.v1.BootRequest\x1a\x17.forkd.hypervisor.v1.VM\x12A\n" +
-	"\x04Load\x12 .forkd.hypervisor.v1.LoadRequest\x1a\x17.forkd.hypervisor.v1.VM\x12A\n" +
+	"\x04Load\x12 .forkd.hypervisor.v1.LoadRequest\x1a\x17.forkd.hypervisor.v1.VM\x12P\n" +
+	"\x0ePrepareCapture\x12#.forkd.hypervisor.v1.CaptureRequest\x1a\x19.forkd.hypervisor.v1.Done\x12A\n" +
 	"\x05Pause\x12\x1d.forkd.hypervisor.v1.Instance\x1a\x19.forkd.hypervisor.v1.Done\x12M\n" +
 	"\aCapture\x12#.forkd.hypervisor.v1.CaptureRequest\x1a\x1d.forkd.hypervisor.v1.Captured\x12O\n" +
 	"\rFinishCapture\x12#.forkd.hypervisor.v1.CaptureRequest\x1a\x19.forkd.hypervisor.v1.Done\x12E\n" +
@@ -1374,26 +1375,28 @@ var file_core_plugin_hypervisor_hypervisor_proto_depIdxs = []int32{
 	6,  // 13: forkd.hypervisor.v1.Hypervisor.Launch:input_type -> forkd.hypervisor.v1.LaunchRequest
 	8,  // 14: forkd.hypervisor.v1.Hypervisor.Boot:input_type -> forkd.hypervisor.v1.BootRequest
 	9,  // 15: forkd.hypervisor.v1.Hypervisor.Load:input_type -> forkd.hypervisor.v1.LoadRequest
-	15, // 16: forkd.hypervisor.v1.Hypervisor.Pause:input_type -> forkd.hypervisor.v1.Instance
-	11, // 17: forkd.hypervisor.v1.Hypervisor.Capture:input_type -> forkd.hypervisor.v1.CaptureRequest
-	11, // 18: forkd.hypervisor.v1.Hypervisor.FinishCapture:input_type -> forkd.hypervisor.v1.CaptureRequest
-	15, // 19: forkd.hypervisor.v1.Hypervisor.Resume:input_type -> forkd.hypervisor.v1.Instance
-	15, // 20: forkd.hypervisor.v1.Hypervisor.Wait:input_type -> forkd.hypervisor.v1.Instance
-	15, // 21: forkd.hypervisor.v1.Hypervisor.Stop:input_type -> forkd.hypervisor.v1.Instance
-	17, // 22: forkd.hypervisor.v1.Hypervisor.List:input_type -> forkd.hypervisor.v1.ListRequest
-	3,  // 23: forkd.hypervisor.v1.Hypervisor.Probe:output_type -> forkd.hypervisor.v1.Info
-	16, // 24: forkd.hypervisor.v1.Hypervisor.Launch:output_type -> forkd.hypervisor.v1.Done
-	10, // 25: forkd.hypervisor.v1.Hypervisor.Boot:output_type -> forkd.hypervisor.v1.VM
-	10, // 26: forkd.hypervisor.v1.Hypervisor.Load:output_type -> forkd.hypervisor.v1.VM
-	16, // 27: forkd.hypervisor.v1.Hypervisor.Pause:output_type -> forkd.hypervisor.v1.Done
-	12, // 28: forkd.hypervisor.v1.Hypervisor.Capture:output_type -> forkd.hypervisor.v1.Captured
-	16, // 29: forkd.hypervisor.v1.Hypervisor.FinishCapture:output_type -> forkd.hypervisor.v1.Done
-	13, // 30: forkd.hypervisor.v1.Hypervisor.Resume:output_type -> forkd.hypervisor.v1.Resumed
-	14, // 31: forkd.hypervisor.v1.Hypervisor.Wait:output_type -> forkd.hypervisor.v1.Ended
-	16, // 32: forkd.hypervisor.v1.Hypervisor.Stop:output_type -> forkd.hypervisor.v1.Done
-	18, // 33: forkd.hypervisor.v1.Hypervisor.List:output_type -> forkd.hypervisor.v1.VMs
-	23, // [23:34] is the sub-list for method output_type
-	12, // [12:23] is the sub-list for method input_type
+	11, // 16: forkd.hypervisor.v1.Hypervisor.PrepareCapture:input_type -> forkd.hypervisor.v1.CaptureRequest
+	15, // 17: forkd.hypervisor.v1.Hypervisor.Pause:input_type -> forkd.hypervisor.v1.Instance
+	11, // 18: forkd.hypervisor.v1.Hypervisor.Capture:input_type -> forkd.hypervisor.v1.CaptureRequest
+	11, // 19: forkd.hypervisor.v1.Hypervisor.FinishCapture:input_type -> forkd.hypervisor.v1.CaptureRequest
+	15, // 20: forkd.hypervisor.v1.Hypervisor.Resume:input_type -> forkd.hypervisor.v1.Instance
+	15, // 21: forkd.hypervisor.v1.Hypervisor.Wait:input_type -> forkd.hypervisor.v1.Instance
+	15, // 22: forkd.hypervisor.v1.Hypervisor.Stop:input_type -> forkd.hypervisor.v1.Instance
+	17, // 23: forkd.hypervisor.v1.Hypervisor.List:input_type -> forkd.hypervisor.v1.ListRequest
+	3,  // 24: forkd.hypervisor.v1.Hypervisor.Probe:output_type -> forkd.hypervisor.v1.Info
+	16, // 25: forkd.hypervisor.v1.Hypervisor.Launch:output_type -> forkd.hypervisor.v1.Done
+	10, // 26: forkd.hypervisor.v1.Hypervisor.Boot:output_type -> forkd.hypervisor.v1.VM
+	10, // 27: forkd.hypervisor.v1.Hypervisor.Load:output_type -> forkd.hypervisor.v1.VM
+	16, // 28: forkd.hypervisor.v1.Hypervisor.PrepareCapture:output_type -> forkd.hypervisor.v1.Done
+	16, // 29: forkd.hypervisor.v1.Hypervisor.Pause:output_type -> forkd.hypervisor.v1.Done
+	12, // 30: forkd.hypervisor.v1.Hypervisor.Capture:output_type -> forkd.hypervisor.v1.Captured
+	16, // 31: forkd.hypervisor.v1.Hypervisor.FinishCapture:output_type -> forkd.hypervisor.v1.Done
+	13, // 32: forkd.hypervisor.v1.Hypervisor.Resume:output_type -> forkd.hypervisor.v1.Resumed
+	14, // 33: forkd.hypervisor.v1.Hypervisor.Wait:output_type -> forkd.hypervisor.v1.Ended
+	16, // 34: forkd.hypervisor.v1.Hypervisor.Stop:output_type -> forkd.hypervisor.v1.Done
+	18, // 35: forkd.hypervisor.v1.Hypervisor.List:output_type -> forkd.hypervisor.v1.VMs
+	24, // [24:36] is the sub-list for method output_type
+	12, // [12:24] is the sub-list for method input_type
 	12, // [12:12] is the sub-list for extension type_name
 	12, // [12:12] is the sub-list for extension extendee
 	0,  // [0:12] is the sub-list for field type_name

@@ -24,17 +24,18 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Hypervisor_Probe_FullMethodName         = "/forkd.hypervisor.v1.Hypervisor/Probe"
-	Hypervisor_Launch_FullMethodName        = "/forkd.hypervisor.v1.Hypervisor/Launch"
-	Hypervisor_Boot_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Boot"
-	Hypervisor_Load_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Load"
-	Hypervisor_Pause_FullMethodName         = "/forkd.hypervisor.v1.Hypervisor/Pause"
-	Hypervisor_Capture_FullMethodName       = "/forkd.hypervisor.v1.Hypervisor/Capture"
-	Hypervisor_FinishCapture_FullMethodName = "/forkd.hypervisor.v1.Hypervisor/FinishCapture"
-	Hypervisor_Resume_FullMethodName        = "/forkd.hypervisor.v1.Hypervisor/Resume"
-	Hypervisor_Wait_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Wait"
-	Hypervisor_Stop_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Stop"
-	Hypervisor_List_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/List"
+	Hypervisor_Probe_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Probe"
+	Hypervisor_Launch_FullMethodName         = "/forkd.hypervisor.v1.Hypervisor/Launch"
+	Hypervisor_Boot_FullMethodName           = "/forkd.hypervisor.v1.Hypervisor/Boot"
+	Hypervisor_Load_FullMethodName           = "/forkd.hypervisor.v1.Hypervisor/Load"
+	Hypervisor_PrepareCapture_FullMethodName = "/forkd.hypervisor.v1.Hypervisor/PrepareCapture"
+	Hypervisor_Pause_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Pause"
+	Hypervisor_Capture_FullMethodName        = "/forkd.hypervisor.v1.Hypervisor/Capture"
+	Hypervisor_FinishCapture_FullMethodName  = "/forkd.hypervisor.v1.Hypervisor/FinishCapture"
+	Hypervisor_Resume_FullMethodName         = "/forkd.hypervisor.v1.Hypervisor/Resume"
+	Hypervisor_Wait_FullMethodName           = "/forkd.hypervisor.v1.Hypervisor/Wait"
+	Hypervisor_Stop_FullMethodName           = "/forkd.hypervisor.v1.Hypervisor/Stop"
+	Hypervisor_List_FullMethodName           = "/forkd.hypervisor.v1.Hypervisor/List"
 )
 
 // HypervisorClient is the client API for Hypervisor service.
@@ -52,6 +53,9 @@ type HypervisorClient interface {
 	// Load runs a captured guest in a launched VMM. It never writes to the
 	// source. Repeating it gives the same VM.
 	Load(ctx context.Context, in *LoadRequest, opts ...grpc.CallOption) (*VM, error)
+	// PrepareCapture does what it can of the next Capture while the guest still runs.
+	// That Capture may never come. A backend may leave it unimplemented.
+	PrepareCapture(ctx context.Context, in *CaptureRequest, opts ...grpc.CallOption) (*Done, error)
 	// Pause stops the guest and its devices.
 	Pause(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Done, error)
 	// Capture takes a paused guest's device state and memory. It may leave the
@@ -112,6 +116,16 @@ func (c *hypervisorClient) Load(ctx context.Context, in *LoadRequest, opts ...gr
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(VM)
 	err := c.cc.Invoke(ctx, Hypervisor_Load_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *hypervisorClient) PrepareCapture(ctx context.Context, in *CaptureRequest, opts ...grpc.CallOption) (*Done, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Done)
+	err := c.cc.Invoke(ctx, Hypervisor_PrepareCapture_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -203,6 +217,9 @@ type HypervisorServer interface {
 	// Load runs a captured guest in a launched VMM. It never writes to the
 	// source. Repeating it gives the same VM.
 	Load(context.Context, *LoadRequest) (*VM, error)
+	// PrepareCapture does what it can of the next Capture while the guest still runs.
+	// That Capture may never come. A backend may leave it unimplemented.
+	PrepareCapture(context.Context, *CaptureRequest) (*Done, error)
 	// Pause stops the guest and its devices.
 	Pause(context.Context, *Instance) (*Done, error)
 	// Capture takes a paused guest's device state and memory. It may leave the
@@ -240,6 +257,9 @@ func (UnimplementedHypervisorServer) Boot(context.Context, *BootRequest) (*VM, e
 }
 func (UnimplementedHypervisorServer) Load(context.Context, *LoadRequest) (*VM, error) {
 	return nil, status.Error(codes.Unimplemented, "method Load not implemented")
+}
+func (UnimplementedHypervisorServer) PrepareCapture(context.Context, *CaptureRequest) (*Done, error) {
+	return nil, status.Error(codes.Unimplemented, "method PrepareCapture not implemented")
 }
 func (UnimplementedHypervisorServer) Pause(context.Context, *Instance) (*Done, error) {
 	return nil, status.Error(codes.Unimplemented, "method Pause not implemented")
@@ -351,6 +371,24 @@ func _Hypervisor_Load_Handler(srv interface{}, ctx context.Context, dec func(int
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(HypervisorServer).Load(ctx, req.(*LoadRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Hypervisor_PrepareCapture_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CaptureRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HypervisorServer).PrepareCapture(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Hypervisor_PrepareCapture_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HypervisorServer).PrepareCapture(ctx, req.(*CaptureRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -503,6 +541,10 @@ var Hypervisor_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Load",
 			Handler:    _Hypervisor_Load_Handler,
+		},
+		{
+			MethodName: "PrepareCapture",
+			Handler:    _Hypervisor_PrepareCapture_Handler,
 		},
 		{
 			MethodName: "Pause",

@@ -30,21 +30,32 @@ type api struct {
 }
 
 func withAPI(v *vmm.VMM, use func(api) error) error {
-	transport := &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx, v) }}
-	defer transport.CloseIdleConnections()
-	return use(api{&http.Client{Transport: transport}})
+	a := newAPI(v.Socket(vmm.ControlSocket), v.Ended())
+	defer a.Close()
+	return use(a)
+}
+
+// newAPI connects at the first call, unless the VMM has ended by then.
+func newAPI(socket string, ended <-chan struct{}) api {
+	connect := func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx, socket, ended) }
+	return api{&http.Client{Transport: &http.Transport{DialContext: connect}}}
+}
+
+func (a api) Close() error {
+	a.http.CloseIdleConnections()
+	return nil
 }
 
 // dial waits for a Firecracker that has only just started: it cannot inherit its socket.
-func dial(ctx context.Context, v *vmm.VMM) (net.Conn, error) {
+func dial(ctx context.Context, socket string, ended <-chan struct{}) (net.Conn, error) {
 	for delay := 100 * time.Microsecond; ; delay = min(delay+delay/4, 5*time.Millisecond) {
-		conn, err := fsutil.DialUnix(ctx, v.Socket(vmm.ControlSocket))
+		conn, err := fsutil.DialUnix(ctx, socket)
 		if !errors.Is(err, syscall.ENOENT) && !errors.Is(err, syscall.ECONNREFUSED) {
 			return conn, err
 		}
 		select {
 		case <-time.After(delay):
-		case <-v.Ended():
+		case <-ended:
 			return nil, err
 		case <-ctx.Done():
 			return nil, ctx.Err()

@@ -6,8 +6,6 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -15,9 +13,6 @@ import (
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
 
-	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
@@ -29,8 +24,6 @@ import (
 const (
 	tapName  = "tap0"
 	guestCID = 3
-	// capturedMark exists from a capture to the next resume.
-	capturedMark = "captured"
 )
 
 type driver struct {
@@ -128,84 +121,16 @@ func (*driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadReq
 		}
 	}
 	return begin(ctx, v, []string{vmm.StateFile, vmm.MemoryFile}, func(a api) error {
-		return a.send(ctx, http.MethodPut, "/snapshot/load", map[string]any{
-			"snapshot_path":     vmm.StateFile,
-			"mem_backend":       map[string]string{"backend_type": backend, "backend_path": vmm.MemoryFile},
-			"network_overrides": []map[string]string{{"iface_id": "eth0", "host_dev_name": cmp.Or(v.Link.Tap, tapName)}},
-			"track_dirty_pages": true,
-			"resume_vm":         true,
-		}, nil)
+		return a.send(ctx, http.MethodPut, "/snapshot/load", loadRequest(backend, cmp.Or(v.Link.Tap, tapName), true), nil)
 	})
 }
 
-func (*driver) Pause(ctx context.Context, v *vmm.VMM) error {
-	v.Stopping()
-	return withAPI(v, func(a api) error { return a.setState(ctx, models.VMStatePaused) })
-}
-
-func (*driver) Paused(ctx context.Context, v *vmm.VMM) (paused bool, err error) {
-	err = withAPI(v, func(a api) error {
-		paused, err = a.paused(ctx)
-		return err
-	})
-	return paused, err
-}
-
-func (d *driver) Capture(ctx context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest) ([]layer.Extent, error) {
-	kind := models.SnapshotCreateParamsSnapshotTypeDiff
-	// A diff is a sparse file, and says nothing where the file system blurs its holes.
-	d.probeHoles.Do(func() { d.exactHoles = layer.HasExactHoles(filepath.Dir(request.GetMemory())) })
-	if request.GetFull() || !d.exactHoles {
-		kind = models.SnapshotCreateParamsSnapshotTypeFull
+func loadRequest(backend, tap string, tracked bool) map[string]any {
+	return map[string]any{
+		"snapshot_path":     vmm.StateFile,
+		"mem_backend":       map[string]string{"backend_type": backend, "backend_path": vmm.MemoryFile},
+		"network_overrides": []map[string]string{{"iface_id": "eth0", "host_dev_name": tap}},
+		"track_dirty_pages": tracked,
+		"resume_vm":         true,
 	}
-	err := withAPI(v, func(a api) error {
-		if paused, err := a.paused(ctx); err != nil {
-			return err
-		} else if !paused {
-			return errdefs.Conflict.Errorf("the guest must be paused for a capture")
-		}
-		// Firecracker would write into a file that is there, and its old data would pass for changes.
-		if err := os.RemoveAll(request.GetMemory()); err != nil {
-			return err
-		}
-		paths, err := v.Lend(map[string]string{vmm.StateFile: request.GetState(), vmm.MemoryFile: request.GetMemory()})
-		if err != nil {
-			return err
-		}
-		if err := a.liftRates(ctx, v.Rates); err != nil {
-			return err
-		}
-		if err := a.createSnapshot(ctx, kind, paths[vmm.StateFile], paths[vmm.MemoryFile]); err != nil {
-			return err
-		}
-		return os.WriteFile(v.Path(capturedMark), nil, 0o600)
-	})
-	if err != nil {
-		return nil, err
-	}
-	if kind == models.SnapshotCreateParamsSnapshotTypeFull {
-		return []layer.Extent{{Length: v.MemoryBytes}}, nil
-	}
-	return layer.FileExtents(request.GetMemory())
-}
-
-// Resume works round a fault of 1.16: each resume blocks vsock until the guest
-// has acknowledged a reset, which only the saving of device state sends.
-func (*driver) Resume(ctx context.Context, v *vmm.VMM) error {
-	return withAPI(v, func(a api) error {
-		if paused, err := a.paused(ctx); err != nil || !paused {
-			return err
-		}
-		if err := a.imposeRates(ctx, v.Rates); err != nil {
-			return err
-		}
-		if !fsutil.Exists(v.Path(capturedMark)) {
-			// It fails at opening its file: after the reset is sent, and before the dirty pages are forgotten.
-			_ = a.createSnapshot(ctx, models.SnapshotCreateParamsSnapshotTypeDiff, "absent/state", "absent/memory")
-		}
-		if err := os.RemoveAll(v.Path(capturedMark)); err != nil {
-			return err
-		}
-		return a.setState(ctx, models.VMStateResumed)
-	})
 }

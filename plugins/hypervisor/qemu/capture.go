@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -46,7 +47,36 @@ func (*driver) Resume(ctx context.Context, v *vmm.VMM) error {
 	})
 }
 
-func (*driver) Capture(ctx context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest) (extents []layer.Extent, err error) {
+func (*driver) PrepareCapture(_ context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest) (vmm.Capture, error) {
+	paths, err := v.Lend(map[string]string{vmm.StateFile: request.GetState()})
+	var room []byte
+	if !request.GetFull() {
+		room = roomForWrittenPages(v)
+	}
+	return func(ctx context.Context) ([]layer.Extent, error) {
+		return capture(ctx, v, request, paths[vmm.StateFile], room)
+	}, err
+}
+
+// roomForWrittenPages is touched already, since a page fault costs more than a page's copy.
+func roomForWrittenPages(v *vmm.VMM) []byte {
+	memory, err := findMapping(v.Pid(), v.MemoryBytes)
+	if err != nil {
+		return nil
+	}
+	extents, _ := memory.writtenPages()
+	const untilThePause = 256 << 10
+	if size := layer.Total(extents); size <= maxHeld {
+		room := make([]byte, size+untilThePause)
+		for at := 0; at < len(room); at += pageSize {
+			room[at] = 1
+		}
+		return room
+	}
+	return nil
+}
+
+func capture(ctx context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest, state string, room []byte) (extents []layer.Extent, err error) {
 	err = withMonitor(ctx, v, func(m *monitor) error {
 		if m.paused == nil { // then it was paused, if at all, on an earlier connection
 			if running, err := m.running(); err != nil {
@@ -61,22 +91,22 @@ func (*driver) Capture(ctx context.Context, v *vmm.VMM, request *hypervisor.Capt
 		copied := make(chan error, 1)
 		go func() {
 			var err error
-			extents, err = m.paused.capture(v, request.GetMemory(), request.GetFull())
+			extents, err = m.paused.capture(v, request.GetMemory(), request.GetFull(), room)
 			copied <- err
 		}()
-		paths, err := v.Lend(map[string]string{vmm.StateFile: request.GetState()})
-		if err == nil {
-			// It writes devices and no memory, and needs no Xen. With "live" it would release the disks.
-			err = m.execute("xen-save-devices-state", map[string]any{"filename": paths[vmm.StateFile], "live": false}, nil)
-		}
-		return errors.Join(err, <-copied)
+		return errors.Join(m.saveDevices(state), <-copied)
 	})
 	return extents, err
 }
 
+// saveDevices writes no memory, and needs no Xen. With "live" it would release the disks.
+func (m *monitor) saveDevices(path string) error {
+	return m.execute("xen-save-devices-state", map[string]any{"filename": path, "live": false}, nil)
+}
+
 // capture saves the pages that are no longer those of the mapped file. They
 // count from the boot or load, patches included, and not from the last capture.
-func (m mapping) capture(v *vmm.VMM, path string, full bool) ([]layer.Extent, error) {
+func (m mapping) capture(v *vmm.VMM, path string, full bool, room []byte) ([]layer.Extent, error) {
 	extents, err := m.writtenPages()
 	if err != nil {
 		return nil, err
@@ -89,7 +119,7 @@ func (m mapping) capture(v *vmm.VMM, path string, full bool) ([]layer.Extent, er
 		extents = layer.Union(extents, inherited)
 	}
 	if size := layer.Total(extents); size <= maxHeld {
-		held := make([]byte, size)
+		held := slices.Grow(room[:0], int(size))[:size]
 		v.Unwritten = func(path string) error {
 			return layer.Create(path, m.size, func(target *os.File) error { return scatter(target, extents, held) })
 		}

@@ -13,6 +13,9 @@ import (
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 
+// noLink is a hub with one port.
+const noLink = "hubport,hubid=0"
+
 func linkKinds(major, minor int) []network.LinkKind {
 	kinds := []network.LinkKind{network.LinkKind_LINK_KIND_ISOLATED, network.LinkKind_LINK_KIND_TAP}
 	if slices.Compare([]int{major, minor}, []int{7, 2}) >= 0 { // the first with the netdev "stream"
@@ -34,8 +37,7 @@ func netdevFor(link vmm.Link, files []*os.File) (string, []*os.File, error) {
 		socket, err := fsutil.ListenUnix(link.Endpoint)
 		return fmt.Sprint("stream,server=on,addr.type=fd,addr.str=", firstFile+len(files)), append(files, socket), err
 	default:
-		// A hub with one port is the link that leads nowhere.
-		return "hubport,hubid=0", files, nil
+		return noLink, files, nil
 	}
 }
 

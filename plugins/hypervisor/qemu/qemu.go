@@ -103,6 +103,9 @@ func (d *driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootR
 	return withMonitor(ctx, v, (*monitor).awaitRunning)
 }
 
+// The state of xen-save-devices-state has no configuration section.
+var incomingArgs = []string{"-global", "migration.send-configuration=off", "-incoming", "fd:5"}
+
 func (d *driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadRequest) error {
 	state, err := os.ReadFile(v.Path(vmm.StateFile))
 	if err != nil {
@@ -119,8 +122,7 @@ func (d *driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadR
 		_, _ = pipe.Write(state) // QEMU reports a state that is cut short
 		pipe.Close()
 	}
-	// The state of xen-save-devices-state has no configuration section.
-	if err := d.start(v, request.GetMachine(), []string{"-global", "migration.send-configuration=off", "-incoming", "fd:5"}, incoming); err != nil {
+	if err := d.start(v, request.GetMachine(), incomingArgs, incoming); err != nil {
 		return err
 	}
 	patches := memory.DecodePieces(request.GetSource().GetPatches())

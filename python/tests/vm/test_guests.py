@@ -118,8 +118,11 @@ def test_a_command_may_outlast_the_http_limit(sb):
         return await asyncio.gather(
             asyncio.to_thread(sb.commands.run, command, timeout=120),
             asyncio.to_thread(sb.commands.run, command, timeout=120, on_stdout=len),
+            asyncio.to_thread(
+                run, "forkd", "exec", "--timeout-secs=120", sb.id, "--", "sh", "-c", command
+            ),
             twin.commands.run(command, timeout=120),
             twin.commands.run(command, timeout=120, on_stdout=len),
         )
 
-    assert [result.stdout for result in asyncio.run(both_ways())] == ["done\n"] * 4
+    assert [result.stdout for result in asyncio.run(both_ways())] == ["done\n"] * 5

@@ -25,8 +25,9 @@ def test_random_requests_get_no_5xx_and_only_documented_replies(
         monkeypatch.setenv(name, value)
     admin = Controller()
     Sandbox().kill()  # which prepares the default snapshot
-    token = admin.create_tenant("small", max_sandboxes=1, max_disk_mib=256)["token"]
-    sandbox = Sandbox(url=admin.base_url, token=token, keep=True)
+    # With no room for a VM at first, since each build that is accepted boots one.
+    quota = {"max_sandboxes": 1, "max_memory_mib": 64, "max_disk_mib": 256}
+    token = admin.create_tenant("small", **quota)["token"]
 
     def tested_operations(*options):
         done = run(
@@ -44,6 +45,8 @@ def test_random_requests_get_no_5xx_and_only_documented_replies(
         return int(tested)
 
     all_operations = tested_operations()
+    admin.update_tenant("small", max_memory_mib=512)
+    sandbox = Sandbox(url=admin.base_url, token=token, keep=True)
     (tmp_path / "schemathesis.toml").write_text(f'[parameters]\n"path.id" = "{sandbox.id}"\n')
     aimed = ("--include-path-regex", "/sandboxes/.id", "--exclude-operation-id-regex")
     assert 0 < tested_operations(*aimed, NEED_A_MISSING_SANDBOX) < all_operations

@@ -4,6 +4,7 @@ import pytest
 
 import forkd
 from forkd import Controller, Sandbox
+from support import eventually
 
 
 @pytest.mark.slow
@@ -31,6 +32,11 @@ def test_a_tenant_works_within_its_quota(unused_data_folder, monkeypatch):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(rollout, range(4))) == ["0", "2", "4", "6"]
+
+    assert admin.set_pool_size("python", 1)["size"] == 1
+    eventually(lambda: admin.list_pools() == [{"tag": "python", "size": 1, "ready": 1}])
+    with Sandbox(**where) as sandbox:
+        assert (sandbox.info().pooled, sandbox.info().tenant) == (True, "acme")
 
     updated = admin.update_tenant("acme", max_sandboxes=None)
     assert ("max_sandboxes" in updated, updated["max_cpu"]) == (False, 4)

@@ -22,7 +22,7 @@ import (
 )
 
 func hostCommands() []*cobra.Command {
-	return []*cobra.Command{setupCommand(), serveCommand(), startCommand(), stopCommand(), doctorCommand(), pluginCommand()}
+	return []*cobra.Command{setupCommand(), serveCommand(), startCommand(), stopCommand(), doctorCommand(), benchCommand(), pluginCommand()}
 }
 
 // hostCommand makes a command that takes no arguments and acts on this host.

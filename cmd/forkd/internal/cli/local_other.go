@@ -16,7 +16,7 @@ var errNotAHost = errors.New("sandboxes run on x86-64 Linux. Run `forkd start` o
 	"and set FORKD_URL to http://127.0.0.1:8889 and FORKD_TOKEN to the file \"token\" in its data folder")
 
 func hostCommands() (commands []*cobra.Command) {
-	for _, verb := range []string{"setup", "serve", "start", "stop", "doctor"} {
+	for _, verb := range []string{"setup", "serve", "start", "stop", "doctor", "bench"} {
 		commands = append(commands, &cobra.Command{
 			Use: verb, Hidden: true, DisableFlagParsing: true, RunE: func(*cobra.Command, []string) error { return errNotAHost },
 		})

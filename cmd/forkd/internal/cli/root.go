@@ -93,7 +93,7 @@ func newRoot() *cobra.Command {
 	group("Images", imageCommands()...)
 	group("Branching", branchCommand(), rollbackCommand(), pauseCommand(), resumeCommand(), restartCommand(), workspaceCommand())
 	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotDiffCommand(), snapshotInfoCommand(), snapshotCompactCommand(),
-		rmiCommand(), packCommand(), unpackCommand())
+		rmiCommand(), packCommand(), unpackCommand(), poolCommand())
 	group("Tenants", tenantCommand(), capacityCommand())
 	group("This host", append(hostCommands(), versionCommand())...)
 	completeNames(root)

@@ -12,6 +12,7 @@ import (
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/plugins/hypervisor/bare"
 	"github.com/forkd/forkd/plugins/hypervisor/firecracker"
 	"github.com/forkd/forkd/plugins/hypervisor/qemu"
 	"github.com/forkd/forkd/plugins/memory/mmap"
@@ -52,19 +53,33 @@ func ServePlugin(kind, name string) error {
 	return errdefs.Invalid.Errorf("there is no built-in %s backend %q", kind, name)
 }
 
+func builtinSettings(cfg config.Config) map[string]map[string]string {
+	return map[string]map[string]string{
+		"firecracker": {"path": cfg.Firecracker, "fallback": image.InstalledFirecracker(cfg.DataDir)},
+		"qemu":        {"path": cfg.QEMU},
+		"netns":       {"dns": cfg.DNS},
+		"user":        {"dns": cfg.DNS},
+	}
+}
+
+// BareVMM returns the way to run a built-in hypervisor's VMM with nothing around it.
+func BareVMM(cfg config.Config, name string) (bare.Restore, error) {
+	switch settings := builtinSettings(cfg)[name]; name {
+	case "firecracker":
+		return firecracker.Bare(settings)
+	case "qemu":
+		return qemu.Bare(settings)
+	}
+	return nil, errdefs.Unsupported.Errorf("the hypervisor %s is not built in, so nothing is known of its bare VMM", name)
+}
+
 // newRegistry also checks that the configured backends exist.
 func newRegistry(cfg config.Config) (backend.Registry, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return backend.Registry{}, err
 	}
-	settings := map[string]map[string]string{
-		"firecracker": {"path": cfg.Firecracker, "fallback": image.InstalledFirecracker(cfg.DataDir)},
-		"qemu":        {"path": cfg.QEMU},
-		"netns":       {"dns": cfg.DNS},
-		"user":        {"dns": cfg.DNS},
-	}
-	registry := backend.Registry{Config: cfg}
+	registry, settings := backend.Registry{Config: cfg}, builtinSettings(cfg)
 	for _, b := range builtins {
 		registry.Builtins = append(registry.Builtins,
 			backend.Builtin{Kind: b.kind, Name: b.name, Command: []string{self, "plugin", b.kind, b.name}, Settings: settings[b.name]})

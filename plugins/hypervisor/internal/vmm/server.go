@@ -13,10 +13,8 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
-	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 	"github.com/forkd/forkd/plugins/internal/idlock"
 )
@@ -35,7 +33,8 @@ type Driver interface {
 	// Pause calls Stopping just before it stops the guest.
 	Pause(context.Context, *VMM) error
 	Paused(context.Context, *VMM) (bool, error)
-	Capture(context.Context, *VMM, *hypervisor.CaptureRequest) ([]layer.Extent, error)
+	// PrepareCapture may be called while the guest runs.
+	PrepareCapture(context.Context, *VMM, *hypervisor.CaptureRequest) (Capture, error)
 	Resume(context.Context, *VMM) error
 }
 
@@ -216,39 +215,6 @@ func (s *server) Resume(ctx context.Context, instance *hypervisor.Instance) (*hy
 		return nil
 	})
 	return resumed, err
-}
-
-func (s *server) Capture(ctx context.Context, request *hypervisor.CaptureRequest) (*hypervisor.Captured, error) {
-	var extents []layer.Extent
-	_, err := s.control(ctx, request.GetId(), func(ctx context.Context, v *VMM) (err error) {
-		v.Unwritten = nil
-		if extents, err = s.driver.Capture(ctx, v, request); err != nil {
-			_ = v.reclaim(request) // or the jail would keep the space of files that core deletes
-		}
-		return err
-	})
-	return &hypervisor.Captured{Extents: memory.EncodeExtents(extents)}, err
-}
-
-func (s *server) FinishCapture(_ context.Context, request *hypervisor.CaptureRequest) (*hypervisor.Done, error) {
-	return &hypervisor.Done{}, s.with(request.GetId(), func(v *VMM) error {
-		if err := v.reclaim(request); err != nil {
-			return err
-		}
-		if write := v.Unwritten; write != nil {
-			v.Unwritten = nil
-			// Under another name, so that the plugin's death cannot leave half of it for whole.
-			partial := request.GetMemory() + ".partial"
-			if err := write(partial); err != nil {
-				return err
-			}
-			return os.Rename(partial, request.GetMemory())
-		}
-		if !fsutil.Exists(request.GetMemory()) {
-			return errdefs.NotFound.Errorf("the capture of instance %s was lost before it was written", request.GetId())
-		}
-		return nil
-	})
 }
 
 func (s *server) Wait(ctx context.Context, instance *hypervisor.Instance) (*hypervisor.Ended, error) {

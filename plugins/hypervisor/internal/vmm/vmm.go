@@ -63,6 +63,7 @@ type VMM struct {
 	process        *process
 	jails          *jails
 	stoppedAt      time.Time
+	prepared       prepared
 	// Control is a connection that the driver keeps from a pause to its resume, when every moment counts.
 	Control io.Closer
 	// Unwritten is set by a driver whose capture holds the memory, and has not created its file.

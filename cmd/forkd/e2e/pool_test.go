@@ -1,0 +1,168 @@
+package e2e
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/testenv"
+)
+
+func (d *daemon) pool(t *testing.T, tag string) api.Pool {
+	pools, err := d.Pools(within(t))
+	require.NoError(t, err)
+	return append(slices.DeleteFunc(pools, func(pool api.Pool) bool { return pool.Tag != tag }), api.Pool{})[0]
+}
+
+func (d *daemon) awaitPool(t *testing.T, tag string, ready int) {
+	eventually(t, "the pool is full", func() bool { return d.pool(t, tag).Ready == ready })
+}
+
+func (d *daemon) withPool(t *testing.T, tag string, size int) {
+	require.NoError(t, failure(d.SetPoolSize(within(t), tag, size)))
+	d.awaitPool(t, tag, size)
+}
+
+func TestPooledChildrenAreTheirOwnMachinesAndGetTheirOptions(t *testing.T) {
+	testenv.SlowInLab(t)
+	d, canLimit := newLimitingDaemon(t, "FORKD_POOL_SIZE=2")
+	d.awaitPool(t, "python", 2)
+	listed, err := d.Sandboxes(within(t))
+	require.NoError(t, err)
+	require.Empty(t, listed)
+	require.NoError(t, failure(d.CreateVolume(within(t), "data")))
+	options := api.ChildOptions{N: new(3), Env: map[string]string{"FROM": "spawn"}, Volumes: []api.Mount{{Name: "data", Path: "/data"}}}
+	if canLimit {
+		options.MemoryLimitMiB = new(int64(200))
+	}
+	children := d.spawnFrom(t, "python", options)
+	require.Equal(t, []bool{true, true, false}, []bool{children[0].Pooled, children[1].Pooled, children[2].Pooled})
+
+	draws := map[string]bool{}
+	for i, child := range children {
+		require.Equal(t, fmt.Sprintf("('%s', 'spawn', %d)", child.ID, i), child.eval(t,
+			"import os, random, time; earlier = os.listdir('/data'); open('/data/' + os.uname().nodename, 'w').close(); os.uname().nodename, os.environ['FROM'], len(earlier)"))
+		for _, draw := range []string{"os.urandom(16)", "random.random()", "np.random.rand()", "open('/etc/machine-id').read()"} {
+			draws[child.eval(t, draw)] = true
+		}
+		before := time.Now()
+		now, err := strconv.ParseFloat(child.eval(t, "time.time()"), 64)
+		require.NoError(t, err)
+		require.WithinRange(t, time.UnixMilli(int64(now*1000)), before.Add(-time.Second), time.Now().Add(time.Second))
+	}
+	require.Len(t, draws, 12)
+
+	t.Run("it is an ordinary sandbox, and outlives the daemon, which sweeps the rest", func(t *testing.T) {
+		children[0].eval(t, "kept = 1")
+		require.Equal(t, "1", children[0].fork(t, 1)[0].eval(t, "kept"))
+		d.awaitPool(t, "python", 2)
+		d.signal(t, syscall.SIGKILL)
+		d.env = append(d.env, "FORKD_POOL_SIZE=0")
+		require.NoError(t, d.serve())
+		require.Len(t, d.vmms(), 4)
+		require.True(t, children[0].refresh(t).Pooled)
+	})
+	if canLimit {
+		_, _ = d.Eval(within(t), children[1].ID, api.EvalRequest{Code: "ballast = np.ones(300 << 17)", TimeoutSecs: new(0.0)})
+		eventually(t, "it has met its limit", func() bool { return strings.Contains(text(children[1].refresh(t).Reason), "memory_limit_mib") })
+	}
+}
+
+func TestPool(t *testing.T) {
+	testenv.NotInLab(t)
+	testenv.Slow(t)
+	d, ctx := newDaemon(t, "FORKD_LOG_LEVEL=debug"), within(t)
+	stored := d.stored(t)
+	d.withPool(t, "python", 1)
+
+	t.Run("what a waiting child cannot become is started afresh", func(t *testing.T) {
+		for _, options := range []api.ChildOptions{{Reseed: new(false)}, {DiskIOPS: new(int64(5000))}} {
+			child := d.spawnFrom(t, "python", options)[0]
+			require.False(t, child.Pooled)
+			child.kill(t)
+		}
+	})
+	t.Run("a hand-out is one request to the guest and one transaction", func(t *testing.T) {
+		before := len(d.log())
+		child := d.one(t)
+		require.True(t, child.Pooled)
+		during, _, _ := strings.Cut(d.log()[before:], "call=spawn")
+		require.Equal(t, []int{1, 1}, []int{strings.Count(during, "guest call"), strings.Count(during, "store transaction")}, during)
+		child.kill(t)
+	})
+	t.Run("a child that dies while it waits is replaced", func(t *testing.T) {
+		d.awaitPool(t, "python", 1)
+		dead := d.vmms()
+		for _, pid := range dead {
+			require.NoError(t, syscall.Kill(pid, syscall.SIGKILL))
+		}
+		child := d.one(t)
+		require.Equal(t, "2", child.eval(t, "1 + 1"))
+		child.kill(t)
+		d.awaitPool(t, "python", 1)
+	})
+	t.Run("a snapshot with a command or code running has no pool", func(t *testing.T) {
+		for _, start := range []func(box){
+			func(b box) { b.sh(t, "sleep 9000 &") },
+			func(b box) {
+				b.open(t, message{"type": "start", "code": "print('begun'); __import__('time').sleep(9000)"}).until("begun")
+			},
+		} {
+			source := d.one(t)
+			start(source)
+			tag := source.branch(t)
+			source.kill(t)
+			d.ok(t, "pool", tag, "1")
+			eventually(t, "it says why", func() bool { return strings.Contains(d.ok(t, "pool"), "were running in it") })
+			child := d.childOf(t, tag)
+			require.False(t, child.Pooled)
+			child.kill(t)
+			require.NoError(t, d.DeleteSnapshot(ctx, tag, client.DeleteOptions{}))
+		}
+	})
+	t.Run("an idle branch has one, across a restart, until it is deleted", func(t *testing.T) {
+		source := d.one(t)
+		source.eval(t, "kept = 1")
+		tag := source.branch(t)
+		source.kill(t)
+		d.withPool(t, tag, 1)
+		d.signal(t, syscall.SIGTERM)
+		require.Empty(t, d.leftovers())
+		require.NoError(t, d.serve())
+		d.awaitPool(t, tag, 1)
+		child := d.childOf(t, tag)
+		require.Equal(t, []any{true, "1"}, []any{child.Pooled, child.eval(t, "kept")})
+		child.kill(t)
+		require.NoError(t, d.DeleteSnapshot(ctx, tag, client.DeleteOptions{}))
+		d.withPool(t, "python", 0)
+		eventually(t, "all is removed", func() bool { return len(d.leftovers()) == 0 && len(d.stored(t)) == len(stored) })
+	})
+	t.Run("mistakes", func(t *testing.T) {
+		require.ErrorIs(t, failure(d.SetPoolSize(ctx, "absent", 1)), errdefs.NotFound)
+		require.ErrorContains(t, failure(d.SetPoolSize(ctx, "python", 1001)), "limits.children")
+		require.Equal(t, 2, d.forkd("pool", "python", "many").status)
+	})
+}
+
+func TestPoolTakesOnlyRoomThatCallersDoNotWant(t *testing.T) {
+	testenv.NotInLab(t)
+	testenv.Slow(t)
+	d := newDaemon(t, "FORKD_POOL_SIZE=50", "FORKD_LIMITS_MEMORY_BYTES=800MiB", "FORKD_LIMITS_CHILD_RESERVE_BYTES=100MiB")
+	eventually(t, "the pool has all that it may", func() bool { return strings.Contains(d.pool(t, "python").Warning, "no memory to spare") })
+	capacity, err := d.Capacity(within(t))
+	require.NoError(t, err)
+	waiting := d.pool(t, "python").Ready
+	require.True(t, waiting > 0 && capacity.Host.FreeMemoryMiB < 300 && *capacity.Host.FreeSandboxes == 8, "%d waiting, %+v", waiting, capacity.Host)
+
+	d.spawnFrom(t, "python", api.ChildOptions{N: new(8), Reseed: new(false)})
+	require.Zero(t, d.pool(t, "python").Ready)
+}

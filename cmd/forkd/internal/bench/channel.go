@@ -1,0 +1,201 @@
+package bench
+
+import (
+	"bytes"
+	"context"
+	_ "embed" // for the two scripts
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"time"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/datadir"
+	"github.com/forkd/forkd/core/guest"
+)
+
+var (
+	//go:embed bare_channel.py
+	bareChannelScript string
+	//go:embed warm_eval.py
+	warmEvalScript string
+)
+
+const (
+	// These two are as in bare_channel.py.
+	barePort, bareBlock = 53, 256 << 10
+	streamedMiB         = 32
+	// warmUp is how many calls go uncounted before each run of timedCalls.
+	warmUp, timedCalls = 20, 100
+	bareTimeout        = 10 * time.Minute
+)
+
+// withBareChannel gives use the channel of a guest whose agent has made way for bare_channel.py.
+func (r *rig) withBareChannel(ctx context.Context, use func(net.Conn) error) error {
+	return r.withFloor(ctx, parent, 1, func(f *floor) error {
+		if err := f.eval(ctx, 0, bareChannelScript); err != nil {
+			return err
+		}
+		f.clients[0].Close(errors.New("the agent has made way"))
+		ctx, cancel := context.WithTimeout(ctx, bareTimeout)
+		defer cancel()
+		var conn net.Conn
+		err := await(ctx, func() (echoes bool, _ error) {
+			var refused error
+			if conn, refused = guest.SocketDialer(f.vms[0].Channel, f.vms[0].Vsock, barePort)(ctx); refused != nil {
+				return false, nil //nolint:nilerr // it does not listen yet
+			}
+			_ = conn.SetDeadline(time.Now().Add(time.Second))
+			if echoes = echo(conn) == nil; !echoes {
+				conn.Close()
+			}
+			return echoes, nil
+		})
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		defer context.AfterFunc(ctx, func() { conn.Close() })()
+		return errors.Join(conn.SetDeadline(time.Time{}), use(conn))
+	})
+}
+
+func echo(conn net.Conn) error {
+	letter := []byte("e")
+	if _, err := conn.Write(letter); err != nil {
+		return err
+	}
+	_, err := io.ReadFull(conn, letter)
+	return err
+}
+
+func (r *rig) measureEval(ctx context.Context) error {
+	if hasClient := exec.CommandContext(ctx, r.Python, "-c", "import forkd").Run() == nil; !hasClient {
+		r.report.note("The case eval was left out: %s cannot import forkd (--python).", r.Python)
+		return nil
+	}
+	child, err := r.warmChildren(ctx, 1)
+	if err != nil {
+		return err
+	}
+	p := &r.report
+	web, channel, eval := p.timing("bare HTTP round trip"), p.timing("bare round trip to the guest"), p.timing("warm eval from Python")
+	err = r.withBareChannel(ctx, func(conn net.Conn) error {
+		return takeTurns(ctx, r.fewSamples(), func() error { return r.evalFromPython(ctx, child[0].ID, eval, web) }, func() error {
+			for i := range warmUp + timedCalls {
+				began := time.Now()
+				if err := echo(conn); err != nil {
+					return err
+				} else if i >= warmUp {
+					channel.add(milliseconds(time.Since(began)))
+				}
+			}
+			return nil
+		})
+	})
+	if err == nil {
+		p.atMost("warm eval / both bare round trips", eval.Median/(web.Median+channel.Median), 2)
+	}
+	return err
+}
+
+func (r *rig) evalFromPython(ctx context.Context, id string, eval, web *Series) error {
+	token, err := datadir.ReadToken(r.data)
+	if err != nil {
+		return err
+	}
+	var said bytes.Buffer
+	cmd := exec.CommandContext(ctx, r.Python, "-c", warmEvalScript, id, fmt.Sprint(warmUp+timedCalls))
+	cmd.Env, cmd.Stderr = append(os.Environ(), "FORKD_URL="+r.URL(), "FORKD_TOKEN="+token), &said
+	var turns [warmUp + timedCalls][2]float64
+	output, err := cmd.Output()
+	if err == nil {
+		err = json.Unmarshal(output, &turns)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w: %s", r.Python, err, &said)
+	}
+	for _, turn := range turns[warmUp:] {
+		eval.add(turn[0])
+		web.add(turn[1])
+	}
+	return nil
+}
+
+// rate is a turn of work that moves streamedMiB.
+func rate(series *Series, move func() (int64, error)) func() error {
+	return func() error {
+		settle()
+		began := time.Now()
+		moved, err := move()
+		if series.add(streamedMiB / time.Since(began).Seconds()); err == nil && moved != streamedMiB<<20 {
+			err = fmt.Errorf("%s moved %d bytes, and not %d MiB", series.Name, moved, streamedMiB)
+		}
+		return err
+	}
+}
+
+func (r *rig) measureStreams(ctx context.Context) error {
+	child, err := r.warmChildren(ctx, 1)
+	if err != nil {
+		return err
+	}
+	const size, blocks, path, unit = streamedMiB << 20, streamedMiB << 20 / bareBlock, "/dev/shm/streamed", "MiB/s"
+	p, files, content := &r.report, r.Files(child[0].ID, ""), make([]byte, size)
+	bareOut, output, read := p.series("bare channel, from the guest", unit), p.series("streamed output", unit), p.series("file read", unit)
+	bareIn, written := p.series("bare channel, to the guest", unit), p.series("file written", unit)
+	write := func() (int64, error) { return size, files.Write(ctx, path, 0, bytes.NewReader(content)) }
+	if _, err := write(); err != nil {
+		return err
+	}
+	err = r.withBareChannel(ctx, func(conn net.Conn) error {
+		return takeTurns(ctx, max(r.fewSamples(), r.Samples/3),
+			rate(bareOut, func() (int64, error) {
+				if _, err := conn.Write(bytes.Repeat([]byte("s"), blocks)); err != nil {
+					return 0, err
+				}
+				n, err := io.ReadFull(conn, content)
+				return int64(n), err
+			}),
+			rate(bareIn, func() (int64, error) {
+				if _, err := conn.Write(bytes.Repeat(append([]byte("r"), content[:bareBlock]...), blocks)); err != nil {
+					return 0, err
+				}
+				return size, echo(conn)
+			}),
+			rate(output, func() (int64, error) { return r.streamOutput(ctx, child[0].ID) }),
+			rate(written, write),
+			rate(read, func() (int64, error) {
+				file, err := files.Open(ctx, path)
+				if err != nil {
+					return 0, err
+				}
+				defer file.Close()
+				return io.Copy(io.Discard, file)
+			}))
+	})
+	if err == nil {
+		p.atLeast("streamed output / bare channel", output.Median/bareOut.Median, 0.8)
+		p.atLeast("file read / bare channel", read.Median/bareOut.Median, 0.8)
+		p.atLeast("file written / bare channel", written.Median/bareIn.Median, 0.8)
+	}
+	return err
+}
+
+// streamOutput has the interpreter write as bare_channel.py does, so that neither has a program to start.
+func (r *rig) streamOutput(ctx context.Context, id string) (received int64, err error) {
+	code := fmt.Sprintf("import os\nblock = bytes(%d)\nfor _ in range(%d): os.write(1, block)", bareBlock, streamedMiB<<20/bareBlock)
+	process, err := r.StartProcess(ctx, id, api.ProcessRequest{Code: &code})
+	if err == nil {
+		_, err = process.Follow(ctx, 0, func(output client.Output) error {
+			received += int64(len(output.Data))
+			return nil
+		})
+	}
+	return received, err
+}

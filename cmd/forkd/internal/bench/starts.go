@@ -1,0 +1,173 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/fsutil"
+)
+
+// childrenTurn times from the call that starts children until all have answered.
+func (r *rig) childrenTurn(ctx context.Context, series *Series, count int, start func() ([]api.Sandbox, error)) func() error {
+	return func() error {
+		var children []api.Sandbox
+		err := series.time(count, func() (err error) {
+			if children, err = start(); err != nil {
+				return err
+			}
+			return r.answered(ctx, children)
+		})
+		return errors.Join(err, r.kill(ctx, children))
+	}
+}
+
+func (r *rig) spawnTurn(ctx context.Context, series *Series, tag string, count int) func() error {
+	return r.childrenTurn(ctx, series, count, func() ([]api.Sandbox, error) { return r.spawn(ctx, tag, count) })
+}
+
+func (r *rig) floorTurn(ctx context.Context, series *Series, count int) func() error {
+	return func() error {
+		f, err := r.newFloor(ctx, parent, count, false)
+		defer f.close()
+		if err != nil {
+			return err
+		}
+		return series.time(count, func() error { return f.start(ctx) })
+	}
+}
+
+// pooledTurn has a pool only while it lasts, so that nothing is prepared ahead for the others.
+func (r *rig) pooledTurn(ctx context.Context, series *Series) func() error {
+	return func() error {
+		if _, err := r.SetPoolSize(ctx, parent, 1); err != nil {
+			return err
+		}
+		err := await(ctx, func() (bool, error) {
+			pools, err := r.Pools(ctx)
+			if err == nil && pools[0].Warning != "" {
+				err = errors.New(pools[0].Warning)
+			}
+			return err == nil && pools[0].Ready > 0, err
+		})
+		if err == nil {
+			err = r.childrenTurn(ctx, series, 1, func() ([]api.Sandbox, error) {
+				children, err := r.spawn(ctx, parent, 1)
+				if err == nil && !children[0].Pooled {
+					err = errors.New("the child did not come from the pool")
+				}
+				return children, err
+			})()
+		}
+		if _, ended := r.SetPoolSize(ctx, parent, 0); err != nil || ended != nil {
+			return errors.Join(err, ended)
+		}
+		return await(ctx, func() (bool, error) {
+			instances, err := fsutil.Names(filepath.Join(r.data, "instances"))
+			return len(instances) == 0, err
+		})
+	}
+}
+
+func (r *rig) measureSpawn(ctx context.Context) error {
+	p := &r.report
+	cold, floor, spawn, pooled := p.timing("cold boot"), p.timing("floor"), p.timing("spawn"), p.timing("spawn from the pool")
+	boot := r.childrenTurn(ctx, cold, 1, func() ([]api.Sandbox, error) {
+		options := r.child
+		options.Cold = true
+		return r.Spawn(ctx, api.SpawnRequest{SnapshotTag: parent, ChildOptions: options})
+	})
+	nowAndThen := func() error {
+		if len(cold.Samples) < r.fewSamples() && len(cold.Samples)*5 <= len(spawn.Samples) {
+			return boot()
+		}
+		return nil
+	}
+	if err := takeTurns(ctx, r.Samples, r.floorTurn(ctx, floor, 1), r.spawnTurn(ctx, spawn, parent, 1), r.pooledTurn(ctx, pooled), nowAndThen); err != nil {
+		return err
+	}
+	p.atMost("spawn / floor", spawn.Median/floor.Median, 1.15)
+	p.atMost("spawn from the pool / floor", pooled.Median/floor.Median, 0.2)
+	p.atLeast("cold boot / spawn from the pool", cold.Median/pooled.Median, 100)
+	return nil
+}
+
+func (r *rig) measureFork(ctx context.Context) error {
+	spawn, fork := r.report.timing("spawn, beside the fork"), r.report.timing("fork of a running sandbox")
+	forkTurn := func() error {
+		source, err := r.warmChildren(ctx, 1)
+		if err == nil {
+			err = r.childrenTurn(ctx, fork, 1, func() ([]api.Sandbox, error) { return r.Fork(ctx, source[0].ID, r.child) })()
+		}
+		return errors.Join(err, r.kill(ctx, source))
+	}
+	if err := takeTurns(ctx, r.Samples, r.spawnTurn(ctx, spawn, parent, 1), forkTurn); err != nil {
+		return err
+	}
+	r.report.atMost("fork / spawn", fork.Median/spawn.Median, 1.5)
+	return nil
+}
+
+func (r *rig) measureDepth(ctx context.Context) error {
+	tag := parent
+	for depth := range r.Depth {
+		source, err := r.spawn(ctx, tag, 1)
+		if err != nil {
+			return err
+		}
+		if err := r.eval(ctx, source[0].ID, fmt.Sprintf("generation%d = %s", depth, firstResult)); err != nil {
+			return err
+		}
+		branch, err := r.Branch(ctx, source[0].ID, api.BranchRequest{})
+		if err := errors.Join(err, r.kill(ctx, source)); err != nil {
+			return err
+		}
+		tag = branch.Tag
+	}
+	p, name := &r.report, fmt.Sprint("spawn at depth ", r.Depth)
+	first, shallow, deep := p.timing("first "+name), p.timing("spawn at depth 0"), p.timing(name)
+	if err := r.spawnTurn(ctx, first, tag, 1)(); err != nil {
+		return err
+	}
+	if err := takeTurns(ctx, r.Samples, r.spawnTurn(ctx, shallow, parent, 1), r.spawnTurn(ctx, deep, tag, 1)); err != nil {
+		return err
+	}
+	p.atMost(name+" / depth 0", deep.Median/shallow.Median, 1.1)
+	return nil
+}
+
+// childMiB is more than a child takes under emulation.
+const childMiB = 48
+
+func (r *rig) measureBatches(ctx context.Context) error {
+	capacity, err := r.Capacity(ctx)
+	if err != nil {
+		return err
+	}
+	var counts []int
+	var floors, spawns []*Series
+	var turns []func() error
+	for _, count := range slices.Compact(slices.Sorted(slices.Values(r.Children))) {
+		if int64(count)*childMiB > capacity.Host.FreeMemoryMiB {
+			r.report.note("%d children do not fit in this host's memory.", count)
+			continue
+		}
+		floor, spawn := r.report.timing(fmt.Sprint("floor of ", count)), r.report.timing(fmt.Sprint("spawn of ", count))
+		counts, floors, spawns = append(counts, count), append(floors, floor), append(spawns, spawn)
+		turns = append(turns, r.floorTurn(ctx, floor, count), r.spawnTurn(ctx, spawn, parent, count))
+	}
+	if err := takeTurns(ctx, r.fewSamples(), turns...); err != nil {
+		return err
+	}
+	over := func(i int) float64 { return spawns[i].Median / floors[i].Median }
+	for i, count := range counts {
+		r.report.atMost(fmt.Sprintf("spawn of %d / floor", count), over(i), 1.1)
+	}
+	if last := len(counts) - 1; last > 0 {
+		r.report.atMost(fmt.Sprintf("growth from %d to %d / the floor's", counts[0], counts[last]), over(last)/over(0), 1.1)
+	}
+	return nil
+}

@@ -1,0 +1,66 @@
+package bench
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"time"
+)
+
+const (
+	// tick is the unit of the kernel's counts of processor time.
+	tick = 10 * time.Millisecond
+	// The host is quiet when it has spent at most one tick of a quietWindow. One that never is gets quietPatience.
+	quietWindow, quietPatience = 6 * tick, time.Second
+)
+
+// busyTime is the processor time of the whole host so far.
+func busyTime() time.Duration {
+	var user, nice, system, idle, waiting, interrupts, deferred time.Duration
+	text, _ := os.ReadFile("/proc/stat")
+	_, _ = fmt.Sscanf(string(text), "cpu %d %d %d %d %d %d %d", &user, &nice, &system, &idle, &waiting, &interrupts, &deferred)
+	return (user + nice + system + interrupts + deferred) * tick
+}
+
+// settle keeps one turn's clean-up out of the next one's time.
+func settle() {
+	for began := time.Now(); time.Since(began) < quietPatience; {
+		before := busyTime()
+		if time.Sleep(quietWindow); busyTime()-before <= tick {
+			return
+		}
+	}
+}
+
+// time adds a sample of work that starts so many children.
+func (s *Series) time(children int, work func() error) error {
+	settle()
+	busy, began := busyTime(), time.Now()
+	if err := work(); err != nil {
+		return fmt.Errorf("%s: %w", s.Name, err)
+	}
+	s.add(milliseconds(time.Since(began)))
+	s.busy, s.children = s.busy+busyTime()-busy, s.children+children
+	s.CPUPerChildMS = milliseconds(s.busy) / float64(s.children)
+	return nil
+}
+
+func milliseconds(d time.Duration) float64 { return d.Seconds() * 1000 }
+
+// takeTurns runs each once in every round, and starts each round with the next, so that none always follows another.
+func takeTurns(ctx context.Context, rounds int, turns ...func() error) error {
+	for round := range rounds {
+		for i := range turns {
+			if err := context.Cause(ctx); err != nil {
+				return err
+			}
+			if err := turns[(round+i)%len(turns)](); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// fewSamples is for a case that takes seconds.
+func (o Options) fewSamples() int { return (o.Samples + 4) / 5 }
