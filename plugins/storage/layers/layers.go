@@ -53,7 +53,7 @@ func New(env plugin.Env) storage.StorageServer {
 		disks:    map[string]*disk{},
 	}
 	b.bases = &bases{open: b.Open, inUse: map[string]*base{}}
-	b.views = &views{dir: b.mountDir, grace: viewGrace, byTop: map[string]*view{}}
+	b.views = &views{dir: b.mountDir, grace: viewGrace, byTop: map[string]*view{}, byBase: map[string]*workingSet{}}
 	// Paths that an earlier helper gave out work again from here on. Probe reports a failure.
 	_, _ = b.mounted()
 	return b

@@ -4,6 +4,7 @@ import (
 	"path/filepath"
 	"sort"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/forkd/forkd/core/layer"
@@ -17,14 +18,18 @@ type views struct {
 	dir   string
 	grace time.Duration
 
-	mu    sync.Mutex
-	byTop map[string]*view
+	mu     sync.Mutex
+	byTop  map[string]*view
+	byBase map[string]*workingSet
 }
 
 // view has its layers open only while it is in use or was just handed out, so that the
 // space of removed ones returns. In between it keeps its inode, and with that its cached pages.
 type view struct {
-	size int64
+	size   int64
+	needs  *workingSet
+	reads  atomic.Int64
+	primed sync.Once
 
 	mu     sync.RWMutex
 	pieces []layer.Piece
@@ -63,8 +68,12 @@ func (s *views) Make(top string, chain layer.Chain) (string, error) {
 		return "", err
 	}
 	s.mu.Lock()
+	base := filepath.Base(chain[0].Dir)
+	if s.byBase[base] == nil {
+		s.byBase[base] = newWorkingSet()
+	}
 	if s.byTop[top] == nil {
-		s.byTop[top] = &view{size: size}
+		s.byTop[top] = &view{size: size, needs: s.byBase[base]}
 	}
 	v := s.byTop[top]
 	s.mu.Unlock()
@@ -86,6 +95,7 @@ func (s *views) remove(top string) {
 	s.mu.Lock()
 	v := s.byTop[top]
 	delete(s.byTop, top)
+	delete(s.byBase, top)
 	s.mu.Unlock()
 	if v != nil {
 		v.mu.Lock()
@@ -134,8 +144,30 @@ func (v *view) Release() {
 	v.closeIfIdle()
 }
 
-// ReadAt is called only while the view is held, which keeps the reader open.
 func (v *view) ReadAt(buffer []byte, offset int64) (int, error) {
+	if v.reads.Add(1) <= wakingReads {
+		v.needs.note(layer.Extent{Offset: offset, Length: int64(len(buffer))})
+	}
+	return v.read(buffer, offset)
+}
+
+// Prime gives up at a failure, which the guest's own read will meet and report.
+func (v *view) Prime(store func(data []byte, offset int64) bool) {
+	v.primed.Do(func() {
+		buffer := make([]byte, 256<<10)
+		for _, extent := range v.needs.extents() {
+			for offset, end := extent.Offset, min(extent.End(), v.size); offset < end; offset += int64(len(buffer)) {
+				data := buffer[:min(int64(len(buffer)), end-offset)]
+				if _, err := v.read(data, offset); err != nil || !store(data, offset) {
+					return
+				}
+			}
+		}
+	})
+}
+
+// read is called only while the view is held, which keeps the reader open.
+func (v *view) read(buffer []byte, offset int64) (int, error) {
 	v.mu.RLock()
 	reader := v.reader
 	v.mu.RUnlock()

@@ -49,6 +49,21 @@ func TestSiblingsShareAViewsCacheAndNotTheirWrites(t *testing.T) {
 	require.EqualValues(t, 't', mapPrivately(t, open(t, h.view()))[page])
 }
 
+func TestANewViewIsCachedWhereTwoEarlierOnesWereRead(t *testing.T) {
+	h := startHost(t, t.TempDir())
+	h.addLayer("base", viewSize, "b", page)
+	for _, turn := range []struct{ top, cached string }{{"x", "?"}, {"y", "?"}, {"z", "z"}} {
+		h.addLayer(turn.top, viewSize, turn.top, farPage)
+		view, err := h.ViewMemory(t.Context(), &storage.ViewMemoryRequest{Chain: []string{"base", turn.top}, File: true})
+		require.NoError(t, err)
+		file := open(t, view.GetFile())
+		folders, err := h.LocateLayers(t.Context(), &storage.Chain{Layers: []string{turn.top}})
+		require.NoError(t, err)
+		writePage(t, open(t, folders.GetPaths()[0]+"/memory"), "?", farPage)
+		requirePage(t, file, turn.cached, farPage)
+	}
+}
+
 func TestViewRefusesChanges(t *testing.T) {
 	_, view := startWithView(t)
 	mapping := mapPrivately(t, view)
@@ -83,7 +98,7 @@ func TestViewHasHolesAndOutlivesItsLayersOnlyWhileOpen(t *testing.T) {
 
 func TestViewIsFoundOnlyWhileInUseOrPromised(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := &views{dir: "mount", grace: time.Minute, byTop: map[string]*view{}}
+		s := &views{dir: "mount", grace: time.Minute, byTop: map[string]*view{}, byBase: map[string]*workingSet{}}
 		chain := layer.Chain{{Parts: map[layer.Part]layer.Content{layer.Memory: {Size: page}}}}
 		require.Empty(t, s.Find("top"))
 		path, err := s.Make("top", chain)

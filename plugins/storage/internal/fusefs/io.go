@@ -35,6 +35,13 @@ type Sparse interface {
 	NextHole(offset int64) int64
 }
 
+// Primed is a File that puts some of its pages in the page cache when it is opened, before any can be read.
+type Primed interface {
+	Prime(store func(pages []byte, offset int64) (stored bool))
+}
+
+func (fs *fileSystem) Init(server *fuse.Server) { fs.server = server }
+
 func (fs *fileSystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	file := fs.countOpens(in.NodeId, 1)
 	if file == nil {
@@ -46,6 +53,11 @@ func (fs *fileSystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 	case !writable && in.Flags&unix.O_ACCMODE == unix.O_WRONLY: // O_RDWR must pass: QEMU asks for it even to map privately
 		refusal = fuse.EROFS
 	case file.Hold():
+		if primed, is := file.(Primed); is {
+			primed.Prime(func(pages []byte, offset int64) bool {
+				return fs.server.InodeNotifyStoreCache(in.NodeId, offset, pages).Ok()
+			})
+		}
 		out.OpenFlags = fuse.FOPEN_KEEP_CACHE | fuse.FOPEN_NOFLUSH
 		if writable {
 			out.OpenFlags = fuse.FOPEN_DIRECT_IO | fuse.FOPEN_NOFLUSH

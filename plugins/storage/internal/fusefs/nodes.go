@@ -23,8 +23,9 @@ type node struct {
 // fileSystem answers the kernel. This file has its names and attributes.
 type fileSystem struct {
 	fuse.RawFileSystem
-	find  func(name string) File
-	owner fuse.Owner
+	find   func(name string) File
+	owner  fuse.Owner
+	server *fuse.Server
 
 	mu     sync.RWMutex
 	byName map[string]*node
