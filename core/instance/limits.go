@@ -84,18 +84,27 @@ func (r *Runner) BlameLimit(id string, limits cgroup.Limits, failure error) erro
 // chargeFreshness is how long a file is taken to stay in the page cache. Looking costs a tenth of a spawn.
 const chargeFreshness = time.Minute
 
+// harmlessShare is the part of its limit, one in so many, that a child may be charged for shared pages.
+const harmlessShare = 4
+
 // ChargeShared reads a snapshot's memory into the page cache. A page there counts against whoever
-// first reads it, and that must not be one child with a limit. It is only an economy, so it cannot fail.
-func (r *Runner) ChargeShared(view *memory.View) {
-	path := view.GetFile()
-	if _, fresh := r.charged.LoadOrStore(path, true); fresh {
+// first reads it, and that must not crowd one child with a limit. It is only an economy, so it cannot fail.
+func (r *Runner) ChargeShared(view *memory.View, limitMiB int64) {
+	key := struct {
+		path     string
+		limitMiB int64
+	}{view.GetFile(), limitMiB}
+	if _, fresh := r.charged.LoadOrStore(key, true); fresh {
 		return
 	}
-	time.AfterFunc(chargeFreshness, func() { r.charged.Delete(path) })
-	file, err := os.Open(path)
+	time.AfterFunc(chargeFreshness, func() { r.charged.Delete(key) })
+	file, err := os.Open(key.path)
 	if err != nil {
 		return
 	}
 	defer file.Close()
-	_ = layer.Preload(file)
+	// A fork's memory is a new file, so reading it costs several spawns. The kernel takes back what a child is charged for before it kills.
+	if extents, err := layer.DataExtents(file); err == nil && layer.Total(extents) > limitMiB<<20/harmlessShare {
+		_ = layer.Preload(file)
+	}
 }

@@ -221,7 +221,7 @@ func (m *Manager) origins(ctx context.Context, manifest *snapshot.Manifest, cold
 		if time.Since(resolved) > originFreshness {
 			origin, err = m.parts.Snapshots.Origin(ctx, manifest, cold)
 			if origin.Limits = limits; err == nil && limits.MemoryMiB != 0 {
-				m.parts.Runner.ChargeShared(origin.Memory)
+				m.parts.Runner.ChargeShared(origin.Memory, limits.MemoryMiB)
 			}
 			resolved = time.Now()
 		}
