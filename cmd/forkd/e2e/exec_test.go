@@ -141,6 +141,15 @@ func TestConcurrentCommandsKeepTheirOwnResults(t *testing.T) {
 	}
 }
 
+func TestEmulatedKernelAvoidsTheInstructionThatQEMUGetsWrong(t *testing.T) {
+	child := shared.one(t)
+	if child.Isolation != "emulated" {
+		t.Skip("the guest is not emulated")
+	}
+	require.NotContains(t, strings.Fields(child.sh(t, "grep flags /proc/cpuinfo")), "cx16")
+	require.Contains(t, child.sh(t, "/lib64/ld-linux-x86-64.so.2 --help"), "x86-64-v2 (supported")
+}
+
 func TestGuestIsAnOrdinaryDebian(t *testing.T) {
 	testenv.SlowInLab(t)
 	child, route := shared.one(t), "default via 10.42.0.1 dev eth0"
