@@ -13,6 +13,8 @@ type ChildOptions struct {
 	Labels         map[string]string `json:"labels,omitzero"`
 	Reseed         *bool             `json:"reseed,omitempty" doc:"Reseed the interpreter's random, numpy and torch. Default true"`
 	Cold           bool              `json:"cold,omitempty" doc:"Boot from the disk, and restore nothing"`
+	Tentative      bool              `json:"tentative,omitempty" doc:"By default no network, read-only volumes and no checkpoints. It is killed when its lease lapses"`
+	Checkpoints    *Checkpoints      `json:"checkpoints,omitempty"`
 	TTLSecs        *float64          `json:"ttl_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Kill it after this long. 0 is never"`
 	IdlePauseSecs  *float64          `json:"idle_pause_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a call. 0 is never"`
 	LeaseSecs      *float64          `json:"lease_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a renewal, and kill it a day later. A fork does not inherit it"`
@@ -45,6 +47,9 @@ type Sandbox struct {
 	Hypervisor         string            `json:"hypervisor"`
 	Labels             map[string]string `json:"labels"`
 	ForkedFrom         *string           `json:"forked_from" doc:"The sandbox that it is a fork of"`
+	ForkedAfter        int               `json:"forked_after" doc:"The last step in the history of that sandbox at the fork, or 0"`
+	Tentative          bool              `json:"tentative"`
+	Checkpoints        int               `json:"checkpoints" doc:"The most that it keeps"`
 	Pooled             bool              `json:"pooled" doc:"It came from the warm pool"`
 	ExpiresAtUnix      *float64          `json:"expires_at_unix" doc:"When its time to live ends"`
 	IdlePauseSecs      *float64          `json:"idle_pause_secs"`
@@ -76,6 +81,7 @@ type SandboxPatch struct {
 	TTLSecs       *float64          `json:"ttl_secs,omitempty" minimum:"0" maximum:"315360000" doc:"From now. 0 is never"`
 	IdlePauseSecs *float64          `json:"idle_pause_secs,omitempty" minimum:"0" maximum:"315360000" doc:"0 is never"`
 	LeaseSecs     *float64          `json:"lease_secs,omitempty" minimum:"0" maximum:"315360000" doc:"0 removes the lease"`
+	Checkpoints   *Checkpoints      `json:"checkpoints,omitempty"`
 	Labels        map[string]string `json:"labels,omitzero" doc:"Replaces all of them"`
 	Network       *Network          `json:"network,omitempty" doc:"Replaces the whole policy. {} is the default one"`
 	Secrets       map[string]Secret `json:"secrets,omitzero" doc:"Replaces all of them"`
@@ -84,6 +90,11 @@ type SandboxPatch struct {
 // RollbackRequest names the snapshot to go back to.
 type RollbackRequest struct {
 	Tag string `json:"tag"`
+}
+
+// AdoptRequest names the sandbox to become.
+type AdoptRequest struct {
+	From string `json:"from" doc:"A sandbox, which is killed once that is done"`
 }
 
 // RenewRequest renews the leases of sandboxes.

@@ -3,6 +3,11 @@ package api
 // Base64 as an ExecRequest's Encoding carries any bytes.
 const Base64 = "base64"
 
+// Shell returns the arguments that run a script in bash, or in sh where the image has no bash.
+func Shell(script string) []string {
+	return []string{"/bin/sh", "-c", `command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"`, "sh", script}
+}
+
 // ExecRequest runs a program, without a shell.
 type ExecRequest struct {
 	Args        []string          `json:"args" nullable:"false"`

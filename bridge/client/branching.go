@@ -25,6 +25,21 @@ func (c *Client) Rollback(ctx context.Context, id, tag string) (api.Sandbox, err
 	return call[api.Sandbox](ctx, c, http.MethodPost, sandboxes+segment(id)+"/rollback", api.RollbackRequest{Tag: tag})
 }
 
+// Adopt gives a sandbox the memory and disk of another, and kills that. Its id stays.
+func (c *Client) Adopt(ctx context.Context, id, from string) (api.Sandbox, error) {
+	return callOnce[api.Sandbox](ctx, c, sandboxes+segment(id)+"/adopt", api.AdoptRequest{From: from})
+}
+
+// History lists what a sandbox has run, the oldest first.
+func (c *Client) History(ctx context.Context, id string) ([]api.HistoryEntry, error) {
+	return call[[]api.HistoryEntry](ctx, c, http.MethodGet, sandboxes+segment(id)+"/history", nil)
+}
+
+// Undo gives a sandbox the memory and disk that it had before a step.
+func (c *Client) Undo(ctx context.Context, id string, request api.UndoRequest) (api.Sandbox, error) {
+	return call[api.Sandbox](ctx, c, http.MethodPost, sandboxes+segment(id)+"/undo", request)
+}
+
 // Restart boots a sandbox from its own disk, also after it has failed.
 func (c *Client) Restart(ctx context.Context, id string) (api.Sandbox, error) {
 	return call[api.Sandbox](ctx, c, http.MethodPost, sandboxes+segment(id)+"/restart", nil)

@@ -19,6 +19,10 @@ func (s *server) branchingRoutes() {
 		func(ctx context.Context, in *sandboxCall[api.RollbackRequest]) (api.Sandbox, error) {
 			return encoded(sandboxes.Rollback(ctx, in.ID, in.Body.Tag))
 		})
+	registerJSON(s, route{"adopt", http.MethodPost, sandboxPath + "/adopt", "Give a sandbox another's memory and disk, and kill that", 0},
+		func(ctx context.Context, in *sandboxCall[api.AdoptRequest]) (api.Sandbox, error) {
+			return encoded(sandboxes.Adopt(ctx, in.ID, in.Body.From))
+		})
 	verb := func(name, summary string, act func(context.Context, string) (sandbox.Status, error)) {
 		registerJSON(s, route{name, http.MethodPost, sandboxPath + "/" + name, summary, 0},
 			func(ctx context.Context, in *sandboxInput) (api.Sandbox, error) { return encoded(act(ctx, in.ID)) })

@@ -43,6 +43,7 @@ func Handler(options Options) http.Handler {
 	config.RejectUnknownQueryParameters = true
 	config.Components.SecuritySchemes = map[string]*huma.SecurityScheme{"token": {Type: "http", Scheme: "bearer"}}
 	config.Security = []map[string][]string{{"token": {}}}
+	describeCheckpoints(config.Components.Schemas)
 	s := &server{Options: options, api: humago.New(routes, config), latency: newLatency()}
 	e := options.Engine
 	s.guard = &guard{
@@ -55,6 +56,7 @@ func Handler(options Options) http.Handler {
 	s.sandboxRoutes()
 	s.guestRoutes()
 	s.branchingRoutes()
+	s.historyRoutes()
 	s.packRoutes()
 	s.poolRoutes()
 	s.workspaceRoutes()

@@ -60,13 +60,13 @@ func encodeChildren(ctx context.Context, children []sandbox.Status) []api.Sandbo
 
 func decodeSpec(options api.ChildOptions) sandbox.Spec {
 	return sandbox.Spec{
-		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold, Wait: optionalDuration(options.WaitSecs),
+		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold, Tentative: options.Tentative, Wait: optionalDuration(options.WaitSecs),
 		Limits:  cgroup.Limits{MemoryMiB: valueOr(options.MemoryLimitMiB, 0), CPU: valueOr(options.CPULimit, 0)},
 		Rates:   instance.Rates{DiskMiB: valueOr(options.DiskMiBPerSec, 0), DiskOperations: valueOr(options.DiskIOPS, 0), NetworkMiB: valueOr(options.NetworkMiBPerSec, 0)},
 		Volumes: decodeMounts(options.Volumes),
 		Settings: decodeSettings(api.SandboxPatch{
 			TTLSecs: options.TTLSecs, IdlePauseSecs: options.IdlePauseSecs, LeaseSecs: options.LeaseSecs, Labels: options.Labels,
-			Network: options.Network, Secrets: options.Secrets,
+			Network: options.Network, Secrets: options.Secrets, Checkpoints: options.Checkpoints,
 		}),
 	}
 }
@@ -74,7 +74,7 @@ func decodeSpec(options api.ChildOptions) sandbox.Spec {
 func decodeSettings(patch api.SandboxPatch) sandbox.Settings {
 	return sandbox.Settings{
 		Labels: patch.Labels, TTL: optionalDuration(patch.TTLSecs), IdlePause: optionalDuration(patch.IdlePauseSecs), Lease: optionalDuration(patch.LeaseSecs),
-		Network: (*sandbox.Network)(patch.Network), Secrets: decodeSecrets(patch.Secrets),
+		Network: (*sandbox.Network)(patch.Network), Secrets: decodeSecrets(patch.Secrets), Checkpoints: (*int)(patch.Checkpoints),
 	}
 }
 
@@ -107,6 +107,7 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 		Labels: labels, Epoch: status.Epoch, Pooled: status.Pooled, Pid: nullIfZero(status.Pid),
 		MemoryPrivateBytes: status.Memory.Private, MemoryPSSBytes: status.Memory.Proportional,
 		ForkedFrom: nullIfZero(status.ForkedFrom), HasBranched: status.Branches > 0, BranchCount: status.Branches,
+		ForkedAfter: status.ForkedAfter, Tentative: status.Tentative, Checkpoints: status.Checkpoints,
 		ExpiresAtUnix: nullIfZero(unixSeconds(status.ExpiresAt)), IdlePauseSecs: nullIfZero(status.IdlePause.Seconds()),
 		LeaseSecs: nullIfZero(status.Lease.Seconds()), AbandonedAtUnix: nullIfZero(unixSeconds(status.AbandonedAt)),
 		Network: api.Network(status.Network), Secrets: encodeSecrets(status.Secrets), Volumes: encodeAll(status.Volumes, encodeMount),

@@ -49,8 +49,16 @@ func (m *Manager) Branch(ctx context.Context, id string, spec BranchSpec) (snaps
 	if spec.ParentTag != "" && spec.ParentTag != record.SnapshotTag {
 		return snapshot.Summary{}, errdefs.Invalid.Errorf("parent_tag is %.80q, and sandbox %s was spawned from %q", spec.ParentTag, id, record.SnapshotTag)
 	}
+	tip := s.history.Tip()
+	mark := func(summary snapshot.Summary, err error) (snapshot.Summary, error) {
+		if err == nil {
+			s.history.Mark(naming.Tag, tip)
+			s.history.Sync()
+		}
+		return summary, err
+	}
 	if record.State == Paused {
-		return m.branchPaused(ctx, s, naming, spec.Full)
+		return mark(m.branchPaused(ctx, s, naming, spec.Full))
 	}
 
 	b, err := m.beginBranch(ctx, s, snapshot.BranchOptions{Naming: naming, Full: spec.Full})
@@ -65,7 +73,7 @@ func (m *Manager) Branch(ctx context.Context, id string, spec BranchSpec) (snaps
 			return snapshot.Summary{}, err
 		}
 		defer m.parts.Snapshots.Release(ctx, manifest.Hold())
-		return m.parts.Snapshots.Summarize(manifest), nil
+		return mark(m.parts.Snapshots.Summarize(manifest), nil)
 	}
 	if !spec.Background {
 		return finish(false)

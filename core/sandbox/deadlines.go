@@ -102,7 +102,8 @@ func (m *Manager) meetDeadline(s *sandbox) {
 	}
 	s.mu.Lock()
 	id, due := s.record.ID, m.deadlinesOf(s)
-	expired, lapsed, idle := isPast(due.kill), isPast(due.lapse), lookedIdle && isPast(due.idle)
+	lapsed, idle := isPast(due.lapse), lookedIdle && isPast(due.idle)
+	expired := isPast(due.kill) || (lapsed && s.record.Tentative)
 	s.leaving = idle || lapsed // decided together, so that no call slips in between
 	s.mu.Unlock()
 

@@ -41,6 +41,7 @@ func (m *Manager) pause(ctx context.Context, s *sandbox) error {
 	if err != nil {
 		return errors.Join(err, inst.Resume(ctx))
 	}
+	s.history.Sync()
 	s.parked = inst.Park()
 	inst.Detach(errors.New("it was paused"))
 	m.retireQuietly(ctx, old, release)
@@ -76,13 +77,24 @@ func (m *Manager) wake(ctx context.Context, s *sandbox) error {
 
 // Rollback gives a sandbox a snapshot's memory and disk. Its id and settings stay.
 func (m *Manager) Rollback(ctx context.Context, id, tag string) (Status, error) {
-	return m.change(ctx, id, func(s *sandbox) error {
-		manifest, err := m.parts.Snapshots.Take(s.asOwner(ctx), tag)
-		if err != nil {
-			return err
-		}
-		return m.replace(ctx, s, manifest, rollingBack)
-	})
+	return m.change(ctx, id, func(s *sandbox) error { return m.rollback(ctx, s, tag) })
+}
+
+func (m *Manager) rollback(ctx context.Context, s *sandbox, tag string) error {
+	manifest, err := m.parts.Snapshots.Take(s.asOwner(ctx), tag)
+	if err == nil {
+		err = m.replace(ctx, s, manifest, rollingBack)
+	}
+	if err != nil {
+		return err
+	}
+	var tip int
+	if m.hasTag(ctx, s, tag) {
+		timeline, _ := s.history.Read() // one that cannot be read is not written either
+		tip = timeline.TipAt(tag)
+	}
+	s.history.Rewind(tip)
+	return nil
 }
 
 // Restart boots a sandbox from its own disk, whatever its state.

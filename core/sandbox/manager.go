@@ -12,6 +12,7 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"sync"
@@ -22,6 +23,7 @@ import (
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/event"
+	"github.com/forkd/forkd/core/history"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/once"
@@ -43,6 +45,8 @@ type Parts struct {
 	Limits    config.Limits
 	Tenants   *tenant.Registry
 	Gate      *admission.Gate
+	// HistoryDir has a log for each sandbox that has run anything.
+	HistoryDir string
 	// Events is told of each change, with the Record.
 	Events *event.Bus
 	// LeaseGrace is how long a sandbox is kept after its lease has lapsed.
@@ -98,7 +102,7 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 
 // add takes over the record's holds, and the instance's seat.
 func (m *Manager) add(record Record, inst *instance.Instance, seat *admission.Seat) *sandbox {
-	s := &sandbox{renewed: time.Now(), seat: seat, waking: make(chan struct{}, 1)}
+	s := &sandbox{renewed: time.Now(), seat: seat, waking: make(chan struct{}, 1), history: history.At(filepath.Join(m.parts.HistoryDir, record.ID))}
 	s.life, s.end = context.WithCancelCause(context.Background())
 	s.change.Lock()
 	defer s.change.Unlock()
@@ -290,7 +294,11 @@ func (m *Manager) kill(ctx context.Context, s *sandbox) error {
 	m.forgetCall(s, record.Call)
 	m.mu.Unlock()
 	m.parts.Events.Publish(event.Removed, record)
-	return m.retire(ctx, record, func() { m.parts.Snapshots.Release(ctx, record.holds()...) })
+	err := s.history.Erase()
+	if record.Checkpoints > 0 {
+		err = errors.Join(err, m.parts.Snapshots.DeleteCheckpoints(ctx, func(sandbox, _ string) bool { return sandbox == record.ID }))
+	}
+	return errors.Join(err, m.retire(ctx, record, func() { m.parts.Snapshots.Release(ctx, record.holds()...) }))
 }
 
 // retire removes a record's instance, if it has one, and only then releases what that was using.

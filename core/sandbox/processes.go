@@ -1,8 +1,11 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"math/rand/v2"
 	"strconv"
 	"strings"
 
@@ -11,6 +14,8 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/history"
+	"github.com/forkd/forkd/core/once"
 )
 
 const (
@@ -58,13 +63,22 @@ func (m *Manager) StartProcess(ctx context.Context, id string, spec ProcessSpec)
 	if err := spec.check(); err != nil {
 		return started, err
 	}
-	err = m.visit(ctx, id, func(client *guest.Client, record Record) (err error) {
+	job := cmp.Or(uint64(once.Of(ctx)), rand.Uint64()|1)
+	err = m.visitSandbox(ctx, id, func(s *sandbox, client *guest.Client, record Record) error {
 		process := guest.Process{Command: record.command(ctx, spec.Command), OpenStdin: spec.OpenStdin, Terminal: spec.Terminal}
-		if spec.Code != nil {
+		entry := history.Entry{Kind: history.Exec, Text: history.CommandText(spec.Args), Job: job, Process: true}
+		if process.Command.Job = job; spec.Code != nil {
 			process.Code = new(record.code(ctx, *spec.Code, spec.Timeout))
+			process.Code.Job, entry.Kind, entry.Text = job, history.Eval, *spec.Code
+		}
+		index, err := m.beginStep(ctx, s, entry)
+		if err != nil {
+			return err
 		}
 		started.Epoch = record.Epoch
-		started.Process, err = client.StartProcess(ctx, process)
+		if started.Process, err = client.StartProcess(ctx, process); err != nil && ctx.Err() == nil && !errors.Is(err, errdefs.Unavailable) {
+			s.history.End(index, history.Outcome{Error: err.Error()})
+		}
 		return err
 	})
 	return started, err
@@ -82,26 +96,29 @@ func (m *Manager) Processes(ctx context.Context, id string) (processes []Process
 	return processes, err
 }
 
-func (m *Manager) visitProcess(ctx context.Context, ref ProcessRef, call func(client *guest.Client, job, epoch uint64) error) error {
+// visitProcess records the exit that call returns, if any.
+func (m *Manager) visitProcess(ctx context.Context, ref ProcessRef, call func(client *guest.Client, job, epoch uint64) (*wire.Exit, error)) error {
 	digits, prefixed := strings.CutPrefix(ref.Process, processPrefix)
 	job, err := strconv.ParseUint(digits, 16, 64)
 	if err != nil || !prefixed {
 		return errdefs.NotFound.Errorf("process %.80q not found: an id looks like p-0123456789abcdef", ref.Process)
 	}
-	return m.visit(ctx, ref.Sandbox, func(client *guest.Client, record Record) error {
+	return m.visitSandbox(ctx, ref.Sandbox, func(s *sandbox, client *guest.Client, record Record) error {
 		if ref.Epoch != nil && *ref.Epoch != record.Epoch {
 			return errdefs.RolledBack.Errorf("sandbox %s was rolled back or restarted: its epoch is %d, not %d", record.ID, record.Epoch, *ref.Epoch)
 		}
-		return call(client, job, record.Epoch)
+		exit, err := call(client, job, record.Epoch)
+		s.noteExit(job, exit)
+		return err
 	})
 }
 
 // Control acts on a process and describes it. With no action it only describes.
 func (m *Manager) Control(ctx context.Context, ref ProcessRef, control *wire.Control) (process Process, err error) {
-	err = m.visitProcess(ctx, ref, func(client *guest.Client, job, epoch uint64) (err error) {
+	err = m.visitProcess(ctx, ref, func(client *guest.Client, job, epoch uint64) (_ *wire.Exit, err error) {
 		control.Job, process.Epoch = job, epoch
 		process.Process, err = client.Control(ctx, control)
-		return err
+		return process.GetExit(), err
 	})
 	return process, err
 }
@@ -121,18 +138,18 @@ func (m *Manager) Signal(ctx context.Context, ref ProcessRef, name string) error
 
 // Feed returns once the process has taken the input, or takes no more.
 func (m *Manager) Feed(ctx context.Context, ref ProcessRef, input guest.Input) (taken *wire.Taken, err error) {
-	err = m.visitProcess(ctx, ref, func(client *guest.Client, job, _ uint64) (err error) {
+	err = m.visitProcess(ctx, ref, func(client *guest.Client, job, _ uint64) (_ *wire.Exit, err error) {
 		taken, err = client.Feed(ctx, job, input)
-		return err
+		return nil, err
 	})
 	return taken, err
 }
 
 // Follow gives a process's output to a reader, and returns its end. If the sandbox is paused meanwhile, it waits.
 func (m *Manager) Follow(ctx context.Context, ref ProcessRef, reader *guest.Reader) (exit *wire.Exit, err error) {
-	err = m.visitProcess(ctx, ref, func(client *guest.Client, job, _ uint64) (err error) {
+	err = m.visitProcess(ctx, ref, func(client *guest.Client, job, _ uint64) (_ *wire.Exit, err error) {
 		exit, err = client.Follow(ctx, job, reader)
-		return err
+		return exit, err
 	})
 	return exit, err
 }

@@ -35,6 +35,9 @@ func (m *Manager) recover(ctx context.Context) error {
 	if err := m.parts.Snapshots.Sweep(ctx); err != nil {
 		return err
 	}
+	if err := m.sweepHistories(ctx, records); err != nil {
+		slog.Warn("removing the history of sandboxes that are gone", "error", err)
+	}
 	var group errgroup.Group
 	group.SetLimit(revivals)
 	for i, record := range records {

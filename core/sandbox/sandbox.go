@@ -9,6 +9,7 @@ import (
 	"github.com/forkd/forkd/core/admission"
 	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/history"
 	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/once"
@@ -59,6 +60,12 @@ type Record struct {
 	SnapshotTag string `json:"snapshot_tag"`
 	ForkedFrom  string `json:"forked_from,omitempty"`
 	Branches    int    `json:"branches,omitempty"`
+	// ForkedAfter is the last step of its source's history at the fork.
+	ForkedAfter int `json:"forked_after,omitempty"`
+	// Checkpoints is the most that it keeps. With 0 it takes none.
+	Checkpoints int `json:"checkpoints,omitempty"`
+	// Tentative means that it is killed when its lease lapses, and not paused.
+	Tentative bool `json:"tentative,omitempty"`
 	// Env is the guest's whole environment, as NAME=value. OwnEnv is the part that lasts through a rollback.
 	Env    []string          `json:"env"`
 	OwnEnv map[string]string `json:"own_env,omitempty"`
@@ -111,6 +118,7 @@ type sandbox struct {
 	waking chan struct{}
 	// stopping is set while it is being paused for its disk.
 	stopping atomic.Bool
+	history  *history.Log
 
 	// change is held through each change of the record or the instance. It guards the next four fields.
 	change sync.Mutex

@@ -15,6 +15,8 @@ type Settings struct {
 	TTL, IdlePause *time.Duration
 	// Lease pauses it after this long without a renewal. 0 is none.
 	Lease *time.Duration
+	// Checkpoints is how many to keep, one from before each step.
+	Checkpoints *int
 	// Network replaces the whole policy, and Secrets all the secrets.
 	Network *Network
 	Secrets map[string]secret.Plain
@@ -31,6 +33,9 @@ func (settings Settings) apply(record *Record) {
 	if settings.Lease != nil {
 		record.Lease = *settings.Lease
 		record.reclaim()
+	}
+	if settings.Checkpoints != nil {
+		record.Checkpoints = *settings.Checkpoints
 	}
 	if settings.IdlePause != nil {
 		record.IdlePause = *settings.IdlePause
@@ -49,6 +54,9 @@ func (m *Manager) Update(ctx context.Context, id string, settings Settings) (Sta
 			return err
 		}
 		s.renew()
+		if settings.Checkpoints != nil {
+			defer m.thinCheckpoints(ctx, s)
+		}
 		if settings.Network == nil && settings.Secrets == nil {
 			return m.amend(s, settings.apply)
 		}

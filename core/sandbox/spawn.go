@@ -31,6 +31,8 @@ type Spec struct {
 	Reseed *bool
 	// Cold boots from the disk, and restores nothing.
 	Cold bool
+	// Tentative is for children that may be thrown away: see restrain.
+	Tentative bool
 	// Limits that are 0 are none, or in a fork the source's.
 	Limits cgroup.Limits
 	Rates  instance.Rates
@@ -77,13 +79,16 @@ func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, err
 	}
 	like, _ := s.current()
 	return m.startChildren(ctx, like, spec, func() (manifest *snapshot.Manifest, inherited Record, err error) {
+		var tip int
 		source, err := m.change(ctx, id, func(s *sandbox) error {
+			tip = s.history.Tip()
 			manifest, err = m.takePresent(ctx, s, spec.Cold)
 			return err
 		})
 		return manifest, Record{
 			ForkedFrom: id, SnapshotTag: source.SnapshotTag, OwnEnv: source.OwnEnv, Labels: source.Labels, Volumes: source.Volumes,
 			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause, Egress: source.Egress, Rates: source.Rates,
+			ForkedAfter: tip, Checkpoints: source.Checkpoints, Tentative: source.Tentative,
 		}, err
 	})
 }
@@ -117,6 +122,9 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 	}
 	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
 
+	if spec.Tentative {
+		model.restrain()
+	}
 	releaseVolumes, err := m.holdVolumes(ctx, like.Tenant, &model, spec.Volumes)
 	if err != nil {
 		return nil, err

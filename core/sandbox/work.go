@@ -10,6 +10,7 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/history"
 	"github.com/forkd/forkd/core/once"
 )
 
@@ -32,6 +33,10 @@ type Outcome struct {
 
 // visit runs a call to a sandbox's guest, waking it if need be. The sandbox is not idle meanwhile.
 func (m *Manager) visit(ctx context.Context, id string, call func(*guest.Client, Record) error) error {
+	return m.visitSandbox(ctx, id, func(_ *sandbox, client *guest.Client, record Record) error { return call(client, record) })
+}
+
+func (m *Manager) visitSandbox(ctx context.Context, id string, call func(*sandbox, *guest.Client, Record) error) error {
 	s, err := m.find(ctx, id)
 	if err != nil {
 		return err
@@ -50,7 +55,7 @@ func (m *Manager) visit(ctx context.Context, id string, call func(*guest.Client,
 			m.schedule(s)
 		}
 	}()
-	return call(client, record)
+	return call(s, client, record)
 }
 
 // enter returns no client if the sandbox cannot take a call at the moment.
@@ -92,24 +97,18 @@ func (m *Manager) Exec(ctx context.Context, id string, command Command) (*Outcom
 	if err := command.check(); err != nil {
 		return nil, err
 	}
-	outcome := m.newOutcome()
-	return outcome, m.visit(ctx, id, func(client *guest.Client, record Record) (err error) {
-		outcome.Exit, err = client.Run(ctx, record.command(ctx, command), outcome.Output.Sink())
-		return err
+	entry := history.Entry{Kind: history.Exec, Text: history.CommandText(command.Args), Job: uint64(once.Of(ctx))}
+	return m.runStep(ctx, id, entry, func(client *guest.Client, record Record, sink guest.Sink) (*wire.Exit, error) {
+		return client.Run(ctx, record.command(ctx, command), sink)
 	})
 }
 
 // Eval runs Python in the warm interpreter, which keeps its variables.
 func (m *Manager) Eval(ctx context.Context, id, code string, timeout time.Duration) (*Outcome, error) {
-	outcome := m.newOutcome()
-	return outcome, m.visit(ctx, id, func(client *guest.Client, record Record) (err error) {
-		outcome.Exit, err = client.Eval(ctx, record.code(ctx, code, timeout), outcome.Output.Sink())
-		return err
+	entry := history.Entry{Kind: history.Eval, Text: code, Job: uint64(once.Of(ctx))}
+	return m.runStep(ctx, id, entry, func(client *guest.Client, record Record, sink guest.Sink) (*wire.Exit, error) {
+		return client.Eval(ctx, record.code(ctx, code, timeout), sink)
 	})
-}
-
-func (m *Manager) newOutcome() *Outcome {
-	return &Outcome{Output: guest.Capture{Limit: m.parts.Limits.OutputBytes}}
 }
 
 // Ping asks the sandbox's agent about the warm interpreter.

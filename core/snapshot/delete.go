@@ -56,6 +56,19 @@ func (c *Catalog) DeleteMatching(ctx context.Context, labels map[string]string, 
 	return c.delete(ctx, descendants, func() ([]*entry, error) { return c.matching(tenant.Caller(ctx), labels), nil })
 }
 
+// DeleteCheckpoints deletes the chosen ones of any owner, and keeps what descends from them.
+func (c *Catalog) DeleteCheckpoints(ctx context.Context, chosen func(sandbox, tag string) bool) error {
+	_, err := c.delete(ctx, Keep, func() (checkpoints []*entry, _ error) {
+		for _, found := range c.byTag {
+			if m := found.manifest; m.Checkpoint && chosen(m.BranchedFrom, m.Tag) {
+				checkpoints = append(checkpoints, found)
+			}
+		}
+		return checkpoints, nil
+	})
+	return err
+}
+
 // delete calls choose under the lock.
 func (c *Catalog) delete(ctx context.Context, descendants Descendants, choose func() ([]*entry, error)) (tags []string, err error) {
 	var unused garbage
@@ -83,13 +96,14 @@ func (c *Catalog) delete(ctx context.Context, descendants Descendants, choose fu
 }
 
 // descendantsOf returns an owner's other tagged snapshots that have one of these as an ancestor.
+// A checkpoint is part of its sandbox, and so is none.
 func (c *Catalog) descendantsOf(owner string, ancestors []*entry) (below []*entry) {
 	ids := map[string]bool{}
 	for _, ancestor := range ancestors {
 		ids[ancestor.manifest.ID] = true
 	}
 	for _, found := range c.byTag {
-		if found.manifest.Owner == owner && !ids[found.manifest.ID] && slices.ContainsFunc(found.manifest.Ancestors, func(id string) bool { return ids[id] }) {
+		if found.manifest.Owner == owner && !found.manifest.Checkpoint && !ids[found.manifest.ID] && slices.ContainsFunc(found.manifest.Ancestors, func(id string) bool { return ids[id] }) {
 			below = append(below, found)
 		}
 	}

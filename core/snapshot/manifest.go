@@ -75,6 +75,8 @@ type Naming struct {
 	Labels       map[string]string `json:"labels,omitempty"`
 	ExpiresAt    time.Time         `json:"expires_at,omitzero"`
 	BranchedFrom string            `json:"branched_from,omitempty"`
+	// Checkpoint means that it belongs to the sandbox BranchedFrom, and goes with that.
+	Checkpoint bool `json:"checkpoint,omitempty"`
 	// Replace takes the tag from a snapshot that has it, once the new one is whole.
 	Replace bool `json:"-"`
 }

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from forkd import sandbox as sandbox
+from forkd._attempts import Attempt, Exploration
 from forkd._calls import BranchMode
 from forkd._errors import (
     ArchiveError,
@@ -39,6 +40,7 @@ from forkd._records import (
     Event,
     FileEvent,
     FileInfo,
+    HistoryEntry,
     Port,
     ProcessInfo,
     SandboxInfo,
@@ -95,6 +97,7 @@ __all__ = [
     "AsyncSandboxGroup",
     "AsyncSnapshot",
     "AsyncVolume",
+    "Attempt",
     "BranchMode",
     "BuildOptions",
     "Chunk",
@@ -111,6 +114,7 @@ __all__ = [
     "EvalResult",
     "Evaluation",
     "Event",
+    "Exploration",
     "Feed",
     "FileEvent",
     "FileInfo",
@@ -119,6 +123,7 @@ __all__ = [
     "ForkdError",
     "GapError",
     "GuestFileNotFoundError",
+    "HistoryEntry",
     "InternalError",
     "InvalidRequestError",
     "LocalFileError",

@@ -41,6 +41,8 @@ class SpawnOptions(TypedDict, total=False):
     labels: Mapping[str, str] | None
     reseed: bool
     cold: bool
+    checkpoints: bool | int | None
+    tentative: bool
     ttl_secs: float | None
     idle_pause_secs: float | None
     lease_secs: float | None

@@ -24,6 +24,9 @@ class SandboxInfo:
     labels: dict[str, str]
     tenant: str | None = None
     forked_from: str | None = None
+    forked_after: int = 0
+    tentative: bool = False
+    checkpoints: int = 0
     pooled: bool = False
     branch_count: int = 0
     expires_at_unix: float | None = None
@@ -43,6 +46,24 @@ class SandboxInfo:
     memory_private_bytes: int = 0
     memory_pss_bytes: int = 0
     guest_addr: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryEntry:
+    """A command or a piece of code. `checkpoint` is the tag of a snapshot from just before it."""
+
+    index: int
+    after: int
+    kind: str
+    text: str
+    at_unix: float
+    outcome: str
+    exit_code: int | None = None
+    error: str | None = None
+    duration_ms: float | None = None
+    checkpoint: str | None = None
+    branches: list[str] = field(default_factory=list)
+    undone: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,9 +58,13 @@ class AsyncCommands:
             call = _process_calls.run_command(
                 sandbox.id, cmd, limit, data, env=env, cwd=cwd, user=user
             )
-            return await sandbox._client.send(call)
-        process = await self.start(cmd, limit, env=env, cwd=cwd, user=user, stdin=bool(data))
-        return await process._run(data, on_stdout, on_stderr)
+            result = await sandbox._client.send(call)
+        else:
+            process = await self.start(cmd, limit, env=env, cwd=cwd, user=user, stdin=bool(data))
+            result = await process._run(data, on_stdout, on_stderr)
+        if sandbox._transcript:
+            sandbox._transcript.add(result.stdout, result.stderr)
+        return result
 
     @opening
     async def start(

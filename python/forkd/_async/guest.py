@@ -12,6 +12,7 @@ from forkd._async.handle import OnOutput, OnText
 from forkd._async.ports import AsyncPorts
 from forkd._async.process import AsyncEvaluation
 from forkd._asyncio.starting import opening
+from forkd._attempts import Transcript
 from forkd._errors import EvalError
 from forkd._results import EvalResult
 
@@ -24,6 +25,7 @@ class AsyncGuest:
         self.files = AsyncFiles(client, sandbox_id)
         self.ports = AsyncPorts(client, sandbox_id)
         self._client = client
+        self._transcript: Transcript | None = None
 
     async def eval(self, code: str, timeout: float | None = None) -> str | None:
         """Run Python in the warm interpreter, whose variables last from call to call.
@@ -51,9 +53,15 @@ class AsyncGuest:
         """
         limit = self.timeout if timeout is None else timeout
         if on_stdout is None and on_stderr is None and on_output is None:
-            return await self._client.send(_process_calls.run_code(self.id, code, limit))
-        async with await self.start_code(code, limit) as running:
-            return await running.wait(on_stdout=on_stdout, on_stderr=on_stderr, on_output=on_output)
+            reply = await self._client.send(_process_calls.run_code(self.id, code, limit))
+        else:
+            async with await self.start_code(code, limit) as running:
+                reply = await running.wait(
+                    on_stdout=on_stdout, on_stderr=on_stderr, on_output=on_output
+                )
+        if self._transcript:
+            self._transcript.add(reply.stdout, reply.stderr, reply.traceback)
+        return reply
 
     @opening
     async def start_code(self, code: str, timeout: float | None = None) -> AsyncEvaluation:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from forkd import _calls, _leases
 from forkd._async.client import AsyncClient
+from forkd._async.exploring import AsyncExploring
 from forkd._async.feed import AsyncFeed, event_messages
 from forkd._async.group import AsyncSandboxGroup
-from forkd._async.guest import AsyncGuest
 from forkd._asyncio.concurrency import Startable, shielded
 from forkd._asyncio.starting import opening
 from forkd._calls import DEFAULT_TIMEOUT_SECS, BranchMode
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 
-class AsyncSandbox(AsyncGuest, Startable):
+class AsyncSandbox(AsyncExploring, Startable):
     """A child of the snapshot `tag`. Leaving its `with` block kills it.
 
     `timeout` is the default limit of its commands and evals, in seconds; 0 is no limit.
@@ -212,10 +212,12 @@ class AsyncSandbox(AsyncGuest, Startable):
         labels: Mapping[str, str] | None = None,
         network: NetworkPolicy | None = None,
         secrets: Mapping[str, Secret] | None = None,
+        checkpoints: bool | int | None = None,
     ) -> None:
         """Replace what is given. `ttl_secs` counts from now, and 0 is never."""
         limits = {"ttl_secs": ttl_secs, "idle_pause_secs": idle_pause_secs}
-        call = _calls.update(self.id, **limits, labels=labels, network=network, secrets=secrets)
+        egress = {"network": network, "secrets": secrets}
+        call = _calls.update(self.id, **limits, **egress, labels=labels, checkpoints=checkpoints)
         await self._client.send(call)
 
     async def keep(self) -> None:

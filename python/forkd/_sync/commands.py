@@ -58,9 +58,13 @@ class Commands:
             call = _process_calls.run_command(
                 sandbox.id, cmd, limit, data, env=env, cwd=cwd, user=user
             )
-            return sandbox._client.send(call)
-        process = self.start(cmd, limit, env=env, cwd=cwd, user=user, stdin=bool(data))
-        return process._run(data, on_stdout, on_stderr)
+            result = sandbox._client.send(call)
+        else:
+            process = self.start(cmd, limit, env=env, cwd=cwd, user=user, stdin=bool(data))
+            result = process._run(data, on_stdout, on_stderr)
+        if sandbox._transcript:
+            sandbox._transcript.add(result.stdout, result.stderr)
+        return result
 
     def start(
         self,

@@ -6,6 +6,7 @@ from __future__ import annotations
 from typing import Any
 
 from forkd import _calls, _process_calls
+from forkd._attempts import Transcript
 from forkd._errors import EvalError
 from forkd._results import EvalResult
 from forkd._sync.client import Client
@@ -24,6 +25,7 @@ class Guest:
         self.files = Files(client, sandbox_id)
         self.ports = Ports(client, sandbox_id)
         self._client = client
+        self._transcript: Transcript | None = None
 
     def eval(self, code: str, timeout: float | None = None) -> str | None:
         """Run Python in the warm interpreter, whose variables last from call to call.
@@ -51,9 +53,13 @@ class Guest:
         """
         limit = self.timeout if timeout is None else timeout
         if on_stdout is None and on_stderr is None and on_output is None:
-            return self._client.send(_process_calls.run_code(self.id, code, limit))
-        with self.start_code(code, limit) as running:
-            return running.wait(on_stdout=on_stdout, on_stderr=on_stderr, on_output=on_output)
+            reply = self._client.send(_process_calls.run_code(self.id, code, limit))
+        else:
+            with self.start_code(code, limit) as running:
+                reply = running.wait(on_stdout=on_stdout, on_stderr=on_stderr, on_output=on_output)
+        if self._transcript:
+            self._transcript.add(reply.stdout, reply.stderr, reply.traceback)
+        return reply
 
     def start_code(self, code: str, timeout: float | None = None) -> Evaluation:
         """Start Python in the warm interpreter, by default with no time limit. Iterate or wait."""

@@ -16,9 +16,9 @@ from forkd._errors import NotFoundError, UsageError
 from forkd._options import NetworkPolicy, Secret, SpawnOptions
 from forkd._records import Denial, Event, SandboxInfo, event_of
 from forkd._sync.client import Client
+from forkd._sync.exploring import Exploring
 from forkd._sync.feed import Feed, event_messages
 from forkd._sync.group import SandboxGroup
-from forkd._sync.guest import Guest
 from forkd._tags import Tagged, source_of, tag_of
 from forkd._threads.concurrency import Startable, shielded
 from forkd._wire import Call, Json
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 
-class Sandbox(Guest, Startable):
+class Sandbox(Exploring, Startable):
     """A child of the snapshot `tag`. Leaving its `with` block kills it.
 
     `timeout` is the default limit of its commands and evals, in seconds; 0 is no limit.
@@ -205,10 +205,12 @@ class Sandbox(Guest, Startable):
         labels: Mapping[str, str] | None = None,
         network: NetworkPolicy | None = None,
         secrets: Mapping[str, Secret] | None = None,
+        checkpoints: bool | int | None = None,
     ) -> None:
         """Replace what is given. `ttl_secs` counts from now, and 0 is never."""
         limits = {"ttl_secs": ttl_secs, "idle_pause_secs": idle_pause_secs}
-        call = _calls.update(self.id, **limits, labels=labels, network=network, secrets=secrets)
+        egress = {"network": network, "secrets": secrets}
+        call = _calls.update(self.id, **limits, **egress, labels=labels, checkpoints=checkpoints)
         self._client.send(call)
 
     def keep(self) -> None:

@@ -59,3 +59,11 @@ def test_a_program_written_for_the_rust_forkd():
         "404 sandbox ID not found",
         "forkd eval: ZeroDivisionError: division by zero",
     ]
+
+
+def test_four_patches_for_a_bug():
+    shown = run_python(EXAMPLES / "fix_a_bug.py").stdout
+    outcomes = re.findall(r"^forkd/\w+/\d (\w+) (\w+)", shown, re.MULTILINE)
+    assert [outcome for outcome, _ in outcomes] == ["failed", "failed", "scored", "failed"]
+    assert outcomes[1][1] == "TypeError"
+    assert "\n+    return (values[n // 2] + values[(n - 1) // 2]) / 2\n" in shown

@@ -35,7 +35,7 @@ type namedCase struct {
 var cases = []namedCase{
 	{"spawn", (*rig).measureSpawn}, {"fork", (*rig).measureFork}, {"depth", (*rig).measureDepth},
 	{"pause", (*rig).measurePauses}, {"eval", (*rig).measureEval}, {"stream", (*rig).measureStreams},
-	{"footprint", (*rig).measureFootprint}, {"batch", (*rig).measureBatches},
+	{"footprint", (*rig).measureFootprint}, {"explore", (*rig).measureExploring}, {"batch", (*rig).measureBatches},
 }
 
 // Names lists the cases.

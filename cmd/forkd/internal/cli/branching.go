@@ -85,16 +85,18 @@ func restartCommand() *cobra.Command {
 func setCommand() *cobra.Command {
 	var lifetime lifetimeFlags
 	var egress egressFlags
+	var checkpoints checkpointsFlag
 	var entries []string
 	var clearLabels, clearNetwork, clearSecrets bool
-	cmd := &cobra.Command{Use: "set ID", Short: "Change a sandbox's time to live, idle pause, labels, network or secrets", Args: cobra.ExactArgs(1)}
+	cmd := &cobra.Command{Use: "set ID", Short: "Change a sandbox's time to live, idle pause, labels, network, secrets or checkpoints", Args: cobra.ExactArgs(1)}
 	lifetime.bind(cmd)
 	egress.bind(cmd)
+	bindCheckpoints(cmd, &checkpoints)
 	cmd.Flags().StringArrayVarP(&entries, "label", "l", nil, "key=value; those given replace all its labels")
 	cmd.Flags().BoolVar(&clearLabels, "clear-labels", false, "remove all its labels")
 	bindClearNetwork(cmd, &clearNetwork)
 	cmd.Flags().BoolVar(&clearSecrets, "clear-secrets", false, "remove all its secrets")
-	cmd.MarkFlagsOneRequired("ttl-secs", "idle-pause-secs", "label", "clear-labels", "allow", "deny", "offline", "clear-network", "secret", "clear-secrets")
+	cmd.MarkFlagsOneRequired("ttl-secs", "idle-pause-secs", "label", "clear-labels", "allow", "deny", "offline", "clear-network", "secret", "clear-secrets", "checkpoints")
 	cmd.MarkFlagsMutuallyExclusive("secret", "clear-secrets")
 	cmd.MarkFlagsMutuallyExclusive("label", "clear-labels")
 	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error) {
@@ -105,7 +107,7 @@ func setCommand() *cobra.Command {
 		if clearLabels {
 			labels = map[string]string{}
 		}
-		patch := api.SandboxPatch{TTLSecs: lifetime.ttl.given, IdlePauseSecs: lifetime.idlePause.given, Labels: labels}
+		patch := api.SandboxPatch{TTLSecs: lifetime.ttl.given, IdlePauseSecs: lifetime.idlePause.given, Labels: labels, Checkpoints: checkpoints.given}
 		if patch.Network, patch.Secrets, err = egress.options(ctx, daemon, args[0]); err != nil {
 			return api.Sandbox{}, err
 		}

@@ -49,6 +49,7 @@ type spawnFlags struct {
 	lifetime    lifetimeFlags
 	egress      egressFlags
 	volumes     mountFlags
+	checkpoints checkpointsFlag
 }
 
 func (f *spawnFlags) bind(cmd *cobra.Command) {
@@ -66,6 +67,7 @@ func (f *spawnFlags) bind(cmd *cobra.Command) {
 	f.lifetime.bind(cmd)
 	f.egress.bind(cmd)
 	f.volumes.bind(cmd)
+	bindCheckpoints(cmd, &f.checkpoints)
 	ignoreFlags(cmd, "per-child-netns", "live-fork", "hugepages", "prewarm")
 }
 
@@ -77,7 +79,7 @@ func (f *spawnFlags) options(ctx context.Context, daemon connection, source stri
 	return api.ChildOptions{
 		N: &count, Env: env, Labels: labels, Cold: f.cold, MemoryLimitMiB: unlessZero(f.memoryLimit), CPULimit: unlessZero(f.cpuLimit),
 		DiskMiBPerSec: unlessZero(f.diskRate), DiskIOPS: unlessZero(f.diskIOPS), NetworkMiBPerSec: unlessZero(f.networkRate),
-		WaitSecs: f.wait.given, Volumes: f.volumes,
+		WaitSecs: f.wait.given, Volumes: f.volumes, Checkpoints: f.checkpoints.given,
 		TTLSecs: f.lifetime.ttl.given, IdlePauseSecs: f.lifetime.idlePause.given, Network: network, Secrets: secrets,
 	}, cmp.Or(envErr, labelsErr, egressErr)
 }

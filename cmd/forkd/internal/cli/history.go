@@ -1,0 +1,82 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/bridge/api"
+)
+
+func bindCheckpoints(cmd *cobra.Command, budget *checkpointsFlag) {
+	cmd.Flags().Var(budget, "checkpoints", "take a snapshot before each command and eval, and with =N keep that many; 0 is off")
+	cmd.Flags().Lookup("checkpoints").NoOptDefVal = fmt.Sprint(api.DefaultCheckpoints)
+}
+
+type checkpointsFlag struct{ given *api.Checkpoints }
+
+func (*checkpointsFlag) Type() string   { return "int" }
+func (*checkpointsFlag) String() string { return "" }
+
+func (f *checkpointsFlag) Set(text string) error {
+	f.given = new(api.Checkpoints)
+	if f.given.UnmarshalJSON([]byte(text)) != nil || strings.Contains(text, ".") {
+		return fmt.Errorf("it is not a number from 0 to %d", api.MaxCheckpoints)
+	}
+	return nil
+}
+
+func undoCommand() *cobra.Command {
+	var request api.UndoRequest
+	cmd := &cobra.Command{Use: "undo ID", Short: "Put a sandbox back to before its last command or eval; it needs --checkpoints", Args: cobra.ExactArgs(1)}
+	cmd.Flags().IntVarP(&request.Steps, "steps", "n", 0, "undo this many (default 1)")
+	cmd.Flags().IntVar(&request.Before, "before", 0, "go to before this step of `forkd log`")
+	cmd.MarkFlagsMutuallyExclusive("steps", "before")
+	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error) {
+		return daemon.Undo(ctx, args[0], request)
+	})
+}
+
+func adoptCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "adopt ID ID", Short: "Give the first sandbox the second's memory and disk, and kill the second", Args: cobra.ExactArgs(2)}
+	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error) {
+		return daemon.Adopt(ctx, args[0], args[1])
+	})
+}
+
+func logCommand() *cobra.Command {
+	return addJSONFlag(&cobra.Command{
+		Use: "log [ID]", Short: "Draw the tree of what a sandbox and its forks have run, or that of all sandboxes", Args: cobra.MaximumNArgs(1),
+		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
+			roots, err := lineagesOf(ctx, daemon, strings.Join(args, ""))
+			if err != nil {
+				return err
+			} else if wantsJSON(cmd) {
+				return printJSON(roots)
+			}
+			var drawing strings.Builder
+			for _, root := range roots {
+				root.draw(&drawing, "", "")
+			}
+			_, err = fmt.Print(drawing.String())
+			return err
+		}),
+	})
+}
+
+func elapsed(milliseconds float64) time.Duration {
+	return time.Duration(milliseconds * float64(time.Millisecond)).Round(time.Millisecond)
+}
+
+// excerpt is the start of the first line.
+func excerpt(text string) string {
+	const width = 72
+	first, rest, _ := strings.Cut(strings.TrimSpace(text), "\n")
+	if letters := []rune(first); len(letters) > width || rest != "" {
+		first = string(letters[:min(len(letters), width)]) + " …"
+	}
+	return plainText(first, "")
+}

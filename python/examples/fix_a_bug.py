@@ -1,0 +1,53 @@
+"""Try four patches for a failing test at once, and bring the one that passes back as a branch."""
+
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from forkd import Sandbox
+
+SOURCE = "def median(values):\n    values, n = sorted(values), len(values)\n    return BODY\n"
+TEST = "from stats import median\nassert (median([3, 1, 2]), median([4, 1, 3, 2])) == (2, 2.5)\n"
+
+
+def propose_patches() -> list[str]:
+    """A model would plug in here: ask it for several, or give each fork an agent's command."""
+    bodies = [
+        "values[(n - 1) // 2]",
+        "values[n / 2]",
+        "(values[n // 2] + values[(n - 1) // 2]) / 2",
+        "max(values) - 1",
+    ]
+    return [f"printf %s {shlex.quote(SOURCE.replace('BODY', body))} >stats.py" for body in bodies]
+
+
+def passes(child: Sandbox, folder: str) -> float | None:
+    return None if child.commands.run("python3 test_stats.py", cwd=folder).exit_code else 1
+
+
+def main(repo: Path) -> None:
+    def git(*args: str) -> None:
+        identity = ["-c", "user.name=forkd", "-c", "user.email=forkd@localhost"]
+        subprocess.run(["git", "--no-pager", *identity, *args], cwd=repo, check=True)
+
+    (repo / "stats.py").write_text(SOURCE.replace("BODY", "values[n // 2]"))
+    (repo / "test_stats.py").write_text(TEST)
+    git("init", "--quiet")
+    git("add", ".")
+    git("commit", "--quiet", "--no-gpg-sign", "--message", "Add a median with a bug")
+
+    with Sandbox() as sandbox:
+        result = sandbox.explore_repo(repo, propose_patches(), passes)
+    for attempt in result.attempts:
+        said = attempt.output.splitlines()[-1:] or [str(attempt.error or "the test passes")]
+        print(attempt.branch, attempt.outcome, *said, flush=True)
+    if result.winner is None:
+        sys.exit("no patch passed")
+    git("diff", "HEAD", str(result.winner.branch))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

@@ -1,0 +1,141 @@
+"""Tries candidates in tentative forks, and keeps only the best child alive."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic
+
+from forkd import _leases
+from forkd._asyncio.concurrency import Mailbox, background, gather, settled, shielded, sleep
+from forkd._attempts import Attempt, Candidate, Exploration, Transcript, score_of
+from forkd._errors import ForkdError, UsageError, WaitTimeoutError
+
+if TYPE_CHECKING:
+    from forkd._async.sandbox import AsyncSandbox
+
+DEFAULT_CONCURRENCY = 8
+GoodEnough = float | Callable[[float], bool] | None
+# Fields of an Attempt.
+_Verdict = dict[str, Any]
+
+
+class AsyncExplorer(Generic[Candidate]):
+    """Leaving its `with` block kills every child that it has."""
+
+    def __init__(
+        self,
+        candidates: Iterable[Candidate],
+        concurrency: int,
+        timeout: float | None,
+        good_enough: GoodEnough,
+        options: Mapping[str, Any],
+    ) -> None:
+        if concurrency < 1:
+            raise UsageError(f"concurrency is {concurrency}, and must be at least 1")
+        if timeout is not None and not timeout >= 0:
+            raise UsageError(f"timeout is {timeout}, and must be seconds, or 0 for no limit")
+        self._attempts = [Attempt(index=i, candidate=each) for i, each in enumerate(candidates)]
+        self._concurrency, self._timeout, self._good_enough = concurrency, timeout, good_enough
+        self._options = {**options, "tentative": True}
+        self._children: list[AsyncSandbox] = []
+        self._scored: dict[int, AsyncSandbox] = {}
+        self._verdicts = [Mailbox[_Verdict]() for _ in self._attempts]
+        self._has_enough = False
+
+    async def __aenter__(self) -> AsyncExplorer[Candidate]:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await shielded(lambda: self._discard(self._children))
+
+    async def fork(self, source: AsyncSandbox, n: int) -> list[AsyncSandbox]:
+        children = list(await source.fork(n, **self._options))
+        self._children += children
+        return children
+
+    async def run(
+        self, source: AsyncSandbox, attempt: Callable[[AsyncSandbox, Candidate], Awaitable[object]]
+    ) -> tuple[Exploration[Candidate], AsyncSandbox | None]:
+        """Return the result, and the winner's child."""
+        ready: list[AsyncSandbox] = []
+        if len(self._attempts) > self._concurrency:
+            # Those that wait their turn must still start from this instant.
+            [source] = await self.fork(source, 1)
+            await source.pause()
+        elif self._attempts:
+            ready = await self.fork(source, len(self._attempts))
+
+        async def take_turn(index: int) -> None:
+            if self._has_enough:
+                return
+            try:
+                child = ready[index] if ready else (await self.fork(source, 1))[0]
+            except ForkdError as error:
+                self._attempts[index].outcome, self._attempts[index].error = "failed", error
+                return
+            await self._try(index, child, attempt)
+            await self._judge(index, child)
+
+        turns = [partial(take_turn, index) for index in range(len(self._attempts))]
+        await gather(turns, self._concurrency)
+        if (best := self._best(list(self._scored))) is None:
+            return Exploration(None, self._attempts), None
+        return Exploration(self._attempts[best], self._attempts), self._scored[best]
+
+    async def _try(
+        self,
+        index: int,
+        child: AsyncSandbox,
+        attempt: Callable[[AsyncSandbox, Candidate], Awaitable[object]],
+    ) -> None:
+        """The first verdict counts: the attempt's own, the alarm's, or that another has won."""
+        verdicts, began = self._verdicts[index], time.monotonic()
+        transcript = child._transcript = Transcript()
+
+        async def work() -> None:
+            try:
+                value: object = await settled(attempt(child, self._attempts[index].candidate))
+                score = score_of(value)
+                verdicts.put({"outcome": "failed" if score is None else "scored", "score": score})
+            except BaseException as error:  # even sys.exit() fails only this attempt
+                verdicts.put({"outcome": "failed", "error": error})
+
+        async def alarm() -> None:
+            if self._timeout:
+                await sleep(self._timeout)
+                error = WaitTimeoutError(f"the attempt was stopped after {self._timeout} s")
+                verdicts.put({"outcome": "timed_out", "error": error})
+
+        async with background(work), background(alarm):
+            verdict = await verdicts.get()
+            verdict.update(output=transcript.text, duration_ms=(time.monotonic() - began) * 1000)
+            self._attempts[index] = replace(self._attempts[index], **verdict)
+
+    async def _judge(self, index: int, child: AsyncSandbox) -> None:
+        score, enough = self._attempts[index].score, self._good_enough
+        if score is None:
+            await self._discard([child])
+            return
+        if enough is not None and (enough(score) if callable(enough) else score >= enough):
+            self._has_enough = True
+            for verdicts in self._verdicts:
+                verdicts.put({"outcome": "stopped"})
+        self._scored[index] = child
+        rivals = list(self._scored)
+        best = self._best(rivals)
+        # Another thread may be dropping the same ones.
+        losers = [self._scored.pop(each, None) for each in rivals if each != best]
+        await self._discard(filter(None, losers))
+
+    def _best(self, indexes: list[int]) -> int | None:
+        return max(indexes, key=lambda i: (self._attempts[i].score, -i), default=None)
+
+    async def _discard(self, children: Iterable[AsyncSandbox]) -> None:
+        for child in list(children):
+            try:
+                await child.kill()
+            except ForkdError:
+                _leases.release([child.id])  # which ends it too

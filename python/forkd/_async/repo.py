@@ -1,0 +1,52 @@
+"""Copies a git repository into a sandbox, and brings what was done there back as branches."""
+
+from __future__ import annotations
+
+import secrets
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from forkd import _git, _process_calls
+from forkd._asyncio.concurrency import blocking
+from forkd._errors import ArchiveError
+
+if TYPE_CHECKING:
+    from forkd._async.sandbox import AsyncSandbox
+
+
+class AsyncRepoCopy:
+    """`folder` is the copy's path in the guest, and `branches` has those that came back."""
+
+    def __init__(self, repo: _git.Repo) -> None:
+        self._repo = repo
+        self._prefix = f"forkd/{secrets.token_hex(3)}"
+        self.folder: str | None = None
+        self.branches: dict[int, str] = {}
+
+    async def check_out(self, sandbox: AsyncSandbox) -> None:
+        with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
+            pack = Path(scratch, "pack")
+            await blocking(lambda: self._repo.write_pack(pack))
+            await sandbox.files.upload(pack, _git.PACK_PATH)
+        self.folder = await self._run(sandbox, _git.CHECK_OUT, self._repo.hash_kind)
+
+    async def bring_back(self, child: AsyncSandbox, index: int) -> None:
+        head = await self._run(child, _git.PACK_UP, f"Attempt {index}")
+        found = await child.files.stat(_git.PACK_PATH)
+        if found.type != "file" or found.size > _git.MAX_PACK_BYTES:
+            raise ArchiveError("the attempt's changes are over the limit of 1 GiB")
+        name = f"{self._prefix}/{index}"
+        with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
+            pack = await child.files.download(_git.PACK_PATH, Path(scratch, "pack"))
+            await blocking(lambda: self._repo.add_branch(name, head, pack))
+        self.branches[index] = name
+
+    async def _run(self, sandbox: AsyncSandbox, script: str, argument: str) -> str:
+        args = ["/bin/sh", "-c", script, "sh", self._repo.base, argument]
+        # Past `commands`, so that it stays out of the attempt's output.
+        call = _process_calls.run_command(sandbox.id, args, 0, None, cwd=self.folder)
+        result = await sandbox._client.send(call)
+        if result.exit_code:
+            raise ArchiveError(f"git in the sandbox: {result.stderr.strip():.1000}")
+        return result.stdout.strip()

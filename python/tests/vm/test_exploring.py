@@ -1,0 +1,87 @@
+import asyncio
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from forkd import AsyncSandbox, ConflictError, EvalError, InvalidRequestError, Sandbox, UsageError
+from support import ROOT, eventually, run
+
+pytestmark = pytest.mark.usefixtures("daemon")
+
+
+def test_the_sandbox_becomes_the_first_of_the_best():
+    def attempt(child, code):
+        return eval(child.eval(f"tried.append({code!r}); print('trying'); {code}") or "None")
+
+    with Sandbox() as sb:
+        sb.eval("tried = []")
+        result = sb.explore(["1 / 0", "None", "2.0", "2", "'two'"], attempt, concurrency=2)
+        assert [each.score for each in result.attempts] == [None, None, 2, 2, None]
+        assert [type(each.error) for each in result.attempts[::4]] == [EvalError, UsageError]
+        assert result.attempts[0].output.startswith("trying\nTraceback")
+        assert result.winner is result.attempts[2]
+        assert sb.eval("tried") == "['2.0']"
+
+
+def test_nothing_changes_if_all_fail_or_are_stopped():
+    with Sandbox() as sb:
+        late = sb.explore([600], lambda child, n: child.commands.run(f"sleep {n}", 0), timeout=1)
+        assert (late.winner, late.attempts[0].outcome) == (None, "timed_out")
+        begun = threading.Barrier(2)
+
+        def attempt(child, seconds):
+            begun.wait()
+            return child.commands.run(f"sleep {seconds}", 0).exit_code
+
+        early = sb.explore([600, 0], attempt, good_enough=0, adopt=False)
+        assert [each.outcome for each in early.attempts] == ["stopped", "scored"]
+        assert sb.explore([], attempt).attempts == []
+        assert sb.info().epoch == 0
+
+
+def test_exploring_and_undoing_with_asyncio():
+    async def attempt(child, seconds):
+        await child.eval(f"import time; time.sleep({seconds}); slept = {seconds}", 0)
+        return 1
+
+    async def main():
+        async with AsyncSandbox(checkpoints=True) as sb:
+            result = await sb.explore([600, 0], attempt, good_enough=lambda score: score > 0)
+            assert (result.winner.index, await sb.eval("slept")) == (1, "0")
+            adoption, _ = await sb.history()
+            await sb.undo(before=adoption)
+            assert await sb.eval("'slept' in dir()") == "False"
+            with pytest.raises(ConflictError, match="has 1 to undo"):
+                await sb.undo(2)
+            with pytest.raises(InvalidRequestError, match="checkpoints"):
+                await sb.update(checkpoints=-1)
+
+    asyncio.run(main())
+
+
+def test_no_child_outlives_a_caller_that_is_killed(daemon):
+    program = """
+import sys, forkd
+def attempt(child, _):
+    child.commands.run("sleep 600", 0, on_stdout=print)
+forkd.Sandbox.connect(sys.argv[1]).explore([1, 2], attempt, lease_secs=2)
+"""
+    with Sandbox() as sb:
+        with subprocess.Popen(
+            [sys.executable, "-c", program, sb.id], cwd=ROOT / "python"
+        ) as caller:
+            eventually(lambda: len(daemon.list_sandboxes()) == 3)
+            caller.send_signal(signal.SIGKILL)
+        eventually(lambda: len(daemon.list_sandboxes()) == 1)
+
+
+def test_a_repository_that_cannot_be_copied_is_named(tmp_path):
+    sb = Sandbox(spawn=False, target="sb-none:8888")
+    with pytest.raises(UsageError, match="not a git repository"):
+        sb.explore_repo(tmp_path, ["true"])
+    run("git", "init", "-q", tmp_path)
+    with pytest.raises(UsageError, match="no commit yet"):
+        sb.explore_repo(tmp_path, ["true"])
