@@ -10,12 +10,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/testenv"
 )
 
-// The benchmarks of docs/performance.md. Each runs once (-benchtime=1x), takes
+// What docs/performance.md measures beside `forkd bench`. Each runs once (-benchtime=1x), takes
 // turns between the cases that it compares, and reports medians.
 
 const (
@@ -62,48 +60,6 @@ func onEachBackend(b *testing.B, run func(*testing.B, *daemon)) {
 			run(b, newDaemonOn(b, strings.Split("FORKD_"+strings.ReplaceAll(choice, ",", ",FORKD_"), ",")...))
 		})
 	}
-}
-
-func BenchmarkSpawnAgainstColdBoot(b *testing.B) {
-	compare(b, [2]string{"spawn", "cold"},
-		toFirstResult(b, func() box { return shared.one(b) }),
-		toFirstResult(b, func() box { return shared.spawnFrom(b, "python", api.ChildOptions{Cold: true})[0] }))
-}
-
-func BenchmarkBranchPause(b *testing.B) {
-	onEachBackend(b, func(b *testing.B, d *daemon) {
-		stored := map[string][]float64{}
-		pause := func(mode string) func() float64 {
-			return func() float64 {
-				source := d.one(b)
-				defer source.kill(b)
-				source.eval(b, firstResult)
-				branch := source.branchWith(b, api.BranchRequest{Mode: mode})
-				require.NoError(b, d.DeleteSnapshot(within(b), branch.Tag, client.DeleteOptions{}))
-				if mode == api.ModeDiff {
-					stored[mode] = append(stored[mode], float64(*branch.DiffPhysicalBytes)/mebibyte)
-				}
-				return float64(branch.PauseMicros) / 1000
-			}
-		}
-		compare(b, [2]string{"full", "diff"}, pause(api.ModeFull), pause(api.ModeDiff))
-		b.ReportMetric(median(stored[api.ModeDiff]), "stored-MiB")
-	})
-}
-
-func BenchmarkSpawnAtDepth(b *testing.B) {
-	onEachBackend(b, func(b *testing.B, d *daemon) {
-		tag := "python"
-		for depth := range 20 {
-			source := d.childOf(b, tag)
-			source.eval(b, fmt.Sprintf("generation%d = %s", depth, firstResult))
-			tag = source.branch(b)
-			source.kill(b)
-		}
-		require.Equal(b, 20, d.info(b, tag).ChainDepth)
-		compare(b, [2]string{"depth0", "depth20"},
-			toFirstResult(b, func() box { return d.one(b) }), toFirstResult(b, func() box { return d.childOf(b, tag) }))
-	})
 }
 
 func BenchmarkForkWithAFullDisk(b *testing.B) {

@@ -33,7 +33,7 @@ func undoCommand() *cobra.Command {
 	var request api.UndoRequest
 	cmd := &cobra.Command{Use: "undo ID", Short: "Put a sandbox back to before its last command or eval; it needs --checkpoints", Args: cobra.ExactArgs(1)}
 	cmd.Flags().IntVarP(&request.Steps, "steps", "n", 0, "undo this many (default 1)")
-	cmd.Flags().IntVar(&request.Before, "before", 0, "go to before this step of `forkd log`")
+	cmd.Flags().IntVar(&request.Before, "before", 0, "go to before the step of this index in the log")
 	cmd.MarkFlagsMutuallyExclusive("steps", "before")
 	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error) {
 		return daemon.Undo(ctx, args[0], request)
