@@ -21,9 +21,6 @@ func EmulatedKernelArgs() []string {
 		"tsc=reliable", "no_timer_check",
 		// An emulated CPU does not speculate.
 		"mitigations=off",
-		// QEMU 7's cmpxchg16b can leave a pointer in the flags, and the kernel's allocator then dies of
-		// a double fault. 141 is CX16, which this hides from the kernel and not from programs.
-		"clearcpuid=141",
 	}
 }
 

@@ -94,7 +94,9 @@ func (d *driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootR
 	}
 	kernelArgs := slices.Concat(request.GetKernelArgs(), []string{"reboot=t", "pci=off", wire.SerialArgument})
 	if !d.kvm {
-		kernelArgs = append(kernelArgs, d.emulatedArgs()...)
+		// QEMU 7's cmpxchg16b can leave a pointer in the flags, and the kernel's allocator then dies of
+		// a double fault. 141 is CX16, which this hides from the kernel and not from programs.
+		kernelArgs = slices.Concat(kernelArgs, d.emulatedArgs(), []string{"clearcpuid=141"})
 	}
 	err := d.start(v, request.GetMachine(), []string{"-kernel", vmm.KernelFile, "-initrd", vmm.InitramfsFile, "-append", strings.Join(kernelArgs, " ")})
 	if err != nil {
