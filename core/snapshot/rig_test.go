@@ -151,6 +151,10 @@ func (*fakeVMM) FinishCapture(context.Context, *hypervisor.CaptureRequest, ...gr
 	return &hypervisor.Done{}, nil
 }
 
+func (*fakeVMM) PrepareCapture(context.Context, *hypervisor.CaptureRequest, ...grpc.CallOption) (*hypervisor.Done, error) {
+	return &hypervisor.Done{}, nil
+}
+
 func (*fakeVMM) Pause(context.Context, *hypervisor.Instance, ...grpc.CallOption) (*hypervisor.Done, error) {
 	return &hypervisor.Done{}, nil
 }
