@@ -15,7 +15,7 @@ TEMPLATES := python-data
 export FORKD_TEST_ASSETS := $(CACHE)/data
 export FORKD_TEST_WHEELHOUSE := $(VENV)/wheels
 
-.PHONY: build demo test test-all lint test-go test-python test-firecracker generate soak fuzz names clean prerequisites packages assets
+.PHONY: build demo test test-all lint test-go test-python test-firecracker generate soak fuzz names clean prerequisites packages browser assets
 
 build: prerequisites
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -24,8 +24,8 @@ demo: assets $(VENV)/ready
 	@.ci/demo "$(VENV)/bin/python"
 
 # The lab uses one core, so the other passes run beside it.
-test: lint assets $(VENV)/ready
-	$(MAKE) --jobs=2 --output-sync=target --keep-going --no-print-directory --old-file=assets test-firecracker test-go test-python
+test: lint assets browser $(VENV)/ready
+	$(MAKE) --jobs=2 --output-sync=target --keep-going --no-print-directory --old-file=assets --old-file=browser test-firecracker test-go test-python
 
 test-all: export FORKD_TEST_ALL := 1
 test-all: export PYTEST_FLAGS := -m ''
@@ -48,7 +48,7 @@ test-go: assets
 	FORKD_TEST_BIN="$(CURDIR)/build/race" FORKD_TEST_PLAIN_BIN="$(CURDIR)/bin" \
 		.ci/offline go test -race -count=1 -p=1 -timeout=90m ./...
 
-test-python: assets $(VENV)/ready
+test-python: assets browser $(VENV)/ready
 	PATH="$(CURDIR)/bin:$$PATH" .ci/offline $(VENV)/bin/pytest $(PYTEST_FLAGS)
 
 test-firecracker: assets
@@ -59,6 +59,9 @@ prerequisites:
 
 packages: prerequisites
 	@.ci/packages "$(PYTHON)"
+
+browser: packages
+	@.ci/browser
 
 # The kernel and the images: the last step that needs the internet. The lab copies
 # its data folder at each boot, so the large images of templates are kept in another.

@@ -15,7 +15,9 @@ const IdempotencyKey = "Idempotency-Key"
 type Error struct {
 	Message string        `json:"error"`
 	Code    errdefs.Class `json:"code" doc:"The kind of failure, such as invalid or not_found"`
-	Status  int           `json:"-"`
+	// Conflicts is a pointer so that errors stay comparable.
+	Conflicts *[]Conflict `json:"conflicts,omitempty" doc:"Those of a merge"`
+	Status    int         `json:"-"`
 }
 
 func (e *Error) Error() string { return e.Message }
@@ -43,4 +45,9 @@ type Health struct {
 type Version struct {
 	Version string `json:"version"`
 	API     string `json:"api"`
+}
+
+// DashboardLink signs a browser in once, within 5 minutes.
+type DashboardLink struct {
+	Path string `json:"path" doc:"Follows the daemon's URL"`
 }

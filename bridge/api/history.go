@@ -31,8 +31,8 @@ func (c *Checkpoints) UnmarshalJSON(text []byte) error {
 type HistoryEntry struct {
 	Index      int      `json:"index" doc:"Counts from 1"`
 	After      int      `json:"after" doc:"The step that the guest had last taken, or 0. After an undo it is not the one before"`
-	Kind       string   `json:"kind" doc:"exec, eval or adopt"`
-	Text       string   `json:"text" doc:"The command, the code or the adopted sandbox's id. Cut at 4 KiB"`
+	Kind       string   `json:"kind" doc:"exec, eval, adopt or merge"`
+	Text       string   `json:"text" doc:"The command, the code or the other sandbox's id. Cut at 4 KiB"`
 	AtUnix     float64  `json:"at_unix"`
 	Outcome    string   `json:"outcome" enum:"ok,failed,timed_out,unfinished" doc:"unfinished: it still runs, or its end was not seen"`
 	ExitCode   *int     `json:"exit_code"`

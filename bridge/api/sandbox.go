@@ -15,6 +15,7 @@ type ChildOptions struct {
 	Cold           bool              `json:"cold,omitempty" doc:"Boot from the disk, and restore nothing"`
 	Tentative      bool              `json:"tentative,omitempty" doc:"By default no network, read-only volumes and no checkpoints. It is killed when its lease lapses"`
 	Checkpoints    *Checkpoints      `json:"checkpoints,omitempty"`
+	SelfForkLimit  *int              `json:"self_fork_limit,omitempty" minimum:"0" maximum:"1000000" doc:"How many descendants it may ever have by forks from inside. Default 0"`
 	TTLSecs        *float64          `json:"ttl_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Kill it after this long. 0 is never"`
 	IdlePauseSecs  *float64          `json:"idle_pause_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a call. 0 is never"`
 	LeaseSecs      *float64          `json:"lease_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a renewal, and kill it a day later. A fork does not inherit it"`
@@ -50,6 +51,8 @@ type Sandbox struct {
 	ForkedAfter        int               `json:"forked_after" doc:"The last step in the history of that sandbox at the fork, or 0"`
 	Tentative          bool              `json:"tentative"`
 	Checkpoints        int               `json:"checkpoints" doc:"The most that it keeps"`
+	SelfForkLimit      int               `json:"self_fork_limit"`
+	SelfForkIndex      int               `json:"self_fork_index" doc:"From 1 in a child that was forked from inside, and otherwise 0"`
 	Pooled             bool              `json:"pooled" doc:"It came from the warm pool"`
 	ExpiresAtUnix      *float64          `json:"expires_at_unix" doc:"When its time to live ends"`
 	IdlePauseSecs      *float64          `json:"idle_pause_secs"`

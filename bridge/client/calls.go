@@ -21,6 +21,12 @@ func (c *Client) Version(ctx context.Context) (api.Version, error) {
 	return call[api.Version](ctx, c, http.MethodGet, "/version", nil)
 }
 
+// DashboardURL returns a link that signs a browser in with the client's token, once.
+func (c *Client) DashboardURL(ctx context.Context) (string, error) {
+	link, err := call[api.DashboardLink](ctx, c, http.MethodPost, "/v1/dashboard/links", nil)
+	return c.url + link.Path, err
+}
+
 // StopDaemon asks the daemon to stop, and does not wait for that.
 func (c *Client) StopDaemon(ctx context.Context) error {
 	return c.do(ctx, http.MethodPost, "/v1/daemon/stop")

@@ -95,10 +95,13 @@ func (c *Client) sendWith(ctx context.Context, method, path string, header http.
 	return nil, c.refusal(response)
 }
 
+// maxRefusalBytes has room for all the conflicts of a merge.
+const maxRefusalBytes = 128 << 20
+
 func (c *Client) refusal(response *http.Response) error {
 	defer response.Body.Close()
 	failure := &api.Error{Status: response.StatusCode}
-	if json.NewDecoder(io.LimitReader(response.Body, 1<<20)).Decode(failure) != nil || failure.Message == "" {
+	if json.NewDecoder(io.LimitReader(response.Body, maxRefusalBytes)).Decode(failure) != nil || failure.Message == "" {
 		failure.Code, failure.Message = errdefs.Internal, fmt.Sprintf("%s answered %s: is it a forkd daemon?", c.url, response.Status)
 		if response.StatusCode == http.StatusBadRequest && strings.HasPrefix(c.url, "http:") {
 			failure.Message += " If it has TLS, its URL starts with https://"

@@ -40,8 +40,8 @@ type Exploration struct {
 	Tag string
 	// Prepare, if set, works once in a copy of the sandbox, which all attempts then start from.
 	Prepare func(ctx context.Context, id string) error
-	// DiscardWinner leaves the sandbox as it was.
-	DiscardWinner bool
+	// DiscardWinner leaves the sandbox as it was, and KeepOutbox releases nothing that the winner has queued.
+	DiscardWinner, KeepOutbox bool
 }
 
 // Attempt is what came of one try.
@@ -60,6 +60,8 @@ type Explored struct {
 	// Winner is the index of the highest score, or of the first of those. It is nil if all failed.
 	Winner   *int      `json:"winner"`
 	Attempts []Attempt `json:"attempts"`
+	// Outbox is what the winner had queued, as it was released.
+	Outbox []api.OutboxItem `json:"outbox,omitempty"`
 }
 
 var errGoodEnough, errTimedOut = errors.New("another attempt was good enough"), errors.New("it ran out of time")
@@ -105,12 +107,29 @@ func (c *Client) Explore(ctx context.Context, id string, exploration Exploration
 		})
 	}
 	_ = group.Wait()
-	if err = context.Cause(ctx); err == nil && e.best != "" && id != "" && !e.DiscardWinner {
-		if _, err = c.Adopt(ctx, id, e.best); err == nil {
-			e.forget(e.best)
-		}
+	if err = context.Cause(ctx); err == nil && e.best != "" {
+		err = e.crown(ctx, id)
 	}
 	return e.result, err
+}
+
+// crown releases the winner's outbox through the sandbox, or through the winner if there is none.
+// A tentative sandbox releases nothing, since it has yet to win itself.
+func (e *explorer) crown(ctx context.Context, id string) (err error) {
+	var sandbox api.Sandbox
+	release := api.ReleaseRequest{From: e.best}
+	if id != "" && e.DiscardWinner {
+		sandbox, err = e.Sandbox(ctx, id)
+	} else if id != "" {
+		if sandbox, err = e.Adopt(ctx, id, e.best); err == nil {
+			e.forget(e.best)
+		}
+		release.From = ""
+	}
+	if err == nil && !e.KeepOutbox && !sandbox.Tentative {
+		e.result.Outbox, err = e.ReleaseOutbox(ctx, cmp.Or(id, e.best), release)
+	}
+	return err
 }
 
 func (e *explorer) concurrency() int { return cmp.Or(e.Concurrency, DefaultConcurrency) }

@@ -3,6 +3,7 @@ package mcp
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"time"
 
 	"github.com/forkd/forkd/bridge/api"
@@ -54,11 +55,17 @@ func (s *server) explore(ctx context.Context, in exploreInput) (client.Explored,
 		trial.Commands = append(trial.Commands, api.Shell(candidate))
 	}
 	result, err := s.Daemon.Explore(ctx, in.SandboxID, client.Exploration{
-		Count: len(trial.Commands), Try: trial.Try(s.Daemon), GoodEnough: in.GoodEnough, DiscardWinner: in.DryRun,
+		Count: len(trial.Commands), Try: trial.Try(s.Daemon), GoodEnough: in.GoodEnough, DiscardWinner: in.DryRun, KeepOutbox: in.DryRun,
 		Timeout: time.Duration(min(cmp.Or(in.TimeoutSecs, 300), 1e6) * float64(time.Second)),
 	})
 	for i := range result.Attempts {
 		result.Attempts[i].Output = clip(result.Attempts[i].Output, 2*maxText/max(2, len(result.Attempts)))
+	}
+	for i, item := range result.Outbox {
+		if limit := maxText / len(result.Outbox); len(item.Message) > limit {
+			result.Outbox[i].Message, _ = json.Marshal(clip(string(item.Message), limit))
+		}
+		result.Outbox[i].URL = clip(item.URL, 200)
 	}
 	return result, err
 }

@@ -37,6 +37,7 @@ func Serve(ctx context.Context, options Options) error {
 	s.guestTools()
 	s.fileTools()
 	s.exploringTools()
+	s.changeTools()
 	return s.tools.Run(ctx, &sdk.StdioTransport{})
 }
 

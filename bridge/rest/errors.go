@@ -30,6 +30,9 @@ var classStatus = map[errdefs.Class]int{
 }
 
 func toAPI(err error) *api.Error {
+	if worded, ok := err.(*api.Error); ok { //nolint:errorlint // one that is wrapped has more to say
+		return worded
+	}
 	class := errdefs.ClassOf(err)
 	return &api.Error{Message: err.Error(), Code: class, Status: classStatus[class]}
 }

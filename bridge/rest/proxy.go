@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/danielgtaylor/huma/v2"
 	"github.com/gorilla/websocket"
@@ -17,7 +16,6 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/ws"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/guest"
 )
 
 const (
@@ -99,7 +97,7 @@ func (s *server) proxy(w http.ResponseWriter, r *http.Request, id string, port u
 			return nil
 		},
 		Transport: &http.Transport{
-			DialContext:       func(context.Context, string, string) (net.Conn, error) { return tunnelConn{tunnel}, nil },
+			DialContext:       func(context.Context, string, string) (net.Conn, error) { return tunnel.Conn(), nil },
 			DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxReplyHeaders,
 		},
 		FlushInterval: -1,
@@ -121,12 +119,3 @@ func (w finalOnly) WriteHeader(status int) {
 		w.ResponseWriter.WriteHeader(status)
 	}
 }
-
-// tunnelConn has no deadlines, which an HTTP transport does not use.
-type tunnelConn struct{ *guest.Tunnel }
-
-func (tunnelConn) LocalAddr() net.Addr              { return &net.TCPAddr{} }
-func (tunnelConn) RemoteAddr() net.Addr             { return &net.TCPAddr{} }
-func (tunnelConn) SetDeadline(time.Time) error      { return nil }
-func (tunnelConn) SetReadDeadline(time.Time) error  { return nil }
-func (tunnelConn) SetWriteDeadline(time.Time) error { return nil }

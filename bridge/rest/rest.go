@@ -13,6 +13,7 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/web"
 	"github.com/forkd/forkd/core/audit"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/version"
@@ -33,6 +34,7 @@ type server struct {
 	api     huma.API
 	guard   *guard
 	latency latency
+	tickets web.Tickets
 }
 
 // Handler returns the whole API.
@@ -57,6 +59,8 @@ func Handler(options Options) http.Handler {
 	s.guestRoutes()
 	s.branchingRoutes()
 	s.historyRoutes()
+	s.changeRoutes()
+	s.outboxRoutes()
 	s.packRoutes()
 	s.poolRoutes()
 	s.workspaceRoutes()
@@ -68,7 +72,8 @@ func Handler(options Options) http.Handler {
 	s.portRoutes()
 	s.proxyRoutes()
 	s.websocketRoutes()
-	return s.withSites(s.audited(s.guard))
+	s.dashboardRoutes()
+	return s.withSites(web.Handler(&s.tickets, s.audited(s.guard)))
 }
 
 type route struct {

@@ -63,7 +63,7 @@ func decodeSpec(options api.ChildOptions) sandbox.Spec {
 		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold, Tentative: options.Tentative, Wait: optionalDuration(options.WaitSecs),
 		Limits:  cgroup.Limits{MemoryMiB: valueOr(options.MemoryLimitMiB, 0), CPU: valueOr(options.CPULimit, 0)},
 		Rates:   instance.Rates{DiskMiB: valueOr(options.DiskMiBPerSec, 0), DiskOperations: valueOr(options.DiskIOPS, 0), NetworkMiB: valueOr(options.NetworkMiBPerSec, 0)},
-		Volumes: decodeMounts(options.Volumes),
+		Volumes: decodeMounts(options.Volumes), SelfForkLimit: options.SelfForkLimit,
 		Settings: decodeSettings(api.SandboxPatch{
 			TTLSecs: options.TTLSecs, IdlePauseSecs: options.IdlePauseSecs, LeaseSecs: options.LeaseSecs, Labels: options.Labels,
 			Network: options.Network, Secrets: options.Secrets, Checkpoints: options.Checkpoints,
@@ -108,6 +108,7 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 		MemoryPrivateBytes: status.Memory.Private, MemoryPSSBytes: status.Memory.Proportional,
 		ForkedFrom: nullIfZero(status.ForkedFrom), HasBranched: status.Branches > 0, BranchCount: status.Branches,
 		ForkedAfter: status.ForkedAfter, Tentative: status.Tentative, Checkpoints: status.Checkpoints,
+		SelfForkLimit: status.Family.Limit, SelfForkIndex: status.Family.Index,
 		ExpiresAtUnix: nullIfZero(unixSeconds(status.ExpiresAt)), IdlePauseSecs: nullIfZero(status.IdlePause.Seconds()),
 		LeaseSecs: nullIfZero(status.Lease.Seconds()), AbandonedAtUnix: nullIfZero(unixSeconds(status.AbandonedAt)),
 		Network: api.Network(status.Network), Secrets: encodeSecrets(status.Secrets), Volumes: encodeAll(status.Volumes, encodeMount),

@@ -201,6 +201,18 @@ func (c *Client) call(ctx context.Context, request *wire.Request) (*wire.Reply, 
 	return nil, errdefs.Unavailable.Errorf("the guest's agent reports: %.500s", reply.GetError())
 }
 
+// isTooOld goes by the text, since such an agent has no other way to say it.
+func isTooOld(err error) bool {
+	return err != nil && strings.HasSuffix(err.Error(), "too old for the request")
+}
+
+func tooOldFor(feature string, err error) error {
+	if isTooOld(err) {
+		return errdefs.Unsupported.Errorf("this snapshot's agent is too old for %s: build the snapshot again", feature)
+	}
+	return err
+}
+
 var errUnknownJob = errors.New("the guest's agent does not know the job: it was killed and has restarted")
 
 func (c *Client) deliver(ctx context.Context, request *wire.Request) (*wire.Reply, error) {

@@ -26,6 +26,8 @@ type Identity struct {
 	Woken bool
 	// HasVolumes keeps the snapshot's mounts for Mount to decide on.
 	HasVolumes bool
+	// Attended says that AwaitAsks will follow.
+	Attended bool
 }
 
 // Renew makes the guest a machine of its own.
@@ -33,7 +35,7 @@ func (c *Client) Renew(ctx context.Context, identity Identity) error {
 	machineID := sha256.Sum256([]byte(identity.Hostname))
 	renew := &wire.Renew{
 		Entropy: make([]byte, 32), Hostname: identity.Hostname, MachineId: hex.EncodeToString(machineID[:16]),
-		Reseed: identity.Reseed, Online: identity.Online, KeepJobs: identity.Woken, HasVolumes: identity.HasVolumes,
+		Reseed: identity.Reseed, Online: identity.Online, KeepJobs: identity.Woken, HasVolumes: identity.HasVolumes, Attended: identity.Attended,
 	}
 	rand.Read(renew.Entropy)
 	err := c.sendTime(ctx, func(unixNanos int64) *wire.Request {

@@ -6,6 +6,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest/wire"
@@ -26,13 +27,23 @@ type Tunnel struct {
 
 // Dial connects to a port of the guest. The tunnel ends with ctx, and must be closed in any case.
 func (c *Client) Dial(ctx context.Context, port uint16) (*Tunnel, error) {
+	return c.openTunnel(ctx, &wire.Start{Work: &wire.Start_Connect{Connect: uint32(port)}})
+}
+
+// DialOutside is Dial to a HOST:PORT that the guest itself connects to, under its network policy.
+func (c *Client) DialOutside(ctx context.Context, address string) (*Tunnel, error) {
+	tunnel, err := c.openTunnel(ctx, &wire.Start{Work: &wire.Start_Dial{Dial: address}})
+	return tunnel, tooOldFor("the outbox", err)
+}
+
+func (c *Client) openTunnel(ctx context.Context, start *wire.Start) (*Tunnel, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	t := &Tunnel{client: c, job: newID(), ctx: ctx}
 	t.close = sync.OnceFunc(func() {
 		cancel(net.ErrClosed)
 		c.release(ctx, t.job, true)
 	})
-	start := &wire.Start{Job: t.job, Work: &wire.Start_Connect{Connect: uint32(port)}}
+	start.Job = t.job
 	err := t.receive(&wire.Request{Op: &wire.Request_Start{Start: start}})
 	if err == nil && t.read == 0 {
 		err = t.failure()
@@ -112,3 +123,14 @@ func (t *Tunnel) Close() error {
 	t.close()
 	return nil
 }
+
+// Conn is the tunnel for an HTTP transport. It has no deadlines, which that does not use.
+func (t *Tunnel) Conn() net.Conn { return tunnelConn{t} }
+
+type tunnelConn struct{ *Tunnel }
+
+func (tunnelConn) LocalAddr() net.Addr              { return &net.TCPAddr{} }
+func (tunnelConn) RemoteAddr() net.Addr             { return &net.TCPAddr{} }
+func (tunnelConn) SetDeadline(time.Time) error      { return nil }
+func (tunnelConn) SetReadDeadline(time.Time) error  { return nil }
+func (tunnelConn) SetWriteDeadline(time.Time) error { return nil }

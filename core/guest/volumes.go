@@ -2,7 +2,6 @@ package guest
 
 import (
 	"context"
-	"strings"
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest/wire"
@@ -11,11 +10,7 @@ import (
 // Mount makes these the guest's only volumes. Their calls wait for Exchange.
 func (c *Client) Mount(ctx context.Context, mounts *wire.Mounts) error {
 	_, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Mounts{Mounts: mounts}})
-	// Such an agent has no other way to say it.
-	if err != nil && strings.HasSuffix(err.Error(), "too old for the request") {
-		return errdefs.Unsupported.Errorf("this snapshot's agent is too old for volumes: build the snapshot again")
-	}
-	return err
+	return tooOldFor("volumes", err)
 }
 
 // Exchange hands the guest answers, and returns the calls that still have none. With wait, it waits for one.

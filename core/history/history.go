@@ -20,6 +20,7 @@ const (
 	Exec  Kind = "exec"
 	Eval  Kind = "eval"
 	Adopt Kind = "adopt"
+	Merge Kind = "merge"
 )
 
 // MaxText is how many bytes are kept of a command, a piece of code or an error.

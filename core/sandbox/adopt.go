@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/history"
@@ -33,14 +32,15 @@ func (m *Manager) Adopt(ctx context.Context, id, from string) (Status, error) {
 // become holds one sandbox's change at a time, so two that adopt each other cannot deadlock.
 func (m *Manager) become(ctx context.Context, s *sandbox, from string, job uint64) error {
 	record, _ := s.current()
-	began := time.Now()
+	if _, source, err := m.findPair(ctx, record.ID, from); err != nil {
+		return err
+	} else if source == s {
+		return errdefs.Invalid.Errorf("sandbox %s cannot adopt itself", from)
+	} else if m.goesWith(ctx, record, from) {
+		return errdefs.Invalid.Errorf("sandbox %s cannot adopt %s: it was forked from inside that, and would be killed with it", record.ID, from)
+	}
 	var present *snapshot.Manifest
 	_, err := m.change(ctx, from, func(source *sandbox) (err error) {
-		if source == s {
-			return errdefs.Invalid.Errorf("sandbox %s cannot adopt itself", from)
-		} else if other, _ := source.current(); other.Tenant != record.Tenant {
-			return errdefs.Invalid.Errorf("the sandboxes %s and %s belong to different tenants", record.ID, from)
-		}
 		present, err = m.takePresent(ctx, source, false)
 		return err
 	})
@@ -48,20 +48,13 @@ func (m *Manager) become(ctx context.Context, s *sandbox, from string, job uint6
 		return err
 	}
 	defer m.parts.Snapshots.Release(ctx, present.Hold())
-	index, err := m.beginStep(ctx, s, history.Entry{Kind: history.Adopt, Text: from, Job: job})
-	if err != nil {
+	return m.asStep(ctx, s, history.Entry{Kind: history.Adopt, Text: from, Job: job}, func() error {
+		_, err := m.change(ctx, record.ID, func(s *sandbox) error {
+			m.parts.Snapshots.Retain(present.Hold())
+			return m.replace(ctx, s, present, rollingBack)
+		})
 		return err
-	}
-	_, err = m.change(ctx, record.ID, func(s *sandbox) error {
-		m.parts.Snapshots.Retain(present.Hold())
-		return m.replace(ctx, s, present, rollingBack)
 	})
-	outcome := history.Outcome{ExitCode: new(0), Duration: time.Since(began)}
-	if err != nil {
-		outcome.ExitCode, outcome.Error = nil, err.Error()
-	}
-	s.history.End(index, outcome)
-	return err
 }
 
 // restrain gives children that may be thrown away no means to leave a trace. A spec can give some back.

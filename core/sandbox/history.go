@@ -37,6 +37,21 @@ func (m *Manager) beginStep(ctx context.Context, s *sandbox, entry history.Entry
 	return entry.Index, err
 }
 
+// asStep records what forkd itself does to a guest.
+func (m *Manager) asStep(ctx context.Context, s *sandbox, entry history.Entry, act func() error) error {
+	index, err := m.beginStep(ctx, s, entry)
+	if err != nil {
+		return err
+	}
+	began, outcome := time.Now(), history.Outcome{ExitCode: new(0)}
+	if err = act(); err != nil {
+		outcome.ExitCode, outcome.Error = nil, err.Error()
+	}
+	outcome.Duration = time.Since(began)
+	s.history.End(index, outcome)
+	return err
+}
+
 // runStep is visit for a command or code whose caller waits for its end.
 func (m *Manager) runStep(ctx context.Context, id string, entry history.Entry, run func(*guest.Client, Record, guest.Sink) (*wire.Exit, error)) (*Outcome, error) {
 	outcome := &Outcome{Output: guest.Capture{Limit: m.parts.Limits.OutputBytes}}
@@ -122,16 +137,19 @@ func (s *sandbox) askForExits(ctx context.Context, timeline history.Timeline) {
 	}
 }
 
-// sweepHistories removes the logs and checkpoints of sandboxes that are not on record.
-func (m *Manager) sweepHistories(ctx context.Context, records []Record) error {
+// sweepHistories removes the logs, outboxes and checkpoints of sandboxes that are not on record.
+func (m *Manager) sweepHistories(ctx context.Context, records []Record) (err error) {
 	known := map[string]bool{}
 	for _, record := range records {
 		known[record.ID] = true
 	}
-	names, err := fsutil.Names(m.parts.HistoryDir)
-	for _, name := range names {
-		if !known[name] {
-			err = errors.Join(err, os.Remove(filepath.Join(m.parts.HistoryDir, name)))
+	for _, dir := range []string{m.parts.HistoryDir, m.parts.OutboxDir} {
+		names, failure := fsutil.Names(dir)
+		err = errors.Join(err, failure)
+		for _, name := range names {
+			if !known[name] {
+				err = errors.Join(err, os.RemoveAll(filepath.Join(dir, name)))
+			}
 		}
 	}
 	return errors.Join(err, m.parts.Snapshots.DeleteCheckpoints(ctx, func(sandbox, _ string) bool { return !known[sandbox] }))

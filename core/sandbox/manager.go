@@ -3,7 +3,8 @@
 //
 // Lock order: a sandbox's change, then its mu, then the Manager's mu. Only
 // change is held across plugin calls and store transactions. A fork lets go of
-// its source before it starts the children.
+// its source before it starts the children. A parent's change comes before that of
+// a child that it has forked from inside.
 package sandbox
 
 import (
@@ -12,6 +13,7 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"os"
 	"path/filepath"
 	"runtime"
 	"slices"
@@ -45,8 +47,8 @@ type Parts struct {
 	Limits    config.Limits
 	Tenants   *tenant.Registry
 	Gate      *admission.Gate
-	// HistoryDir has a log for each sandbox that has run anything.
-	HistoryDir string
+	// HistoryDir has a log for each sandbox that has run anything, and OutboxDir a ledger for each that has released anything.
+	HistoryDir, OutboxDir string
 	// Events is told of each change, with the Record.
 	Events *event.Bus
 	// LeaseGrace is how long a sandbox is kept after its lease has lapsed.
@@ -63,8 +65,12 @@ type Manager struct {
 	records store.Table[Record]
 	// branching has a turn for each capture that is being written, and starting for each VM that is being started.
 	branching, starting *admission.Turns
-	stopMeter           func()
-	pool                *pool
+	// comparing has one for each diff and merge.
+	comparing *admission.Turns
+	// recovered is closed once the last daemon's sandboxes can all be found.
+	recovered chan struct{}
+	stopMeter func()
+	pool      *pool
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
@@ -85,6 +91,8 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 		records:   Records(parts.Store),
 		branching: admission.NewTurns(captures, captures),
 		starting:  admission.NewTurns(starts, starts),
+		comparing: admission.NewTurns(maxReaders, readersPerTenant),
+		recovered: make(chan struct{}),
 		sandboxes: map[string]*sandbox{},
 		byCall:    map[once.ID][]*sandbox{},
 	}
@@ -92,6 +100,7 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 	if err := m.recover(ctx); err != nil {
 		return nil, err
 	}
+	close(m.recovered)
 	parts.Tenants.OnDelete(m.eraseTenant)
 	m.pool.open()
 	var metering context.Context
@@ -102,7 +111,11 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 
 // add takes over the record's holds, and the instance's seat.
 func (m *Manager) add(record Record, inst *instance.Instance, seat *admission.Seat) *sandbox {
-	s := &sandbox{renewed: time.Now(), seat: seat, waking: make(chan struct{}, 1), history: history.At(filepath.Join(m.parts.HistoryDir, record.ID))}
+	s := &sandbox{
+		renewed: time.Now(), seat: seat, history: history.At(filepath.Join(m.parts.HistoryDir, record.ID)),
+		waking: make(chan struct{}, 1), releasing: make(chan struct{}, 1), stopAttending: func() {},
+	}
+	s.settled, s.settle = context.WithCancel(context.Background())
 	s.life, s.end = context.WithCancelCause(context.Background())
 	s.change.Lock()
 	defer s.change.Unlock()
@@ -119,6 +132,10 @@ func (m *Manager) add(record Record, inst *instance.Instance, seat *admission.Se
 func (m *Manager) set(s *sandbox, record Record, inst *instance.Instance) {
 	defer s.settleSeat()
 	m.followVolumes(s, record, inst)
+	m.followAsks(s, record, inst)
+	if record.Family.Result != nil || record.State == Failed || s.wasKilled() {
+		defer s.settle()
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if record.Instance != s.record.Instance {
@@ -241,6 +258,21 @@ func (m *Manager) find(ctx context.Context, id string) (*sandbox, error) {
 	return nil, errdefs.NotFound.Errorf("sandbox %.80s not found", id)
 }
 
+// findPair finds two sandboxes of one tenant.
+func (m *Manager) findPair(ctx context.Context, id, otherID string) (s, other *sandbox, err error) {
+	if s, err = m.find(ctx, id); err == nil {
+		other, err = m.find(ctx, otherID)
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	record, _ := s.current()
+	if second, _ := other.current(); second.Tenant != record.Tenant {
+		return nil, nil, errdefs.Invalid.Errorf("the sandboxes %s and %s belong to different tenants", id, otherID)
+	}
+	return s, other, nil
+}
+
 // Get describes one sandbox.
 func (m *Manager) Get(ctx context.Context, id string) (Status, error) {
 	s, err := m.find(ctx, id)
@@ -294,7 +326,10 @@ func (m *Manager) kill(ctx context.Context, s *sandbox) error {
 	m.forgetCall(s, record.Call)
 	m.mu.Unlock()
 	m.parts.Events.Publish(event.Removed, record)
-	err := s.history.Erase()
+	err := errors.Join(s.history.Erase(), os.RemoveAll(string(m.ledgerOf(record.ID))))
+	if record.Family.Limit > 0 {
+		err = errors.Join(err, m.killAll(ctx, m.childrenOf(record.ID)))
+	}
 	if record.Checkpoints > 0 {
 		err = errors.Join(err, m.parts.Snapshots.DeleteCheckpoints(ctx, func(sandbox, _ string) bool { return sandbox == record.ID }))
 	}

@@ -57,6 +57,9 @@ func (m *Manager) recover(ctx context.Context) error {
 			m.fail(s, record.Instance, "its VMM ended while no daemon was running, or the host was restarted")
 		}
 	}
+	if err := m.killOrphans(ctx, records); err != nil {
+		slog.Warn("killing the children of sandboxes that are gone", "error", err)
+	}
 	return nil
 }
 

@@ -2,12 +2,14 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/forkd/forkd/core/admission"
 	"github.com/forkd/forkd/core/cgroup"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/history"
 	"github.com/forkd/forkd/core/host"
@@ -60,6 +62,9 @@ type Record struct {
 	SnapshotTag string `json:"snapshot_tag"`
 	ForkedFrom  string `json:"forked_from,omitempty"`
 	Branches    int    `json:"branches,omitempty"`
+	// Origin is the snapshot that it was spawned or forked from, which its changes count from.
+	Origin string `json:"origin,omitempty"`
+	Family Family `json:"family,omitzero"`
 	// ForkedAfter is the last step of its source's history at the fork.
 	ForkedAfter int `json:"forked_after,omitempty"`
 	// Checkpoints is the most that it keeps. With 0 it takes none.
@@ -94,7 +99,9 @@ type Record struct {
 	PastDenials []Denial `json:"past_denials,omitempty"`
 }
 
-func (r Record) holds() []snapshot.Hold { return []snapshot.Hold{r.Head, {Layers: r.Mapped}} }
+func (r Record) holds() []snapshot.Hold {
+	return []snapshot.Hold{r.Head, {Snapshot: r.Origin, Layers: r.Mapped}}
+}
 
 func (r *Record) setTTL(ttl time.Duration) {
 	if r.TTL, r.ExpiresAt = ttl, (time.Time{}); ttl > 0 {
@@ -119,8 +126,14 @@ type sandbox struct {
 	// stopping is set while it is being paused for its disk.
 	stopping atomic.Bool
 	history  *history.Log
+	// releasing is held through a release of its outbox, and forking through a fork from inside.
+	releasing chan struct{}
+	forking   sync.Mutex
+	// settled ends once it has given its result, has failed or was killed.
+	settled context.Context
+	settle  context.CancelFunc
 
-	// change is held through each change of the record or the instance. It guards the next four fields.
+	// change is held through each change of the record or the instance. It guards the next five fields.
 	change sync.Mutex
 	// gone is why it can be changed no more: it was killed, or the daemon is stopping.
 	gone error
@@ -130,6 +143,8 @@ type sandbox struct {
 	seat *admission.Seat
 	// listeners end the published ports.
 	listeners map[uint16]func()
+	// stopAttending ends the listening to its guest's asks.
+	stopAttending func()
 
 	mu     sync.Mutex
 	record Record
@@ -159,6 +174,8 @@ func (s *sandbox) status() Status {
 	}
 	return Status{Record: record, Pid: inst.Pid, Memory: host.ProcessMemory(inst.Pid)}
 }
+
+func (s *sandbox) wasKilled() bool { return errors.Is(context.Cause(s.life), errdefs.NotFound) }
 
 func (s *sandbox) setLeaving(leaving bool) {
 	s.mu.Lock()

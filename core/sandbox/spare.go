@@ -106,7 +106,9 @@ func (m *Manager) handOut(ctx context.Context, sp *spare, record *Record) *insta
 	taken.ID, taken.Pooled = sp.id, true
 	taken.setEnv(guest.MergeEnv(sp.manifest.Env, taken.OwnEnv))
 	var steps errgroup.Group
-	steps.Go(func() error { return inst.Renew(ctx, guest.Identity{Woken: true, HasVolumes: len(taken.Volumes) > 0}) })
+	steps.Go(func() error {
+		return inst.Renew(ctx, guest.Identity{Woken: true, HasVolumes: len(taken.Volumes) > 0, Attended: taken.Family.Limit > 0})
+	})
 	steps.Go(func() error { return volume.MountIn(ctx, inst.Guest, taken.Volumes, false) })
 	steps.Go(func() error { return m.parts.Runner.Limit(inst.ID, taken.Limits) })
 	if err := errors.Join(m.openLink(ctx, inst, taken, true), steps.Wait()); err != nil {

@@ -42,6 +42,11 @@ type Spec struct {
 	Volumes []volume.Mount
 	// Inherited is a spawn's default network and secrets, when it carries on for an earlier sandbox.
 	Inherited Egress
+	// SelfForkLimit is how many descendants each may have by forks from inside.
+	SelfForkLimit *int
+
+	// birth is set for a fork from inside.
+	birth *Family
 }
 
 func (m *Manager) check(spec Spec) error {
@@ -88,7 +93,7 @@ func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, err
 		return manifest, Record{
 			ForkedFrom: id, SnapshotTag: source.SnapshotTag, OwnEnv: source.OwnEnv, Labels: source.Labels, Volumes: source.Volumes,
 			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause, Egress: source.Egress, Rates: source.Rates,
-			ForkedAfter: tip, Checkpoints: source.Checkpoints, Tentative: source.Tentative,
+			ForkedAfter: tip, Checkpoints: source.Checkpoints, Tentative: source.Tentative, Family: Family{Limit: source.Family.Limit},
 		}, err
 	})
 }
@@ -146,6 +151,11 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 	if spec.Reseed != nil {
 		model.Reseed = *spec.Reseed
 	}
+	if model.Origin = manifest.ID; spec.birth != nil {
+		model.Family = *spec.birth
+	} else if spec.SelfForkLimit != nil {
+		model.Family.Limit = *spec.SelfForkLimit
+	}
 	ownEnv := map[string]string{}
 	maps.Copy(ownEnv, model.OwnEnv)
 	maps.Copy(ownEnv, spec.Env)
@@ -153,7 +163,9 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 	records := make([]Record, spec.Count)
 	for i := range records {
 		records[i] = model
-		records[i].ID = ident.New("sb")
+		if records[i].ID = ident.New("sb"); spec.birth != nil {
+			records[i].Family.Index = i + 1
+		}
 	}
 	policy := m.bounded(model)
 	var spares []*spare
@@ -256,7 +268,9 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 		return nil, err
 	}
 	record.setEnv(guest.MergeEnv(manifest.Env, record.OwnEnv))
-	err = inst.Renew(ctx, guest.Identity{Hostname: record.ID, Reseed: record.Reseed && how != waking, Woken: how == waking, HasVolumes: len(record.Volumes) > 0})
+	err = inst.Renew(ctx, guest.Identity{
+		Hostname: record.ID, Reseed: record.Reseed && how != waking, Woken: how == waking, HasVolumes: len(record.Volumes) > 0, Attended: record.Family.Limit > 0,
+	})
 	if err == nil {
 		err = m.openLink(ctx, inst, *record, how == spawning)
 	}

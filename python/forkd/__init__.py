@@ -36,11 +36,13 @@ from forkd._errors import (
 )
 from forkd._options import BuildOptions, Mount, NetworkPolicy, Secret, SpawnOptions
 from forkd._records import (
+    Change,
     Denial,
     Event,
     FileEvent,
     FileInfo,
     HistoryEntry,
+    OutboxItem,
     Port,
     ProcessInfo,
     SandboxInfo,
@@ -51,6 +53,7 @@ from forkd._sync.commands import Commands
 from forkd._sync.feed import Feed
 from forkd._sync.files import Files
 from forkd._sync.group import SandboxGroup
+from forkd._sync.outbox import Outbox
 from forkd._sync.ports import Ports
 from forkd._sync.process import Evaluation, Process
 from forkd._sync.process_group import ProcessGroup
@@ -65,6 +68,7 @@ if TYPE_CHECKING:
     from forkd._async.feed import AsyncFeed
     from forkd._async.files import AsyncFiles
     from forkd._async.group import AsyncSandboxGroup
+    from forkd._async.outbox import AsyncOutbox
     from forkd._async.ports import AsyncPorts
     from forkd._async.process import AsyncEvaluation, AsyncProcess
     from forkd._async.process_group import AsyncProcessGroup
@@ -90,6 +94,7 @@ __all__ = [
     "AsyncEvaluation",
     "AsyncFeed",
     "AsyncFiles",
+    "AsyncOutbox",
     "AsyncPorts",
     "AsyncProcess",
     "AsyncProcessGroup",
@@ -100,6 +105,7 @@ __all__ = [
     "Attempt",
     "BranchMode",
     "BuildOptions",
+    "Change",
     "Chunk",
     "CommandResult",
     "Commands",
@@ -131,6 +137,8 @@ __all__ = [
     "NetworkPolicy",
     "NotFoundError",
     "NotTextError",
+    "Outbox",
+    "OutboxItem",
     "Output",
     "OverQuotaError",
     "Port",

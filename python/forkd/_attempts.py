@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, SupportsFloat, TypeVar
 
 from forkd._errors import UsageError
+from forkd._records import OutboxItem
 
 Candidate = TypeVar("Candidate")
 Outcome = Literal["scored", "failed", "timed_out", "stopped"]
@@ -33,10 +34,14 @@ class Attempt(Generic[Candidate]):
 
 @dataclass(frozen=True)
 class Exploration(Generic[Candidate]):
-    """`attempts` keep the candidates' order. `winner` is one of them, or None if all failed."""
+    """`attempts` keep the candidates' order. `winner` is one of them, or None if all failed.
+
+    `outbox` is what the winner had queued, as it was released.
+    """
 
     winner: Attempt[Candidate] | None
     attempts: list[Attempt[Candidate]]
+    outbox: list[OutboxItem] = field(default_factory=list)
 
 
 class Transcript:

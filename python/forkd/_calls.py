@@ -8,7 +8,7 @@ from typing import Any, Literal
 from urllib.parse import quote, urlencode
 
 from forkd._errors import UsageError
-from forkd._records import Denial, HistoryEntry, Port, SandboxInfo, from_json
+from forkd._records import Denial, Port, SandboxInfo, from_json
 from forkd._wire import Call, Json
 
 DEFAULT_TAG = "python"
@@ -121,27 +121,6 @@ def branch(sandbox_id: str, wait: bool, **fields: Any) -> Call[Json]:
 
 def rollback(sandbox_id: str, tag: str) -> Call[Json]:
     return Call("POST", sandbox_path(sandbox_id) + "/rollback", {"tag": tag}, long=True)
-
-
-def adopt(sandbox_id: str, other_id: str) -> Call[Json]:
-    body = {"from": other_id}
-    return Call("POST", sandbox_path(sandbox_id) + "/adopt", body, long=True, is_repeatable=True)
-
-
-def history(sandbox_id: str) -> Call[list[HistoryEntry]]:
-    call: Call[list[Json]] = Call("GET", sandbox_path(sandbox_id) + "/history")
-    return call.then(lambda replies: [from_json(HistoryEntry, reply) for reply in replies])
-
-
-def undo(sandbox_id: str, steps: int, before: int | None) -> Call[Json]:
-    body = given({"steps": None if steps == 1 else steps, "before": before})
-    return Call("POST", sandbox_path(sandbox_id) + "/undo", body, long=True)
-
-
-def commands_of(commands: Iterable[Command]) -> list[Command]:
-    if isinstance(commands, str):
-        raise UsageError("commands is a list with one for each attempt, such as [command] * 4")
-    return list(commands)
 
 
 def publish(sandbox_id: str, port: int, host_addr: str | None) -> Call[Port]:

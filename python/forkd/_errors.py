@@ -128,6 +128,11 @@ class GuestFileNotFoundError(NotFoundError, FileNotFoundError):
 class ConflictError(ControllerError):
     """The present state of the sandbox or snapshot forbids the request."""
 
+    @property
+    def conflicts(self) -> dict[str, str]:
+        """For a merge, the reason for each path that stands in its way."""
+        return {each["path"]: each["reason"] for each in self.body.get("conflicts") or []}
+
 
 class TooLargeError(ControllerError):
     """The request is past a size limit."""

@@ -43,6 +43,7 @@ class SpawnOptions(TypedDict, total=False):
     cold: bool
     checkpoints: bool | int | None
     tentative: bool
+    self_fork_limit: int | None
     ttl_secs: float | None
     idle_pause_secs: float | None
     lease_secs: float | None

@@ -27,6 +27,8 @@ class SandboxInfo:
     forked_after: int = 0
     tentative: bool = False
     checkpoints: int = 0
+    self_fork_limit: int = 0
+    self_fork_index: int = 0
     pooled: bool = False
     branch_count: int = 0
     expires_at_unix: float | None = None
@@ -64,6 +66,31 @@ class HistoryEntry:
     checkpoint: str | None = None
     branches: list[str] = field(default_factory=list)
     undone: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """`change` is "added", "modified" or "deleted". `patch` suits `git apply`."""
+
+    path: str
+    change: str
+    patch: str | None = None
+    too_large: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutboxItem:
+    """A "request" or a "message". `outcome` is "queued", "sent", "failed" or "unknown"."""
+
+    key: str
+    kind: str
+    method: str | None = None
+    url: str | None = None
+    message: Any = None
+    outcome: str
+    attempts: int
+    status: int | None = None
+    error: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -98,18 +98,22 @@ func TestOnlyTheWinnerGetsItsVolumesAndNetworkBack(t *testing.T) {
 	require.Nil(t, b.refresh(t).Network.Allow)
 }
 
-func TestEachAttemptInARepositoryComesBackAsABranch(t *testing.T) {
-	if testenv.InLab() {
-		t.Skip("what it adds to the other tests of exploring is on the client's side")
-	}
-	dir := t.TempDir()
-	sh := func(script string) string {
+func shellInFolder(t *testing.T) (dir string, sh func(script string) string) {
+	dir = t.TempDir()
+	return dir, func(script string) string {
 		cmd := exec.Command("sh", "-ec", script)
 		cmd.Dir, cmd.Env = dir, append(os.Environ(), "GIT_CONFIG_GLOBAL=/dev/null")
 		output, err := cmd.CombinedOutput()
 		require.NoError(t, err, "%s", output)
 		return strings.TrimSpace(string(output))
 	}
+}
+
+func TestEachAttemptInARepositoryComesBackAsABranch(t *testing.T) {
+	if testenv.InLab() {
+		t.Skip("what it adds to the other tests of exploring is on the client's side")
+	}
+	dir, sh := shellInFolder(t)
 	require.Contains(t, shared.forkd("explore", "--repo", dir, "--", "true").stderr, "not a git repository")
 	sh(`git init -q; mkdir sub; echo old >gone; echo secret >.env; echo .env >.gitignore; git add -A
 git -c user.name=a -c user.email=a@example.com commit -qm first; echo draft >'sub/not yet'`)

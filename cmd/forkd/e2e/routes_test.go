@@ -53,6 +53,8 @@ var routeCases = map[string]routeCase{
 	"POST /v1/daemon/stop": adminOnly,
 	"POST /v1/uploads":     {body: "no tar", status: 400, want: "not a whole tar"},
 
+	"POST /v1/dashboard/links": {status: 201, want: "/ui/#ticket="},
+
 	"GET /v1/pools":       adminOnly,
 	"PUT /v1/pools/{tag}": adminOnly,
 
@@ -112,6 +114,10 @@ var routeCases = map[string]routeCase{
 	"POST /v1/sandboxes/{id}/adopt":          ofSandbox("", `{"from":"{id}"}`),
 	"GET /v1/sandboxes/{id}/history":         ofSandbox("", ""),
 	"POST /v1/sandboxes/{id}/undo":           ofSandbox("", ""),
+	"GET /v1/sandboxes/{id}/diff":            ofSandbox("", ""),
+	"POST /v1/sandboxes/{id}/merge":          ofSandbox("", `{"from":"{id}"}`),
+	"GET /v1/sandboxes/{id}/outbox":          ofSandbox("", ""),
+	"POST /v1/sandboxes/{id}/outbox/release": ofSandbox("", ""),
 	"POST /v1/sandboxes/{id}/pause":          ofSandbox("", ""),
 	"POST /v1/sandboxes/{id}/resume":         ofSandbox("", ""),
 	"POST /v1/sandboxes/{id}/restart":        ofSandbox("", ""),

@@ -19,11 +19,17 @@ const (
 	newRoot    = "/mnt/root"
 	imageDir   = "/mnt/image"
 	privateDir = "/mnt/private"
+	upperDir   = privateDir + "/upper"
 	// deviceTimeout is how long a device may take to appear.
 	deviceTimeout = 30 * time.Second
 	noDevices     = unix.MS_NOSUID | unix.MS_NODEV
 	noPrograms    = noDevices | unix.MS_NOEXEC
 )
+
+// writtenFiles leads to the overlay's upper half. The worker is told in its environment.
+var writtenFiles = os.Getenv(writtenVariable)
+
+const writtenVariable = "FORKD_WRITTEN"
 
 type mount struct {
 	source, target, kind string
@@ -55,6 +61,13 @@ func boot() error {
 		// The root is that of a container, which expects to find in /run what it left there.
 		scratch = identityDir
 	}
+	// Both are out of reach afterwards.
+	upper, upperErr := unix.Open(upperDir, unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	self, selfErr := unix.OpenTree(unix.AT_FDCWD, "/init", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if upperErr != nil {
+		return upperErr
+	}
+	writtenFiles = fmt.Sprintf("/proc/1/fd/%d", upper)
 	// pivot_root does not work from an initramfs.
 	if err := errors.Join(os.Chdir(newRoot), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), os.Chdir("/")); err != nil {
 		return fmt.Errorf("switching root: %w", err)
@@ -69,6 +82,9 @@ func boot() error {
 	)
 	if err != nil {
 		return err
+	}
+	if err := errors.Join(selfErr, installTools(self)); err != nil {
+		log.Printf("installing the forkd command and module: %v", err) // all else works without them
 	}
 	return errors.Join(furnish(), createIdentityFiles(), createCgroups(), configureNetwork())
 }
@@ -130,7 +146,7 @@ func mountRoot() error {
 	if err := mountAll(mount{private, privateDir, "", unix.MS_REMOUNT | unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"}); err != nil {
 		return err
 	}
-	upper, work := privateDir+"/upper", privateDir+"/work"
+	upper, work := upperDir, privateDir+"/work"
 	if err := errors.Join(os.MkdirAll(upper, 0o755), os.MkdirAll(work, 0o755)); err != nil {
 		return err
 	}

@@ -46,6 +46,8 @@ func runCommand(l *launcher, j *job, command *wire.Command, env []string, stream
 	j.pid = started.pid
 	j.mu.Unlock()
 	j.markLaunched()
+	l.commands.Store(started.group, j)
+	defer l.commands.Delete(started.group)
 
 	ended := make(chan int32, 1)
 	go func() { ended <- started.wait() }()

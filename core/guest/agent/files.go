@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/guest/agent/files"
+	"github.com/forkd/forkd/core/guest/agent/tree"
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
@@ -37,10 +38,12 @@ func runFileJob(j *job, op *wire.FileOp, input io.Reader) {
 		return
 	}
 	output := bufio.NewWriterSize(j, pipeReadSize)
-	err = who.impersonate(func() error {
-		resolve := func(name []byte) string { return who.resolve(op.GetDir(), string(name)) }
-		return runFileOp(ctx, op, resolve, input, output)
-	})
+	resolve := func(name []byte) string { return who.resolve(op.GetDir(), string(name)) }
+	if tree.Handles(op) { // as root, since it keeps every file's owner
+		err = tree.Disk{Written: writtenFiles}.Do(ctx, resolve(op.GetPath()), op, input, output)
+	} else {
+		err = who.impersonate(func() error { return runFileOp(ctx, op, resolve, input, output) })
+	}
 	// A failure drops what is buffered, so that the host can often report it before any output.
 	if err == nil {
 		err = output.Flush()

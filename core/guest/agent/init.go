@@ -12,12 +12,15 @@ import (
 	"log"
 	"os"
 	"os/signal"
+	"path"
 	"runtime"
 	"sync"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/guest/agent/inside"
 )
 
 const (
@@ -29,6 +32,9 @@ const (
 func Main() error {
 	if len(os.Args) > 1 && os.Args[1] == becomeArg {
 		return become(os.Args[2:])
+	}
+	if len(os.Args) > 0 && path.Base(os.Args[0]) == commandName {
+		os.Exit(inside.Command(os.Args[1:]))
 	}
 	log.SetFlags(0)
 	log.SetPrefix("forkd-agent: ")
@@ -52,7 +58,7 @@ func supervise() error {
 	for {
 		worker, err := syscall.ForkExec("/proc/self/exe", []string{workerName, workerArg},
 			// Preemption by signal would fire on every wake, when each step looks slow to the runtime.
-			&syscall.ProcAttr{Env: []string{"GODEBUG=asyncpreemptoff=1"}, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setsid: true}})
+			&syscall.ProcAttr{Env: []string{"GODEBUG=asyncpreemptoff=1", writtenVariable + "=" + writtenFiles}, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setsid: true}})
 		if err != nil {
 			return fmt.Errorf("starting the worker: %w", err)
 		}
@@ -97,5 +103,9 @@ func work() error {
 	if err != nil {
 		return err
 	}
-	return listen(newServer(launcher, identity))
+	s := newServer(launcher, identity)
+	if err := s.desk.Listen(); err != nil {
+		log.Printf("opening the socket for the outbox and forks: %v", err)
+	}
+	return listen(s)
 }

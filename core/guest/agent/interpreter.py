@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import builtins
 import gc
+import importlib.machinery
 import linecache
 import os
 import signal
@@ -26,6 +27,7 @@ import forkd_loop
 import forkd_seeds
 
 REQUESTS, REPLIES = 3, 4
+GUEST_MODULES = "/run/forkd/lib"
 HEADER_SIZE = 5
 MAX_MESSAGE = 64 << 10
 RESEED_SIGNAL = 63
@@ -111,6 +113,7 @@ class Interpreter:
         signal.signal(signal.SIGINT, self.on_interrupt)
         signal.signal(RESEED_SIGNAL, self.on_reseed_signal)
         version = self.import_numpy()
+        self.import_forkd()
         self.adapt_libraries()
         sys.modules["__forkd_interpreter__"] = sys.modules["__main__"]
         sys.modules["__main__"] = self.module
@@ -145,6 +148,13 @@ class Interpreter:
             return ""
         vars(self.module).update(numpy=numpy, np=numpy)
         return str(numpy.__version__)
+
+    def import_forkd(self) -> None:
+        """The guest's own module comes last, so that an installed client keeps its name."""
+        sys.path.append(GUEST_MODULES)
+        found = importlib.machinery.PathFinder.find_spec("forkd")
+        if found and found.origin == f"{GUEST_MODULES}/forkd.py":
+            vars(self.module)["forkd"] = __import__("forkd")
 
     def adapt_libraries(self) -> None:
         vars(builtins)["display"] = self.display.display

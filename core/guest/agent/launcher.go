@@ -26,6 +26,8 @@ type launcher struct {
 	tasksEach int
 	// indirect is set while there are volumes. See startIndirectly.
 	indirect atomic.Bool
+	// commands has the job of each group whose command still runs.
+	commands sync.Map
 
 	mu sync.Mutex
 	// lingering are groups whose command has ended and left processes behind.

@@ -3,12 +3,14 @@ package agent
 import (
 	"errors"
 	"math/rand/v2"
+	"net"
 	"slices"
 	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/guest/agent/inside"
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
@@ -48,6 +50,7 @@ type server struct {
 	identity    *identity
 	interpreter *interpreter
 	volumes     volumes
+	desk        *inside.Desk
 
 	mu       sync.Mutex
 	jobs     map[uint64]*job
@@ -56,13 +59,15 @@ type server struct {
 }
 
 func newServer(launcher *launcher, identity *identity) *server {
-	return &server{
+	s := &server{
 		incarnation: rand.Uint64(),
 		launcher:    launcher,
 		identity:    identity,
 		interpreter: newInterpreter(launcher),
 		jobs:        map[uint64]*job{},
 	}
+	s.desk = inside.NewDesk(s.endOfWork)
+	return s
 }
 
 func (s *server) handle(request *wire.Request) *wire.Reply {
@@ -135,6 +140,13 @@ func (s *server) dispatch(request *wire.Request, reply *wire.Reply) error {
 		calls, err := s.volumes.exchange(op.Exchange)
 		reply.Result = &wire.Reply_Calls{Calls: calls}
 		return err
+	case *wire.Request_Freeze:
+		defer s.volumes.drop()
+		return writeSetting(workloadDir, "cgroup.freeze", 1)
+	case *wire.Request_Outbox:
+		reply.Result = &wire.Reply_Queued{Queued: s.desk.Outbox(op.Outbox)}
+	case *wire.Request_Attend:
+		reply.Result = &wire.Reply_Asks{Asks: s.desk.Attend(op.Attend)}
 	default:
 		return errTooOld
 	}
@@ -148,7 +160,7 @@ func answerStart(j *job, request *wire.Start, reply *wire.Reply) {
 		<-j.launched
 		reply.Result = describeAll(j)
 		return
-	case request.GetConnect() != 0:
+	case request.GetConnect() != 0 || request.GetDial() != "":
 		<-j.launched
 		j.mu.Lock()
 		defer j.mu.Unlock()
@@ -166,6 +178,7 @@ func (s *server) renew(request *wire.Renew) error {
 	if !request.GetHasVolumes() && s.volumes.drop() {
 		s.launcher.indirect.Store(false)
 	}
+	s.desk.SetAttended(request.GetAttended())
 	if request.GetReseed() {
 		s.interpreter.reseed()
 	}
@@ -227,7 +240,10 @@ func (s *server) start(request *wire.Start) (*job, error) {
 		}()
 	case *wire.Start_Connect:
 		j.transfer = true
-		go runTunnel(j, work.Connect, j.input.open())
+		go runTunnel(j, func() (*net.TCPConn, error) { return dialLocal(uint16(work.Connect)) }, j.input.open())
+	case *wire.Start_Dial:
+		j.transfer = true
+		go runTunnel(j, func() (*net.TCPConn, error) { return dialOutside(work.Dial) }, j.input.open())
 	default:
 		j.fail(errTooOld)
 	}

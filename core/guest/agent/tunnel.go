@@ -14,13 +14,13 @@ import (
 // connectTimeout is for a server whose queue is full. A closed port answers at once.
 const connectTimeout = 30 * time.Second
 
-// runTunnel joins the job to a local server. The job ends with what the server
+// runTunnel joins the job to a server. The job ends with what the server
 // sends, and its input can go on until it is released.
-func runTunnel(j *job, port uint32, input io.ReadCloser) {
+func runTunnel(j *job, dial func() (*net.TCPConn, error), input io.ReadCloser) {
 	defer input.Close()
-	conn, err := dialLocal(uint16(port))
+	conn, err := dial()
 	if err != nil {
-		j.fail(fmt.Errorf("nothing answers on the guest's port %d: %w", port, err))
+		j.fail(err)
 		return
 	}
 	defer conn.Close()
@@ -65,5 +65,13 @@ func dialLocal(port uint16) (conn *net.TCPConn, first error) {
 			first = err
 		}
 	}
-	return nil, first
+	return nil, fmt.Errorf("nothing answers on the guest's port %d: %w", port, first)
+}
+
+func dialOutside(address string) (*net.TCPConn, error) {
+	conn, err := net.DialTimeout("tcp", address, connectTimeout)
+	if err != nil {
+		return nil, err
+	}
+	return conn.(*net.TCPConn), nil
 }

@@ -45,6 +45,14 @@ const (
 	FileAction_FILE_ACTION_ARCHIVE FileAction = 9
 	// The input is such a tar.
 	FileAction_FILE_ACTION_EXTRACT FileAction = 10
+	// The output is a TreeEntry for the folder and all under it, each folder before its contents. No file is read.
+	FileAction_FILE_ACTION_SURVEY FileAction = 11
+	// The output is a TreeEntry, with digest and children, for each of the names that exists.
+	FileAction_FILE_ACTION_INSPECT FileAction = 12
+	// The output is the named files, end to end.
+	FileAction_FILE_ACTION_CONTENTS FileAction = 13
+	// Makes all the edits or none. The input is the new files, end to end.
+	FileAction_FILE_ACTION_APPLY FileAction = 14
 )
 
 // Enum value maps for FileAction.
@@ -61,6 +69,10 @@ var (
 		8:  "FILE_ACTION_WATCH",
 		9:  "FILE_ACTION_ARCHIVE",
 		10: "FILE_ACTION_EXTRACT",
+		11: "FILE_ACTION_SURVEY",
+		12: "FILE_ACTION_INSPECT",
+		13: "FILE_ACTION_CONTENTS",
+		14: "FILE_ACTION_APPLY",
 	}
 	FileAction_value = map[string]int32{
 		"FILE_ACTION_UNSPECIFIED": 0,
@@ -74,6 +86,10 @@ var (
 		"FILE_ACTION_WATCH":       8,
 		"FILE_ACTION_ARCHIVE":     9,
 		"FILE_ACTION_EXTRACT":     10,
+		"FILE_ACTION_SURVEY":      11,
+		"FILE_ACTION_INSPECT":     12,
+		"FILE_ACTION_CONTENTS":    13,
+		"FILE_ACTION_APPLY":       14,
 	}
 )
 
@@ -102,6 +118,61 @@ func (x FileAction) Number() protoreflect.EnumNumber {
 // Deprecated: Use FileAction.Descriptor instead.
 func (FileAction) EnumDescriptor() ([]byte, []int) {
 	return file_core_guest_wire_files_proto_rawDescGZIP(), []int{0}
+}
+
+// Passed is why a survey has passed over an entry and all under it.
+type Passed int32
+
+const (
+	Passed_PASSED_NOT Passed = 0
+	// A folder in which nothing was ever written, so that it is as the image has it.
+	Passed_PASSED_IMAGE   Passed = 1
+	Passed_PASSED_IGNORED Passed = 2
+	// A mount point or a special file.
+	Passed_PASSED_FOREIGN Passed = 3
+)
+
+// Enum value maps for Passed.
+var (
+	Passed_name = map[int32]string{
+		0: "PASSED_NOT",
+		1: "PASSED_IMAGE",
+		2: "PASSED_IGNORED",
+		3: "PASSED_FOREIGN",
+	}
+	Passed_value = map[string]int32{
+		"PASSED_NOT":     0,
+		"PASSED_IMAGE":   1,
+		"PASSED_IGNORED": 2,
+		"PASSED_FOREIGN": 3,
+	}
+)
+
+func (x Passed) Enum() *Passed {
+	p := new(Passed)
+	*p = x
+	return p
+}
+
+func (x Passed) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Passed) Descriptor() protoreflect.EnumDescriptor {
+	return file_core_guest_wire_files_proto_enumTypes[1].Descriptor()
+}
+
+func (Passed) Type() protoreflect.EnumType {
+	return &file_core_guest_wire_files_proto_enumTypes[1]
+}
+
+func (x Passed) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Passed.Descriptor instead.
+func (Passed) EnumDescriptor() ([]byte, []int) {
+	return file_core_guest_wire_files_proto_rawDescGZIP(), []int{1}
 }
 
 type FileChange int32
@@ -145,11 +216,11 @@ func (x FileChange) String() string {
 }
 
 func (FileChange) Descriptor() protoreflect.EnumDescriptor {
-	return file_core_guest_wire_files_proto_enumTypes[1].Descriptor()
+	return file_core_guest_wire_files_proto_enumTypes[2].Descriptor()
 }
 
 func (FileChange) Type() protoreflect.EnumType {
-	return &file_core_guest_wire_files_proto_enumTypes[1]
+	return &file_core_guest_wire_files_proto_enumTypes[2]
 }
 
 func (x FileChange) Number() protoreflect.EnumNumber {
@@ -158,7 +229,7 @@ func (x FileChange) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use FileChange.Descriptor instead.
 func (FileChange) EnumDescriptor() ([]byte, []int) {
-	return file_core_guest_wire_files_proto_rawDescGZIP(), []int{1}
+	return file_core_guest_wire_files_proto_rawDescGZIP(), []int{2}
 }
 
 // Paths are bytes, since a name need not be UTF-8.
@@ -180,7 +251,18 @@ type FileOp struct {
 	// For EXTRACT: take owners and setuid bits from the archive.
 	KeepOwners bool `protobuf:"varint,9,opt,name=keep_owners,json=keepOwners,proto3" json:"keep_owners,omitempty"`
 	// For EXTRACT: the archive is a layer of an OCI image.
-	Layer         bool `protobuf:"varint,10,opt,name=layer,proto3" json:"layer,omitempty"`
+	Layer bool `protobuf:"varint,10,opt,name=layer,proto3" json:"layer,omitempty"`
+	// For SURVEY, INSPECT and CONTENTS. Names are relative to path, which is itself "".
+	// SURVEY opens these folders even if they are the image's.
+	Names [][]byte `protobuf:"bytes,11,rep,name=names,proto3" json:"names,omitempty"`
+	// For SURVEY: folders to open with all below them.
+	Deep [][]byte `protobuf:"bytes,12,rep,name=deep,proto3" json:"deep,omitempty"`
+	// For SURVEY: patterns as in .gitignore.
+	Exclude []string `protobuf:"bytes,13,rep,name=exclude,proto3" json:"exclude,omitempty"`
+	// For SURVEY: open the named folders even if git ignores them.
+	OpenIgnored bool `protobuf:"varint,14,opt,name=open_ignored,json=openIgnored,proto3" json:"open_ignored,omitempty"`
+	// For APPLY.
+	Edits         []*Edit `protobuf:"bytes,15,rep,name=edits,proto3" json:"edits,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -285,6 +367,248 @@ func (x *FileOp) GetLayer() bool {
 	return false
 }
 
+func (x *FileOp) GetNames() [][]byte {
+	if x != nil {
+		return x.Names
+	}
+	return nil
+}
+
+func (x *FileOp) GetDeep() [][]byte {
+	if x != nil {
+		return x.Deep
+	}
+	return nil
+}
+
+func (x *FileOp) GetExclude() []string {
+	if x != nil {
+		return x.Exclude
+	}
+	return nil
+}
+
+func (x *FileOp) GetOpenIgnored() bool {
+	if x != nil {
+		return x.OpenIgnored
+	}
+	return false
+}
+
+func (x *FileOp) GetEdits() []*Edit {
+	if x != nil {
+		return x.Edits
+	}
+	return nil
+}
+
+type TreeEntry struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  []byte                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// st_mode, with the type's bits.
+	Mode              uint32 `protobuf:"varint,2,opt,name=mode,proto3" json:"mode,omitempty"`
+	Size              int64  `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
+	Uid               uint32 `protobuf:"varint,4,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid               uint32 `protobuf:"varint,5,opt,name=gid,proto3" json:"gid,omitempty"`
+	Inode             uint64 `protobuf:"varint,6,opt,name=inode,proto3" json:"inode,omitempty"`
+	ChangedUnixNanos  int64  `protobuf:"varint,7,opt,name=changed_unix_nanos,json=changedUnixNanos,proto3" json:"changed_unix_nanos,omitempty"`
+	ModifiedUnixNanos int64  `protobuf:"varint,8,opt,name=modified_unix_nanos,json=modifiedUnixNanos,proto3" json:"modified_unix_nanos,omitempty"`
+	Passed            Passed `protobuf:"varint,9,opt,name=passed,proto3,enum=forkd.agent.v1.Passed" json:"passed,omitempty"`
+	// Of a symbolic link.
+	Target []byte `protobuf:"bytes,10,opt,name=target,proto3" json:"target,omitempty"`
+	// The SHA-256 of a regular file.
+	Digest []byte `protobuf:"bytes,11,opt,name=digest,proto3" json:"digest,omitempty"`
+	// How many names a folder holds.
+	Children      uint32 `protobuf:"varint,12,opt,name=children,proto3" json:"children,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TreeEntry) Reset() {
+	*x = TreeEntry{}
+	mi := &file_core_guest_wire_files_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TreeEntry) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TreeEntry) ProtoMessage() {}
+
+func (x *TreeEntry) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_files_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TreeEntry.ProtoReflect.Descriptor instead.
+func (*TreeEntry) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_files_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *TreeEntry) GetName() []byte {
+	if x != nil {
+		return x.Name
+	}
+	return nil
+}
+
+func (x *TreeEntry) GetMode() uint32 {
+	if x != nil {
+		return x.Mode
+	}
+	return 0
+}
+
+func (x *TreeEntry) GetSize() int64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *TreeEntry) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *TreeEntry) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
+func (x *TreeEntry) GetInode() uint64 {
+	if x != nil {
+		return x.Inode
+	}
+	return 0
+}
+
+func (x *TreeEntry) GetChangedUnixNanos() int64 {
+	if x != nil {
+		return x.ChangedUnixNanos
+	}
+	return 0
+}
+
+func (x *TreeEntry) GetModifiedUnixNanos() int64 {
+	if x != nil {
+		return x.ModifiedUnixNanos
+	}
+	return 0
+}
+
+func (x *TreeEntry) GetPassed() Passed {
+	if x != nil {
+		return x.Passed
+	}
+	return Passed_PASSED_NOT
+}
+
+func (x *TreeEntry) GetTarget() []byte {
+	if x != nil {
+		return x.Target
+	}
+	return nil
+}
+
+func (x *TreeEntry) GetDigest() []byte {
+	if x != nil {
+		return x.Digest
+	}
+	return nil
+}
+
+func (x *TreeEntry) GetChildren() uint32 {
+	if x != nil {
+		return x.Children
+	}
+	return 0
+}
+
+type Edit struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  []byte                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// What must be there. Unset is nothing.
+	Expected *TreeEntry `protobuf:"bytes,2,opt,name=expected,proto3" json:"expected,omitempty"`
+	// What will be there. Unset is nothing.
+	Wanted *TreeEntry `protobuf:"bytes,3,opt,name=wanted,proto3" json:"wanted,omitempty"`
+	// Only the mode and the owner change.
+	KeepContent   bool `protobuf:"varint,4,opt,name=keep_content,json=keepContent,proto3" json:"keep_content,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Edit) Reset() {
+	*x = Edit{}
+	mi := &file_core_guest_wire_files_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Edit) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Edit) ProtoMessage() {}
+
+func (x *Edit) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_files_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Edit.ProtoReflect.Descriptor instead.
+func (*Edit) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_files_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Edit) GetName() []byte {
+	if x != nil {
+		return x.Name
+	}
+	return nil
+}
+
+func (x *Edit) GetExpected() *TreeEntry {
+	if x != nil {
+		return x.Expected
+	}
+	return nil
+}
+
+func (x *Edit) GetWanted() *TreeEntry {
+	if x != nil {
+		return x.Wanted
+	}
+	return nil
+}
+
+func (x *Edit) GetKeepContent() bool {
+	if x != nil {
+		return x.KeepContent
+	}
+	return false
+}
+
 type FileEntry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Path  []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
@@ -303,7 +627,7 @@ type FileEntry struct {
 
 func (x *FileEntry) Reset() {
 	*x = FileEntry{}
-	mi := &file_core_guest_wire_files_proto_msgTypes[1]
+	mi := &file_core_guest_wire_files_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -315,7 +639,7 @@ func (x *FileEntry) String() string {
 func (*FileEntry) ProtoMessage() {}
 
 func (x *FileEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_files_proto_msgTypes[1]
+	mi := &file_core_guest_wire_files_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -328,7 +652,7 @@ func (x *FileEntry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileEntry.ProtoReflect.Descriptor instead.
 func (*FileEntry) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_files_proto_rawDescGZIP(), []int{1}
+	return file_core_guest_wire_files_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *FileEntry) GetPath() []byte {
@@ -390,7 +714,7 @@ type FileEvent struct {
 
 func (x *FileEvent) Reset() {
 	*x = FileEvent{}
-	mi := &file_core_guest_wire_files_proto_msgTypes[2]
+	mi := &file_core_guest_wire_files_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -402,7 +726,7 @@ func (x *FileEvent) String() string {
 func (*FileEvent) ProtoMessage() {}
 
 func (x *FileEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_files_proto_msgTypes[2]
+	mi := &file_core_guest_wire_files_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -415,7 +739,7 @@ func (x *FileEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileEvent.ProtoReflect.Descriptor instead.
 func (*FileEvent) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_files_proto_rawDescGZIP(), []int{2}
+	return file_core_guest_wire_files_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *FileEvent) GetChange() FileChange {
@@ -436,7 +760,7 @@ var File_core_guest_wire_files_proto protoreflect.FileDescriptor
 
 const file_core_guest_wire_files_proto_rawDesc = "" +
 	"\n" +
-	"\x1bcore/guest/wire/files.proto\x12\x0eforkd.agent.v1\"\x95\x02\n" +
+	"\x1bcore/guest/wire/files.proto\x12\x0eforkd.agent.v1\"\xa8\x03\n" +
 	"\x06FileOp\x122\n" +
 	"\x06action\x18\x01 \x01(\x0e2\x1a.forkd.agent.v1.FileActionR\x06action\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12\x10\n" +
@@ -449,8 +773,32 @@ const file_core_guest_wire_files_proto_rawDesc = "" +
 	"\vkeep_owners\x18\t \x01(\bR\n" +
 	"keepOwners\x12\x14\n" +
 	"\x05layer\x18\n" +
-	" \x01(\bR\x05layerB\a\n" +
-	"\x05_mode\"\xbd\x01\n" +
+	" \x01(\bR\x05layer\x12\x14\n" +
+	"\x05names\x18\v \x03(\fR\x05names\x12\x12\n" +
+	"\x04deep\x18\f \x03(\fR\x04deep\x12\x18\n" +
+	"\aexclude\x18\r \x03(\tR\aexclude\x12!\n" +
+	"\fopen_ignored\x18\x0e \x01(\bR\vopenIgnored\x12*\n" +
+	"\x05edits\x18\x0f \x03(\v2\x14.forkd.agent.v1.EditR\x05editsB\a\n" +
+	"\x05_mode\"\xdb\x02\n" +
+	"\tTreeEntry\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\fR\x04name\x12\x12\n" +
+	"\x04mode\x18\x02 \x01(\rR\x04mode\x12\x12\n" +
+	"\x04size\x18\x03 \x01(\x03R\x04size\x12\x10\n" +
+	"\x03uid\x18\x04 \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\x05 \x01(\rR\x03gid\x12\x14\n" +
+	"\x05inode\x18\x06 \x01(\x04R\x05inode\x12,\n" +
+	"\x12changed_unix_nanos\x18\a \x01(\x03R\x10changedUnixNanos\x12.\n" +
+	"\x13modified_unix_nanos\x18\b \x01(\x03R\x11modifiedUnixNanos\x12.\n" +
+	"\x06passed\x18\t \x01(\x0e2\x16.forkd.agent.v1.PassedR\x06passed\x12\x16\n" +
+	"\x06target\x18\n" +
+	" \x01(\fR\x06target\x12\x16\n" +
+	"\x06digest\x18\v \x01(\fR\x06digest\x12\x1a\n" +
+	"\bchildren\x18\f \x01(\rR\bchildren\"\xa7\x01\n" +
+	"\x04Edit\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\fR\x04name\x125\n" +
+	"\bexpected\x18\x02 \x01(\v2\x19.forkd.agent.v1.TreeEntryR\bexpected\x121\n" +
+	"\x06wanted\x18\x03 \x01(\v2\x19.forkd.agent.v1.TreeEntryR\x06wanted\x12!\n" +
+	"\fkeep_content\x18\x04 \x01(\bR\vkeepContent\"\xbd\x01\n" +
 	"\tFileEntry\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
 	"\x04mode\x18\x02 \x01(\rR\x04mode\x12\x12\n" +
@@ -461,7 +809,7 @@ const file_core_guest_wire_files_proto_rawDesc = "" +
 	"\x06target\x18\a \x01(\fR\x06target\"S\n" +
 	"\tFileEvent\x122\n" +
 	"\x06change\x18\x01 \x01(\x0e2\x1a.forkd.agent.v1.FileChangeR\x06change\x12\x12\n" +
-	"\x04path\x18\x02 \x01(\fR\x04path*\x90\x02\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path*\xf2\x02\n" +
 	"\n" +
 	"FileAction\x12\x1b\n" +
 	"\x17FILE_ACTION_UNSPECIFIED\x10\x00\x12\x14\n" +
@@ -475,7 +823,17 @@ const file_core_guest_wire_files_proto_rawDesc = "" +
 	"\x11FILE_ACTION_WATCH\x10\b\x12\x17\n" +
 	"\x13FILE_ACTION_ARCHIVE\x10\t\x12\x17\n" +
 	"\x13FILE_ACTION_EXTRACT\x10\n" +
-	"*\x89\x01\n" +
+	"\x12\x16\n" +
+	"\x12FILE_ACTION_SURVEY\x10\v\x12\x17\n" +
+	"\x13FILE_ACTION_INSPECT\x10\f\x12\x18\n" +
+	"\x14FILE_ACTION_CONTENTS\x10\r\x12\x15\n" +
+	"\x11FILE_ACTION_APPLY\x10\x0e*R\n" +
+	"\x06Passed\x12\x0e\n" +
+	"\n" +
+	"PASSED_NOT\x10\x00\x12\x10\n" +
+	"\fPASSED_IMAGE\x10\x01\x12\x12\n" +
+	"\x0ePASSED_IGNORED\x10\x02\x12\x12\n" +
+	"\x0ePASSED_FOREIGN\x10\x03*\x89\x01\n" +
 	"\n" +
 	"FileChange\x12\x15\n" +
 	"\x11FILE_CHANGE_READY\x10\x00\x12\x17\n" +
@@ -496,23 +854,30 @@ func file_core_guest_wire_files_proto_rawDescGZIP() []byte {
 	return file_core_guest_wire_files_proto_rawDescData
 }
 
-var file_core_guest_wire_files_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_core_guest_wire_files_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_core_guest_wire_files_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_core_guest_wire_files_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_core_guest_wire_files_proto_goTypes = []any{
 	(FileAction)(0),   // 0: forkd.agent.v1.FileAction
-	(FileChange)(0),   // 1: forkd.agent.v1.FileChange
-	(*FileOp)(nil),    // 2: forkd.agent.v1.FileOp
-	(*FileEntry)(nil), // 3: forkd.agent.v1.FileEntry
-	(*FileEvent)(nil), // 4: forkd.agent.v1.FileEvent
+	(Passed)(0),       // 1: forkd.agent.v1.Passed
+	(FileChange)(0),   // 2: forkd.agent.v1.FileChange
+	(*FileOp)(nil),    // 3: forkd.agent.v1.FileOp
+	(*TreeEntry)(nil), // 4: forkd.agent.v1.TreeEntry
+	(*Edit)(nil),      // 5: forkd.agent.v1.Edit
+	(*FileEntry)(nil), // 6: forkd.agent.v1.FileEntry
+	(*FileEvent)(nil), // 7: forkd.agent.v1.FileEvent
 }
 var file_core_guest_wire_files_proto_depIdxs = []int32{
 	0, // 0: forkd.agent.v1.FileOp.action:type_name -> forkd.agent.v1.FileAction
-	1, // 1: forkd.agent.v1.FileEvent.change:type_name -> forkd.agent.v1.FileChange
-	2, // [2:2] is the sub-list for method output_type
-	2, // [2:2] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	5, // 1: forkd.agent.v1.FileOp.edits:type_name -> forkd.agent.v1.Edit
+	1, // 2: forkd.agent.v1.TreeEntry.passed:type_name -> forkd.agent.v1.Passed
+	4, // 3: forkd.agent.v1.Edit.expected:type_name -> forkd.agent.v1.TreeEntry
+	4, // 4: forkd.agent.v1.Edit.wanted:type_name -> forkd.agent.v1.TreeEntry
+	2, // 5: forkd.agent.v1.FileEvent.change:type_name -> forkd.agent.v1.FileChange
+	6, // [6:6] is the sub-list for method output_type
+	6, // [6:6] is the sub-list for method input_type
+	6, // [6:6] is the sub-list for extension type_name
+	6, // [6:6] is the sub-list for extension extendee
+	0, // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_core_guest_wire_files_proto_init() }
@@ -526,8 +891,8 @@ func file_core_guest_wire_files_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_core_guest_wire_files_proto_rawDesc), len(file_core_guest_wire_files_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   3,
+			NumEnums:      3,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -213,6 +213,9 @@ type Request struct {
 	//	*Request_Mounts
 	//	*Request_Exchange
 	//	*Request_FlushVolumes
+	//	*Request_Freeze
+	//	*Request_Outbox
+	//	*Request_Attend
 	Op            isRequest_Op `protobuf_oneof:"op"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -377,6 +380,33 @@ func (x *Request) GetFlushVolumes() *FlushVolumes {
 	return nil
 }
 
+func (x *Request) GetFreeze() *Freeze {
+	if x != nil {
+		if x, ok := x.Op.(*Request_Freeze); ok {
+			return x.Freeze
+		}
+	}
+	return nil
+}
+
+func (x *Request) GetOutbox() *Outbox {
+	if x != nil {
+		if x, ok := x.Op.(*Request_Outbox); ok {
+			return x.Outbox
+		}
+	}
+	return nil
+}
+
+func (x *Request) GetAttend() *Attend {
+	if x != nil {
+		if x, ok := x.Op.(*Request_Attend); ok {
+			return x.Attend
+		}
+	}
+	return nil
+}
+
 type isRequest_Op interface {
 	isRequest_Op()
 }
@@ -429,6 +459,18 @@ type Request_FlushVolumes struct {
 	FlushVolumes *FlushVolumes `protobuf:"bytes,14,opt,name=flush_volumes,json=flushVolumes,proto3,oneof"`
 }
 
+type Request_Freeze struct {
+	Freeze *Freeze `protobuf:"bytes,15,opt,name=freeze,proto3,oneof"`
+}
+
+type Request_Outbox struct {
+	Outbox *Outbox `protobuf:"bytes,16,opt,name=outbox,proto3,oneof"`
+}
+
+type Request_Attend struct {
+	Attend *Attend `protobuf:"bytes,17,opt,name=attend,proto3,oneof"`
+}
+
 func (*Request_Ping) isRequest_Op() {}
 
 func (*Request_Renew) isRequest_Op() {}
@@ -453,6 +495,12 @@ func (*Request_Exchange) isRequest_Op() {}
 
 func (*Request_FlushVolumes) isRequest_Op() {}
 
+func (*Request_Freeze) isRequest_Op() {}
+
+func (*Request_Outbox) isRequest_Op() {}
+
+func (*Request_Attend) isRequest_Op() {}
+
 type Reply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -466,6 +514,8 @@ type Reply struct {
 	//	*Reply_Processes
 	//	*Reply_Taken
 	//	*Reply_Calls
+	//	*Reply_Queued
+	//	*Reply_Asks
 	Result        isReply_Result `protobuf_oneof:"result"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -574,6 +624,24 @@ func (x *Reply) GetCalls() *VolumeCalls {
 	return nil
 }
 
+func (x *Reply) GetQueued() *Queued {
+	if x != nil {
+		if x, ok := x.Result.(*Reply_Queued); ok {
+			return x.Queued
+		}
+	}
+	return nil
+}
+
+func (x *Reply) GetAsks() *Asks {
+	if x != nil {
+		if x, ok := x.Result.(*Reply_Asks); ok {
+			return x.Asks
+		}
+	}
+	return nil
+}
+
 type isReply_Result interface {
 	isReply_Result()
 }
@@ -598,6 +666,14 @@ type Reply_Calls struct {
 	Calls *VolumeCalls `protobuf:"bytes,8,opt,name=calls,proto3,oneof"`
 }
 
+type Reply_Queued struct {
+	Queued *Queued `protobuf:"bytes,9,opt,name=queued,proto3,oneof"`
+}
+
+type Reply_Asks struct {
+	Asks *Asks `protobuf:"bytes,10,opt,name=asks,proto3,oneof"`
+}
+
 func (*Reply_Pong) isReply_Result() {}
 
 func (*Reply_Output) isReply_Result() {}
@@ -607,6 +683,10 @@ func (*Reply_Processes) isReply_Result() {}
 func (*Reply_Taken) isReply_Result() {}
 
 func (*Reply_Calls) isReply_Result() {}
+
+func (*Reply_Queued) isReply_Result() {}
+
+func (*Reply_Asks) isReply_Result() {}
 
 type Ping struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -730,7 +810,9 @@ type Renew struct {
 	// The jobs in flight still have their caller: this guest is the same sandbox, woken.
 	KeepJobs bool `protobuf:"varint,7,opt,name=keep_jobs,json=keepJobs,proto3" json:"keep_jobs,omitempty"`
 	// Mounts will follow. Otherwise the snapshot's volumes are unmounted.
-	HasVolumes    bool `protobuf:"varint,8,opt,name=has_volumes,json=hasVolumes,proto3" json:"has_volumes,omitempty"`
+	HasVolumes bool `protobuf:"varint,8,opt,name=has_volumes,json=hasVolumes,proto3" json:"has_volumes,omitempty"`
+	// Attend will follow. Otherwise a fork from inside is refused.
+	Attended      bool `protobuf:"varint,9,opt,name=attended,proto3" json:"attended,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -821,6 +903,13 @@ func (x *Renew) GetHasVolumes() bool {
 	return false
 }
 
+func (x *Renew) GetAttended() bool {
+	if x != nil {
+		return x.Attended
+	}
+	return false
+}
+
 type SetClock struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	UnixNanos     int64                  `protobuf:"varint,1,opt,name=unix_nanos,json=unixNanos,proto3" json:"unix_nanos,omitempty"`
@@ -902,6 +991,43 @@ func (*Sync) Descriptor() ([]byte, []int) {
 	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{6}
 }
 
+// Freeze stops all commands and code for good, in a guest that is only there to have its files read.
+type Freeze struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Freeze) Reset() {
+	*x = Freeze{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Freeze) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Freeze) ProtoMessage() {}
+
+func (x *Freeze) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Freeze.ProtoReflect.Descriptor instead.
+func (*Freeze) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{7}
+}
+
 // Start begins a job unless it was begun before, and then reads it from offset 0.
 type Start struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -918,6 +1044,7 @@ type Start struct {
 	//	*Start_Code
 	//	*Start_File
 	//	*Start_Connect
+	//	*Start_Dial
 	Work isStart_Work `protobuf_oneof:"work"`
 	// For code: where, and as whom, an interpreter is started if none runs.
 	Dir  string `protobuf:"bytes,9,opt,name=dir,proto3" json:"dir,omitempty"`
@@ -931,7 +1058,7 @@ type Start struct {
 
 func (x *Start) Reset() {
 	*x = Start{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[7]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -943,7 +1070,7 @@ func (x *Start) String() string {
 func (*Start) ProtoMessage() {}
 
 func (x *Start) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[7]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -956,7 +1083,7 @@ func (x *Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Start.ProtoReflect.Descriptor instead.
 func (*Start) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{7}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Start) GetJob() uint64 {
@@ -1030,6 +1157,15 @@ func (x *Start) GetConnect() uint32 {
 	return 0
 }
 
+func (x *Start) GetDial() string {
+	if x != nil {
+		if x, ok := x.Work.(*Start_Dial); ok {
+			return x.Dial
+		}
+	}
+	return ""
+}
+
 func (x *Start) GetDir() string {
 	if x != nil {
 		return x.Dir
@@ -1080,6 +1216,11 @@ type Start_Connect struct {
 	Connect uint32 `protobuf:"varint,8,opt,name=connect,proto3,oneof"`
 }
 
+type Start_Dial struct {
+	// The same to a HOST:PORT outside, as any of the guest's programs would make it.
+	Dial string `protobuf:"bytes,13,opt,name=dial,proto3,oneof"`
+}
+
 func (*Start_Command) isStart_Work() {}
 
 func (*Start_Code) isStart_Work() {}
@@ -1087,6 +1228,8 @@ func (*Start_Code) isStart_Work() {}
 func (*Start_File) isStart_Work() {}
 
 func (*Start_Connect) isStart_Work() {}
+
+func (*Start_Dial) isStart_Work() {}
 
 type Command struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1105,7 +1248,7 @@ type Command struct {
 
 func (x *Command) Reset() {
 	*x = Command{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[8]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1117,7 +1260,7 @@ func (x *Command) String() string {
 func (*Command) ProtoMessage() {}
 
 func (x *Command) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[8]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1130,7 +1273,7 @@ func (x *Command) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command.ProtoReflect.Descriptor instead.
 func (*Command) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{8}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Command) GetArgs() []string {
@@ -1178,7 +1321,7 @@ type Window struct {
 
 func (x *Window) Reset() {
 	*x = Window{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1190,7 +1333,7 @@ func (x *Window) String() string {
 func (*Window) ProtoMessage() {}
 
 func (x *Window) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1203,7 +1346,7 @@ func (x *Window) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Window.ProtoReflect.Descriptor instead.
 func (*Window) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{9}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Window) GetCols() uint32 {
@@ -1236,7 +1379,7 @@ type Read struct {
 
 func (x *Read) Reset() {
 	*x = Read{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1248,7 +1391,7 @@ func (x *Read) String() string {
 func (*Read) ProtoMessage() {}
 
 func (x *Read) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1261,7 +1404,7 @@ func (x *Read) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Read.ProtoReflect.Descriptor instead.
 func (*Read) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{10}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Read) GetJob() uint64 {
@@ -1311,7 +1454,7 @@ type Control struct {
 
 func (x *Control) Reset() {
 	*x = Control{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1323,7 +1466,7 @@ func (x *Control) String() string {
 func (*Control) ProtoMessage() {}
 
 func (x *Control) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1336,7 +1479,7 @@ func (x *Control) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Control.ProtoReflect.Descriptor instead.
 func (*Control) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{11}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Control) GetJob() uint64 {
@@ -1435,7 +1578,7 @@ type List struct {
 
 func (x *List) Reset() {
 	*x = List{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1447,7 +1590,7 @@ func (x *List) String() string {
 func (*List) ProtoMessage() {}
 
 func (x *List) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1460,7 +1603,7 @@ func (x *List) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use List.ProtoReflect.Descriptor instead.
 func (*List) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{12}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{13}
 }
 
 type Processes struct {
@@ -1472,7 +1615,7 @@ type Processes struct {
 
 func (x *Processes) Reset() {
 	*x = Processes{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1484,7 +1627,7 @@ func (x *Processes) String() string {
 func (*Processes) ProtoMessage() {}
 
 func (x *Processes) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1497,7 +1640,7 @@ func (x *Processes) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Processes.ProtoReflect.Descriptor instead.
 func (*Processes) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{13}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Processes) GetProcesses() []*Process {
@@ -1525,7 +1668,7 @@ type Process struct {
 
 func (x *Process) Reset() {
 	*x = Process{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1537,7 +1680,7 @@ func (x *Process) String() string {
 func (*Process) ProtoMessage() {}
 
 func (x *Process) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1550,7 +1693,7 @@ func (x *Process) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Process.ProtoReflect.Descriptor instead.
 func (*Process) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{14}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Process) GetJob() uint64 {
@@ -1629,7 +1772,7 @@ type Taken struct {
 
 func (x *Taken) Reset() {
 	*x = Taken{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1641,7 +1784,7 @@ func (x *Taken) String() string {
 func (*Taken) ProtoMessage() {}
 
 func (x *Taken) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1654,7 +1797,7 @@ func (x *Taken) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Taken.ProtoReflect.Descriptor instead.
 func (*Taken) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{15}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Taken) GetOffset() uint64 {
@@ -1686,7 +1829,7 @@ type Write struct {
 
 func (x *Write) Reset() {
 	*x = Write{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1698,7 +1841,7 @@ func (x *Write) String() string {
 func (*Write) ProtoMessage() {}
 
 func (x *Write) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1711,7 +1854,7 @@ func (x *Write) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Write.ProtoReflect.Descriptor instead.
 func (*Write) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{16}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Write) GetJob() uint64 {
@@ -1759,7 +1902,7 @@ type Chunk struct {
 
 func (x *Chunk) Reset() {
 	*x = Chunk{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1771,7 +1914,7 @@ func (x *Chunk) String() string {
 func (*Chunk) ProtoMessage() {}
 
 func (x *Chunk) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1784,7 +1927,7 @@ func (x *Chunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chunk.ProtoReflect.Descriptor instead.
 func (*Chunk) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{17}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Chunk) GetStream() Stream {
@@ -1814,7 +1957,7 @@ type Output struct {
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1826,7 +1969,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1839,7 +1982,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{18}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Output) GetOffset() uint64 {
@@ -1882,7 +2025,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1894,7 +2037,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1907,7 +2050,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{19}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Exit) GetCode() int32 {
@@ -1963,7 +2106,7 @@ var File_core_guest_wire_wire_proto protoreflect.FileDescriptor
 
 const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\n" +
-	"\x1acore/guest/wire/wire.proto\x12\x0eforkd.agent.v1\x1a\x1bcore/guest/wire/files.proto\x1a\x1dcore/guest/wire/volumes.proto\"\x93\x05\n" +
+	"\x1acore/guest/wire/wire.proto\x12\x0eforkd.agent.v1\x1a\x1bcore/guest/wire/files.proto\x1a\x1ccore/guest/wire/inside.proto\x1a\x1dcore/guest/wire/volumes.proto\"\xa9\x06\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x18\n" +
 	"\arelease\x18\x02 \x03(\x04R\arelease\x12*\n" +
@@ -1979,8 +2122,11 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x04list\x18\v \x01(\v2\x14.forkd.agent.v1.ListH\x00R\x04list\x120\n" +
 	"\x06mounts\x18\f \x01(\v2\x16.forkd.agent.v1.MountsH\x00R\x06mounts\x126\n" +
 	"\bexchange\x18\r \x01(\v2\x18.forkd.agent.v1.ExchangeH\x00R\bexchange\x12C\n" +
-	"\rflush_volumes\x18\x0e \x01(\v2\x1c.forkd.agent.v1.FlushVolumesH\x00R\fflushVolumesB\x04\n" +
-	"\x02op\"\xe7\x02\n" +
+	"\rflush_volumes\x18\x0e \x01(\v2\x1c.forkd.agent.v1.FlushVolumesH\x00R\fflushVolumes\x120\n" +
+	"\x06freeze\x18\x0f \x01(\v2\x16.forkd.agent.v1.FreezeH\x00R\x06freeze\x120\n" +
+	"\x06outbox\x18\x10 \x01(\v2\x16.forkd.agent.v1.OutboxH\x00R\x06outbox\x120\n" +
+	"\x06attend\x18\x11 \x01(\v2\x16.forkd.agent.v1.AttendH\x00R\x06attendB\x04\n" +
+	"\x02op\"\xc5\x03\n" +
 	"\x05Reply\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x121\n" +
@@ -1989,7 +2135,10 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x06output\x18\x04 \x01(\v2\x16.forkd.agent.v1.OutputH\x00R\x06output\x129\n" +
 	"\tprocesses\x18\x05 \x01(\v2\x19.forkd.agent.v1.ProcessesH\x00R\tprocesses\x12-\n" +
 	"\x05taken\x18\x06 \x01(\v2\x15.forkd.agent.v1.TakenH\x00R\x05taken\x123\n" +
-	"\x05calls\x18\b \x01(\v2\x1b.forkd.agent.v1.VolumeCallsH\x00R\x05callsB\b\n" +
+	"\x05calls\x18\b \x01(\v2\x1b.forkd.agent.v1.VolumeCallsH\x00R\x05calls\x120\n" +
+	"\x06queued\x18\t \x01(\v2\x16.forkd.agent.v1.QueuedH\x00R\x06queued\x12*\n" +
+	"\x04asks\x18\n" +
+	" \x01(\v2\x14.forkd.agent.v1.AsksH\x00R\x04asksB\b\n" +
 	"\x06result\"\x1a\n" +
 	"\x04Ping\x12\x12\n" +
 	"\x04busy\x18\x01 \x01(\bR\x04busy\"v\n" +
@@ -1997,7 +2146,7 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x0finterpreter_pid\x18\x01 \x01(\x05R\x0einterpreterPid\x12#\n" +
 	"\rnumpy_version\x18\x02 \x01(\tR\fnumpyVersion\x12\x17\n" +
 	"\x04busy\x18\x03 \x01(\bH\x00R\x04busy\x88\x01\x01B\a\n" +
-	"\x05_busy\"\xe9\x01\n" +
+	"\x05_busy\"\x85\x02\n" +
 	"\x05Renew\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12\x18\n" +
@@ -2009,11 +2158,13 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x06online\x18\x06 \x01(\bR\x06online\x12\x1b\n" +
 	"\tkeep_jobs\x18\a \x01(\bR\bkeepJobs\x12\x1f\n" +
 	"\vhas_volumes\x18\b \x01(\bR\n" +
-	"hasVolumes\")\n" +
+	"hasVolumes\x12\x1a\n" +
+	"\battended\x18\t \x01(\bR\battended\")\n" +
 	"\bSetClock\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\"\x06\n" +
-	"\x04Sync\"\xe7\x02\n" +
+	"\x04Sync\"\b\n" +
+	"\x06Freeze\"\xfd\x02\n" +
 	"\x05Start\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\x04R\x03job\x12\x10\n" +
 	"\x03env\x18\x02 \x03(\tR\x03env\x12%\n" +
@@ -2022,7 +2173,8 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\acommand\x18\x05 \x01(\v2\x17.forkd.agent.v1.CommandH\x00R\acommand\x12\x14\n" +
 	"\x04code\x18\x06 \x01(\tH\x00R\x04code\x12,\n" +
 	"\x04file\x18\a \x01(\v2\x16.forkd.agent.v1.FileOpH\x00R\x04file\x12\x1a\n" +
-	"\aconnect\x18\b \x01(\rH\x00R\aconnect\x12\x10\n" +
+	"\aconnect\x18\b \x01(\rH\x00R\aconnect\x12\x14\n" +
+	"\x04dial\x18\r \x01(\tH\x00R\x04dial\x12\x10\n" +
 	"\x03dir\x18\t \x01(\tR\x03dir\x12\x12\n" +
 	"\x04user\x18\n" +
 	" \x01(\tR\x04user\x12(\n" +
@@ -2119,7 +2271,7 @@ func file_core_guest_wire_wire_proto_rawDescGZIP() []byte {
 }
 
 var file_core_guest_wire_wire_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_core_guest_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_core_guest_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_core_guest_wire_wire_proto_goTypes = []any{
 	(Refusal)(0),         // 0: forkd.agent.v1.Refusal
 	(Keep)(0),            // 1: forkd.agent.v1.Keep
@@ -2131,60 +2283,70 @@ var file_core_guest_wire_wire_proto_goTypes = []any{
 	(*Renew)(nil),        // 7: forkd.agent.v1.Renew
 	(*SetClock)(nil),     // 8: forkd.agent.v1.SetClock
 	(*Sync)(nil),         // 9: forkd.agent.v1.Sync
-	(*Start)(nil),        // 10: forkd.agent.v1.Start
-	(*Command)(nil),      // 11: forkd.agent.v1.Command
-	(*Window)(nil),       // 12: forkd.agent.v1.Window
-	(*Read)(nil),         // 13: forkd.agent.v1.Read
-	(*Control)(nil),      // 14: forkd.agent.v1.Control
-	(*List)(nil),         // 15: forkd.agent.v1.List
-	(*Processes)(nil),    // 16: forkd.agent.v1.Processes
-	(*Process)(nil),      // 17: forkd.agent.v1.Process
-	(*Taken)(nil),        // 18: forkd.agent.v1.Taken
-	(*Write)(nil),        // 19: forkd.agent.v1.Write
-	(*Chunk)(nil),        // 20: forkd.agent.v1.Chunk
-	(*Output)(nil),       // 21: forkd.agent.v1.Output
-	(*Exit)(nil),         // 22: forkd.agent.v1.Exit
-	(*Mounts)(nil),       // 23: forkd.agent.v1.Mounts
-	(*Exchange)(nil),     // 24: forkd.agent.v1.Exchange
-	(*FlushVolumes)(nil), // 25: forkd.agent.v1.FlushVolumes
-	(*VolumeCalls)(nil),  // 26: forkd.agent.v1.VolumeCalls
-	(*FileOp)(nil),       // 27: forkd.agent.v1.FileOp
+	(*Freeze)(nil),       // 10: forkd.agent.v1.Freeze
+	(*Start)(nil),        // 11: forkd.agent.v1.Start
+	(*Command)(nil),      // 12: forkd.agent.v1.Command
+	(*Window)(nil),       // 13: forkd.agent.v1.Window
+	(*Read)(nil),         // 14: forkd.agent.v1.Read
+	(*Control)(nil),      // 15: forkd.agent.v1.Control
+	(*List)(nil),         // 16: forkd.agent.v1.List
+	(*Processes)(nil),    // 17: forkd.agent.v1.Processes
+	(*Process)(nil),      // 18: forkd.agent.v1.Process
+	(*Taken)(nil),        // 19: forkd.agent.v1.Taken
+	(*Write)(nil),        // 20: forkd.agent.v1.Write
+	(*Chunk)(nil),        // 21: forkd.agent.v1.Chunk
+	(*Output)(nil),       // 22: forkd.agent.v1.Output
+	(*Exit)(nil),         // 23: forkd.agent.v1.Exit
+	(*Mounts)(nil),       // 24: forkd.agent.v1.Mounts
+	(*Exchange)(nil),     // 25: forkd.agent.v1.Exchange
+	(*FlushVolumes)(nil), // 26: forkd.agent.v1.FlushVolumes
+	(*Outbox)(nil),       // 27: forkd.agent.v1.Outbox
+	(*Attend)(nil),       // 28: forkd.agent.v1.Attend
+	(*VolumeCalls)(nil),  // 29: forkd.agent.v1.VolumeCalls
+	(*Queued)(nil),       // 30: forkd.agent.v1.Queued
+	(*Asks)(nil),         // 31: forkd.agent.v1.Asks
+	(*FileOp)(nil),       // 32: forkd.agent.v1.FileOp
 }
 var file_core_guest_wire_wire_proto_depIdxs = []int32{
 	5,  // 0: forkd.agent.v1.Request.ping:type_name -> forkd.agent.v1.Ping
 	7,  // 1: forkd.agent.v1.Request.renew:type_name -> forkd.agent.v1.Renew
 	8,  // 2: forkd.agent.v1.Request.set_clock:type_name -> forkd.agent.v1.SetClock
-	10, // 3: forkd.agent.v1.Request.start:type_name -> forkd.agent.v1.Start
-	13, // 4: forkd.agent.v1.Request.read:type_name -> forkd.agent.v1.Read
-	19, // 5: forkd.agent.v1.Request.write:type_name -> forkd.agent.v1.Write
+	11, // 3: forkd.agent.v1.Request.start:type_name -> forkd.agent.v1.Start
+	14, // 4: forkd.agent.v1.Request.read:type_name -> forkd.agent.v1.Read
+	20, // 5: forkd.agent.v1.Request.write:type_name -> forkd.agent.v1.Write
 	9,  // 6: forkd.agent.v1.Request.sync:type_name -> forkd.agent.v1.Sync
-	14, // 7: forkd.agent.v1.Request.control:type_name -> forkd.agent.v1.Control
-	15, // 8: forkd.agent.v1.Request.list:type_name -> forkd.agent.v1.List
-	23, // 9: forkd.agent.v1.Request.mounts:type_name -> forkd.agent.v1.Mounts
-	24, // 10: forkd.agent.v1.Request.exchange:type_name -> forkd.agent.v1.Exchange
-	25, // 11: forkd.agent.v1.Request.flush_volumes:type_name -> forkd.agent.v1.FlushVolumes
-	0,  // 12: forkd.agent.v1.Reply.refusal:type_name -> forkd.agent.v1.Refusal
-	6,  // 13: forkd.agent.v1.Reply.pong:type_name -> forkd.agent.v1.Pong
-	21, // 14: forkd.agent.v1.Reply.output:type_name -> forkd.agent.v1.Output
-	16, // 15: forkd.agent.v1.Reply.processes:type_name -> forkd.agent.v1.Processes
-	18, // 16: forkd.agent.v1.Reply.taken:type_name -> forkd.agent.v1.Taken
-	26, // 17: forkd.agent.v1.Reply.calls:type_name -> forkd.agent.v1.VolumeCalls
-	11, // 18: forkd.agent.v1.Start.command:type_name -> forkd.agent.v1.Command
-	27, // 19: forkd.agent.v1.Start.file:type_name -> forkd.agent.v1.FileOp
-	1,  // 20: forkd.agent.v1.Start.keep:type_name -> forkd.agent.v1.Keep
-	12, // 21: forkd.agent.v1.Command.terminal:type_name -> forkd.agent.v1.Window
-	12, // 22: forkd.agent.v1.Control.resize:type_name -> forkd.agent.v1.Window
-	17, // 23: forkd.agent.v1.Processes.processes:type_name -> forkd.agent.v1.Process
-	1,  // 24: forkd.agent.v1.Process.keep:type_name -> forkd.agent.v1.Keep
-	22, // 25: forkd.agent.v1.Process.exit:type_name -> forkd.agent.v1.Exit
-	2,  // 26: forkd.agent.v1.Chunk.stream:type_name -> forkd.agent.v1.Stream
-	20, // 27: forkd.agent.v1.Output.chunks:type_name -> forkd.agent.v1.Chunk
-	22, // 28: forkd.agent.v1.Output.exit:type_name -> forkd.agent.v1.Exit
-	29, // [29:29] is the sub-list for method output_type
-	29, // [29:29] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	15, // 7: forkd.agent.v1.Request.control:type_name -> forkd.agent.v1.Control
+	16, // 8: forkd.agent.v1.Request.list:type_name -> forkd.agent.v1.List
+	24, // 9: forkd.agent.v1.Request.mounts:type_name -> forkd.agent.v1.Mounts
+	25, // 10: forkd.agent.v1.Request.exchange:type_name -> forkd.agent.v1.Exchange
+	26, // 11: forkd.agent.v1.Request.flush_volumes:type_name -> forkd.agent.v1.FlushVolumes
+	10, // 12: forkd.agent.v1.Request.freeze:type_name -> forkd.agent.v1.Freeze
+	27, // 13: forkd.agent.v1.Request.outbox:type_name -> forkd.agent.v1.Outbox
+	28, // 14: forkd.agent.v1.Request.attend:type_name -> forkd.agent.v1.Attend
+	0,  // 15: forkd.agent.v1.Reply.refusal:type_name -> forkd.agent.v1.Refusal
+	6,  // 16: forkd.agent.v1.Reply.pong:type_name -> forkd.agent.v1.Pong
+	22, // 17: forkd.agent.v1.Reply.output:type_name -> forkd.agent.v1.Output
+	17, // 18: forkd.agent.v1.Reply.processes:type_name -> forkd.agent.v1.Processes
+	19, // 19: forkd.agent.v1.Reply.taken:type_name -> forkd.agent.v1.Taken
+	29, // 20: forkd.agent.v1.Reply.calls:type_name -> forkd.agent.v1.VolumeCalls
+	30, // 21: forkd.agent.v1.Reply.queued:type_name -> forkd.agent.v1.Queued
+	31, // 22: forkd.agent.v1.Reply.asks:type_name -> forkd.agent.v1.Asks
+	12, // 23: forkd.agent.v1.Start.command:type_name -> forkd.agent.v1.Command
+	32, // 24: forkd.agent.v1.Start.file:type_name -> forkd.agent.v1.FileOp
+	1,  // 25: forkd.agent.v1.Start.keep:type_name -> forkd.agent.v1.Keep
+	13, // 26: forkd.agent.v1.Command.terminal:type_name -> forkd.agent.v1.Window
+	13, // 27: forkd.agent.v1.Control.resize:type_name -> forkd.agent.v1.Window
+	18, // 28: forkd.agent.v1.Processes.processes:type_name -> forkd.agent.v1.Process
+	1,  // 29: forkd.agent.v1.Process.keep:type_name -> forkd.agent.v1.Keep
+	23, // 30: forkd.agent.v1.Process.exit:type_name -> forkd.agent.v1.Exit
+	2,  // 31: forkd.agent.v1.Chunk.stream:type_name -> forkd.agent.v1.Stream
+	21, // 32: forkd.agent.v1.Output.chunks:type_name -> forkd.agent.v1.Chunk
+	23, // 33: forkd.agent.v1.Output.exit:type_name -> forkd.agent.v1.Exit
+	34, // [34:34] is the sub-list for method output_type
+	34, // [34:34] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_core_guest_wire_wire_proto_init() }
@@ -2193,6 +2355,7 @@ func file_core_guest_wire_wire_proto_init() {
 		return
 	}
 	file_core_guest_wire_files_proto_init()
+	file_core_guest_wire_inside_proto_init()
 	file_core_guest_wire_volumes_proto_init()
 	file_core_guest_wire_wire_proto_msgTypes[0].OneofWrappers = []any{
 		(*Request_Ping)(nil),
@@ -2207,6 +2370,9 @@ func file_core_guest_wire_wire_proto_init() {
 		(*Request_Mounts)(nil),
 		(*Request_Exchange)(nil),
 		(*Request_FlushVolumes)(nil),
+		(*Request_Freeze)(nil),
+		(*Request_Outbox)(nil),
+		(*Request_Attend)(nil),
 	}
 	file_core_guest_wire_wire_proto_msgTypes[1].OneofWrappers = []any{
 		(*Reply_Pong)(nil),
@@ -2214,15 +2380,18 @@ func file_core_guest_wire_wire_proto_init() {
 		(*Reply_Processes)(nil),
 		(*Reply_Taken)(nil),
 		(*Reply_Calls)(nil),
+		(*Reply_Queued)(nil),
+		(*Reply_Asks)(nil),
 	}
 	file_core_guest_wire_wire_proto_msgTypes[3].OneofWrappers = []any{}
-	file_core_guest_wire_wire_proto_msgTypes[7].OneofWrappers = []any{
+	file_core_guest_wire_wire_proto_msgTypes[8].OneofWrappers = []any{
 		(*Start_Command)(nil),
 		(*Start_Code)(nil),
 		(*Start_File)(nil),
 		(*Start_Connect)(nil),
+		(*Start_Dial)(nil),
 	}
-	file_core_guest_wire_wire_proto_msgTypes[11].OneofWrappers = []any{
+	file_core_guest_wire_wire_proto_msgTypes[12].OneofWrappers = []any{
 		(*Control_Signal)(nil),
 		(*Control_Resize)(nil),
 		(*Control_Kill)(nil),
@@ -2234,7 +2403,7 @@ func file_core_guest_wire_wire_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_core_guest_wire_wire_proto_rawDesc), len(file_core_guest_wire_wire_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   20,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -9,6 +9,7 @@ from forkd._async.client import AsyncClient
 from forkd._async.commands import AsyncCommands
 from forkd._async.files import AsyncFiles
 from forkd._async.handle import OnOutput, OnText
+from forkd._async.outbox import AsyncOutbox
 from forkd._async.ports import AsyncPorts
 from forkd._async.process import AsyncEvaluation
 from forkd._asyncio.starting import opening
@@ -24,6 +25,7 @@ class AsyncGuest:
         self.commands = AsyncCommands(self)
         self.files = AsyncFiles(client, sandbox_id)
         self.ports = AsyncPorts(client, sandbox_id)
+        self.outbox = AsyncOutbox(client, sandbox_id)
         self._client = client
         self._transcript: Transcript | None = None
 

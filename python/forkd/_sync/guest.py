@@ -13,6 +13,7 @@ from forkd._sync.client import Client
 from forkd._sync.commands import Commands
 from forkd._sync.files import Files
 from forkd._sync.handle import OnOutput, OnText
+from forkd._sync.outbox import Outbox
 from forkd._sync.ports import Ports
 from forkd._sync.process import Evaluation
 
@@ -24,6 +25,7 @@ class Guest:
         self.commands = Commands(self)
         self.files = Files(client, sandbox_id)
         self.ports = Ports(client, sandbox_id)
+        self.outbox = Outbox(client, sandbox_id)
         self._client = client
         self._transcript: Transcript | None = None
 

@@ -67,3 +67,10 @@ def test_four_patches_for_a_bug():
     assert [outcome for outcome, _ in outcomes] == ["failed", "failed", "scored", "failed"]
     assert outcomes[1][1] == "TypeError"
     assert "\n+    return (values[n // 2] + values[(n - 1) // 2]) / 2\n" in shown
+    assert re.findall("^released: .*", shown, re.MULTILINE) == ["released: {'fixed_by': '2'} sent"]
+
+
+@pytest.mark.slow
+def test_a_beam_search(daemon):
+    assert run_python(EXAMPLES / "beam_search.py").stdout == "(40, ['* 4', '- 2', '* 4'])\n"
+    assert [each["tag"] for each in daemon.list_snapshots()] == ["python"]

@@ -6,7 +6,15 @@ import threading
 
 import pytest
 
-from forkd import AsyncSandbox, ConflictError, EvalError, InvalidRequestError, Sandbox, UsageError
+from forkd import (
+    AsyncSandbox,
+    Change,
+    ConflictError,
+    EvalError,
+    InvalidRequestError,
+    Sandbox,
+    UsageError,
+)
 from support import ROOT, eventually, run
 
 pytestmark = pytest.mark.usefixtures("daemon")
@@ -85,3 +93,33 @@ def test_a_repository_that_cannot_be_copied_is_named(tmp_path):
     run("git", "init", "-q", tmp_path)
     with pytest.raises(UsageError, match="no commit yet"):
         sb.explore_repo(tmp_path, ["true"])
+
+
+def test_a_conflict_is_an_error_that_lists_the_files():
+    with Sandbox() as sb:
+        sb.files.write("/srv/a", "old\n")
+        with sb.fork(1) as [child]:
+            child.commands.run("echo child >/srv/a; echo new >/srv/b")
+            sb.files.write("/srv/a", "parent\n")
+            assert [each.path for each in child.diff("/srv", against=sb, exclude="b")] == ["/srv/a"]
+            with pytest.raises(ConflictError, match="nothing was merged") as refusal:
+                sb.merge(child, "/srv")
+            assert refusal.value.conflicts == {"/srv/a": "both sides changed it at line 1"}
+            assert sb.merge(child, "/srv", exclude=["a"]) == [Change(path="/srv/b", change="added")]
+
+
+def test_an_exploration_within_an_attempt_releases_nothing_by_itself():
+    def inner(child, word):
+        child.eval(f"forkd.outbox.message({word!r})")
+        return len(word)
+
+    def outer(child, words):
+        result = child.explore(words, inner)
+        assert result.outbox == []
+        return result.winner.score
+
+    with Sandbox() as sb:
+        result = sb.explore([["a", "bb"], ["ccc"]], outer)
+        assert [(item.message, item.outcome) for item in result.outbox] == [("ccc", "sent")]
+        assert (sb.outbox.list(), sb.outbox.release()) == (result.outbox, [])
+        assert sb.outbox.resend(result.outbox[0]).attempts == 2

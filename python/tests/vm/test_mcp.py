@@ -71,6 +71,10 @@ async def use_every_tool(session):
     [fork] = await call("fork_sandbox", **at, checkpoints=False)
     listed = await call("exec_command", sandbox_id=fork["id"], command="ls /srv | cat")
     assert listed["stdout"] == "a\n"
+    await call("write_file", sandbox_id=fork["id"], path="/srv/a/new", content="text\n")
+    [change] = await call("diff", sandbox_id=fork["id"], path="/srv")
+    assert change == {"path": "/srv/a/new", "change": "added", "patch": "@@ -0,0 +1,1 @@\n+text\n"}
+    assert (await call("merge", **at, **{"from": fork["id"]}))["applied"][0]["change"] == "added"
     assert (await call("branch_sandbox", **at, tag="saved", mode=None))["tag"] == "saved"
 
     for each in await call("list_sandboxes"):

@@ -67,7 +67,7 @@ func exploreCommand() *cobra.Command {
 	flags.Float64Var(&f.goodEnough, "good-enough", 0, "stop at the first score that is at least this")
 	flags.IntVar(&f.concurrency, "concurrency", client.DefaultConcurrency, "how many run at once")
 	flags.Var(&f.timeout, "timeout-secs", "stop each attempt after this long (default: no limit)")
-	flags.BoolVar(&f.dryRun, "dry-run", false, "leave the sandbox as it was")
+	flags.BoolVar(&f.dryRun, "dry-run", false, "leave the sandbox as it was, and release no outbox")
 	flags.StringVar(&f.repo, "repo", "", "work in a copy of this git repository, and bring each attempt back as a branch")
 	flags.StringVar(&f.tag, "tag", "", "without an ID, the "+startingTagUsage)
 	flags.StringSliceVar(&f.allow, "allow", nil, "let the forks reach these (default: nothing)")
@@ -106,7 +106,7 @@ func (f *exploreFlags) parse(cmd *cobra.Command, args []string) (id string, err 
 
 func (f *exploreFlags) explore(ctx context.Context, cmd *cobra.Command, daemon connection, id string) (result explored, err error) {
 	exploration := client.Exploration{
-		Count: len(f.trial.Commands), Try: f.trial.Try(daemon.Client), Concurrency: f.concurrency, DiscardWinner: f.dryRun,
+		Count: len(f.trial.Commands), Try: f.trial.Try(daemon.Client), Concurrency: f.concurrency, DiscardWinner: f.dryRun, KeepOutbox: f.dryRun,
 		Timeout: time.Duration(min(f.timeout.orZero(), 1e9) * float64(time.Second)), Children: api.ChildOptions{Secrets: f.secrets.given, WaitSecs: f.wait.given},
 	}
 	if cmd.Flags().Changed("good-enough") {
@@ -169,7 +169,7 @@ func printExplored(cmd *cobra.Command, result explored) error {
 	if wantsJSON(cmd) {
 		return printJSON(result)
 	}
-	return printTable(cmd, result.Attempts, "ATTEMPT OUTCOME SCORE TIME BRANCH ERROR", func(attempt client.Attempt) []any {
+	err := printTable(cmd, result.Attempts, "ATTEMPT OUTCOME SCORE TIME BRANCH ERROR", func(attempt client.Attempt) []any {
 		score := "-"
 		if attempt.Score != nil {
 			score = strconv.FormatFloat(*attempt.Score, 'g', -1, 64)
@@ -179,4 +179,9 @@ func printExplored(cmd *cobra.Command, result explored) error {
 		}
 		return []any{attempt.Index, attempt.Outcome, score, elapsed(attempt.DurationMS), cmp.Or(result.Branches[attempt.Index], "-"), attempt.Error}
 	})
+	if err != nil || len(result.Outbox) == 0 {
+		return err
+	}
+	fmt.Println()
+	return printOutbox(cmd, result.Outbox)
 }

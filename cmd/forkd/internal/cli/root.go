@@ -92,7 +92,7 @@ func newRoot() *cobra.Command {
 	group("Files and network", slices.Concat(fileCommands(), []*cobra.Command{forwardCommand()}, networkCommands())...)
 	group("Images", imageCommands()...)
 	group("Branching", branchCommand(), rollbackCommand(), pauseCommand(), resumeCommand(), restartCommand(), workspaceCommand())
-	group("Exploring", exploreCommand(), adoptCommand(), logCommand(), undoCommand(), mcpCommand())
+	group("Exploring", exploreCommand(), adoptCommand(), diffCommand(), mergeCommand(), outboxCommand(), logCommand(), undoCommand(), uiCommand(), mcpCommand())
 	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotDiffCommand(), snapshotInfoCommand(), snapshotCompactCommand(),
 		rmiCommand(), packCommand(), unpackCommand(), poolCommand())
 	group("Tenants", tenantCommand(), capacityCommand())

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -50,6 +51,7 @@ type spawnFlags struct {
 	egress      egressFlags
 	volumes     mountFlags
 	checkpoints checkpointsFlag
+	selfForks   *int
 }
 
 func (f *spawnFlags) bind(cmd *cobra.Command) {
@@ -68,6 +70,13 @@ func (f *spawnFlags) bind(cmd *cobra.Command) {
 	f.egress.bind(cmd)
 	f.volumes.bind(cmd)
 	bindCheckpoints(cmd, &f.checkpoints)
+	flags.Func("self-fork-limit", "let it have this `number` of descendants by forks from inside", func(text string) error {
+		limit, err := strconv.Atoi(text)
+		if f.selfForks = &limit; err != nil {
+			return errors.New("it is not a whole number")
+		}
+		return nil
+	})
 	ignoreFlags(cmd, "per-child-netns", "live-fork", "hugepages", "prewarm")
 }
 
@@ -79,7 +88,7 @@ func (f *spawnFlags) options(ctx context.Context, daemon connection, source stri
 	return api.ChildOptions{
 		N: &count, Env: env, Labels: labels, Cold: f.cold, MemoryLimitMiB: unlessZero(f.memoryLimit), CPULimit: unlessZero(f.cpuLimit),
 		DiskMiBPerSec: unlessZero(f.diskRate), DiskIOPS: unlessZero(f.diskIOPS), NetworkMiBPerSec: unlessZero(f.networkRate),
-		WaitSecs: f.wait.given, Volumes: f.volumes, Checkpoints: f.checkpoints.given,
+		WaitSecs: f.wait.given, Volumes: f.volumes, Checkpoints: f.checkpoints.given, SelfForkLimit: f.selfForks,
 		TTLSecs: f.lifetime.ttl.given, IdlePauseSecs: f.lifetime.idlePause.given, Network: network, Secrets: secrets,
 	}, cmp.Or(envErr, labelsErr, egressErr)
 }

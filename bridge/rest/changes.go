@@ -1,0 +1,50 @@
+package rest
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"path"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/changes"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/sandbox"
+)
+
+type diffInput struct {
+	ID string `path:"id"`
+	api.DiffOptions
+}
+
+func (s *server) changeRoutes() {
+	registerJSON(s, route{"diff", http.MethodGet, sandboxPath + "/diff", "List what a sandbox has changed on its disk", 0},
+		func(ctx context.Context, in *diffInput) ([]api.Change, error) {
+			found, err := s.Engine.Sandboxes.Diff(ctx, in.ID, in.Against, sandbox.Scope{Path: in.Path, Exclude: in.Exclude})
+			return encodeChanges(in.Path, found), err
+		})
+	registerJSON(s, route{"merge", http.MethodPost, sandboxPath + "/merge", "Take another sandbox's changes to a folder: all or none", 0}, s.merge)
+}
+
+func inFolder(folder, name string) string { return path.Join(cmp.Or(folder, "/"), name) }
+
+func encodeChanges(folder string, found []changes.Change) []api.Change {
+	return encodeAll(found, func(change changes.Change) api.Change {
+		return api.Change{Path: inFolder(folder, change.Name), Change: change.Kind, Patch: change.Patch, TooLarge: change.TooLarge}
+	})
+}
+
+func (s *server) merge(ctx context.Context, in *sandboxCall[api.MergeRequest]) (api.MergeResult, error) {
+	merge, err := s.Engine.Sandboxes.Merge(ctx, in.ID, in.Body.From, sandbox.Scope{Path: in.Body.Path, Exclude: in.Body.Exclude})
+	if err != nil {
+		return api.MergeResult{}, err
+	} else if len(merge.Conflicts) == 0 {
+		return api.MergeResult{Applied: encodeChanges(in.Body.Path, merge.Changes)}, nil
+	}
+	conflicts := encodeAll(merge.Conflicts, func(conflict changes.Conflict) api.Conflict {
+		return api.Conflict{Path: inFolder(in.Body.Path, conflict.Name), Reason: conflict.Reason}
+	})
+	failure := toAPI(errdefs.Conflict.Errorf("nothing was merged, for conflicts in %d of the files, such as %s: %s", len(conflicts), conflicts[0].Path, conflicts[0].Reason))
+	failure.Conflicts = &conflicts
+	return api.MergeResult{}, failure
+}

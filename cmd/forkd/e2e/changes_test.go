@@ -1,0 +1,110 @@
+package e2e
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/testenv"
+)
+
+func (b box) diff(t *testing.T, options api.DiffOptions) (lines []string) {
+	changes, err := b.daemon.Diff(within(t), b.ID, options)
+	require.NoError(t, err)
+	for _, change := range changes {
+		lines = append(lines, change.Change+" "+change.Path)
+	}
+	return lines
+}
+
+const describeFolder = `cd /srv/app; find . -printf '%p %y %m %u %l\n' | sort; find . -type f | sort | xargs cksum`
+
+func TestAForksChangesAreListedAndMerged(t *testing.T) {
+	parent := shared.one(t)
+	parent.sh(t, "mkdir -p /srv/app/old; cd /srv/app; seq 9 >text; : >old/gone; : >tool; echo '*.log' >.gitignore")
+	child := parent.fork(t, 1)[0]
+	child.sh(t, `cd /srv/app; sed -i 9d text; rm -r old; chmod +x tool; ln -s text link; printf '\0' >binary; chown user binary; : >a.log`)
+	parent.sh(t, "sed -i 1d /srv/app/text")
+	vmms := len(shared.vmms())
+	require.Equal(t, []string{
+		"added /srv/app/binary", "added /srv/app/link", "deleted /srv/app/old/gone", "modified /srv/app/text", "modified /srv/app/tool",
+	}, child.diff(t, api.DiffOptions{}))
+	result, err := shared.Merge(within(t), parent.ID, api.MergeRequest{From: child.ID, Path: "/srv/app"})
+	require.NoError(t, err)
+	require.Len(t, result.Applied, 5)
+	require.Equal(t, child.sh(t, "cd /srv/app; rm a.log; sed -i 1d text; "+describeFolder), parent.sh(t, describeFolder))
+	require.Len(t, shared.vmms(), vmms)
+}
+
+func TestDiffSeesChangesToTheImagesFolders(t *testing.T) {
+	testenv.SlowInLab(t)
+	b := shared.one(t)
+	untouched := b.fork(t, 1)[0]
+	b.sh(t, "rm -r /etc/skel; mv /etc/sudoers.d /opt/moved; echo >>/etc/apt/apt.conf.d/01autoremove; touch /usr/bin/make; mkdir /srv/empty; mkfifo /srv/fifo")
+	want := []string{
+		"modified /etc/apt/apt.conf.d/01autoremove", "deleted /etc/skel/.bash_logout", "deleted /etc/skel/.bashrc", "deleted /etc/skel/.profile",
+		"deleted /etc/sudoers.d/README", "added /opt/moved/README", "added /srv/empty",
+	}
+	options := api.DiffOptions{Exclude: []string{"user"}}
+	require.Equal(t, want, b.diff(t, options))
+	options.Against = b.ID
+	require.Len(t, untouched.diff(t, options), len(want))
+	require.NoError(t, failure(shared.Merge(within(t), untouched.ID, api.MergeRequest{From: b.ID})))
+	require.Empty(t, untouched.diff(t, api.DiffOptions{Against: b.ID, Path: "/srv/../run/lock"}))
+
+	for path, class := range map[string]errdefs.Class{"/nowhere": errdefs.NotFound, "/etc/passwd": errdefs.Invalid, "/proc": errdefs.Invalid} {
+		require.ErrorIs(t, failure(shared.Diff(within(t), b.ID, api.DiffOptions{Path: path, Against: untouched.ID})), class, path)
+	}
+	require.ErrorContains(t, failure(shared.Diff(within(t), b.ID, api.DiffOptions{Against: "none"})), "neither a sandbox nor a snapshot")
+	require.ErrorIs(t, failure(shared.Merge(within(t), b.ID, api.MergeRequest{From: b.ID})), errdefs.Invalid)
+}
+
+func TestAMergeCanBeRefusedOrUndone(t *testing.T) {
+	testenv.SlowInLab(t)
+	first := shared.one(t)
+	first.sh(t, "mkdir /srv/app; seq 3 >/srv/app/text")
+	tag := first.branch(t)
+	parent := shared.spawnFrom(t, tag, api.ChildOptions{Checkpoints: new(api.Checkpoints(4))})[0]
+	require.NoError(t, shared.DeleteSnapshot(within(t), tag, client.DeleteOptions{}))
+	child := parent.fork(t, 1)[0]
+	child.sh(t, "sed -i 2s/2/child/ /srv/app/text")
+	grandchild := child.fork(t, 1)[0]
+	grandchild.sh(t, "head -c 5M /dev/urandom >/srv/app/large")
+	before := parent.sh(t, "sed -i 2s/2/parent/ /srv/app/text; "+describeFolder)
+	parent.do(t, shared.Pause)
+	require.Contains(t, shared.ok(t, "diff", parent.ID, "/srv/app"), "--- a/text\n+++ b/text\n@@ -1,3 +1,3 @@\n 1\n-2\n+parent\n 3")
+	require.Contains(t, shared.forkd("diff", grandchild.ID, "/srv/app").stderr, "/srv/app/large is left out for its size")
+
+	refusal, _ := errors.AsType[*api.Error](failure(shared.Merge(within(t), parent.ID, api.MergeRequest{From: grandchild.ID, Path: "/srv/app"})))
+	require.Equal(t, []any{409, []api.Conflict{{Path: "/srv/app/text", Reason: "both sides changed it at line 2"}}}, []any{refusal.Status, *refusal.Conflicts})
+	require.Equal(t, before, parent.sh(t, describeFolder))
+
+	var applied []api.Change
+	require.NoError(t, json.Unmarshal([]byte(shared.ok(t, "merge", parent.ID, grandchild.ID, "/srv/app", "--exclude", "text", "--json")), &applied))
+	require.Equal(t, []api.Change{{Path: "/srv/app/large", Change: "added"}}, applied)
+	require.Equal(t, grandchild.sh(t, "cksum /srv/app/large"), parent.sh(t, "cksum /srv/app/large"))
+	require.NoError(t, parent.undo(t, api.UndoRequest{Steps: 2}))
+	require.Equal(t, before, parent.sh(t, describeFolder))
+}
+
+func TestDiffReadsNoFileThatIsUnchanged(t *testing.T) {
+	testenv.SlowInLab(t)
+	parent := shared.one(t)
+	parent.sh(t, "head -c 64M /dev/urandom >/srv/large; sync; echo 1 >/proc/sys/vm/drop_caches")
+	child := parent.fork(t, 1)[0]
+	read := func() (bytes int) {
+		_, err := fmt.Sscan(strings.TrimPrefix(child.sh(t, "echo >>/srv/small; head -1 /proc/$PPID/io"), "rchar:"), &bytes)
+		require.NoError(t, err)
+		return bytes
+	}
+	before := read()
+	require.Equal(t, []string{"added /srv/small"}, child.diff(t, api.DiffOptions{}))
+	require.Less(t, read()-before, 1<<20)
+}

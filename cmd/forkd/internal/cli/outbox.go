@@ -1,0 +1,47 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/bridge/api"
+)
+
+func outboxCommand() *cobra.Command {
+	var request api.ReleaseRequest
+	var release bool
+	cmd := &cobra.Command{
+		Use: "outbox ID", Short: "List the actions that a sandbox has queued or released, or release them", Args: cobra.ExactArgs(1),
+		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) (err error) {
+			var items []api.OutboxItem
+			if release || len(request.Resend) > 0 {
+				items, err = daemon.ReleaseOutbox(ctx, args[0], request)
+			} else {
+				items, err = daemon.Outbox(ctx, args[0])
+			}
+			if err != nil {
+				return err
+			}
+			return printOutbox(cmd, items)
+		}),
+	}
+	cmd.Flags().BoolVar(&release, "release", false, "carry out those that are queued")
+	cmd.Flags().StringArrayVar(&request.Resend, "resend", nil, "send the released item of this key again")
+	cmd.MarkFlagsMutuallyExclusive("release", "resend")
+	return addJSONFlag(cmd)
+}
+
+func printOutbox(cmd *cobra.Command, items []api.OutboxItem) error {
+	return printTable(cmd, items, "KEY OUTCOME ACTION ANSWER", func(item api.OutboxItem) []any {
+		answer := "-"
+		if item.Status != nil {
+			answer = fmt.Sprint(*item.Status)
+		} else if item.Error != nil {
+			answer = *item.Error
+		}
+		return []any{item.Key, item.Outcome, strings.TrimSpace(item.Method + " " + item.URL + string(item.Message)), answer}
+	})
+}
