@@ -18,11 +18,6 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 )
 
-const (
-	debianArchive = "http://deb.debian.org/debian"
-	ubuntuArchive = "http://archive.ubuntu.com/ubuntu"
-)
-
 var suiteShape = regexp.MustCompile(`^[a-z]{2,32}$`)
 
 // System is a guest's Debian or Ubuntu, as its own files describe it.
@@ -54,13 +49,18 @@ func IdentifySystem(osRelease string) (System, error) {
 func (s System) KeyringPath() string { return "/usr/share/keyrings/" + s.ID + "-archive-keyring.gpg" }
 
 // sources are forkd's choice: a guest's own list could name any address or file of the host.
-func (s System) sources(debianMirror string) ([]string, error) {
-	if s.ID == "debian" {
-		return aptSources(cmp.Or(debianMirror, debianArchive), s.Suite)
+func (s System) sources(ctx context.Context, debianMirror, scratch string) (sources []string, err error) {
+	archive := debianMirror
+	if archive == "" || s.ID != "debian" {
+		if archive, err = defaultArchive(ctx, s.ID, scratch); err != nil {
+			return nil, err
+		}
 	}
-	var sources []string
+	if s.ID == "debian" {
+		return aptSources(archive, s.Suite)
+	}
 	for _, pocket := range []string{"", "-updates", "-security"} {
-		sources = append(sources, fmt.Sprintf("deb %s %s%s main universe", ubuntuArchive, s.Suite, pocket))
+		sources = append(sources, fmt.Sprintf("deb %s %s%s main universe", archive, s.Suite, pocket))
 	}
 	return sources, nil
 }
@@ -68,9 +68,8 @@ func (s System) sources(debianMirror string) ([]string, error) {
 // FetchPackages downloads the .deb files that a system lacks to have the
 // packages, whose names the caller has checked. The files last until use returns.
 func (s *Store) FetchPackages(ctx context.Context, opts Options, system System, packages []string, use func(debs fs.FS) error) (err error) {
-	sources, sourcesErr := system.sources(opts.DebianMirror)
-	apt, aptErr := needTool("apt-get", "apt")
-	if err := errors.Join(sourcesErr, aptErr); err != nil {
+	apt, err := needTool("apt-get", "apt")
+	if err != nil {
 		return err
 	}
 	workspace, err := s.newWorkspace()
@@ -82,6 +81,10 @@ func (s *Store) FetchPackages(ctx context.Context, opts Options, system System, 
 		release(workspace)
 	}()
 	root := workspace.Name()
+	sources, err := system.sources(ctx, opts.DebianMirror, filepath.Join(root, "empty"))
+	if err != nil {
+		return err
+	}
 	if err := prepareApt(root, system, sources); err != nil {
 		return err
 	}
