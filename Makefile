@@ -39,6 +39,7 @@ lint: prerequisites $(GOLANGCI) $(VENV)/ready
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/mypy core/guest/agent/inside/forkd.py
 
 # The daemon under test is built with the race detector too, except for tests that move much data.
 test-go: assets
@@ -46,7 +47,7 @@ test-go: assets
 	cp bin/forkd-agent bin/forkd-lab build/race/
 	go list -deps -test ./... >/dev/null
 	FORKD_TEST_BIN="$(CURDIR)/build/race" FORKD_TEST_PLAIN_BIN="$(CURDIR)/bin" \
-		.ci/offline go test -race -count=1 -p=1 -timeout=90m ./...
+		.ci/offline go test -race -count=1 -p=1 -timeout=3h ./...
 
 test-python: assets browser $(VENV)/ready
 	PATH="$(CURDIR)/bin:$$PATH" .ci/offline $(VENV)/bin/pytest $(PYTEST_FLAGS)

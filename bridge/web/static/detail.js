@@ -6,7 +6,7 @@ import { button, duration, el, empty, fill, sharedBytes, size } from "./dom.js";
 import { historyTab } from "./history.js";
 import { outputTab } from "./output.js";
 import { terminalTab } from "./terminal.js";
-import { linkTo, nameOf, snapshotKey } from "./tree.js";
+import { isCheckpoint, linkTo, nameOf, snapshotKey } from "./tree.js";
 
 // Each takes a view, and returns its element with an optional update and close. The first wakes no sandbox.
 const TABS = { History: historyTab, Output: outputTab, Terminal: terminalTab, Diff: diffTab };
@@ -97,7 +97,8 @@ function sandboxView(view) {
       fill(name, nameOf(sandbox));
       fill(facts, sandboxFacts(sandbox));
       for (const [state, verb] of Object.entries(verbs)) verb.hidden = state !== sandbox.state;
-      const related = world.snapshots.filter((each) => each.tag === sandbox.snapshot_tag || each.branched_from === sandbox.id).map(({ tag }) => tag);
+      const isRelated = (each) => each.tag === sandbox.snapshot_tag || (each.branched_from === sandbox.id && !isCheckpoint(each));
+      const related = world.snapshots.filter(isRelated).map(({ tag }) => tag);
       if (String(related) !== String([...tags.options].map(({ value }) => value))) fill(tags, related.map((tag) => el("option", tag)));
       tags.parentElement.hidden = related.length === 0;
       current ? current.update?.() : open("History");

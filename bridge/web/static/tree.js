@@ -5,7 +5,7 @@ import { el, empty, fill, meter, sharedBytes, size } from "./dom.js";
 export const linkTo = (key) => `#${encodeURIComponent(key)}`;
 export const snapshotKey = (tag) => `tag:${tag}`;
 export const nameOf = (sandbox) => sandbox.labels.name ?? sandbox.id;
-const isCheckpoint = (snapshot) => snapshot.tag.startsWith(`checkpoint-${snapshot.branched_from}-`);
+export const isCheckpoint = (snapshot) => snapshot.tag.startsWith(`checkpoint-${snapshot.branched_from}-`);
 
 function sandboxRow(sandbox, scale) {
   return [

@@ -4,8 +4,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -15,7 +17,7 @@ import (
 	"github.com/forkd/forkd/core/testenv"
 )
 
-func (b box) diff(t *testing.T, options api.DiffOptions) (lines []string) {
+func (b box) diff(t testing.TB, options api.DiffOptions) (lines []string) {
 	changes, err := b.daemon.Diff(within(t), b.ID, options)
 	require.NoError(t, err)
 	for _, change := range changes {
@@ -24,7 +26,7 @@ func (b box) diff(t *testing.T, options api.DiffOptions) (lines []string) {
 	return lines
 }
 
-const describeFolder = `cd /srv/app; find . -printf '%p %y %m %u %l\n' | sort; find . -type f | sort | xargs cksum`
+const describeFolder = `cd /srv/app; find . -printf '%p %y %m %u %l\n' | sort; find . -type f | sort | xargs md5sum`
 
 func TestAForksChangesAreListedAndMerged(t *testing.T) {
 	parent := shared.one(t)
@@ -89,7 +91,7 @@ func TestAMergeCanBeRefusedOrUndone(t *testing.T) {
 	var applied []api.Change
 	require.NoError(t, json.Unmarshal([]byte(shared.ok(t, "merge", parent.ID, grandchild.ID, "/srv/app", "--exclude", "text", "--json")), &applied))
 	require.Equal(t, []api.Change{{Path: "/srv/app/large", Change: "added"}}, applied)
-	require.Equal(t, grandchild.sh(t, "cksum /srv/app/large"), parent.sh(t, "cksum /srv/app/large"))
+	require.Equal(t, grandchild.sh(t, "md5sum /srv/app/large"), parent.sh(t, "md5sum /srv/app/large"))
 	require.NoError(t, parent.undo(t, api.UndoRequest{Steps: 2}))
 	require.Equal(t, before, parent.sh(t, describeFolder))
 }
@@ -107,4 +109,31 @@ func TestDiffReadsNoFileThatIsUnchanged(t *testing.T) {
 	before := read()
 	require.Equal(t, []string{"added /srv/small"}, child.diff(t, api.DiffOptions{}))
 	require.Less(t, read()-before, 1<<20)
+}
+
+// BenchmarkDiff times the diff of one small file, beside others that have not changed, and a spawn for scale.
+func BenchmarkDiff(b *testing.B) {
+	children := map[string]box{}
+	for kind, script := range map[string]string{
+		"alone": ":", "beside-1GiB": "dd if=/dev/zero of=/srv/large bs=1M count=1024 oflag=direct", "beside-10000-files": "cd /srv; seq 10000 | xargs touch",
+	} {
+		parent := shared.one(b)
+		parent.sh(b, script+"; sync")
+		children[kind] = parent.fork(b, 1)[0]
+		children[kind].sh(b, "echo >/srv/small")
+	}
+	took := map[string][]time.Duration{}
+	for range 7 {
+		for kind, child := range children {
+			began := time.Now()
+			require.Len(b, child.diff(b, api.DiffOptions{}), 1)
+			took[kind] = append(took[kind], time.Since(began))
+		}
+		began := time.Now()
+		shared.one(b).kill(b)
+		took["spawn-and-kill"] = append(took["spawn-and-kill"], time.Since(began))
+	}
+	for kind, times := range took {
+		b.ReportMetric(float64(slices.Sorted(slices.Values(times))[len(times)/2].Milliseconds()), kind+"-ms")
+	}
 }

@@ -24,7 +24,7 @@ const usage = `This is forkd's command inside a sandbox.
 
 A TEXT or BODY of - is standard input.`
 
-var errUsage = errors.New(usage)
+var errUsage = errors.New("the arguments fit no form")
 
 // Command is the guest's forkd command. It returns the exit status.
 func Command(args []string) int {
