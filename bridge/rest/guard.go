@@ -80,13 +80,17 @@ func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// turnAway also ends the connection, without a wait for the body, so that a caller who is refused holds nothing.
+// hangUpAfter ends the connection after the reply, without a wait for the body, so that a stranger holds nothing.
+func hangUpAfter(w http.ResponseWriter) {
+	w.Header().Set("Connection", "close")
+	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(lingerTime))
+}
+
 func turnAway(w http.ResponseWriter, err error) {
 	if errors.Is(err, errdefs.Unauthorized) {
 		w.Header().Set("WWW-Authenticate", "Bearer")
 	}
-	w.Header().Set("Connection", "close")
-	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(lingerTime))
+	hangUpAfter(w)
 	writeError(w, toAPI(err))
 }
 

@@ -73,7 +73,17 @@ func Handler(options Options) http.Handler {
 	s.proxyRoutes()
 	s.websocketRoutes()
 	s.dashboardRoutes()
-	return s.withSites(web.Handler(&s.tickets, s.audited(s.guard)))
+	dashboard, guarded := web.Handler(&s.tickets), s.audited(s.guard)
+	return s.withSites(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if needsNoToken := web.Owns(r) || r.URL.Path == healthPath; needsNoToken && r.ContentLength != 0 {
+			hangUpAfter(w)
+		}
+		if web.Owns(r) {
+			dashboard.ServeHTTP(w, r)
+		} else {
+			guarded.ServeHTTP(w, r)
+		}
+	}))
 }
 
 type route struct {

@@ -19,17 +19,16 @@ const policy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src
 //go:embed static
 var static embed.FS
 
-// Handler serves the dashboard to anybody, since its files hold nothing of a daemon's. It passes on other requests.
-func Handler(tickets *Tickets, others http.Handler) http.Handler {
+// Owns reports whether a request is for the dashboard.
+func Owns(r *http.Request) bool { return strings.HasPrefix(path.Clean(r.URL.Path)+"/", Path) }
+
+// Handler serves the dashboard to anybody, since its files hold nothing of a daemon's.
+func Handler(tickets *Tickets) http.Handler {
 	files, _ := fs.Sub(static, "static")
 	routes := http.NewServeMux()
 	routes.Handle("GET "+Path, http.StripPrefix(Path, http.FileServerFS(files)))
 	routes.HandleFunc("POST "+Path+"session", tickets.redeem)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if !strings.HasPrefix(path.Clean(r.URL.Path)+"/", Path) {
-			others.ServeHTTP(w, r)
-			return
-		}
 		for name, value := range map[string]string{
 			"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff", "Referrer-Policy": "no-referrer",
 			"Cross-Origin-Opener-Policy": "same-origin", "Cache-Control": "no-store",

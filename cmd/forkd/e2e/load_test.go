@@ -76,18 +76,18 @@ func TestStalledClientsHoldUpOnlyTheirOwnTenant(t *testing.T) {
 	const limit = 8
 	d := newTenantDaemon(t, "FORKD_LIMITS_OPEN_CALLS="+strconv.Itoa(limit))
 	stalling, other := d.newTenant(t, "stalling", api.Quota{}), d.newTenant(t, "other", api.Quota{})
-	send := func(token, rest string) (net.Conn, *bufio.Reader) {
+	send := func(route, token, rest string) (net.Conn, *bufio.Reader) {
 		conn, err := net.Dial("tcp", strings.TrimPrefix(d.URL(), "http://"))
 		require.NoError(t, err)
 		t.Cleanup(func() { conn.Close() })
 		require.NoError(t, conn.SetDeadline(time.Now().Add(time.Minute))) // less than an idle connection lasts
-		fmt.Fprintf(conn, "POST /v1/sandboxes HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer %s\r\n%s\r\n", token, rest)
+		fmt.Fprintf(conn, "%s HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer %s\r\n%s\r\n", route, token, rest)
 		return conn, bufio.NewReader(conn)
 	}
 	var stalled net.Conn
 	for range limit {
 		var reply *bufio.Reader
-		stalled, reply = send(stalling.token(), "Content-Length: 9\r\nExpect: 100-continue\r\n")
+		stalled, reply = send("POST /v1/sandboxes", stalling.token(), "Content-Length: 9\r\nExpect: 100-continue\r\n")
 		expect(t, reply, "100 Continue")
 	}
 	stalling.requireRefusals(t, []refusal{{"GET /v1/sandboxes", "", http.StatusTooManyRequests, "limits.open_calls"}})
@@ -96,10 +96,12 @@ func TestStalledClientsHoldUpOnlyTheirOwnTenant(t *testing.T) {
 	eventually(t, "it has room again", func() bool { return failure(stalling.Sandboxes(within(t))) == nil })
 
 	// A stranger keeps no connection, even with a body that it never sends.
-	_, reply := send("wrong", "Content-Length: 9\r\n")
-	answer, err := io.ReadAll(reply)
-	require.NoError(t, err)
-	require.Contains(t, string(answer), "401 Unauthorized")
+	for route, status := range map[string]string{"POST /v1/sandboxes": "401 Unauthorized", "GET /healthz": "200 OK", "GET /ui/": "200 OK"} {
+		_, reply := send(route, "wrong", "Content-Length: 9\r\n")
+		answer, err := io.ReadAll(reply)
+		require.NoError(t, err, route)
+		require.Contains(t, string(answer), status)
+	}
 }
 
 // BenchmarkTenTimesAsMany compares a daemon that has 20 paused sandboxes and 100 snapshots with one that has ten times as many.
