@@ -7,6 +7,8 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/forkd-dev
 GOLANGCI_VERSION := v2.15.0
 GOLANGCI := $(CACHE)/golangci-lint-$(GOLANGCI_VERSION)/golangci-lint
 VENV := $(CACHE)/venv-$(firstword $(shell cksum python/requirements-dev.txt))
+E2B_NPM_VERSION := 2.52.0
+NPM := $(CACHE)/npm-$(E2B_NPM_VERSION)
 GO_BUILD := CGO_ENABLED=0 go build -trimpath -ldflags='-s -w'
 
 # The shipped templates that tests use. Their packages are fetched beforehand, since tests run offline.
@@ -14,6 +16,7 @@ TEMPLATES := python-data
 
 export FORKD_TEST_ASSETS := $(CACHE)/data
 export FORKD_TEST_WHEELHOUSE := $(VENV)/wheels
+export FORKD_TEST_NPM := $(NPM)
 
 .PHONY: build demo test test-all lint test-go test-python test-firecracker generate soak fuzz names clean prerequisites packages browser assets
 
@@ -24,12 +27,12 @@ demo: assets $(VENV)/ready
 	@.ci/demo "$(VENV)/bin/python"
 
 # The lab uses one core, so the other passes run beside it.
-test: lint assets browser $(VENV)/ready
+test: lint assets browser $(VENV)/ready $(NPM)/ready
 	$(MAKE) --jobs=2 --output-sync=target --keep-going --no-print-directory --old-file=assets --old-file=browser test-firecracker test-go test-python
 
 test-all: export FORKD_TEST_ALL := 1
 test-all: export PYTEST_FLAGS := -m ''
-test-all: TEMPLATES += node coding-agent
+test-all: TEMPLATES += node coding-agent base code-interpreter-v1
 test-all: test
 
 lint: prerequisites $(GOLANGCI) $(VENV)/ready
@@ -49,7 +52,7 @@ test-go: assets
 	FORKD_TEST_BIN="$(CURDIR)/build/race" FORKD_TEST_PLAIN_BIN="$(CURDIR)/bin" \
 		.ci/offline go test -race -count=1 -p=1 -timeout=3h ./...
 
-test-python: assets browser $(VENV)/ready
+test-python: assets browser $(VENV)/ready $(NPM)/ready
 	PATH="$(CURDIR)/bin:$$PATH" .ci/offline $(VENV)/bin/pytest $(PYTEST_FLAGS)
 
 test-firecracker: assets
@@ -77,6 +80,10 @@ $(VENV)/ready: | packages
 	$(PYTHON) -m venv --clear $(VENV)
 	$(VENV)/bin/pip download --quiet --dest $(FORKD_TEST_WHEELHOUSE) --requirement python/requirements-dev.txt
 	$(VENV)/bin/pip install --quiet --no-index --find-links $(FORKD_TEST_WHEELHOUSE) --requirement python/requirements-dev.txt
+	touch $@
+
+$(NPM)/ready: | packages
+	.ci/npm-packages "$(NPM)" e2b@$(E2B_NPM_VERSION)
 	touch $@
 
 $(GOLANGCI): | packages

@@ -51,6 +51,8 @@ require (
 	pgregory.net/rapid v1.3.0
 )
 
+require connectrpc.com/connect v1.21.1 // indirect
+
 require (
 	github.com/ProtonMail/go-crypto v1.5.2
 	github.com/PuerkitoBio/purell v1.1.1 // indirect

@@ -62,6 +62,11 @@ func trust(file string) (*tls.Config, error) {
 // URL returns the daemon's address.
 func (c *Client) URL() string { return c.url }
 
+// E2BEnv returns the variables, as NAME=value, that point E2B's SDKs at the daemon with the client's token.
+func (c *Client) E2BEnv() []string {
+	return []string{"E2B_API_URL=" + c.url, "E2B_SANDBOX_URL=" + c.url, "E2B_API_KEY=" + api.E2BKey(c.token)}
+}
+
 // IsLoopback reports whether a host, or host:port, can only be this machine.
 func IsLoopback(host string) bool {
 	if name, _, err := net.SplitHostPort(host); err == nil {

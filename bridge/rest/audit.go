@@ -23,7 +23,7 @@ func (s *server) audited(next http.Handler) http.Handler {
 		entry := &audit.Entry{Time: began.UTC(), Role: "none", Remote: r.RemoteAddr, Method: fmt.Sprintf("%.16s", r.Method)}
 		defer func() {
 			_, pattern := s.guard.routes.Handler(r)
-			if entry.Route = pattern[strings.Index(pattern, " ")+1:]; entry.Role != "none" && entry.Object == nil {
+			if entry.Route = cmp.Or(entry.Route, pattern[strings.Index(pattern, " ")+1:]); entry.Role != "none" && entry.Object == nil {
 				entry.Object = namesIn(r.URL.EscapedPath(), entry.Route)
 			}
 			entry.DurationMS = float64(time.Since(began).Microseconds()) / 1000

@@ -31,12 +31,33 @@ func (g *guard) authenticate(w http.ResponseWriter, r *http.Request) (known *htt
 	if !found {
 		return nil, nil, errdefs.Unauthorized.Errorf("a token is required: send \"Authorization: Bearer TOKEN\", with the token from the daemon's data folder")
 	}
-	entry := audit.Of(r.Context())
+	return g.ByToken(w, r, token)
+}
+
+// ByToken is authenticate for a token that came in any way.
+func (g *guard) ByToken(w http.ResponseWriter, r *http.Request, token string) (known *http.Request, leave func(), err error) {
 	if given := sha256.Sum256([]byte(token)); subtle.ConstantTimeCompare(given[:], g.tokenHash[:]) == 1 {
-		entry.Role = "admin"
-		return r, func() {}, nil
+		return g.ByTokenID(w, r, "")
 	}
 	session, found := g.tenants.Enter(token)
+	return g.admit(w, r, session, found)
+}
+
+// ByTokenID is for a caller who has proved a right that comes from a token. The administrator's has no id.
+func (g *guard) ByTokenID(w http.ResponseWriter, r *http.Request, id string) (known *http.Request, leave func(), err error) {
+	if id == "" {
+		audit.Of(r.Context()).Role = "admin"
+		return r, func() {}, nil
+	}
+	session, found := g.tenants.EnterByID(id)
+	return g.admit(w, r, session, found)
+}
+
+// HangUpAfter is hangUpAfter, for another bridge.
+func (*guard) HangUpAfter(w http.ResponseWriter) { hangUpAfter(w) }
+
+func (g *guard) admit(w http.ResponseWriter, r *http.Request, session tenant.Session, found bool) (known *http.Request, leave func(), err error) {
+	entry := audit.Of(r.Context())
 	if !found {
 		return nil, nil, errdefs.Unauthorized.Errorf("the token is wrong: FORKD_TOKEN must match the file \"token\" in the daemon's data folder, or be a tenant's that was not revoked")
 	}

@@ -11,30 +11,16 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/internal/httpstatus"
 	"github.com/forkd/forkd/core/errdefs"
 )
-
-var classStatus = map[errdefs.Class]int{
-	errdefs.Invalid:      http.StatusBadRequest,
-	errdefs.Unsupported:  http.StatusBadRequest,
-	errdefs.Unauthorized: http.StatusUnauthorized,
-	errdefs.Forbidden:    http.StatusForbidden,
-	errdefs.NotFound:     http.StatusNotFound,
-	errdefs.Conflict:     http.StatusConflict,
-	errdefs.RolledBack:   http.StatusConflict,
-	errdefs.TooLarge:     http.StatusRequestEntityTooLarge,
-	errdefs.OverQuota:    http.StatusTooManyRequests,
-	errdefs.Internal:     http.StatusInternalServerError,
-	errdefs.Unavailable:  http.StatusServiceUnavailable,
-	errdefs.DiskFull:     http.StatusInsufficientStorage,
-}
 
 func toAPI(err error) *api.Error {
 	if worded, ok := err.(*api.Error); ok { //nolint:errorlint // one that is wrapped has more to say
 		return worded
 	}
 	class := errdefs.ClassOf(err)
-	return &api.Error{Message: err.Error(), Code: class, Status: classStatus[class]}
+	return &api.Error{Message: err.Error(), Code: class, Status: httpstatus.Of(class)}
 }
 
 func writeError(w http.ResponseWriter, failure *api.Error) {

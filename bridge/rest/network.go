@@ -27,7 +27,7 @@ func decodeSecrets(given map[string]api.Secret) map[string]secret.Plain {
 	}
 	secrets := map[string]secret.Plain{}
 	for name, plain := range given {
-		secrets[name] = secret.Plain(plain)
+		secrets[name] = secret.Plain{Value: plain.Value, Hosts: plain.Hosts}
 	}
 	return secrets
 }

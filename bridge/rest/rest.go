@@ -13,6 +13,7 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/e2b"
 	"github.com/forkd/forkd/bridge/web"
 	"github.com/forkd/forkd/core/audit"
 	"github.com/forkd/forkd/core/engine"
@@ -74,7 +75,7 @@ func Handler(options Options) http.Handler {
 	s.websocketRoutes()
 	s.dashboardRoutes()
 	dashboard, guarded := web.Handler(&s.tickets), s.audited(s.guard)
-	return s.withSites(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	own := s.withSites(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if needsNoToken := web.Owns(r) || r.URL.Path == healthPath; needsNoToken && r.ContentLength != 0 {
 			hangUpAfter(w)
 		}
@@ -84,6 +85,15 @@ func Handler(options Options) http.Handler {
 			guarded.ServeHTTP(w, r)
 		}
 	}))
+	foreign := e2b.New(e2b.Options{Engine: e, Gate: s.guard, Key: options.Token, Lifetime: options.Lifetime})
+	auditedForeign := s.audited(foreign)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if foreign.Owns(r) {
+			auditedForeign.ServeHTTP(w, r)
+		} else {
+			own.ServeHTTP(w, r)
+		}
+	})
 }
 
 type route struct {

@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/forkd/forkd/bridge/internal/guestproxy"
 	"github.com/forkd/forkd/bridge/ws"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
@@ -24,10 +25,7 @@ const (
 	forwardedScheme = "X-Forwarded-Proto"
 )
 
-var (
-	siteLabel    = regexp.MustCompile(`^(\d{1,5})-(sb-[0-9a-f]+)$`)
-	cookieDomain = regexp.MustCompile(`(?i);\s*domain\s*=[^;]*`)
-)
+var cookieDomain = regexp.MustCompile(`(?i);\s*domain\s*=[^;]*`)
 
 func (s *server) siteKey(id string, port sandbox.Port) string {
 	mac := hmac.New(sha256.New, []byte(s.Token))
@@ -46,9 +44,8 @@ func (s *server) siteURL(scheme, daemonHost, id string, port sandbox.Port) strin
 // withSites serves the requests whose host is a site's, and passes on the others.
 func (s *server) withSites(others http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		label, domain, _ := strings.Cut(strings.ToLower((&url.URL{Host: r.Host}).Hostname()), ".")
-		if site := siteLabel.FindStringSubmatch(label); site != nil && domain == s.Engine.Config.ProxyDomain {
-			s.serveSite(w, r, site[2], site[1])
+		if port, id := guestproxy.Site(r.Host, s.Engine.Config.ProxyDomain); port != "" {
+			s.serveSite(w, r, id, port)
 		} else {
 			others.ServeHTTP(w, r)
 		}

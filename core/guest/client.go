@@ -275,6 +275,15 @@ func (c *Client) Survey(ctx context.Context) (*wire.Pong, error) {
 	return reply.GetPong(), err
 }
 
+// Usage measures the guest's processors, memory and disk, as it sees them.
+func (c *Client) Usage(ctx context.Context) (*wire.Usage, error) {
+	reply, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Ping{Ping: &wire.Ping{Usage: true}}})
+	if err == nil && reply.GetPong().GetUsage() == nil {
+		err = errdefs.Unsupported.Errorf("this snapshot's agent is too old for metrics: build the snapshot again")
+	}
+	return reply.GetPong().GetUsage(), err
+}
+
 // Sync flushes the guest's file systems to its disk.
 func (c *Client) Sync(ctx context.Context) error {
 	_, err := c.call(ctx, &wire.Request{Op: &wire.Request_Sync{Sync: &wire.Sync{}}})

@@ -31,6 +31,8 @@ type Path struct {
 	Name string
 	// Dir is what a relative name resolves against. Dir and User are as in Command.
 	Dir, User string
+	// Detail is as in a wire.FileOp.
+	Detail string
 }
 
 // ExtractOptions say how much of an archive to believe.
@@ -50,12 +52,21 @@ func (c *Client) ReadFile(ctx context.Context, target Path, output io.Writer) er
 // WriteFile makes or replaces a file, and its parents. If content fails, the old file stays.
 // The mode is chmod's, or KeepMode.
 func (c *Client) WriteFile(ctx context.Context, target Path, mode uint32, content io.Reader) error {
-	if strings.HasSuffix(target.Name, "/") {
-		return errdefs.Invalid.Errorf("path: %.300q names a folder, not a file", target.Name)
-	}
-	op := &wire.FileOp{Action: wire.FileAction_FILE_ACTION_WRITE}
+	op := &wire.FileOp{}
 	if mode != KeepMode {
 		op.Mode = &mode
+	}
+	return c.writeFile(ctx, target, op, content)
+}
+
+// WriteOpenly is WriteFile for a target with Detail. A new file can be seen while it is written, and goes if content fails.
+func (c *Client) WriteOpenly(ctx context.Context, target Path, attributes map[string]string, content io.Reader) error {
+	return c.writeFile(ctx, target, &wire.FileOp{Attributes: attributes}, content)
+}
+
+func (c *Client) writeFile(ctx context.Context, target Path, op *wire.FileOp, content io.Reader) error {
+	if op.Action = wire.FileAction_FILE_ACTION_WRITE; strings.HasSuffix(target.Name, "/") {
+		return errdefs.Invalid.Errorf("path: %.300q names a folder, not a file", target.Name)
 	}
 	return c.fileJob(ctx, target, op, content, nil)
 }
@@ -92,7 +103,21 @@ func (c *Client) ListFolder(ctx context.Context, target Path, each func(*wire.Fi
 
 // Watch calls each for every change to a file or in a folder. It ends only with an error.
 func (c *Client) Watch(ctx context.Context, target Path, recursive bool, each func(*wire.FileEvent) error) error {
-	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_WATCH, Recursive: recursive}, nil, decoding(each))
+	return c.WatchAs(ctx, 0, target, recursive, each)
+}
+
+// WatchAs is Watch under a job's id, for FlushWatch.
+func (c *Client) WatchAs(ctx context.Context, job uint64, target Path, recursive bool, each func(*wire.FileEvent) error) error {
+	return c.namedFileJob(ctx, job, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_WATCH, Recursive: recursive}, nil, decoding(each))
+}
+
+// FlushWatch has a watch with Detail send READY after all events so far. It reports false for an agent that is too old to.
+func (c *Client) FlushWatch(ctx context.Context, job uint64) (bool, error) {
+	pong, err := c.Ping(ctx)
+	if err == nil && pong.GetDetail() {
+		_, err = c.Feed(ctx, job, Input{Data: []byte{0}})
+	}
+	return pong.GetDetail(), err
 }
 
 // Remove deletes a file, a link, or a folder with all in it.
@@ -128,14 +153,18 @@ func CheckPath(field, name string) error {
 }
 
 func (c *Client) fileJob(ctx context.Context, target Path, op *wire.FileOp, input io.Reader, output io.Writer) error {
+	return c.namedFileJob(ctx, 0, target, op, input, output)
+}
+
+func (c *Client) namedFileJob(ctx context.Context, job uint64, target Path, op *wire.FileOp, input io.Reader, output io.Writer) error {
 	if err := errors.Join(CheckPath("path", target.Name), CheckText("user", target.User)); err != nil {
 		return err
 	}
 	if !utf8.ValidString(target.User) {
 		return errdefs.Invalid.Errorf("user: %.60q is not UTF-8", target.User)
 	}
-	op.Path, op.Dir, op.User = []byte(target.Name), target.Dir, target.User
-	start := &wire.Start{Work: &wire.Start_File{File: op}, Batch: op.GetAction() != wire.FileAction_FILE_ACTION_WATCH}
+	op.Path, op.Dir, op.User, op.Detail = []byte(target.Name), target.Dir, target.User, target.Detail
+	start := &wire.Start{Job: job, Work: &wire.Start_File{File: op}, Batch: op.GetAction() != wire.FileAction_FILE_ACTION_WATCH}
 	exit, err := c.Transfer(ctx, start, input, output)
 	switch {
 	case err != nil || exit.GetHasResult():

@@ -20,6 +20,8 @@ type Process struct {
 	Terminal  *wire.Window
 	// Service marks a process that does not make its sandbox busy.
 	Service bool
+	// Note comes back in the answer to each Control.
+	Note []byte
 }
 
 // StartProcess returns once the process runs, or has failed to start.
@@ -29,6 +31,7 @@ func (c *Client) StartProcess(ctx context.Context, process Process) (*wire.Proce
 	if process.Code != nil {
 		start = process.Code.start()
 	}
+	start.Note = process.Note
 	if start.Job, start.Keep = cmp.Or(start.GetJob(), newID()), wire.Keep_KEEP_PROCESS; process.Service {
 		start.Keep = wire.Keep_KEEP_SERVICE
 	}

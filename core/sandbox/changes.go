@@ -40,7 +40,7 @@ func (m *Manager) Diff(ctx context.Context, id, against string, scope Scope) (fo
 	err = m.compare(ctx, id, scope, func(ctx context.Context, record Record, use useTree) error {
 		if _, err := m.find(ctx, against); err == nil {
 			return m.visit(ctx, against, func(client *guest.Client, other Record) error {
-				return use(client.Tree(scope.in(record)), m.machineOf(other))
+				return use(client.Tree(scope.in(record)), m.MachineOf(other))
 			})
 		} else if against == "" {
 			return m.readOrigin(ctx, record, record, scope, use)
@@ -115,7 +115,7 @@ func (m *Manager) compare(ctx context.Context, id string, scope Scope, older fun
 		defer done()
 		return older(ctx, record, func(old guest.Tree, machine instance.Machine) error {
 			sides := changes.Sides{Old: old, New: client.Tree(scope.in(record)), Exclude: scope.Exclude}
-			sides.SameImage = machine.Image != "" && machine.Image == m.machineOf(record).Image
+			sides.SameImage = machine.Image != "" && machine.Image == m.MachineOf(record).Image
 			c, err := changes.Compare(ctx, sides)
 			if err != nil {
 				return fmt.Errorf("comparing %.300s: %w", scope.in(record).Name, err)
@@ -125,8 +125,8 @@ func (m *Manager) compare(ctx context.Context, id string, scope Scope, older fun
 	})
 }
 
-// machineOf is empty if the sandbox has moved on meanwhile.
-func (m *Manager) machineOf(record Record) instance.Machine {
+// MachineOf is empty if the sandbox has moved on meanwhile.
+func (m *Manager) MachineOf(record Record) instance.Machine {
 	head, err := m.parts.Snapshots.TakeID(record.Head.Snapshot)
 	if err != nil {
 		return instance.Machine{}

@@ -45,12 +45,13 @@ func (r *Record) reclaim() {
 }
 
 // deadlines are when something is due for a sandbox. Zero is never.
-type deadlines struct{ kill, idle, lapse time.Time }
+type deadlines struct{ kill, pause, idle, lapse time.Time }
 
 // deadlinesOf needs mu.
 func (m *Manager) deadlinesOf(s *sandbox) deadlines {
 	record := s.record
-	due := deadlines{kill: record.ExpiresAt}
+	var due deadlines
+	due.kill, due.pause = record.expiry()
 	if !record.AbandonedAt.IsZero() {
 		due.kill = earliest(due.kill, record.AbandonedAt.Add(m.parts.LeaseGrace))
 	} else if record.Lease > 0 && s.calls == 0 {
@@ -81,7 +82,7 @@ func isPast(deadline time.Time) bool { return !deadline.IsZero() && !time.Now().
 // schedule sets the timer for the sandbox's next deadline. It needs mu.
 func (m *Manager) schedule(s *sandbox) {
 	due := m.deadlinesOf(s)
-	m.setTimer(s, earliest(due.kill, earliest(due.idle, due.lapse)))
+	m.setTimer(s, earliest(earliest(due.kill, due.pause), earliest(due.idle, due.lapse)))
 }
 
 func (m *Manager) setTimer(s *sandbox, at time.Time) {
@@ -111,6 +112,10 @@ func (m *Manager) meetDeadline(s *sandbox) {
 	switch ctx := context.Background(); {
 	case expired:
 		err = m.kill(ctx, s)
+	case isPast(due.pause):
+		if err = m.pause(ctx, s); err == nil {
+			err = m.amend(s, func(record *Record) { record.Lifecycle.Boot = record.Lifecycle.BootAfterDeadline })
+		}
 	case lapsed:
 		err = m.abandon(ctx, s)
 	case idle:

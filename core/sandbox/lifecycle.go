@@ -169,7 +169,9 @@ func (m *Manager) replace(ctx context.Context, s *sandbox, manifest *snapshot.Ma
 	if err != nil {
 		return err
 	}
-	record.PastDenials = m.lastDenials(ctx, old)
+	if record.PastDenials = m.lastDenials(ctx, old); old.State != Running {
+		record.restartClock()
+	}
 	release, err := m.save(ctx, s, record, inst)
 	if err != nil {
 		return errors.Join(err, inst.Destroy(ctx, err))

@@ -30,6 +30,9 @@ type ProcessSpec struct {
 	Code      *string
 	OpenStdin bool
 	Terminal  *wire.Window
+	// Note is kept with the process, and Title is what the history says in place of its code.
+	Note  []byte
+	Title string
 }
 
 // Process is the guest's description of one.
@@ -49,7 +52,9 @@ type ProcessRef struct {
 }
 
 func (spec ProcessSpec) check() error {
-	if spec.Code == nil {
+	if len(spec.Note) > wire.MaxNote {
+		return errdefs.TooLarge.Errorf("a process's note is over the limit of %d bytes", wire.MaxNote)
+	} else if spec.Code == nil {
 		return spec.Command.check()
 	}
 	if len(spec.Args) > 0 || len(spec.Env) > 0 || spec.Dir != "" || spec.User != "" || spec.OpenStdin || spec.Terminal != nil {
@@ -65,11 +70,11 @@ func (m *Manager) StartProcess(ctx context.Context, id string, spec ProcessSpec)
 	}
 	job := cmp.Or(uint64(once.Of(ctx)), rand.Uint64()|1)
 	err = m.visitSandbox(ctx, id, func(s *sandbox, client *guest.Client, record Record) error {
-		process := guest.Process{Command: record.command(ctx, spec.Command), OpenStdin: spec.OpenStdin, Terminal: spec.Terminal}
+		process := guest.Process{Command: record.command(ctx, spec.Command), OpenStdin: spec.OpenStdin, Terminal: spec.Terminal, Note: spec.Note}
 		entry := history.Entry{Kind: history.Exec, Text: history.CommandText(spec.Args), Job: job, Process: true}
 		if process.Command.Job = job; spec.Code != nil {
 			process.Code = new(record.code(ctx, *spec.Code, spec.Timeout))
-			process.Code.Job, entry.Kind, entry.Text = job, history.Eval, *spec.Code
+			process.Code.Job, entry.Kind, entry.Text = job, history.Eval, cmp.Or(spec.Title, *spec.Code)
 		}
 		index, err := m.beginStep(ctx, s, entry)
 		if err != nil {

@@ -84,6 +84,7 @@ type Record struct {
 	// TTL is the time to live that was last asked for, which its forks are given too.
 	TTL       time.Duration `json:"ttl_ns,omitempty"`
 	ExpiresAt time.Time     `json:"expires_at,omitzero"`
+	Lifecycle Lifecycle     `json:"lifecycle,omitzero"`
 	IdlePause time.Duration `json:"idle_pause_ns,omitempty"`
 	// Lease is how long it may go without a renewal, and AbandonedAt when that last ran out.
 	Lease       time.Duration `json:"lease_ns,omitempty"`

@@ -13,6 +13,7 @@ type Settings struct {
 	Labels map[string]string
 	// TTL kills the sandbox after this long, and IdlePause pauses it after this long without a call. 0 is never.
 	TTL, IdlePause *time.Duration
+	Lifecycle      *Lifecycle
 	// Lease pauses it after this long without a renewal. 0 is none.
 	Lease *time.Duration
 	// Checkpoints is how many to keep, one from before each step.
@@ -29,6 +30,9 @@ func (settings Settings) apply(record *Record) {
 	}
 	if settings.TTL != nil {
 		record.setTTL(*settings.TTL)
+	}
+	if settings.Lifecycle != nil {
+		record.Lifecycle = *settings.Lifecycle
 	}
 	if settings.Lease != nil {
 		record.Lease = *settings.Lease

@@ -93,7 +93,7 @@ func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, err
 		return manifest, Record{
 			ForkedFrom: id, SnapshotTag: source.SnapshotTag, OwnEnv: source.OwnEnv, Labels: source.Labels, Volumes: source.Volumes,
 			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause, Egress: source.Egress, Rates: source.Rates,
-			ForkedAfter: tip, Checkpoints: source.Checkpoints, Tentative: source.Tentative, Family: Family{Limit: source.Family.Limit},
+			ForkedAfter: tip, Checkpoints: source.Checkpoints, Tentative: source.Tentative, Family: Family{Limit: source.Family.Limit}, Lifecycle: source.Lifecycle,
 		}, err
 	})
 }
@@ -136,6 +136,7 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 	}
 	defer releaseVolumes()
 	spec.apply(&model)
+	model.Lifecycle.Boot = false
 	changeEgress(&model.Egress)
 	if err := model.checkClash(spec.Env); err != nil {
 		return nil, err

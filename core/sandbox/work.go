@@ -119,3 +119,12 @@ func (m *Manager) Ping(ctx context.Context, id string) (pong *wire.Pong, err err
 	})
 	return pong, err
 }
+
+// Usage is as the sandbox's guest sees it.
+func (m *Manager) Usage(ctx context.Context, id string) (usage *wire.Usage, err error) {
+	err = m.visit(ctx, id, func(client *guest.Client, _ Record) error {
+		usage, err = client.Usage(ctx)
+		return err
+	})
+	return usage, err
+}

@@ -10,6 +10,8 @@ import (
 	"strings"
 	"unicode"
 
+	"golang.org/x/net/http/httpguts"
+
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/netpolicy"
@@ -23,12 +25,15 @@ var variableName = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]{0,127}$`)
 type Plain struct {
 	Value string
 	Hosts []string
+	// Header, if set, is given the value in every request to the hosts.
+	Header string
 }
 
 // Sealed is a secret as it is stored. Only the Vault that sealed it can open it.
 type Sealed struct {
-	Value []byte   `json:"sealed"`
-	Hosts []string `json:"hosts"`
+	Value  []byte   `json:"sealed"`
+	Hosts  []string `json:"hosts"`
+	Header string   `json:"header,omitempty"`
 }
 
 // Set is a sandbox's secrets by name. It is replaced, and never changed.
@@ -91,6 +96,8 @@ func (p Plain) check() error {
 		return errdefs.Invalid.Errorf("its value is over the limit of %d bytes", maxValueBytes)
 	case strings.ContainsFunc(p.Value, unicode.IsControl) || p.Value != strings.TrimSpace(p.Value):
 		return errdefs.Invalid.Errorf("its value has a line break, another control character, or a space at one end, which a header cannot carry")
+	case p.Header != "" && !httpguts.ValidHeaderFieldName(p.Header):
+		return errdefs.Invalid.Errorf("%.60q is not the name of a header", p.Header)
 	case len(p.Hosts) == 0 || len(p.Hosts) > maxHosts:
 		return errdefs.Invalid.Errorf("hosts must name from 1 to %d hosts that may receive it", maxHosts)
 	}

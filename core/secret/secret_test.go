@@ -65,15 +65,16 @@ func TestADamagedKeyFileIsLeftAlone(t *testing.T) {
 
 func TestBadSecretsAreRefusedUnquoted(t *testing.T) {
 	for cause, secrets := range map[string]map[string]Plain{
-		`"KEY=…" is not a variable's name`:  {"KEY=" + value: {value, hosts}},
-		"secrets.KEY: its value is missing": {"KEY": {"", hosts}},
-		"a line break":                      {"KEY": {value + "\r\nHost: b", hosts}},
-		"a space at one end":                {"KEY": {value + " ", hosts}},
-		"limit of 8192 bytes":               {"KEY": {strings.Repeat(value, 1000), hosts}},
-		"from 1 to 64 hosts":                {"KEY": {value, nil}},
-		`"https://a.example" is a URL`:      {"KEY": {value, []string{"https://a.example"}}},
-		`"203.0.113.1" is an address`:       {"KEY": {value, []string{"203.0.113.1"}}},
-		"entry 2 is not a host name":        {"KEY": {value, []string{"a.example", "https://" + value + "@a.example"}}},
+		`"KEY=…" is not a variable's name`:  {"KEY=" + value: {Value: value, Hosts: hosts}},
+		"secrets.KEY: its value is missing": {"KEY": {Value: "", Hosts: hosts}},
+		"a line break":                      {"KEY": {Value: value + "\r\nHost: b", Hosts: hosts}},
+		"a space at one end":                {"KEY": {Value: value + " ", Hosts: hosts}},
+		"limit of 8192 bytes":               {"KEY": {Value: strings.Repeat(value, 1000), Hosts: hosts}},
+		"from 1 to 64 hosts":                {"KEY": {Value: value, Hosts: nil}},
+		`"https://a.example" is a URL`:      {"KEY": {Value: value, Hosts: []string{"https://a.example"}}},
+		`"203.0.113.1" is an address`:       {"KEY": {Value: value, Hosts: []string{"203.0.113.1"}}},
+		"entry 2 is not a host name":        {"KEY": {Value: value, Hosts: []string{"a.example", "https://" + value + "@a.example"}}},
+		"is not the name of a header":       {"KEY": {Value: value, Hosts: hosts, Header: "a: b"}},
 	} {
 		_, err := NewVault(t.TempDir()).Seal(secrets)
 		require.ErrorIs(t, err, errdefs.Invalid)

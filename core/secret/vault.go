@@ -96,7 +96,7 @@ func (v *Vault) Seal(secrets map[string]Plain) (Set, error) {
 	}
 	set := Set{}
 	for name, plain := range secrets {
-		set[name] = Sealed{Hosts: plain.Hosts, Value: k.sealer.Seal(nil, nil, []byte(plain.Value), purpose(name, plain.Hosts))}
+		set[name] = Sealed{Hosts: plain.Hosts, Header: plain.Header, Value: k.sealer.Seal(nil, nil, []byte(plain.Value), purpose(name, plain.Hosts))}
 	}
 	return set, nil
 }
@@ -116,7 +116,7 @@ func (v *Vault) Open(set Set) (secrets []*network.Secret, authority *network.Aut
 		if err != nil {
 			return nil, nil, v.lostKey()
 		}
-		secrets = append(secrets, &network.Secret{Name: name, Placeholder: Placeholder(name), Value: string(value), Hosts: sealed.Hosts})
+		secrets = append(secrets, &network.Secret{Name: name, Placeholder: Placeholder(name), Value: string(value), Hosts: sealed.Hosts, Header: sealed.Header})
 	}
 	return secrets, &network.Authority{CertPem: []byte(k.AuthorityCert), KeyPem: []byte(k.AuthorityKey)}, nil
 }

@@ -90,7 +90,7 @@ func TestMistakesHaveTheirLineAndCause(t *testing.T) {
 }
 
 func TestShippedTemplatesLoad(t *testing.T) {
-	require.Equal(t, []string{"coding-agent", "node", "python-data"}, ShippedNames())
+	require.Equal(t, []string{"base", "code-interpreter-v1", "coding-agent", "node", "python-data"}, ShippedNames())
 	for _, name := range ShippedNames() {
 		shipped, err := Shipped(name)
 		require.NoError(t, err)
@@ -103,7 +103,7 @@ func TestShippedTemplatesLoad(t *testing.T) {
 		}
 	}
 	_, err := Shipped("../node")
-	assert.ErrorContains(t, err, "forkd has coding-agent, node, python-data")
+	assert.ErrorContains(t, err, "forkd has base, code-interpreter-v1, coding-agent, node, python-data")
 }
 
 func pack(t *testing.T, dir string, c Copy, ignore ...string) (to string, archive []byte, err error) {

@@ -99,13 +99,29 @@ func (r *Registry) Enter(secret string) (Session, bool) {
 	hash := hashOf(secret)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	found := r.byToken[hash]
-	if found == nil {
+	return r.byToken[hash].enter()
+}
+
+// EnterByID is Enter for a caller who has shown otherwise that it acts for the token.
+func (r *Registry) EnterByID(id string) (Session, bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, session := range r.byToken {
+		if session.TokenID == id {
+			return session.enter()
+		}
+	}
+	return Session{}, false
+}
+
+// enter needs the Registry's mu.
+func (s *Session) enter() (Session, bool) {
+	if s == nil {
 		return Session{}, false
 	}
-	found.account.calls.Add(1)
-	session := *found
-	session.Tenant = found.account.Name
+	s.account.calls.Add(1)
+	session := *s
+	session.Tenant = s.account.Name
 	return session, true
 }
 

@@ -44,6 +44,11 @@ def run_python(*args, **variables):
     return run(sys.executable, *args, env=env)
 
 
+def e2b_variables(**variables):
+    lines = run("forkd", "e2b", "env", env=os.environ | variables).stdout.splitlines()
+    return dict(line.removeprefix("export ").split("=", 1) for line in lines)
+
+
 def python_blocks(page):
     text = (ROOT / page).read_text("utf-8")
     return re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)

@@ -62,11 +62,14 @@ func runFileOp(ctx context.Context, op *wire.FileOp, resolve func([]byte) string
 	case wire.FileAction_FILE_ACTION_READ:
 		return files.Read(ctx, name, output)
 	case wire.FileAction_FILE_ACTION_WRITE:
+		if op.GetDetail() != "" {
+			return files.WriteOpenly(name, op.GetDetail(), op.GetAttributes(), input)
+		}
 		return files.Write(name, op.Mode, input)
 	case wire.FileAction_FILE_ACTION_STAT:
-		return files.Stat(name, op.GetFollow(), output)
+		return files.Stat(name, op.GetFollow(), op.GetDetail(), output)
 	case wire.FileAction_FILE_ACTION_LIST:
-		return files.List(name, output)
+		return files.List(name, op.GetDetail(), output)
 	case wire.FileAction_FILE_ACTION_REMOVE:
 		return files.Remove(name)
 	case wire.FileAction_FILE_ACTION_MOVE:
@@ -74,7 +77,10 @@ func runFileOp(ctx context.Context, op *wire.FileOp, resolve func([]byte) string
 	case wire.FileAction_FILE_ACTION_MKDIR:
 		return files.Mkdir(name)
 	case wire.FileAction_FILE_ACTION_WATCH:
-		return files.Watch(ctx, name, op.GetRecursive(), output)
+		if op.GetDetail() == "" {
+			input = nil
+		}
+		return files.Watch(ctx, name, op.GetRecursive(), input, output)
 	case wire.FileAction_FILE_ACTION_ARCHIVE:
 		return files.Archive(ctx, name, output)
 	case wire.FileAction_FILE_ACTION_EXTRACT:

@@ -23,6 +23,7 @@ type kept struct {
 	id   uint64
 	keep wire.Keep
 	args []string
+	note []byte
 	// The furthest that any reader has acknowledged, and has asked from.
 	acknowledged, asked uint64
 	readerSeen, endedAt time.Time
@@ -34,7 +35,7 @@ func newKept(request *wire.Start) *kept {
 	if request.GetKeep() == wire.Keep_KEEP_NONE {
 		return nil
 	}
-	return &kept{id: request.GetJob(), keep: request.GetKeep(), args: shorten(request.GetCommand().GetArgs()), readerSeen: time.Now()}
+	return &kept{id: request.GetJob(), keep: request.GetKeep(), args: shorten(request.GetCommand().GetArgs()), note: request.GetNote(), readerSeen: time.Now()}
 }
 
 func (k *kept) hasReader() bool { return time.Since(k.readerSeen) < readerPatience }
@@ -99,7 +100,7 @@ func (j *job) follow(offset, acknowledged uint64) *wire.Output {
 	return output
 }
 
-// dropReaders is for a child, since the readers stay with its source.
+// dropReaders is for a reader that has left, and for a child, since the readers stay with its source.
 func (j *job) dropReaders() {
 	j.mu.Lock()
 	defer j.mu.Unlock()

@@ -100,6 +100,8 @@ func (s *server) control(request *wire.Control) (*job, error) {
 		j.mu.Lock()
 		defer j.mu.Unlock()
 		j.acknowledge(action.Acknowledged)
+	case *wire.Control_Detach:
+		j.dropReaders()
 	case *wire.Control_Resize:
 		if j.terminal == nil {
 			return nil, invalid("the process has no terminal")

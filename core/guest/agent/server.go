@@ -90,9 +90,15 @@ func (s *server) dispatch(request *wire.Request, reply *wire.Reply) error {
 	switch op := request.GetOp().(type) {
 	case *wire.Request_Ping:
 		pong := s.interpreter.describe()
+		pong.Detail = true
 		if reply.Result = (&wire.Reply_Pong{Pong: pong}); op.Ping.GetBusy() {
 			pong.Busy = new(s.isBusy(pong))
 		}
+		var err error
+		if op.Ping.GetUsage() {
+			pong.Usage, err = measureUsage()
+		}
+		return err
 	case *wire.Request_Renew:
 		return s.renew(op.Renew)
 	case *wire.Request_SetClock:
@@ -128,7 +134,8 @@ func (s *server) dispatch(request *wire.Request, reply *wire.Reply) error {
 		if err != nil {
 			return err
 		}
-		reply.Result = describeAll(j)
+		described := describeAll(j)
+		reply.Result, described.Processes.Processes[0].Note = described, j.kept.note
 	case *wire.Request_List:
 		reply.Result = describeAll(s.processes()...)
 	case *wire.Request_Mounts:

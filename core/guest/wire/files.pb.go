@@ -185,6 +185,9 @@ const (
 	FileChange_FILE_CHANGE_REMOVED  FileChange = 3
 	// Events were lost.
 	FileChange_FILE_CHANGE_OVERFLOW FileChange = 4
+	// Without detail these are MODIFIED and REMOVED.
+	FileChange_FILE_CHANGE_ATTRIBUTES FileChange = 5
+	FileChange_FILE_CHANGE_MOVED_AWAY FileChange = 6
 )
 
 // Enum value maps for FileChange.
@@ -195,13 +198,17 @@ var (
 		2: "FILE_CHANGE_MODIFIED",
 		3: "FILE_CHANGE_REMOVED",
 		4: "FILE_CHANGE_OVERFLOW",
+		5: "FILE_CHANGE_ATTRIBUTES",
+		6: "FILE_CHANGE_MOVED_AWAY",
 	}
 	FileChange_value = map[string]int32{
-		"FILE_CHANGE_READY":    0,
-		"FILE_CHANGE_CREATED":  1,
-		"FILE_CHANGE_MODIFIED": 2,
-		"FILE_CHANGE_REMOVED":  3,
-		"FILE_CHANGE_OVERFLOW": 4,
+		"FILE_CHANGE_READY":      0,
+		"FILE_CHANGE_CREATED":    1,
+		"FILE_CHANGE_MODIFIED":   2,
+		"FILE_CHANGE_REMOVED":    3,
+		"FILE_CHANGE_OVERFLOW":   4,
+		"FILE_CHANGE_ATTRIBUTES": 5,
+		"FILE_CHANGE_MOVED_AWAY": 6,
 	}
 )
 
@@ -262,7 +269,13 @@ type FileOp struct {
 	// For SURVEY: open the named folders even if git ignores them.
 	OpenIgnored bool `protobuf:"varint,14,opt,name=open_ignored,json=openIgnored,proto3" json:"open_ignored,omitempty"`
 	// For APPLY.
-	Edits         []*Edit `protobuf:"bytes,15,rep,name=edits,proto3" json:"edits,omitempty"`
+	Edits []*Edit `protobuf:"bytes,15,rep,name=edits,proto3" json:"edits,omitempty"`
+	// A prefix of extended attributes, which also asks for more detail. STAT and LIST add those attributes, and describe
+	// what a link leads to, with its whole path as the target. WATCH tells more kinds of change apart, and answers each
+	// byte of input with READY once all earlier events are out. WRITE makes a new file under its name from the start.
+	Detail string `protobuf:"bytes,16,opt,name=detail,proto3" json:"detail,omitempty"`
+	// For WRITE with detail: they replace those that have the prefix.
+	Attributes    map[string]string `protobuf:"bytes,17,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -398,6 +411,20 @@ func (x *FileOp) GetOpenIgnored() bool {
 func (x *FileOp) GetEdits() []*Edit {
 	if x != nil {
 		return x.Edits
+	}
+	return nil
+}
+
+func (x *FileOp) GetDetail() string {
+	if x != nil {
+		return x.Detail
+	}
+	return ""
+}
+
+func (x *FileOp) GetAttributes() map[string]string {
+	if x != nil {
+		return x.Attributes
 	}
 	return nil
 }
@@ -620,7 +647,9 @@ type FileEntry struct {
 	Group              string `protobuf:"bytes,5,opt,name=group,proto3" json:"group,omitempty"`
 	ModifiedUnixMicros int64  `protobuf:"varint,6,opt,name=modified_unix_micros,json=modifiedUnixMicros,proto3" json:"modified_unix_micros,omitempty"`
 	// Of a symbolic link.
-	Target        []byte `protobuf:"bytes,7,opt,name=target,proto3" json:"target,omitempty"`
+	Target []byte `protobuf:"bytes,7,opt,name=target,proto3" json:"target,omitempty"`
+	// Without their prefix.
+	Attributes    map[string]string `protobuf:"bytes,8,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -704,6 +733,13 @@ func (x *FileEntry) GetTarget() []byte {
 	return nil
 }
 
+func (x *FileEntry) GetAttributes() map[string]string {
+	if x != nil {
+		return x.Attributes
+	}
+	return nil
+}
+
 type FileEvent struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Change        FileChange             `protobuf:"varint,1,opt,name=change,proto3,enum=forkd.agent.v1.FileChange" json:"change,omitempty"`
@@ -760,7 +796,7 @@ var File_core_guest_wire_files_proto protoreflect.FileDescriptor
 
 const file_core_guest_wire_files_proto_rawDesc = "" +
 	"\n" +
-	"\x1bcore/guest/wire/files.proto\x12\x0eforkd.agent.v1\"\xa8\x03\n" +
+	"\x1bcore/guest/wire/files.proto\x12\x0eforkd.agent.v1\"\xc7\x04\n" +
 	"\x06FileOp\x122\n" +
 	"\x06action\x18\x01 \x01(\x0e2\x1a.forkd.agent.v1.FileActionR\x06action\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12\x10\n" +
@@ -778,7 +814,14 @@ const file_core_guest_wire_files_proto_rawDesc = "" +
 	"\x04deep\x18\f \x03(\fR\x04deep\x12\x18\n" +
 	"\aexclude\x18\r \x03(\tR\aexclude\x12!\n" +
 	"\fopen_ignored\x18\x0e \x01(\bR\vopenIgnored\x12*\n" +
-	"\x05edits\x18\x0f \x03(\v2\x14.forkd.agent.v1.EditR\x05editsB\a\n" +
+	"\x05edits\x18\x0f \x03(\v2\x14.forkd.agent.v1.EditR\x05edits\x12\x16\n" +
+	"\x06detail\x18\x10 \x01(\tR\x06detail\x12F\n" +
+	"\n" +
+	"attributes\x18\x11 \x03(\v2&.forkd.agent.v1.FileOp.AttributesEntryR\n" +
+	"attributes\x1a=\n" +
+	"\x0fAttributesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\a\n" +
 	"\x05_mode\"\xdb\x02\n" +
 	"\tTreeEntry\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\fR\x04name\x12\x12\n" +
@@ -798,7 +841,7 @@ const file_core_guest_wire_files_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\fR\x04name\x125\n" +
 	"\bexpected\x18\x02 \x01(\v2\x19.forkd.agent.v1.TreeEntryR\bexpected\x121\n" +
 	"\x06wanted\x18\x03 \x01(\v2\x19.forkd.agent.v1.TreeEntryR\x06wanted\x12!\n" +
-	"\fkeep_content\x18\x04 \x01(\bR\vkeepContent\"\xbd\x01\n" +
+	"\fkeep_content\x18\x04 \x01(\bR\vkeepContent\"\xc7\x02\n" +
 	"\tFileEntry\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
 	"\x04mode\x18\x02 \x01(\rR\x04mode\x12\x12\n" +
@@ -806,7 +849,13 @@ const file_core_guest_wire_files_proto_rawDesc = "" +
 	"\x05owner\x18\x04 \x01(\tR\x05owner\x12\x14\n" +
 	"\x05group\x18\x05 \x01(\tR\x05group\x120\n" +
 	"\x14modified_unix_micros\x18\x06 \x01(\x03R\x12modifiedUnixMicros\x12\x16\n" +
-	"\x06target\x18\a \x01(\fR\x06target\"S\n" +
+	"\x06target\x18\a \x01(\fR\x06target\x12I\n" +
+	"\n" +
+	"attributes\x18\b \x03(\v2).forkd.agent.v1.FileEntry.AttributesEntryR\n" +
+	"attributes\x1a=\n" +
+	"\x0fAttributesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"S\n" +
 	"\tFileEvent\x122\n" +
 	"\x06change\x18\x01 \x01(\x0e2\x1a.forkd.agent.v1.FileChangeR\x06change\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path*\xf2\x02\n" +
@@ -833,14 +882,16 @@ const file_core_guest_wire_files_proto_rawDesc = "" +
 	"PASSED_NOT\x10\x00\x12\x10\n" +
 	"\fPASSED_IMAGE\x10\x01\x12\x12\n" +
 	"\x0ePASSED_IGNORED\x10\x02\x12\x12\n" +
-	"\x0ePASSED_FOREIGN\x10\x03*\x89\x01\n" +
+	"\x0ePASSED_FOREIGN\x10\x03*\xc1\x01\n" +
 	"\n" +
 	"FileChange\x12\x15\n" +
 	"\x11FILE_CHANGE_READY\x10\x00\x12\x17\n" +
 	"\x13FILE_CHANGE_CREATED\x10\x01\x12\x18\n" +
 	"\x14FILE_CHANGE_MODIFIED\x10\x02\x12\x17\n" +
 	"\x13FILE_CHANGE_REMOVED\x10\x03\x12\x18\n" +
-	"\x14FILE_CHANGE_OVERFLOW\x10\x04B(Z&github.com/forkd/forkd/core/guest/wireb\x06proto3"
+	"\x14FILE_CHANGE_OVERFLOW\x10\x04\x12\x1a\n" +
+	"\x16FILE_CHANGE_ATTRIBUTES\x10\x05\x12\x1a\n" +
+	"\x16FILE_CHANGE_MOVED_AWAY\x10\x06B(Z&github.com/forkd/forkd/core/guest/wireb\x06proto3"
 
 var (
 	file_core_guest_wire_files_proto_rawDescOnce sync.Once
@@ -855,7 +906,7 @@ func file_core_guest_wire_files_proto_rawDescGZIP() []byte {
 }
 
 var file_core_guest_wire_files_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_core_guest_wire_files_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_core_guest_wire_files_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_core_guest_wire_files_proto_goTypes = []any{
 	(FileAction)(0),   // 0: forkd.agent.v1.FileAction
 	(Passed)(0),       // 1: forkd.agent.v1.Passed
@@ -865,19 +916,23 @@ var file_core_guest_wire_files_proto_goTypes = []any{
 	(*Edit)(nil),      // 5: forkd.agent.v1.Edit
 	(*FileEntry)(nil), // 6: forkd.agent.v1.FileEntry
 	(*FileEvent)(nil), // 7: forkd.agent.v1.FileEvent
+	nil,               // 8: forkd.agent.v1.FileOp.AttributesEntry
+	nil,               // 9: forkd.agent.v1.FileEntry.AttributesEntry
 }
 var file_core_guest_wire_files_proto_depIdxs = []int32{
 	0, // 0: forkd.agent.v1.FileOp.action:type_name -> forkd.agent.v1.FileAction
 	5, // 1: forkd.agent.v1.FileOp.edits:type_name -> forkd.agent.v1.Edit
-	1, // 2: forkd.agent.v1.TreeEntry.passed:type_name -> forkd.agent.v1.Passed
-	4, // 3: forkd.agent.v1.Edit.expected:type_name -> forkd.agent.v1.TreeEntry
-	4, // 4: forkd.agent.v1.Edit.wanted:type_name -> forkd.agent.v1.TreeEntry
-	2, // 5: forkd.agent.v1.FileEvent.change:type_name -> forkd.agent.v1.FileChange
-	6, // [6:6] is the sub-list for method output_type
-	6, // [6:6] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	8, // 2: forkd.agent.v1.FileOp.attributes:type_name -> forkd.agent.v1.FileOp.AttributesEntry
+	1, // 3: forkd.agent.v1.TreeEntry.passed:type_name -> forkd.agent.v1.Passed
+	4, // 4: forkd.agent.v1.Edit.expected:type_name -> forkd.agent.v1.TreeEntry
+	4, // 5: forkd.agent.v1.Edit.wanted:type_name -> forkd.agent.v1.TreeEntry
+	9, // 6: forkd.agent.v1.FileEntry.attributes:type_name -> forkd.agent.v1.FileEntry.AttributesEntry
+	2, // 7: forkd.agent.v1.FileEvent.change:type_name -> forkd.agent.v1.FileChange
+	8, // [8:8] is the sub-list for method output_type
+	8, // [8:8] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_core_guest_wire_files_proto_init() }
@@ -892,7 +947,7 @@ func file_core_guest_wire_files_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_core_guest_wire_files_proto_rawDesc), len(file_core_guest_wire_files_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   5,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

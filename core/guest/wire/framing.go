@@ -30,6 +30,8 @@ const (
 	DefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 	// MaxData bounds the input or output in one message.
 	MaxData = 256 << 10
+	// MaxNote bounds a process's note.
+	MaxNote = 8 << 10
 	// MaxVolumeData bounds one read or write of a volume, and so an append that is atomic.
 	MaxVolumeData = 512 << 10
 	// MaxVolumeCalls bounds the calls in one reply.

@@ -691,7 +691,9 @@ func (*Reply_Asks) isReply_Result() {}
 type Ping struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Asks for Pong.busy.
-	Busy          bool `protobuf:"varint,1,opt,name=busy,proto3" json:"busy,omitempty"`
+	Busy bool `protobuf:"varint,1,opt,name=busy,proto3" json:"busy,omitempty"`
+	// Asks for Pong.usage, which takes a moment.
+	Usage         bool `protobuf:"varint,2,opt,name=usage,proto3" json:"usage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -733,6 +735,13 @@ func (x *Ping) GetBusy() bool {
 	return false
 }
 
+func (x *Ping) GetUsage() bool {
+	if x != nil {
+		return x.Usage
+	}
+	return false
+}
+
 type Pong struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The warm interpreter's pid, or 0 when none is ready.
@@ -740,7 +749,10 @@ type Pong struct {
 	// Empty when the interpreter has no numpy.
 	NumpyVersion string `protobuf:"bytes,2,opt,name=numpy_version,json=numpyVersion,proto3" json:"numpy_version,omitempty"`
 	// Code runs, or a command other than a service, or what one has left in the background.
-	Busy          *bool `protobuf:"varint,3,opt,name=busy,proto3,oneof" json:"busy,omitempty"`
+	Busy  *bool  `protobuf:"varint,3,opt,name=busy,proto3,oneof" json:"busy,omitempty"`
+	Usage *Usage `protobuf:"bytes,4,opt,name=usage,proto3" json:"usage,omitempty"`
+	// The agent knows FileOp.detail.
+	Detail        bool `protobuf:"varint,5,opt,name=detail,proto3" json:"detail,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -796,6 +808,105 @@ func (x *Pong) GetBusy() bool {
 	return false
 }
 
+func (x *Pong) GetUsage() *Usage {
+	if x != nil {
+		return x.Usage
+	}
+	return nil
+}
+
+func (x *Pong) GetDetail() bool {
+	if x != nil {
+		return x.Detail
+	}
+	return false
+}
+
+// Usage is as the guest sees it, in bytes.
+type Usage struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	BusyPerMille  uint32                 `protobuf:"varint,1,opt,name=busy_per_mille,json=busyPerMille,proto3" json:"busy_per_mille,omitempty"`
+	MemoryTotal   uint64                 `protobuf:"varint,2,opt,name=memory_total,json=memoryTotal,proto3" json:"memory_total,omitempty"`
+	MemoryUsed    uint64                 `protobuf:"varint,3,opt,name=memory_used,json=memoryUsed,proto3" json:"memory_used,omitempty"`
+	MemoryCached  uint64                 `protobuf:"varint,4,opt,name=memory_cached,json=memoryCached,proto3" json:"memory_cached,omitempty"`
+	DiskTotal     uint64                 `protobuf:"varint,5,opt,name=disk_total,json=diskTotal,proto3" json:"disk_total,omitempty"`
+	DiskUsed      uint64                 `protobuf:"varint,6,opt,name=disk_used,json=diskUsed,proto3" json:"disk_used,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Usage) Reset() {
+	*x = Usage{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Usage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Usage) ProtoMessage() {}
+
+func (x *Usage) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Usage.ProtoReflect.Descriptor instead.
+func (*Usage) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Usage) GetBusyPerMille() uint32 {
+	if x != nil {
+		return x.BusyPerMille
+	}
+	return 0
+}
+
+func (x *Usage) GetMemoryTotal() uint64 {
+	if x != nil {
+		return x.MemoryTotal
+	}
+	return 0
+}
+
+func (x *Usage) GetMemoryUsed() uint64 {
+	if x != nil {
+		return x.MemoryUsed
+	}
+	return 0
+}
+
+func (x *Usage) GetMemoryCached() uint64 {
+	if x != nil {
+		return x.MemoryCached
+	}
+	return 0
+}
+
+func (x *Usage) GetDiskTotal() uint64 {
+	if x != nil {
+		return x.DiskTotal
+	}
+	return 0
+}
+
+func (x *Usage) GetDiskUsed() uint64 {
+	if x != nil {
+		return x.DiskUsed
+	}
+	return 0
+}
+
 // Renew makes a restored guest a machine of its own.
 type Renew struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -819,7 +930,7 @@ type Renew struct {
 
 func (x *Renew) Reset() {
 	*x = Renew{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[4]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -831,7 +942,7 @@ func (x *Renew) String() string {
 func (*Renew) ProtoMessage() {}
 
 func (x *Renew) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[4]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -844,7 +955,7 @@ func (x *Renew) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renew.ProtoReflect.Descriptor instead.
 func (*Renew) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{4}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Renew) GetUnixNanos() int64 {
@@ -919,7 +1030,7 @@ type SetClock struct {
 
 func (x *SetClock) Reset() {
 	*x = SetClock{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[5]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -931,7 +1042,7 @@ func (x *SetClock) String() string {
 func (*SetClock) ProtoMessage() {}
 
 func (x *SetClock) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[5]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -944,7 +1055,7 @@ func (x *SetClock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetClock.ProtoReflect.Descriptor instead.
 func (*SetClock) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{5}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *SetClock) GetUnixNanos() int64 {
@@ -963,7 +1074,7 @@ type Sync struct {
 
 func (x *Sync) Reset() {
 	*x = Sync{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[6]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -975,7 +1086,7 @@ func (x *Sync) String() string {
 func (*Sync) ProtoMessage() {}
 
 func (x *Sync) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[6]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -988,7 +1099,7 @@ func (x *Sync) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sync.ProtoReflect.Descriptor instead.
 func (*Sync) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{6}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{7}
 }
 
 // Freeze stops all commands and code for good, in a guest that is only there to have its files read.
@@ -1000,7 +1111,7 @@ type Freeze struct {
 
 func (x *Freeze) Reset() {
 	*x = Freeze{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[7]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1012,7 +1123,7 @@ func (x *Freeze) String() string {
 func (*Freeze) ProtoMessage() {}
 
 func (x *Freeze) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[7]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1025,7 +1136,7 @@ func (x *Freeze) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Freeze.ProtoReflect.Descriptor instead.
 func (*Freeze) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{7}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{8}
 }
 
 // Start begins a job unless it was begun before, and then reads it from offset 0.
@@ -1051,14 +1162,16 @@ type Start struct {
 	User string `protobuf:"bytes,10,opt,name=user,proto3" json:"user,omitempty"`
 	Keep Keep   `protobuf:"varint,11,opt,name=keep,proto3,enum=forkd.agent.v1.Keep" json:"keep,omitempty"`
 	// For a file operation: input follows in Write requests, so the reply comes at once.
-	Fed           bool `protobuf:"varint,12,opt,name=fed,proto3" json:"fed,omitempty"`
+	Fed bool `protobuf:"varint,12,opt,name=fed,proto3" json:"fed,omitempty"`
+	// For a process: what the host wants to remember of it.
+	Note          []byte `protobuf:"bytes,14,opt,name=note,proto3" json:"note,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Start) Reset() {
 	*x = Start{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[8]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1070,7 +1183,7 @@ func (x *Start) String() string {
 func (*Start) ProtoMessage() {}
 
 func (x *Start) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[8]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1083,7 +1196,7 @@ func (x *Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Start.ProtoReflect.Descriptor instead.
 func (*Start) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{8}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Start) GetJob() uint64 {
@@ -1194,6 +1307,13 @@ func (x *Start) GetFed() bool {
 	return false
 }
 
+func (x *Start) GetNote() []byte {
+	if x != nil {
+		return x.Note
+	}
+	return nil
+}
+
 type isStart_Work interface {
 	isStart_Work()
 }
@@ -1248,7 +1368,7 @@ type Command struct {
 
 func (x *Command) Reset() {
 	*x = Command{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1260,7 +1380,7 @@ func (x *Command) String() string {
 func (*Command) ProtoMessage() {}
 
 func (x *Command) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1273,7 +1393,7 @@ func (x *Command) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command.ProtoReflect.Descriptor instead.
 func (*Command) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{9}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Command) GetArgs() []string {
@@ -1321,7 +1441,7 @@ type Window struct {
 
 func (x *Window) Reset() {
 	*x = Window{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1333,7 +1453,7 @@ func (x *Window) String() string {
 func (*Window) ProtoMessage() {}
 
 func (x *Window) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1346,7 +1466,7 @@ func (x *Window) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Window.ProtoReflect.Descriptor instead.
 func (*Window) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{10}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Window) GetCols() uint32 {
@@ -1379,7 +1499,7 @@ type Read struct {
 
 func (x *Read) Reset() {
 	*x = Read{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1391,7 +1511,7 @@ func (x *Read) String() string {
 func (*Read) ProtoMessage() {}
 
 func (x *Read) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1404,7 +1524,7 @@ func (x *Read) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Read.ProtoReflect.Descriptor instead.
 func (*Read) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{11}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Read) GetJob() uint64 {
@@ -1447,6 +1567,7 @@ type Control struct {
 	//	*Control_Resize
 	//	*Control_Kill
 	//	*Control_Acknowledged
+	//	*Control_Detach
 	Action        isControl_Action `protobuf_oneof:"action"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1454,7 +1575,7 @@ type Control struct {
 
 func (x *Control) Reset() {
 	*x = Control{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1466,7 +1587,7 @@ func (x *Control) String() string {
 func (*Control) ProtoMessage() {}
 
 func (x *Control) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1479,7 +1600,7 @@ func (x *Control) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Control.ProtoReflect.Descriptor instead.
 func (*Control) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{12}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Control) GetJob() uint64 {
@@ -1539,6 +1660,15 @@ func (x *Control) GetAcknowledged() uint64 {
 	return 0
 }
 
+func (x *Control) GetDetach() bool {
+	if x != nil {
+		if x, ok := x.Action.(*Control_Detach); ok {
+			return x.Detach
+		}
+	}
+	return false
+}
+
 type isControl_Action interface {
 	isControl_Action()
 }
@@ -1561,6 +1691,11 @@ type Control_Acknowledged struct {
 	Acknowledged uint64 `protobuf:"varint,6,opt,name=acknowledged,proto3,oneof"`
 }
 
+type Control_Detach struct {
+	// A reader has left, so the process waits for none until one reads again.
+	Detach bool `protobuf:"varint,7,opt,name=detach,proto3,oneof"`
+}
+
 func (*Control_Signal) isControl_Action() {}
 
 func (*Control_Resize) isControl_Action() {}
@@ -1568,6 +1703,8 @@ func (*Control_Resize) isControl_Action() {}
 func (*Control_Kill) isControl_Action() {}
 
 func (*Control_Acknowledged) isControl_Action() {}
+
+func (*Control_Detach) isControl_Action() {}
 
 // List describes the processes.
 type List struct {
@@ -1578,7 +1715,7 @@ type List struct {
 
 func (x *List) Reset() {
 	*x = List{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1590,7 +1727,7 @@ func (x *List) String() string {
 func (*List) ProtoMessage() {}
 
 func (x *List) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1603,7 +1740,7 @@ func (x *List) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use List.ProtoReflect.Descriptor instead.
 func (*List) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{13}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{14}
 }
 
 type Processes struct {
@@ -1615,7 +1752,7 @@ type Processes struct {
 
 func (x *Processes) Reset() {
 	*x = Processes{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1627,7 +1764,7 @@ func (x *Processes) String() string {
 func (*Processes) ProtoMessage() {}
 
 func (x *Processes) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1640,7 +1777,7 @@ func (x *Processes) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Processes.ProtoReflect.Descriptor instead.
 func (*Processes) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{14}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Processes) GetProcesses() []*Process {
@@ -1662,13 +1799,15 @@ type Process struct {
 	OutputOffset     uint64   `protobuf:"varint,7,opt,name=output_offset,json=outputOffset,proto3" json:"output_offset,omitempty"`
 	InputOffset      uint64   `protobuf:"varint,8,opt,name=input_offset,json=inputOffset,proto3" json:"input_offset,omitempty"`
 	Exit             *Exit    `protobuf:"bytes,9,opt,name=exit,proto3" json:"exit,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Only in the answer to a Control.
+	Note          []byte `protobuf:"bytes,10,opt,name=note,proto3" json:"note,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Process) Reset() {
 	*x = Process{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1680,7 +1819,7 @@ func (x *Process) String() string {
 func (*Process) ProtoMessage() {}
 
 func (x *Process) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1693,7 +1832,7 @@ func (x *Process) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Process.ProtoReflect.Descriptor instead.
 func (*Process) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{15}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Process) GetJob() uint64 {
@@ -1759,6 +1898,13 @@ func (x *Process) GetExit() *Exit {
 	return nil
 }
 
+func (x *Process) GetNote() []byte {
+	if x != nil {
+		return x.Note
+	}
+	return nil
+}
+
 // Taken answers a Write.
 type Taken struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1772,7 +1918,7 @@ type Taken struct {
 
 func (x *Taken) Reset() {
 	*x = Taken{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1784,7 +1930,7 @@ func (x *Taken) String() string {
 func (*Taken) ProtoMessage() {}
 
 func (x *Taken) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1797,7 +1943,7 @@ func (x *Taken) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Taken.ProtoReflect.Descriptor instead.
 func (*Taken) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{16}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Taken) GetOffset() uint64 {
@@ -1829,7 +1975,7 @@ type Write struct {
 
 func (x *Write) Reset() {
 	*x = Write{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1841,7 +1987,7 @@ func (x *Write) String() string {
 func (*Write) ProtoMessage() {}
 
 func (x *Write) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1854,7 +2000,7 @@ func (x *Write) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Write.ProtoReflect.Descriptor instead.
 func (*Write) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{17}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Write) GetJob() uint64 {
@@ -1902,7 +2048,7 @@ type Chunk struct {
 
 func (x *Chunk) Reset() {
 	*x = Chunk{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1914,7 +2060,7 @@ func (x *Chunk) String() string {
 func (*Chunk) ProtoMessage() {}
 
 func (x *Chunk) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1927,7 +2073,7 @@ func (x *Chunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chunk.ProtoReflect.Descriptor instead.
 func (*Chunk) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{18}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Chunk) GetStream() Stream {
@@ -1957,7 +2103,7 @@ type Output struct {
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1969,7 +2115,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1982,7 +2128,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{19}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Output) GetOffset() uint64 {
@@ -2025,7 +2171,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2037,7 +2183,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2050,7 +2196,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{20}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Exit) GetCode() int32 {
@@ -2139,14 +2285,26 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x06queued\x18\t \x01(\v2\x16.forkd.agent.v1.QueuedH\x00R\x06queued\x12*\n" +
 	"\x04asks\x18\n" +
 	" \x01(\v2\x14.forkd.agent.v1.AsksH\x00R\x04asksB\b\n" +
-	"\x06result\"\x1a\n" +
+	"\x06result\"0\n" +
 	"\x04Ping\x12\x12\n" +
-	"\x04busy\x18\x01 \x01(\bR\x04busy\"v\n" +
+	"\x04busy\x18\x01 \x01(\bR\x04busy\x12\x14\n" +
+	"\x05usage\x18\x02 \x01(\bR\x05usage\"\xbb\x01\n" +
 	"\x04Pong\x12'\n" +
 	"\x0finterpreter_pid\x18\x01 \x01(\x05R\x0einterpreterPid\x12#\n" +
 	"\rnumpy_version\x18\x02 \x01(\tR\fnumpyVersion\x12\x17\n" +
-	"\x04busy\x18\x03 \x01(\bH\x00R\x04busy\x88\x01\x01B\a\n" +
-	"\x05_busy\"\x85\x02\n" +
+	"\x04busy\x18\x03 \x01(\bH\x00R\x04busy\x88\x01\x01\x12+\n" +
+	"\x05usage\x18\x04 \x01(\v2\x15.forkd.agent.v1.UsageR\x05usage\x12\x16\n" +
+	"\x06detail\x18\x05 \x01(\bR\x06detailB\a\n" +
+	"\x05_busy\"\xd2\x01\n" +
+	"\x05Usage\x12$\n" +
+	"\x0ebusy_per_mille\x18\x01 \x01(\rR\fbusyPerMille\x12!\n" +
+	"\fmemory_total\x18\x02 \x01(\x04R\vmemoryTotal\x12\x1f\n" +
+	"\vmemory_used\x18\x03 \x01(\x04R\n" +
+	"memoryUsed\x12#\n" +
+	"\rmemory_cached\x18\x04 \x01(\x04R\fmemoryCached\x12\x1d\n" +
+	"\n" +
+	"disk_total\x18\x05 \x01(\x04R\tdiskTotal\x12\x1b\n" +
+	"\tdisk_used\x18\x06 \x01(\x04R\bdiskUsed\"\x85\x02\n" +
 	"\x05Renew\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12\x18\n" +
@@ -2164,7 +2322,7 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\"\x06\n" +
 	"\x04Sync\"\b\n" +
-	"\x06Freeze\"\xfd\x02\n" +
+	"\x06Freeze\"\x91\x03\n" +
 	"\x05Start\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\x04R\x03job\x12\x10\n" +
 	"\x03env\x18\x02 \x03(\tR\x03env\x12%\n" +
@@ -2179,7 +2337,8 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x04user\x18\n" +
 	" \x01(\tR\x04user\x12(\n" +
 	"\x04keep\x18\v \x01(\x0e2\x14.forkd.agent.v1.KeepR\x04keep\x12\x10\n" +
-	"\x03fed\x18\f \x01(\bR\x03fedB\x06\n" +
+	"\x03fed\x18\f \x01(\bR\x03fed\x12\x12\n" +
+	"\x04note\x18\x0e \x01(\fR\x04noteB\x06\n" +
 	"\x04work\"\x8d\x01\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04args\x18\x01 \x03(\tR\x04args\x12\x10\n" +
@@ -2194,18 +2353,19 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x03job\x18\x01 \x01(\x04R\x03job\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12\x14\n" +
 	"\x05batch\x18\x03 \x01(\bR\x05batch\x12\"\n" +
-	"\facknowledged\x18\x04 \x01(\x04R\facknowledged\"\xbd\x01\n" +
+	"\facknowledged\x18\x04 \x01(\x04R\facknowledged\"\xd7\x01\n" +
 	"\aControl\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\x04R\x03job\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x04R\x02id\x12\x18\n" +
 	"\x06signal\x18\x03 \x01(\x05H\x00R\x06signal\x120\n" +
 	"\x06resize\x18\x04 \x01(\v2\x16.forkd.agent.v1.WindowH\x00R\x06resize\x12\x14\n" +
 	"\x04kill\x18\x05 \x01(\bH\x00R\x04kill\x12$\n" +
-	"\facknowledged\x18\x06 \x01(\x04H\x00R\facknowledgedB\b\n" +
+	"\facknowledged\x18\x06 \x01(\x04H\x00R\facknowledged\x12\x18\n" +
+	"\x06detach\x18\a \x01(\bH\x00R\x06detachB\b\n" +
 	"\x06action\"\x06\n" +
 	"\x04List\"B\n" +
 	"\tProcesses\x125\n" +
-	"\tprocesses\x18\x01 \x03(\v2\x17.forkd.agent.v1.ProcessR\tprocesses\"\xa7\x02\n" +
+	"\tprocesses\x18\x01 \x03(\v2\x17.forkd.agent.v1.ProcessR\tprocesses\"\xbb\x02\n" +
 	"\aProcess\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\x04R\x03job\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12\x12\n" +
@@ -2215,7 +2375,9 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x12started_unix_nanos\x18\x06 \x01(\x03R\x10startedUnixNanos\x12#\n" +
 	"\routput_offset\x18\a \x01(\x04R\foutputOffset\x12!\n" +
 	"\finput_offset\x18\b \x01(\x04R\vinputOffset\x12(\n" +
-	"\x04exit\x18\t \x01(\v2\x14.forkd.agent.v1.ExitR\x04exit\"7\n" +
+	"\x04exit\x18\t \x01(\v2\x14.forkd.agent.v1.ExitR\x04exit\x12\x12\n" +
+	"\x04note\x18\n" +
+	" \x01(\fR\x04note\"7\n" +
 	"\x05Taken\x12\x16\n" +
 	"\x06offset\x18\x01 \x01(\x04R\x06offset\x12\x16\n" +
 	"\x06closed\x18\x02 \x01(\bR\x06closed\"k\n" +
@@ -2271,7 +2433,7 @@ func file_core_guest_wire_wire_proto_rawDescGZIP() []byte {
 }
 
 var file_core_guest_wire_wire_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_core_guest_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_core_guest_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_core_guest_wire_wire_proto_goTypes = []any{
 	(Refusal)(0),         // 0: forkd.agent.v1.Refusal
 	(Keep)(0),            // 1: forkd.agent.v1.Keep
@@ -2280,73 +2442,75 @@ var file_core_guest_wire_wire_proto_goTypes = []any{
 	(*Reply)(nil),        // 4: forkd.agent.v1.Reply
 	(*Ping)(nil),         // 5: forkd.agent.v1.Ping
 	(*Pong)(nil),         // 6: forkd.agent.v1.Pong
-	(*Renew)(nil),        // 7: forkd.agent.v1.Renew
-	(*SetClock)(nil),     // 8: forkd.agent.v1.SetClock
-	(*Sync)(nil),         // 9: forkd.agent.v1.Sync
-	(*Freeze)(nil),       // 10: forkd.agent.v1.Freeze
-	(*Start)(nil),        // 11: forkd.agent.v1.Start
-	(*Command)(nil),      // 12: forkd.agent.v1.Command
-	(*Window)(nil),       // 13: forkd.agent.v1.Window
-	(*Read)(nil),         // 14: forkd.agent.v1.Read
-	(*Control)(nil),      // 15: forkd.agent.v1.Control
-	(*List)(nil),         // 16: forkd.agent.v1.List
-	(*Processes)(nil),    // 17: forkd.agent.v1.Processes
-	(*Process)(nil),      // 18: forkd.agent.v1.Process
-	(*Taken)(nil),        // 19: forkd.agent.v1.Taken
-	(*Write)(nil),        // 20: forkd.agent.v1.Write
-	(*Chunk)(nil),        // 21: forkd.agent.v1.Chunk
-	(*Output)(nil),       // 22: forkd.agent.v1.Output
-	(*Exit)(nil),         // 23: forkd.agent.v1.Exit
-	(*Mounts)(nil),       // 24: forkd.agent.v1.Mounts
-	(*Exchange)(nil),     // 25: forkd.agent.v1.Exchange
-	(*FlushVolumes)(nil), // 26: forkd.agent.v1.FlushVolumes
-	(*Outbox)(nil),       // 27: forkd.agent.v1.Outbox
-	(*Attend)(nil),       // 28: forkd.agent.v1.Attend
-	(*VolumeCalls)(nil),  // 29: forkd.agent.v1.VolumeCalls
-	(*Queued)(nil),       // 30: forkd.agent.v1.Queued
-	(*Asks)(nil),         // 31: forkd.agent.v1.Asks
-	(*FileOp)(nil),       // 32: forkd.agent.v1.FileOp
+	(*Usage)(nil),        // 7: forkd.agent.v1.Usage
+	(*Renew)(nil),        // 8: forkd.agent.v1.Renew
+	(*SetClock)(nil),     // 9: forkd.agent.v1.SetClock
+	(*Sync)(nil),         // 10: forkd.agent.v1.Sync
+	(*Freeze)(nil),       // 11: forkd.agent.v1.Freeze
+	(*Start)(nil),        // 12: forkd.agent.v1.Start
+	(*Command)(nil),      // 13: forkd.agent.v1.Command
+	(*Window)(nil),       // 14: forkd.agent.v1.Window
+	(*Read)(nil),         // 15: forkd.agent.v1.Read
+	(*Control)(nil),      // 16: forkd.agent.v1.Control
+	(*List)(nil),         // 17: forkd.agent.v1.List
+	(*Processes)(nil),    // 18: forkd.agent.v1.Processes
+	(*Process)(nil),      // 19: forkd.agent.v1.Process
+	(*Taken)(nil),        // 20: forkd.agent.v1.Taken
+	(*Write)(nil),        // 21: forkd.agent.v1.Write
+	(*Chunk)(nil),        // 22: forkd.agent.v1.Chunk
+	(*Output)(nil),       // 23: forkd.agent.v1.Output
+	(*Exit)(nil),         // 24: forkd.agent.v1.Exit
+	(*Mounts)(nil),       // 25: forkd.agent.v1.Mounts
+	(*Exchange)(nil),     // 26: forkd.agent.v1.Exchange
+	(*FlushVolumes)(nil), // 27: forkd.agent.v1.FlushVolumes
+	(*Outbox)(nil),       // 28: forkd.agent.v1.Outbox
+	(*Attend)(nil),       // 29: forkd.agent.v1.Attend
+	(*VolumeCalls)(nil),  // 30: forkd.agent.v1.VolumeCalls
+	(*Queued)(nil),       // 31: forkd.agent.v1.Queued
+	(*Asks)(nil),         // 32: forkd.agent.v1.Asks
+	(*FileOp)(nil),       // 33: forkd.agent.v1.FileOp
 }
 var file_core_guest_wire_wire_proto_depIdxs = []int32{
 	5,  // 0: forkd.agent.v1.Request.ping:type_name -> forkd.agent.v1.Ping
-	7,  // 1: forkd.agent.v1.Request.renew:type_name -> forkd.agent.v1.Renew
-	8,  // 2: forkd.agent.v1.Request.set_clock:type_name -> forkd.agent.v1.SetClock
-	11, // 3: forkd.agent.v1.Request.start:type_name -> forkd.agent.v1.Start
-	14, // 4: forkd.agent.v1.Request.read:type_name -> forkd.agent.v1.Read
-	20, // 5: forkd.agent.v1.Request.write:type_name -> forkd.agent.v1.Write
-	9,  // 6: forkd.agent.v1.Request.sync:type_name -> forkd.agent.v1.Sync
-	15, // 7: forkd.agent.v1.Request.control:type_name -> forkd.agent.v1.Control
-	16, // 8: forkd.agent.v1.Request.list:type_name -> forkd.agent.v1.List
-	24, // 9: forkd.agent.v1.Request.mounts:type_name -> forkd.agent.v1.Mounts
-	25, // 10: forkd.agent.v1.Request.exchange:type_name -> forkd.agent.v1.Exchange
-	26, // 11: forkd.agent.v1.Request.flush_volumes:type_name -> forkd.agent.v1.FlushVolumes
-	10, // 12: forkd.agent.v1.Request.freeze:type_name -> forkd.agent.v1.Freeze
-	27, // 13: forkd.agent.v1.Request.outbox:type_name -> forkd.agent.v1.Outbox
-	28, // 14: forkd.agent.v1.Request.attend:type_name -> forkd.agent.v1.Attend
+	8,  // 1: forkd.agent.v1.Request.renew:type_name -> forkd.agent.v1.Renew
+	9,  // 2: forkd.agent.v1.Request.set_clock:type_name -> forkd.agent.v1.SetClock
+	12, // 3: forkd.agent.v1.Request.start:type_name -> forkd.agent.v1.Start
+	15, // 4: forkd.agent.v1.Request.read:type_name -> forkd.agent.v1.Read
+	21, // 5: forkd.agent.v1.Request.write:type_name -> forkd.agent.v1.Write
+	10, // 6: forkd.agent.v1.Request.sync:type_name -> forkd.agent.v1.Sync
+	16, // 7: forkd.agent.v1.Request.control:type_name -> forkd.agent.v1.Control
+	17, // 8: forkd.agent.v1.Request.list:type_name -> forkd.agent.v1.List
+	25, // 9: forkd.agent.v1.Request.mounts:type_name -> forkd.agent.v1.Mounts
+	26, // 10: forkd.agent.v1.Request.exchange:type_name -> forkd.agent.v1.Exchange
+	27, // 11: forkd.agent.v1.Request.flush_volumes:type_name -> forkd.agent.v1.FlushVolumes
+	11, // 12: forkd.agent.v1.Request.freeze:type_name -> forkd.agent.v1.Freeze
+	28, // 13: forkd.agent.v1.Request.outbox:type_name -> forkd.agent.v1.Outbox
+	29, // 14: forkd.agent.v1.Request.attend:type_name -> forkd.agent.v1.Attend
 	0,  // 15: forkd.agent.v1.Reply.refusal:type_name -> forkd.agent.v1.Refusal
 	6,  // 16: forkd.agent.v1.Reply.pong:type_name -> forkd.agent.v1.Pong
-	22, // 17: forkd.agent.v1.Reply.output:type_name -> forkd.agent.v1.Output
-	17, // 18: forkd.agent.v1.Reply.processes:type_name -> forkd.agent.v1.Processes
-	19, // 19: forkd.agent.v1.Reply.taken:type_name -> forkd.agent.v1.Taken
-	29, // 20: forkd.agent.v1.Reply.calls:type_name -> forkd.agent.v1.VolumeCalls
-	30, // 21: forkd.agent.v1.Reply.queued:type_name -> forkd.agent.v1.Queued
-	31, // 22: forkd.agent.v1.Reply.asks:type_name -> forkd.agent.v1.Asks
-	12, // 23: forkd.agent.v1.Start.command:type_name -> forkd.agent.v1.Command
-	32, // 24: forkd.agent.v1.Start.file:type_name -> forkd.agent.v1.FileOp
-	1,  // 25: forkd.agent.v1.Start.keep:type_name -> forkd.agent.v1.Keep
-	13, // 26: forkd.agent.v1.Command.terminal:type_name -> forkd.agent.v1.Window
-	13, // 27: forkd.agent.v1.Control.resize:type_name -> forkd.agent.v1.Window
-	18, // 28: forkd.agent.v1.Processes.processes:type_name -> forkd.agent.v1.Process
-	1,  // 29: forkd.agent.v1.Process.keep:type_name -> forkd.agent.v1.Keep
-	23, // 30: forkd.agent.v1.Process.exit:type_name -> forkd.agent.v1.Exit
-	2,  // 31: forkd.agent.v1.Chunk.stream:type_name -> forkd.agent.v1.Stream
-	21, // 32: forkd.agent.v1.Output.chunks:type_name -> forkd.agent.v1.Chunk
-	23, // 33: forkd.agent.v1.Output.exit:type_name -> forkd.agent.v1.Exit
-	34, // [34:34] is the sub-list for method output_type
-	34, // [34:34] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	23, // 17: forkd.agent.v1.Reply.output:type_name -> forkd.agent.v1.Output
+	18, // 18: forkd.agent.v1.Reply.processes:type_name -> forkd.agent.v1.Processes
+	20, // 19: forkd.agent.v1.Reply.taken:type_name -> forkd.agent.v1.Taken
+	30, // 20: forkd.agent.v1.Reply.calls:type_name -> forkd.agent.v1.VolumeCalls
+	31, // 21: forkd.agent.v1.Reply.queued:type_name -> forkd.agent.v1.Queued
+	32, // 22: forkd.agent.v1.Reply.asks:type_name -> forkd.agent.v1.Asks
+	7,  // 23: forkd.agent.v1.Pong.usage:type_name -> forkd.agent.v1.Usage
+	13, // 24: forkd.agent.v1.Start.command:type_name -> forkd.agent.v1.Command
+	33, // 25: forkd.agent.v1.Start.file:type_name -> forkd.agent.v1.FileOp
+	1,  // 26: forkd.agent.v1.Start.keep:type_name -> forkd.agent.v1.Keep
+	14, // 27: forkd.agent.v1.Command.terminal:type_name -> forkd.agent.v1.Window
+	14, // 28: forkd.agent.v1.Control.resize:type_name -> forkd.agent.v1.Window
+	19, // 29: forkd.agent.v1.Processes.processes:type_name -> forkd.agent.v1.Process
+	1,  // 30: forkd.agent.v1.Process.keep:type_name -> forkd.agent.v1.Keep
+	24, // 31: forkd.agent.v1.Process.exit:type_name -> forkd.agent.v1.Exit
+	2,  // 32: forkd.agent.v1.Chunk.stream:type_name -> forkd.agent.v1.Stream
+	22, // 33: forkd.agent.v1.Output.chunks:type_name -> forkd.agent.v1.Chunk
+	24, // 34: forkd.agent.v1.Output.exit:type_name -> forkd.agent.v1.Exit
+	35, // [35:35] is the sub-list for method output_type
+	35, // [35:35] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_core_guest_wire_wire_proto_init() }
@@ -2384,18 +2548,19 @@ func file_core_guest_wire_wire_proto_init() {
 		(*Reply_Asks)(nil),
 	}
 	file_core_guest_wire_wire_proto_msgTypes[3].OneofWrappers = []any{}
-	file_core_guest_wire_wire_proto_msgTypes[8].OneofWrappers = []any{
+	file_core_guest_wire_wire_proto_msgTypes[9].OneofWrappers = []any{
 		(*Start_Command)(nil),
 		(*Start_Code)(nil),
 		(*Start_File)(nil),
 		(*Start_Connect)(nil),
 		(*Start_Dial)(nil),
 	}
-	file_core_guest_wire_wire_proto_msgTypes[12].OneofWrappers = []any{
+	file_core_guest_wire_wire_proto_msgTypes[13].OneofWrappers = []any{
 		(*Control_Signal)(nil),
 		(*Control_Resize)(nil),
 		(*Control_Kill)(nil),
 		(*Control_Acknowledged)(nil),
+		(*Control_Detach)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2403,7 +2568,7 @@ func file_core_guest_wire_wire_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_core_guest_wire_wire_proto_rawDesc), len(file_core_guest_wire_wire_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   21,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

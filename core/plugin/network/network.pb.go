@@ -376,11 +376,13 @@ func (x *PolicyRequest) GetAuthority() *Authority {
 
 // Secret replaces its placeholder in the headers of HTTPS requests to its hosts.
 type Secret struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Placeholder   string                 `protobuf:"bytes,2,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
-	Value         string                 `protobuf:"bytes,3,opt,name=value,proto3" json:"value,omitempty"`
-	Hosts         []string               `protobuf:"bytes,4,rep,name=hosts,proto3" json:"hosts,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Name        string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Placeholder string                 `protobuf:"bytes,2,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
+	Value       string                 `protobuf:"bytes,3,opt,name=value,proto3" json:"value,omitempty"`
+	Hosts       []string               `protobuf:"bytes,4,rep,name=hosts,proto3" json:"hosts,omitempty"`
+	// If set, each of those requests also gets this header, with the value.
+	Header        string `protobuf:"bytes,5,opt,name=header,proto3" json:"header,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -441,6 +443,13 @@ func (x *Secret) GetHosts() []string {
 		return x.Hosts
 	}
 	return nil
+}
+
+func (x *Secret) GetHeader() string {
+	if x != nil {
+		return x.Header
+	}
+	return ""
 }
 
 // Authority signs the certificates that the guest is shown for a secret's hosts.
@@ -812,12 +821,13 @@ const file_core_plugin_network_network_proto_rawDesc = "" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x120\n" +
 	"\x06policy\x18\x02 \x01(\v2\x18.forkd.network.v1.PolicyR\x06policy\x122\n" +
 	"\asecrets\x18\x03 \x03(\v2\x18.forkd.network.v1.SecretR\asecrets\x129\n" +
-	"\tauthority\x18\x04 \x01(\v2\x1b.forkd.network.v1.AuthorityR\tauthority\"j\n" +
+	"\tauthority\x18\x04 \x01(\v2\x1b.forkd.network.v1.AuthorityR\tauthority\"\x82\x01\n" +
 	"\x06Secret\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\vplaceholder\x18\x02 \x01(\tR\vplaceholder\x12\x14\n" +
 	"\x05value\x18\x03 \x01(\tR\x05value\x12\x14\n" +
-	"\x05hosts\x18\x04 \x03(\tR\x05hosts\"?\n" +
+	"\x05hosts\x18\x04 \x03(\tR\x05hosts\x12\x16\n" +
+	"\x06header\x18\x05 \x01(\tR\x06header\"?\n" +
 	"\tAuthority\x12\x19\n" +
 	"\bcert_pem\x18\x01 \x01(\fR\acertPem\x12\x17\n" +
 	"\akey_pem\x18\x02 \x01(\fR\x06keyPem\"\xa7\x01\n" +

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from forkd import Controller, Sandbox
-from support import PATIENCE_SECS, run, run_python
+from support import PATIENCE_SECS, e2b_variables, run, run_python
 
 
 def required_folder(variable):
@@ -60,6 +60,14 @@ def wheelhouse():
 
 
 @pytest.fixture(scope="session")
+def npm_folder():
+    folder = required_folder("FORKD_TEST_NPM")
+    if int(run("node", "--print", "parseInt(process.versions.node)").stdout) < 20:
+        pytest.skip("!!! NOT TESTED: E2B's package needs Node.js 20 or later !!!")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def first_use(assets):
     """The shared daemon's settings, and what the script that caused it to start printed."""
     with new_data_folder(assets) as settings:
@@ -82,6 +90,15 @@ def daemon(first_use, monkeypatch):
         if snapshot["tag"] != "python":
             controller.delete_snapshot(snapshot["tag"], force=True)
     assert left == []
+
+
+@pytest.fixture
+def e2b_daemon(daemon, monkeypatch):
+    """Point E2B's SDKs at the shared daemon too."""
+    variables = e2b_variables()
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    return variables
 
 
 @pytest.fixture

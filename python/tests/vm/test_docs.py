@@ -16,7 +16,7 @@ BLOCKS = {
 }
 
 
-@pytest.mark.usefixtures("daemon")
+@pytest.mark.usefixtures("e2b_daemon")
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_documented_example_runs_cleanly(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

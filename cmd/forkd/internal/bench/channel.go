@@ -3,28 +3,20 @@ package bench
 import (
 	"bytes"
 	"context"
-	_ "embed" // for the two scripts
-	"encoding/json"
+	_ "embed" // for the script
 	"errors"
 	"fmt"
 	"io"
 	"net"
-	"os"
-	"os/exec"
 	"time"
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/datadir"
 	"github.com/forkd/forkd/core/guest"
 )
 
-var (
-	//go:embed bare_channel.py
-	bareChannelScript string
-	//go:embed warm_eval.py
-	warmEvalScript string
-)
+//go:embed bare_channel.py
+var bareChannelScript string
 
 const (
 	// These two are as in bare_channel.py.
@@ -72,59 +64,6 @@ func echo(conn net.Conn) error {
 	}
 	_, err := io.ReadFull(conn, letter)
 	return err
-}
-
-func (r *rig) measureEval(ctx context.Context) error {
-	if hasClient := exec.CommandContext(ctx, r.Python, "-c", "import forkd").Run() == nil; !hasClient {
-		r.report.note("The case eval was left out: %s cannot import forkd (--python).", r.Python)
-		return nil
-	}
-	child, err := r.warmChildren(ctx, 1)
-	if err != nil {
-		return err
-	}
-	p := &r.report
-	web, channel, eval := p.timing("bare HTTP round trip"), p.timing("bare round trip to the guest"), p.timing("warm eval from Python")
-	err = r.withBareChannel(ctx, func(conn net.Conn) error {
-		return takeTurns(ctx, r.fewSamples(), func() error { return r.evalFromPython(ctx, child[0].ID, eval, web) }, func() error {
-			for i := range warmUp + timedCalls {
-				began := time.Now()
-				if err := echo(conn); err != nil {
-					return err
-				} else if i >= warmUp {
-					channel.add(milliseconds(time.Since(began)))
-				}
-			}
-			return nil
-		})
-	})
-	if err == nil {
-		p.atMost("warm eval / both bare round trips", eval.Median/(web.Median+channel.Median), 2)
-	}
-	return err
-}
-
-func (r *rig) evalFromPython(ctx context.Context, id string, eval, web *Series) error {
-	token, err := datadir.ReadToken(r.data)
-	if err != nil {
-		return err
-	}
-	var said bytes.Buffer
-	cmd := exec.CommandContext(ctx, r.Python, "-c", warmEvalScript, id, fmt.Sprint(warmUp+timedCalls))
-	cmd.Env, cmd.Stderr = append(os.Environ(), "FORKD_URL="+r.URL(), "FORKD_TOKEN="+token), &said
-	var turns [warmUp + timedCalls][2]float64
-	output, err := cmd.Output()
-	if err == nil {
-		err = json.Unmarshal(output, &turns)
-	}
-	if err != nil {
-		return fmt.Errorf("%s: %w: %s", r.Python, err, &said)
-	}
-	for _, turn := range turns[warmUp:] {
-		eval.add(turn[0])
-		web.add(turn[1])
-	}
-	return nil
 }
 
 // rate is a turn of work that moves streamedMiB.

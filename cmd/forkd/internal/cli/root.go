@@ -95,6 +95,7 @@ func newRoot() *cobra.Command {
 	group("Exploring", exploreCommand(), adoptCommand(), diffCommand(), mergeCommand(), outboxCommand(), logCommand(), undoCommand(), uiCommand(), mcpCommand())
 	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotDiffCommand(), snapshotInfoCommand(), snapshotCompactCommand(),
 		rmiCommand(), packCommand(), unpackCommand(), poolCommand())
+	group("Compatibility", e2bCommand())
 	group("Tenants", tenantCommand(), capacityCommand())
 	group("This host", append(hostCommands(), versionCommand())...)
 	completeNames(root)

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/user"
 	"path"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -26,8 +27,8 @@ const (
 	knownOwners = 1024
 )
 
-// Stat writes one entry.
-func Stat(name string, follow bool, output io.Writer) error {
+// Stat writes one entry. detail is as in a FileOp.
+func Stat(name string, follow bool, detail string, output io.Writer) error {
 	stat := os.Lstat
 	if follow {
 		stat = os.Stat
@@ -36,12 +37,12 @@ func Stat(name string, follow bool, output io.Writer) error {
 	if err != nil {
 		return err
 	}
-	return newDescriber(output).describe(name, info)
+	return newDescriber(detail, output).describe(name, info)
 }
 
 // List writes an entry for each name in a folder.
-func List(dir string, output io.Writer) error {
-	d := newDescriber(output)
+func List(dir, detail string, output io.Writer) error {
+	d := newDescriber(detail, output)
 	return eachChild(dir, sortedNames, d.describe)
 }
 
@@ -76,11 +77,14 @@ func eachChild(dir string, batch int, visit func(name string, info fs.FileInfo) 
 }
 
 type describer struct {
+	detail        string
 	output        io.Writer
 	users, groups nameCache
 }
 
-func newDescriber(output io.Writer) describer { return describer{output, nameCache{}, nameCache{}} }
+func newDescriber(detail string, output io.Writer) describer {
+	return describer{detail, output, nameCache{}, nameCache{}}
+}
 
 func (d describer) describe(name string, info fs.FileInfo) error {
 	status := info.Sys().(*syscall.Stat_t)
@@ -91,6 +95,15 @@ func (d describer) describe(name string, info fs.FileInfo) error {
 	if info.Mode().Type() == fs.ModeSymlink {
 		target, _ := os.Readlink(name) // /proc has links that cannot be read
 		entry.Target = []byte(target)
+	}
+	if d.detail != "" {
+		entry.Attributes = attributesOf(name, d.detail)
+	}
+	if d.detail != "" && len(entry.Target) > 0 {
+		resolved, _ := filepath.EvalSymlinks(name)
+		if info, err := os.Stat(resolved); err == nil {
+			entry.Target, entry.Mode = []byte(resolved), info.Sys().(*syscall.Stat_t).Mode
+		}
 	}
 	_, err := protodelim.MarshalTo(d.output, entry)
 	return err

@@ -6,10 +6,12 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"path"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -26,9 +28,9 @@ const (
 )
 
 type watcher struct {
-	inotify   int
-	root      string
-	recursive bool
+	inotify             int
+	root                string
+	recursive, detailed bool
 	// only is the path of the one file that is watched, through its folder, so that it may be replaced.
 	only    string
 	folders map[int]string
@@ -40,7 +42,8 @@ type watcher struct {
 }
 
 // Watch writes an event for each change to a file, or in a folder, until ctx ends or the folder is gone.
-func Watch(ctx context.Context, name string, recursive bool, output *bufio.Writer) error {
+// With flushes it is detailed, and answers each byte of them with READY, after all earlier events.
+func Watch(ctx context.Context, name string, recursive bool, flushes io.Reader, output *bufio.Writer) error {
 	info, err := os.Stat(name)
 	if err != nil {
 		return err
@@ -53,9 +56,21 @@ func Watch(ctx context.Context, name string, recursive bool, output *bufio.Write
 	}
 	events := os.NewFile(uintptr(fd), "inotify")
 	defer events.Close()
-	defer context.AfterFunc(ctx, func() { _ = events.SetReadDeadline(time.Unix(1, 0)) })()
+	wake := func() { _ = events.SetReadDeadline(time.Unix(1, 0)) }
+	defer context.AfterFunc(ctx, wake)()
+	var owed atomic.Int64
+	if flushes != nil {
+		go func() {
+			for asked := bufio.NewReaderSize(flushes, 16); ; wake() {
+				if _, err := asked.ReadByte(); err != nil {
+					return
+				}
+				owed.Add(1)
+			}
+		}()
+	}
 
-	w := &watcher{inotify: fd, root: name, recursive: recursive, folders: map[int]string{}, output: output}
+	w := &watcher{inotify: fd, root: name, recursive: recursive, detailed: flushes != nil, folders: map[int]string{}, output: output}
 	if !info.IsDir() {
 		if w.only, err = (resolver{root: "/"}).followFile(name); err != nil {
 			return failed(name, err)
@@ -74,8 +89,34 @@ func Watch(ctx context.Context, name string, recursive bool, output *bufio.Write
 		var n int
 		if n, err = events.Read(buffer); err == nil {
 			err = w.handleAll(buffer[:n])
+		} else if errors.Is(err, os.ErrDeadlineExceeded) {
+			if err = errors.Join(events.SetReadDeadline(time.Time{}), ctx.Err()); err == nil {
+				err = w.catchUp(owed.Swap(0), buffer)
+			}
 		}
 	}
+}
+
+// catchUp reports the events that are waiting, and then says so as often as it was asked.
+func (w *watcher) catchUp(asked int64, buffer []byte) (err error) {
+	waiting, _ := unix.IoctlGetInt(w.inotify, unix.TIOCINQ)
+	for n := 0; waiting > 0 && err == nil; waiting -= n {
+		if n, err = unix.Read(w.inotify, buffer); err == nil {
+			err = w.handleAll(buffer[:n])
+		}
+	}
+	for ; asked > 0 && err == nil; asked-- {
+		w.last = nil
+		err = w.report(wire.FileChange_FILE_CHANGE_READY, "")
+	}
+	return err
+}
+
+func (w *watcher) either(plain, detailed wire.FileChange) wire.FileChange {
+	if w.detailed {
+		return detailed
+	}
+	return plain
 }
 
 // add watches a folder. With announce, it also reports what came into it before that.
@@ -153,12 +194,14 @@ func (w *watcher) handle(event unix.InotifyEvent, base string) error {
 		return w.report(wire.FileChange_FILE_CHANGE_MODIFIED, name)
 	case is(unix.IN_ATTRIB):
 		if _, err := os.Lstat(name); err == nil { // and not a file that has no name
-			return w.report(wire.FileChange_FILE_CHANGE_MODIFIED, name)
+			return w.report(w.either(wire.FileChange_FILE_CHANGE_MODIFIED, wire.FileChange_FILE_CHANGE_ATTRIBUTES), name)
 		}
-	case is(departures):
-		if is(unix.IN_ISDIR) && is(unix.IN_MOVED_FROM) {
+	case is(unix.IN_MOVED_FROM):
+		if is(unix.IN_ISDIR) {
 			w.forget(name)
 		}
+		return w.report(w.either(wire.FileChange_FILE_CHANGE_REMOVED, wire.FileChange_FILE_CHANGE_MOVED_AWAY), name)
+	case is(unix.IN_DELETE):
 		return w.report(wire.FileChange_FILE_CHANGE_REMOVED, name)
 	case is(arrivals):
 		if err := w.report(wire.FileChange_FILE_CHANGE_CREATED, name); err != nil || !is(unix.IN_ISDIR) || !w.recursive {

@@ -22,8 +22,8 @@ const maxConnections, maxRequests = 256, 256
 type dialer = func(context.Context) (net.Conn, error)
 
 type secret struct {
-	placeholder, value string
-	hosts              []netpolicy.Entry
+	placeholder, value, header string
+	hosts                      []netpolicy.Entry
 }
 
 // Proxy serves one sandbox's secrets.
@@ -41,7 +41,7 @@ func New(authority *network.Authority, secrets []*network.Secret) (*Proxy, error
 		if given.GetPlaceholder() == "" || given.GetValue() == "" {
 			return nil, errdefs.Invalid.Errorf("the secret %.60q lacks a placeholder or a value", given.GetName())
 		}
-		s := secret{placeholder: given.GetPlaceholder(), value: given.GetValue()}
+		s := secret{placeholder: given.GetPlaceholder(), value: given.GetValue(), header: given.GetHeader()}
 		for _, host := range given.GetHosts() {
 			entry, err := netpolicy.ParseEntry(host)
 			if err != nil || entry.Host == "" {

@@ -50,6 +50,11 @@ func (s *swap) addDisguise(d disguise) {
 // reveal returns a copy of a request's header with the values in it.
 func (s *swap) reveal(header http.Header) (http.Header, error) {
 	header = header.Clone()
+	for _, secret := range s.secrets {
+		if secret.header != "" {
+			header.Set(secret.header, secret.placeholder)
+		}
+	}
 	for _, values := range header {
 		for i, value := range values {
 			values[i] = s.revealIn(value)

@@ -1,0 +1,95 @@
+package e2b
+
+import (
+	"cmp"
+	"net/http"
+	"net/url"
+	"time"
+
+	"github.com/forkd/forkd/core/audit"
+	"github.com/forkd/forkd/core/sandbox"
+)
+
+const (
+	// envdVersion makes the SDKs use all that the bridge can do.
+	envdVersion = "0.6.4"
+	// noDomain keeps an SDK from making host names under E2B's own.
+	noDomain = "forkd.invalid"
+)
+
+// never is the end of a sandbox that has no time to live.
+var never = time.Date(9000, 1, 1, 0, 0, 0, 0, time.UTC)
+
+type identity struct {
+	TemplateID  string `json:"templateID"`
+	Alias       string `json:"alias"`
+	SandboxID   string `json:"sandboxID"`
+	ClientID    string `json:"clientID"`
+	EnvdVersion string `json:"envdVersion"`
+}
+
+type access struct {
+	Domain       string `json:"domain"`
+	AccessToken  string `json:"envdAccessToken"`
+	TrafficToken string `json:"trafficAccessToken"`
+}
+
+type created struct {
+	identity
+	access
+}
+
+type listed struct {
+	identity
+	StartedAt    time.Time         `json:"startedAt"`
+	EndAt        time.Time         `json:"endAt"`
+	CPUCount     int               `json:"cpuCount"`
+	MemoryMB     int64             `json:"memoryMB"`
+	DiskSizeMB   int64             `json:"diskSizeMB"`
+	State        sandbox.State     `json:"state"`
+	Metadata     map[string]string `json:"metadata,omitempty"`
+	VolumeMounts []mount           `json:"volumeMounts,omitempty"`
+}
+
+type detail struct {
+	listed
+	access
+	AllowInternetAccess bool           `json:"allowInternetAccess"`
+	Network             network        `json:"network"`
+	Lifecycle           map[string]any `json:"lifecycle"`
+}
+
+func identityOf(record sandbox.Record) identity {
+	return identity{record.SnapshotTag, record.SnapshotTag, record.ID, "forkd", envdVersion}
+}
+
+func (b *Bridge) created(r *http.Request, record sandbox.Record) created {
+	domain, tokenID := cmp.Or(b.Engine.Config.ProxyDomain, noDomain), audit.Of(r.Context()).TokenID
+	if port := (&url.URL{Host: r.Host}).Port(); port != "" && domain != noDomain {
+		domain += ":" + port
+	}
+	return created{identityOf(record), access{domain, b.sign(accessHeader, record.ID, tokenID), b.sign(trafficHeader, record.ID, tokenID)}}
+}
+
+// startOf is as precise as the SDKs, which send it back in filters.
+func startOf(record sandbox.Record) time.Time { return record.CreatedAt.Truncate(time.Microsecond) }
+
+func (b *Bridge) listed(record sandbox.Record) listed {
+	described := listed{
+		identity: identityOf(record), StartedAt: startOf(record), EndAt: cmp.Or(record.ExpiresAt, never).Truncate(time.Microsecond),
+		CPUCount: record.VCPUs, MemoryMB: record.MemoryMiB, DiskSizeMB: b.Engine.Sandboxes.MachineOf(record).DiskMiB, State: record.State, Metadata: record.Labels,
+	}
+	for _, each := range record.Volumes {
+		described.VolumeMounts = append(described.VolumeMounts, mount{each.Name, each.Path})
+	}
+	return described
+}
+
+func (b *Bridge) detail(r *http.Request, record sandbox.Record) detail {
+	lifecycle := map[string]any{"onTimeout": "kill", "autoResume": record.Lifecycle.WakeOnTraffic}
+	if record.Lifecycle.Pause {
+		lifecycle["onTimeout"] = "pause"
+	}
+	online := record.Network.Allow == nil || len(record.Network.Allow) > 0
+	return detail{b.listed(record), b.created(r, record).access, online, networkOf(record), lifecycle}
+}

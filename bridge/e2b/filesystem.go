@@ -1,0 +1,164 @@
+package e2b
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"path"
+	"slices"
+	"syscall"
+	"time"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/guest/wire"
+)
+
+const (
+	filesystemService = "/filesystem.Filesystem/"
+	// metadataPrefix begins the extended attributes that hold a file's metadata.
+	metadataPrefix = "user.e2b."
+	// A listing is answered whole, so this bounds the daemon's memory.
+	maxListingBytes, bytesOfEntry = 32 << 20, 256
+	folderType                    = "FILE_TYPE_DIRECTORY"
+)
+
+type entry struct {
+	Name          string            `json:"name"`
+	Type          string            `json:"type"`
+	Path          string            `json:"path"`
+	Size          int64             `json:"size,string"`
+	Mode          uint32            `json:"mode"`
+	Permissions   string            `json:"permissions"`
+	Owner         string            `json:"owner"`
+	Group         string            `json:"group"`
+	ModifiedTime  time.Time         `json:"modifiedTime"`
+	SymlinkTarget string            `json:"symlinkTarget,omitempty"`
+	Metadata      map[string]string `json:"metadata,omitempty"`
+}
+
+type entryReply struct {
+	Entry entry `json:"entry"`
+}
+
+type pathRequest struct {
+	Path  string `json:"path"`
+	Depth uint32 `json:"depth"`
+}
+
+type moveRequest struct {
+	Source      string `json:"source"`
+	Destination string `json:"destination"`
+}
+
+func entryOf(file *wire.FileEntry) entry {
+	mode, kind := fs.FileMode(file.GetMode()).Perm(), "FILE_TYPE_FILE"
+	switch file.GetMode() & syscall.S_IFMT {
+	case syscall.S_IFDIR:
+		mode, kind = mode|fs.ModeDir, folderType
+	case syscall.S_IFLNK:
+		mode, kind = mode|fs.ModeSymlink, "FILE_TYPE_SYMLINK"
+	}
+	name := string(file.GetPath())
+	return entry{
+		path.Base(name), kind, name, file.GetSize(), uint32(mode.Perm()), mode.String(), file.GetOwner(), file.GetGroup(),
+		time.UnixMicro(min(max(file.GetModifiedUnixMicros(), 0), never.UnixMicro())).UTC(), string(file.GetTarget()), file.GetAttributes(),
+	}
+}
+
+// onFile treats an empty path as the folder where commands start.
+func (b *Bridge) onFile(ctx context.Context, c call, name string, operation func(*guest.Client, guest.Path) error) error {
+	return b.Engine.Sandboxes.Files(ctx, c.ID, cmp.Or(name, "."), c.user, func(client *guest.Client, target guest.Path) error {
+		target.Detail = metadataPrefix
+		return operation(client, target)
+	})
+}
+
+func (b *Bridge) stat(ctx context.Context, c call, name string) (described entry, err error) {
+	err = b.onFile(ctx, c, name, func(client *guest.Client, target guest.Path) error {
+		file, err := client.Stat(ctx, target, false)
+		described = entryOf(file)
+		return err
+	})
+	return described, err
+}
+
+func (b *Bridge) statFolder(ctx context.Context, c call, name string) (entry, error) {
+	folder, err := b.stat(ctx, c, name)
+	if err == nil && folder.Type != folderType {
+		err = errdefs.Invalid.Errorf("%.300s is not a directory", folder.Path)
+	}
+	return folder, err
+}
+
+func (b *Bridge) filesystemRoutes() {
+	// describing has a change answer with the entry that it leaves.
+	describing := func(ctx context.Context, c call, name string, err error) (reply entryReply, _ error) {
+		if err == nil {
+			reply.Entry, err = b.stat(ctx, c, name)
+		}
+		return reply, err
+	}
+	unary(b, filesystemService+"Stat", func(ctx context.Context, c call, in pathRequest) (entryReply, error) {
+		return describing(ctx, c, in.Path, nil)
+	})
+	unary(b, filesystemService+"MakeDir", func(ctx context.Context, c call, in pathRequest) (entryReply, error) {
+		folder, err := b.statFolder(ctx, c, in.Path)
+		if err == nil {
+			err = connect.NewError(connect.CodeAlreadyExists, errors.New(folder.Path+" exists already"))
+		} else if errors.Is(err, errdefs.NotFound) {
+			err = b.onFile(ctx, c, in.Path, func(client *guest.Client, target guest.Path) error { return client.Mkdir(ctx, target) })
+		}
+		return describing(ctx, c, in.Path, err)
+	})
+	unary(b, filesystemService+"Move", func(ctx context.Context, c call, in moveRequest) (entryReply, error) {
+		return describing(ctx, c, in.Destination, b.onFile(ctx, c, in.Source, func(client *guest.Client, from guest.Path) error {
+			return client.Move(ctx, from, in.Destination)
+		}))
+	})
+	unary(b, filesystemService+"Remove", func(ctx context.Context, c call, in pathRequest) (none, error) {
+		return none{}, b.onFile(ctx, c, in.Path, func(client *guest.Client, target guest.Path) error {
+			if err := client.Remove(ctx, target); !errors.Is(err, errdefs.NotFound) {
+				return err
+			}
+			return nil
+		})
+	})
+	unary(b, filesystemService+"ListDir", func(ctx context.Context, c call, in pathRequest) (map[string][]entry, error) {
+		l := listing{entries: []entry{}, room: maxListingBytes}
+		err := b.onFile(ctx, c, in.Path, func(client *guest.Client, folder guest.Path) error { return l.add(ctx, client, folder, in.Depth, true) })
+		return map[string][]entry{"entries": l.entries}, err
+	})
+}
+
+type listing struct {
+	entries []entry
+	room    int
+}
+
+// add lists by name, depth first, and follows no link below the top.
+func (l *listing) add(ctx context.Context, client *guest.Client, folder guest.Path, depth uint32, isTop bool) error {
+	var children []entry
+	err := client.ListFolder(ctx, folder, func(file *wire.FileEntry) error {
+		if l.room -= bytesOfEntry + proto.Size(file); l.room < 0 {
+			return errdefs.TooLarge.Errorf("the listing is over the limit of %d MiB: ask for less depth", maxListingBytes>>20)
+		}
+		children = append(children, entryOf(file))
+		return nil
+	})
+	if !isTop && errors.Is(err, errdefs.NotFound) { // it has just gone
+		return nil
+	}
+	slices.SortFunc(children, func(a, b entry) int { return cmp.Compare(a.Name, b.Name) })
+	for i := 0; i < len(children) && err == nil; i++ {
+		if l.entries = append(l.entries, children[i]); depth > 1 && children[i].Type == folderType && children[i].SymlinkTarget == "" {
+			folder.Name = children[i].Path
+			err = l.add(ctx, client, folder, depth-1, false)
+		}
+	}
+	return err
+}

@@ -1,0 +1,241 @@
+package e2b
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"connectrpc.com/connect"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/sandbox"
+)
+
+// detachTimeout bounds telling a guest that its reader has left.
+const detachTimeout = 10 * time.Second
+
+type processConfig struct {
+	Cmd  string            `json:"cmd"`
+	Args []string          `json:"args,omitempty"`
+	Envs map[string]string `json:"envs,omitempty"`
+	Cwd  string            `json:"cwd,omitempty"`
+}
+
+// processInfo is kept in the guest, as its process's note, so that a fork has it too.
+type processInfo struct {
+	Config processConfig `json:"config"`
+	Pid    int32         `json:"pid,omitempty"`
+	Tag    string        `json:"tag,omitempty"`
+}
+
+type terminal struct {
+	Size struct {
+		Cols uint16 `json:"cols"`
+		Rows uint16 `json:"rows"`
+	} `json:"size"`
+}
+
+func (t *terminal) window() *wire.Window {
+	if t == nil {
+		return nil
+	}
+	return &wire.Window{Cols: uint32(cmp.Or(t.Size.Cols, 80)), Rows: uint32(cmp.Or(t.Size.Rows, 24))}
+}
+
+type startRequest struct {
+	Process processConfig `json:"process"`
+	PTY     *terminal     `json:"pty"`
+	Tag     string        `json:"tag"`
+	Stdin   *bool         `json:"stdin"`
+}
+
+// processRequest is the body of every call on a process that exists.
+type processRequest struct {
+	Process struct {
+		Pid int32  `json:"pid"`
+		Tag string `json:"tag"`
+	} `json:"process"`
+	PTY   *terminal `json:"pty"`
+	Input struct {
+		Stdin []byte `json:"stdin"`
+		PTY   []byte `json:"pty"`
+	} `json:"input"`
+	Signal string `json:"signal"`
+}
+
+func processEvent(kind string, fields event) event { return event{"event": event{kind: fields}} }
+
+func (b *Bridge) processRoutes() {
+	const service = "/process.Process/"
+	sandboxes, idle := b.Engine.Sandboxes, processEvent("keepalive", event{})
+	streaming(b, service+"Start", idle, b.start)
+	streaming(b, service+"Connect", idle, func(ctx context.Context, c call, in processRequest, send func(event) error) error {
+		process, err := b.findProcess(ctx, c, in)
+		if err != nil {
+			return err
+		}
+		return b.follow(ctx, c, process, process.GetOutputOffset(), send)
+	})
+	unary(b, service+"List", b.listProcesses)
+	onRunning := func(method string, act func(context.Context, sandbox.ProcessRef, sandbox.Process, processRequest) error) {
+		unary(b, service+method, func(ctx context.Context, c call, in processRequest) (none, error) {
+			process, err := b.findProcess(ctx, c, in)
+			if err != nil || process.GetExit() != nil {
+				return none{}, cmp.Or(err, errdefs.NotFound.Errorf("process %d not found: it has ended", process.GetPid()))
+			}
+			return none{}, act(ctx, c.ref(process), process, in)
+		})
+	}
+	onRunning("SendInput", func(ctx context.Context, ref sandbox.ProcessRef, process sandbox.Process, in processRequest) error {
+		data := slices.Concat(in.Input.Stdin, in.Input.PTY)
+		taken, err := sandboxes.Feed(ctx, ref, guest.Input{Data: data})
+		if err == nil && taken.GetClosed() && len(data) > 0 {
+			return errdefs.Conflict.Errorf("process %d takes no input: start it with stdin", process.GetPid())
+		}
+		return err
+	})
+	onRunning("CloseStdin", func(ctx context.Context, ref sandbox.ProcessRef, process sandbox.Process, _ processRequest) error {
+		if process.GetTerminal() {
+			return errdefs.Conflict.Errorf("a terminal's input cannot be closed: send it Ctrl-D")
+		}
+		_, err := sandboxes.Feed(ctx, ref, guest.Input{Close: true})
+		return err
+	})
+	onRunning("SendSignal", func(ctx context.Context, ref sandbox.ProcessRef, _ sandbox.Process, in processRequest) (err error) {
+		if in.Signal != "SIGNAL_SIGKILL" {
+			return sandboxes.Signal(ctx, ref, strings.TrimPrefix(in.Signal, "SIGNAL_"))
+		}
+		_, err = sandboxes.Control(ctx, ref, &wire.Control{Action: &wire.Control_Kill{Kill: true}}) // which waits until it is reaped
+		return err
+	})
+	onRunning("Update", func(ctx context.Context, ref sandbox.ProcessRef, _ sandbox.Process, in processRequest) (err error) {
+		if in.PTY != nil {
+			_, err = sandboxes.Control(ctx, ref, &wire.Control{Action: &wire.Control_Resize{Resize: in.PTY.window()}})
+		}
+		return err
+	})
+}
+
+func (t target) ref(process sandbox.Process) sandbox.ProcessRef {
+	return sandbox.ProcessRef{Sandbox: t.ID, Process: process.ID(), Epoch: &process.Epoch}
+}
+
+// start gives the process the call's deadline, which holds also after its client has left.
+func (b *Bridge) start(ctx context.Context, c call, in startRequest, send func(event) error) error {
+	spec := sandbox.ProcessSpec{OpenStdin: !isOff(in.Stdin), Terminal: in.PTY.window()}
+	spec.Command = sandbox.Command{Args: append([]string{in.Process.Cmd}, in.Process.Args...), Env: c.env(in.Process.Envs), Dir: in.Process.Cwd, User: c.user}
+	if rest, found := strings.CutPrefix(spec.Dir+"/", "~/"); found && c.Dir == "" {
+		spec.Dir = rest
+	}
+	if deadline, ok := ctx.Deadline(); ok {
+		spec.Timeout = max(time.Until(deadline), 1)
+	}
+	if spec.Note, _ = json.Marshal(processInfo{Config: in.Process, Tag: in.Tag}); len(spec.Note) > wire.MaxNote {
+		spec.Note, _ = json.Marshal(processInfo{Tag: in.Tag})
+	}
+	process, err := b.Engine.Sandboxes.StartProcess(ctx, c.ID, spec)
+	if err != nil {
+		return err
+	} else if process.GetPid() == 0 {
+		return errdefs.Invalid.Errorf("%.1000s", process.GetExit().GetFailure())
+	}
+	return b.follow(ctx, c, process, 0, send)
+}
+
+func (b *Bridge) follow(ctx context.Context, c call, process sandbox.Process, offset uint64, send func(event) error) error {
+	var reader *guest.Reader
+	reader = guest.NewReader(offset, func(at uint64, chunk *wire.Chunk) error {
+		if at != offset {
+			return errdefs.Unavailable.Errorf("%d bytes of output are lost, since this reader fell behind", at-offset)
+		}
+		stream := "stdout"
+		if process.GetTerminal() {
+			stream = "pty"
+		} else if chunk.GetStream() == wire.Stream_STREAM_STDERR {
+			stream = "stderr"
+		}
+		offset += uint64(len(chunk.GetData()))
+		defer reader.Acknowledge(offset)
+		return send(processEvent("data", event{stream: chunk.GetData()}))
+	})
+	var exit *wire.Exit
+	err := send(processEvent("start", event{"pid": process.GetPid()}))
+	if err == nil {
+		exit, err = b.Engine.Sandboxes.Follow(ctx, c.ref(process), reader)
+	}
+	if err != nil {
+		b.detach(ctx, c.ref(process))
+		return err
+	} else if exit.GetTimedOut() {
+		return connect.NewError(connect.CodeDeadlineExceeded, errors.New("the command was killed at its timeout"))
+	}
+	return send(processEvent("end", endOf(exit)))
+}
+
+// detach lets a process write on without the reader that has left. It wakes no sandbox.
+func (b *Bridge) detach(ctx context.Context, ref sandbox.ProcessRef) {
+	b.controlIfRunning(ctx, ref, &wire.Control{Action: &wire.Control_Detach{Detach: true}})
+}
+
+func (b *Bridge) controlIfRunning(ctx context.Context, ref sandbox.ProcessRef, control *wire.Control) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), detachTimeout)
+	defer cancel()
+	if record, _ := b.Engine.Sandboxes.Record(ctx, ref.Sandbox); record.State == sandbox.Running && b.Lifetime.Err() == nil {
+		_, _ = b.Engine.Sandboxes.Control(ctx, ref, control) // there is nobody left to tell
+	}
+}
+
+func endOf(exit *wire.Exit) event {
+	code := exit.GetCode()
+	end := event{"exitCode": max(code, -1), "exited": code >= 0, "status": fmt.Sprint("exit status ", code)}
+	if code < 0 {
+		end["status"] = "signal: " + syscall.Signal(-code).String()
+	}
+	if code != 0 {
+		end["error"] = cmp.Or(exit.GetFailure(), end["status"].(string))
+	}
+	return end
+}
+
+// findProcess gives the newest that matches, since a pid or a tag can be used again.
+func (b *Bridge) findProcess(ctx context.Context, c call, in processRequest) (sandbox.Process, error) {
+	processes, err := b.Engine.Sandboxes.Processes(ctx, c.ID)
+	for _, process := range slices.Backward(processes) {
+		if wanted := in.Process; wanted.Pid != 0 && wanted.Pid == process.GetPid() {
+			return process, nil
+		} else if wanted.Tag != "" && b.describeProcess(ctx, c, process).Tag == wanted.Tag {
+			return process, nil
+		}
+	}
+	return sandbox.Process{}, cmp.Or(err, errdefs.NotFound.Errorf("process %.80s not found", cmp.Or(in.Process.Tag, fmt.Sprint(in.Process.Pid))))
+}
+
+// describeProcess makes do with the arguments of one that has no note.
+func (b *Bridge) describeProcess(ctx context.Context, c call, process sandbox.Process) (info processInfo) {
+	noted, _ := b.Engine.Sandboxes.Control(ctx, c.ref(process), &wire.Control{})
+	_ = json.Unmarshal(noted.GetNote(), &info)
+	if args := process.GetArgs(); info.Config.Cmd == "" && len(args) > 0 {
+		info.Config.Cmd, info.Config.Args = args[0], args[1:]
+	}
+	info.Pid = process.GetPid()
+	return info
+}
+
+func (b *Bridge) listProcesses(ctx context.Context, c call, _ none) (map[string][]processInfo, error) {
+	processes, err := b.Engine.Sandboxes.Processes(ctx, c.ID)
+	running := []processInfo{}
+	for _, process := range processes {
+		if process.GetExit() == nil && process.GetPid() != 0 && process.GetKeep() == wire.Keep_KEEP_PROCESS {
+			running = append(running, b.describeProcess(ctx, c, process))
+		}
+	}
+	return map[string][]processInfo{"processes": running}, err
+}

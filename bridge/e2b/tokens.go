@@ -1,0 +1,96 @@
+package e2b
+
+import (
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/base64"
+	"encoding/hex"
+	"fmt"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/tenant"
+)
+
+const (
+	keyHeader     = "X-Api-Key"
+	accessHeader  = "X-Access-Token"
+	trafficHeader = "E2b-Traffic-Access-Token"
+)
+
+// tokenOf also takes a token as it is, for an SDK that does not check the key's form.
+func tokenOf(key string) string {
+	if digits, found := strings.CutPrefix(key, api.E2BKeyPrefix); found {
+		if token, err := hex.DecodeString(digits); err == nil {
+			return string(token)
+		}
+	}
+	return key
+}
+
+// sign makes the token for one header and one sandbox. It names the API token that asked for it, and ends with that.
+func (b *Bridge) sign(header, sandboxID, tokenID string) string {
+	mac := hmac.New(sha256.New, []byte(b.Key))
+	fmt.Fprintln(mac, "e2b", header, sandboxID, tokenID)
+	return hex.EncodeToString(mac.Sum(nil)[:16]) + tokenID
+}
+
+// signedBy returns the id of the API token behind a header's token.
+func (b *Bridge) signedBy(r *http.Request, header, sandboxID string) (tokenID string, ok bool) {
+	const macDigits = 32
+	given := r.Header.Get(header)
+	tokenID = given[min(len(given), macDigits):]
+	return tokenID, hmac.Equal([]byte(given), []byte(b.sign(header, sandboxID, tokenID)))
+}
+
+// findSigner searches the sandboxes, since a signed URL need not name its own.
+func (b *Bridge) findSigner(r *http.Request, only string) (sandboxID, tokenID string, err error) {
+	query, operation := r.URL.Query(), "write"
+	if r.Method == http.MethodGet || r.Method == http.MethodHead {
+		operation = "read"
+	}
+	if len(r.URL.RawQuery) > maxSignedQuery {
+		return "", "", errdefs.Invalid.Errorf("a signed URL's query is over the limit of %d bytes", maxSignedQuery)
+	}
+	for _, record := range b.Engine.Sandboxes.Records(tenant.As(r.Context(), tenant.Admin), nil) {
+		for _, tokenID := range b.tokenIDsOf(record.Tenant) {
+			if (only == "" || only == record.ID) && isSigned(query, operation, b.sign(accessHeader, record.ID, tokenID)) {
+				return record.ID, tokenID, checkExpiry(query.Get("signature_expiration"))
+			}
+		}
+	}
+	return "", "", errdefs.Unauthorized.Errorf("the signature is not that of a sandbox that exists")
+}
+
+const maxSignedQuery = 16 << 10
+
+// tokenIDsOf returns those that can reach an owner's sandboxes. The first is the administrator's.
+func (b *Bridge) tokenIDsOf(owner string) []string {
+	ids := []string{""}
+	found, _ := b.Engine.Tenants.Get(owner)
+	for _, token := range found.Tokens {
+		ids = append(ids, token.ID)
+	}
+	return ids
+}
+
+func isSigned(query url.Values, operation, accessToken string) bool {
+	parts := []string{query.Get("path"), operation, query.Get("username"), accessToken}
+	if expiry := query.Get("signature_expiration"); expiry != "" {
+		parts = append(parts, expiry)
+	}
+	digest := sha256.Sum256([]byte(strings.Join(parts, ":")))
+	return hmac.Equal([]byte(query.Get("signature")), []byte("v1_"+base64.RawStdEncoding.EncodeToString(digest[:])))
+}
+
+func checkExpiry(text string) error {
+	if expiry, err := strconv.ParseInt(text, 10, 64); text != "" && (err != nil || expiry < time.Now().Unix()) {
+		return errdefs.Unauthorized.Errorf("signature is already expired")
+	}
+	return nil
+}

@@ -1,0 +1,99 @@
+package bench
+
+import (
+	"bytes"
+	"context"
+	_ "embed" // for the scripts
+	"encoding/json"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"slices"
+	"time"
+
+	"github.com/forkd/forkd/core/datadir"
+)
+
+var (
+	//go:embed warm_eval.py
+	warmEvalScript string
+	//go:embed e2b_command.py
+	e2bCommandScript string
+)
+
+func (r *rig) measureEval(ctx context.Context) error {
+	if !r.canImport(ctx, "eval", "forkd") {
+		return nil
+	}
+	child, err := r.warmChildren(ctx, 1)
+	if err != nil {
+		return err
+	}
+	p := &r.report
+	web, channel, eval := p.timing("bare HTTP round trip"), p.timing("bare round trip to the guest"), p.timing("warm eval from Python")
+	err = r.withBareChannel(ctx, func(conn net.Conn) error {
+		return takeTurns(ctx, r.fewSamples(), func() error { return r.timeInPython(ctx, warmEvalScript, child[0].ID, eval, web) }, func() error {
+			for i := range warmUp + timedCalls {
+				began := time.Now()
+				if err := echo(conn); err != nil {
+					return err
+				} else if i >= warmUp {
+					channel.add(milliseconds(time.Since(began)))
+				}
+			}
+			return nil
+		})
+	})
+	if err == nil {
+		p.atMost("warm eval / both bare round trips", eval.Median/(web.Median+channel.Median), 2)
+	}
+	return err
+}
+
+func (r *rig) measureE2B(ctx context.Context) error {
+	if !r.canImport(ctx, "e2b", "forkd, e2b") {
+		return nil
+	}
+	child, err := r.warmChildren(ctx, 1)
+	if err != nil {
+		return err
+	}
+	theirs, ours := r.report.timing("login shell through E2B's SDK"), r.report.timing("login shell through forkd's client")
+	if err = r.timeInPython(ctx, e2bCommandScript, child[0].ID, theirs, ours); err == nil {
+		r.report.atMost("command through E2B's SDK / forkd's client", theirs.Median/ours.Median, 1.25)
+	}
+	return err
+}
+
+func (r *rig) canImport(ctx context.Context, name, modules string) bool {
+	err := exec.CommandContext(ctx, r.Python, "-c", "import "+modules).Run()
+	if err != nil {
+		r.report.note("The case %s was left out: %s cannot import %s (--python).", name, r.Python, modules)
+	}
+	return err == nil
+}
+
+// timeInPython runs a script that has two calls take turns.
+func (r *rig) timeInPython(ctx context.Context, script, id string, first, second *Series) error {
+	token, err := datadir.ReadToken(r.data)
+	if err != nil {
+		return err
+	}
+	var said bytes.Buffer
+	cmd := exec.CommandContext(ctx, r.Python, "-c", script, id, fmt.Sprint(warmUp+timedCalls))
+	cmd.Env, cmd.Stderr = slices.Concat(os.Environ(), r.E2BEnv(), []string{"E2B_DEBUG=", "FORKD_URL=" + r.URL(), "FORKD_TOKEN=" + token}), &said
+	var turns [warmUp + timedCalls][2]float64
+	output, err := cmd.Output()
+	if err == nil {
+		err = json.Unmarshal(output, &turns)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w: %s", r.Python, err, &said)
+	}
+	for _, turn := range turns[warmUp:] {
+		first.add(turn[0])
+		second.add(turn[1])
+	}
+	return nil
+}
