@@ -11,6 +11,7 @@ import contextlib
 import json
 import linecache
 import os
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -21,7 +22,7 @@ from typing import Any
 
 NOTICE = "application/vnd.forkd.e2b+json"
 HOME = "/home/user"
-LANGUAGES = {"": "python", "python": "python", "js": "javascript", "javascript": "javascript"}
+ALIASES = {"": "python", "js": "javascript"}
 MAX_CONTEXTS = 64
 AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 CO_COROUTINE = 0x80
@@ -175,46 +176,50 @@ def adapt_pillow() -> None:
     picture.save, picture.show = save, lambda image, *_, **__: display(image)
 
 
-class JavaScript(Context):
-    """A Node.js process, which prints to the interpreter's own streams."""
+class Program(Context):
+    """Another program, which prints to the interpreter's own streams and answers in JSON."""
 
-    language = "javascript"
-    node: subprocess.Popen[str] | None = None
+    process: subprocess.Popen[str] | None = None
+
+    def command(self, answers: int) -> list[str]:
+        raise NotImplementedError
+
+    def request(self, code: str) -> str:
+        raise NotImplementedError
 
     def reset(self) -> None:
         super().reset()
         self.stop()
 
     def stop(self) -> None:
-        if self.node:
-            self.node.kill()
-            self.node.communicate()
+        if self.process:
+            self.process.kill()
+            self.process.communicate()
             self.replies.close()
-        self.node = None
+        self.process = None
 
     def start(self) -> subprocess.Popen[str]:
         ours, theirs = os.pipe()
         try:
-            command = ["node", "--eval", KERNEL, str(theirs)]
-            node = subprocess.Popen(
-                command, cwd=self.home, stdin=subprocess.PIPE, pass_fds=[theirs], encoding="utf-8"
+            options: dict[str, Any] = {"stdin": subprocess.PIPE, "encoding": "utf-8"}
+            process = subprocess.Popen(
+                self.command(theirs), cwd=self.home, pass_fds=[theirs], **options
             )
         except BaseException:
             os.close(ours)
             raise
         finally:
             os.close(theirs)
-        self.replies = os.fdopen(ours, encoding="utf-8")
-        return node
+        self.replies, self.env = os.fdopen(ours, encoding="utf-8"), dict(os.environ)
+        return process
 
     def run(self, code: str) -> None:
         try:
-            self.node = self.node or self.start()
-            request = json.dumps({"code": code, "env": dict(os.environ)})
-            print(request, file=self.node.stdin, flush=True)
-            line = self.replies.readline()
+            self.process = self.process or self.start()
+            print(self.request(code), end="", file=self.process.stdin, flush=True)
+            self.env, line = dict(os.environ), self.replies.readline()
             if not line:
-                raise ChildProcessError("Node.js has ended, and this context's variables are lost")
+                raise ChildProcessError(f"{self.language} has ended, and its variables are lost")
         except BaseException as error:
             self.stop()
             tell(error=describe(error))
@@ -222,22 +227,51 @@ class JavaScript(Context):
         reply = json.loads(line)
         if "error" in reply:
             tell(error=reply["error"])
+        elif reply.get("status"):
+            tell(error={"name": "ExitStatus", "value": str(reply["status"]), "traceback": ""})
         elif "text" in reply:
             tell(main={})
             display({"text/plain": reply["text"]}, raw=True)
 
 
-KINDS: dict[str, type[Context]] = {"python": Python, "javascript": JavaScript}
+class JavaScript(Program):
+    language = "javascript"
+
+    def command(self, answers: int) -> list[str]:
+        return ["node", "--eval", KERNEL, str(answers)]
+
+    def request(self, code: str) -> str:
+        return json.dumps({"code": code, "env": dict(os.environ)}) + "\n"
+
+
+class Bash(Program):
+    language = "bash"
+
+    def command(self, answers: int) -> list[str]:
+        # The inner loop is for a cell's own `break`. What it starts must not hold the pipes.
+        cell = f'for _ in 1; do eval "$forkd_cell" </dev/null {answers}>&-; done'
+        answer = f'echo "{{\\"status\\": $?}}" >&{answers}'
+        return ["bash", "-c", f"while IFS= read -rd '' forkd_cell; do {cell}; {answer}; done"]
+
+    def request(self, code: str) -> str:
+        gone, changed = self.env.keys() - os.environ.keys(), os.environ.items() - self.env.items()
+        steps = [["unset", name] for name in gone] + [["export", "=".join(e)] for e in changed]
+        return "".join(shlex.join(step) + "; " for step in steps) + code.replace("\0", "") + "\0"
+
+
+KINDS: dict[str, type[Context]] = {"python": Python, "javascript": JavaScript, "bash": Bash}
 start = HOME if os.path.isdir(HOME) else os.getcwd()
 defaults = {"python": Python(start, sys.modules["__main__"]), "javascript": JavaScript(start)}
 contexts = {each.id: each for each in defaults.values()}
+defaults["bash"] = Bash(start)  # which is listed once it has been used
 
 
 def language_of(request: dict[str, Any]) -> str:
-    if language := LANGUAGES.get(request["language"].lower().strip()):
+    named = request["language"].lower().strip()
+    if (language := ALIASES.get(named, named)) in KINDS:
         return language
     message = f"forkd does not support the language {request['language']!r}"
-    raise RefusalError(message + ": it has python and javascript", False)
+    raise RefusalError(message + ": it has python, javascript and bash", False)
 
 
 def context_of(request: dict[str, Any]) -> Context:

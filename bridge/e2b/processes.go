@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -19,8 +20,12 @@ import (
 	"github.com/forkd/forkd/core/sandbox"
 )
 
-// detachTimeout bounds telling a guest that its reader has left.
-const detachTimeout = 10 * time.Second
+const (
+	// detachTimeout bounds telling a guest that its reader has left.
+	detachTimeout = 10 * time.Second
+	// promptPatience is how long a new terminal is held back for its shell's prompt, since what is typed before that is echoed twice.
+	promptPatience = 5 * time.Second
+)
 
 type processConfig struct {
 	Cmd  string            `json:"cmd"`
@@ -151,9 +156,12 @@ func (b *Bridge) start(ctx context.Context, c call, in startRequest, send func(e
 }
 
 func (b *Bridge) follow(ctx context.Context, c call, process sandbox.Process, offset uint64, send func(event) error) error {
+	begin := sync.OnceValue(func() error { return send(processEvent("start", event{"pid": process.GetPid()})) })
 	var reader *guest.Reader
 	reader = guest.NewReader(offset, func(at uint64, chunk *wire.Chunk) error {
-		if at != offset {
+		if err := begin(); err != nil {
+			return err
+		} else if at != offset {
 			return errdefs.Unavailable.Errorf("%d bytes of output are lost, since this reader fell behind", at-offset)
 		}
 		stream := "stdout"
@@ -166,12 +174,13 @@ func (b *Bridge) follow(ctx context.Context, c call, process sandbox.Process, of
 		defer reader.Acknowledge(offset)
 		return send(processEvent("data", event{stream: chunk.GetData()}))
 	})
-	var exit *wire.Exit
-	err := send(processEvent("start", event{"pid": process.GetPid()}))
-	if err == nil {
-		exit, err = b.Engine.Sandboxes.Follow(ctx, c.ref(process), reader)
+	if process.GetTerminal() && offset == 0 {
+		defer time.AfterFunc(promptPatience, func() { _ = begin() }).Stop()
+	} else {
+		_ = begin() // which gives its error again
 	}
-	if err != nil {
+	exit, err := b.Engine.Sandboxes.Follow(ctx, c.ref(process), reader)
+	if err = cmp.Or(begin(), err); err != nil {
 		b.detach(ctx, c.ref(process))
 		return err
 	} else if exit.GetTimedOut() {

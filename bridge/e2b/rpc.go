@@ -99,12 +99,14 @@ func streaming[In any](b *Bridge, procedure string, idle event, handle func(cont
 		if err != nil || seconds == 0 {
 			seconds = usualKeepAlive
 		}
-		defer keepAlive(time.Duration(seconds)*time.Second, func() {
+		stop := sync.OnceFunc(keepAlive(time.Duration(seconds)*time.Second, func() {
 			if begun.Load() {
 				_ = send(idle) // a client that is gone ends ctx
 			}
-		})()
-		if err = handle(ctx, callOf(ctx, request.Header()), *request.Msg, send); begun.Load() {
+		}))
+		defer stop()
+		err = handle(ctx, callOf(ctx, request.Header()), *request.Msg, send)
+		if stop(); begun.Load() {
 			b.breakIfDead(ctx, err)
 		}
 		return toConnect(ctx, err)

@@ -3,6 +3,7 @@ package e2b
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"maps"
 	"net/http"
@@ -43,7 +44,10 @@ func (b *Bridge) isForSandbox(r *http.Request) bool {
 }
 
 // target is the sandbox that a request is for, as it was when that came.
-type target struct{ sandbox.Record }
+type target struct {
+	sandbox.Record
+	connection *http.ResponseController
+}
 
 type targetKey struct{}
 
@@ -79,7 +83,7 @@ func (b *Bridge) serveSandbox(w http.ResponseWriter, r *http.Request) {
 		writeError(w, r, err)
 		return
 	}
-	switch r = known.WithContext(context.WithValue(known.Context(), targetKey{}, target{record})); port {
+	switch r = known.WithContext(context.WithValue(known.Context(), targetKey{}, target{record, http.NewResponseController(w)})); port {
 	case envdPort:
 		dispatch(b.envd, w, r)
 	case interpreterPort:
@@ -124,8 +128,24 @@ func (b *Bridge) breakIfDead(ctx context.Context, failure error) {
 		return
 	}
 	if status, err := b.Engine.Sandboxes.Settled(ctx, targetOf(ctx).ID); err != nil || status.State == sandbox.Failed {
-		panic(http.ErrAbortHandler)
+		reset(targetOf(ctx).connection)
+		audit.Of(ctx).Status = http.StatusBadGateway
+		panic(http.ErrAbortHandler) // which resets a stream of HTTP/2
 	}
+}
+
+// reset is for HTTP/1, where the SDKs take an orderly close for a fault in the protocol.
+func reset(connection *http.ResponseController) {
+	conn, _, err := connection.Hijack()
+	if err != nil {
+		return
+	} else if secure, ok := conn.(*tls.Conn); ok {
+		conn = secure.NetConn()
+	}
+	if tcp, ok := conn.(interface{ SetLinger(int) error }); ok {
+		_ = tcp.SetLinger(0)
+	}
+	_ = conn.Close()
 }
 
 func (b *Bridge) proxy(w http.ResponseWriter, r *http.Request, id, number string) {

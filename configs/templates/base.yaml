@@ -8,4 +8,4 @@ run:
   - mkdir -p /code && find /code /usr/local -type d -exec chmod a+rwx {} +
 # What the parent has read, its children share.
 warm: |
-  _ = __import__("subprocess").run(["bash", "-l", "-c", "sudo true"], user="user", check=True)
+  __import__("subprocess").run(["su", "--login", "user", "-c", "sudo git --version"], check=True)

@@ -80,7 +80,7 @@ def test_async_client_with_a_terminal_a_watch_and_a_death():
 
             sleeper = await sb.commands.run("sleep 600", background=True, timeout=0)
             await sb.kill()
-            with pytest.raises(e2b.TimeoutException):
+            with pytest.raises(e2b.TimeoutException, match="was killed"):
                 await sleeper.wait()
 
     asyncio.run(main())

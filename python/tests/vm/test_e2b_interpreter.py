@@ -47,6 +47,20 @@ def test_cells_and_contexts():
             sb.run_code("1", language="r")
 
 
+def test_bash_keeps_its_state_and_takes_variables_as_text():
+    with Sandbox.create("python") as sb:
+
+        def bash(code, **envs):
+            return sb.run_code(code, language="bash", envs=envs)
+
+        assert bash("cd /tmp; n=1; cat; sleep 600 &").error is None
+        assert bash('echo "$PWD $n $A"', A="'$(id)").logs.stdout == ["/tmp 1 '$(id)\n"]
+        assert bash('echo "[$A]"; break').logs.stdout == ["[]\n"]
+        assert [bash(code).error.value for code in ("(exit 3)", "if")] == ["3", "2"]
+        assert bash("exit").error.name == "ChildProcessError"
+        assert bash('echo "[$n]"').logs.stdout == ["[]\n"]
+
+
 def test_async_output_arrives_while_a_cell_runs():
     async def main():
         async with await AsyncSandbox.create("python") as sb:
