@@ -147,6 +147,7 @@ func TestEmulatedKernelAvoidsTheInstructionThatQEMUGetsWrong(t *testing.T) {
 		t.Skip("the guest is not emulated")
 	}
 	require.NotContains(t, strings.Fields(child.sh(t, "grep flags /proc/cpuinfo")), "cx16")
+	require.Equal(t, child.sh(t, "grep libc /proc/self/maps"), child.sh(t, "grep libc /proc/self/maps"), "or its translation is lost")
 	require.Contains(t, child.sh(t, "/lib64/ld-linux-x86-64.so.2 --help"), "x86-64-v2 (supported")
 }
 

@@ -97,6 +97,8 @@ func (d *driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootR
 		// QEMU 7's cmpxchg16b can leave a pointer in the flags, and the kernel's allocator then dies of
 		// a double fault. 141 is CX16, which this hides from the kernel and not from programs.
 		kernelArgs = slices.Concat(kernelArgs, d.emulatedArgs(), []string{"clearcpuid=141"})
+		// Translated code is kept by its address, so a program at a random one is translated anew at each start.
+		kernelArgs = append(kernelArgs, "norandmaps")
 	}
 	err := d.start(v, request.GetMachine(), []string{"-kernel", vmm.KernelFile, "-initrd", vmm.InitramfsFile, "-append", strings.Join(kernelArgs, " ")})
 	if err != nil {
