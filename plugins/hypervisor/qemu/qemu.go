@@ -174,8 +174,9 @@ func (d *driver) start(v *vmm.VMM, machine *hypervisor.Machine, args []string, f
 }
 
 func (d *driver) commandLine(machine *hypervisor.Machine, netdev string) []string {
+	// The cache of translated code costs only what is used of it, and bash with git overflows half of this.
 	// Without arat an idle guest burns a twelfth of a core; on an older CPU, OpenBLAS dies.
-	accelerator, cpu := host.Emulator+",tb-size=32", "Nehalem-v1,+rdrand,+arat"
+	accelerator, cpu := host.Emulator+",tb-size=64", "Nehalem-v1,+rdrand,+arat"
 	if d.kvm {
 		accelerator, cpu = "kvm", "host"
 	}
