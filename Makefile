@@ -9,6 +9,9 @@ GOLANGCI := $(CACHE)/golangci-lint-$(GOLANGCI_VERSION)/golangci-lint
 VENV := $(CACHE)/venv-$(firstword $(shell cksum python/requirements-dev.txt))
 E2B_NPM_VERSION := 2.52.0
 NPM := $(CACHE)/npm-$(E2B_NPM_VERSION)
+KUBERNETES_VERSION := 1.34.3
+SEAWEEDFS_VERSION := 4.18
+CLUSTER := $(CACHE)/cluster-$(KUBERNETES_VERSION)-$(SEAWEEDFS_VERSION)
 GO_BUILD := CGO_ENABLED=0 go build -trimpath -ldflags='-s -w'
 
 # The shipped templates that tests use. Their packages are fetched beforehand, since tests run offline.
@@ -17,8 +20,9 @@ TEMPLATES := python-data
 export FORKD_TEST_ASSETS := $(CACHE)/data
 export FORKD_TEST_WHEELHOUSE := $(VENV)/wheels
 export FORKD_TEST_NPM := $(NPM)
+export FORKD_TEST_CLUSTER := $(CLUSTER)/bin
 
-.PHONY: build demo test test-all lint test-go test-python test-firecracker generate soak fuzz names clean prerequisites packages browser assets
+.PHONY: build demo cluster cluster-programs test test-all lint test-go test-python test-firecracker generate soak fuzz names clean prerequisites packages browser assets
 
 build: prerequisites
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -26,9 +30,19 @@ build: prerequisites
 demo: assets $(VENV)/ready
 	@.ci/demo "$(VENV)/bin/python"
 
+# The command goes through the environment, so that make and the shell leave its quotes and dollars alone.
+unexport CMD
+cluster: export FORKD_CLUSTER_COMMAND := $(or $(value CMD),forkd nodes)
+cluster: assets cluster-programs
+	@PATH="$(CURDIR)/bin:$$PATH" PYTHONPATH="$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH}" build/forkd-cluster sh -c "$$FORKD_CLUSTER_COMMAND"
+
+cluster-programs: prerequisites
+	@.ci/cluster-programs "$(CLUSTER)" kubernetes-server=$(KUBERNETES_VERSION) etcd seaweedfs=$(SEAWEEDFS_VERSION)
+	$(GO_BUILD) -o build/ ./core/testenv/rig/forkd-cluster
+
 # The lab uses one core, so the other passes run beside it.
-test: lint assets browser $(VENV)/ready $(NPM)/ready
-	$(MAKE) --jobs=2 --output-sync=target --keep-going --no-print-directory --old-file=assets --old-file=browser test-firecracker test-go test-python
+test: lint assets browser cluster-programs $(VENV)/ready $(NPM)/ready
+	$(MAKE) --jobs=2 --output-sync=target --keep-going --no-print-directory --old-file=assets --old-file=browser --old-file=cluster-programs test-firecracker test-go test-python
 
 test-all: export FORKD_TEST_ALL := 1
 test-all: export PYTEST_FLAGS := -m ''
@@ -45,14 +59,14 @@ lint: prerequisites $(GOLANGCI) $(VENV)/ready
 	$(VENV)/bin/mypy core/guest/agent/inside/forkd.py
 
 # The daemon under test is built with the race detector too, except for tests that move much data.
-test-go: assets
+test-go: assets cluster-programs
 	go build -race -o build/race/ ./cmd/forkd
 	cp bin/forkd-agent bin/forkd-lab build/race/
 	go list -deps -test ./... >/dev/null
 	FORKD_TEST_BIN="$(CURDIR)/build/race" FORKD_TEST_PLAIN_BIN="$(CURDIR)/bin" \
 		.ci/offline go test -race -count=1 -p=1 -timeout=3h ./...
 
-test-python: assets browser $(VENV)/ready $(NPM)/ready
+test-python: assets browser cluster-programs $(VENV)/ready $(NPM)/ready
 	PATH="$(CURDIR)/bin:$$PATH" .ci/offline $(VENV)/bin/pytest $(PYTEST_FLAGS)
 
 test-firecracker: assets
@@ -107,7 +121,7 @@ fuzz:
 
 # After adding anything that users can rely on.
 names: $(VENV)/ready
-	FORKD_RECORD_NAMES=1 go test -count=1 -run=TestReleased ./bridge/rest ./cmd/forkd/internal/cli ./core/config ./core/engine ./core/version
+	FORKD_RECORD_NAMES=1 go test -count=1 -run=TestReleased ./bridge/rest ./cmd/forkd/internal/cli ./core/cluster ./core/config ./core/engine ./core/version
 	FORKD_RECORD_NAMES=1 $(VENV)/bin/pytest python/tests/unit/test_released_names.py
 
 clean:

@@ -44,7 +44,26 @@ jail_first_id: 1879048192
 # debian_mirror: http://mirror.example/debian
 # firecracker_releases: https://mirror.example/firecracker/releases
 
+# Unset, these come from the variables and the files of the aws command.
+# s3:
+#   endpoint: https://s3.example
+#   region: eu-north-1
+#   access_key_id: KEY
+#   secret_access_key: SECRET
+#   instance_role: true
+
+# With a store, the daemon is a node of a cluster.
+cluster:
+  # store: s3://bucket/forkd
+  # node: worker-1
+  listen: 127.0.0.1:8890
+  # address: 192.0.2.1:8890
+  namespace: forkd
+  # kubeconfig: /etc/forkd/kubeconfig
+  lease_secs: 40
+
 limits:
+  cache_bytes: 20GiB
   request_bytes: 16MiB
   message_bytes: 1MiB
   upload_bytes: 32GiB

@@ -40,6 +40,8 @@ type ChildOptions struct {
 type Sandbox struct {
 	ID                 string            `json:"id"`
 	Tenant             string            `json:"tenant,omitempty" doc:"Its owner, unless that is the administrator"`
+	Node               string            `json:"node,omitempty" doc:"Where it is in a cluster"`
+	Stored             bool              `json:"stored,omitempty" doc:"It is paused in a cluster's store, and outlasts its node"`
 	SnapshotTag        string            `json:"snapshot_tag"`
 	State              string            `json:"state" enum:"running,paused,failed"`
 	Reason             *string           `json:"reason" doc:"Why it failed, or was paused without being asked to"`

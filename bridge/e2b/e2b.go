@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/internal/httpstatus"
@@ -44,6 +45,7 @@ type Bridge struct {
 	control, envd, interpreter *http.ServeMux
 	watchers                   watchers
 	runs                       runs
+	searching                  sync.Mutex
 }
 
 // New returns the bridge.
@@ -77,7 +79,7 @@ func (b *Bridge) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		b.serveSandbox(w, r)
 		return
 	}
-	known, leave, err := b.Gate.ByToken(w, r, tokenOf(r.Header.Get(keyHeader)))
+	known, leave, err := b.Gate.ByToken(w, r, TokenOf(r))
 	if err != nil {
 		b.turnAway(w, r, err, "E2B_API_KEY is missing or wrong: `forkd e2b env` prints it")
 		return

@@ -14,7 +14,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/sandbox"
 )
 
 const (
@@ -49,7 +49,7 @@ func (b *Bridge) signedBy(r *http.Request, header, sandboxID string) (tokenID st
 }
 
 // findSigner searches the sandboxes, since a signed URL need not name its own.
-func (b *Bridge) findSigner(r *http.Request, only string) (sandboxID, tokenID string, err error) {
+func (b *Bridge) findSigner(r *http.Request, only string, among []sandbox.Record) (sandboxID, tokenID string, err error) {
 	query, operation := r.URL.Query(), "write"
 	if r.Method == http.MethodGet || r.Method == http.MethodHead {
 		operation = "read"
@@ -57,7 +57,7 @@ func (b *Bridge) findSigner(r *http.Request, only string) (sandboxID, tokenID st
 	if len(r.URL.RawQuery) > maxSignedQuery {
 		return "", "", errdefs.Invalid.Errorf("a signed URL's query is over the limit of %d bytes", maxSignedQuery)
 	}
-	for _, record := range b.Engine.Sandboxes.Records(tenant.As(r.Context(), tenant.Admin), nil) {
+	for _, record := range among {
 		for _, tokenID := range b.tokenIDsOf(record.Tenant) {
 			if (only == "" || only == record.ID) && isSigned(query, operation, b.sign(accessHeader, record.ID, tokenID)) {
 				return record.ID, tokenID, checkExpiry(query.Get("signature_expiration"))

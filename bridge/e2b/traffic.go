@@ -98,7 +98,7 @@ func (b *Bridge) prove(r *http.Request, port, id string) (sandboxID, tokenID str
 	if tokenID, ok := b.signedBy(r, accessHeader, id); ok {
 		return id, tokenID, nil
 	} else if port == envdPort && hasSignature(r) {
-		return b.findSigner(r, id)
+		return b.findSigner(r, id, b.ownRecords())
 	} else if port == envdPort {
 		return "", "", errdefs.Unauthorized.Errorf("%s is missing, or is not this sandbox's", accessHeader)
 	} else if tokenID, ok := b.signedBy(r, trafficHeader, id); ok {
@@ -128,14 +128,14 @@ func (b *Bridge) breakIfDead(ctx context.Context, failure error) {
 		return
 	}
 	if status, err := b.Engine.Sandboxes.Settled(ctx, targetOf(ctx).ID); err != nil || status.State == sandbox.Failed {
-		reset(targetOf(ctx).connection)
+		Reset(targetOf(ctx).connection)
 		audit.Of(ctx).Status = http.StatusBadGateway
 		panic(http.ErrAbortHandler) // which resets a stream of HTTP/2
 	}
 }
 
-// reset is for HTTP/1, where the SDKs take an orderly close for a fault in the protocol.
-func reset(connection *http.ResponseController) {
+// Reset is for HTTP/1, where the SDKs take an orderly close for a fault in the protocol.
+func Reset(connection *http.ResponseController) {
 	conn, _, err := connection.Hijack()
 	if err != nil {
 		return

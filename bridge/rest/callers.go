@@ -36,11 +36,16 @@ func (g *guard) authenticate(w http.ResponseWriter, r *http.Request) (known *htt
 
 // ByToken is authenticate for a token that came in any way.
 func (g *guard) ByToken(w http.ResponseWriter, r *http.Request, token string) (known *http.Request, leave func(), err error) {
-	if given := sha256.Sum256([]byte(token)); subtle.ConstantTimeCompare(given[:], g.tokenHash[:]) == 1 {
+	if g.isAdmins(token) {
 		return g.ByTokenID(w, r, "")
 	}
 	session, found := g.tenants.Enter(token)
 	return g.admit(w, r, session, found)
+}
+
+func (g *guard) isAdmins(token string) bool {
+	given := sha256.Sum256([]byte(token))
+	return subtle.ConstantTimeCompare(given[:], g.tokenHash[:]) == 1
 }
 
 // ByTokenID is for a caller who has proved a right that comes from a token. The administrator's has no id.

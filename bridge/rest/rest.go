@@ -55,6 +55,7 @@ func Handler(options Options) http.Handler {
 	}
 	s.tenantRoutes()
 	s.daemonRoutes()
+	s.nodeRoutes()
 	s.snapshotRoutes()
 	s.sandboxRoutes()
 	s.guestRoutes()
@@ -63,6 +64,7 @@ func Handler(options Options) http.Handler {
 	s.changeRoutes()
 	s.outboxRoutes()
 	s.packRoutes()
+	s.transferRoutes()
 	s.poolRoutes()
 	s.workspaceRoutes()
 	s.fileRoutes()
@@ -87,13 +89,13 @@ func Handler(options Options) http.Handler {
 	}))
 	foreign := e2b.New(e2b.Options{Engine: e, Gate: s.guard, Key: options.Token, Lifetime: options.Lifetime})
 	auditedForeign := s.audited(foreign)
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	return s.routed(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if foreign.Owns(r) {
 			auditedForeign.ServeHTTP(w, r)
 		} else {
 			own.ServeHTTP(w, r)
 		}
-	})
+	}), foreign)
 }
 
 type route struct {

@@ -104,6 +104,7 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 	return api.Sandbox{
 		ID: status.ID, Tenant: status.Tenant, SnapshotTag: status.SnapshotTag, State: string(status.State), Reason: nullIfZero(status.Reason),
 		CreatedAtUnix: status.CreatedAt.Unix(), Isolation: status.Isolation, Hypervisor: status.Hypervisor,
+		Node: status.Node, Stored: status.Keeping == sandbox.Stored,
 		Labels: labels, Epoch: status.Epoch, Pooled: status.Pooled, Pid: nullIfZero(status.Pid),
 		MemoryPrivateBytes: status.Memory.Private, MemoryPSSBytes: status.Memory.Proportional,
 		ForkedFrom: nullIfZero(status.ForkedFrom), HasBranched: status.Branches > 0, BranchCount: status.Branches,

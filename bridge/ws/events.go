@@ -14,6 +14,9 @@ import (
 func (b Bridge) Events(w http.ResponseWriter, r *http.Request, encode func(event.Event) api.Event) {
 	events, cancel := b.Engine.Events.Subscribe(tenant.Caller(r.Context()))
 	defer cancel()
+	if b.Engine.Cluster != nil {
+		defer b.Engine.Cluster.Listen()()
+	}
 	conn := b.upgrade(w, r)
 	if conn == nil {
 		return

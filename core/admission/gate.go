@@ -118,14 +118,14 @@ func (g *Gate) Admit(ctx context.Context, request Request) ([]*Seat, error) {
 
 // isHopeless reports whether a request would not fit even if nothing else ran.
 func (g *Gate) isHopeless(request Request) bool {
-	return g.checkQuota(request.Owner, Use{}, request.total()) != nil || !g.options.Memory.couldHold(request.Count)
+	return g.CheckQuota(request.Owner, Use{}, request.total()) != nil || !g.options.Memory.couldHold(request.Count)
 }
 
 func (r Request) total() Use { return Use{}.plus(r.Each, r.Count) }
 
 // admitNow leaves the room that an owner with a better claim is waiting for.
 func (g *Gate) admitNow(request Request) ([]*Seat, error) {
-	if err := g.checkQuota(request.Owner, g.account(request.Owner).used, request.total()); err != nil {
+	if err := g.CheckQuota(request.Owner, g.account(request.Owner).used, request.total()); err != nil {
 		return nil, err
 	}
 	room := g.room()
@@ -145,7 +145,7 @@ func (g *Gate) share(request Request) int { return g.account(request.Owner).seat
 // So a flood never passes a modest owner, and a huge request holds up nobody who has less.
 func (g *Gate) next() (best *waiter) {
 	for owner, a := range g.accounts {
-		if len(a.queue) == 0 || g.checkQuota(owner, a.used, a.queue[0].total()) != nil {
+		if len(a.queue) == 0 || g.CheckQuota(owner, a.used, a.queue[0].total()) != nil {
 			continue
 		}
 		w := a.queue[0]

@@ -1,6 +1,7 @@
 package admission
 
 import (
+	"errors"
 	"math"
 	"time"
 
@@ -29,9 +30,12 @@ func (m Memory) couldHold(count int) bool {
 	return m.ChildReserve == 0 || int64(count) <= total/m.ChildReserve
 }
 
+// ErrFull is wrapped by a refusal for want of the host's memory.
+var ErrFull = errors.New("the host is full")
+
 func (m Memory) errFull(room, asked int) error {
-	return errdefs.Unavailable.Errorf("the host is full: it has room for %d more children at %d MiB each (limits.child_reserve_bytes), and %d were asked for",
-		room, m.ChildReserve>>20, asked)
+	return errdefs.Unavailable.Errorf("%w: it has room for %d more children at %d MiB each (limits.child_reserve_bytes), and %d were asked for",
+		ErrFull, room, m.ChildReserve>>20, asked)
 }
 
 // free is what VMs may still take, their reserves included. Spares give way to them.
@@ -65,7 +69,7 @@ func (g *Gate) CheckFree() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.options.Memory.ChildReserve > 0 && g.free() < g.options.Memory.ChildReserve {
-		return errdefs.Unavailable.Errorf("the host is full: the children that were started have taken all its memory")
+		return errdefs.Unavailable.Errorf("%w: the children that were started have taken all its memory", ErrFull)
 	}
 	return nil
 }

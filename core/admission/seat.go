@@ -25,8 +25,19 @@ func (u Use) plus(each Use, count int) Use {
 	return Use{u.Sandboxes + each.Sandboxes*count, u.MemoryMiB + each.MemoryMiB*int64(count), u.MilliCPU + each.MilliCPU*int64(count)}
 }
 
-// checkQuota looks only at what would grow, so that an owner whose quota was lowered can still shrink.
-func (g *Gate) checkQuota(owner string, used, more Use) error {
+// Plus adds each part.
+func (u Use) Plus(other Use) Use { return u.plus(other, 1) }
+
+// Minus may give negative parts.
+func (u Use) Minus(other Use) Use { return u.plus(other, -1) }
+
+// Covers reports whether no part of other is larger.
+func (u Use) Covers(other Use) bool {
+	return u.Sandboxes >= other.Sandboxes && u.MemoryMiB >= other.MemoryMiB && u.MilliCPU >= other.MilliCPU
+}
+
+// CheckQuota looks only at what would grow, so that an owner whose quota was lowered can still shrink.
+func (g *Gate) CheckQuota(owner string, used, more Use) error {
 	const over = "tenant %s has %v %s and asks for %v more, and its %s is %v"
 	switch quota, sum := g.options.Quota(owner), used.plus(more, 1); {
 	case more.Sandboxes > 0 && quota.Sandboxes != nil && sum.Sandboxes > *quota.Sandboxes:
@@ -56,7 +67,7 @@ func (s *Seat) Widen(next Use) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	wider := Use{max(s.use.Sandboxes, next.Sandboxes), max(s.use.MemoryMiB, next.MemoryMiB), max(s.use.MilliCPU, next.MilliCPU)}
-	err := g.checkQuota(s.owner, g.account(s.owner).used, wider.plus(s.use, -1))
+	err := g.CheckQuota(s.owner, g.account(s.owner).used, wider.plus(s.use, -1))
 	if err == nil {
 		s.resize(wider)
 	}

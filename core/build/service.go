@@ -5,6 +5,7 @@ package build
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"runtime"
@@ -236,7 +237,7 @@ func (s *Service) Ensure(ctx context.Context, tag string) error {
 	if err == nil {
 		_, err = b.Wait(ctx)
 	}
-	if err != nil {
+	if err != nil && !errors.Is(err, snapshot.ErrTagTaken) { // or another node was quicker
 		return fmt.Errorf("building the template %s on its first use: %w", tag, err)
 	}
 	return nil

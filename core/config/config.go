@@ -54,6 +54,8 @@ type Config struct {
 	LeaseGraceSecs int
 	// LogLevel is debug, info, warn or error.
 	LogLevel string
+	S3       S3
+	Cluster  Cluster
 	// Limits bounds what callers may ask for.
 	Limits Limits
 }
@@ -91,6 +93,8 @@ type Limits struct {
 	OpenCalls int
 	// AuditBytes is the size at which the audit log starts a new file. 0 keeps none.
 	AuditBytes int64
+	// CacheBytes bounds what is kept of broken pulls, and a node's copies of snapshots that it does not use.
+	CacheBytes int64
 }
 
 // SettingsFor returns one plugin's entries of PluginSettings, by key.

@@ -82,13 +82,21 @@ func ReadAddress(dir string) (address Address, err error) {
 func TokenPath(dir string) string { return filepath.Join(dir, tokenFile) }
 
 // Token returns the administrator's token, and makes it the first time.
-func (c *Claim) Token() (string, error) {
-	if path := TokenPath(c.Dir); !fsutil.Exists(path) {
-		if err := fsutil.WriteFile(path, []byte(rand.Text()+"\n"), 0o600); err != nil {
+func (c *Claim) Token() (string, error) { return EnsureToken(c.Dir) }
+
+// EnsureToken is Token for code that works under the claim.
+func EnsureToken(dir string) (string, error) {
+	if !fsutil.Exists(TokenPath(dir)) {
+		if err := WriteToken(dir, rand.Text()); err != nil {
 			return "", err
 		}
 	}
-	return ReadToken(c.Dir)
+	return ReadToken(dir)
+}
+
+// WriteToken replaces the administrator's token.
+func WriteToken(dir, token string) error {
+	return fsutil.WriteFile(TokenPath(dir), []byte(token+"\n"), 0o600)
 }
 
 // ReadToken returns the administrator's token.

@@ -15,6 +15,7 @@ import (
 	"github.com/forkd/forkd/core/backend"
 	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/cgroup"
+	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/fsutil"
@@ -22,6 +23,7 @@ import (
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/once"
 	"github.com/forkd/forkd/core/plugin"
+	"github.com/forkd/forkd/core/remote"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/secret"
 	"github.com/forkd/forkd/core/snapshot"
@@ -54,6 +56,8 @@ type Engine struct {
 	Workspaces *workspace.Manager
 	Events     event.Bus
 	Calls      once.Ledger
+	// Cluster is nil on a host that is alone.
+	Cluster *cluster.Cluster
 
 	store *store.Store
 }
@@ -95,19 +99,26 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 		return err
 	}
 	e.Tenants.OnDelete(e.Calls.Erase)
+	tags, fleet, err := e.connect(ctx)
+	if err != nil {
+		return err
+	}
 	e.Gate, e.Audit = e.newGate(), audit.New(e.path("audit.log"), e.Config.Limits.AuditBytes)
 	images, err := image.Open(e.Config.DataDir)
 	if err != nil {
 		return err
 	}
 	e.Snapshots, err = snapshot.Open(snapshot.Options{
-		Dir: e.path("snapshots"), Backends: e.Backends, Images: images, Events: &e.Events, Tenants: e.Tenants,
-		CompactDepth: e.Config.CompactDepth, PatchBytes: e.Config.PatchBytes,
+		Dir: e.path("snapshots"), Backends: e.Backends, Images: images, Events: &e.Events, Tenants: e.Tenants, Directory: tags,
+		CompactDepth: e.Config.CompactDepth, PatchBytes: e.Config.PatchBytes, Cache: &remote.Cache{Dir: e.path("transfers"), Limit: e.Config.Limits.CacheBytes},
 	})
 	if err != nil {
 		return err
 	}
 	e.Tenants.OnDelete(e.Snapshots.EraseOwned)
+	if e.Cluster != nil {
+		e.Cluster.Attach(cluster.Parts{Gate: e.Gate, Tenants: e.Tenants, Snapshots: e.Snapshots, Events: &e.Events})
+	}
 	if err := fsutil.WriteJSON(e.path(backendsFile), e.Backends.Names()); err != nil {
 		return err
 	}
@@ -130,7 +141,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	e.Tenants.OnDelete(e.Volumes.Erase)
 	e.Sandboxes, err = sandbox.Open(ctx, sandbox.Parts{
 		Store: e.store, Backends: e.Backends, Runner: runner, Snapshots: e.Snapshots, Limits: e.Config.Limits, Events: &e.Events, Tenants: e.Tenants, Gate: e.Gate,
-		Volumes: e.Volumes, PoolSize: e.Config.PoolSize, HistoryDir: e.path("history"), OutboxDir: e.path("outbox"),
+		Volumes: e.Volumes, Fleet: fleet, PoolSize: e.Config.PoolSize, HistoryDir: e.path("history"), OutboxDir: e.path("outbox"),
 		Vault: secret.NewVault(e.Config.DataDir), LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, LoopbackOnly: e.LoopbackOnly(),
 	})
 	if err != nil {
@@ -145,6 +156,9 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	e.Tenants.OnDelete(e.Workspaces.EraseOwned)
 	if err := e.Tenants.FinishDeletions(ctx); err != nil {
 		slog.Error("a tenant is only partly deleted: delete it again", "error", err)
+	}
+	if e.Cluster != nil {
+		return e.Cluster.Start(ctx, e.Sandboxes)
 	}
 	return nil
 }
@@ -173,6 +187,9 @@ func (e *Engine) backendsInUse() (names backend.Names, err error) {
 
 // Close stops the engine once no call is in flight. Sandboxes run on.
 func (e *Engine) Close() {
+	if e.Cluster != nil {
+		e.Cluster.Close()
+	}
 	if e.Builds != nil {
 		e.Builds.Close()
 	}

@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -27,36 +26,10 @@ var tables = map[string]reflect.Type{
 	"volumes": reflect.TypeFor[volume.Record](), "workspaces": reflect.TypeFor[workspace.Workspace](),
 }
 
-// storedFields lists the leaves of a type's JSON.
-func storedFields(path string, kind reflect.Type) (names []string) {
-	switch {
-	case kind.Implements(reflect.TypeFor[json.Marshaler]()):
-		return []string{path + " " + kind.Name()}
-	case kind.Kind() == reflect.Pointer:
-		return storedFields(path, kind.Elem())
-	case kind.Kind() == reflect.Slice || kind.Kind() == reflect.Map:
-		return storedFields(path+"[]", kind.Elem())
-	case kind.Kind() != reflect.Struct:
-		return []string{path + " " + kind.Kind().String()}
-	}
-	for field := range kind.Fields() {
-		switch name, _, _ := strings.Cut(field.Tag.Get("json"), ","); {
-		case name == "-" || !field.IsExported():
-		case name == "" && field.Anonymous:
-			names = append(names, storedFields(path, field.Type)...)
-		case name == "":
-			names = append(names, storedFields(path+"."+field.Name, field.Type)...)
-		default:
-			names = append(names, storedFields(path+"."+name, field.Type)...)
-		}
-	}
-	return names
-}
-
 func TestReleasedStoredFieldsStay(t *testing.T) {
-	names := append(storedFields("manifest", reflect.TypeFor[snapshot.Manifest]()), storedFields("layer", reflect.TypeFor[layer.Layer]())...)
+	names := append(testenv.StoredFields("manifest", reflect.TypeFor[snapshot.Manifest]()), testenv.StoredFields("layer", reflect.TypeFor[layer.Layer]())...)
 	for table, kind := range tables {
-		names = append(names, storedFields(table, kind)...)
+		names = append(names, testenv.StoredFields(table, kind)...)
 	}
 	testenv.RequireReleased(t, "testdata/released.txt", names)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/forkd/forkd/core/admission"
+	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/host"
 	"github.com/forkd/forkd/core/sandbox"
@@ -59,5 +60,10 @@ type Usage struct {
 // Usage describes one owner.
 func (e *Engine) Usage(owner string) Usage {
 	counts := e.Sandboxes.CountOwned(owner)
-	return Usage{e.Gate.Standing(owner), counts[sandbox.Paused], counts[sandbox.Failed], e.Tenants.DiskBytes(owner)}
+	standing, elsewhere := e.Gate.Standing(owner), cluster.Share{}
+	if e.Cluster != nil {
+		elsewhere = e.Cluster.Elsewhere(owner)
+	}
+	standing.Use = standing.Plus(elsewhere.Use)
+	return Usage{standing, counts[sandbox.Paused] + elsewhere.Paused, counts[sandbox.Failed] + elsewhere.Failed, e.Tenants.DiskBytes(owner) + elsewhere.DiskBytes}
 }

@@ -81,6 +81,14 @@ func Finish(dir string, memory, disk []Extent) (*Layer, error) {
 	return l, l.writeIndex()
 }
 
+// Declare is Finish for a layer that was persisted elsewhere. The caller answers for its files' data.
+func Declare(dir string, parts map[Part]Content) (*Layer, error) {
+	if err := (&Layer{Dir: dir, Format: Format, Parts: parts}).writeIndex(); err != nil {
+		return nil, err
+	}
+	return Open(dir)
+}
+
 func (l *Layer) writeIndex() error {
 	index, err := json.Marshal(l)
 	if err != nil {

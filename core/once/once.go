@@ -37,6 +37,9 @@ func Of(ctx context.Context) ID {
 	return id
 }
 
+// With is for a node that does part of another's call.
+func With(ctx context.Context, id ID) context.Context { return context.WithValue(ctx, idKey{}, id) }
+
 // Reply is what a call was answered with.
 type Reply struct {
 	Status int
@@ -82,7 +85,7 @@ func (l *Ledger) Do(ctx context.Context, key string, request []byte, run func(co
 		if first == mine {
 			var reply *Reply
 			defer func() { l.end(b, mine, reply) }()
-			reply = run(context.WithValue(ctx, idKey{}, mine.id))
+			reply = run(With(ctx, mine.id))
 			return nil, nil
 		} else if first.id != mine.id {
 			return nil, errdefs.Invalid.Errorf("this Idempotency-Key was used for another request")

@@ -28,7 +28,11 @@ func (m *Manager) admit(ctx context.Context, like Record, count int, wait time.D
 	if err := m.parts.Tenants.ChargeDisk(like.Tenant, 0); err != nil {
 		return nil, err
 	}
-	return m.parts.Gate.Admit(ctx, admission.Request{Owner: like.Tenant, Count: count, Each: like.use(), Wait: wait})
+	request := admission.Request{Owner: like.Tenant, Count: count, Each: like.use(), Wait: wait}
+	if m.parts.Fleet != nil {
+		return m.parts.Fleet.Admit(ctx, request)
+	}
+	return m.parts.Gate.Admit(ctx, request)
 }
 
 // awaitTurn lets the owners take turns at the processors that starting a VM needs.
@@ -52,7 +56,11 @@ func (m *Manager) awaitTurn(ctx context.Context, owner string) (done func(), err
 // seatFor readies the sandbox's seat for its next instance. It needs change, and settleSeat must follow.
 func (m *Manager) seatFor(ctx context.Context, s *sandbox, next Record) error {
 	if s.seat != nil {
-		return s.seat.Widen(next.use())
+		err := s.seat.Widen(next.use())
+		if err == nil && m.parts.Fleet != nil {
+			err = m.parts.Fleet.Cover(ctx, next.Tenant)
+		}
+		return err
 	}
 	seats, err := m.admit(ctx, next, 1, 0)
 	if err == nil {

@@ -75,7 +75,7 @@ func (m *Manager) Branch(ctx context.Context, id string, spec BranchSpec) (snaps
 		defer m.parts.Snapshots.Release(ctx, manifest.Hold())
 		return mark(m.parts.Snapshots.Summarize(manifest), nil)
 	}
-	if !spec.Background {
+	if !spec.Background || m.parts.Fleet != nil { // no other node would know that it is being written
 		return finish(false)
 	}
 	unlock = func() {}
@@ -90,14 +90,13 @@ func (m *Manager) Branch(ctx context.Context, id string, spec BranchSpec) (snaps
 
 // branchPaused names what is on disk already, and leaves the sandbox asleep.
 func (m *Manager) branchPaused(ctx context.Context, s *sandbox, naming snapshot.Naming, full bool) (snapshot.Summary, error) {
-	record, _ := s.current()
-	head, err := m.parts.Snapshots.TakeID(record.Head.Snapshot)
+	head, err := m.takeHead(ctx, s)
 	if err != nil {
 		return snapshot.Summary{}, err
 	}
 	defer m.parts.Snapshots.Release(ctx, head.Hold())
 	summary, err := m.parts.Snapshots.Name(s.asOwner(ctx), head, naming, full)
-	if err == nil {
+	if record, _ := s.current(); err == nil {
 		record.Branches++
 		m.set(s, record, nil) // the count is stored with the next change
 	}
@@ -108,7 +107,7 @@ func (m *Manager) branchPaused(ctx context.Context, s *sandbox, naming snapshot.
 func (m *Manager) takePresent(ctx context.Context, s *sandbox, flushed bool) (*snapshot.Manifest, error) {
 	record, inst := s.current()
 	if record.State == Paused {
-		return m.parts.Snapshots.TakeID(record.Head.Snapshot)
+		return m.takeHead(ctx, s)
 	}
 	if flushed && inst != nil {
 		if err := flush(ctx, inst); err != nil {

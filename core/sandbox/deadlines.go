@@ -16,10 +16,18 @@ const (
 
 // Renew renews the sandboxes' leases, and returns the ids of those that are gone.
 func (m *Manager) Renew(ctx context.Context, ids []string) (missing []string) {
+	if missing = m.RenewHere(ctx, ids); m.parts.Fleet != nil && len(missing) > 0 {
+		return m.parts.Fleet.Renew(ctx, missing)
+	}
+	return missing
+}
+
+// RenewHere leaves out the other nodes of a cluster.
+func (m *Manager) RenewHere(ctx context.Context, ids []string) (missing []string) {
 	missing = []string{}
 	for _, id := range ids {
-		s, err := m.find(ctx, id)
-		if err != nil {
+		s := m.findHere(ctx, id)
+		if s == nil {
 			missing = append(missing, id)
 		} else if abandoned := s.renew(); abandoned {
 			if _, err := m.change(ctx, id, func(s *sandbox) error { return m.amend(s, (*Record).reclaim) }); err != nil {

@@ -13,7 +13,11 @@ import (
 
 // Pause puts a sandbox on disk and ends its VM. Calls in flight carry on when it wakes.
 func (m *Manager) Pause(ctx context.Context, id string) (Status, error) {
-	return m.change(ctx, id, func(s *sandbox) error { return m.pause(ctx, s) })
+	status, err := m.change(ctx, id, func(s *sandbox) error { return m.pause(ctx, s) })
+	if err != nil {
+		return status, err
+	}
+	return m.storePaused(ctx, status), nil
 }
 
 func (m *Manager) pause(ctx context.Context, s *sandbox) error {
@@ -68,7 +72,7 @@ func (m *Manager) wake(ctx context.Context, s *sandbox) error {
 	case Failed:
 		return failedError(record)
 	}
-	head, err := m.parts.Snapshots.TakeID(record.Head.Snapshot)
+	head, err := m.takeHead(ctx, s)
 	if err != nil {
 		return err
 	}
@@ -151,13 +155,19 @@ const (
 // transaction. On failure the sandbox is as it was. It releases the hold.
 func (m *Manager) replace(ctx context.Context, s *sandbox, manifest *snapshot.Manifest, how transition) error {
 	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
+	// In this order, so that a sandbox that cannot be fetched stays stored.
+	if err := m.fetchIfAway(ctx, s); err != nil {
+		return err
+	} else if err := m.claim(ctx, s); err != nil {
+		return err
+	}
+	defer s.settleSeat()
 	old, oldInstance := s.current()
 	record := old
 	record.VCPUs, record.MemoryMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB
 	if err := m.seatFor(ctx, s, record); err != nil {
 		return err
 	}
-	defer s.settleSeat()
 	defer m.pool.refill()
 	s.setLeaving(true)
 	defer s.setLeaving(false)

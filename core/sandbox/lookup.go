@@ -1,24 +1,32 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
-	"slices"
+	"errors"
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/tenant"
 )
 
-// find treats another tenant's sandbox as one that does not exist.
-func (m *Manager) find(ctx context.Context, id string) (*sandbox, error) {
+// findHere treats another tenant's sandbox as one that does not exist.
+func (m *Manager) findHere(ctx context.Context, id string) *sandbox {
 	m.mu.Lock()
 	s := m.sandboxes[id]
 	m.mu.Unlock()
 	if s != nil {
 		if record, _ := s.current(); record.VisibleTo(tenant.Caller(ctx)) {
-			return s, nil
+			return s
 		}
+	}
+	return nil
+}
+
+func (m *Manager) find(ctx context.Context, id string) (*sandbox, error) {
+	if s := m.findHere(ctx, id); s != nil {
+		return s, nil
+	} else if record := m.stranded(ctx, id); record != nil {
+		return nil, strandedError(*record)
 	}
 	return nil, errdefs.NotFound.Errorf("sandbox %.80s not found", id)
 }
@@ -26,7 +34,9 @@ func (m *Manager) find(ctx context.Context, id string) (*sandbox, error) {
 // findPair finds two sandboxes of one tenant.
 func (m *Manager) findPair(ctx context.Context, id, otherID string) (s, other *sandbox, err error) {
 	if s, err = m.find(ctx, id); err == nil {
-		other, err = m.find(ctx, otherID)
+		if other, err = m.find(ctx, otherID); errors.Is(err, errdefs.NotFound) && m.parts.Fleet != nil {
+			err = errdefs.NotFound.Errorf("sandbox %.80s not found on node %s, which has %s: both must be on one node", otherID, m.node(), id)
+		}
 	}
 	if err != nil {
 		return nil, nil, err
@@ -41,7 +51,9 @@ func (m *Manager) findPair(ctx context.Context, id, otherID string) (s, other *s
 // Get describes one sandbox.
 func (m *Manager) Get(ctx context.Context, id string) (Status, error) {
 	s, err := m.find(ctx, id)
-	if err != nil {
+	if lost, ok := errors.AsType[errStranded](err); ok {
+		return Status{Record: lost.record}, nil
+	} else if err != nil {
 		return Status{}, err
 	}
 	return s.status(), nil
@@ -49,14 +61,12 @@ func (m *Manager) Get(ctx context.Context, id string) (Status, error) {
 
 // List describes the caller's sandboxes that have all the labels, the oldest first.
 func (m *Manager) List(ctx context.Context, labels map[string]string) []Status {
-	var statuses []Status
-	for _, s := range m.all() {
-		if record, _ := s.current(); record.VisibleTo(tenant.Caller(ctx)) && label.Match(record.Labels, labels) {
-			statuses = append(statuses, s.status())
-		}
-	}
-	slices.SortFunc(statuses, func(a, b Status) int { return cmp.Or(a.CreatedAt.Compare(b.CreatedAt), cmp.Compare(a.ID, b.ID)) })
-	return statuses
+	return m.selectAll(ctx, Query{Caller: tenant.Caller(ctx), Labels: labels, Measured: true})
+}
+
+// Matches reports whether the query chooses a sandbox.
+func (q Query) Matches(record Record) bool {
+	return record.VisibleTo(q.Caller) && label.Match(record.Labels, q.Labels) && (q.Call == 0 || q.Call == record.Call)
 }
 
 // Count returns how many sandboxes are in a state.
@@ -72,18 +82,18 @@ func (m *Manager) Count(state State) (count int) {
 // Record is Get without the cost of measuring the VM.
 func (m *Manager) Record(ctx context.Context, id string) (record Record, err error) {
 	s, err := m.find(ctx, id)
-	if err == nil {
+	if lost, ok := errors.AsType[errStranded](err); ok {
+		return lost.record, nil
+	} else if err == nil {
 		record, _ = s.current()
 	}
 	return record, err
 }
 
-// Records is the same for List, in no order.
+// Records is the same for List.
 func (m *Manager) Records(ctx context.Context, labels map[string]string) (records []Record) {
-	for _, s := range m.all() {
-		if record, _ := s.current(); record.VisibleTo(tenant.Caller(ctx)) && label.Match(record.Labels, labels) {
-			records = append(records, record)
-		}
+	for _, status := range m.selectAll(ctx, Query{Caller: tenant.Caller(ctx), Labels: labels}) {
+		records = append(records, status.Record)
 	}
 	return records
 }

@@ -1,7 +1,7 @@
 // Package sandbox is a sandbox's life. A sandbox is not its VM: it is a record
 // with an id of its own, which points at an instance.
 //
-// Lock order: a sandbox's change, then its mu, then the Manager's mu. Only
+// Lock order: a sandbox's storing, then its change, then its mu, then the Manager's mu. Only
 // change is held across plugin calls and store transactions. A fork lets go of
 // its source before it starts the children. A parent's change comes before that of
 // a child that it has forked from inside.
@@ -56,6 +56,8 @@ type Parts struct {
 	PoolSize int
 	// LoopbackOnly refuses to publish a port beyond loopback.
 	LoopbackOnly bool
+	// Fleet is nil outside a cluster.
+	Fleet Fleet
 }
 
 // Manager owns the sandboxes of one data folder.
@@ -165,6 +167,9 @@ func (m *Manager) save(ctx context.Context, s *sandbox, record Record, inst *ins
 
 // amend stores a change that leaves the instance and the holds alone. It needs change.
 func (m *Manager) amend(s *sandbox, edit func(*Record)) error {
+	if err := m.claim(context.Background(), s); err != nil {
+		return err
+	}
 	record, inst := s.current()
 	edit(&record)
 	err := m.records.Put(record)
@@ -206,7 +211,7 @@ func (m *Manager) fail(s *sandbox, instanceID, reason string) {
 	s.change.Lock()
 	defer s.change.Unlock()
 	record, _ := s.current()
-	if s.gone != nil || record.Instance != instanceID {
+	if s.gone != nil || record.Instance != instanceID || record.State == Failed { // the first cause is the true one
 		return
 	}
 	reason = m.parts.Runner.BlameLimit(instanceID, record.Limits, errors.New(reason)).Error()
@@ -247,16 +252,28 @@ func (m *Manager) all() []*sandbox {
 // Kill ends a sandbox and erases all that it owns.
 func (m *Manager) Kill(ctx context.Context, id string) error {
 	_, err := m.change(ctx, id, func(s *sandbox) error { return m.kill(ctx, s) })
+	if _, isStranded := errors.AsType[errStranded](err); isStranded {
+		return m.parts.Fleet.Bury(ctx, id)
+	}
 	return err
 }
 
 func (m *Manager) kill(ctx context.Context, s *sandbox) error {
+	if err := m.claim(ctx, s); err != nil {
+		return err
+	}
+	record, _ := s.current()
+	return m.remove(ctx, s, errdefs.NotFound.Errorf("sandbox %s not found: it was killed", record.ID))
+}
+
+// remove erases this node's part of a sandbox, which was killed or has moved.
+func (m *Manager) remove(ctx context.Context, s *sandbox, why error) error {
 	record, inst := s.current()
 	// The record goes first: what a crash leaves after that belongs to nobody, and is swept.
 	if err := m.records.Delete(record.ID); err != nil {
 		return err
 	}
-	s.gone = errdefs.NotFound.Errorf("sandbox %s not found: it was killed", record.ID)
+	s.gone = why
 	s.end(s.gone)
 	s.endCalls(inst, s.gone)
 	s.stopListening()
@@ -265,9 +282,11 @@ func (m *Manager) kill(ctx context.Context, s *sandbox) error {
 	delete(m.sandboxes, record.ID)
 	m.forgetCall(s, record.Call)
 	m.mu.Unlock()
-	m.parts.Events.Publish(event.Removed, record)
+	if s.wasKilled() {
+		m.parts.Events.Publish(event.Removed, record)
+	}
 	err := errors.Join(s.history.Erase(), os.RemoveAll(string(m.ledgerOf(record.ID))))
-	if record.Family.Limit > 0 {
+	if record.Family.Limit > 0 && s.wasKilled() {
 		err = errors.Join(err, m.killAll(ctx, m.childrenOf(record.ID)))
 	}
 	if record.Checkpoints > 0 {

@@ -18,6 +18,15 @@ func (m *Manager) startedBy(ctx context.Context) (statuses []Status) {
 	return statuses
 }
 
+// repeated adds those that other nodes have started for it.
+func (m *Manager) repeated(ctx context.Context, spec Spec) []Status {
+	statuses := m.startedBy(ctx)
+	if m.parts.Fleet != nil && len(statuses) > 0 && len(statuses) < spec.Count {
+		statuses = append(statuses, m.parts.Fleet.Others(ctx, Query{Call: once.Of(ctx), Measured: true})...)
+	}
+	return statuses
+}
+
 // noteCall and forgetCall need the Manager's mu.
 func (m *Manager) noteCall(s *sandbox, call once.ID) {
 	if call != 0 {

@@ -41,6 +41,11 @@ type Record struct {
 	CreatedAt time.Time `json:"created_at"`
 	// Call is the one that started it, if that had an idempotency key.
 	Call once.ID `json:"call,omitempty"`
+	// Node is where it is in a cluster, and Pinned means that it must stay there.
+	Node    string  `json:"node,omitempty"`
+	Pinned  bool    `json:"pinned,omitempty"`
+	Keeping Keeping `json:"keeping,omitempty"`
+	Away    *Away   `json:"away,omitempty"`
 	// Pooled means that its first VM was kept ready.
 	Pooled bool `json:"pooled,omitempty"`
 	// Epoch rises whenever the guest is rewound, which voids the calls made before.
@@ -55,6 +60,7 @@ type Record struct {
 	Isolation  string        `json:"isolation"`
 	VCPUs      int           `json:"vcpus,omitempty"`
 	MemoryMiB  int64         `json:"memory_mib,omitempty"`
+	DiskMiB    int64         `json:"disk_mib,omitempty"`
 	// Wait is how long its wake-ups, and by default its forks, queue for room.
 	Wait time.Duration `json:"wait_ns,omitempty"`
 
@@ -101,6 +107,9 @@ type Record struct {
 }
 
 func (r Record) holds() []snapshot.Hold {
+	if r.Away != nil {
+		return nil
+	}
 	return []snapshot.Hold{r.Head, {Snapshot: r.Origin, Layers: r.Mapped}}
 }
 
@@ -130,6 +139,8 @@ type sandbox struct {
 	// releasing is held through a release of its outbox, and forking through a fork from inside.
 	releasing chan struct{}
 	forking   sync.Mutex
+	// storing is held while it is being sent to a cluster's store.
+	storing sync.Mutex
 	// settled ends once it has given its result, has failed or was killed.
 	settled context.Context
 	settle  context.CancelFunc

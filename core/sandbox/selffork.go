@@ -175,6 +175,6 @@ func (s *sandbox) result() Result {
 func (m *Manager) killOrphans(ctx context.Context, records []Record) error {
 	return m.killAll(ctx, slices.DeleteFunc(slices.Clone(records), func(record Record) bool {
 		parent, _ := m.find(ctx, record.ForkedFrom)
-		return record.Family.Head == "" || parent != nil
+		return record.Family.Head == "" || parent != nil || record.Keeping != "" // its parent may be on its way here
 	}))
 }

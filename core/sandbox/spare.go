@@ -10,7 +10,6 @@ import (
 
 	"github.com/forkd/forkd/core/admission"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/ident"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/volume"
@@ -37,7 +36,7 @@ const (
 
 // newSpare takes over the room.
 func (m *Manager) newSpare(ctx context.Context, snapshotID string, room *admission.Spare) (sp *spare, err error) {
-	sp = &spare{id: ident.New("sb"), room: room}
+	sp = &spare{id: m.newID(), room: room}
 	if sp.manifest, err = m.parts.Snapshots.TakeID(snapshotID); err != nil {
 		room.Release()
 		return nil, err

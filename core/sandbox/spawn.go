@@ -13,7 +13,6 @@ import (
 	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/ident"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/once"
@@ -44,9 +43,17 @@ type Spec struct {
 	Inherited Egress
 	// SelfForkLimit is how many descendants each may have by forks from inside.
 	SelfForkLimit *int
+	// Pinned starts them on this node of a cluster, and keeps them there.
+	Pinned bool
 
 	// birth is set for a fork from inside.
 	birth *Family
+	// atOnce leaves Wait to the children's wake-ups.
+	atOnce bool
+}
+
+func (spec Spec) limitsOr(usual cgroup.Limits) cgroup.Limits {
+	return cgroup.Limits{MemoryMiB: cmp.Or(spec.Limits.MemoryMiB, usual.MemoryMiB), CPU: cmp.Or(spec.Limits.CPU, usual.CPU)}
 }
 
 func (m *Manager) check(spec Spec) error {
@@ -58,24 +65,31 @@ func (m *Manager) check(spec Spec) error {
 
 // Spawn starts children of a snapshot in parallel. It returns when all are ready, or with an error and none.
 func (m *Manager) Spawn(ctx context.Context, tag string, spec Spec) ([]Status, error) {
-	if earlier := m.startedBy(ctx); earlier != nil {
+	if earlier := m.repeated(ctx, spec); earlier != nil {
 		return earlier, nil
+	} else if m.parts.Fleet != nil && !spec.Pinned {
+		return m.spread(ctx, tag, spec)
 	}
 	manifest, err := m.parts.Snapshots.Take(ctx, tag)
 	if err != nil {
 		return nil, cmp.Or(m.check(spec), err)
 	}
-	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
 	like := Record{Tenant: tenant.Caller(ctx), VCPUs: manifest.Machine.VCPUs, MemoryMiB: manifest.Machine.MemoryMiB}
+	return m.startFrom(ctx, manifest, like, Record{SnapshotTag: tag, Reseed: true, Egress: spec.Inherited}, spec)
+}
+
+// startFrom releases the manifest's hold.
+func (m *Manager) startFrom(ctx context.Context, manifest *snapshot.Manifest, like, model Record, spec Spec) ([]Status, error) {
+	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
 	return m.startChildren(ctx, like, spec, func() (*snapshot.Manifest, Record, error) {
 		held, err := m.parts.Snapshots.TakeID(manifest.ID) // anew, since compaction may have shortened its chain meanwhile
-		return held, Record{SnapshotTag: tag, Reseed: true, Egress: spec.Inherited}, err
+		return held, model, err
 	})
 }
 
 // Fork is Spawn from a sandbox as it is now. The source carries on as it was.
 func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, error) {
-	if earlier := m.startedBy(ctx); earlier != nil {
+	if earlier := m.repeated(ctx, spec); earlier != nil {
 		return earlier, nil
 	}
 	s, err := m.find(ctx, id)
@@ -83,7 +97,11 @@ func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, err
 		return nil, err
 	}
 	like, _ := s.current()
-	return m.startChildren(ctx, like, spec, func() (manifest *snapshot.Manifest, inherited Record, err error) {
+	start := m.startChildren
+	if m.mustSpill(like, spec) {
+		start = m.spill
+	}
+	return start(ctx, like, spec, func() (manifest *snapshot.Manifest, inherited Record, err error) {
 		var tip int
 		source, err := m.change(ctx, id, func(s *sandbox) error {
 			tip = s.history.Tip()
@@ -108,11 +126,15 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 	if err != nil {
 		return nil, err
 	}
-	like.Limits = cgroup.Limits{MemoryMiB: cmp.Or(spec.Limits.MemoryMiB, like.Limits.MemoryMiB), CPU: cmp.Or(spec.Limits.CPU, like.Limits.CPU)}
+	like.Limits = spec.limitsOr(like.Limits)
 	if spec.Wait != nil {
 		like.Wait = *spec.Wait
 	}
-	seats, err := m.admit(ctx, like, spec.Count, like.Wait)
+	wait := like.Wait
+	if spec.atOnce {
+		wait = 0
+	}
+	seats, err := m.admit(ctx, like, spec.Count, wait)
 	if err != nil {
 		return nil, err
 	}
@@ -142,7 +164,7 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 		return nil, err
 	}
 	model.Rates = spec.Rates.Or(model.Rates)
-	model.Tenant, model.Limits, model.Wait = like.Tenant, like.Limits, like.Wait
+	model.Tenant, model.Limits, model.Wait, model.Node, model.Pinned = like.Tenant, like.Limits, like.Wait, m.node(), spec.Pinned
 	model.VCPUs, model.MemoryMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB
 	for _, seat := range seats { // a fork's source may have been rolled back to a larger machine meanwhile
 		if err := seat.Widen(model.use()); err != nil {
@@ -164,7 +186,7 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 	records := make([]Record, spec.Count)
 	for i := range records {
 		records[i] = model
-		if records[i].ID = ident.New("sb"); spec.birth != nil {
+		if records[i].ID = m.newID(); spec.birth != nil {
 			records[i].Family.Index = i + 1
 		}
 	}
@@ -288,7 +310,7 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 func (m *Manager) point(record *Record, inst *instance.Instance, manifest *snapshot.Manifest, restored bool) {
 	record.State, record.Reason, record.Instance, record.AbandonedAt = Running, "", inst.ID, time.Time{}
 	record.Head, record.Mapped = manifest.Hold(), nil
-	record.Dir, record.User = manifest.Dir, manifest.User
+	record.Dir, record.User, record.DiskMiB = manifest.Dir, manifest.User, manifest.Machine.DiskMiB
 	if restored {
 		record.Mapped = manifest.Layers
 	}

@@ -76,6 +76,22 @@ func (v *Vault) load(create bool) (*keys, error) {
 	return k, nil
 }
 
+// Export returns the key file, which it makes if need be, for the other nodes of a cluster.
+func (v *Vault) Export() ([]byte, error) {
+	if _, err := v.load(true); err != nil {
+		return nil, err
+	}
+	return os.ReadFile(v.path)
+}
+
+// Import replaces the key file.
+func (v *Vault) Import(file []byte) error {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.keys = nil
+	return fsutil.WriteFile(v.path, file, 0o600)
+}
+
 func (v *Vault) lostKey() error {
 	return errdefs.Conflict.Errorf("the sandbox's secrets were sealed with a key that is not in %s: put that file back, or give the secrets again", v.path)
 }

@@ -1,12 +1,11 @@
 package snapshot
 
 import (
-	"context"
 	"errors"
-	"sync"
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/keyed"
 )
 
 const (
@@ -22,22 +21,7 @@ type Builder struct {
 	// Agent is the path of forkd-agent.
 	Agent string
 
-	// busySteps has, for the key of each step in hand, a channel that is closed at its end.
-	busySteps sync.Map
-}
-
-func (b *Builder) lockStep(ctx context.Context, key string) (unlock func(), err error) {
-	for done := make(chan struct{}); ; {
-		other, busy := b.busySteps.LoadOrStore(key, done)
-		if !busy {
-			return func() { b.busySteps.Delete(key); close(done) }, nil
-		}
-		select {
-		case <-other.(chan struct{}):
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		}
-	}
+	busySteps keyed.Locks
 }
 
 // CheckShape refuses sizes that are out of range.

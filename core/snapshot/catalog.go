@@ -15,10 +15,13 @@ import (
 	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/keyed"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/objstore"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/core/remote"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -35,13 +38,20 @@ type Options struct {
 	CompactDepth int
 	// PatchBytes is the most that may be written over an ancestor's memory at a spawn.
 	PatchBytes int64
+	Cache      *remote.Cache
+	// Directory is nil outside a cluster.
+	Directory Directory
 }
 
 // Catalog is the data folder's snapshots. A snapshot stays while it has a tag
 // or a hold, and a layer while a snapshot or a hold names it.
 type Catalog struct {
 	Options
-	layers layer.Cache
+	layers   layer.Cache
+	arrivals *arrivals
+	// importing has a lock for each id. folders, taken before mu, keeps a copy that is being erased apart from one that comes.
+	importing keyed.Locks
+	folders   sync.Mutex
 	// background is compaction and expiry, which end with lifetime.
 	background sync.WaitGroup
 	lifetime   context.Context
@@ -60,6 +70,9 @@ type Catalog struct {
 	// charges are by the id of a layer or a snapshot, or the digest of a blob in brought.
 	charges map[string]charge
 	brought map[image.Digest]bool
+	// drafts has the ids of those that are open, of which copying are imports.
+	drafts  map[string]bool
+	copying int
 }
 
 type entry struct {
@@ -67,6 +80,10 @@ type entry struct {
 	manifest *Manifest
 	holders  int
 	expiry   *time.Timer
+	// root is set once it is in a cluster's store. One that is absent is only there, and cannot be held.
+	root   objstore.Object
+	absent bool
+	used   time.Time
 }
 
 // Open reads the snapshots. Call Sweep once their holds have been recovered.
@@ -74,6 +91,7 @@ func Open(options Options) (*Catalog, error) {
 	c := &Catalog{
 		Options: options, byID: map[string]*entry{}, byTag: map[string]*entry{}, byStep: map[string]*entry{},
 		pending: map[string]Summary{}, layerUsers: map[string]int{}, charges: map[string]charge{}, brought: map[image.Digest]bool{},
+		drafts: map[string]bool{}, arrivals: arrivalsBeside(options.Dir),
 	}
 	ids, err := plugin.IDsIn(c.Dir)
 	if err != nil {
@@ -111,6 +129,7 @@ func (c *Catalog) Close() {
 	c.end()
 	c.mu.Unlock()
 	c.background.Wait()
+	c.arrivals.close()
 }
 
 // inBackground needs the lock.
@@ -125,7 +144,7 @@ func (c *Catalog) statePath(id string) string     { return filepath.Join(c.Dir, 
 func (c *Catalog) storage() storage.StorageClient { return c.Backends.Storage.Client }
 
 func (c *Catalog) add(manifest *Manifest) {
-	added := &entry{manifest: manifest}
+	added := &entry{manifest: manifest, used: manifest.CreatedAt}
 	c.byID[manifest.ID] = added
 	if manifest.Tag != "" {
 		c.byTag[manifest.key()] = added
@@ -179,12 +198,27 @@ func (c *Catalog) Origin(ctx context.Context, manifest *Manifest, cold bool) (in
 		request.MaxPatchBytes = c.PatchBytes
 	}
 	origin.State = c.statePath(manifest.ID)
-	origin.Memory, err = c.storage().ViewMemory(ctx, request)
+	if !c.Backends.Memory.Info.GetAwaitsArrival() || request.GetFile() {
+		if err := c.arrivals.await(ctx, manifest.Layers); err != nil {
+			return origin, err
+		}
+	}
+	if origin.Memory, err = c.storage().ViewMemory(ctx, request); err == nil {
+		c.arrivals.mark(origin.Memory, manifest.Layers)
+	}
 	return origin, err
 }
 
 // openChain reads held layers.
 func (c *Catalog) openChain(ctx context.Context, ids []string) (layer.Chain, error) {
+	if err := c.arrivals.await(ctx, ids); err != nil {
+		return nil, err
+	}
+	return c.openIndexes(ctx, ids)
+}
+
+// openIndexes is openChain for one who reads no memory.
+func (c *Catalog) openIndexes(ctx context.Context, ids []string) (layer.Chain, error) {
 	folders, err := c.locate(ctx, ids)
 	if err != nil {
 		return nil, err
@@ -197,12 +231,12 @@ func (c *Catalog) locate(ctx context.Context, layers []string) ([]string, error)
 	return folders.GetPaths(), err
 }
 
-// openPersisted is openChain for layers that must be durable and have their hashes.
+// openPersisted is openIndexes for layers that must be durable and have their hashes.
 func (c *Catalog) openPersisted(ctx context.Context, ids []string) (layer.Chain, error) {
 	if _, err := c.storage().PersistLayers(ctx, &storage.Chain{Layers: ids}); err != nil {
 		return nil, err
 	}
-	chain, err := c.openChain(ctx, ids)
+	chain, err := c.openIndexes(ctx, ids)
 	for i := 0; err == nil && i < len(chain); i++ {
 		if !chain[i].Persisted() {
 			chain[i], err = layer.Open(chain[i].Dir)

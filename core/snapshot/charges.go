@@ -20,7 +20,7 @@ type charge struct {
 // charge counts the files at path under an id, unless they are past the quota.
 func (d *draft) charge(id, path string) error {
 	c, owner := d.catalog, d.naming.Owner
-	if owner == tenant.Admin {
+	if owner == tenant.Admin || d.isCopy {
 		return nil
 	}
 	bytes := fsutil.Allocated(path)
@@ -46,10 +46,11 @@ func (c *Catalog) refund(id string) {
 
 // countOwn returns how many of a chain's layers are a tenant's. They are the last ones. It needs the lock.
 func (c *Catalog) countOwn(layers []string) (count int) {
-	for _, id := range layers {
-		if _, charged := c.charges[id]; charged {
-			count++
+	for _, id := range slices.Backward(layers) {
+		if _, charged := c.charges[id]; !charged {
+			break
 		}
+		count++
 	}
 	return count
 }
@@ -58,6 +59,9 @@ func (c *Catalog) countOwn(layers []string) (count int) {
 func (c *Catalog) restoreCharges(ctx context.Context) error {
 	for _, found := range c.byID {
 		m := found.manifest
+		for _, blob := range m.Brought {
+			c.brought[blob] = true
+		}
 		if m.Owner == tenant.Admin {
 			continue
 		}
@@ -71,7 +75,7 @@ func (c *Catalog) restoreCharges(ctx context.Context) error {
 			paths[id] = folders[i]
 		}
 		for _, blob := range m.Brought {
-			paths[string(blob)], c.brought[blob] = c.Images.Path(blob), true
+			paths[string(blob)] = c.Images.Path(blob)
 		}
 		for id, path := range paths {
 			if _, charged := c.charges[id]; !charged {
@@ -86,7 +90,7 @@ func (c *Catalog) restoreCharges(ctx context.Context) error {
 // adoptBlob takes a kernel or an image from a pack.
 func (d *draft) adoptBlob(path string, blob image.Digest) error {
 	c := d.catalog
-	if d.naming.Owner != tenant.Admin {
+	if d.naming.Owner != tenant.Admin || d.isCopy {
 		if err := d.charge(string(blob), path); err != nil {
 			return err
 		}
@@ -107,7 +111,7 @@ func (c *Catalog) broughtOf(blobs []image.Digest) []image.Digest {
 // dropBrought removes the blobs of tenants' packs that no snapshot names. It needs the lock,
 // and waits while a tag is being written, since a build or an unpack may count on one.
 func (c *Catalog) dropBrought() {
-	if len(c.brought) == 0 {
+	if len(c.brought) == 0 || c.copying > 0 {
 		return
 	}
 	for _, pending := range c.pending {
@@ -121,7 +125,9 @@ func (c *Catalog) dropBrought() {
 	}
 	for _, found := range c.byID {
 		for _, blob := range found.manifest.blobs() {
-			delete(unused, blob)
+			if !found.absent {
+				delete(unused, blob)
+			}
 		}
 	}
 	for blob := range unused {

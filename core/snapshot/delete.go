@@ -29,6 +29,7 @@ const (
 
 // Delete removes a tag. The data goes with its last user, so children and descendants never break.
 func (c *Catalog) Delete(ctx context.Context, tag string, descendants Descendants) error {
+	c.refresh(ctx, "")
 	_, err := c.delete(ctx, descendants, func() ([]*entry, error) {
 		if c.forgetFailure(tenant.Key(tenant.Caller(ctx), tag)) {
 			return nil, nil
@@ -53,6 +54,7 @@ func (c *Catalog) DeleteMatching(ctx context.Context, labels map[string]string, 
 	if len(labels) == 0 {
 		return nil, errdefs.Invalid.Errorf("label is required, to say which snapshots to delete")
 	}
+	c.refresh(ctx, "")
 	return c.delete(ctx, descendants, func() ([]*entry, error) { return c.matching(tenant.Caller(ctx), labels), nil })
 }
 
@@ -87,12 +89,21 @@ func (c *Catalog) delete(ctx context.Context, descendants Descendants, choose fu
 			strings.Join(tagsOf(chosen), ", "), strings.Join(tagsOf(below), ", "))
 	}
 	tags = tagsOf(chosen)
+	if err := c.withdraw(ctx, chosen); err != nil {
+		return nil, err
+	}
+	return tags, c.untagAll(chosen, &unused)
+}
+
+func (c *Catalog) untagAll(chosen []*entry, unused *garbage) error {
 	for _, found := range chosen {
-		if err := c.untag(found, &unused); err != nil {
-			return nil, err
+		if found.manifest.Tag != "" { // or the directory was quicker
+			if err := c.untag(found, unused); err != nil {
+				return err
+			}
 		}
 	}
-	return tags, nil
+	return nil
 }
 
 // descendantsOf returns an owner's other tagged snapshots that have one of these as an ancestor.
@@ -125,7 +136,7 @@ func (c *Catalog) untag(found *entry, unused *garbage) (err error) {
 	path := filepath.Join(c.folder(unnamed.ID), manifestFile)
 	if found.holders > 0 {
 		err = fsutil.WriteJSON(path, &unnamed)
-	} else {
+	} else if !found.absent {
 		err = fsutil.Remove(path) // which also works on a full disk
 	}
 	if !fsutil.Changed(err) {
@@ -155,6 +166,9 @@ func (c *Catalog) scheduleExpiry(found *entry) {
 		})
 		if err != nil && !errors.Is(err, context.Canceled) {
 			slog.Warn("deleting a snapshot whose time is up", "error", err)
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			found.expiry.Reset(time.Minute)
 		}
 	}
 	found.expiry = time.AfterFunc(time.Until(found.manifest.ExpiresAt), func() {

@@ -42,6 +42,7 @@ func (s Summary) SeenBy(caller string) Summary {
 
 // List returns the caller's and the shared snapshots that have all the labels, by tag, with those that are not ready last.
 func (c *Catalog) List(ctx context.Context, labels map[string]string) []Summary {
+	c.refresh(ctx, "")
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var ready, pending []Summary
@@ -86,7 +87,7 @@ func (c *Catalog) Detail(ctx context.Context, tag string) (Detail, error) {
 	if err != nil {
 		return Detail{}, err
 	}
-	chain, err := c.openChain(ctx, manifest.Layers)
+	chain, err := c.openIndexes(ctx, manifest.Layers)
 	if err != nil {
 		return Detail{}, err
 	}

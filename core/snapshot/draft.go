@@ -14,6 +14,7 @@ import (
 	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/ident"
 	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/objstore"
 	"github.com/forkd/forkd/core/plugin/storage"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -28,6 +29,8 @@ type draft struct {
 	committed bool
 	// exempt lets it pass its owner's disk quota, since it takes the place of a VM or of other layers.
 	exempt bool
+	// isCopy is for a snapshot that another node has made, and has charged for.
+	isCopy bool
 }
 
 // newDraft reserves the caller's tag, if there is one. Close the draft when done with it.
@@ -38,10 +41,16 @@ func (c *Catalog) newDraft(ctx context.Context, naming Naming) (*draft, error) {
 	naming.Owner = tenant.Caller(ctx)
 	d := &draft{catalog: c, id: ident.New("snap"), naming: naming}
 	if naming.Tag != "" {
+		if c.isListed(naming) {
+			c.refresh(ctx, naming.Tag)
+		}
 		if err := c.reserve(&d.naming); err != nil {
 			return nil, err
 		}
 	}
+	c.mu.Lock()
+	c.drafts[d.id] = true
+	c.mu.Unlock()
 	if err := os.MkdirAll(d.layerDir(), 0o700); err != nil {
 		d.close(ctx, nil)
 		return nil, err
@@ -76,13 +85,17 @@ func (d *draft) layerDir() string        { return d.path("layer") }
 // addLayer hands a finished layer folder to the storage backend, and returns its id.
 func (d *draft) addLayer(ctx context.Context, staged string) (string, error) {
 	id := ident.New("layer")
+	return id, d.addLayerAs(ctx, id, staged)
+}
+
+func (d *draft) addLayerAs(ctx context.Context, id, staged string) error {
 	d.layers = append(d.layers, id)
 	d.catalog.Retain(Hold{Layers: []string{id}})
 	if err := d.charge(id, staged); err != nil {
-		return "", err
+		return err
 	}
 	_, err := d.catalog.storage().AddLayer(context.WithoutCancel(ctx), &storage.AddLayerRequest{Id: id, Staged: staged})
-	return id, err
+	return err
 }
 
 // commit makes the snapshot visible, and returns it held. One with a tag is always durable.
@@ -109,6 +122,13 @@ func (d *draft) commit(ctx context.Context, manifest Manifest, durable bool) (*M
 	if err := fsutil.WriteJSON(d.path(manifestFile), &manifest); err != nil {
 		return nil, err
 	}
+	var root objstore.Object
+	if c.isListed(manifest.Naming) {
+		var err error
+		if root, err = c.list(ctx, &manifest); err != nil {
+			return nil, err
+		}
+	}
 	var unused garbage
 	defer func() { c.discard(ctx, unused) }()
 	c.mu.Lock()
@@ -121,7 +141,9 @@ func (d *draft) commit(ctx context.Context, manifest Manifest, durable bool) (*M
 	}
 	d.committed = true
 	delete(c.pending, manifest.key())
+	delete(c.drafts, d.id)
 	c.add(&manifest)
+	c.byID[manifest.ID].root = root
 	c.dropBrought()
 	c.addStep(c.byID[manifest.ID])
 	if manifest.Tag != "" {
@@ -157,6 +179,7 @@ func (d *draft) close(ctx context.Context, failure error) {
 	defer c.mu.Unlock()
 	defer c.dropBrought()
 	c.refund(d.id)
+	delete(c.drafts, d.id)
 	if summary := c.pending[d.naming.key()]; failure != nil && d.naming.Tag != "" {
 		summary.Failure = failure
 		c.pending[d.naming.key()] = summary

@@ -1,11 +1,14 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
+	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
@@ -26,14 +29,37 @@ func (m *Manifest) Hold() Hold { return Hold{Snapshot: m.ID, Layers: m.Layers} }
 
 // Take returns the caller's snapshot of a tag, or else the shared one, held. Release its Hold.
 func (c *Catalog) Take(ctx context.Context, tag string) (*Manifest, error) {
+	c.refresh(ctx, tag)
+	c.mu.Lock()
+	found, err := c.tagged(tenant.Caller(ctx), tag)
+	if err == nil && found.absent {
+		stored := Stored{found.manifest.ID, found.root}
+		c.mu.Unlock()
+		return c.Import(ctx, stored)
+	}
+	defer c.mu.Unlock()
+	if err != nil {
+		return nil, err
+	}
+	return c.take(found), nil
+}
+
+func (c *Catalog) take(found *entry) *Manifest {
+	found.used = time.Now()
+	c.retain(found.manifest.Hold())
+	return found.manifest
+}
+
+// Resolve is Take without a hold or a fetch. The root is zero for a snapshot that is in no store.
+func (c *Catalog) Resolve(ctx context.Context, tag string) (Listing, error) {
+	c.refresh(ctx, tag)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	found, err := c.tagged(tenant.Caller(ctx), tag)
 	if err != nil {
-		return nil, err
+		return Listing{}, err
 	}
-	c.retain(found.manifest.Hold())
-	return found.manifest, nil
+	return Listing{found.manifest.withoutLayers(), found.root}, nil
 }
 
 // Peek returns the caller's own snapshot of a tag without a hold, or nil.
@@ -51,11 +77,10 @@ func (c *Catalog) TakeID(id string) (*Manifest, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	found := c.byID[id]
-	if found == nil {
+	if found == nil || found.absent {
 		return nil, errdefs.NotFound.Errorf("snapshot %s not found", id)
 	}
-	c.retain(found.manifest.Hold())
-	return found.manifest, nil
+	return c.take(found), nil
 }
 
 // takeStep is Take for a cached step, and returns nil if there is none.
@@ -66,8 +91,7 @@ func (c *Catalog) takeStep(key string) *Manifest {
 	if found == nil {
 		return nil
 	}
-	c.retain(found.manifest.Hold())
-	return found.manifest
+	return c.take(found)
 }
 
 // Retain takes holds again: on what is held already, or at start-up.
@@ -125,16 +149,20 @@ func (c *Catalog) collect(found *entry, unused *garbage) {
 		return
 	}
 	delete(c.byID, found.manifest.ID)
-	c.refund(found.manifest.ID)
-	if len(found.manifest.Brought) > 0 {
-		c.dropBrought()
-	}
 	if c.byStep[found.manifest.StepKey] == found {
 		delete(c.byStep, found.manifest.StepKey)
 	}
-	unused.snapshots = append(unused.snapshots, found.manifest.ID)
-	c.dropLayers(found.manifest.Layers, unused)
-	if step := c.byID[found.manifest.LastStep]; step != nil {
+	c.dropData(found.manifest, unused)
+}
+
+func (c *Catalog) dropData(m *Manifest, unused *garbage) {
+	c.refund(m.ID)
+	if len(m.Brought) > 0 {
+		c.dropBrought()
+	}
+	unused.snapshots = append(unused.snapshots, m.ID)
+	c.dropLayers(m.Layers, unused)
+	if step := c.byID[m.LastStep]; step != nil {
 		step.holders--
 		c.collect(step, unused)
 	}
@@ -142,6 +170,11 @@ func (c *Catalog) collect(found *entry, unused *garbage) {
 
 // discard leaves what it cannot erase to the next Sweep.
 func (c *Catalog) discard(ctx context.Context, unused garbage) {
+	if c.Directory != nil && len(unused.snapshots) > 0 {
+		c.folders.Lock()
+		defer c.folders.Unlock()
+		unused.snapshots = slices.DeleteFunc(unused.snapshots, c.isHere) // it was fetched again meanwhile
+	}
 	if err := c.erase(context.WithoutCancel(ctx), unused); err != nil {
 		slog.Warn("removing a snapshot's data", "error", err)
 	}
@@ -158,6 +191,9 @@ func (c *Catalog) erase(ctx context.Context, unused garbage) error {
 	}
 	for _, id := range unused.layers {
 		_, err := c.storage().RemoveLayer(ctx, &storage.Layer{Id: id})
+		if err == nil {
+			err = c.arrivals.drop(id)
+		}
 		errs = append(errs, err)
 	}
 	return errors.Join(errs...)
@@ -168,6 +204,9 @@ func (c *Catalog) Sweep(ctx context.Context) error {
 	ids, foldersErr := plugin.IDsIn(c.Dir)
 	stored, storedErr := c.storage().List(ctx, &storage.ListRequest{})
 	if err := errors.Join(foldersErr, storedErr); err != nil {
+		return err
+	}
+	if err := cmp.Or(c.resumeArrivals(ctx), c.arrivals.listenIfAsked()); err != nil {
 		return err
 	}
 	c.mu.Lock()

@@ -44,7 +44,7 @@ type Manifest struct {
 	ImageLayers int `json:"image_layers,omitempty"`
 	// OwnLayers is how many of the last layers count against a tenant's quota. The others are the administrator's.
 	OwnLayers int `json:"own_layers,omitempty"`
-	// Brought are the blobs that came with a tenant's pack.
+	// Brought are the blobs that came with a tenant's pack, or with a node's copy.
 	Brought []image.Digest `json:"brought,omitempty"`
 	Provenance
 	// Ancestors are the ids of the tagged snapshots that it descends from, the root first.
@@ -121,6 +121,14 @@ type Platform struct {
 func platformOf(backends *backend.Set) Platform {
 	info := backends.Hypervisor.Info
 	return Platform{Name: backends.Hypervisor.Name, Version: info.GetVersion(), StateFormat: info.GetStateFormat(), CPU: info.GetCpu()}
+}
+
+// Platform is this host's.
+func (c *Catalog) Platform() Platform { return platformOf(c.Backends) }
+
+// Restores reports whether a host can restore what was captured on another.
+func (p Platform) Restores(made Platform) bool {
+	return p.StateFormat == made.StateFormat && p.CPU == made.CPU
 }
 
 func readManifest(dir string) (*Manifest, error) {

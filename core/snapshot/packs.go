@@ -16,18 +16,27 @@ import (
 )
 
 // Pack writes a held snapshot as one stream: its chain, devices, kernel and image.
-func (c *Catalog) Pack(ctx context.Context, manifest *Manifest, w io.Writer) (err error) {
-	contents := pack.Contents{State: c.statePath(manifest.ID), Blobs: map[image.Digest]string{}}
-	if contents.Layers, err = c.openPersisted(ctx, manifest.Layers); err != nil {
+func (c *Catalog) Pack(ctx context.Context, manifest *Manifest, w io.Writer) error {
+	contents, err := c.contentsOf(ctx, manifest)
+	if err != nil {
 		return err
+	}
+	return pack.Write(ctx, w, contents)
+}
+
+func (c *Catalog) contentsOf(ctx context.Context, manifest *Manifest) (contents pack.Contents, err error) {
+	if err := c.arrivals.await(ctx, manifest.Layers); err != nil {
+		return contents, err
+	}
+	contents = pack.Contents{State: c.statePath(manifest.ID), Blobs: map[image.Digest]string{}}
+	if contents.Layers, err = c.openPersisted(ctx, manifest.Layers); err != nil {
+		return contents, err
 	}
 	for _, blob := range manifest.blobs() {
 		contents.Blobs[blob] = c.Images.Path(blob)
 	}
-	if contents.Manifest, err = json.Marshal(manifest); err != nil {
-		return err
-	}
-	return pack.Write(ctx, w, contents)
+	contents.Manifest, err = json.Marshal(manifest)
+	return contents, err
 }
 
 // Unpack adds a pack's snapshot under tag, or if that is empty under its own.

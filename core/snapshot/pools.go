@@ -29,7 +29,7 @@ func (c *Catalog) Pools(usual int) map[string]Pooled {
 		} else if m.Owner == tenant.Admin && m.Tag == label.DefaultTag {
 			size = usual
 		}
-		if size > 0 {
+		if size > 0 && !found.absent {
 			pools[m.ID] = Pooled{m.Tag, size}
 		}
 	}

@@ -93,7 +93,7 @@ func (s *Site) keyOf(step Step) string {
 // Do finds a step in the cache, or does it and caches it. Builds that come to one step together do it once.
 func (s *Site) Do(ctx context.Context, step Step) (cached bool, err error) {
 	key := s.keyOf(step)
-	unlock, err := s.builder.lockStep(ctx, key)
+	unlock, err := s.builder.busySteps.Lock(ctx, key)
 	if err != nil {
 		return false, err
 	}

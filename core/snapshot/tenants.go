@@ -37,6 +37,7 @@ func (c *Catalog) visible(caller, tag string) *entry {
 
 // Has reports whether a tag names a snapshot that the caller can use.
 func (c *Catalog) Has(ctx context.Context, tag string) bool {
+	c.refresh(ctx, tag)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.visible(tenant.Caller(ctx), tag) != nil
@@ -61,6 +62,13 @@ func (c *Catalog) Share(ctx context.Context, tag string, shared bool) (Summary, 
 
 // amend changes one of the administrator's snapshots.
 func (c *Catalog) amend(tag string, edit func(*Naming)) (Summary, error) {
+	if c.Directory != nil {
+		listing, err := c.Resolve(context.Background(), tag)
+		if err == nil && c.isListed(listing.Manifest.Naming) {
+			edit(&listing.Manifest.Naming)
+			return c.Summarize(&listing.Manifest), c.Directory.Amend(context.Background(), &listing.Manifest, edit)
+		}
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	found, err := c.owned(tenant.Admin, tag)
@@ -75,18 +83,19 @@ func (c *Catalog) amend(tag string, edit func(*Naming)) (Summary, error) {
 	return c.Summarize(found.manifest), err
 }
 
-// EraseOwned deletes all the caller's tags.
+// EraseOwned deletes all the caller's tags on this host.
 func (c *Catalog) EraseOwned(ctx context.Context) error {
 	caller := tenant.Caller(ctx)
-	_, err := c.delete(ctx, Keep, func() ([]*entry, error) {
-		for key, pending := range c.pending {
-			if pending.Owner == caller {
-				c.forgetFailure(key)
-			}
+	var unused garbage
+	defer func() { c.discard(ctx, unused) }()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for key, pending := range c.pending {
+		if pending.Owner == caller {
+			c.forgetFailure(key)
 		}
-		return c.matching(caller, nil), nil
-	})
-	return err
+	}
+	return c.untagAll(c.matching(caller, nil), &unused)
 }
 
 // matching returns an owner's snapshots that have the labels. It needs the lock.

@@ -80,6 +80,9 @@ func (i *Inspection) checkLayer(ctx context.Context, id string) error {
 		return err
 	}
 	for _, part := range layer.Parts {
+		if part == layer.Memory && fsutil.Exists(arrivalsBeside(i.Dir).recordOf(id)) {
+			continue
+		}
 		if hash, err := l.Hash(part); err != nil {
 			return err
 		} else if hash != l.Parts[part].SHA256 {

@@ -13,22 +13,39 @@ func (r *Registry) OnDelete(erase func(context.Context) error) { r.erasers = app
 
 // Delete revokes a tenant's tokens and erases all that it owns. After a failure it can be called again.
 func (r *Registry) Delete(ctx context.Context, name string) error {
+	if r.directory != nil {
+		return r.deleteEverywhere(ctx, name)
+	}
+	return r.erase(ctx, name)
+}
+
+func (t Tenant) deleting() Tenant {
+	t.Deleting, t.Tokens = true, nil
+	return t
+}
+
+func (r *Registry) markDeleting(name string) error {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	t, err := r.Get(name)
+	if err != nil || t.Deleting {
+		return err
+	}
+	return r.save(t.deleting())
+}
+
+// erase is Delete on this node.
+func (r *Registry) erase(ctx context.Context, name string) error {
 	a, _, err := r.account(name)
 	if err != nil {
 		return err
 	}
 	a.erasing.Lock()
 	defer a.erasing.Unlock()
-	if current, t, _ := r.account(name); current != a { // another call has seen it through
+	if current, _, _ := r.account(name); current != a { // another call has seen it through
 		return nil
-	} else if !t.Deleting {
-		_, err := r.amend(name, func(t *Tenant) error {
-			t.Deleting, t.Tokens = true, nil
-			return nil
-		})
-		if err != nil {
-			return err
-		}
+	} else if err := r.markDeleting(name); err != nil {
+		return err
 	}
 	a.calls.Wait()
 	for _, erase := range slices.Backward(r.erasers) {
@@ -49,7 +66,7 @@ func (r *Registry) Delete(ctx context.Context, name string) error {
 func (r *Registry) FinishDeletions(ctx context.Context) (err error) {
 	for _, t := range r.List() {
 		if t.Deleting {
-			err = errors.Join(err, r.Delete(ctx, t.Name))
+			err = errors.Join(err, r.erase(ctx, t.Name))
 		}
 	}
 	return err

@@ -15,10 +15,10 @@ func (r *Registry) ChargeDisk(owner string, bytes int64) error {
 	if owner == Admin {
 		return nil
 	}
-	limit := r.SettingsOf(owner).Quota.DiskMiB
+	limit, elsewhere := r.SettingsOf(owner).Quota.DiskMiB, r.diskElsewhere(owner)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if used := r.disk[owner]; limit != nil && bytes >= 0 && bytes > *limit<<20-used {
+	if used := r.disk[owner] + elsewhere; limit != nil && bytes >= 0 && bytes > *limit<<20-used {
 		if bytes == 0 {
 			return errdefs.OverQuota.Errorf("tenant %s has %d MiB on disk, and its max_disk_mib is %d", owner, ceilMiB(used), *limit)
 		}
@@ -45,7 +45,7 @@ func (r *Registry) count(owner string, bytes int64) {
 	}
 }
 
-// DiskBytes is what a tenant occupies.
+// DiskBytes is what a tenant occupies on this node.
 func (r *Registry) DiskBytes(owner string) int64 {
 	r.mu.Lock()
 	defer r.mu.Unlock()

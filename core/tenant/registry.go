@@ -45,6 +45,8 @@ type Quota struct {
 type Registry struct {
 	table   store.Table[Tenant]
 	erasers []func(context.Context) error
+	// directory is nil outside a cluster.
+	directory Directory
 
 	// changing is held through each change of the store.
 	changing sync.Mutex
@@ -91,9 +93,6 @@ func (r *Registry) install(t Tenant) {
 }
 
 func (r *Registry) save(t Tenant) error {
-	if err := t.Network.CheckHalf(); err != nil {
-		return err
-	}
 	err := r.table.Put(t)
 	if err == nil {
 		r.install(t)
@@ -101,35 +100,55 @@ func (r *Registry) save(t Tenant) error {
 	return err
 }
 
+// write replaces a tenant's record, which is nil if there is none, with what edit returns.
+func (r *Registry) write(name string, edit func(*Tenant) (Tenant, error)) (written Tenant, err error) {
+	checked := func(current *Tenant) (_ *Tenant, err error) {
+		if written, err = edit(current); err == nil {
+			err = written.Network.CheckHalf()
+		}
+		return new(written), err
+	}
+	if r.directory != nil {
+		err = r.directory.Change(name, checked)
+		return written, err
+	}
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	var current *Tenant
+	if t, err := r.Get(name); err == nil {
+		current = &t
+	}
+	if _, err := checked(current); err != nil {
+		return Tenant{}, err
+	}
+	return written, r.save(written)
+}
+
 // Create adds a tenant, and returns its first token.
 func (r *Registry) Create(name string, settings Settings) (Tenant, Issued, error) {
 	if !namePattern.MatchString(name) {
 		return Tenant{}, Issued{}, errdefs.Invalid.Errorf("the name %.80q is not 1 to 64 letters, digits, hyphens and underscores", name)
 	}
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	if _, err := r.Get(name); err == nil {
-		return Tenant{}, Issued{}, errdefs.Conflict.Errorf("tenant %s already exists", name)
-	}
 	issued := newToken()
-	t := Tenant{Name: name, CreatedAt: time.Now().UTC(), Settings: settings, Tokens: []Token{issued.Token}}
-	return t, issued, r.save(t)
+	t, err := r.write(name, func(current *Tenant) (Tenant, error) {
+		if current != nil {
+			return Tenant{}, errdefs.Conflict.Errorf("tenant %s already exists", name)
+		}
+		return Tenant{Name: name, CreatedAt: time.Now().UTC(), Settings: settings, Tokens: []Token{issued.Token}}, nil
+	})
+	return t, issued, err
 }
 
 func (r *Registry) amend(name string, edit func(*Tenant) error) (Tenant, error) {
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	t, err := r.Get(name)
-	if err == nil && t.Deleting {
-		err = errdefs.Conflict.Errorf("tenant %s is being deleted", name)
-	}
-	if err == nil {
+	return r.write(name, func(current *Tenant) (t Tenant, err error) {
+		if current == nil {
+			return t, notFound(name)
+		} else if t = *current; t.Deleting {
+			return t, errdefs.Conflict.Errorf("tenant %s is being deleted", name)
+		}
 		err = edit(&t)
-	}
-	if err != nil {
-		return Tenant{}, err
-	}
-	return t, r.save(t)
+		return t, err
+	})
 }
 
 // Update changes a tenant's settings.
@@ -146,7 +165,7 @@ func (r *Registry) account(name string) (*account, Tenant, error) {
 	if a := r.byName[name]; a != nil {
 		return a, a.Tenant, nil
 	}
-	return nil, Tenant{}, errdefs.NotFound.Errorf("tenant %.80s not found", name)
+	return nil, Tenant{}, notFound(name)
 }
 
 // Get describes one tenant.

@@ -1,8 +1,10 @@
 package testenv
 
 import (
+	"encoding/json"
 	"os"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -33,4 +35,30 @@ func RequireReleased(t testing.TB, file string, names []string) {
 			t.Fatal(err)
 		}
 	}
+}
+
+// StoredFields lists the leaves of a type's JSON.
+func StoredFields(path string, kind reflect.Type) (names []string) {
+	switch {
+	case kind.Implements(reflect.TypeFor[json.Marshaler]()):
+		return []string{path + " " + kind.Name()}
+	case kind.Kind() == reflect.Pointer:
+		return StoredFields(path, kind.Elem())
+	case kind.Kind() == reflect.Slice || kind.Kind() == reflect.Map:
+		return StoredFields(path+"[]", kind.Elem())
+	case kind.Kind() != reflect.Struct:
+		return []string{path + " " + kind.Kind().String()}
+	}
+	for field := range kind.Fields() {
+		switch name, _, _ := strings.Cut(field.Tag.Get("json"), ","); {
+		case name == "-" || !field.IsExported():
+		case name == "" && field.Anonymous:
+			names = append(names, StoredFields(path, field.Type)...)
+		case name == "":
+			names = append(names, StoredFields(path+"."+field.Name, field.Type)...)
+		default:
+			names = append(names, StoredFields(path+"."+name, field.Type)...)
+		}
+	}
+	return names
 }

@@ -175,7 +175,7 @@ func (m *Manager) Create(ctx context.Context, name, tag string, limits cgroup.Li
 }
 
 func (m *Manager) start(ctx context.Context, w Workspace, spec sandbox.Spec) error {
-	spec.Count, spec.Limits = 1, w.Limits
+	spec.Count, spec.Limits, spec.Pinned = 1, w.Limits, true
 	started, err := m.sandboxes.Spawn(ctx, cmp.Or(w.StateTag, w.SourceTag), spec)
 	if err != nil {
 		return err

@@ -67,6 +67,7 @@ func (p Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	_ = http.NewResponseController(w).EnableFullDuplex() // a server may answer before it has read the body
 	(&httputil.ReverseProxy{
 		Rewrite: func(request *httputil.ProxyRequest) {
+			request.Out.URL.RawQuery = request.In.URL.RawQuery // the library drops a part with a semicolon
 			request.SetURL(target)
 			request.SetXForwarded()
 			if request.Out.Header.Get("Origin") != "" {

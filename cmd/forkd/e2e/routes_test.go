@@ -55,6 +55,12 @@ var routeCases = map[string]routeCase{
 
 	"POST /v1/dashboard/links": {status: 201, want: "/ui/#ticket="},
 
+	"POST /v1/snapshots/{tag}/push": adminOnly,
+	"POST /v1/snapshots/pull":       adminOnly,
+
+	"GET /v1/nodes":         adminOnly,
+	"POST /v1/daemon/drain": adminOnly,
+
 	"GET /v1/pools":       adminOnly,
 	"PUT /v1/pools/{tag}": adminOnly,
 

@@ -114,7 +114,9 @@ type Info struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	SourceKind SourceKind             `protobuf:"varint,1,opt,name=source_kind,json=sourceKind,proto3,enum=forkd.memory.v1.SourceKind" json:"source_kind,omitempty"`
 	// The backend needs View.file, and cannot work from pieces alone.
-	NeedsFile     bool `protobuf:"varint,2,opt,name=needs_file,json=needsFile,proto3" json:"needs_file,omitempty"`
+	NeedsFile bool `protobuf:"varint,2,opt,name=needs_file,json=needsFile,proto3" json:"needs_file,omitempty"`
+	// The backend honours View.arriving. Any other is given only files that are whole.
+	AwaitsArrival bool `protobuf:"varint,3,opt,name=awaits_arrival,json=awaitsArrival,proto3" json:"awaits_arrival,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -159,6 +161,13 @@ func (x *Info) GetSourceKind() SourceKind {
 func (x *Info) GetNeedsFile() bool {
 	if x != nil {
 		return x.NeedsFile
+	}
+	return false
+}
+
+func (x *Info) GetAwaitsArrival() bool {
+	if x != nil {
+		return x.AwaitsArrival
 	}
 	return false
 }
@@ -287,7 +296,11 @@ type View struct {
 	File    string   `protobuf:"bytes,3,opt,name=file,proto3" json:"file,omitempty"`
 	Patches []*Piece `protobuf:"bytes,4,rep,name=patches,proto3" json:"patches,omitempty"`
 	// The same for views of the same content: the id of the chain's top layer.
-	Name          string `protobuf:"bytes,5,opt,name=name,proto3" json:"name,omitempty"`
+	Name string `protobuf:"bytes,5,opt,name=name,proto3" json:"name,omitempty"`
+	// Files of pieces that are still being fetched. Before each read of one, send a line of JSON to the
+	// socket and wait for the line that comes back: see ArrivalAsk and ArrivalAnswer.
+	Arriving      []string `protobuf:"bytes,6,rep,name=arriving,proto3" json:"arriving,omitempty"`
+	ArrivalSocket string   `protobuf:"bytes,7,opt,name=arrival_socket,json=arrivalSocket,proto3" json:"arrival_socket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -353,6 +366,20 @@ func (x *View) GetPatches() []*Piece {
 func (x *View) GetName() string {
 	if x != nil {
 		return x.Name
+	}
+	return ""
+}
+
+func (x *View) GetArriving() []string {
+	if x != nil {
+		return x.Arriving
+	}
+	return nil
+}
+
+func (x *View) GetArrivalSocket() string {
+	if x != nil {
+		return x.ArrivalSocket
 	}
 	return ""
 }
@@ -680,25 +707,28 @@ var File_core_plugin_memory_memory_proto protoreflect.FileDescriptor
 const file_core_plugin_memory_memory_proto_rawDesc = "" +
 	"\n" +
 	"\x1fcore/plugin/memory/memory.proto\x12\x0fforkd.memory.v1\"\x0e\n" +
-	"\fProbeRequest\"c\n" +
+	"\fProbeRequest\"\x8a\x01\n" +
 	"\x04Info\x12<\n" +
 	"\vsource_kind\x18\x01 \x01(\x0e2\x1b.forkd.memory.v1.SourceKindR\n" +
 	"sourceKind\x12\x1d\n" +
 	"\n" +
-	"needs_file\x18\x02 \x01(\bR\tneedsFile\"8\n" +
+	"needs_file\x18\x02 \x01(\bR\tneedsFile\x12%\n" +
+	"\x0eawaits_arrival\x18\x03 \x01(\bR\rawaitsArrival\"8\n" +
 	"\x06Extent\x12\x16\n" +
 	"\x06offset\x18\x01 \x01(\x03R\x06offset\x12\x16\n" +
 	"\x06length\x18\x02 \x01(\x03R\x06length\"K\n" +
 	"\x05Piece\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x03R\x06offset\x12\x16\n" +
-	"\x06length\x18\x03 \x01(\x03R\x06length\"\xa4\x01\n" +
+	"\x06length\x18\x03 \x01(\x03R\x06length\"\xe7\x01\n" +
 	"\x04View\x12\x12\n" +
 	"\x04size\x18\x01 \x01(\x03R\x04size\x12.\n" +
 	"\x06pieces\x18\x02 \x03(\v2\x16.forkd.memory.v1.PieceR\x06pieces\x12\x12\n" +
 	"\x04file\x18\x03 \x01(\tR\x04file\x120\n" +
 	"\apatches\x18\x04 \x03(\v2\x16.forkd.memory.v1.PieceR\apatches\x12\x12\n" +
-	"\x04name\x18\x05 \x01(\tR\x04name\"K\n" +
+	"\x04name\x18\x05 \x01(\tR\x04name\x12\x1a\n" +
+	"\barriving\x18\x06 \x03(\tR\barriving\x12%\n" +
+	"\x0earrival_socket\x18\a \x01(\tR\rarrivalSocket\"K\n" +
 	"\x0ePrepareRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12)\n" +
 	"\x04view\x18\x02 \x01(\v2\x15.forkd.memory.v1.ViewR\x04view\"\x7f\n" +

@@ -2,6 +2,7 @@ package uffd
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -29,9 +30,10 @@ var (
 
 // pager fills one VMM's memory. It belongs to one goroutine.
 type pager struct {
-	fd      *faultFD
-	regions regions
-	view    *view
+	fd       *faultFD
+	regions  regions
+	view     *view
+	arrivals *arrivals
 	// present pages need no read-ahead. removed pages were given up by the guest, and are zeros from then on.
 	present, removed pageSet
 	// faults and preload are the pages still to fill, of which faults come first.
@@ -41,8 +43,8 @@ type pager struct {
 	recording *recording
 }
 
-func newPager(fd *faultFD, regions regions, view *view, sets *workingSets) *pager {
-	p := &pager{fd: fd, regions: regions, view: view, present: newPageSet(view.pageCount()), removed: newPageSet(view.pageCount())}
+func newPager(held context.Context, fd *faultFD, regions regions, view *view, sets *workingSets) *pager {
+	p := &pager{fd: fd, regions: regions, view: view, arrivals: newArrivals(held, view), present: newPageSet(view.pageCount()), removed: newPageSet(view.pageCount())}
 	if p.preload, p.recording = sets.begin(view); p.recording.active() {
 		fd.setDeadline(time.Now().Add(sets.recordFor))
 	}
@@ -161,6 +163,9 @@ func (p *pager) fillAbsent(region region, pages span, fill func(span) error) err
 }
 
 func (p *pager) copyIn(region region, pages span) error {
+	if err := p.arrivals.await(pages); err != nil {
+		return err
+	}
 	buffer := buffers.Get().(*[maxReadAhead * pageSize]byte)
 	defer buffers.Put(buffer)
 	if _, err := p.view.reader.ReadAt(buffer[:pages.bytes()], pages.first*pageSize); err != nil {

@@ -70,7 +70,8 @@ func listen(path string) (net.Listener, error) {
 // serve returns nil if the VMM has ended or the source was stopped.
 func serve(held context.Context, faults *faultFD, regions regions, view *view, sets *workingSets) error {
 	defer context.AfterFunc(held, faults.close)()
-	pager := newPager(faults, regions, view, sets)
+	pager := newPager(held, faults, regions, view, sets)
+	defer pager.arrivals.close()
 	err := pager.run()
 	if held.Err() != nil || errors.Is(err, unix.ESRCH) {
 		pager.recording.finish()

@@ -49,7 +49,7 @@ func (b *backend) Probe(context.Context, *memory.ProbeRequest) (*memory.Info, er
 	if err := cmp.Or(b.badSetting, checkAccess()); err != nil {
 		return nil, err
 	}
-	return &memory.Info{SourceKind: memory.SourceKind_SOURCE_KIND_FAULT_HANDLER}, nil
+	return &memory.Info{SourceKind: memory.SourceKind_SOURCE_KIND_FAULT_HANDLER, AwaitsArrival: true}, nil
 }
 
 func (b *backend) Prepare(_ context.Context, request *memory.PrepareRequest) (*memory.Source, error) {

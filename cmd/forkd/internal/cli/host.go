@@ -109,7 +109,7 @@ func stopCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		sandboxes, err := c.Sandboxes(ctx)
+		sandboxes, err := ownSandboxes(ctx, c)
 		if err == nil && kill {
 			err = killAll(ctx, c, idsOf(sandboxes))
 		} else if err == nil && pause {
@@ -153,6 +153,18 @@ func doctorCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&verify, "verify", false, "check the data folder against its records and hashes instead; the daemon must be stopped")
 	cmd.Flags().BoolVar(&repair, "repair", false, "--verify, and set aside what keeps the daemon from working; it erases nothing")
 	return cmd
+}
+
+// ownSandboxes leaves out those of a cluster's other nodes.
+func ownSandboxes(ctx context.Context, c *client.Client) ([]api.Sandbox, error) {
+	sandboxes, err := c.Sandboxes(ctx)
+	if err != nil || !slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Node != "" }) {
+		return sandboxes, err
+	}
+	nodes, err := c.Nodes(ctx)
+	return slices.DeleteFunc(sandboxes, func(s api.Sandbox) bool {
+		return !slices.ContainsFunc(nodes, func(n api.Node) bool { return n.Self && n.Name == s.Node })
+	}), err
 }
 
 func pauseAll(ctx context.Context, c *client.Client, sandboxes []api.Sandbox) error {

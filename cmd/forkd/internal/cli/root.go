@@ -94,9 +94,10 @@ func newRoot() *cobra.Command {
 	group("Branching", branchCommand(), rollbackCommand(), pauseCommand(), resumeCommand(), restartCommand(), workspaceCommand())
 	group("Exploring", exploreCommand(), adoptCommand(), diffCommand(), mergeCommand(), outboxCommand(), logCommand(), undoCommand(), uiCommand(), mcpCommand())
 	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotDiffCommand(), snapshotInfoCommand(), snapshotCompactCommand(),
-		rmiCommand(), packCommand(), unpackCommand(), poolCommand())
+		rmiCommand(), packCommand(), unpackCommand(), pushCommand(), pullCommand(), poolCommand())
 	group("Compatibility", e2bCommand())
 	group("Tenants", tenantCommand(), capacityCommand())
+	group("Clusters", nodesCommand(), drainCommand())
 	group("This host", append(hostCommands(), versionCommand())...)
 	completeNames(root)
 	return root

@@ -2,6 +2,7 @@ package local
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -55,6 +56,9 @@ func Serve(ctx context.Context, cfg config.Config) error {
 		return err
 	}
 	defer listeners.close()
+	if options.Registry.Config.Cluster.Address, err = listeners.advertised(cfg); err != nil {
+		return err
+	}
 	options.Accept = func(backends *backend.Set) error { return checkExposure(cfg, backends, listeners.public.Addr()) }
 	e, err := engine.Open(ctx, options)
 	if err != nil {
@@ -71,7 +75,11 @@ func Serve(ctx context.Context, cfg config.Config) error {
 	}
 	logStart(e, url)
 	listeners.logExposure()
-	return serveHTTP(ctx, listeners.all(), rest.Options{Engine: e, Token: token})
+	serving := listeners.all()
+	if e.Cluster != nil {
+		serving = append(serving, tls.NewListener(listeners.peers, e.Cluster.TLS()))
+	}
+	return serveHTTP(ctx, serving, rest.Options{Engine: e, Token: token})
 }
 
 func listen(address string) (net.Listener, error) {
@@ -150,6 +158,9 @@ func serveHTTP(ctx context.Context, listeners []net.Listener, options rest.Optio
 	case <-ctx.Done():
 	}
 	slog.Info("stopping")
+	if options.Engine.Cluster != nil {
+		options.Engine.Cluster.Leave()
+	}
 	drain := func(limit time.Duration) {
 		draining, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
 		defer cancel()

@@ -9,6 +9,7 @@ import (
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/backend"
 	"github.com/forkd/forkd/core/build"
+	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/datadir"
 	"github.com/forkd/forkd/core/engine"
@@ -113,7 +114,8 @@ func Setup(ctx context.Context, cfg config.Config, progress Progress, templates 
 		var err error
 		if daemon := Find(ctx, cfg, false); daemon != nil {
 			err = buildThrough(ctx, daemon, progress)
-		} else {
+		} else if !cluster.IsMember(cfg.DataDir) { // or it has the cluster's
+			cfg.Cluster.Store = "" // the first daemon on it joins
 			err = buildHere(ctx, cfg, progress)
 		}
 		if !errors.Is(err, fsutil.ErrLocked) && !errors.Is(err, errBeingBuilt) {

@@ -19,9 +19,32 @@ type listeners struct {
 	// public is on the configured address. With TLS, local is a second one, on loopback and without:
 	// this host's clients then need not trust a certificate that is made out to another name.
 	public, local net.Listener
+	// peers is for the other nodes of a cluster, and nil without one.
+	peers net.Listener
 }
 
-func openListeners(cfg config.Config) (l listeners, err error) {
+func openListeners(cfg config.Config) (listeners, error) {
+	l, err := openForClients(cfg)
+	if err == nil && cfg.Cluster.Store != "" {
+		if l.peers, err = net.Listen("tcp", cfg.Cluster.Listen); err != nil {
+			l.close()
+			return l, errdefs.Conflict.Errorf("cluster.listen: %w", err)
+		}
+	}
+	return l, err
+}
+
+// advertised is where the other nodes reach this one.
+func (l listeners) advertised(cfg config.Config) (string, error) {
+	if l.peers == nil || cfg.Cluster.Address != "" {
+		return cfg.Cluster.Address, nil
+	} else if l.peers.Addr().(*net.TCPAddr).IP.IsUnspecified() {
+		return "", errdefs.Invalid.Errorf("cluster.listen is %s, so cluster.address must say where the other nodes reach this one", cfg.Cluster.Listen)
+	}
+	return l.peers.Addr().String(), nil
+}
+
+func openForClients(cfg config.Config) (l listeners, err error) {
 	keys := &keyPair{certFile: cfg.TLSCert, keyFile: cfg.TLSKey}
 	if cfg.TLSCert != "" {
 		if err := keys.reload(); err != nil {
@@ -29,7 +52,7 @@ func openListeners(cfg config.Config) (l listeners, err error) {
 		}
 	}
 	if l.public, err = listen(cfg.Listen); err != nil || cfg.TLSCert == "" {
-		return listeners{l.public, l.public}, err
+		return listeners{public: l.public, local: l.public}, err
 	}
 	if l.local, err = listen("127.0.0.1:0"); err != nil {
 		l.public.Close()
@@ -66,6 +89,9 @@ func (l listeners) logExposure() {
 func (l listeners) close() {
 	for _, listener := range l.all() {
 		listener.Close()
+	}
+	if l.peers != nil {
+		l.peers.Close()
 	}
 }
 

@@ -1,0 +1,83 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/objstore"
+)
+
+func pushCommand() *cobra.Command {
+	var tag string
+	var verify bool
+	cmd := &cobra.Command{
+		Use: "push URL --tag TAG", Short: "Store a snapshot in S3 or a registry, and print the URL", Args: cobra.ExactArgs(1),
+		Example: "  forkd push s3://bucket/team/tables --tag tables\n  forkd push oci://registry.example/team/tables:v1 --tag tables",
+		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
+			done, err := transfer(cmd, args[0], "sent", func(access *api.StoreAccess, progress func(api.TransferEvent)) (api.TransferEvent, error) {
+				return daemon.Push(ctx, tag, api.PushRequest{URL: args[0], Access: access, Verify: verify}, progress)
+			})
+			if err != nil {
+				return err
+			}
+			return printValue(cmd, done, args[0])
+		}),
+	}
+	cmd.Flags().StringVar(&tag, "tag", "", "the snapshot")
+	cmd.Flags().BoolVar(&verify, "verify", false, "read back what the store has, and send again what is damaged")
+	_ = cmd.MarkFlagRequired("tag")
+	return addJSONFlag(cmd)
+}
+
+func pullCommand() *cobra.Command {
+	var request api.PullRequest
+	cmd := &cobra.Command{
+		Use: "pull URL", Short: "Add a snapshot from S3 or a registry, and print its tag", Args: cobra.ExactArgs(1),
+		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
+			done, err := transfer(cmd, args[0], "fetched", func(access *api.StoreAccess, progress func(api.TransferEvent)) (api.TransferEvent, error) {
+				request.URL, request.Access = args[0], access
+				return daemon.Pull(ctx, request, progress)
+			})
+			if err != nil {
+				return err
+			}
+			return printValue(cmd, done, done.Snapshot.Tag)
+		}),
+	}
+	cmd.Flags().StringVar(&request.Tag, "tag", "", "the snapshot's name (default: the one that it was pushed from)")
+	cmd.Flags().BoolVar(&request.Replace, "force", false, "replace a snapshot of that name")
+	cmd.Flags().BoolVar(&request.Lazy, "lazy", false, "with the memory backend uffd, end before the memory has arrived")
+	return addJSONFlag(cmd)
+}
+
+// transfer gives the daemon the caller's own credentials, if it has any, and shows the progress.
+func transfer(cmd *cobra.Command, url, verb string, run func(*api.StoreAccess, func(api.TransferEvent)) (api.TransferEvent, error)) (done api.TransferEvent, err error) {
+	cfg, err := loadConfig(cmd)
+	if err != nil {
+		return done, err
+	}
+	own, err := objstore.FindAccess(url, cfg.S3)
+	if err != nil {
+		return done, err
+	}
+	var access *api.StoreAccess
+	if own.Key != "" || own.Token != "" || (own.Endpoint != "" && !own.InstanceRole) {
+		access = &api.StoreAccess{Endpoint: own.Endpoint, Region: own.Region, Key: own.Key, Secret: own.Secret, Token: own.Token}
+	}
+	show := func(text string) {
+		if isTerminal(os.Stderr) {
+			fmt.Fprintf(os.Stderr, "\r%-60s\r", text)
+		}
+	}
+	done, err = run(access, func(now api.TransferEvent) {
+		show(fmt.Sprintf("%s of %s, %s %s", mebibytes(now.DoneBytes), mebibytes(now.TotalBytes), mebibytes(now.MovedBytes), verb))
+	})
+	if show(""); err == nil {
+		note(verb + " " + mebibytes(done.MovedBytes))
+	}
+	return done, err
+}

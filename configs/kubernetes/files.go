@@ -1,0 +1,9 @@
+// Package kubernetes has the deployment's files, for the tests and `make cluster`.
+package kubernetes
+
+import "embed"
+
+// Files has the manifests, which apply in the order of their names, and what goes into the image.
+//
+//go:embed *.yaml Dockerfile leave-pod
+var Files embed.FS

@@ -1,0 +1,238 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/event"
+	"github.com/forkd/forkd/core/objstore"
+	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/snapshot"
+)
+
+// transfersAtOnce bounds the sandboxes that are being stored, received or drained.
+const transfersAtOnce = 4
+
+// kept is the record of a sandbox that has been stored at least once. It stays until the sandbox is killed.
+type kept struct {
+	// Node is the key of its owner.
+	Node string `json:"node"`
+	// Asleep means that Parcel is its present state, and that any node may change Node.
+	Asleep bool            `json:"asleep"`
+	Parcel objstore.Object `json:"parcel,omitzero"`
+	// Turn rises with each claim, so that an offer that was delayed on its way fails its swap.
+	Turn     uint64            `json:"turn"`
+	Sandbox  sandbox.Record    `json:"sandbox"`
+	Platform snapshot.Platform `json:"platform"`
+}
+
+// family names those that go to one node together.
+func family(record sandbox.Record) string { return cmp.Or(record.Family.Head, record.ID) }
+
+// Send puts a parcel into the store.
+func (c *Cluster) Send(ctx context.Context, parcel sandbox.Parcel) (sent objstore.Object, err error) {
+	encoded, err := json.Marshal(parcel)
+	if err != nil {
+		return sent, err
+	}
+	store, err := c.openStore(parcel.Record.ID)
+	if err != nil {
+		return sent, err
+	} else if sent, err = store.Put(ctx, encoded); err != nil {
+		return sent, err
+	}
+	return sent, store.Publish(ctx, sent, []objstore.Object{sent})
+}
+
+// Enrol gives the cluster a record of a sandbox that is this node's alone.
+func (c *Cluster) Enrol(ctx context.Context, record sandbox.Record) error {
+	if err := c.requireTouch("storing a sandbox"); err != nil {
+		return err
+	}
+	_, err := c.kept.Change(ctx, record.ID, func(current *kept) (*kept, error) {
+		return cmp.Or(current, &kept{Node: c.member.Key, Sandbox: record.Brief(), Platform: c.Snapshots.Platform()}), nil
+	})
+	return err
+}
+
+// changeOwn edits the record of a sandbox if that is still this node's. A nil edit only looks.
+func (c *Cluster) changeOwn(ctx context.Context, id string, edit func(*kept)) error {
+	if err := c.requireTouch("a stored sandbox"); err != nil {
+		return err
+	}
+	_, err := c.kept.Change(ctx, id, func(current *kept) (*kept, error) {
+		switch {
+		case current == nil:
+			return nil, errdefs.NotFound.Errorf("sandbox %s not found: it was killed", id)
+		case current.Node != c.member.Key:
+			return nil, sandbox.Moved(id)
+		case edit == nil:
+			return current, nil
+		}
+		next := *current
+		edit(&next)
+		return &next, nil
+	})
+	return err
+}
+
+// Offer lets any node take a sandbox over.
+func (c *Cluster) Offer(ctx context.Context, record sandbox.Record, parcel objstore.Object) error {
+	return c.changeOwn(ctx, record.ID, func(k *kept) { k.Asleep, k.Parcel, k.Sandbox = true, parcel, record.Brief() })
+}
+
+// Claim ends an offer.
+func (c *Cluster) Claim(ctx context.Context, id string) error {
+	return c.changeOwn(ctx, id, func(k *kept) { k.Asleep, k.Turn = false, k.Turn+1 })
+}
+
+// Confirm fails as Claim would.
+func (c *Cluster) Confirm(ctx context.Context, id string) error { return c.changeOwn(ctx, id, nil) }
+
+func (c *Cluster) unkeep(ctx context.Context, id string, chosen func(*kept) bool) error {
+	_, err := c.kept.Change(ctx, id, func(current *kept) (*kept, error) {
+		if current != nil && chosen(current) {
+			return nil, nil
+		}
+		return current, nil
+	})
+	return err
+}
+
+// heirOf returns the node that is to have a sandbox that must leave its own, or nil.
+func (c *Cluster) heirOf(record sandbox.Record, made snapshot.Platform, leaving string) *Node {
+	return c.elect(family(record), func(n *Node) bool { return n.Key != leaving && n.takesWork() && n.Platform.Restores(made) })
+}
+
+// handOver is safe whatever has become of the old owner, since that claims before it wakes anything. It returns the record as it is then.
+func (c *Cluster) handOver(ctx context.Context, id, from string, heir *Node) (*kept, error) {
+	return c.kept.Change(ctx, id, func(current *kept) (*kept, error) {
+		if current == nil || current.Node != from || !current.Asleep {
+			return current, nil
+		}
+		next := *current
+		next.Node = heir.Key
+		return &next, nil
+	})
+}
+
+// receive sees to a record that names this node, for a sandbox that is not here: it was handed over, or killed.
+func (c *Cluster) receive(ctx context.Context, id string) error {
+	unlock, err := c.receiptTurns.Lock(ctx, id)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	if c.Sandboxes.Has(id) {
+		return nil
+	} else if err := c.requireTouch("a stored sandbox"); err != nil {
+		return err
+	}
+	// Read anew: the copy may be from before the claim of a kill.
+	record, err := c.kept.Get(ctx, id)
+	if err != nil || record == nil || record.Node != c.member.Key {
+		return err
+	} else if !record.Asleep {
+		return c.unkeep(ctx, id, func(now *kept) bool { return now.Node == c.member.Key && !now.Asleep })
+	}
+	store, err := c.openStore(id)
+	if err != nil {
+		return err
+	}
+	encoded, err := store.Get(ctx, record.Parcel)
+	if err != nil {
+		return err
+	}
+	var parcel sandbox.Parcel
+	if err := json.Unmarshal(encoded, &parcel); parcel.Format <= sandbox.ParcelFormat && (err != nil || parcel.Record.ID != id) {
+		return errdefs.Invalid.Errorf("what the store has for sandbox %s is not that sandbox", id)
+	}
+	return c.Sandboxes.Receive(parcel)
+}
+
+func (c *Cluster) askKeeper() {
+	select {
+	case c.keeping <- struct{}{}:
+	default:
+	}
+}
+
+func (c *Cluster) noteKept(id string) {
+	if record := c.kept.Cached(id); c.started.Load() && (record != nil && record.Node == c.member.Key) != c.Sandboxes.Has(id) {
+		c.askKeeper()
+	}
+}
+
+// followOwn asks the keeper at each pause and each kill.
+func (c *Cluster) followOwn() {
+	for c.lifetime.Err() == nil {
+		events, cancel := c.Events.Subscribe("")
+		for open := true; open; {
+			var change event.Event
+			select {
+			case change, open = <-events:
+			case <-c.lifetime.Done():
+				open = false
+			}
+			record, _ := change.Subject.(sandbox.Record)
+			if (record.State == sandbox.Paused && record.Keeping == "") || (change.Change == event.Removed && c.kept.Cached(record.ID) != nil) {
+				c.askKeeper()
+			}
+		}
+		cancel()
+	}
+}
+
+// keepStored brings this node and the records into line.
+func (c *Cluster) keepStored(ctx context.Context) {
+	var group errgroup.Group
+	group.SetLimit(transfersAtOnce)
+	do := func(what, id string, work func(context.Context, string) error) {
+		group.Go(func() error {
+			if err := work(ctx, id); !errors.Is(err, errdefs.NotFound) && !errors.Is(err, sandbox.ErrMoved) {
+				warnOf(ctx, what, err, "sandbox", id)
+			}
+			return nil
+		})
+	}
+	for _, own := range c.Sandboxes.Select(sandbox.Query{}) {
+		switch record := c.kept.Cached(own.ID); {
+		case own.Keeping != "" && (record == nil || record.Node != c.member.Key):
+			do("dropping a sandbox that has moved", own.ID, c.Sandboxes.Recheck)
+		case own.State == sandbox.Paused && !own.IsPinned() && (own.Keeping != sandbox.Stored || !record.Asleep):
+			do("storing a paused sandbox", own.ID, c.Sandboxes.Store)
+		case record == nil && ownerOf(own.ID, nil) != c.member.Key: // it was forgotten while this node was lost
+			do("making a sandbox known again", own.ID, func(ctx context.Context, _ string) error { return c.Enrol(ctx, own.Record) })
+		}
+	}
+	for id, record := range c.kept.All() {
+		switch owner := c.nodes.Cached(record.Node); {
+		case record.Node == c.member.Key && !c.Sandboxes.Has(id):
+			do("receiving a sandbox", id, c.receive)
+		case record.Node == c.member.Key || owner.isThere() || (owner != nil && !record.Asleep):
+		default:
+			if heir := c.heirOf(record.Sandbox, record.Platform, record.Node); heir != nil && c.IsSelf(heir) {
+				do("taking over a sandbox", id, func(ctx context.Context, id string) error { return c.inherit(ctx, id, record, heir) })
+			}
+		}
+	}
+	_ = group.Wait()
+}
+
+// inherit is for a record whose node is lost, or forgotten.
+func (c *Cluster) inherit(ctx context.Context, id string, record *kept, heir *Node) error {
+	owner, err := c.nodes.Get(ctx, record.Node)
+	if err != nil || owner.isThere() {
+		return err
+	} else if !record.Asleep && owner == nil {
+		return c.unkeep(ctx, id, func(now *kept) bool { return now.Node == record.Node && !now.Asleep })
+	} else if _, err := c.handOver(ctx, id, record.Node, heir); err != nil {
+		return err
+	}
+	return c.receive(ctx, id)
+}

@@ -1,0 +1,24 @@
+package cluster
+
+import (
+	"reflect"
+	"testing"
+
+	"github.com/forkd/forkd/core/remote"
+	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/testenv"
+)
+
+// Nodes of two releases read each other's calls during an upgrade, so those count too.
+func TestReleasedSharedFieldsStay(t *testing.T) {
+	var names []string
+	for name, value := range map[string]any{
+		"member": member{}, "lease": Node{}, "roster": roster{}, "reservation": reservation{}, "sandbox": kept{}, "snapshot": snapshot.Listing{},
+		"parcel": sandbox.Parcel{}, "root": remote.Root{}, "index": remote.Index{},
+		"start": startRequest{}, "started": startReply{}, "select": sandbox.Query{}, "renew": renewal{}, "event": relayed{},
+	} {
+		names = append(names, testenv.StoredFields(name, reflect.TypeOf(value))...)
+	}
+	testenv.RequireReleased(t, "testdata/released.txt", names)
+}

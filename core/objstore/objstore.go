@@ -1,0 +1,191 @@
+// Package objstore keeps objects by their hash, in a bucket of S3 or a repository of an OCI registry.
+package objstore
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+// MaxObject is the size of the largest.
+const MaxObject = 64 << 20
+
+// Object names some bytes.
+type Object struct {
+	SHA256 string `json:"sha256"`
+	Size   int64  `json:"size"`
+}
+
+// ObjectOf names data.
+func ObjectOf(data []byte) Object {
+	sum := sha256.Sum256(data)
+	return Object{hex.EncodeToString(sum[:]), int64(len(data))}
+}
+
+var hashShape = regexp.MustCompile(`^[0-9a-f]{64}$`)
+
+// Check refuses a name that a store has made up.
+func (o Object) Check() error {
+	if !hashShape.MatchString(o.SHA256) || o.Size <= 0 || o.Size > MaxObject {
+		return errdefs.Invalid.Errorf("%.80q with %d bytes cannot be an object", o.SHA256, o.Size)
+	}
+	return nil
+}
+
+// backend makes one attempt at each call. A failure that another may mend is Unavailable.
+type backend interface {
+	has(ctx context.Context, o Object) (bool, error)
+	put(ctx context.Context, o Object, data []byte) error
+	get(ctx context.Context, o Object, offset, length int64) ([]byte, error)
+	publish(ctx context.Context, root Object, needed []Object) error
+	resolve(ctx context.Context) (Object, error)
+}
+
+// Store is the objects beside one name.
+type Store struct {
+	URL     string
+	backend backend
+	// firstDelay doubles with each attempt.
+	firstDelay time.Duration
+}
+
+const (
+	attempts       = 7
+	attemptTimeout = 2 * time.Minute
+)
+
+// Open takes s3://BUCKET/PATH/NAME or oci://REGISTRY/REPOSITORY:TAG. It sends nothing yet.
+func Open(url string, access Access) (s *Store, err error) {
+	s = &Store{URL: url, firstDelay: 100 * time.Millisecond}
+	switch scheme, rest, _ := strings.Cut(url, "://"); {
+	case strings.Contains(strings.SplitN(rest, "/", 2)[0], "@"):
+		return nil, errdefs.Invalid.Errorf("a store's URL takes no credentials")
+	case scheme == "s3":
+		s.backend, err = openBucket(rest, access)
+	case scheme == "oci":
+		s.backend, err = openRepository(rest, access)
+	default:
+		err = errdefs.Invalid.Errorf("the URL must be like s3://bucket/path/name or oci://registry/repository:tag")
+	}
+	return s, err
+}
+
+// retry never gives the class Unauthorized, which is about forkd's own token.
+func retry[T any](ctx context.Context, s *Store, attempt func(context.Context) (T, error)) (result T, err error) {
+	for tried := 1; ; tried++ {
+		bounded, cancel := context.WithTimeout(ctx, attemptTimeout)
+		result, err = attempt(bounded)
+		cancel()
+		// Damage may have happened on the way, so it gets one more chance.
+		again := (errors.Is(err, errdefs.Unavailable) && tried < attempts) || (errors.Is(err, ErrDamaged) && tried < 2)
+		if err == nil {
+			return result, nil
+		} else if ctx.Err() != nil {
+			return result, context.Cause(ctx)
+		} else if !again {
+			return result, fmt.Errorf("%s: %w", s.URL, err)
+		}
+		delay := s.firstDelay << (tried - 1)
+		select {
+		case <-time.After(delay/2 + rand.N(delay)):
+		case <-ctx.Done():
+		}
+	}
+}
+
+// ErrDamaged is wrapped by the error for an object that is missing, or is not what its name says.
+var ErrDamaged = errors.New("pushing it again with verify mends that")
+
+func damaged(o Object, how string) error {
+	return errdefs.Conflict.Errorf("the chunk %s %s; %w", o.SHA256, how, ErrDamaged)
+}
+
+// Has reports whether the store has an object of that name and size.
+func (s *Store) Has(ctx context.Context, o Object) (bool, error) {
+	return retry(ctx, s, func(ctx context.Context) (bool, error) { return s.backend.has(ctx, o) })
+}
+
+// Put stores data, in the place of anything under its name.
+func (s *Store) Put(ctx context.Context, data []byte) (Object, error) {
+	o := ObjectOf(data)
+	if o.Size > MaxObject {
+		return o, errdefs.TooLarge.Errorf("an object of %d bytes is over the limit of %d", o.Size, MaxObject)
+	}
+	return retry(ctx, s, func(ctx context.Context) (Object, error) { return o, s.backend.put(ctx, o, data) })
+}
+
+// Get returns a whole object that has its hash.
+func (s *Store) Get(ctx context.Context, o Object) ([]byte, error) {
+	return s.GetPart(ctx, o, 0, o.Size, func(data []byte) bool { return ObjectOf(data) == o })
+}
+
+// GetPart returns a range that isSound has accepted.
+func (s *Store) GetPart(ctx context.Context, o Object, offset, length int64, isSound func([]byte) bool) ([]byte, error) {
+	if err := o.Check(); err != nil {
+		return nil, err
+	}
+	return retry(ctx, s, func(ctx context.Context) ([]byte, error) {
+		data, err := s.backend.get(ctx, o, offset, length)
+		if errors.Is(err, errdefs.NotFound) {
+			return nil, damaged(o, "is missing")
+		} else if errors.Is(err, errRange) || (err == nil && (int64(len(data)) != length || !isSound(data))) {
+			return nil, damaged(o, "does not match its hash")
+		}
+		return data, err
+	})
+}
+
+// Publish points the URL's name at root. A registry is also told what that needs, so that it keeps them.
+func (s *Store) Publish(ctx context.Context, root Object, needed []Object) error {
+	_, err := retry(ctx, s, func(ctx context.Context) (Object, error) { return root, s.backend.publish(ctx, root, needed) })
+	return err
+}
+
+// Resolve returns what was published under the URL's name.
+func (s *Store) Resolve(ctx context.Context) (Object, error) { return retry(ctx, s, s.backend.resolve) }
+
+var errRange = errors.New("the object is too short")
+
+// ErrRefused is wrapped by the error for credentials that a store does not take.
+var ErrRefused = errors.New("the credentials are wrong or missing, or do not allow this")
+
+// classify goes by a reply's status, which is 0 if there was none.
+func classify(status int, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case status == http.StatusUnauthorized || status == http.StatusForbidden:
+		return errdefs.Invalid.Errorf("the store refused access (%d): %w: %.300s", status, ErrRefused, err)
+	case status == http.StatusNotFound:
+		return errdefs.NotFound.Errorf("the store has nothing of that name: %.300s", err)
+	case status == http.StatusRequestedRangeNotSatisfiable:
+		return errRange
+	case status == http.StatusTooManyRequests || status == http.StatusRequestTimeout || status >= http.StatusInternalServerError:
+		return errdefs.Unavailable.Errorf("the store is throttling or failing (%d): %.300s", status, err)
+	case status >= http.StatusMultipleChoices:
+		return errdefs.Invalid.Errorf("the store refused (%d): %.300s", status, err)
+	}
+	return errdefs.Unavailable.Errorf("the store does not answer: %.300s", err)
+}
+
+func readUpTo(body io.Reader, length int64) ([]byte, error) {
+	data, err := io.ReadAll(io.LimitReader(body, length))
+	return data, classify(0, err)
+}
+
+// network keeps a connection for each of a transfer's workers, and gives up on a silent server.
+var network = func() *http.Transport {
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	transport.MaxIdleConnsPerHost, transport.DisableCompression, transport.ResponseHeaderTimeout = 32, true, 30*time.Second
+	return transport
+}()

@@ -1,0 +1,161 @@
+package snapshot
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/remote"
+)
+
+const (
+	// What guests wait for has the network to itself, until none has asked for quietTime, or for at most longestYield.
+	quietTime, longestYield = 3 * time.Second, time.Minute
+	refetchDelay            = 10 * time.Second
+)
+
+// arrival is a layer in use whose memory is still being fetched. Its exported fields are on disk.
+type arrival struct {
+	Format int         `json:"format"`
+	Layer  string      `json:"layer"`
+	From   Transfer    `json:"from"`
+	File   remote.File `json:"file"`
+
+	dir string
+	// life ends when it is whole, or its layer is removed.
+	life context.Context
+	end  context.CancelFunc
+	// filling is held through an attempt to fetch the rest, and stuck is set while those fail.
+	filling chan struct{}
+	stuck   atomic.Bool
+
+	mu       sync.Mutex
+	link     remote.Link
+	index    *remote.Index
+	download *remote.Download
+}
+
+func (a *arrival) path() string { return filepath.Join(a.dir, string(layer.Memory)) }
+
+// expect starts to fetch a layer that the storage backend has.
+func (c *Catalog) expect(ctx context.Context, a *arrival) error {
+	folders, err := c.locate(ctx, []string{a.Layer})
+	if err != nil {
+		return err
+	}
+	a.From.Progress = nil
+	if a.link, err = c.link(a.From); err != nil {
+		return err
+	}
+	a.dir, a.filling = folders[0], make(chan struct{}, 1)
+	a.life, a.end = context.WithCancel(c.lifetime)
+	if err := c.arrivals.add(a); err != nil {
+		return err
+	}
+	go c.arrivals.fillInTime(a)
+	return nil
+}
+
+func (a *arrival) open(ctx context.Context) (_ *remote.Download, err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.index == nil {
+		a.index, err = a.link.Index(ctx, a.File)
+	}
+	if err == nil && a.download == nil {
+		if err = a.life.Err(); err == nil {
+			if a.download, err = a.link.Begin(a.index, a.path()); err == nil {
+				context.AfterFunc(a.life, a.download.Close)
+			}
+		}
+	}
+	return a.download, err
+}
+
+func (s *arrivals) fillInTime(a *arrival) {
+	sleep := func(delay time.Duration) bool {
+		select {
+		case <-time.After(delay):
+		case <-a.life.Done():
+		}
+		return a.life.Err() == nil
+	}
+	for began := time.Now(); sleep(quietTime); {
+		if time.Since(time.Unix(0, s.lastAsked.Load())) >= quietTime || time.Since(began) >= longestYield {
+			break
+		}
+	}
+	for {
+		err := s.fill(a.life, a)
+		if a.life.Err() != nil {
+			return
+		}
+		slog.Warn("fetching the rest of a snapshot's memory", "layer", a.Layer, "error", err)
+		if !sleep(refetchDelay) {
+			return
+		}
+	}
+}
+
+// fill returns nil once the layer is whole.
+func (s *arrivals) fill(ctx context.Context, a *arrival) (err error) {
+	select {
+	case a.filling <- struct{}{}:
+		defer func() { <-a.filling }()
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	if s.get(a.Layer) != a {
+		return nil
+	}
+	defer func() { a.stuck.Store(err != nil && ctx.Err() == nil) }()
+	download, err := a.open(ctx)
+	if err == nil {
+		err = download.Finish(ctx)
+	}
+	if err != nil {
+		return fmt.Errorf("part of the snapshot's memory has not arrived: %w", err)
+	}
+	l, err := layer.Open(a.dir)
+	if err != nil {
+		return err
+	}
+	sum, err := l.Hash(layer.Memory)
+	if err := (&wanted{File: a.File, index: a.index}).check(a.link, sum, a.File.SHA256, err); err != nil {
+		return err
+	}
+	return s.drop(a.Layer)
+}
+
+// await returns once all of some held layers is here.
+func (s *arrivals) await(ctx context.Context, layers []string) error {
+	for _, id := range layers {
+		if a := s.get(id); a != nil {
+			if err := s.fill(ctx, a); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// resumeArrivals takes up those of the last daemon.
+func (c *Catalog) resumeArrivals(ctx context.Context) error {
+	records, err := c.arrivals.recorded()
+	for _, a := range records {
+		if failure := c.expect(ctx, a); errors.Is(failure, errdefs.NotFound) || errors.Is(failure, os.ErrNotExist) {
+			err = errors.Join(err, c.arrivals.drop(a.Layer))
+		} else {
+			err = errors.Join(err, failure)
+		}
+	}
+	return err
+}

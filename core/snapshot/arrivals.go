@@ -1,0 +1,178 @@
+package snapshot
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/plugin/memory"
+)
+
+const arrivalFormat = 1
+
+// arrivals keeps the layers that are still arriving on record, and answers the memory backend's asks for their pages.
+type arrivals struct {
+	dir       string
+	lastAsked atomic.Int64
+
+	mu       sync.Mutex
+	byLayer  map[string]*arrival
+	listener net.Listener
+}
+
+func arrivalsBeside(snapshots string) *arrivals {
+	return &arrivals{dir: filepath.Join(filepath.Dir(snapshots), "arriving"), byLayer: map[string]*arrival{}}
+}
+
+func (s *arrivals) recordOf(layer string) string { return filepath.Join(s.dir, layer+".json") }
+func (s *arrivals) socket() string               { return filepath.Join(s.dir, "socket") }
+
+func (s *arrivals) record(a *arrival) error {
+	a.Format = arrivalFormat
+	return errors.Join(os.MkdirAll(s.dir, 0o700), fsutil.Sync(filepath.Dir(s.dir)), fsutil.WriteJSON(s.recordOf(a.Layer), a))
+}
+
+func (s *arrivals) recorded() (all []*arrival, err error) {
+	names, err := fsutil.Names(s.dir)
+	for _, name := range names {
+		if a, path := new(arrival), filepath.Join(s.dir, name); filepath.Ext(name) == ".json" {
+			if err := fsutil.ReadJSON(path, a); a.Format > arrivalFormat {
+				return nil, errdefs.Unsupported.Errorf("%s has format %d and this forkd reads %d: upgrade forkd", path, a.Format, arrivalFormat)
+			} else if err != nil {
+				return nil, err
+			}
+			all = append(all, a)
+		}
+	}
+	return all, err
+}
+
+func (s *arrivals) add(a *arrival) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.byLayer[a.Layer] = a
+	return s.listen()
+}
+
+func (s *arrivals) get(layer string) *arrival {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.byLayer[layer]
+}
+
+func (s *arrivals) isStuck(layer string) bool {
+	a := s.get(layer)
+	return a != nil && a.stuck.Load()
+}
+
+// drop is for a layer that is whole, or gone.
+func (s *arrivals) drop(layer string) error {
+	if err := fsutil.Remove(s.recordOf(layer)); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if a := s.byLayer[layer]; a != nil {
+		delete(s.byLayer, layer)
+		a.end()
+	}
+	return nil
+}
+
+// mark tells the memory backend which of a view's files it must ask for.
+func (s *arrivals) mark(view *memory.View, layers []string) {
+	for _, id := range layers {
+		if a := s.get(id); a != nil {
+			view.ArrivalSocket, view.Arriving = s.socket(), append(view.Arriving, a.path())
+		}
+	}
+}
+
+// listen needs mu.
+func (s *arrivals) listen() error {
+	if s.listener != nil {
+		return nil
+	}
+	_ = os.Remove(s.socket()) // the last daemon's
+	socket, err := fsutil.ListenUnix(s.socket())
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	if s.listener, err = net.FileListener(socket); err != nil {
+		return err
+	}
+	go func(listener net.Listener) {
+		for {
+			if conn, err := listener.Accept(); errors.Is(err, net.ErrClosed) {
+				return
+			} else if err == nil {
+				go s.answer(conn)
+			} else {
+				time.Sleep(quietTime) // out of descriptors
+			}
+		}
+	}(s.listener)
+	return nil
+}
+
+// listenIfAsked is for a guest that the last daemon started, and that has not learnt yet that its memory is whole.
+func (s *arrivals) listenIfAsked() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !fsutil.Exists(s.dir) {
+		return nil
+	}
+	return s.listen()
+}
+
+func (s *arrivals) close() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.listener != nil {
+		s.listener.Close()
+		_ = os.Remove(s.socket())
+	}
+}
+
+func (s *arrivals) answer(conn net.Conn) {
+	defer conn.Close()
+	for asks, answers := json.NewDecoder(conn), json.NewEncoder(conn); ; {
+		var ask memory.ArrivalAsk
+		if asks.Decode(&ask) != nil || answers.Encode(s.serve(ask)) != nil {
+			return
+		}
+	}
+}
+
+func (s *arrivals) serve(ask memory.ArrivalAsk) memory.ArrivalAnswer {
+	s.lastAsked.Store(time.Now().UnixNano())
+	var a *arrival
+	s.mu.Lock()
+	for _, candidate := range s.byLayer {
+		if candidate.path() == ask.Path {
+			a = candidate
+		}
+	}
+	s.mu.Unlock()
+	if a == nil {
+		return memory.ArrivalAnswer{Whole: true}
+	}
+	download, err := a.open(a.life)
+	if err == nil {
+		err = download.Fetch(a.life, layer.Extent{Offset: ask.Offset, Length: ask.Length})
+	}
+	if err == nil {
+		return memory.ArrivalAnswer{}
+	}
+	return memory.ArrivalAnswer{Error: err.Error(), Again: a.life.Err() != nil || errors.Is(err, context.Canceled) || errdefs.ClassOf(err) == errdefs.Unavailable}
+}

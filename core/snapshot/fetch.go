@@ -1,0 +1,249 @@
+package snapshot
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/ident"
+	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/objstore"
+	"github.com/forkd/forkd/core/remote"
+	"github.com/forkd/forkd/core/tenant"
+)
+
+const maxFetchedLayers = 2048
+
+// source is a snapshot in a store.
+type source struct {
+	Transfer
+	link     remote.Link
+	root     *remote.Root
+	manifest *Manifest
+}
+
+func openSource(ctx context.Context, t Transfer, link remote.Link, root objstore.Object) (from *source, err error) {
+	from = &source{Transfer: t, link: link}
+	if from.root, err = link.Root(ctx, root); err != nil {
+		return nil, err
+	} else if len(from.root.Layers) > maxFetchedLayers {
+		return nil, errdefs.TooLarge.Errorf("a stored snapshot is limited to %d layers", maxFetchedLayers)
+	}
+	from.manifest, err = parseManifest(from.root.Manifest, "the stored manifest")
+	return from, err
+}
+
+func (s *source) sizeOf(part layer.Part) int64 {
+	if part == layer.Memory {
+		return s.manifest.Machine.MemoryMiB << 20
+	}
+	return s.manifest.Machine.DiskMiB << 20
+}
+
+// wanted is a file that the host lacks.
+type wanted struct {
+	remote.File
+	path  string
+	index *remote.Index
+	// later means that it is fetched once its layer is in use.
+	later bool
+}
+
+// fetching is what a draft takes from a source.
+type fetching struct {
+	state  *wanted
+	blobs  map[image.Digest]*wanted
+	layers []map[layer.Part]*wanted
+	all    []*wanted
+}
+
+// fetch gives the draft the source's device state, blobs and layers, and returns the chain.
+func (d *draft) fetch(ctx context.Context, from *source) (chain []string, err error) {
+	c := d.catalog
+	defer c.Cache.Trim()
+	if chain, err = d.holdShared(ctx, from); err != nil {
+		return nil, err
+	}
+	f, err := d.plan(ctx, from, len(chain))
+	if err != nil {
+		return nil, err
+	}
+	for i, file := range f.all {
+		if err := file.fetch(ctx, from.link); err != nil {
+			for _, whole := range f.all[:i] {
+				if !whole.later {
+					from.link.SetAside(ctx, whole.File, whole.path)
+				}
+			}
+			return nil, err
+		}
+	}
+	if err := f.state.checkWhole(from.link, f.state.SHA256); err != nil {
+		return nil, err
+	}
+	for blob, file := range f.blobs {
+		if err := file.checkWhole(from.link, string(blob[len("sha256:"):])); err != nil {
+			return nil, err
+		} else if err := d.adoptBlob(file.path, blob); err != nil {
+			return nil, err
+		}
+	}
+	for _, parts := range f.layers {
+		id, err := d.addFetched(ctx, from, parts)
+		if err != nil {
+			return nil, err
+		}
+		chain = append(chain, id)
+	}
+	return chain, nil
+}
+
+// holdShared returns the longest start of the source's chain that the host has. A layer's id stands
+// for all that lies beneath it too, so one from the middle of another chain would not do.
+func (d *draft) holdShared(ctx context.Context, from *source) (longest []string, err error) {
+	c := d.catalog
+	var holds []Hold
+	c.mu.Lock()
+	for _, found := range c.byID {
+		if m := found.manifest; !found.absent && (m.Owner == tenant.Admin || m.Owner == d.naming.Owner) {
+			holds = append(holds, Hold{Layers: m.Layers})
+			c.useLayers(m.Layers)
+		}
+	}
+	c.mu.Unlock()
+	defer c.Release(ctx, holds...)
+	same := map[string]bool{}
+	for _, hold := range holds {
+		for depth, id := range hold.Layers[:min(len(hold.Layers), len(from.root.Layers))] {
+			if _, known := same[id]; !known {
+				same[id] = c.isLayer(ctx, id, from, depth)
+			}
+			if !same[id] {
+				break
+			} else if depth >= len(longest) {
+				longest = hold.Layers[:depth+1]
+			}
+		}
+	}
+	c.Retain(Hold{Layers: longest})
+	d.layers = append(d.layers, longest...)
+	return slices.Clone(longest), context.Cause(ctx)
+}
+
+func (c *Catalog) isLayer(ctx context.Context, id string, from *source, depth int) bool {
+	folders, err := c.locate(ctx, []string{id})
+	if err != nil || c.arrivals.isStuck(id) {
+		return false
+	}
+	l, err := layer.Open(folders[0])
+	return err == nil && l.Persisted() && !slices.ContainsFunc(layer.Parts, func(part layer.Part) bool {
+		return l.Parts[part].SHA256 != from.root.Layers[depth][part].SHA256 || l.Parts[part].Size != from.sizeOf(part)
+	})
+}
+
+// plan fetches the indexes of what is lacking, and refuses what does not fit the manifest or the disk.
+func (d *draft) plan(ctx context.Context, from *source, shared int) (*fetching, error) {
+	c, f := d.catalog, &fetching{blobs: map[image.Digest]*wanted{}}
+	want := func(file remote.File, path string) *wanted {
+		f.all = append(f.all, &wanted{File: file, path: path})
+		return f.all[len(f.all)-1]
+	}
+	f.state = want(from.root.State, d.path(stateFile))
+	for i, blob := range from.manifest.blobs() {
+		if !c.Images.Has(blob) && f.blobs[blob] == nil {
+			f.blobs[blob] = want(from.root.Blobs[blob], filepath.Join(d.layerDir(), fmt.Sprint("blob-", i)))
+		}
+	}
+	for i, files := range from.root.Layers[shared:] {
+		parts := map[layer.Part]*wanted{}
+		for _, part := range layer.Parts {
+			parts[part] = want(files[part], filepath.Join(d.layerDir(), fmt.Sprint(i), string(part)))
+		}
+		parts[layer.Memory].later = from.Lazy && c.Backends.Memory.Info.GetAwaitsArrival()
+		f.layers = append(f.layers, parts)
+	}
+	var err error
+	var space int64
+	for _, file := range f.all {
+		if file.index, err = from.link.Index(ctx, file.File); err != nil {
+			return nil, err
+		}
+		space += file.index.Bytes()
+		if file.later = file.later && file.index.Bytes() > 0; !file.later {
+			from.link.Progress.Total.Add(file.index.Bytes())
+		}
+	}
+	for _, parts := range f.layers {
+		for part, file := range parts {
+			if file.index.Size != from.sizeOf(part) {
+				return nil, errdefs.Invalid.Errorf("the stored layers do not have the %d MiB of %s that their manifest declares", from.sizeOf(part)>>20, part)
+			}
+		}
+	}
+	if free, err := fsutil.FreeSpace(c.Dir); err == nil && space > free {
+		return nil, errdefs.DiskFull.Errorf("the snapshot needs %d MiB, and the data folder has %d free", space>>20, free>>20)
+	}
+	return f, nil
+}
+
+func (w *wanted) fetch(ctx context.Context, link remote.Link) error {
+	if err := os.MkdirAll(filepath.Dir(w.path), 0o700); err != nil {
+		return err
+	} else if w.later {
+		return layer.Create(w.path, w.index.Size, func(*os.File) error { return nil })
+	}
+	return link.FetchFile(ctx, w.File, w.index, w.path)
+}
+
+var errNotItsHash = errdefs.Invalid.Errorf("a stored file does not have the hash that its snapshot declares")
+
+func (w *wanted) checkWhole(link remote.Link, expected string) error {
+	sum, err := remote.HashFile(w.path)
+	return w.check(link, sum, expected, err)
+}
+
+func (w *wanted) check(link remote.Link, sum, expected string, err error) error {
+	if err == nil && (sum != expected || sum != w.SHA256) {
+		return errNotItsHash
+	} else if err == nil {
+		link.Remember(w.File, w.index)
+	}
+	return err
+}
+
+func (d *draft) addFetched(ctx context.Context, from *source, parts map[layer.Part]*wanted) (string, error) {
+	memory := parts[layer.Memory]
+	contents := map[layer.Part]layer.Content{}
+	for part, file := range parts {
+		contents[part] = layer.Content{Size: file.index.Size, Extents: file.index.Extents, SHA256: file.SHA256}
+	}
+	l, err := layer.Declare(filepath.Dir(memory.path), contents)
+	for part, file := range parts {
+		if err == nil && file.later {
+			err = fsutil.Sync(file.path)
+		} else if err == nil {
+			sum, failure := l.Hash(part)
+			err = file.check(from.link, sum, file.SHA256, failure)
+		}
+	}
+	if err != nil {
+		return "", err
+	}
+	id := ident.New("layer")
+	if !memory.later {
+		return id, d.addLayerAs(ctx, id, l.Dir)
+	}
+	// On record first, or after a crash its holes would pass for zeros.
+	expected := &arrival{Layer: id, From: from.Transfer, File: memory.File, index: memory.index}
+	if err := d.catalog.arrivals.record(expected); err != nil {
+		return "", errors.Join(err, d.catalog.arrivals.drop(id))
+	}
+	return id, cmp.Or(d.addLayerAs(ctx, id, l.Dir), d.catalog.expect(ctx, expected))
+}

@@ -1,0 +1,100 @@
+package uffd
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net"
+	"sort"
+	"time"
+
+	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/plugin/memory"
+)
+
+// askAgainAfter is for a daemon or a store that is away. The guest waits meanwhile.
+const askAgainAfter = 200 * time.Millisecond
+
+// arrivals asks the daemon for the pages that it may not have fetched yet. It belongs to one pager.
+type arrivals struct {
+	held    context.Context
+	view    *view
+	pending map[string]bool
+
+	conn    net.Conn
+	answers *json.Decoder
+	unwatch func() bool
+}
+
+func newArrivals(held context.Context, v *view) *arrivals {
+	a := &arrivals{held: held, view: v, pending: map[string]bool{}}
+	for _, path := range v.arriving {
+		a.pending[path] = true
+	}
+	return a
+}
+
+// await returns once the pages can be read from the view.
+func (a *arrivals) await(pages span) error {
+	if len(a.pending) == 0 {
+		return nil
+	}
+	wanted, pieces := layer.Extent{Offset: pages.first * pageSize, Length: pages.bytes()}, a.view.pieces
+	first := sort.Search(len(pieces), func(i int) bool { return pieces[i].End() > wanted.Offset })
+	for _, piece := range pieces[first:] {
+		if piece.Offset >= wanted.End() {
+			break
+		} else if from := max(piece.Offset, wanted.Offset); a.pending[piece.Path] {
+			if err := a.insist(memory.ArrivalAsk{Path: piece.Path, Offset: from, Length: min(piece.End(), wanted.End()) - from}); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (a *arrivals) insist(ask memory.ArrivalAsk) error {
+	for {
+		switch answer, err := a.exchange(ask); {
+		case err != nil:
+			a.close()
+		case answer.Whole:
+			if delete(a.pending, ask.Path); len(a.pending) == 0 {
+				a.close()
+			}
+			return nil
+		case answer.Error == "":
+			return nil
+		case !answer.Again:
+			return errors.New(answer.Error)
+		}
+		select {
+		case <-time.After(askAgainAfter):
+		case <-a.held.Done():
+			return context.Cause(a.held)
+		}
+	}
+}
+
+func (a *arrivals) exchange(ask memory.ArrivalAsk) (answer memory.ArrivalAnswer, err error) {
+	if a.conn == nil {
+		conn, err := fsutil.DialUnix(a.held, a.view.arrivalSocket)
+		if err != nil {
+			return answer, err
+		}
+		a.conn, a.answers, a.unwatch = conn, json.NewDecoder(conn), context.AfterFunc(a.held, func() { conn.Close() })
+	}
+	if err = json.NewEncoder(a.conn).Encode(ask); err == nil {
+		err = a.answers.Decode(&answer)
+	}
+	return answer, err
+}
+
+func (a *arrivals) close() {
+	if a.conn != nil {
+		a.unwatch()
+		a.conn.Close()
+		a.conn = nil
+	}
+}
