@@ -67,32 +67,43 @@ func (c *Cluster) evacuate(ctx context.Context) (drained Drained, err error) {
 	ctx = tenant.As(ctx, tenant.Admin)
 	c.beat(ctx)
 	var mu sync.Mutex
-	for pass, more := 0, true; more && err == nil && pass < drainPasses && c.isDraining(); pass++ {
+	note := func(list *[]string, id string) {
+		mu.Lock()
+		defer mu.Unlock()
+		*list = append(*list, id)
+	}
+	for pass := 0; err == nil && pass < drainPasses && c.isDraining(); pass++ {
 		var group errgroup.Group
 		group.SetLimit(transfersAtOnce)
-		more = false
-		for _, own := range c.Sandboxes.Select(sandbox.Query{}) {
-			if slices.Contains(drained.Stayed, own.ID) {
-				continue
-			}
-			more = true
+		for _, members := range c.familiesBut(drained.Stayed) {
 			group.Go(func() error {
-				moved, err := c.evacuateOne(ctx, own.Record)
-				mu.Lock()
-				defer mu.Unlock()
-				if errors.Is(err, errdefs.NotFound) || errors.Is(err, sandbox.ErrMoved) {
-					return nil
-				} else if err == nil && moved {
-					drained.Moved = append(drained.Moved, own.ID)
-				} else if err == nil {
-					drained.Stayed = append(drained.Stayed, own.ID)
+				for _, own := range members {
+					if moved, err := c.evacuateOne(ctx, own); err == nil && moved {
+						note(&drained.Moved, own.ID)
+					} else if err == nil {
+						note(&drained.Stayed, own.ID)
+					} else if !errors.Is(err, errdefs.NotFound) && !errors.Is(err, sandbox.ErrMoved) {
+						return err
+					}
 				}
-				return err
+				return nil
 			})
 		}
 		err = group.Wait()
 	}
 	return drained, err
+}
+
+// familiesBut puts the youngest first, so that a parent finds its children where it wakes.
+func (c *Cluster) familiesBut(left []string) map[string][]sandbox.Record {
+	all, families := c.Sandboxes.Select(sandbox.Query{}), map[string][]sandbox.Record{}
+	slices.SortFunc(all, func(a, b sandbox.Status) int { return b.CreatedAt.Compare(a.CreatedAt) })
+	for _, own := range all {
+		if !slices.Contains(left, own.ID) {
+			families[family(own.Record)] = append(families[family(own.Record)], own.Record)
+		}
+	}
+	return families
 }
 
 func (c *Cluster) evacuateOne(ctx context.Context, own sandbox.Record) (moved bool, err error) {

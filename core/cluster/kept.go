@@ -94,6 +94,12 @@ func (c *Cluster) Claim(ctx context.Context, id string) error {
 // Confirm fails as Claim would.
 func (c *Cluster) Confirm(ctx context.Context, id string) error { return c.changeOwn(ctx, id, nil) }
 
+// KeepsChild asks nobody, since a guest names the ids.
+func (c *Cluster) KeepsChild(parent, id string) bool {
+	record := c.kept.Cached(id)
+	return record != nil && record.Asleep && record.Sandbox.Family.Head != "" && record.Sandbox.ForkedFrom == parent
+}
+
 func (c *Cluster) unkeep(ctx context.Context, id string, chosen func(*kept) bool) error {
 	_, err := c.kept.Change(ctx, id, func(current *kept) (*kept, error) {
 		if current != nil && chosen(current) {

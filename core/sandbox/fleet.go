@@ -33,6 +33,8 @@ type Fleet interface {
 	Offer(ctx context.Context, record Record, parcel objstore.Object) error
 	Claim(ctx context.Context, id string) error
 	Confirm(ctx context.Context, id string) error
+	// KeepsChild reports whether a child that a guest has forked was stored, and may be on its way between two nodes.
+	KeepsChild(parent, id string) bool
 
 	// Stranded describes a sandbox whose node was lost, or is nil. Bury has that killed if its node returns.
 	Stranded(ctx context.Context, id string) *Record

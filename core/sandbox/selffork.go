@@ -96,7 +96,7 @@ func (m *Manager) forkFromInside(ctx context.Context, s *sandbox, ask uint64, co
 		return nil, err
 	}
 	// A child that only computes would look idle.
-	spec := Spec{Count: count, Settings: Settings{IdlePause: new(time.Duration)}, birth: &Family{Limit: record.Family.Limit, Head: head, Ask: ask}}
+	spec := Spec{Count: count, Pinned: record.Pinned, Settings: Settings{IdlePause: new(time.Duration)}, birth: &Family{Limit: record.Family.Limit, Head: head, Ask: ask}}
 	if _, err := m.Fork(ctx, record.ID, spec); err != nil {
 		return nil, errors.Join(err, m.charge(context.WithoutCancel(ctx), head, -count))
 	} else if s.wasKilled() {
@@ -142,6 +142,9 @@ func (m *Manager) awaitChildren(ctx context.Context, id string, wait *wire.Wait)
 		patience, cancel = context.WithTimeout(ctx, time.Duration(millis)*time.Millisecond)
 		defer cancel()
 	}
+	if err := m.wakeChildren(patience, id, wait.GetChildren()); err != nil && patience.Err() == nil {
+		return nil, nil, err
+	}
 	answer = &wire.Answer{}
 	for _, childID := range wait.GetChildren() {
 		result := Result{Error: "it was killed, or is not this sandbox's child"}
@@ -157,6 +160,28 @@ func (m *Manager) awaitChildren(ctx context.Context, id string, wait *wire.Wait)
 		answer.Results = append(answer.Results, &wire.ChildResult{Id: childID, Value: result.Value, Error: strings.ToValidUTF8(result.Error, "")})
 	}
 	return answer, spent, context.Cause(ctx)
+}
+
+// wakeChildren is for those that were paused along with their parent, and would never finish.
+func (m *Manager) wakeChildren(ctx context.Context, id string, children []string) error {
+	for _, childID := range children {
+		// A drain moves a family one by one.
+		for m.parts.Fleet != nil && !m.Has(childID) && m.parts.Fleet.KeepsChild(id, childID) {
+			select {
+			case <-time.After(time.Second):
+			case <-ctx.Done():
+				return context.Cause(ctx)
+			}
+		}
+		if record, err := m.Record(ctx, childID); err != nil || !record.isChildOf(id) || record.State != Paused || record.Family.Result != nil {
+			continue
+		} else if _, err := m.Resume(ctx, childID, nil); errors.Is(err, ErrMoved) {
+			return m.wakeChildren(ctx, id, children)
+		} else if err != nil && !errors.Is(err, errdefs.NotFound) {
+			return fmt.Errorf("waking the child %s: %w", childID, err)
+		}
+	}
+	return nil
 }
 
 func (s *sandbox) result() Result {

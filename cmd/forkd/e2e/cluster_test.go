@@ -95,6 +95,7 @@ func anyNodeTakesAnyCall(t *testing.T, f *fleet) {
 	_, err = other.as(t, "wrong").Sandbox(ctx, b.ID)
 	require.ErrorIs(t, err, errdefs.Unauthorized)
 	require.Regexp(t, `(?s)node-0 +ready.*node-1 +ready.*node-2 +ready`, other.ok(t, "nodes"))
+	require.Regexp(t, b.ID+" .* node-0$", other.ok(t, "ls"))
 }
 
 func tagsAreShared(t *testing.T, f *fleet) {

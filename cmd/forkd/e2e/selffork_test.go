@@ -78,3 +78,14 @@ func TestAWaitOutlastsTheDaemonAndAPause(t *testing.T) {
 	require.JSONEq(t, `[{"index":1,"id":"`+child.ID+`","value":"done","error":null}]`, b.sh(t, "until [ -e /run/results ]; do sleep 0.1; done; cat /run/results"))
 	require.Contains(t, b.try(t, "forkd fork").Stderr, "has used 1")
 }
+
+func TestAWaitWakesAPausedChild(t *testing.T) {
+	testenv.SlowInLab(t)
+	b := shared.forking(t, 1)
+	b.eval(t, "import os, time\nif forkd.fork(1):\n    while not os.path.exists('/run/go'): time.sleep(0.1)\n    time.sleep(2); forkd.exit(7)")
+	child := shared.forkedFromInside(t)[0]
+	child.sh(t, "touch /run/go")
+	child.do(t, shared.Pause)
+	require.Equal(t, "7", b.eval(t, "forkd.wait()[0].value"))
+	eventually(t, "the child is gone", func() bool { return len(shared.forkedFromInside(t)) == 0 })
+}

@@ -28,11 +28,19 @@ func lsCommand() *cobra.Command {
 				return err
 			}
 			columns := strings.Fields("ID SNAPSHOT STATE ISOLATION MEMORY AGE LABELS")
-			if slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Tenant != "" }) {
+			hasTenants := slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Tenant != "" })
+			if hasTenants {
 				columns = append(columns, "TENANT")
 			}
+			if slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Node != "" }) {
+				columns = append(columns, "NODE")
+			}
 			return printTable(cmd, sandboxes, strings.Join(columns, " "), func(s api.Sandbox) []any {
-				return []any{s.ID, s.SnapshotTag, s.State, s.Isolation, mebibytes(s.MemoryPrivateBytes), age(s.CreatedAtUnix), formatLabels(s.Labels), s.Tenant}[:len(columns)]
+				row := []any{s.ID, s.SnapshotTag, s.State, s.Isolation, mebibytes(s.MemoryPrivateBytes), age(s.CreatedAtUnix), formatLabels(s.Labels)}
+				if hasTenants {
+					row = append(row, s.Tenant)
+				}
+				return append(row, s.Node)[:len(columns)]
 			})
 		}),
 	}
