@@ -9,15 +9,24 @@ import (
 // Locks keeps nothing for a key that is free. The zero value is ready.
 type Locks struct{ busy sync.Map }
 
+// TryLock returns either unlock, or a channel that is closed when the key's holder lets go.
+func (l *Locks) TryLock(key string) (unlock func(), freed <-chan struct{}) {
+	mine := make(chan struct{})
+	if other, busy := l.busy.LoadOrStore(key, mine); busy {
+		return nil, other.(chan struct{})
+	}
+	return func() { l.busy.Delete(key); close(mine) }, nil
+}
+
 // Lock waits for a key, or until ctx ends.
-func (l *Locks) Lock(ctx context.Context, key string) (unlock func(), err error) {
-	for mine := make(chan struct{}); ; {
-		other, busy := l.busy.LoadOrStore(key, mine)
-		if !busy {
-			return func() { l.busy.Delete(key); close(mine) }, nil
+func (l *Locks) Lock(ctx context.Context, key string) (func(), error) {
+	for {
+		unlock, freed := l.TryLock(key)
+		if unlock != nil {
+			return unlock, nil
 		}
 		select {
-		case <-other.(chan struct{}):
+		case <-freed:
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}

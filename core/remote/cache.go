@@ -7,10 +7,10 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/keyed"
 	"github.com/forkd/forkd/core/layer"
 )
 
@@ -23,8 +23,7 @@ type Cache struct {
 	// Limit is the most bytes that it keeps between transfers.
 	Limit int64
 
-	mu    sync.Mutex
-	inUse map[string]chan struct{}
+	inUse keyed.Locks
 }
 
 func (c *Cache) indexPath(content layer.Content) string {
@@ -47,40 +46,18 @@ func (c *Cache) keepIndex(content layer.Content, packed []byte) {
 // partial returns a file's place, which is the caller's alone until release.
 func (c *Cache) partial(ctx context.Context, hash string) (path string, release func(), err error) {
 	name := "partial-" + hash
-	c.mu.Lock()
-	for c.inUse[name] != nil {
-		released := c.inUse[name]
-		c.mu.Unlock()
-		select {
-		case <-released:
-		case <-ctx.Done():
-			return "", nil, context.Cause(ctx)
-		}
-		c.mu.Lock()
+	if err = os.MkdirAll(c.Dir, 0o700); err == nil {
+		release, err = c.inUse.Lock(ctx, name)
 	}
-	defer c.mu.Unlock()
-	if err := os.MkdirAll(c.Dir, 0o700); err != nil {
-		return "", nil, err
-	} else if c.inUse == nil {
-		c.inUse = map[string]chan struct{}{}
-	}
-	c.inUse[name] = make(chan struct{})
-	return filepath.Join(c.Dir, name), func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		close(c.inUse[name])
-		delete(c.inUse, name)
-	}, nil
+	return filepath.Join(c.Dir, name), release, err
 }
 
 // Trim removes the files that were used longest ago, until the rest are within the limit.
 func (c *Cache) Trim() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
 	entries, _ := os.ReadDir(c.Dir)
 	var files []fs.FileInfo
 	for _, entry := range entries {
-		if info, err := entry.Info(); err == nil && c.inUse[entry.Name()] == nil {
+		if info, err := entry.Info(); err == nil {
 			files = append(files, info)
 		}
 	}
@@ -90,8 +67,9 @@ func (c *Cache) Trim() {
 		path := filepath.Join(c.Dir, info.Name())
 		if size := fsutil.Allocated(path); i < maxCached && kept+size <= c.Limit {
 			kept += size
-		} else {
+		} else if release, _ := c.inUse.TryLock(info.Name()); release != nil {
 			_ = os.Remove(path)
+			release()
 		}
 	}
 }

@@ -172,4 +172,13 @@ func TestTheCacheKeepsTheNewestWithinItsLimit(t *testing.T) {
 	names, err := fsutil.Names(cache.Dir)
 	require.NoError(t, err)
 	require.ElementsMatch(t, []string{"new", "middle"}, names)
+
+	path, release, err := cache.partial(t.Context(), "busy")
+	require.NoError(t, err)
+	write(t, path, bytes.Repeat([]byte{1}, 200<<10))
+	cache.Trim()
+	require.FileExists(t, path)
+	release()
+	cache.Trim()
+	require.NoFileExists(t, path)
 }
