@@ -122,7 +122,7 @@ func (c *Cluster) Start(ctx context.Context, sandboxes *sandbox.Manager) error {
 	c.beat(ctx)
 	c.background.Go(c.keepBeating)
 	c.background.Go(c.followOwn)
-	c.background.Go(func() { c.repeat(time.Second, nil, c.keepBooks) })
+	c.background.Go(func() { c.repeat(time.Second, nil, c.keepBooksInTurn) })
 	c.background.Go(func() { c.repeat(c.beatInterval(), c.keeping, c.keepStored) })
 	c.background.Go(func() { c.repeat(c.beatInterval(), nil, c.tidy) })
 	return nil

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/forkd/forkd/core/sandbox"
 )
@@ -31,6 +32,17 @@ type bookkeeping struct {
 	written   []sandbox.Record
 	// rewrites is how many more times the roster is to be written, changed or not.
 	rewrites int
+}
+
+// bookkeepingTurn times the number of nodes is the pause between a node's reports, so their rate does not grow with the cluster.
+const bookkeepingTurn = 20 * time.Millisecond
+
+func (c *Cluster) keepBooksInTurn(ctx context.Context) {
+	c.keepBooks(ctx)
+	select {
+	case <-time.After(time.Duration(len(c.others())) * bookkeepingTurn):
+	case <-ctx.Done():
+	}
 }
 
 func (c *Cluster) keepBooks(ctx context.Context) {

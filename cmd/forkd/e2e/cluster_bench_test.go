@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/snapshot"
 )
@@ -56,18 +57,29 @@ func BenchmarkCluster(b *testing.B) {
 		}, averaged(100, func() { require.NotEmpty(b, cluster.Place(nodes, demand)) }))
 	})
 	b.Run("objects", func(b *testing.B) {
-		f.awaitRoster(b, sandbox)
-		sandbox.store(b)
-		for name, group := range map[string]string{"leases": "coordination.k8s.io", "rosters": "forkd.github.io", "sandboxes": "forkd.github.io", "snapshots": "forkd.github.io"} {
-			var list struct{ Items []map[string]any }
-			require.NoError(b, f.kube.Call(http.MethodGet, "/apis/"+group+"/v1/namespaces/forkd/"+name, nil, &list))
-			largest := 0
-			for _, item := range list.Items {
-				encoded, _ := json.Marshal(item)
-				largest = max(largest, len(encoded))
+		// sizes returns each kind's bytes, once the records have a last sandbox.
+		sizes := func(last box) map[string]float64 {
+			f.awaitRoster(b, last)
+			time.Sleep(3 * time.Second)
+			bytes := map[string]float64{}
+			for _, kind := range []string{"leases", "rosters", "reservations", "sandboxes", "snapshots"} {
+				group := map[bool]string{true: "coordination.k8s.io", false: "forkd.github.io"}[kind == "leases"]
+				var list struct{ Items []json.RawMessage }
+				require.NoError(b, f.kube.Call(http.MethodGet, "/apis/"+group+"/v1/namespaces/forkd/"+kind, nil, &list))
+				for _, item := range list.Items {
+					bytes[kind] += float64(len(item))
+				}
 			}
-			b.ReportMetric(float64(largest), name+"-bytes")
+			return bytes
 		}
+		sandbox.store(b)
+		user := owner.newTenant(b, "user", api.Quota{})
+		before, after := sizes(user.one(b)), sizes(user.spawn(b, 10)[9])
+		b.ReportMetric(after["leases"]/2, "lease-bytes")
+		b.ReportMetric(after["sandboxes"], "stored-sandbox-bytes")
+		b.ReportMetric(after["snapshots"], "tag-bytes")
+		b.ReportMetric((after["rosters"]-before["rosters"])/10, "roster-bytes/sandbox")
+		b.ReportMetric(after["reservations"]-before["reservations"], "reservation-bytes/node")
 		b.ReportMetric(0, "ns/op")
 	})
 }
