@@ -270,3 +270,18 @@ func TestFullNodesGiveAllOrNoneAndSpillForks(t *testing.T) {
 	}
 	require.ElementsMatch(t, []string{"node-0", "node-1", "node-1"}, places)
 }
+
+func TestANodeThatCannotJoinSaysWhy(t *testing.T) {
+	testenv.RequireHypervisor(t, "qemu")
+	causes := map[string][]string{
+		"must run in a pod or have cluster.kubeconfig": {"KUBERNETES_SERVICE_HOST="},
+		"cluster.address must say":                     {"FORKD_CLUSTER_LISTEN=0.0.0.0:0"},
+	}
+	if shared.one(t).Isolation == "emulated" {
+		causes["refusing to listen on 0.0.0.0:0"] = []string{"FORKD_CLUSTER_LISTEN=0.0.0.0:0", "FORKD_CLUSTER_ADDRESS=127.0.0.1:1"}
+	}
+	for cause, env := range causes {
+		d := newFolder(t, append([]string{"FORKD_CLUSTER_STORE=s3://bucket/path", "FORKD_CLUSTER_LISTEN=127.0.0.1:0"}, env...)...)
+		require.Contains(t, d.forkd("serve").stderr, cause)
+	}
+}

@@ -59,7 +59,13 @@ func Serve(ctx context.Context, cfg config.Config) error {
 	if options.Registry.Config.Cluster.Address, err = listeners.advertised(cfg); err != nil {
 		return err
 	}
-	options.Accept = func(backends *backend.Set) error { return checkExposure(cfg, backends, listeners.public.Addr()) }
+	options.Accept = func(backends *backend.Set) error {
+		err := checkExposure(cfg, backends, cfg.Listen, listeners.public.Addr())
+		if err == nil && listeners.peers != nil { // the other nodes would pass calls on
+			err = checkExposure(cfg, backends, cfg.Cluster.Listen, listeners.peers.Addr())
+		}
+		return err
+	}
 	e, err := engine.Open(ctx, options)
 	if err != nil {
 		return err
@@ -92,13 +98,13 @@ func listen(address string) (net.Listener, error) {
 	return listener, nil
 }
 
-func checkExposure(cfg config.Config, backends *backend.Set, address net.Addr) error {
+func checkExposure(cfg config.Config, backends *backend.Set, asked string, address net.Addr) error {
 	if !backends.Emulated() || client.IsLoopback(address.String()) || cfg.RequireKVM != nil {
 		return nil
 	}
 	_, port, _ := net.SplitHostPort(address.String())
 	return errdefs.Unsupported.Errorf("refusing to listen on %s, because %s. Listen on loopback and use a tunnel "+
-		"(ssh -L %s:127.0.0.1:%s HOST), or set require_kvm to false", cfg.Listen, EmulationWarning, port, port)
+		"(ssh -L %s:127.0.0.1:%s HOST), or set require_kvm to false", asked, EmulationWarning, port, port)
 }
 
 // localURL is how a client on this host reaches a listening address.
