@@ -2,7 +2,7 @@
 
 from forkd import Controller, Sandbox
 
-TARGET, MOVES, ROUNDS, WIDTH = 40, ["+ 3", "* 4", "- 2"], 3, 2
+TARGET, MOVES, ROUNDS, WIDTH = 46, ["+ 3", "* 4", "- 2"], 3, 2
 
 
 def expand(tag: str) -> list[tuple[float, str]]:

@@ -84,11 +84,13 @@ conn.makefile("rb").read() == sent`), "both ways at once, and the reply outlasts
 // Under user, each flow takes one of a guest's places until it has ended, whichever side ends it.
 func (s scene) manyConnections(t *testing.T) {
 	testenv.Slow(t)
-	s.eval(t, fmt.Sprintf(`
-for _ in range(1100):
+	for range 11 { // in the lab, all at once would be taken for a hang
+		s.eval(t, fmt.Sprintf(`
+for _ in range(100):
     tcp(%q)
     fetch(%q)`, s.one, s.web))
-	s.echo.seen()
+		s.echo.seen()
+	}
 }
 
 func (s scene) denials(t *testing.T) {

@@ -65,7 +65,14 @@ func (p *trap) around(start func() error) error {
 }
 
 func trapThread() (listener uintptr, err error) {
-	filter := []unix.SockFilter{{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS}}
+	const load, numberAt, lengthAt = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, 0, 32
+	filter := []unix.SockFilter{
+		// Go's scheduler wakes its poller with a write of 8 bytes. This thread would hold up a garbage collection in that, and so its own answer.
+		{Code: load, K: numberAt}, {Code: unix.BPF_JMP | unix.BPF_JEQ, K: unix.SYS_WRITE, Jf: 3},
+		{Code: load, K: lengthAt}, {Code: unix.BPF_JMP | unix.BPF_JEQ, K: 8, Jf: 1},
+		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW},
+		{Code: load, K: numberAt},
+	}
 	for number := range writeCalls {
 		filter = append(filter,
 			unix.SockFilter{Code: unix.BPF_JMP | unix.BPF_JEQ, K: uint32(number), Jf: 1},

@@ -90,7 +90,7 @@ def test_the_interpreters_template(daemon):
         assert (table.data, "<table" in table.html) == ({"a": [1, 2]}, True)
         chart = sb.run_code("import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show()")
         assert base64.b64decode(chart.results[0].png).startswith(b"\x89PNG")
-        assert sb.run_code("n = 6\n!echo {n * 7} $PWD").logs.stdout == ["42 /home/user\n"]
+        assert sb.run_code("n = 6\n!echo {n * 7} $$PWD").logs.stdout == ["42 /home/user\n"]
         sb.run_code("const n = await Promise.resolve(21)", language="js")
         assert sb.run_code("n * 2", language="js").text == "42"
         assert sb.run_code("null.a", language="js").error.name == "TypeError"

@@ -72,5 +72,5 @@ def test_four_patches_for_a_bug():
 
 @pytest.mark.slow
 def test_a_beam_search(daemon):
-    assert run_python(EXAMPLES / "beam_search.py").stdout == "(40, ['* 4', '- 2', '* 4'])\n"
+    assert run_python(EXAMPLES / "beam_search.py").stdout == "(46, ['* 4', '* 4', '- 2'])\n"
     assert [each["tag"] for each in daemon.list_snapshots()] == ["python"]
