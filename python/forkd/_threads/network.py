@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import socket
 import sys
@@ -49,12 +50,17 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=idle_connections.cache_clear)
 
 
+# The library's reader takes it for a fault of its own when data comes in just as we hang up.
+LOG = logging.getLogger("forkd.websocket")
+LOG.addFilter(lambda record: not (record.exc_info and record.exc_info[0] is EOFError))
+
+
 class WebSocket:
     def open(self, url: str, options: dict[str, Any]) -> None:
         from websockets.sync.client import connect
 
         self._stack = ExitStack()
-        self._connection = self._stack.enter_context(connect(url, **options))
+        self._connection = self._stack.enter_context(connect(url, logger=LOG, **options))
         for option in KEEPALIVE:
             self._connection.socket.setsockopt(*option)
 
