@@ -239,14 +239,15 @@ func TestAChildStartsBeforeItsMemoryHasArrived(t *testing.T) {
 	}
 
 	// Whole chunks are refused, so that the outcome does not depend on when the fetching of the rest begins.
-	var refusals atomic.Int64
+	var requests, refusals atomic.Int64
 	to := newEmptyDaemon(t, "FORKD_MEMORY=uffd")
 	registry.BlobBytes.Store(0)
 	_, err = to.Pull(within(t), api.PullRequest{URL: url, Access: registryAccess, Lazy: true}, nil)
 	require.NoError(t, err)
 	m.refusing(func(r *http.Request) int {
 		var from, to int64
-		if _, err := fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-%d", &from, &to); err == nil && to-from > 256<<10 {
+		requests.Add(1)
+		if _, err := fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-%d", &from, &to); err == nil && to-from > 320<<10 {
 			refusals.Add(1)
 			return http.StatusServiceUnavailable
 		}
@@ -255,7 +256,7 @@ func TestAChildStartsBeforeItsMemoryHasArrived(t *testing.T) {
 	child := to.one(t)
 	require.Equal(t, "42", child.eval(t, "6 * 7"))
 	early := registry.BlobBytes.Load()
-	t.Logf("%d requests for whole chunks came before the first answer", refusals.Load())
+	t.Logf("at the first answer: %d requests, of which %d were refused, and %d bytes of %d", requests.Load(), refusals.Load(), early, pushed.MovedBytes)
 	require.True(t, arriving(to))
 
 	// The rest comes through a restart of the daemon.
@@ -265,7 +266,7 @@ func TestAChildStartsBeforeItsMemoryHasArrived(t *testing.T) {
 	m.refuse.Store(nil)
 	eventually(t, "all has arrived", func() bool { return !arriving(to) })
 	lacked := registry.BlobBytes.Load()
-	t.Logf("the store has %d bytes, of which this host lacked %d and had fetched %d at the first answer", pushed.MovedBytes, lacked, early)
+	t.Logf("this host has the image, and lacked %d", lacked)
 	require.Less(t, early, lacked/4)
 	require.Equal(t, "45", child.fork(t, 1)[0].eval(t, "int(np.arange(10).sum())"))
 }
