@@ -32,11 +32,26 @@ type swap struct {
 func newSwap(secrets []secret) *swap {
 	s := &swap{secrets: secrets}
 	for _, secret := range secrets {
-		for _, form := range []string{secret.value, url.QueryEscape(secret.value), url.PathEscape(secret.value)} {
-			s.addDisguise(disguise{form, secret.placeholder})
+		for _, part := range partsOf(secret) {
+			for _, form := range []string{part, url.QueryEscape(part), url.PathEscape(part)} {
+				s.addDisguise(disguise{form, secret.placeholder})
+			}
 		}
 	}
 	return s
+}
+
+// partsOf returns what a server may echo. Of a whole header such as "Bearer KEY", that is also the key alone.
+func partsOf(s secret) []string {
+	parts := []string{s.value}
+	if scheme, credential, _ := strings.Cut(s.value, " "); s.header != "" && len(credential) >= minHiddenInBody {
+		parts = append(parts, strings.TrimSpace(credential))
+		if decoded, err := base64.StdEncoding.DecodeString(parts[1]); err == nil && strings.EqualFold(scheme, "Basic") {
+			user, password, _ := strings.Cut(string(decoded), ":")
+			parts = append(parts, cmp.Or(password, user))
+		}
+	}
+	return parts
 }
 
 // addDisguise keeps the longest first, since one value may hold another.
