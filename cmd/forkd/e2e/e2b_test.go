@@ -42,7 +42,7 @@ func TestE2BNetworkRules(t *testing.T) {
 	found, err := d.Sandbox(within(t), created.ID)
 	b, path := d.own(t, []api.Sandbox{found}, err)[0], "/sandboxes/"+created.ID
 	reaches := func(host string) bool {
-		return b.try(t, "curl -ksS -m 20 https://"+host+".example.com/").Stdout == "welcome\n"
+		return b.try(t, "curl -ksS -m 20 -H 'Authorization: Bearer own' https://"+host+".example.com/").Stdout == "welcome\n"
 	}
 
 	require.Equal(t, "welcome", b.sh(t, "curl -sS https://api.example.com/"))
@@ -53,7 +53,7 @@ func TestE2BNetworkRules(t *testing.T) {
 
 	call("PUT "+path+"/network", `{}`, http.StatusNoContent)
 	require.True(t, reaches("other") && reaches("api"))
-	require.Empty(t, hosts.take())
+	require.NotContains(t, hosts.take(), value)
 
 	call("PUT "+path+"/network", `{"allow_internet_access": false}`, http.StatusNoContent)
 	require.False(t, reaches("api"))
