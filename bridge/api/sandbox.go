@@ -6,7 +6,7 @@ type SpawnRequest struct {
 	ChildOptions
 }
 
-// ChildOptions are the options of a spawn and the body of a fork, where they default to the source's.
+// ChildOptions are the options of a spawn and of a fork, where they default to the source's.
 type ChildOptions struct {
 	N              *int              `json:"n,omitempty" doc:"How many. Default 1"`
 	Env            map[string]string `json:"env,omitempty" doc:"Laid over the snapshot's or the source's environment"`
@@ -34,6 +34,12 @@ type ChildOptions struct {
 	Prewarm       bool `json:"prewarm,omitempty" doc:"No effect"`
 	LiveFork      bool `json:"live_fork,omitempty" doc:"No effect"`
 	Hugepages     bool `json:"hugepages,omitempty" doc:"No effect"`
+}
+
+// ForkRequest asks for children of a sandbox.
+type ForkRequest struct {
+	ChildOptions
+	At int `json:"at,omitempty" minimum:"1" doc:"A step in its history. The children start from the checkpoint before that step, and not from the present"`
 }
 
 // Sandbox is a child.

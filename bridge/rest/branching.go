@@ -14,7 +14,7 @@ func (s *server) branchingRoutes() {
 	sandboxes := s.Engine.Sandboxes
 	register(s, route{"branch", http.MethodPost, sandboxPath + "/branch", "Save a sandbox as a snapshot; it runs on", http.StatusCreated}, s.branch)
 	s.alsoAnswers(sandboxPath+"/branch", http.StatusCreated, http.StatusAccepted)
-	registerJSON(s, route{"fork", http.MethodPost, sandboxPath + "/fork", "Start children of a sandbox as it is now", http.StatusCreated}, s.fork)
+	registerJSON(s, route{"fork", http.MethodPost, sandboxPath + "/fork", "Start children of a sandbox as it is now, or was before a step", http.StatusCreated}, s.fork)
 	registerJSON(s, route{"rollback", http.MethodPost, sandboxPath + "/rollback", "Give a sandbox a snapshot's memory and disk", 0},
 		func(ctx context.Context, in *sandboxCall[api.RollbackRequest]) (api.Sandbox, error) {
 			return encoded(sandboxes.Rollback(ctx, in.ID, in.Body.Tag))
@@ -35,8 +35,9 @@ func (s *server) branchingRoutes() {
 	verb("restart", "Boot a sandbox from its own disk", sandboxes.Restart)
 }
 
-func (s *server) fork(ctx context.Context, in *sandboxCall[*api.ChildOptions]) ([]api.Sandbox, error) {
-	children, err := s.Engine.Sandboxes.Fork(ctx, in.ID, decodeSpec(valueOr(in.Body, api.ChildOptions{})))
+func (s *server) fork(ctx context.Context, in *sandboxCall[*api.ForkRequest]) ([]api.Sandbox, error) {
+	request := valueOr(in.Body, api.ForkRequest{})
+	children, err := s.Engine.Sandboxes.ForkAt(ctx, in.ID, request.At, decodeSpec(request.ChildOptions))
 	return encodeChildren(ctx, children), err
 }
 

@@ -55,20 +55,29 @@ type UndoSpec struct {
 // Undo gives a sandbox the memory and disk that it had before a step.
 func (m *Manager) Undo(ctx context.Context, id string, spec UndoSpec) (Status, error) {
 	return m.change(ctx, id, func(s *sandbox) error {
-		timeline, err := s.history.Read()
+		entry, err := m.findCheckpoint(ctx, s, spec, "undone")
 		if err != nil {
 			return err
-		}
-		entry, err := spec.choose(timeline)
-		if err != nil {
-			return err
-		} else if entry.Checkpoint == "" {
-			return errdefs.Conflict.Errorf("step %d cannot be undone: it ran while the sandbox had no checkpoints", entry.Index)
-		} else if !m.hasTag(ctx, s, entry.Checkpoint) {
-			return errdefs.Conflict.Errorf("step %d cannot be undone: its checkpoint was thinned out or deleted; the history shows those that are left", entry.Index)
 		}
 		return m.rollback(ctx, s, entry.Checkpoint)
 	})
+}
+
+// findCheckpoint returns a step that still has its checkpoint. purpose completes "cannot be". It needs change.
+func (m *Manager) findCheckpoint(ctx context.Context, s *sandbox, spec UndoSpec, purpose string) (*history.Entry, error) {
+	timeline, err := s.history.Read()
+	if err != nil {
+		return nil, err
+	}
+	entry, err := spec.choose(timeline)
+	if err != nil {
+		return nil, err
+	} else if entry.Checkpoint == "" {
+		return nil, errdefs.Conflict.Errorf("step %d cannot be %s: it ran while the sandbox had no checkpoints", entry.Index, purpose)
+	} else if !m.hasTag(ctx, s, entry.Checkpoint) {
+		return nil, errdefs.Conflict.Errorf("step %d cannot be %s: its checkpoint was thinned out or deleted; the history shows those that are left", entry.Index, purpose)
+	}
+	return entry, nil
 }
 
 func (spec UndoSpec) choose(timeline history.Timeline) (*history.Entry, error) {

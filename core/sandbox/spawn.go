@@ -89,6 +89,11 @@ func (m *Manager) startFrom(ctx context.Context, manifest *snapshot.Manifest, li
 
 // Fork is Spawn from a sandbox as it is now. The source carries on as it was.
 func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, error) {
+	return m.ForkAt(ctx, id, 0, spec)
+}
+
+// ForkAt is Fork from the checkpoint before a step, or with 0 from the present. Either way the children inherit today's settings.
+func (m *Manager) ForkAt(ctx context.Context, id string, step int, spec Spec) ([]Status, error) {
 	if earlier := m.repeated(ctx, spec); earlier != nil {
 		return earlier, nil
 	}
@@ -104,8 +109,16 @@ func (m *Manager) Fork(ctx context.Context, id string, spec Spec) ([]Status, err
 	return start(ctx, like, spec, func() (manifest *snapshot.Manifest, inherited Record, err error) {
 		var tip int
 		source, err := m.change(ctx, id, func(s *sandbox) error {
-			tip = s.history.Tip()
-			manifest, err = m.takePresent(ctx, s, spec.Cold)
+			if step == 0 {
+				tip = s.history.Tip()
+				manifest, err = m.takePresent(ctx, s, spec.Cold)
+				return err
+			}
+			entry, err := m.findCheckpoint(ctx, s, UndoSpec{Before: step}, "forked from")
+			if err == nil {
+				tip = entry.After
+				manifest, err = m.parts.Snapshots.Take(s.asOwner(ctx), entry.Checkpoint)
+			}
 			return err
 		})
 		return manifest, Record{
