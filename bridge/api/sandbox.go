@@ -51,6 +51,7 @@ type Sandbox struct {
 	SnapshotTag        string            `json:"snapshot_tag"`
 	State              string            `json:"state" enum:"running,paused,failed"`
 	Reason             *string           `json:"reason" doc:"Why it failed, or was paused without being asked to"`
+	Warning            string            `json:"warning,omitempty" doc:"What its last boot or pause could not do, such as flush its files or start its template's server"`
 	CreatedAtUnix      int64             `json:"created_at_unix"`
 	Isolation          string            `json:"isolation" enum:"kvm,emulated" doc:"Emulation is not a security boundary"`
 	Hypervisor         string            `json:"hypervisor"`

@@ -60,5 +60,5 @@ func (s *server) unpack(ctx context.Context, in *unpackInput) (api.Snapshot, err
 		return api.Snapshot{}, err
 	}
 	summary, err := s.Engine.Snapshots.Unpack(ctx, in.Tag, in.Replace, in.stream)
-	return encodeSnapshot(summary), err
+	return encodeSnapshot(s.Engine.Builds.Localize(ctx, summary)), err
 }

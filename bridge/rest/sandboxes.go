@@ -102,7 +102,7 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 	labels := map[string]string{}
 	maps.Copy(labels, status.Labels)
 	return api.Sandbox{
-		ID: status.ID, Tenant: status.Tenant, SnapshotTag: status.SnapshotTag, State: string(status.State), Reason: nullIfZero(status.Reason),
+		ID: status.ID, Tenant: status.Tenant, SnapshotTag: status.SnapshotTag, State: string(status.State), Reason: nullIfZero(status.Reason), Warning: status.Warning,
 		CreatedAtUnix: status.CreatedAt.Unix(), Isolation: status.Isolation, Hypervisor: status.Hypervisor,
 		Node: status.Node, Stored: status.Keeping == sandbox.Stored,
 		Labels: labels, Epoch: status.Epoch, Pooled: status.Pooled, Pid: nullIfZero(status.Pid),

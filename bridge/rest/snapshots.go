@@ -123,7 +123,7 @@ func encodeSnapshot(summary snapshot.Summary) api.Snapshot {
 	}
 	encoded.Status, encoded.Bootable, encoded.Hypervisor = api.StatusReady, summary.Unusable == nil, manifest.Hypervisor.Name
 	encoded.VCPUs, encoded.MemoryMiB, encoded.DiskMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB, manifest.Machine.DiskMiB
-	if summary.Unusable != nil {
+	if encoded.Stale, encoded.Warning = summary.Stale, summary.Warning; summary.Unusable != nil {
 		encoded.Warning = summary.Unusable.Error()
 	}
 	if cost := manifest.Cost; cost != nil {

@@ -40,7 +40,8 @@ func (s *server) transferRoutes() {
 		func(ctx context.Context, in *body[api.PullRequest]) (*huma.StreamResponse, error) {
 			return s.transfer(in.Body.URL, in.Body.Access, func(t snapshot.Transfer) (snapshot.Summary, error) {
 				t.Lazy = in.Body.Lazy
-				return snapshots.Pull(ctx, in.Body.Tag, in.Body.Replace, t)
+				summary, err := snapshots.Pull(ctx, in.Body.Tag, in.Body.Replace, t)
+				return s.Engine.Builds.Localize(ctx, summary), err
 			})
 		})
 	document := s.api.OpenAPI()

@@ -12,6 +12,7 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/oci"
+	"github.com/forkd/forkd/core/recipe"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -22,7 +23,7 @@ func (j *job) takeBase(ctx context.Context) (err error) {
 		if j.from, err = j.service.catalog.Take(ctx, j.From); err != nil {
 			return err
 		}
-		j.machine, j.inherited = j.from.Machine, snapshot.Defaults{Env: j.from.Env, Dir: j.from.Dir, User: j.from.User}
+		j.machine, j.inherited = j.from.Machine, j.from.Defaults
 	}
 	j.machine, err = j.shape(j.machine)
 	return err
@@ -34,7 +35,7 @@ func (r Recipe) onDefaultImage() bool { return r.From == "" && r.Image == "" && 
 // identify finds out what the base is today, and returns a digest of all the build's inputs.
 func (j *job) identify(ctx context.Context) (inputs string, err error) {
 	if j.From != "" && j.from == nil {
-		j.log.line("building " + j.From + " first")
+		j.log.Line("building " + j.From + " first")
 		if err := j.service.Ensure(ctx, j.From); err != nil {
 			return "", err
 		}
@@ -42,7 +43,7 @@ func (j *job) identify(ctx context.Context) (inputs string, err error) {
 			return "", err
 		}
 	}
-	recipe, base := j.Recipe, ""
+	given, base := j.Recipe, ""
 	switch {
 	case j.from != nil:
 		base = j.from.ID
@@ -50,12 +51,12 @@ func (j *job) identify(ctx context.Context) (inputs string, err error) {
 		if j.image, err = j.openImage(ctx); err != nil {
 			return "", err
 		}
-		j.inherited = snapshot.Defaults{Env: j.image.Env, Dir: j.image.Workdir, User: j.image.User}
+		j.inherited = recipe.Defaults{Env: j.image.Env, Dir: j.image.Workdir, User: j.image.User}
 		if err := errors.Join(guest.CheckText("the image's ENV", j.image.Env...), guest.CheckText("the image's WORKDIR or USER", j.image.Workdir, j.image.User)); err != nil {
 			return "", err
 		}
 		// The same image may come under any name.
-		recipe.Image, recipe.ImageName, base = "", "", j.image.ID
+		given.Image, given.ImageName, base = "", "", j.image.ID
 	}
 	images := j.service.catalog.Images
 	if j.Kernel != "" {
@@ -68,13 +69,13 @@ func (j *job) identify(ctx context.Context) (inputs string, err error) {
 			return "", err
 		}
 	}
-	return recipe.digest(base, j.machine), nil
+	return given.digest(base, j.machine), nil
 }
 
 func (j *job) openImage(ctx context.Context) (*oci.Image, error) {
 	id := j.imageUpload()
 	if id == "" {
-		j.log.line("asking the registry about " + j.Image)
+		j.log.Line("asking the registry about " + j.Image)
 		if tenant.Caller(ctx) != tenant.Admin {
 			return oci.PullPublic(ctx, j.Image, j.Credentials)
 		}
@@ -98,13 +99,34 @@ func (j *job) found(ctx context.Context) error {
 			return err
 		}
 	}
-	j.defaults = snapshot.Defaults{Env: guest.MergeEnv(j.inherited.Env, j.Env), Dir: j.inherited.Dir, User: cmp.Or(j.User, j.inherited.User)}
+	j.defaults = recipe.Defaults{Env: guest.MergeEnv(j.inherited.Env, j.Env), Dir: j.inherited.Dir, User: cmp.Or(j.User, j.inherited.User)}
 	if j.Workdir != "" {
 		j.defaults.Dir = j.resolve(j.Workdir)
 	}
 	j.hasWorkdir = j.defaults.Dir == "" || (j.from != nil && j.defaults.Dir == j.from.Dir)
-	j.site.Found(j.machine, j.from)
+	if j.from == nil || j.isResize() {
+		j.site.Found(j.machine, j.from)
+		return nil
+	}
+	local, err := j.service.Restorable(ctx, j.from)
+	if err != nil {
+		return err
+	}
+	defer j.service.catalog.Release(ctx, local.Hold())
+	j.site.Found(j.machine, local)
 	return nil
+}
+
+// isResize means that the base's disk is booted, and its memory is left behind.
+func (j *job) isResize() bool { return j.from != nil && j.from.Machine != j.machine }
+
+// built is what the snapshot records of how it was made.
+func (j *job) built(inputs string) snapshot.Built {
+	if j.from == nil {
+		return snapshot.Built{Inputs: inputs, Recipe: recipe.Recipe{Complete: true}.With(j.stage()), Remakeable: true}
+	}
+	// Memory that is inherited from a branch cannot be made again.
+	return snapshot.Built{Inputs: inputs, Recipe: j.from.Recipe.With(j.stage()), Remakeable: j.from.Remakeable || (j.isResize() && j.from.Recipe.Complete)}
 }
 
 // resolve makes a guest's path absolute.
@@ -143,7 +165,7 @@ func (j *job) gather(ctx context.Context) error {
 }
 
 func (j *job) imageOptions() image.Options {
-	return image.Options{Progress: j.log.line, DebianMirror: j.service.options.DebianMirror}
+	return image.Options{Progress: j.log.Line, DebianMirror: j.service.options.DebianMirror}
 }
 
 // checkRootFS spares the caller a copy and a boot that could only fail.

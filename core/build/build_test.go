@@ -35,7 +35,7 @@ func TestLogKeepsCharactersThatAreCutBetweenWrites(t *testing.T) {
 		text, log := rapid.String().Draw(r, "text"), newLog()
 		for rest := []byte(text); len(rest) > 0; {
 			cut := rapid.IntRange(1, len(rest)).Draw(r, "cut")
-			log.write(rest[:cut])
+			log.Write(rest[:cut])
 			rest = rest[cut:]
 		}
 		log.close()
@@ -46,10 +46,10 @@ func TestLogKeepsCharactersThatAreCutBetweenWrites(t *testing.T) {
 func TestLogIsBoundedAndTellsOfWhatItDropped(t *testing.T) {
 	log := newLog()
 	for range 40 {
-		log.write([]byte(strings.Repeat("€", 30_000)))
+		log.Write([]byte(strings.Repeat("€", 30_000)))
 	}
-	log.write([]byte("\xff\xe2"))
-	log.line("last")
+	log.Write([]byte("\xff\xe2"))
+	log.Line("last")
 	log.close()
 	all := readAll(t, log)
 	assert.Regexp(t, `^\n=> \d+ bytes of the log were dropped before they were read\n€`, all[:100])

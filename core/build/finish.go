@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/recipe"
 )
 
 // rehearsalTimeout is for an image whose sh or python3 never returns.
@@ -19,6 +20,30 @@ var (
 	rehearsedCode    = `(lambda m: (m @ m).sum() + np.arange(9).mean())(np.random.rand(64, 64)), repr(np.ones(2)), np.random.default_rng().random()`
 )
 
+func (j *job) stage() recipe.Stage {
+	return recipe.Stage{Defaults: j.defaults, Warm: j.Warm, Start: j.Start, Ready: j.Ready, ReadyTimeout: j.ReadyTimeout}
+}
+
+// runner rehearses without looking at the outcomes: an image need have neither a shell nor Python.
+func (j *job) runner(g *guest.Client) recipe.Runner {
+	return recipe.Runner{Guest: g, Log: j.log, Rehearse: func(ctx context.Context, defaults recipe.Defaults) error {
+		ignored := new(recipe.Output).Sink()
+		_, runErr := g.Run(ctx, defaults.Command(rehearsedCommand, rehearsalTimeout), ignored)
+		_, evalErr := g.Eval(ctx, defaults.Code(rehearsedCode, rehearsalTimeout), ignored)
+		return errors.Join(runErr, evalErr, j.site.Renew(ctx))
+	}}
+}
+
+// runBaseRecipe gives a guest that was booted from the base's disk what the base had in its memory.
+func (j *job) runBaseRecipe(ctx context.Context, g *guest.Client) error {
+	if j.from.Recipe.IsEmpty() {
+		return nil
+	} else if err := j.runner(g).Run(ctx, j.from.Recipe); err != nil {
+		return fmt.Errorf("starting the template of %s: %w", j.From, err)
+	}
+	return nil
+}
+
 // finish is the work that is never cached on its own: what the snapshot's memory should hold.
 func (j *job) finish(ctx context.Context, g *guest.Client) error {
 	if j.defaults.User != j.inherited.User || (j.from == nil && j.defaults.User != "") {
@@ -29,62 +54,13 @@ func (j *job) finish(ctx context.Context, g *guest.Client) error {
 	if err := j.explainFullDisk(j.makeWorkdir(ctx, g)); err != nil {
 		return err
 	}
-	prepare := j.rehearse
-	if j.from != nil && j.from.Machine == j.machine {
-		prepare = j.moveInterpreter
+	var previous *recipe.Defaults
+	if j.from != nil && (!j.isResize() || !j.from.Recipe.IsEmpty()) {
+		previous = &j.inherited
 	}
-	if err := prepare(ctx, g); err != nil {
+	if err := j.runner(g).RunStage(ctx, previous, j.stage()); err != nil {
 		return err
 	}
-	if err := j.warm(ctx, g); err != nil {
-		return err
-	}
-	if err := j.serve(ctx, g); err != nil {
-		return err
-	}
-	j.log.line("saving")
+	j.log.Line("saving")
 	return nil
-}
-
-func (j *job) command(args []string, timeout time.Duration) guest.Command {
-	return guest.Command{Args: args, Env: j.defaults.Env, Dir: j.defaults.Dir, User: j.defaults.User, Timeout: timeout}
-}
-
-func (j *job) code(source string, timeout time.Duration) guest.Code {
-	return guest.Code{Source: source, Env: j.defaults.Env, Dir: j.defaults.Dir, User: j.defaults.User, Timeout: timeout}
-}
-
-// rehearse ignores the outcomes: an image need have neither a shell nor Python.
-func (j *job) rehearse(ctx context.Context, g *guest.Client) error {
-	ignored := new(output).sink()
-	_, runErr := g.Run(ctx, j.command(rehearsedCommand, rehearsalTimeout), ignored)
-	_, evalErr := g.Eval(ctx, j.code(rehearsedCode, rehearsalTimeout), ignored)
-	return errors.Join(runErr, evalErr, j.site.Renew(ctx))
-}
-
-// moveInterpreter brings the one that was inherited to the new defaults. Another user needs a new one.
-func (j *job) moveInterpreter(ctx context.Context, g *guest.Client) (err error) {
-	ignored := new(output).sink()
-	if j.defaults.User != j.inherited.User {
-		if _, err := g.Eval(ctx, j.code("__import__('os')._exit(0)", rehearsalTimeout), ignored); err != nil {
-			return err
-		}
-		return j.rehearse(ctx, g)
-	}
-	if j.defaults.Dir != j.inherited.Dir {
-		_, err = g.Eval(ctx, j.code(fmt.Sprintf("__import__('os').chdir(bytes.fromhex('%x'))", j.defaults.Dir), rehearsalTimeout), ignored)
-	}
-	return err
-}
-
-// warm starts the interpreter even with nothing to run in it, if the image has one.
-func (j *job) warm(ctx context.Context, g *guest.Client) error {
-	if j.Warm == "" {
-		_, err := g.Eval(ctx, j.code("", rehearsalTimeout), new(output).sink())
-		return err
-	}
-	j.log.line("warm " + abridge(j.Warm))
-	output := j.newOutput()
-	exit, err := g.Eval(ctx, j.code(j.Warm, stepTimeout), output.sink())
-	return output.verdict("the code in warm", exit, err)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/oci"
+	"github.com/forkd/forkd/core/recipe"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -32,7 +33,7 @@ type job struct {
 	image   *oci.Image
 	machine instance.Machine
 	// inherited are the base's defaults, and defaults have the recipe's laid over them.
-	inherited, defaults snapshot.Defaults
+	inherited, defaults recipe.Defaults
 	hasWorkdir          bool
 }
 
@@ -65,7 +66,7 @@ func (s *Service) newJob(ctx context.Context, request Request) (_ *job, err erro
 	if j.site, err = s.options.Builder.Begin(ctx, snapshot.Naming{Tag: j.Tag, Labels: j.Labels, Replace: j.Reuse, Shared: j.shared}); err != nil {
 		return nil, err
 	}
-	j.site.Report = j.log.line
+	j.site.Report = j.log.Line
 	return j, nil
 }
 
@@ -92,10 +93,14 @@ func (j *job) close(ctx context.Context, failure error) {
 		j.service.kept.drop(ctx, j.Tag)
 		j.service.Uploads.settle(j.owner, j.imageUpload())
 	}
+	j.closeSite(ctx)
+	j.release(ctx)
+}
+
+func (j *job) closeSite(ctx context.Context) {
 	if err := j.site.Close(ctx); err != nil {
 		slog.Warn("ending a build's VM", "tag", j.Tag, "error", err)
 	}
-	j.release(ctx)
 }
 
 func (j *job) run(ctx context.Context) (Result, error) {
@@ -104,9 +109,9 @@ func (j *job) run(ctx context.Context) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	if present := j.service.catalog.Peek(ctx, j.Tag); present != nil && present.Inputs == inputs && !j.NoCache {
-		if summary := j.service.catalog.Summarize(present); summary.Unusable == nil {
-			j.log.line(j.Tag + " is up to date")
+	if present := j.service.catalog.Peek(ctx, j.Tag); present != nil && present.Inputs == inputs && len(present.Recipe.Stages) > 0 && !j.NoCache {
+		if summary := j.service.Localize(ctx, j.service.catalog.Summarize(present)); summary.Unusable == nil && !summary.Stale {
+			j.log.Line(j.Tag + " is up to date")
 			return Result{Summary: summary, Reused: true}, nil
 		}
 	}
@@ -122,22 +127,28 @@ func (j *job) run(ctx context.Context) (Result, error) {
 }
 
 func (j *job) construct(ctx context.Context, inputs string, began time.Time) (Result, error) {
+	if j.isResize() {
+		j.site.Booted = j.runBaseRecipe
+		if !j.from.Recipe.Complete {
+			j.site.Warn(j.From + ": " + snapshot.RecipeUnknown)
+		}
+	}
 	steps := j.plan()
 	for i, step := range steps {
 		if err := j.do(ctx, fmt.Sprintf("[%d/%d] %s", i+1, len(steps), step.title), step.Step); err != nil {
 			return Result{}, err
 		}
 	}
-	summary, err := j.site.Finish(ctx, inputs, j.defaults, j.finish)
+	summary, err := j.site.Finish(ctx, j.built(inputs), j.defaults, j.finish)
 	if err == nil {
-		j.log.line(fmt.Sprintf("built %s in %s", j.Tag, time.Since(began).Round(100*time.Millisecond)))
+		j.log.Line(fmt.Sprintf("built %s in %s", j.Tag, time.Since(began).Round(100*time.Millisecond)))
 	}
 	return Result{Summary: summary}, err
 }
 
 func (j *job) awaitTurn(ctx context.Context) (done func(), err error) {
 	if !j.service.turns.IsOpen(j.owner) {
-		j.log.line("waiting for other builds")
+		j.log.Line("waiting for other builds")
 	}
 	return j.service.turns.Take(ctx, j.owner)
 }
@@ -145,7 +156,7 @@ func (j *job) awaitTurn(ctx context.Context) (done func(), err error) {
 func (j *job) do(ctx context.Context, title string, step snapshot.Step) error {
 	work := step.Work
 	step.Work = func(ctx context.Context, g *guest.Client) error {
-		j.log.line(title)
+		j.log.Line(title)
 		return j.explainFullDisk(work(ctx, g))
 	}
 	// An image's layer is known by its content, so doing it again could change nothing.
@@ -155,7 +166,7 @@ func (j *job) do(ctx context.Context, title string, step snapshot.Step) error {
 		return err
 	}
 	if cached {
-		j.log.line(title + " (cached)")
+		j.log.Line(title + " (cached)")
 		return nil
 	}
 	return j.service.kept.keep(ctx, j.Tag, j.site.LastStep())

@@ -32,8 +32,8 @@ type Log struct {
 
 func newLog() *Log { return &Log{changed: make(chan struct{})} }
 
-// line adds one of forkd's own, which begins a line.
-func (l *Log) line(text string) {
+// Line adds a line of forkd's own.
+func (l *Log) Line(text string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	text = "=> " + text + "\n"
@@ -43,7 +43,8 @@ func (l *Log) line(text string) {
 	l.add([]byte(text))
 }
 
-func (l *Log) write(data []byte) {
+// Write adds what a guest has printed.
+func (l *Log) Write(data []byte) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.add(data)

@@ -12,6 +12,7 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/recipe"
 )
 
 const debsFolder = "/var/cache/forkd-packages"
@@ -48,15 +49,15 @@ func (j *job) installPackages(ctx context.Context, g *guest.Client) error {
 		return err
 	}
 	command := guest.Command{
-		Args: append([]string{}, installDebs...), Dir: "/", Timeout: stepTimeout,
+		Args: append([]string{}, installDebs...), Dir: "/", Timeout: recipe.StepTimeout,
 		Env: guest.MergeEnv(j.inherited.Env, map[string]string{"DEBIAN_FRONTEND": "noninteractive", "PATH": wire.DefaultPath}),
 	}
 	for _, name := range files {
 		command.Args = append(command.Args, path.Join(debsFolder, name))
 	}
-	output := j.newOutput()
-	exit, err := g.Run(ctx, command, output.sink())
-	if err := output.verdict("installing the packages", exit, err); err != nil {
+	output := &recipe.Output{Log: j.log}
+	exit, err := g.Run(ctx, command, output.Sink())
+	if err := output.Verdict("installing the packages", exit, err); err != nil {
 		return err
 	}
 	return g.Remove(ctx, guest.Path{Name: debsFolder})

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"runtime"
 	"sync"
 	"time"
@@ -58,6 +59,8 @@ type Service struct {
 	mu sync.Mutex
 	// latest has each tag's last build by tenant.Key, until its log expires.
 	latest map[string]*Build
+	// remakes has the last remake of each snapshot, by its id.
+	remakes map[string]*Build
 }
 
 // Build is one build, running or ended.
@@ -84,7 +87,7 @@ type Result struct {
 // Open takes back the steps of failed builds, so it must come before the catalog's Sweep.
 func Open(options Options) (*Service, error) {
 	s := &Service{
-		options: options, catalog: options.Builder.Catalog, latest: map[string]*Build{},
+		options: options, catalog: options.Builder.Catalog, latest: map[string]*Build{}, remakes: map[string]*Build{},
 		turns: admission.NewTurns(max(2, runtime.GOMAXPROCS(0)/2), 1),
 	}
 	var err error
@@ -117,11 +120,9 @@ func (s *Service) tidy() {
 			s.Uploads.expire(now)
 			s.kept.expire(s.lifetime, now)
 			s.mu.Lock()
-			for key, b := range s.latest {
-				if b.hasEnded() && now.Sub(b.ended) > logLifetime {
-					delete(s.latest, key)
-				}
-			}
+			isOld := func(_ string, b *Build) bool { return b.hasEnded() && now.Sub(b.ended) > logLifetime }
+			maps.DeleteFunc(s.latest, isOld)
+			maps.DeleteFunc(s.remakes, isOld)
 			s.mu.Unlock()
 		}
 	}
@@ -150,21 +151,29 @@ func (s *Service) Start(caller context.Context, request Request) (*Build, error)
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithCancelCause(lifetime)
-	b := &Build{Log: j.log, owner: owner, request: Request{Recipe: request.Recipe}, cancel: cancel, done: make(chan struct{})}
-	s.latest[key] = b
+	s.latest[key] = s.launch(j, func(ctx context.Context) (Result, error) {
+		result, err := j.run(ctx)
+		j.close(ctx, err)
+		return result, err
+	})
+	return s.latest[key], nil
+}
+
+// launch runs a job as its owner. It needs mu.
+func (s *Service) launch(j *job, run func(context.Context) (Result, error)) *Build {
+	ctx, cancel := context.WithCancelCause(tenant.As(s.lifetime, j.owner))
+	b := &Build{Log: j.log, owner: j.owner, request: Request{Recipe: j.Recipe}, cancel: cancel, done: make(chan struct{})}
 	s.running.Go(func() {
 		defer cancel(nil)
-		result, err := j.run(ctx)
+		result, err := run(ctx)
 		if err != nil && ctx.Err() != nil {
 			err = context.Cause(ctx)
 		}
-		j.close(ctx, err)
 		b.result, b.err, b.ended = result, err, time.Now()
 		close(b.done)
 		b.Log.close()
 	})
-	return b, nil
+	return b
 }
 
 func (s *Service) countRunning(owner string) (count int) {
@@ -195,14 +204,15 @@ func (b *Build) Wait(ctx context.Context) (Result, error) {
 	}
 }
 
-// Latest returns a tag's last build.
+// Latest returns a tag's last build, or the remake of the shared snapshot that it names.
 func (s *Service) Latest(ctx context.Context, tag string) (*Build, error) {
 	if err := label.CheckTag(tag); err != nil {
 		return nil, err
 	}
+	visible, _ := s.catalog.Resolve(ctx, tag)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if b := s.latest[tenant.Key(tenant.Caller(ctx), tag)]; b != nil {
+	if b := cmp.Or(s.latest[tenant.Key(tenant.Caller(ctx), tag)], s.remakes[visible.Manifest.ID]); b != nil {
 		return b, nil
 	}
 	return nil, errdefs.NotFound.Errorf("no build of %s is running, or has ended in the last %.0f minutes", tag, logLifetime.Minutes())
@@ -210,7 +220,7 @@ func (s *Service) Latest(ctx context.Context, tag string) (*Build, error) {
 
 // Abandon stops a tag's build and drops the steps that a failed one left. It reports whether there was either.
 func (s *Service) Abandon(ctx context.Context, tag string) (found bool) {
-	if b, err := s.Latest(ctx, tag); err == nil && !b.hasEnded() {
+	if b, err := s.Latest(ctx, tag); err == nil && !b.hasEnded() && b.owner == tenant.Caller(ctx) {
 		b.cancel(errdefs.Conflict.Errorf("the build was stopped, because snapshot %s was deleted", tag))
 		<-b.done
 		found = true

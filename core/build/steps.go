@@ -15,6 +15,7 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/oci"
+	"github.com/forkd/forkd/core/recipe"
 	"github.com/forkd/forkd/core/snapshot"
 )
 
@@ -32,7 +33,7 @@ func (j *job) plan() (steps []planned) {
 	}
 	if len(j.Packages) > 0 && !j.packagesInImage() {
 		names := slices.Compact(slices.Sorted(slices.Values(j.Packages)))
-		steps = append(steps, planned{"packages " + abridge(strings.Join(names, " ")), snapshot.Step{Key: digest("packages", names), Work: j.installPackages}})
+		steps = append(steps, planned{"packages " + recipe.Abridge(strings.Join(names, " ")), snapshot.Step{Key: digest("packages", names), Work: j.installPackages}})
 	}
 	for _, step := range j.Steps {
 		if step.Copy != nil {
@@ -42,16 +43,6 @@ func (j *job) plan() (steps []planned) {
 		}
 	}
 	return steps
-}
-
-// abridge makes a title of text that may be a whole script.
-func abridge(text string) string {
-	const longest = 100
-	title := []rune(strings.Join(strings.Fields(text), " "))
-	if len(title) > longest {
-		return string(title[:longest]) + "…"
-	}
-	return string(title)
 }
 
 func (j *job) layerStep(layer oci.Layer) planned {
@@ -74,12 +65,12 @@ func (j *job) runStep(line string) planned {
 		if err := j.makeWorkdir(ctx, g); err != nil {
 			return err
 		}
-		command := guest.Command{Args: guest.Shell(line), Env: j.defaults.Env, Dir: j.defaults.Dir, Timeout: stepTimeout}
-		output := j.newOutput()
-		exit, err := g.Run(ctx, command, output.sink())
-		return output.verdict(fmt.Sprintf("the command %.200q", line), exit, err)
+		command := guest.Command{Args: guest.Shell(line), Env: j.defaults.Env, Dir: j.defaults.Dir, Timeout: recipe.StepTimeout}
+		output := &recipe.Output{Log: j.log}
+		exit, err := g.Run(ctx, command, output.Sink())
+		return output.Verdict(fmt.Sprintf("the command %.200q", line), exit, err)
 	}
-	return planned{"run " + abridge(line), snapshot.Step{Key: digest("run", line, j.defaults), Work: work}}
+	return planned{"run " + recipe.Abridge(line), snapshot.Step{Key: digest("run", line, j.defaults), Work: work}}
 }
 
 func (j *job) copyStep(c Copy) planned {
@@ -93,7 +84,7 @@ func (j *job) copyStep(c Copy) planned {
 		}
 		return nil
 	}
-	return planned{"copy to " + abridge(c.To), snapshot.Step{Key: digest("copy", c, j.defaults.Dir, j.defaults.User), Work: work}}
+	return planned{"copy to " + recipe.Abridge(c.To), snapshot.Step{Key: digest("copy", c, j.defaults.Dir, j.defaults.User), Work: work}}
 }
 
 func (j *job) copy(ctx context.Context, g *guest.Client, c Copy) error {

@@ -86,10 +86,12 @@ func (s *Service) eraseTenant(ctx context.Context) error {
 	owner := tenant.Caller(ctx)
 	var builds []*Build
 	s.mu.Lock()
-	for key, b := range s.latest {
-		if b.owner == owner {
-			builds = append(builds, b)
-			delete(s.latest, key)
+	for _, table := range []map[string]*Build{s.latest, s.remakes} {
+		for key, b := range table {
+			if b.owner == owner {
+				builds = append(builds, b)
+				delete(table, key)
+			}
 		}
 	}
 	s.mu.Unlock()

@@ -90,6 +90,10 @@ func (c *Cluster) place(nodes []*Node, order sandbox.Order, count, placedHere in
 		return 0
 	}
 	portions := Place(nodes, demand)
+	if len(portions) == 0 && order.Remakeable { // no node is left that can restore it as it is
+		demand.Platform = nil
+		portions = Place(nodes, demand)
+	}
 	for _, portion := range portions {
 		if last := c.seen[portion.Node.Key]; last != nil {
 			last.placed += portion.Count

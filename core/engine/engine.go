@@ -141,7 +141,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	e.Tenants.OnDelete(e.Volumes.Erase)
 	e.Sandboxes, err = sandbox.Open(ctx, sandbox.Parts{
 		Store: e.store, Backends: e.Backends, Runner: runner, Snapshots: e.Snapshots, Limits: e.Config.Limits, Events: &e.Events, Tenants: e.Tenants, Gate: e.Gate,
-		Volumes: e.Volumes, Fleet: fleet, PoolSize: e.Config.PoolSize, HistoryDir: e.path("history"), OutboxDir: e.path("outbox"),
+		Restorable: e.Builds.Restorable, Volumes: e.Volumes, Fleet: fleet, PoolSize: e.Config.PoolSize, HistoryDir: e.path("history"), OutboxDir: e.path("outbox"),
 		Vault: secret.NewVault(e.Config.DataDir), LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, LoopbackOnly: e.LoopbackOnly(),
 	})
 	if err != nil {

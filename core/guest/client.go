@@ -289,3 +289,14 @@ func (c *Client) Sync(ctx context.Context) error {
 	_, err := c.call(ctx, &wire.Request{Op: &wire.Request_Sync{Sync: &wire.Sync{}}})
 	return err
 }
+
+// SyncLast is Sync, and no other call is answered from its start on. Suspend must follow, after which they are sent again.
+func (c *Client) SyncLast(ctx context.Context) error {
+	current, err := c.connect(ctx, patience)
+	if err != nil {
+		return err
+	}
+	current.mute()
+	_, err = current.roundTrip(ctx, &wire.Request{Op: &wire.Request_Sync{Sync: &wire.Sync{}}})
+	return err
+}

@@ -28,6 +28,7 @@ type session struct {
 	mu      sync.Mutex
 	lastID  uint64
 	waiting map[uint64]chan *wire.Reply
+	muted   bool
 }
 
 // openSession greets the agent on conn, which it owns from here on.
@@ -124,12 +125,22 @@ func (s *session) forget(id uint64) chan *wire.Reply {
 	return waiter
 }
 
+// mute drops every reply but a Sync's, for the rest of the session.
+func (s *session) mute() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.muted = true
+	clear(s.waiting)
+}
+
 func (s *session) roundTrip(ctx context.Context, request *wire.Request) (*wire.Reply, error) {
 	waiter := make(chan *wire.Reply, 1)
 	s.mu.Lock()
 	s.lastID++
 	request.Id = s.lastID
-	s.waiting[request.Id] = waiter
+	if !s.muted || request.GetSync() != nil {
+		s.waiting[request.Id] = waiter
+	}
 	s.mu.Unlock()
 	defer s.forget(request.Id)
 

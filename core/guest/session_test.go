@@ -255,3 +255,31 @@ func TestRepliesThatNobodyAskedForEndTheSession(t *testing.T) {
 		require.Less(t, sent, 100)
 	})
 }
+
+func TestNoCallIsAnsweredBetweenTheLastSyncAndTheSnapshot(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var held *standInCall
+		_, client := newStandIn(t, func(call standInCall) *wire.Reply {
+			if call.count == 1 {
+				held = &call
+				return nil
+			} else if call.GetSync() != nil { // its write may have come too late for this sync
+				_, _ = call.conn.Write(held.frame(t, &wire.Reply{}))
+			}
+			return &wire.Reply{}
+		})
+		answered := make(chan error, 2)
+		ping := func() { _, err := client.Ping(t.Context()); answered <- err }
+		go ping()
+		synctest.Wait()
+		require.NoError(t, client.SyncLast(t.Context()))
+		go ping()
+		synctest.Wait()
+		require.Empty(t, answered)
+
+		resume, err := client.Suspend(t.Context())
+		require.NoError(t, err)
+		resume()
+		require.NoError(t, errors.Join(<-answered, <-answered))
+	})
+}

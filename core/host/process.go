@@ -12,6 +12,12 @@ func ProcessUser(pid int) (uid uint32) {
 	return uid
 }
 
+// ProcessWritten returns the bytes that a process has written so far, or 0 if that cannot be learnt.
+func ProcessWritten(pid int) (bytes int64) {
+	_, _ = fmt.Sscan(procFields(fmt.Sprintf("/proc/%d/io", pid))["wchar"], &bytes)
+	return bytes
+}
+
 // HasIDs reports whether this user namespace has count uids and gids from first on.
 func HasIDs(first, count uint32) bool {
 	covers := func(path string) bool {

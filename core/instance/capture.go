@@ -38,12 +38,16 @@ type CaptureOptions struct {
 	Full bool
 	// Hold leaves the guest stopped, until the instance's Resume or Park.
 	Hold bool
+	// Flushed says that Flush has just succeeded.
+	Flushed bool
 }
 
 // Capture is an instance's memory, devices and disk from one instant, on their way to being a layer.
 type Capture struct {
 	// Stopped is how long the guest was stopped for it, unless it was held.
 	Stopped time.Duration
+	// Synced means that the disk has all the files that the guest had when the capture was asked for.
+	Synced bool
 
 	runner  *Runner
 	inst    *Instance
@@ -68,7 +72,13 @@ func (inst *Instance) Capture(ctx context.Context, options CaptureOptions) (*Cap
 	if _, err := vmms.PrepareCapture(ctx, request); err != nil && !errors.Is(err, errdefs.Unsupported) {
 		return nil, fmt.Errorf("capturing the guest: %w", err)
 	}
-	if err := inst.Pause(ctx); err != nil {
+	var err error
+	if c.Synced = options.Flushed; options.Hold {
+		c.Synced, err = inst.PauseFlushed(ctx, options.Flushed)
+	} else {
+		err = inst.Pause(ctx)
+	}
+	if err != nil {
 		return nil, err
 	}
 	inst.tracking = fromUnknown

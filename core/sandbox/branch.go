@@ -8,11 +8,8 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/ident"
-	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/snapshot"
 )
-
-const flushTimeout = time.Minute
 
 // BranchSpec says how to save a sandbox under a tag.
 type BranchSpec struct {
@@ -61,7 +58,7 @@ func (m *Manager) Branch(ctx context.Context, id string, spec BranchSpec) (snaps
 		return mark(m.branchPaused(ctx, s, naming, spec.Full))
 	}
 
-	b, err := m.beginBranch(ctx, s, snapshot.BranchOptions{Naming: naming, Full: spec.Full})
+	b, err := m.beginBranch(ctx, s, snapshot.BranchOptions{Naming: naming, Full: spec.Full, Flushed: s.flush(ctx)})
 	if err != nil {
 		return snapshot.Summary{}, err
 	}
@@ -105,27 +102,23 @@ func (m *Manager) branchPaused(ctx context.Context, s *sandbox, naming snapshot.
 
 // takePresent returns a held snapshot of the sandbox as it is now, which need not be durable.
 func (m *Manager) takePresent(ctx context.Context, s *sandbox, flushed bool) (*snapshot.Manifest, error) {
-	record, inst := s.current()
+	record, _ := s.current()
 	if record.State == Paused {
 		return m.takeHead(ctx, s)
 	}
-	if flushed && inst != nil {
-		if err := flush(ctx, inst); err != nil {
-			return nil, err
-		}
-	}
-	b, err := m.beginBranch(ctx, s, snapshot.BranchOptions{Naming: snapshot.Naming{BranchedFrom: record.ID}})
+	b, err := m.beginBranch(ctx, s, snapshot.BranchOptions{Naming: snapshot.Naming{BranchedFrom: record.ID}, Flushed: flushed && s.flush(ctx)})
 	if err != nil {
 		return nil, err
 	}
 	return m.finishBranch(context.WithoutCancel(ctx), s, b, false)
 }
 
-// flush has the guest write out its files. It may be hung, and the sandbox cannot be killed meanwhile.
-func flush(ctx context.Context, inst *instance.Instance) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, flushTimeout, errdefs.Unavailable.Errorf("the guest has not written out its files in %s", flushTimeout))
-	defer cancel()
-	return inst.Guest.Sync(ctx)
+// flush has a running guest write out its files, and reports whether it did. It needs change.
+func (s *sandbox) flush(ctx context.Context) bool {
+	ctx, done := s.untilKilled(ctx)
+	defer done()
+	_, inst := s.current()
+	return inst != nil && inst.Flush(ctx)
 }
 
 // beginBranch captures a running sandbox. Close it, or end it with finishBranch.
@@ -143,7 +136,7 @@ func (m *Manager) beginBranch(ctx context.Context, s *sandbox, options snapshot.
 	if err != nil {
 		return nil, err
 	}
-	options.Env = record.plainEnv()
+	options.Env, options.Platform = record.plainEnv(), record.Platform
 	b, err := m.parts.Snapshots.BeginBranch(s.asOwner(ctx), inst, record.Head.Snapshot, options)
 	if err != nil {
 		done()

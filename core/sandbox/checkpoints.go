@@ -22,7 +22,7 @@ func (m *Manager) checkpoint(ctx context.Context, s *sandbox, index int) (string
 	var manifest *snapshot.Manifest
 	if record.State == Paused {
 		_, err = m.branchPaused(ctx, s, naming, false)
-	} else if b, err = m.beginBranch(ctx, s, snapshot.BranchOptions{Naming: naming}); err == nil {
+	} else if b, err = m.beginBranch(ctx, s, snapshot.BranchOptions{Naming: naming, Flushed: s.flush(ctx)}); err == nil {
 		if manifest, err = m.finishBranch(context.WithoutCancel(ctx), s, b, false); err == nil {
 			m.parts.Snapshots.Release(ctx, manifest.Hold())
 		}

@@ -65,7 +65,8 @@ func (m *Manager) deadlinesOf(s *sandbox) deadlines {
 	} else if record.Lease > 0 && s.calls == 0 {
 		due.lapse = latest(s.renewed, s.lastUsed).Add(record.Lease)
 	}
-	if s.instance != nil && record.IdlePause > 0 && s.calls == 0 {
+	// One whose VMM the host no longer has could not be woken.
+	if s.instance != nil && record.IdlePause > 0 && s.calls == 0 && m.parts.Snapshots.Platform().Restores(record.Platform) {
 		due.idle = latest(s.lastUsed, s.lastBusy).Add(record.IdlePause)
 	}
 	return due

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/snapshot"
 )
 
@@ -27,7 +26,7 @@ func (m *Manager) pause(ctx context.Context, s *sandbox) error {
 	}
 	s.setLeaving(true)
 	defer s.setLeaving(false)
-	b, err := m.beginBranch(ctx, s, snapshot.BranchOptions{Naming: snapshot.Naming{BranchedFrom: old.ID}, Hold: true})
+	b, err := m.beginBranch(ctx, s, snapshot.BranchOptions{Naming: snapshot.Naming{BranchedFrom: old.ID}, Hold: true, Flushed: s.flush(ctx)})
 	if err != nil {
 		return err
 	}
@@ -41,6 +40,11 @@ func (m *Manager) pause(ctx context.Context, s *sandbox) error {
 	record := old
 	record.PastDenials = m.lastDenials(ctx, old)
 	record.State, record.Instance, record.Mapped, record.Head = Paused, "", nil, manifest.Hold()
+	if summary := m.parts.Snapshots.Summarize(manifest); summary.Unusable != nil {
+		record.Warning = "it cannot be woken: " + summary.Unusable.Error()
+	} else {
+		record.Warning = summary.Warning
+	}
 	release, err := m.save(ctx, s, record, nil)
 	if err != nil {
 		return errors.Join(err, inst.Resume(ctx))
@@ -85,8 +89,14 @@ func (m *Manager) Rollback(ctx context.Context, id, tag string) (Status, error) 
 }
 
 func (m *Manager) rollback(ctx context.Context, s *sandbox, tag string) error {
-	manifest, err := m.parts.Snapshots.Take(s.asOwner(ctx), tag)
-	if err == nil {
+	tagged, err := m.parts.Snapshots.Take(s.asOwner(ctx), tag)
+	if err != nil {
+		return err
+	}
+	defer m.parts.Snapshots.Release(ctx, tagged.Hold())
+	waiting, done := s.untilKilled(ctx)
+	manifest, err := m.parts.Restorable(waiting, tagged)
+	if done(); err == nil {
 		err = m.replace(ctx, s, manifest, rollingBack)
 	}
 	if err != nil {
@@ -99,47 +109,6 @@ func (m *Manager) rollback(ctx context.Context, s *sandbox, tag string) error {
 	}
 	s.history.Rewind(tip)
 	return nil
-}
-
-// Restart boots a sandbox from its own disk, whatever its state.
-func (m *Manager) Restart(ctx context.Context, id string) (Status, error) {
-	return m.change(ctx, id, func(s *sandbox) error { return m.restart(ctx, s) })
-}
-
-func (m *Manager) restart(ctx context.Context, s *sandbox) (err error) {
-	// A paused guest may have files in its memory that are not on its disk yet.
-	if record, _ := s.current(); record.State == Paused {
-		if err := m.wake(ctx, s); err != nil && !errors.Is(err, snapshot.ErrForeign) {
-			return err
-		}
-	}
-	s.setLeaving(true)
-	defer s.setLeaving(false)
-	record, inst := s.current()
-	if inst != nil {
-		_ = flush(ctx, inst)
-		// Stopped, so that it acknowledges no write that the new guest would lack.
-		if err := inst.Pause(ctx); err != nil {
-			return err
-		}
-		defer func() {
-			if err != nil {
-				err = errors.Join(err, inst.Resume(ctx))
-			}
-		}()
-	}
-	var disk *snapshot.Manifest
-	if record.State != Paused {
-		disk, err = m.parts.Snapshots.SaveDisk(s.asOwner(ctx), m.parts.Runner, record.Instance, record.Head.Snapshot, record.plainEnv())
-	}
-	// A power cut takes a disk to which nothing was flushed.
-	if record.State == Paused || (record.State == Failed && errors.Is(err, instance.ErrNoDisk)) {
-		disk, err = m.parts.Snapshots.TakeID(record.Head.Snapshot)
-	}
-	if err != nil {
-		return err
-	}
-	return m.replace(ctx, s, disk, restarting)
 }
 
 type transition int
@@ -164,6 +133,7 @@ func (m *Manager) replace(ctx context.Context, s *sandbox, manifest *snapshot.Ma
 	defer s.settleSeat()
 	old, oldInstance := s.current()
 	record := old
+	record.Warning = ""
 	record.VCPUs, record.MemoryMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB
 	if err := m.seatFor(ctx, s, record); err != nil {
 		return err

@@ -41,11 +41,13 @@ type Parts struct {
 	Backends  *backend.Set
 	Runner    *instance.Runner
 	Snapshots *snapshot.Catalog
-	Vault     *secret.Vault
-	Volumes   *volume.Manager
-	Limits    config.Limits
-	Tenants   *tenant.Registry
-	Gate      *admission.Gate
+	// Restorable returns, held, what to restore in place of a held snapshot. It may have to remake that first.
+	Restorable func(context.Context, *snapshot.Manifest) (*snapshot.Manifest, error)
+	Vault      *secret.Vault
+	Volumes    *volume.Manager
+	Limits     config.Limits
+	Tenants    *tenant.Registry
+	Gate       *admission.Gate
 	// HistoryDir has a log for each sandbox that has run anything, and OutboxDir a ledger for each that has released anything.
 	HistoryDir, OutboxDir string
 	// Events is told of each change, with the Record.
@@ -251,6 +253,9 @@ func (m *Manager) all() []*sandbox {
 
 // Kill ends a sandbox and erases all that it owns.
 func (m *Manager) Kill(ctx context.Context, id string) error {
+	if s := m.findHere(ctx, id); s != nil {
+		defer s.announceKill()()
+	}
 	_, err := m.change(ctx, id, func(s *sandbox) error { return m.kill(ctx, s) })
 	if _, isStranded := errors.AsType[errStranded](err); isStranded {
 		return m.parts.Fleet.Bury(ctx, id)

@@ -22,7 +22,9 @@ type Order struct {
 	Snapshot snapshot.Stored
 	Beside   string
 	Platform snapshot.Platform
-	Spec     Spec
+	// Remakeable means that nodes of another platform can take it too.
+	Remakeable bool
+	Spec       Spec
 	// Like and Model are as in startChildren.
 	Like, Model Record
 	// Again means that this node has a share of the same order already.
@@ -64,6 +66,7 @@ func (m *Manager) spread(ctx context.Context, tag string, spec Spec) ([]Status, 
 		return nil, err
 	} else {
 		order.Snapshot, order.Platform = snapshot.Stored{ID: listing.Manifest.ID, Root: listing.Root}, listing.Manifest.Hypervisor
+		order.Remakeable = listing.Manifest.Remakeable
 	}
 	order.Like = Record{Tenant: order.Caller, VCPUs: listing.Manifest.Machine.VCPUs, MemoryMiB: listing.Manifest.Machine.MemoryMiB}
 	return m.parts.Fleet.Spread(ctx, order)

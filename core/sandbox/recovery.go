@@ -64,6 +64,12 @@ func (m *Manager) recover(ctx context.Context) error {
 }
 
 func (m *Manager) revive(ctx context.Context, record *Record, inst *instance.Instance) {
+	if record.Platform == (snapshot.Platform{}) {
+		record.Platform = m.inferPlatform(ctx, *record)
+		if err := m.records.Put(*record); err != nil {
+			slog.Warn("recording a sandbox's VMM", "sandbox", record.ID, "error", err)
+		}
+	}
 	if inst.FoundPaused {
 		if err := m.keepCapture(tenant.As(ctx, record.Tenant), record, inst); err != nil {
 			slog.Warn("saving a sandbox that was found paused", "sandbox", record.ID, "error", err)
@@ -73,10 +79,24 @@ func (m *Manager) revive(ctx context.Context, record *Record, inst *instance.Ins
 	m.adoptLink(ctx, inst, *record)
 }
 
+// inferPlatform is for an instance of the first release, which did not record it. Its head was saved by
+// the same VMM or has been restored by it, unless the sandbox was spawned cold and never saved.
+func (m *Manager) inferPlatform(ctx context.Context, record Record) snapshot.Platform {
+	head, err := m.parts.Snapshots.TakeID(record.Head.Snapshot)
+	if err != nil {
+		return m.parts.Snapshots.Platform()
+	}
+	defer m.parts.Snapshots.Release(ctx, head.Hold())
+	if len(record.Mapped) == 0 && head.ID == record.Origin {
+		return m.parts.Snapshots.Platform()
+	}
+	return head.Hypervisor
+}
+
 // keepCapture makes a stopped guest's present its head. The capture that it was stopped for is lost, and with it the VMM's list of changed pages.
 func (m *Manager) keepCapture(ctx context.Context, record *Record, inst *instance.Instance) error {
 	snapshots := m.parts.Snapshots
-	options := snapshot.BranchOptions{Naming: snapshot.Naming{BranchedFrom: record.ID}, Env: record.plainEnv(), Hold: true}
+	options := snapshot.BranchOptions{Naming: snapshot.Naming{BranchedFrom: record.ID}, Env: record.plainEnv(), Hold: true, Platform: record.Platform}
 	b, err := snapshots.BeginBranch(ctx, inst, record.Head.Snapshot, options)
 	if err != nil {
 		return err

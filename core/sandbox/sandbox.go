@@ -39,6 +39,8 @@ type Record struct {
 	State     State     `json:"state"`
 	Reason    string    `json:"reason,omitempty"`
 	CreatedAt time.Time `json:"created_at"`
+	// Warning is what its last boot or pause could not do.
+	Warning string `json:"warning,omitempty"`
 	// Call is the one that started it, if that had an idempotency key.
 	Call once.ID `json:"call,omitempty"`
 	// Node is where it is in a cluster, and Pinned means that it must stay there.
@@ -58,9 +60,11 @@ type Record struct {
 	Head       snapshot.Hold `json:"head"`
 	Hypervisor string        `json:"hypervisor"`
 	Isolation  string        `json:"isolation"`
-	VCPUs      int           `json:"vcpus,omitempty"`
-	MemoryMiB  int64         `json:"memory_mib,omitempty"`
-	DiskMiB    int64         `json:"disk_mib,omitempty"`
+	// Platform is that of the VMM which the instance was started on. The host may have been given another since.
+	Platform  snapshot.Platform `json:"platform,omitzero"`
+	VCPUs     int               `json:"vcpus,omitempty"`
+	MemoryMiB int64             `json:"memory_mib,omitempty"`
+	DiskMiB   int64             `json:"disk_mib,omitempty"`
 	// Wait is how long its wake-ups, and by default its forks, queue for room.
 	Wait time.Duration `json:"wait_ns,omitempty"`
 
@@ -171,6 +175,9 @@ type sandbox struct {
 	// lastUsed is the end of the last call, and lastBusy that of the last process, as far as is known.
 	lastUsed, lastBusy, renewed time.Time
 	timer                       *time.Timer
+	// kills counts the calls that wait to kill it, and interrupt ends the wait for its guest that holds them up.
+	kills     int
+	interrupt context.CancelCauseFunc
 }
 
 func (s *sandbox) current() (Record, *instance.Instance) {
@@ -193,6 +200,33 @@ func (s *sandbox) setLeaving(leaving bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.leaving = leaving
+}
+
+var errBeingKilled = errdefs.Conflict.Errorf("the sandbox is being killed")
+
+// untilKilled is for work that waits for the guest with change held. Call done before another such wait.
+func (s *sandbox) untilKilled(ctx context.Context) (_ context.Context, done func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.interrupt = cancel; s.kills > 0 {
+		cancel(errBeingKilled)
+	}
+	return ctx, func() { cancel(nil) }
+}
+
+// announceKill cuts those waits short, until withdraw is called.
+func (s *sandbox) announceKill() (withdraw func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.kills++; s.interrupt != nil {
+		s.interrupt(errBeingKilled)
+	}
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.kills--
+	}
 }
 
 // endCalls fails all calls to the guest with cause. The caller holds change.

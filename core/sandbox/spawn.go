@@ -81,6 +81,16 @@ func (m *Manager) Spawn(ctx context.Context, tag string, spec Spec) ([]Status, e
 // startFrom releases the manifest's hold.
 func (m *Manager) startFrom(ctx context.Context, manifest *snapshot.Manifest, like, model Record, spec Spec) ([]Status, error) {
 	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
+	if !spec.Cold {
+		err := m.check(spec) // before a wait for nothing
+		if err == nil {
+			manifest, err = m.parts.Restorable(ctx, manifest)
+		}
+		if err != nil {
+			return nil, err
+		}
+		defer m.parts.Snapshots.Release(ctx, manifest.Hold())
+	}
 	return m.startChildren(ctx, like, spec, func() (*snapshot.Manifest, Record, error) {
 		held, err := m.parts.Snapshots.TakeID(manifest.ID) // anew, since compaction may have shortened its chain meanwhile
 		return held, model, err
@@ -207,6 +217,11 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 	var spares []*spare
 	if !spec.Cold {
 		spares = m.pool.take(manifest.ID, model, spec.Count)
+	} else if !manifest.DiskSynced {
+		if manifest, err = m.parts.Snapshots.RecoverFiles(tenant.As(ctx, like.Tenant), m.parts.Runner, manifest, like.Limits); err != nil {
+			return nil, err
+		}
+		defer m.parts.Snapshots.Release(ctx, manifest.Hold())
 	}
 	for _, sp := range spares { // they may map layers that compaction has replaced since
 		defer m.parts.Snapshots.Release(ctx, sp.manifest.Hold())
@@ -310,6 +325,9 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 	if err == nil {
 		err = m.openLink(ctx, inst, *record, how == spawning)
 	}
+	if err == nil && origin.Memory == nil { // before the mounts, as in the build
+		record.Warning, err = finishBoot(ctx, inst, manifest)
+	}
 	if err == nil {
 		err = volume.MountIn(ctx, inst.Guest, record.Volumes, how == waking)
 	}
@@ -327,5 +345,5 @@ func (m *Manager) point(record *Record, inst *instance.Instance, manifest *snaps
 	if restored {
 		record.Mapped = manifest.Layers
 	}
-	record.Hypervisor, record.Isolation = m.parts.Backends.Hypervisor.Name, m.parts.Backends.Isolation()
+	record.Hypervisor, record.Isolation, record.Platform = m.parts.Backends.Hypervisor.Name, m.parts.Backends.Isolation(), m.parts.Snapshots.Platform()
 }

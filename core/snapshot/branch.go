@@ -1,8 +1,8 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
-	"os"
 	"time"
 
 	"github.com/forkd/forkd/core/host"
@@ -21,6 +21,10 @@ type BranchOptions struct {
 	Full bool
 	// Hold leaves the guest stopped, and makes the snapshot durable: it is about to be the only copy.
 	Hold bool
+	// Flushed says that the guest has just flushed its files.
+	Flushed bool
+	// Platform is that of the instance's VMM, which may be older than the host's. Zero is the host's.
+	Platform Platform
 }
 
 // Branch is an instance that has been captured, and is not a snapshot yet.
@@ -37,23 +41,10 @@ type Branch struct {
 // BeginBranch captures an instance. head is the id of its last snapshot, or of the one that it started from.
 func (c *Catalog) BeginBranch(ctx context.Context, inst *instance.Instance, head string, options BranchOptions) (*Branch, error) {
 	return c.begin(ctx, head, options, func(b *Branch) (*instance.Capture, error) {
-		return inst.Capture(ctx, instance.CaptureOptions{State: b.draft.path(stateFile), Dir: b.draft.layerDir(), Full: options.Full, Hold: options.Hold})
+		return inst.Capture(ctx, instance.CaptureOptions{
+			State: b.draft.path(stateFile), Dir: b.draft.layerDir(), Full: options.Full, Hold: options.Hold, Flushed: options.Flushed,
+		})
 	})
-}
-
-// SaveDisk makes an unnamed snapshot of an instance's disk alone, which can only be booted cold. It is returned held.
-func (c *Catalog) SaveDisk(ctx context.Context, runner *instance.Runner, instanceID, head string, env []string) (*Manifest, error) {
-	b, err := c.begin(ctx, head, BranchOptions{Env: env, Hold: true}, func(b *Branch) (*instance.Capture, error) {
-		if err := os.WriteFile(b.draft.path(stateFile), nil, 0o600); err != nil {
-			return nil, err
-		}
-		return runner.CaptureDisk(ctx, instanceID, b.head.Machine, b.draft.layerDir())
-	})
-	if err != nil {
-		return nil, err
-	}
-	defer b.Close(ctx, nil)
-	return b.Commit(ctx)
 }
 
 func (c *Catalog) begin(ctx context.Context, head string, options BranchOptions, capture func(*Branch) (*instance.Capture, error)) (b *Branch, err error) {
@@ -98,8 +89,8 @@ func (b *Branch) Commit(ctx context.Context) (*Manifest, error) {
 	if b.options.Full {
 		manifest = b.head.rootCopy()
 	}
-	manifest.Layers, manifest.Env, manifest.Hypervisor = append(manifest.Layers, id), b.options.Env, platformOf(c.Backends)
-	manifest.HostKernel = host.KernelRelease()
+	manifest.Layers, manifest.Env, manifest.Hypervisor = append(manifest.Layers, id), b.options.Env, cmp.Or(b.options.Platform, c.Platform())
+	manifest.HostKernel, manifest.DiskSynced, manifest.Remakeable = host.KernelRelease(), b.capture.Synced, false
 	manifest.Cost = &Cost{
 		StoppedMicros: b.capture.Stopped.Microseconds(), Full: b.options.Full,
 		StoredBytes: layer.Total(top.Parts[layer.Memory].Extents) + layer.Total(top.Parts[layer.Disk].Extents),

@@ -52,6 +52,8 @@ type Catalog struct {
 	// importing has a lock for each id. folders, taken before mu, keeps a copy that is being erased apart from one that comes.
 	importing keyed.Locks
 	folders   sync.Mutex
+	// remade has, by a snapshot's id, the id of its stand-in on this host. It changes only under mu.
+	remade sync.Map
 	// background is compaction and expiry, which end with lifetime.
 	background sync.WaitGroup
 	lifetime   context.Context
@@ -118,6 +120,8 @@ func Open(options Options) (*Catalog, error) {
 	}
 	for _, manifest := range slices.Backward(manifests) {
 		c.addStep(c.byID[manifest.ID])
+		c.addRemade(c.byID[manifest.ID])
+		c.inheritRecipe(manifest)
 	}
 	c.lifetime, c.end = context.WithCancel(context.Background())
 	return c, nil

@@ -56,7 +56,7 @@ func (c *Catalog) scheduleCompaction() {
 			err := c.shorten(tenant.As(ctx, deep.Owner), deep.Layers, deep.ImageLayers+1)
 			c.Release(ctx, deep.Hold())
 			if failed = err != nil; failed && ctx.Err() == nil {
-				slog.Warn("compacting a chain", "snapshot", deep.name(), "error", err)
+				slog.Warn("compacting a chain", "snapshot", deep.Name(), "error", err)
 			}
 		}
 	})

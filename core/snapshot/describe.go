@@ -22,14 +22,22 @@ type Summary struct {
 	Dir      string
 	// Unusable says why it cannot be restored on this host.
 	Unusable error
+	// Stale means that it has yet to be remade for this host.
+	Stale bool
+	// Warning is what its users should know otherwise.
+	Warning string
 }
 
 // Summarize describes a snapshot that was committed.
 func (c *Catalog) Summarize(manifest *Manifest) Summary {
-	return Summary{
-		Naming: manifest.Naming, CreatedAt: manifest.CreatedAt, Manifest: manifest,
-		Dir: c.folder(manifest.ID), Unusable: manifest.checkRestorable(platformOf(c.Backends)),
-	}.SeenBy(manifest.Owner)
+	summary := Summary{Naming: manifest.Naming, CreatedAt: manifest.CreatedAt, Manifest: manifest, Dir: c.folder(manifest.ID), Stale: c.isStale(manifest)}
+	if summary.Unusable = manifest.checkRestorable(c.Platform()); manifest.Remakeable {
+		summary.Unusable = manifest.checkBootable()
+	}
+	if !manifest.DiskSynced {
+		summary.Warning = DiskBehind
+	}
+	return summary.SeenBy(manifest.Owner)
 }
 
 // SeenBy keeps the host's paths from a tenant.

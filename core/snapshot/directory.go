@@ -60,7 +60,9 @@ func (c *Catalog) list(ctx context.Context, manifest *Manifest) (objstore.Object
 	if err != nil {
 		return root, err
 	}
-	return root, c.Directory.Publish(ctx, Listing{manifest.withoutLayers(), root})
+	listing := Listing{manifest.withoutLayers(), root}
+	listing.Manifest.Recipe.Stages = nil // they may be long, and come with the rest from the store
+	return root, c.Directory.Publish(ctx, listing)
 }
 
 // Contribute lists a tag that the host had before it joined.
@@ -111,6 +113,7 @@ func (c *Catalog) mirror(listing Listing) error {
 	found := c.byID[listing.Manifest.ID]
 	if found == nil {
 		found = &entry{manifest: new(listing.Manifest.withoutLayers()), absent: true}
+		found.manifest.migrate()
 		c.byID[listing.Manifest.ID] = found
 	}
 	found.root = listing.Root

@@ -146,6 +146,7 @@ func (d *draft) commit(ctx context.Context, manifest Manifest, durable bool) (*M
 	c.byID[manifest.ID].root = root
 	c.dropBrought()
 	c.addStep(c.byID[manifest.ID])
+	c.addRemade(c.byID[manifest.ID])
 	if manifest.Tag != "" {
 		c.Events.Publish(event.Created, c.Summarize(&manifest))
 	}

@@ -162,6 +162,7 @@ func (c *Catalog) dropData(m *Manifest, unused *garbage) {
 	}
 	unused.snapshots = append(unused.snapshots, m.ID)
 	c.dropLayers(m.Layers, unused)
+	c.dropRemade(m, unused)
 	if step := c.byID[m.LastStep]; step != nil {
 		step.holders--
 		c.collect(step, unused)

@@ -20,6 +20,7 @@ import (
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/plugin"
+	"github.com/forkd/forkd/core/recipe"
 )
 
 const (
@@ -51,11 +52,13 @@ type Manifest struct {
 	Ancestors []string `json:"ancestors,omitempty"`
 	// Cost is set for a branch.
 	Cost *Cost `json:"cost,omitempty"`
-	// Env is what commands start with, as NAME=value.
-	Env []string `json:"env"`
-	// Dir and User are the image's defaults for commands, or empty.
-	Dir           string   `json:"dir,omitempty"`
-	User          string   `json:"user,omitempty"`
+	recipe.Defaults
+	// Recipe is run whenever its disk is booted. A branch has that of the snapshot that its sandbox began with.
+	Recipe recipe.Recipe `json:"recipe,omitzero"`
+	// Remakeable means that its memory holds nothing that the recipe could not make again.
+	Remakeable bool `json:"remakeable,omitempty"`
+	// DiskSynced means that the guest had flushed its files, so that none is in its memory alone.
+	DiskSynced    bool     `json:"disk_synced,omitempty"`
 	Hypervisor    Platform `json:"hypervisor"`
 	AgentProtocol int      `json:"agent_protocol"`
 	// HostKernel is the release of Linux under which the device state was captured.
@@ -89,6 +92,8 @@ type Provenance struct {
 	StepKey string `json:"step_key,omitempty"`
 	// LastStep is the id of the cached step that it stands on, and keeps.
 	LastStep string `json:"last_step,omitempty"`
+	// RemadeFrom is the id of the snapshot that it stands in for, on a host that cannot restore that one.
+	RemadeFrom string `json:"remade_from,omitempty"`
 }
 
 // Cost is what a branch took.
@@ -100,7 +105,10 @@ type Cost struct {
 
 // rootCopy returns what describes the machine, with no name, layers or ancestors.
 func (m *Manifest) rootCopy() Manifest {
-	return Manifest{Machine: m.Machine, Env: m.Env, Dir: m.Dir, User: m.User, Hypervisor: m.Hypervisor, AgentProtocol: m.AgentProtocol, Brought: m.Brought, HostKernel: m.HostKernel}
+	return Manifest{
+		Machine: m.Machine, Defaults: m.Defaults, Recipe: m.Recipe, Remakeable: m.Remakeable, DiskSynced: m.DiskSynced,
+		Hypervisor: m.Hypervisor, AgentProtocol: m.AgentProtocol, Brought: m.Brought, HostKernel: m.HostKernel,
+	}
 }
 
 // MemoryLayers is the part of the chain above an image's files.
@@ -158,6 +166,7 @@ func parseManifest(data []byte, source string) (*Manifest, error) {
 	if err != nil {
 		return nil, errdefs.Invalid.Errorf("%s is damaged: %w", source, err)
 	}
+	m.migrate()
 	return m, nil
 }
 
@@ -168,7 +177,7 @@ func (m *Manifest) validate() error {
 	if m.ImageLayers < 0 || m.ImageLayers > len(m.Layers) || m.OwnLayers < 0 || m.OwnLayers > len(m.Layers) {
 		return errors.New("image_layers or own_layers is out of range")
 	}
-	errs := []error{plugin.CheckID(m.Layers...), CheckShape(m.Machine, maxMemoryMiB), guest.CheckText("env", m.Env...), guest.CheckText("dir or user", m.Dir, m.User)}
+	errs := []error{plugin.CheckID(m.Layers...), CheckShape(m.Machine, maxMemoryMiB), guest.CheckText("env", m.Env...), guest.CheckText("dir or user", m.Dir, m.User), m.Recipe.Check()}
 	for _, blob := range m.blobs() {
 		errs = append(errs, blob.Validate())
 	}
@@ -178,16 +187,10 @@ func (m *Manifest) validate() error {
 	return errors.Join(errs...)
 }
 
-// mismatch says why the snapshot's memory and devices cannot be restored here, if so.
-func (m *Manifest) mismatch(here Platform) error {
-	const differs = "snapshot %.80s was made with the %s %.100q, and this host has %q"
-	switch made := m.Hypervisor; {
-	case made.StateFormat != here.StateFormat:
-		return fmt.Errorf(differs, m.name(), "VMM", made.StateFormat, here.StateFormat)
-	case made.CPU != here.CPU:
-		return fmt.Errorf(differs, m.name(), "CPU", made.CPU, here.CPU)
-	case m.AgentProtocol > wire.Version:
-		return fmt.Errorf("snapshot %.80s speaks agent protocol %d, and this forkd only %d", m.name(), m.AgentProtocol, wire.Version)
+// checkBootable refuses a snapshot of which not even the disk can be used.
+func (m *Manifest) checkBootable() error {
+	if m.AgentProtocol > wire.Version {
+		return errdefs.Conflict.Errorf("snapshot %.80s speaks agent protocol %d, and this forkd only %d: upgrade forkd", m.Name(), m.AgentProtocol, wire.Version)
 	}
 	return nil
 }
@@ -195,23 +198,45 @@ func (m *Manifest) mismatch(here Platform) error {
 // ErrForeign is wrapped by the error for a snapshot that another VMM or CPU made.
 var ErrForeign = errors.New("its disk can still be booted, by a spawn with `cold` or a sandbox's restart")
 
+// What is said of a snapshot whose DiskSynced is false, and of one whose recipe is not complete.
+const (
+	DiskBehind    = "its disk may be behind its memory: the guest had not flushed its files when it was saved"
+	RecipeUnknown = "its template was built by a forkd that did not record `warm` and `start`, so they cannot be run again: build it again"
+)
+
+// checkRestorable says why the snapshot's memory and devices cannot be restored here, if so.
 func (m *Manifest) checkRestorable(here Platform) error {
-	if err := m.mismatch(here); err != nil {
-		return errdefs.Conflict.Errorf("%w; %w", err, ErrForeign)
+	if err := m.checkBootable(); err != nil || here.Restores(m.Hypervisor) {
+		return err
 	}
-	return nil
+	what, made, found := "VMM", m.Hypervisor.StateFormat, here.StateFormat
+	if made == found {
+		what, made, found = "CPU", m.Hypervisor.CPU, here.CPU
+	}
+	var more string
+	if !m.DiskSynced {
+		more = "; " + DiskBehind
+	} else if m.Inputs != "" && !m.Recipe.Complete {
+		more = "; " + RecipeUnknown
+	}
+	return errdefs.Conflict.Errorf("snapshot %.80s was made with the %s %.100q, and this host has %q; %w%s", m.Name(), what, made, found, ErrForeign, more)
 }
 
 // Explain adds a likely cause to a restore that has failed. A VMM promises nothing across host kernels, but
 // it mostly works, so that is no reason to refuse every snapshot after each update of the host.
 func (m *Manifest) Explain(failure error) error {
-	if here := host.KernelRelease(); m.HostKernel != "" && m.HostKernel != here && errdefs.ClassOf(failure) == errdefs.Internal {
-		return fmt.Errorf("%w\nSnapshot %.80s was made under Linux %.80q, and this host has %q. If that is the cause, %s", failure, m.name(), m.HostKernel, here, ErrForeign.Error())
+	if m.hasOtherKernel() && errdefs.ClassOf(failure) == errdefs.Internal {
+		return fmt.Errorf("%w\nSnapshot %.80s was made under Linux %.80q, and this host has %q. If that is the cause, %s", failure, m.Name(), m.HostKernel, host.KernelRelease(), ErrForeign.Error())
 	}
 	return failure
 }
 
-func (m *Manifest) name() string {
+func (m *Manifest) hasOtherKernel() bool {
+	return m.HostKernel != "" && m.HostKernel != host.KernelRelease()
+}
+
+// Name is its tag, or else its id.
+func (m *Manifest) Name() string {
 	if m.Tag == "" {
 		return m.ID
 	}

@@ -40,7 +40,6 @@ func (c *Catalog) contentsOf(ctx context.Context, manifest *Manifest) (contents 
 }
 
 // Unpack adds a pack's snapshot under tag, or if that is empty under its own.
-// A snapshot that cannot run here is refused before its data is read.
 func (c *Catalog) Unpack(ctx context.Context, tag string, replace bool, stream io.Reader) (Summary, error) {
 	reader, err := pack.Open(stream)
 	if err != nil {
@@ -55,8 +54,8 @@ func (c *Catalog) Unpack(ctx context.Context, tag string, replace bool, stream i
 	if err := label.CheckTag(naming.Tag); err != nil {
 		return Summary{}, err
 	}
-	if err := packed.mismatch(platformOf(c.Backends)); err != nil {
-		return Summary{}, errdefs.Conflict.Errorf("the pack's %w", err)
+	if err := packed.checkBootable(); err != nil {
+		return Summary{}, err
 	}
 	d, err := c.newDraft(ctx, naming)
 	if err != nil {

@@ -30,7 +30,7 @@ func (c *Catalog) Pools(usual int) map[string]Pooled {
 			size = usual
 		}
 		if size > 0 && !found.absent {
-			pools[m.ID] = Pooled{m.Tag, size}
+			pools[c.localOf(m)] = Pooled{m.Tag, size}
 		}
 	}
 	return pools

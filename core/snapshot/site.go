@@ -5,10 +5,12 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/recipe"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -19,6 +21,8 @@ type Site struct {
 	// Started is told of each VM, and Egress is where their links lead.
 	Started func(*instance.Instance)
 	Egress  instance.Egress
+	// Booted, if set, is done in a guest that was booted from the disk of the snapshot to build on.
+	Booted Work
 
 	builder *Builder
 	// draft reserves the tag, and becomes the snapshot.
@@ -29,6 +33,9 @@ type Site struct {
 	// holds last until Close, since a VM may still read what compaction has replaced.
 	holds []Hold
 	vm    *instance.Instance
+	// remaking means that the head's memory is of no use here.
+	remaking bool
+	warnings []string
 }
 
 // Work is done in a site's guest.
@@ -45,10 +52,11 @@ type Step struct {
 	Work  Work
 }
 
-// Defaults are what a snapshot's commands start with.
-type Defaults struct {
-	Env       []string
-	Dir, User string
+// Built is what a snapshot records of its build. The fields are as in a Manifest.
+type Built struct {
+	Inputs     string
+	Recipe     recipe.Recipe
+	Remakeable bool
 }
 
 // Begin reserves a tag. Close the site when done with it.
@@ -68,6 +76,12 @@ func (s *Site) Found(machine instance.Machine, from *Manifest) {
 	}
 }
 
+// Warn tells the log at once, and the summary at the end.
+func (s *Site) Warn(text string) {
+	s.warnings = append(s.warnings, text)
+	s.Report("warning: " + text)
+}
+
 // LastStep returns the id of the last step that was finished or found, or "".
 func (s *Site) LastStep() string {
 	if s.head == nil || s.head.StepKey == "" {
@@ -76,13 +90,16 @@ func (s *Site) LastStep() string {
 	return s.head.ID
 }
 
+// stepVersion rises when the steps that are cached would come out otherwise today.
+const stepVersion = 2
+
 func (s *Site) keyOf(step Step) string {
 	parent := ""
 	if s.head != nil {
 		parent = s.head.ID
 	}
 	// Memory belongs to one machine on one VMM. A disk fits wherever the layers have the same sizes.
-	shape := fmt.Sprint(s.machine, platformOf(s.builder.Catalog.Backends))
+	shape := fmt.Sprint(stepVersion, s.machine, platformOf(s.builder.Catalog.Backends))
 	if step.DiskOnly {
 		shape = fmt.Sprint(s.machine.MemoryMiB, s.machine.DiskMiB)
 	}
@@ -124,15 +141,17 @@ func (s *Site) Do(ctx context.Context, step Step) (cached bool, err error) {
 
 func (s *Site) advance(held *Manifest) { s.head, s.holds = held, append(s.holds, held.Hold()) }
 
-// Finish does the last work, and gives the result the tag. inputs is a digest of all that it was built from.
-func (s *Site) Finish(ctx context.Context, inputs string, defaults Defaults, work Work) (Summary, error) {
+// Finish does the last work, and gives the result the tag.
+func (s *Site) Finish(ctx context.Context, built Built, defaults recipe.Defaults, work Work) (Summary, error) {
 	manifest, _, err := s.workAndSave(ctx, s.draft, Step{Work: work})
 	// The VM goes first, so that a failure leaves no tag.
 	if err := errors.Join(err, s.stop(ctx)); err != nil {
 		return Summary{}, err
 	}
-	manifest.Inputs, manifest.Env, manifest.Dir, manifest.User = inputs, defaults.Env, defaults.Dir, defaults.User
-	return s.draft.publish(ctx, manifest)
+	manifest.Inputs, manifest.Recipe, manifest.Remakeable, manifest.Defaults = built.Inputs, built.Recipe, built.Remakeable, defaults
+	summary, err := s.draft.publish(ctx, manifest)
+	summary.Warning = strings.Join(s.warnings, "; ")
+	return summary, err
 }
 
 // Close ends the VM, and discards what nothing keeps.

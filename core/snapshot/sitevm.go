@@ -6,6 +6,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/forkd/forkd/core/cgroup"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/host"
@@ -32,9 +33,9 @@ func (s *Site) stop(ctx context.Context) error {
 
 func (s *Site) onImageLayer() bool { return s.head != nil && len(s.head.MemoryLayers()) == 0 }
 
-// continuesChain is false where the disk is blank, or is copied from a snapshot whose machine has another shape.
+// continuesChain is false where the disk is blank, or is copied from a snapshot whose machine has another shape or that is being remade.
 func (s *Site) continuesChain() bool {
-	return s.onImageLayer() || (s.head != nil && s.head.Machine == s.machine)
+	return s.onImageLayer() || (s.head != nil && s.head.Machine == s.machine && !s.remaking)
 }
 
 // run leaves the site with a VM that is at its head.
@@ -64,14 +65,28 @@ func (s *Site) run(ctx context.Context, step Step) (err error) {
 		return err
 	}
 	s.Started(s.vm)
-	return s.vm.Open(ctx, parentIdentity, s.Egress)
+	if err := s.vm.Open(ctx, parentIdentity, s.Egress); err != nil || s.Booted == nil || s.continuesChain() {
+		return err
+	}
+	return s.Booted(ctx, s.vm.Guest)
 }
 
 func (s *Site) writeDisk(ctx context.Context, path string) error {
 	if s.head == nil {
 		return image.FormatDisk(ctx, path, s.machine.DiskMiB)
 	}
-	chain, err := s.builder.Catalog.openChain(ctx, s.head.Layers)
+	c, disk := s.builder.Catalog, s.head
+	if !disk.DiskSynced {
+		var err error
+		if disk, err = c.RecoverFiles(ctx, s.builder.Runner, disk, cgroup.Limits{}); err != nil {
+			return err
+		}
+		defer c.Release(ctx, disk.Hold())
+	}
+	if !disk.DiskSynced {
+		s.Warn(s.head.Name() + ": " + DiskBehind)
+	}
+	chain, err := c.openChain(ctx, disk.Layers)
 	if err != nil {
 		return err
 	}
@@ -149,7 +164,7 @@ func (s *Site) nextManifest() (Manifest, error) {
 		manifest.AgentProtocol = s.head.AgentProtocol
 	}
 	manifest.Machine, manifest.Hypervisor, manifest.LastStep = s.machine, platformOf(c.Backends), s.LastStep()
-	manifest.HostKernel = host.KernelRelease()
+	manifest.HostKernel, manifest.DiskSynced, manifest.Remakeable = host.KernelRelease(), true, false
 	return manifest, nil
 }
 

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/objstore"
 	"github.com/forkd/forkd/core/remote"
@@ -56,7 +55,6 @@ func (c *Catalog) send(ctx context.Context, manifest *Manifest, t Transfer) (roo
 }
 
 // Pull adds the snapshot at a URL under tag, or if that is empty under its own.
-// A snapshot that cannot run here is refused before its data is fetched.
 func (c *Catalog) Pull(ctx context.Context, tag string, replace bool, t Transfer) (Summary, error) {
 	link, err := c.link(t)
 	if err != nil {
@@ -74,8 +72,8 @@ func (c *Catalog) Pull(ctx context.Context, tag string, replace bool, t Transfer
 	if err := label.CheckTag(naming.Tag); err != nil {
 		return Summary{}, err
 	}
-	if err := from.manifest.mismatch(platformOf(c.Backends)); err != nil {
-		return Summary{}, errdefs.Conflict.Errorf("the stored %w", err)
+	if err := from.manifest.checkBootable(); err != nil {
+		return Summary{}, err
 	}
 	d, err := c.newDraft(ctx, naming)
 	if err != nil {

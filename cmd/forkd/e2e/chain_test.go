@@ -154,7 +154,7 @@ func TestBuildingOnASnapshot(t *testing.T) {
 		require.Equal(t, "made made 40G", larger.sh(t, "echo $(cat /srv/made) $WORD $(df -BG --output=size / | tail -1)"))
 		require.Less(t, shared.info(t, "larger").DiskPhysicalBytes, int64(64<<20), "the new room is not written out")
 		require.Contains(t, larger.sh(t, "cat /proc/fs/ext4/*/options"), "noinit_itable")
-		require.Equal(t, "(False, True)", larger.eval(t, "import os; 'warm' in globals(), os.sysconf('SC_PHYS_PAGES') * 4096 > 900 * 2**20"))
+		require.Equal(t, "(True, True)", larger.eval(t, "import os; 'warm' in globals(), os.sysconf('SC_PHYS_PAGES') * 4096 > 900 * 2**20"))
 	})
 }
 

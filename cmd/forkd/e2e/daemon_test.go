@@ -92,7 +92,7 @@ func TestDataFolderCanBeMovedAnywhere(t *testing.T) {
 	require.Equal(t, os.FileMode(0o600), info.Mode())
 }
 
-func TestSnapshotFromAnotherHostIsRefusedByName(t *testing.T) {
+func TestSnapshotFromAnotherKernelOrANewerForkdNamesTheCause(t *testing.T) {
 	testenv.SlowInLab(t)
 	d := newFolder(t)
 	path := filepath.Join(d.dir, "snapshots", entries(t, d.dir+"/snapshots")[0].Name(), "manifest.json")
@@ -107,13 +107,6 @@ func TestSnapshotFromAnotherHostIsRefusedByName(t *testing.T) {
 	d.one(t).kill(t)
 	require.NoError(t, fsutil.WriteFile(filepath.Join(filepath.Dir(path), "vmstate"), []byte("no state"), 0o600))
 	require.ErrorContains(t, failure(d.Spawn(within(t), api.SpawnRequest{SnapshotTag: "python"})), `made under Linux "2.6.32"`)
-	require.NoError(t, d.finish())
-
-	rewrite(func(manifest map[string]any) { manifest["hypervisor"].(map[string]any)["cpu"] = "Another CPU" })
-	require.NoError(t, d.serve())
-	_, err := d.Spawn(within(t), api.SpawnRequest{SnapshotTag: "python"})
-	require.ErrorIs(t, err, errdefs.Conflict)
-	require.ErrorContains(t, err, "Another CPU")
 	require.NoError(t, d.finish())
 
 	rewrite(func(manifest map[string]any) { manifest["format"] = 99 })

@@ -95,6 +95,8 @@ type daemon struct {
 	env     []string
 	process *exec.Cmd
 	exited  chan struct{}
+	// program, if set, is another forkd than the one under test.
+	program string
 	// cgroup, if set, is the folder of the v2 group that the daemon starts in.
 	cgroup string
 	// tenantToken, if set, takes the place of the administrator's.
@@ -121,7 +123,7 @@ func newDaemon(t testing.TB, env ...string) *daemon {
 }
 
 func (d *daemon) command(args ...string) *exec.Cmd {
-	cmd := exec.Command(testenv.Program("forkd"), args...)
+	cmd := exec.Command(cmp.Or(d.program, testenv.Program("forkd")), args...)
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool {
 		name, _, _ := strings.Cut(entry, "=")
 		return slices.Contains([]string{"FORKD_URL", "FORKD_TOKEN", "FORKD_TAG", "FORKD_CONFIG"}, name)

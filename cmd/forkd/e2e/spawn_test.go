@@ -179,10 +179,10 @@ func TestCustomParentWithTwoProcessors(t *testing.T) {
 		require.Equal(t, "(499500, 'snapshot')", child.eval(t, "import os; int(table.sum()), os.environ['FROM']"))
 		require.Equal(t, "tool\n", child.execWith(t, api.ExecRequest{Args: []string{"mine"}}).Stdout)
 	})
-	t.Run("a cold boot has the disk and not the memory", func(t *testing.T) {
+	t.Run("a cold boot has the disk, and runs warm again", func(t *testing.T) {
 		cold := d.spawnFrom(t, "two", api.ChildOptions{Cold: true})[0]
 		require.Equal(t, "tool\n"+cold.ID, cold.sh(t, "mine; hostname"))
-		require.Equal(t, "(False, 3)", cold.eval(t, "'table' in globals(), int(np.arange(3).sum())"))
+		require.Equal(t, "(True, 3)", cold.eval(t, "'table' in globals(), int(np.arange(3).sum())"))
 		require.NoError(t, d.Kill(ctx, cold.ID))
 	})
 	t.Run("deleting the snapshot spares its child, and frees the space after it", func(t *testing.T) {

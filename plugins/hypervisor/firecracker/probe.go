@@ -41,14 +41,10 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 	if err := checkIsolatedLink(); err != nil {
 		return nil, err
 	}
-	// Run as a VMM would be, to learn whether the host allows that.
-	command := exec.Command(d.program, "--snapshot-version")
-	command.SysProcAttr = new(isolatedLink())
-	output, err := command.Output()
+	format, err := d.StateFormat()
 	if err != nil {
-		return nil, errdefs.Unsupported.Errorf("Firecracker cannot be given a network namespace of its own (%w): run as root, or allow user namespaces", err)
+		return nil, err
 	}
-	format, _, _ := strings.Cut(strings.TrimPrefix(string(output), "v"), ".")
 	return &hypervisor.Info{
 		Cgroups:       true,
 		DiskRates:     true,
@@ -56,11 +52,23 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 		FilterWarning: d.filterWarning(),
 		Version:       version,
 		Isolation:     hypervisor.Isolation_ISOLATION_KVM,
-		StateFormat:   "Firecracker state " + format,
+		StateFormat:   format,
 		Cpu:           host.CPUModel(),
 		SourceKinds:   []memory.SourceKind{memory.SourceKind_SOURCE_KIND_FILE, memory.SourceKind_SOURCE_KIND_FAULT_HANDLER},
 		LinkKinds:     []network.LinkKind{network.LinkKind_LINK_KIND_ISOLATED, network.LinkKind_LINK_KIND_TAP, network.LinkKind_LINK_KIND_ENDPOINT},
 	}, nil
+}
+
+func (d *driver) StateFormat() (string, error) {
+	// Run as a VMM would be, to learn whether the host allows that.
+	command := exec.Command(d.program, "--snapshot-version")
+	command.SysProcAttr = new(isolatedLink())
+	output, err := command.Output()
+	if err != nil {
+		return "", errdefs.Unsupported.Errorf("Firecracker cannot be given a network namespace of its own (%w): run as root, or allow user namespaces", err)
+	}
+	format, _, _ := strings.Cut(strings.TrimPrefix(string(output), "v"), ".")
+	return "Firecracker state " + format, nil
 }
 
 func (d *driver) version() (string, error) {

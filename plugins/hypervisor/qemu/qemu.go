@@ -44,6 +44,21 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 	if d.program, err = host.FindProgram(d.program, "qemu-system-x86_64"); err != nil {
 		return nil, errdefs.NotFound.Errorf("%w: install QEMU with `apt-get install qemu-system-x86`", err)
 	}
+	noKVM := host.CheckKVM()
+	d.kvm = noKVM == nil
+	info, err := d.describe()
+	if err == nil && !d.kvm {
+		info.Note = noKVM.Error()
+	}
+	return info, err
+}
+
+func (d *driver) StateFormat() (string, error) {
+	info, err := d.describe()
+	return info.GetStateFormat(), err
+}
+
+func (d *driver) describe() (*hypervisor.Info, error) {
 	output, err := exec.Command(d.program, "--version").Output()
 	version := versionPattern.FindStringSubmatch(string(output))
 	if version == nil {
@@ -65,10 +80,8 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 		SourceKinds: []memory.SourceKind{memory.SourceKind_SOURCE_KIND_FILE},
 		LinkKinds:   linkKinds(major, minor),
 	}
-	noKVM := host.CheckKVM()
-	if d.kvm = noKVM == nil; !d.kvm {
-		info.Isolation, info.Note = hypervisor.Isolation_ISOLATION_EMULATED, noKVM.Error()
-		info.StateFormat = fmt.Sprintf("QEMU %s.%s emulated", version[2], version[3])
+	if !d.kvm {
+		info.Isolation, info.StateFormat = hypervisor.Isolation_ISOLATION_EMULATED, fmt.Sprintf("QEMU %s.%s emulated", version[2], version[3])
 	}
 	return info, nil
 }

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"regexp"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/template"
 )
 
@@ -36,27 +38,38 @@ func (buildLog) Write(text []byte) (int, error) {
 // escapeSequence matches colours and moves of the cursor, whose remains would be noise.
 var escapeSequence = regexp.MustCompile("\x1b\\[[0-9;?]*[A-Za-z]")
 
-// showingFirstBuild runs a call that builds a shipped template if it is missing, and shows that build's log.
-func showingFirstBuild[Reply any](ctx context.Context, daemon connection, tag string, call func() (Reply, error)) (Reply, error) {
-	if !template.IsShipped(tag) {
-		return call()
-	}
-	if snapshots, err := daemon.Snapshots(ctx); err != nil || slices.ContainsFunc(snapshots, func(s api.Snapshot) bool { return s.Tag == tag && s.Status == api.StatusReady }) {
-		return call()
-	}
-	note("building the template " + tag + ", which is done once")
+// showingBuild runs a call that may have to wait for a shipped template's first build, or for
+// a snapshot to be remade for this host, and shows the log of that. A quick call asks nothing more.
+func showingBuild[Reply any](ctx context.Context, daemon connection, tag string, call func() (Reply, error)) (Reply, error) {
 	following, stop := context.WithCancel(ctx)
 	var shown sync.WaitGroup
 	defer shown.Wait()
 	defer stop()
 	shown.Go(func() {
-		// Until the call has begun the build, the log is missing or is an older one's.
-		for ticks := time.Tick(200 * time.Millisecond); following.Err() == nil; <-ticks {
-			if building, _ := hasSnapshot(following, daemon, tag); building {
-				_, _ = daemon.FollowBuild(following, tag, buildLog{})
-				return
+		for ticks, done := time.Tick(time.Second), false; !done; {
+			select {
+			case <-ticks:
+				done = showBuild(following, daemon, tag)
+			case <-following.Done():
+				done = true
 			}
 		}
 	})
 	return call()
+}
+
+// showBuild returns false if a build of the tag may be about to begin.
+func showBuild(ctx context.Context, daemon connection, tag string) (done bool) {
+	snapshots, _ := daemon.Snapshots(ctx)
+	at := slices.IndexFunc(snapshots, func(s api.Snapshot) bool { return s.Tag == tag })
+	switch {
+	case at < 0:
+		return !template.IsShipped(tag)
+	case snapshots[at].Status == api.StatusWriting && template.IsShipped(tag):
+		note("building the template " + tag + ", which is done once")
+	case !snapshots[at].Stale:
+		return true
+	}
+	_, err := daemon.FollowBuild(ctx, tag, buildLog{})
+	return !errors.Is(err, errdefs.NotFound)
 }

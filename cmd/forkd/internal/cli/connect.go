@@ -109,8 +109,9 @@ func firstUse[Reply any](ctx context.Context, daemon connection, wanted need, ca
 
 // usingSnapshot runs a call that needs the snapshot tag, and makes the default one on first use.
 func usingSnapshot[Reply any](ctx context.Context, daemon connection, tag string, call func() (Reply, error)) (Reply, error) {
+	shown := func() (Reply, error) { return showingBuild(ctx, daemon, tag, call) }
 	if tag != label.DefaultTag {
-		return showingFirstBuild(ctx, daemon, tag, call)
+		return shown()
 	}
-	return firstUse(ctx, daemon, needsDefaultSnapshot, call)
+	return firstUse(ctx, daemon, needsDefaultSnapshot, shown)
 }

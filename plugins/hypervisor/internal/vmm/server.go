@@ -24,6 +24,8 @@ import (
 type Driver interface {
 	// Probe is called once, before anything else.
 	Probe() (*hypervisor.Info, error)
+	// StateFormat asks the program, as it is on disk now, for what Probe has put in Info.
+	StateFormat() (string, error)
 	// Jail says what every jail of this VMM holds.
 	Jail() jail.Contents
 	Channel() hypervisor.ChannelKind
@@ -47,6 +49,7 @@ type server struct {
 	probe   func() (*hypervisor.Info, error)
 	records string
 	jails   jails
+	program program
 	// locks guard each VMM's fields, and are taken before mu.
 	locks idlock.Locks
 
@@ -61,6 +64,8 @@ func NewServer(env plugin.Env, driver Driver) hypervisor.HypervisorServer {
 		info, err := driver.Probe()
 		if err == nil {
 			s.jails.probe(env.StateDir, driver.Jail(), info)
+			s.program.path, s.program.stateFormat = driver.Jail().Program, info.GetStateFormat()
+			s.program.seen, err = os.Stat(s.program.path)
 		}
 		return info, err
 	})
@@ -121,6 +126,9 @@ func (s *server) describe(v *VMM) *hypervisor.VM {
 func (s *server) Launch(ctx context.Context, request *hypervisor.LaunchRequest) (*hypervisor.Done, error) {
 	info, err := s.probe()
 	if err != nil {
+		return nil, err
+	}
+	if err := s.program.checkSame(s.driver.StateFormat); err != nil {
 		return nil, err
 	}
 	if kind := request.GetLink().GetKind(); !slices.Contains(info.GetLinkKinds(), kind) {

@@ -1,4 +1,4 @@
-package build
+package recipe
 
 import (
 	"cmp"
@@ -18,12 +18,12 @@ const (
 )
 
 // serve starts the server and waits until it is ready, or has failed.
-func (j *job) serve(ctx context.Context, g *guest.Client) error {
-	if j.Start == "" {
-		return j.awaitReady(ctx, g)
+func (r Runner) serve(ctx context.Context, stage Stage) error {
+	if stage.Start == "" {
+		return r.awaitReady(ctx, stage)
 	}
-	j.log.line("start " + abridge(j.Start))
-	process, err := g.StartProcess(ctx, guest.Process{Command: j.command(guest.Shell(j.Start), 0), Service: true})
+	r.announce("start", stage.Start)
+	process, err := r.Guest.StartProcess(ctx, guest.Process{Command: stage.Command(guest.Shell(stage.Start), 0), Service: true})
 	if err != nil {
 		return err
 	}
@@ -33,43 +33,43 @@ func (j *job) serve(ctx context.Context, g *guest.Client) error {
 	go func() {
 		defer close(watched)
 		// One that ends well has left a daemon behind.
-		if err := j.watchServer(ctx, g, process.GetJob()); err != nil {
+		if err := r.watchServer(ctx, process.GetJob()); err != nil {
 			stop(err)
 		}
 	}()
-	if j.Ready == "" {
+	if stage.Ready == "" {
 		return sleep(ctx, startGrace)
 	}
-	err = j.awaitReady(ctx, g)
+	err = r.awaitReady(ctx, stage)
 	return cmp.Or(context.Cause(ctx), err)
 }
 
-func (j *job) watchServer(ctx context.Context, g *guest.Client, id uint64) error {
-	output := j.newOutput()
+func (r Runner) watchServer(ctx context.Context, id uint64) error {
+	output := &Output{Log: r.Log}
 	var reader *guest.Reader
 	reader = guest.NewReader(0, func(offset uint64, chunk *wire.Chunk) error {
 		output.write(chunk.GetStream(), chunk.GetData())
 		reader.Acknowledge(offset + uint64(len(chunk.GetData())))
 		return nil
 	})
-	exit, err := g.Follow(ctx, id, reader)
-	return output.verdict("the server in start", exit, err)
+	exit, err := r.Guest.Follow(ctx, id, reader)
+	return output.Verdict("the server in start", exit, err)
 }
 
-func (j *job) awaitReady(ctx context.Context, g *guest.Client) error {
-	if j.Ready == "" {
+func (r Runner) awaitReady(ctx context.Context, stage Stage) error {
+	if stage.Ready == "" {
 		return nil
 	}
-	j.log.line("ready " + abridge(j.Ready))
-	limit := cmp.Or(j.ReadyTimeout, defaultReadyTimeout)
+	r.announce("ready", stage.Ready)
+	limit := cmp.Or(stage.ReadyTimeout, defaultReadyTimeout)
 	var last []byte
 	for deadline := time.Now().Add(limit); time.Now().Before(deadline); {
-		var try output
-		exit, err := g.Run(ctx, j.command(guest.Shell(j.Ready), max(time.Until(deadline), time.Millisecond)), try.sink())
+		var try Output
+		exit, err := r.Guest.Run(ctx, stage.Command(guest.Shell(stage.Ready), max(time.Until(deadline), time.Millisecond)), try.Sink())
 		switch {
 		case exit.GetTimedOut():
 		case err != nil, exit.GetCode() == 0, exit.GetFailure() != "": // the last could not be started, so another try is useless
-			return try.verdict("ready", exit, err)
+			return try.Verdict("ready", exit, err)
 		}
 		if len(try.tail) > 0 {
 			last = try.tail

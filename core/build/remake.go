@@ -1,0 +1,92 @@
+package build
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/tenant"
+)
+
+// Restorable returns, held, what to restore in place of a held snapshot. That is the snapshot itself, unless
+// it was built on another VMM or CPU: then it is remade for this host, once for all callers.
+func (s *Service) Restorable(ctx context.Context, source *snapshot.Manifest) (*snapshot.Manifest, error) {
+	if local := s.catalog.TakeLocal(source); local != nil {
+		return local, nil
+	}
+	b, err := s.startRemake(source)
+	if err == nil {
+		_, err = b.Wait(ctx)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("remaking snapshot %s for this host's VMM and CPU: %w", source.Name(), err)
+	}
+	return s.Restorable(ctx, source)
+}
+
+// Localize remakes a snapshot that has just been unpacked or pulled, if it needs that. After a failure the next spawn tries again.
+func (s *Service) Localize(ctx context.Context, added snapshot.Summary) snapshot.Summary {
+	if !added.Stale {
+		return added
+	}
+	source, err := s.catalog.TakeID(added.Manifest.ID)
+	if err != nil {
+		return added // it was deleted meanwhile
+	}
+	defer s.catalog.Release(ctx, source.Hold())
+	local, err := s.Restorable(ctx, source)
+	if err != nil {
+		added.Warning = err.Error()
+		return added
+	}
+	s.catalog.Release(ctx, local.Hold())
+	return s.catalog.Summarize(source)
+}
+
+// startRemake runs as the snapshot's owner. It takes no turn among the builds, since a spawn waits for it.
+func (s *Service) startRemake(source *snapshot.Manifest) (*Build, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := context.Cause(s.lifetime); err != nil {
+		return nil, err
+	}
+	if b := s.remakes[source.ID]; b != nil && !b.hasEnded() {
+		return b, nil
+	}
+	j := &job{service: s, owner: source.Owner, log: newLog(), from: source, machine: source.Machine}
+	s.catalog.Retain(source.Hold())
+	b := s.launch(j, func(ctx context.Context) (Result, error) {
+		defer j.release(ctx)
+		return j.remake(ctx)
+	})
+	s.remakes[source.ID] = b
+	if key := tenant.Key(source.Owner, source.Tag); s.latest[key] == nil || s.latest[key].hasEnded() {
+		s.latest[key] = b
+	}
+	return b, nil
+}
+
+func (j *job) remake(ctx context.Context) (result Result, err error) {
+	catalog, source, began := j.service.catalog, j.from, time.Now()
+	if local := catalog.TakeLocal(source); local != nil { // another remake has ended since the caller looked
+		catalog.Release(ctx, local.Hold())
+		return Result{Summary: catalog.Summarize(source)}, nil
+	}
+	slog.Info("remaking a snapshot for this host", "snapshot", source.Name(), "made_on", source.Hypervisor.StateFormat)
+	j.log.Line(fmt.Sprintf("remaking %s, which was saved with %s on %s", source.Name(), source.Hypervisor.StateFormat, source.Hypervisor.CPU))
+	if j.site, err = j.service.options.Builder.BeginRemake(ctx, source); err != nil {
+		return result, err
+	}
+	defer j.closeSite(ctx)
+	j.site.Report = j.log.Line
+	return j.admitted(ctx, func(ctx context.Context) (Result, error) {
+		err := j.site.FinishRemake(ctx, func(ctx context.Context, g *guest.Client) error { return j.runner(g).Run(ctx, source.Recipe) })
+		if err == nil {
+			j.log.Line(fmt.Sprintf("remade %s in %s", source.Name(), time.Since(began).Round(100*time.Millisecond)))
+		}
+		return Result{Summary: catalog.Summarize(source)}, err
+	})
+}

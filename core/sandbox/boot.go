@@ -1,0 +1,84 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/recipe"
+	"github.com/forkd/forkd/core/snapshot"
+)
+
+// Restart boots a sandbox from its own disk, whatever its state.
+func (m *Manager) Restart(ctx context.Context, id string) (Status, error) {
+	return m.change(ctx, id, func(s *sandbox) error {
+		ctx, done := s.untilKilled(ctx)
+		defer done()
+		return m.restart(ctx, s)
+	})
+}
+
+func (m *Manager) restart(ctx context.Context, s *sandbox) (err error) {
+	s.setLeaving(true)
+	defer s.setLeaving(false)
+	defer s.settleSeat()
+	record, inst := s.current()
+	var synced bool
+	if inst != nil {
+		// Stopped, so that it acknowledges no write that the new guest would lack.
+		if synced, err = inst.PauseFlushed(ctx, inst.Flush(ctx)); err != nil {
+			return err
+		}
+		defer func() {
+			if err != nil {
+				err = errors.Join(err, inst.Resume(ctx))
+			}
+		}()
+	}
+	var disk *snapshot.Manifest
+	if record.State != Paused {
+		disk, err = m.parts.Snapshots.SaveDisk(s.asOwner(ctx), m.parts.Runner, record.Instance, record.Head.Snapshot, record.plainEnv(), synced)
+	}
+	// A power cut takes a disk to which nothing was flushed.
+	if record.State == Paused || (record.State == Failed && errors.Is(err, instance.ErrNoDisk)) {
+		disk, err = m.diskOfHead(ctx, s)
+	}
+	if err != nil {
+		return err
+	}
+	return m.replace(ctx, s, disk, restarting)
+}
+
+// diskOfHead returns it held. Even after a flush, the memory has what programs wrote in the last moment. It needs change.
+func (m *Manager) diskOfHead(ctx context.Context, s *sandbox) (*snapshot.Manifest, error) {
+	head, err := m.takeHead(ctx, s)
+	if err != nil {
+		return nil, err
+	}
+	defer m.parts.Snapshots.Release(ctx, head.Hold())
+	record, _ := s.current()
+	if err := m.seatFor(ctx, s, record); err != nil {
+		return nil, err
+	}
+	return m.parts.Snapshots.RecoverFiles(s.asOwner(ctx), m.parts.Runner, head, record.Limits)
+}
+
+// finishBoot runs the snapshot's recipe in a guest that has booted, and returns what its user must be told.
+// A recipe that fails is no reason to keep users from their files.
+func finishBoot(ctx context.Context, inst *instance.Instance, manifest *snapshot.Manifest) (warning string, err error) {
+	var warnings []string
+	if !manifest.DiskSynced {
+		warnings = append(warnings, "it was booted from a disk that may be behind: the guest had not flushed its latest writes")
+	}
+	if !manifest.Recipe.Complete {
+		warnings = append(warnings, snapshot.RecipeUnknown)
+	}
+	if !manifest.Recipe.IsEmpty() {
+		if err := (recipe.Runner{Guest: inst.Guest}).Run(ctx, manifest.Recipe); err != nil {
+			warnings = append(warnings, fmt.Sprintf("its template was not started again: %v", err))
+		}
+	}
+	return strings.Join(warnings, "; "), context.Cause(ctx)
+}

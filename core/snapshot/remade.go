@@ -1,0 +1,76 @@
+package snapshot
+
+import (
+	"context"
+	"errors"
+)
+
+// The memory of a built snapshot is a cache. On a host that cannot restore it, the disk is booted and the
+// recipe is run. The result is a snapshot without a tag, which lasts as long as the original does.
+
+// isStale reports whether a snapshot has yet to be remade for this host.
+func (c *Catalog) isStale(m *Manifest) bool {
+	_, remade := c.remade.Load(m.ID)
+	return !remade && m.Remakeable && !c.Platform().Restores(m.Hypervisor)
+}
+
+// localOf returns the id of the snapshot that is restored in place of m.
+func (c *Catalog) localOf(m *Manifest) string {
+	if id, ok := c.remade.Load(m.ID); ok {
+		return id.(string)
+	}
+	return m.ID
+}
+
+// TakeLocal returns, held, what to restore in place of a held snapshot, or nil if that has yet to be remade.
+func (c *Catalog) TakeLocal(source *Manifest) *Manifest {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.isStale(source) {
+		return nil
+	}
+	return c.take(c.byID[c.localOf(source)])
+}
+
+// addRemade has the original hold a snapshot that was remade for this host. It follows add.
+func (c *Catalog) addRemade(added *entry) {
+	m := added.manifest
+	if original := c.byID[m.RemadeFrom]; original != nil && c.isStale(original.manifest) && c.Platform().Restores(m.Hypervisor) {
+		c.remade.Store(m.RemadeFrom, m.ID)
+		added.holders++
+	}
+}
+
+// dropRemade ends that hold. It needs the lock.
+func (c *Catalog) dropRemade(original *Manifest, unused *garbage) {
+	if id, ok := c.remade.LoadAndDelete(original.ID); ok {
+		remade := c.byID[id.(string)]
+		remade.holders--
+		c.collect(remade, unused)
+	}
+}
+
+// BeginRemake returns a site that will boot a held snapshot's disk. Close it when done with it.
+func (b *Builder) BeginRemake(ctx context.Context, original *Manifest) (*Site, error) {
+	d, err := b.Catalog.newDraft(ctx, Naming{})
+	if err != nil {
+		return nil, err
+	}
+	d.exempt = true // or a tenant at its quota would lose the use of its snapshots to an upgrade
+	s := &Site{builder: b, draft: d, remaking: true}
+	s.Found(original.Machine, original)
+	return s, nil
+}
+
+// FinishRemake does the work, and saves the result as the original's stand-in on this host.
+func (s *Site) FinishRemake(ctx context.Context, work Work) error {
+	c, original := s.builder.Catalog, s.head
+	manifest, _, err := s.workAndSave(ctx, s.draft, Step{Work: work})
+	if err := errors.Join(err, s.stop(ctx)); err != nil {
+		return err
+	}
+	manifest.RemadeFrom, manifest.Ancestors, manifest.Brought = original.ID, c.childOf(original).Ancestors, original.Brought
+	manifest.Defaults, manifest.Recipe = original.Defaults, original.Recipe
+	_, err = s.draft.publish(ctx, manifest)
+	return err
+}
