@@ -38,7 +38,7 @@ type Process struct {
 // ProcessExit is how a process ended.
 type ProcessExit struct {
 	_          struct{} `nullable:"true"`
-	ExitCode   int      `json:"exit_code" doc:"-N after signal N; 1 after a timeout, or if it could not start"`
+	ExitCode   int      `json:"exit_code" doc:"-N after signal N; 124 after a timeout; 126 if the program cannot be run, and 127 if it is not found"`
 	TimedOut   bool     `json:"timed_out"`
 	OOMKilled  bool     `json:"oom_killed"`
 	DurationMS float64  `json:"duration_ms"`

@@ -21,7 +21,7 @@ type ExecRequest struct {
 
 // Ending is how a command or a piece of code ended.
 type Ending struct {
-	ExitCode   int     `json:"exit_code" doc:"-N after signal N; 1 after a timeout, or if it could not start"`
+	ExitCode   int     `json:"exit_code" doc:"-N after signal N; 124 after a timeout; 126 if the program cannot be run, and 127 if it is not found"`
 	TimedOut   bool    `json:"timed_out"`
 	OOMKilled  bool    `json:"oom_killed"`
 	Truncated  bool    `json:"truncated" doc:"Output past limits.output_bytes was dropped"`

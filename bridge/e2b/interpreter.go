@@ -86,8 +86,13 @@ func (b *Bridge) ask(w http.ResponseWriter, r *http.Request, request event, titl
 	defer func() { b.runs.note(t.ID, out.context, nil) }()
 	stop := keepAlive(keepAliveInterval, out.keepAlive)
 	var reader *guest.Reader
-	reader = guest.NewReader(0, func(offset uint64, chunk *wire.Chunk) error {
-		defer reader.Acknowledge(offset + uint64(len(chunk.GetData())))
+	var offset uint64
+	reader = guest.NewReader(0, func(at uint64, chunk *wire.Chunk) error {
+		if at != offset {
+			return errdefs.Unavailable.Errorf("OutputError: %d bytes of output are lost, since this reader fell behind", at-offset)
+		}
+		offset += uint64(len(chunk.GetData()))
+		defer reader.Acknowledge(offset)
 		return out.take(chunk)
 	})
 	exit, err := b.Engine.Sandboxes.Follow(ctx, t.ref(process), reader)

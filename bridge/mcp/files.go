@@ -72,16 +72,21 @@ func (s *server) read(ctx context.Context, in readInput) (page, error) {
 		return page{}, errdefs.Invalid.Errorf("the offset %d is outside the file", in.Offset)
 	}
 	content, err := io.ReadAll(io.LimitReader(file, maxText+1))
-	if bytes.IndexByte(content, 0) >= 0 {
-		return page{}, errdefs.Invalid.Errorf("%s is not UTF-8 text: convert it with a command, such as iconv or xxd", in.Path)
-	} else if len(content) <= maxText {
-		return page{Content: string(content)}, err
+	if err != nil {
+		return page{}, err
 	}
-	end := maxText
-	for end > maxText-utf8.UTFMax && !utf8.RuneStart(content[end]) {
-		end--
+	var next int64
+	if end := maxText; len(content) > end {
+		for end > maxText-utf8.UTFMax && !utf8.RuneStart(content[end]) {
+			end--
+		}
+		content, next = content[:end], in.Offset+int64(end)
 	}
-	return page{Content: string(content[:end]), NextOffset: in.Offset + int64(end)}, err
+	// JSON would replace other bytes in silence, and a model would write the damage back.
+	if bytes.IndexByte(content, 0) >= 0 || !utf8.Valid(content) {
+		return page{}, errdefs.Invalid.Errorf("%s is not UTF-8 text from byte %d on: convert it with a command, such as iconv or xxd", in.Path, in.Offset)
+	}
+	return page{Content: string(content), NextOffset: next}, nil
 }
 
 var errWaited = errors.New("the time is up")

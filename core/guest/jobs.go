@@ -176,6 +176,8 @@ type Capture struct {
 	// Limit is the most bytes kept of one stream.
 	Limit     int64
 	Truncated bool
+	// ResultCut says that the value of code is among what was truncated.
+	ResultCut bool
 	streams   [wire.Stream_STREAM_DISPLAY + 1][]byte
 }
 
@@ -187,6 +189,7 @@ func (c *Capture) Sink() Sink {
 		}
 		if room := c.Limit - int64(len(c.streams[stream])); int64(len(data)) > room {
 			data, c.Truncated = data[:room], true
+			c.ResultCut = c.ResultCut || stream == wire.Stream_STREAM_RESULT
 		}
 		c.streams[stream] = append(c.streams[stream], data...)
 	}}

@@ -16,14 +16,6 @@ func Shell(line string) []string {
 	return []string{"/bin/sh", "-c", `command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"`, "sh", line}
 }
 
-// ShellStatus turns a job's exit code, which is -N after signal N, into what a shell would report.
-func ShellStatus(code int) int {
-	if code < 0 {
-		return 128 - code
-	}
-	return code
-}
-
 // CheckText refuses what cannot be passed to a program. field names it in the error.
 func CheckText(field string, texts ...string) error {
 	for _, text := range texts {

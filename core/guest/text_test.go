@@ -23,9 +23,3 @@ func TestCheckEnvRefusesWhatLinuxWould(t *testing.T) {
 		assert.ErrorIs(t, CheckEnv(map[string]string{name: value}), errdefs.Invalid, "%q", name)
 	}
 }
-
-func TestShellStatusAddsSignalsTo128(t *testing.T) {
-	for code, want := range map[int]int{0: 0, 3: 3, -9: 137} {
-		assert.Equal(t, want, ShellStatus(code))
-	}
-}

@@ -67,6 +67,7 @@ func (m *Manager) runStep(ctx context.Context, id string, entry history.Entry, r
 			}
 			return err
 		}
+		outcome.refuseCutResult()
 		s.history.End(index, outcomeOf(outcome.Exit, outcome.Output.Bytes(wire.Stream_STREAM_ERROR)))
 		return nil
 	})
@@ -74,7 +75,7 @@ func (m *Manager) runStep(ctx context.Context, id string, entry history.Entry, r
 
 func outcomeOf(exit *wire.Exit, raised []byte) history.Outcome {
 	return history.Outcome{
-		ExitCode: new(int(exit.GetCode())), TimedOut: exit.GetTimedOut(), Duration: time.Duration(exit.GetDurationMicros()) * time.Microsecond,
+		ExitCode: new(guest.ExitCode(exit)), TimedOut: exit.GetTimedOut(), Duration: time.Duration(exit.GetDurationMicros()) * time.Microsecond,
 		Error: cmp.Or(exit.GetFailure(), string(raised[:min(len(raised), history.MaxText+1)])),
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"path"
 	"time"
 
@@ -29,6 +30,14 @@ type Command struct {
 type Outcome struct {
 	Exit   *wire.Exit
 	Output guest.Capture
+}
+
+// refuseCutResult fails code whose value did not fit, since the start of a value passes for another value.
+func (o *Outcome) refuseCutResult() {
+	if o.Output.ResultCut && o.Exit.GetHasResult() {
+		o.Exit.Code, o.Exit.HasResult = 1, false
+		o.Exit.Failure = fmt.Sprintf("OutputError: the code ran, and the repr of its value is over the limit of %d bytes (limits.output_bytes): write it to a file", o.Output.Limit)
+	}
 }
 
 // visit runs a call to a sandbox's guest, waking it if need be. The sandbox is not idle meanwhile.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/sandbox"
 )
@@ -69,11 +70,8 @@ func Exit(exit *wire.Exit) *api.ProcessExit {
 		return nil
 	}
 	encoded := &api.ProcessExit{
-		ExitCode: int(exit.GetCode()), TimedOut: exit.GetTimedOut(), OOMKilled: exit.GetOomKilled(),
+		ExitCode: guest.ExitCode(exit), TimedOut: exit.GetTimedOut(), OOMKilled: exit.GetOomKilled(),
 		DurationMS: float64(exit.GetDurationMicros()) / 1000, HasResult: exit.GetHasResult(),
-	}
-	if exit.GetTimedOut() {
-		encoded.ExitCode = 1 // as the Rust forkd has it
 	}
 	if exit.GetFailure() != "" {
 		encoded.Error = new(exit.GetFailure())

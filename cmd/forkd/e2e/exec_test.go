@@ -26,15 +26,23 @@ func TestExec(t *testing.T) {
 		}
 	})
 	t.Run("what cannot start says why", func(t *testing.T) {
-		for cause, request := range map[string]api.ExecRequest{
-			"no-such-tool: command not found": {Args: []string{"no-such-tool"}},
-			"permission denied":               {Args: []string{"/etc/passwd"}},
-			"/absent is not a folder":         {Args: []string{"true"}, Cwd: "/absent"},
-			`no user "nobody-at-all"`:         {Args: []string{"true"}, User: "nobody-at-all"},
+		for code, requests := range map[int]map[string]api.ExecRequest{
+			127: {
+				"no-such-tool: command not found": {Args: []string{"no-such-tool"}},
+				"/absent: no such file":           {Args: []string{"/absent"}},
+			},
+			126: {
+				"/etc/passwd: permission denied": {Args: []string{"/etc/passwd"}},
+				"/etc/group: permission denied":  {Args: []string{"group"}, Env: map[string]string{"PATH": "/etc"}},
+				"/absent is not a folder":        {Args: []string{"true"}, Cwd: "/absent"},
+				`no user "nobody-at-all"`:        {Args: []string{"true"}, User: "nobody-at-all"},
+			},
 		} {
-			result := child.execWith(t, request)
-			require.Equal(t, 1, result.ExitCode)
-			require.Contains(t, result.Stderr, cause)
+			for cause, request := range requests {
+				result, steps := child.execWith(t, request), child.history(t)
+				require.Equal(t, []int{code, code}, []int{result.ExitCode, *steps[len(steps)-1].ExitCode}, cause)
+				require.Contains(t, result.Stderr, cause)
+			}
 		}
 	})
 	t.Run("arguments stay text", func(t *testing.T) {
@@ -105,7 +113,7 @@ func TestTimeoutKillsTheWholeTree(t *testing.T) {
 		result = child.execWith(t, api.ExecRequest{Args: shell(stubborn), TimeoutSecs: &seconds})
 		require.True(t, result.TimedOut)
 	}
-	require.Equal(t, []any{"started\n", 1}, []any{result.Stdout, result.ExitCode})
+	require.Equal(t, []any{"started\n", 124}, []any{result.Stdout, result.ExitCode})
 	require.Equal(t, "0\n0", child.sh(t, survivors))
 	require.Equal(t, "2", child.sh(t, "ls -d /sys/fs/cgroup/workload/*/ | wc -l"), "groups beside this command's and the interpreter's")
 }

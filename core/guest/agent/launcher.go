@@ -66,6 +66,7 @@ type process struct {
 	group cgroup
 }
 
+// launch words its failures as guest.ExitCode expects.
 func (l *launcher) launch(p program) (*process, error) {
 	env := p.account.environment(p.env)
 	dir := p.account.workingDir(p.dir)
@@ -150,16 +151,20 @@ func findProgram(name string, env []string, dir string) (string, error) {
 		return name, nil
 	}
 	search, _ := lookupEnv(env, "PATH")
+	failure := fmt.Errorf("%.1000s: command not found in PATH (%s)", name, search)
 	for _, folder := range filepath.SplitList(search) {
 		path := filepath.Join(folder, name)
 		if !filepath.IsAbs(path) {
 			path = filepath.Join(dir, path)
 		}
-		if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0 {
-			return path, nil
+		if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() {
+			if info.Mode()&0o111 != 0 {
+				return path, nil
+			}
+			failure = fmt.Errorf("%s: %w", path, unix.EACCES)
 		}
 	}
-	return "", fmt.Errorf("%s: command not found in PATH (%s)", name, search)
+	return "", failure
 }
 
 func lookupEnv(env []string, name string) (string, bool) {

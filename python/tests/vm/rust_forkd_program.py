@@ -27,7 +27,7 @@ except ControllerError as error:
 with Sandbox.create(tag="python", timeout=60) as sandbox:
     missing = sandbox.commands.run(["no-such-program"])
     assert isinstance(missing, CommandResult)
-    assert missing.exit_code == 1
+    assert missing.exit_code == 127
     assert sandbox.ping()["numpy_version"] == sandbox.eval("np.__version__").strip("'")
     try:
         sandbox.eval("1 / 0")

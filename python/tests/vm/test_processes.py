@@ -51,7 +51,7 @@ def test_run_gives_the_same_either_way(guest, on_stdout):
     result = run("echo $A $B $PWD $USER; exit 3", env={"B": "call"}, cwd="/tmp", user="user")
     assert (result.stdout, result.exit_code) == ("spawn call /tmp user\n", 3)
     missing = run(["no-such-program"])
-    assert (missing.exit_code, "no-such-program" in missing.stderr) == (1, True)
+    assert (missing.exit_code, "no-such-program" in missing.stderr) == (127, True)
 
     assert run("sleep 7001 & echo left").stdout == "left\n"
     assert is_running(guest, "7001")
@@ -61,7 +61,7 @@ def test_run_gives_the_same_either_way(guest, on_stdout):
 def test_a_timeout_keeps_the_output_and_leaves_no_survivor(guest):
     command = "trap '' TERM; setsid sleep 7002 & echo early; wait"
     late = guest.commands.run(command, timeout=2, on_stderr=print)
-    assert (late.stdout, late.timed_out, late.exit_code) == ("early\n", True, 1)
+    assert (late.stdout, late.timed_out, late.exit_code) == ("early\n", True, 124)
     assert not is_running(guest, "7002")
 
 

@@ -84,7 +84,7 @@ func passOnExit(exit api.ProcessExit) error {
 	if exit.Error != nil {
 		note(plainText(*exit.Error, "\n"))
 	}
-	return passOn(api.Ending{ExitCode: exit.ExitCode, TimedOut: exit.TimedOut, OOMKilled: exit.OOMKilled})
+	return passOn(api.Ending{ExitCode: exit.ExitCode, OOMKilled: exit.OOMKilled})
 }
 
 // passOn ends forkd as a shell would have seen the command end.
@@ -96,8 +96,6 @@ func passOn(ending api.Ending) error {
 		note("a process was killed for lack of memory")
 	}
 	switch {
-	case ending.TimedOut:
-		return exitError{status: exitTimeout}
 	case ending.ExitCode < 0:
 		return exitError{status: signalStatus - ending.ExitCode}
 	case ending.ExitCode > 0:

@@ -19,9 +19,17 @@ import (
 const (
 	exitFailure     = 1
 	exitUsage       = 2
-	exitTimeout     = 124
+	exitOwnFailure  = 125
 	exitInterrupted = 130
 )
+
+// passesOnStatus annotates a verb that exits as the guest's command did, where a 1 must be that command's.
+const passesOnStatus = "passes-on-status"
+
+func passingOnStatus(cmd *cobra.Command) *cobra.Command {
+	cmd.Annotations = map[string]string{passesOnStatus: "true"}
+	return cmd
+}
 
 // exitError ends forkd with a status. Its cause, if any, is printed.
 type exitError struct {
@@ -57,6 +65,8 @@ func Main() int {
 		exit = exitError{exitInterrupted, errors.New("interrupted")}
 	case !understood:
 		exit = exitError{exitUsage, fmt.Errorf("%w\nSee `%s --help`", err, cmd.CommandPath())}
+	case !explicit && cmd.Annotations[passesOnStatus] != "":
+		exit = exitError{exitOwnFailure, err}
 	case !explicit:
 		exit = exitError{exitFailure, err}
 	}
@@ -87,8 +97,8 @@ func newRoot() *cobra.Command {
 			root.AddCommand(command)
 		}
 	}
-	group("Sandboxes", runCommand(), forkCommand(), execCommand(), evalCommand(), shellCommand(), attachCommand(), psCommand(),
-		pingCommand(), lsCommand(), eventsCommand(), setCommand(), killCommand())
+	group("Sandboxes", passingOnStatus(runCommand()), forkCommand(), passingOnStatus(execCommand()), evalCommand(), passingOnStatus(shellCommand()),
+		attachCommand(), psCommand(), pingCommand(), lsCommand(), eventsCommand(), setCommand(), killCommand())
 	group("Files and network", slices.Concat(fileCommands(), []*cobra.Command{forwardCommand()}, networkCommands())...)
 	group("Images", imageCommands()...)
 	group("Branching", branchCommand(), rollbackCommand(), pauseCommand(), resumeCommand(), restartCommand(), workspaceCommand())
