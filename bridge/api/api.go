@@ -3,6 +3,7 @@
 package api
 
 import (
+	"io/fs"
 	"net/http"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -11,10 +12,14 @@ import (
 // IdempotencyKey is the header that makes a POST safe to send again.
 const IdempotencyKey = "Idempotency-Key"
 
+// ReplayOnly is the header that asks for the reply to an IdempotencyKey, and never has the call carried out.
+const ReplayOnly = "Idempotent-Replay-Only"
+
 // Error is the body of every failure.
 type Error struct {
 	Message string        `json:"error"`
 	Code    errdefs.Class `json:"code" doc:"The kind of failure, such as invalid or not_found"`
+	Errno   errdefs.Errno `json:"errno,omitempty" doc:"Why an operation on a file failed, by Linux's name, such as EACCES or EISDIR"`
 	// Conflicts is a pointer so that errors stay comparable.
 	Conflicts *[]Conflict `json:"conflicts,omitempty" doc:"Those of a merge"`
 	Status    int         `json:"-"`
@@ -24,6 +29,19 @@ func (e *Error) Error() string { return e.Message }
 
 // Unwrap lets errors.Is test the class.
 func (e *Error) Unwrap() error { return e.Code }
+
+// Is lets errors.Is test a file's failure as it would a local one's.
+func (e *Error) Is(target error) bool {
+	switch e.Errno {
+	case "EACCES", "EPERM":
+		return target == fs.ErrPermission
+	case "EEXIST", "ENOTEMPTY":
+		return target == fs.ErrExist
+	case "ENOENT":
+		return target == fs.ErrNotExist
+	}
+	return false
+}
 
 // GetStatus returns the HTTP status.
 func (e *Error) GetStatus() int { return e.Status }

@@ -45,3 +45,15 @@ type FileEvent struct {
 	Error      string        `json:"error,omitempty"`
 	Code       errdefs.Class `json:"code,omitempty"`
 }
+
+// IgnoreRequest asks which files a build's ignore file leaves out, so that those are never uploaded.
+type IgnoreRequest struct {
+	File  []byte   `json:"file" doc:"The content of a .forkdignore or .dockerignore"`
+	Paths []string `json:"paths" nullable:"false" maxItems:"1000" doc:"From that file's folder, with slashes"`
+}
+
+// IgnoreResult answers an IgnoreRequest.
+type IgnoreResult struct {
+	Ignored    []bool `json:"ignored" doc:"For each path"`
+	Exceptions bool   `json:"exceptions" doc:"A pattern starts with !, so an ignored folder may hold files that are not"`
+}

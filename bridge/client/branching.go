@@ -17,7 +17,12 @@ func (c *Client) Branch(ctx context.Context, id string, request api.BranchReques
 
 // Fork starts children of a sandbox as it is now: all or none.
 func (c *Client) Fork(ctx context.Context, id string, options api.ChildOptions) ([]api.Sandbox, error) {
-	return callOnce[[]api.Sandbox](ctx, c, sandboxes+segment(id)+"/fork", options)
+	return c.ForkAt(ctx, id, 0, options)
+}
+
+// ForkAt is Fork from the checkpoint before a step of the sandbox's history. Step 0 is the present.
+func (c *Client) ForkAt(ctx context.Context, id string, step int, options api.ChildOptions) ([]api.Sandbox, error) {
+	return c.startChildren(ctx, sandboxes+segment(id)+"/fork", api.ForkRequest{ChildOptions: options, At: step})
 }
 
 // Rollback gives a sandbox a snapshot's memory and disk. Its id stays.

@@ -57,7 +57,7 @@ func (c *Client) DeleteSnapshot(ctx context.Context, tag string, options DeleteO
 
 // Spawn starts children of a snapshot: all or none.
 func (c *Client) Spawn(ctx context.Context, request api.SpawnRequest) ([]api.Sandbox, error) {
-	return callOnce[[]api.Sandbox](ctx, c, sandboxes, request)
+	return c.startChildren(ctx, sandboxes, request)
 }
 
 // Sandboxes lists the sandboxes that have all the key=value labels.

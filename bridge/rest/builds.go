@@ -32,6 +32,7 @@ func (s *server) buildRoutes() {
 	s.alsoAnswers(buildPath, http.StatusCreated, http.StatusAccepted)
 	register(s, route{"build-log", http.MethodGet, buildLogPath, "Follow a tag's latest build, as JSON lines", 0}, s.buildLog)
 	registerJSON(s, route{"upload", http.MethodPost, uploadsPath, "Send a tar for a build", http.StatusCreated}.streamed(s), s.upload)
+	registerJSON(s, route{"match-ignored", http.MethodPost, uploadsPath + "/ignored", "Say which paths an ignore file leaves out of a build", 0}, matchIgnored)
 
 	// huma cannot see the type of a stream.
 	document := s.api.OpenAPI()

@@ -20,7 +20,7 @@ func toAPI(err error) *api.Error {
 		return worded
 	}
 	class := errdefs.ClassOf(err)
-	return &api.Error{Message: err.Error(), Code: class, Status: httpstatus.Of(class)}
+	return &api.Error{Message: err.Error(), Code: class, Errno: errdefs.ErrnoOf(err), Status: httpstatus.Of(class)}
 }
 
 func writeError(w http.ResponseWriter, failure *api.Error) {

@@ -19,6 +19,11 @@ var keyParameter = &huma.Param{
 	Description: "A call that is sent again with the same key gets the first one's reply",
 }
 
+var replayOnlyParameter = &huma.Param{
+	Name: api.ReplayOnly, In: "header", Schema: &huma.Schema{Type: huma.TypeBoolean},
+	Description: "Only fetch the reply to the key. If there is none the answer is a 409, also to the call itself if that is still on its way",
+}
+
 // runsGuestCode marks a route whose failure may follow its effect, so that a failure is not tried again either.
 func (r route) runsGuestCode(s *server) route { return r.with(s, isGuestCode) }
 
@@ -27,10 +32,15 @@ func (g *guard) serveOnce(w http.ResponseWriter, r *http.Request, pattern string
 	request := append([]byte(r.URL.RequestURI()+"\n"), body...)
 	earlier, err := g.calls.Do(r.Context(), r.Header.Get(api.IdempotencyKey), request, func(ctx context.Context) *once.Reply {
 		recorder := &recordedReply{ResponseWriter: w}
-		g.routes.ServeHTTP(recorder, r.WithContext(ctx))
+		replayOnly := r.Header.Get(api.ReplayOnly) == "true"
+		if replayOnly {
+			writeError(recorder, toAPI(errdefs.Conflict.Errorf("the call with this Idempotency-Key was withdrawn, and has had no effect")))
+		} else {
+			g.routes.ServeHTTP(recorder, r.WithContext(ctx))
+		}
 		reply := &once.Reply{Status: cmp.Or(recorder.status, http.StatusOK), Header: w.Header().Clone(), Body: recorder.body}
 		switch {
-		case reply.Status < http.StatusBadRequest:
+		case reply.Status < http.StatusBadRequest, replayOnly:
 		case !g.has(pattern, isGuestCode):
 			return nil
 		case ctx.Err() != nil:

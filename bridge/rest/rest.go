@@ -121,7 +121,7 @@ func register[In, Out any](s *server, r route, handle func(context.Context, *In)
 		operation.Security = []map[string][]string{{}}
 	}
 	if r.method == http.MethodPost && !s.guard.has(r.method+" "+r.path, isStreamed) {
-		operation.Parameters = []*huma.Param{keyParameter}
+		operation.Parameters = []*huma.Param{keyParameter, replayOnlyParameter}
 	}
 	huma.Register(s.api, operation, func(ctx context.Context, in *In) (*Out, error) {
 		began := time.Now()

@@ -74,6 +74,11 @@ func ReadText(path string) ([]byte, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot read the file: %w", errors.Unwrap(err))
 	}
+	return Text(data)
+}
+
+// Text is ReadText for a file's content.
+func Text(data []byte) ([]byte, error) {
 	if len(data) > MaxBytes {
 		return nil, errors.New("the file may be at most 1 MiB")
 	}

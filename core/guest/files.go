@@ -66,7 +66,7 @@ func (c *Client) WriteOpenly(ctx context.Context, target Path, attributes map[st
 
 func (c *Client) writeFile(ctx context.Context, target Path, op *wire.FileOp, content io.Reader) error {
 	if op.Action = wire.FileAction_FILE_ACTION_WRITE; strings.HasSuffix(target.Name, "/") {
-		return errdefs.Invalid.Errorf("path: %.300q names a folder, not a file", target.Name)
+		return FileErrorf(syscall.EISDIR, "path: %.300q names a folder, not a file", target.Name)
 	}
 	return c.fileJob(ctx, target, op, content, nil)
 }
@@ -172,11 +172,22 @@ func (c *Client) namedFileJob(ctx context.Context, job uint64, target Path, op *
 	case exit.GetCode() == 0:
 		return errdefs.Unsupported.Errorf("this snapshot's agent is too old for file operations: build the snapshot again")
 	}
-	return ErrnoClass(syscall.Errno(exit.GetErrno())).Errorf("%.4096s", exit.GetFailure())
+	return FileErrorf(syscall.Errno(exit.GetErrno()), "%.4096s", exit.GetFailure())
 }
 
-// ErrnoClass is the class of a file operation that failed with errno.
-func ErrnoClass(errno syscall.Errno) errdefs.Class {
+// FileErrorf formats the error of a file operation that failed with errno.
+func FileErrorf(errno syscall.Errno, format string, args ...any) error {
+	return errnoNames[errno].Mark(errnoClass(errno).Errorf(format, args...))
+}
+
+// errnoNames has the failures that are about the file, and not about the guest.
+var errnoNames = map[syscall.Errno]errdefs.Errno{
+	syscall.EACCES: "EACCES", syscall.EPERM: "EPERM", syscall.EROFS: "EROFS", syscall.EISDIR: "EISDIR", syscall.ENOTDIR: "ENOTDIR",
+	syscall.ENOENT: "ENOENT", syscall.EEXIST: "EEXIST", syscall.ENOTEMPTY: "ENOTEMPTY", syscall.EBUSY: "EBUSY", syscall.ETXTBSY: "ETXTBSY",
+	syscall.ELOOP: "ELOOP", syscall.ENAMETOOLONG: "ENAMETOOLONG", syscall.ENOSPC: "ENOSPC", syscall.EDQUOT: "EDQUOT",
+}
+
+func errnoClass(errno syscall.Errno) errdefs.Class {
 	switch errno {
 	case syscall.ENOENT:
 		return errdefs.NotFound

@@ -40,16 +40,24 @@ func OpenFolder(dir string, patterns []string) (*Folder, error) {
 			return nil, errdefs.Invalid.Errorf("%w", document.Locate(filepath.Join(dir, name), err))
 		}
 	}
-	all, err := ignorefile.ReadAll(bytes.NewReader(append(text, "\n"+strings.Join(patterns, "\n")...)))
-	f := &Folder{}
+	ignore, err := ParseIgnore(append(text, "\n"+strings.Join(patterns, "\n")...))
+	if err != nil {
+		return nil, err
+	}
+	root, err := os.OpenRoot(dir)
+	return &Folder{root, ignore}, err
+}
+
+// ParseIgnore reads the text of an ignore file.
+func ParseIgnore(text []byte) (matcher *patternmatcher.PatternMatcher, err error) {
+	patterns, err := ignorefile.ReadAll(bytes.NewReader(text))
 	if err == nil {
-		f.ignore, err = patternmatcher.New(all)
+		matcher, err = patternmatcher.New(patterns)
 	}
 	if err != nil {
 		return nil, errdefs.Invalid.Errorf("the patterns of files to ignore: %w", err)
 	}
-	f.root, err = os.OpenRoot(dir)
-	return f, err
+	return matcher, nil
 }
 
 // Close closes the folder.

@@ -46,7 +46,7 @@ func (m *Manager) Use(ctx context.Context, name string, work func(Files) error) 
 // explain names the caller's path, and no path of the host.
 func explain(name string, err error) error {
 	if errno, ok := errors.AsType[unix.Errno](err); ok && !errors.As(err, new(errdefs.Class)) {
-		return guest.ErrnoClass(errno).Errorf("%.4096s: %w", path.Join("/", name), errno)
+		return guest.FileErrorf(errno, "%.4096s: %w", path.Join("/", name), errno)
 	}
 	return err
 }
@@ -113,7 +113,7 @@ func (f Files) onPlace(name string, how int, work func(place) error) (err error)
 	if err != nil {
 		return err
 	} else if resolved == "" {
-		return errdefs.Invalid.Errorf("%.300q is the volume's root: name something in it", name)
+		return guest.FileErrorf(unix.EISDIR, "%.300q is the volume's root: name something in it", name)
 	}
 	parent, base := path.Split(resolved)
 	dir, err := f.findFolder(strings.TrimSuffix(parent, "/"), how&makeParents != 0)
@@ -156,7 +156,7 @@ func (f Files) ReadFile(name string, output io.Writer) error {
 // WriteFile makes or replaces a file, and its parents, in one step. The mode is chmod's, or guest.KeepMode.
 func (f Files) WriteFile(name string, mode uint32, content io.Reader) error {
 	if strings.HasSuffix(name, "/") {
-		return errdefs.Invalid.Errorf("path: %.300q names a folder, not a file", name)
+		return guest.FileErrorf(unix.EISDIR, "path: %.300q names a folder, not a file", name)
 	}
 	return f.onPlace(name, followLast|makeParents, func(at place) error {
 		old, err := statAt(at.dir, at.name)
@@ -252,7 +252,7 @@ func (f Files) Mkdir(name string) error {
 	}
 	defer dir.Close()
 	if attr, _ := statAt(dir, ""); !isKind(attr, unix.S_IFDIR) {
-		return errdefs.Conflict.Errorf("/%.4096s exists, and is not a folder", resolved)
+		return guest.FileErrorf(unix.EEXIST, "/%.4096s exists, and is not a folder", resolved)
 	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"context"
 	"encoding/json"
 	"io"
 	"net/http"
@@ -106,4 +107,41 @@ func TestKeysOutlastTheDaemon(t *testing.T) {
 	status, reply = exec("long", long)
 	require.Equal(t, http.StatusOK, status, reply)
 	require.Contains(t, reply, `"stdout":"short\nlong\n"`)
+}
+
+func TestACancelledSpawnLeavesNoChild(t *testing.T) {
+	testenv.NotInLab(t)
+	target, err := url.Parse(shared.URL())
+	require.NoError(t, err)
+	ctx, cancel := context.WithCancel(within(t))
+	proxy := httputil.NewSingleHostReverseProxy(target)
+	proxy.ModifyResponse = func(reply *http.Response) error {
+		if ctx.Err() == nil {
+			cancel()
+			<-reply.Request.Context().Done()
+		}
+		return nil
+	}
+	slow := httptest.NewServer(proxy)
+	defer slow.Close()
+	c, err := client.New(slow.URL, shared.token())
+	require.NoError(t, err)
+
+	_, err = c.Spawn(ctx, api.SpawnRequest{SnapshotTag: "python", ChildOptions: api.ChildOptions{Labels: map[string]string{"reply": "late"}}})
+	require.ErrorIs(t, err, context.Canceled)
+	left, err := shared.Sandboxes(within(t), "reply=late")
+	require.Empty(t, shared.own(t, left, err))
+}
+
+func TestAWithdrawnCallIsNotCarriedOutLater(t *testing.T) {
+	const body = `{"snapshot_tag":"python"}`
+	request, _ := http.NewRequestWithContext(within(t), http.MethodPost, shared.URL()+"/v1/sandboxes", strings.NewReader(body))
+	request.Header = shared.bearer()
+	request.Header.Set(api.IdempotencyKey, t.Name())
+	request.Header.Set("Idempotent-Replay-Only", "true")
+	response, err := http.DefaultClient.Do(request)
+	require.NoError(t, err)
+	response.Body.Close()
+	late, _ := shared.postWithKey(t, t.Name(), "/v1/sandboxes", body)
+	require.Equal(t, []int{409, 409}, []int{response.StatusCode, late})
 }

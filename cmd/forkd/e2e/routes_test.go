@@ -53,6 +53,7 @@ var routeCases = map[string]routeCase{
 	"POST /v1/daemon/stop": adminOnly,
 	"POST /v1/uploads":     {body: "no tar", status: 400, want: "not a whole tar"},
 
+	"POST /v1/uploads/ignored": {body: `{"file":"LmVudg==","paths":["a",".env"]}`, status: 200, want: "[false,true]"},
 	"POST /v1/dashboard/links": {status: 201, want: "/ui/#ticket="},
 
 	"POST /v1/snapshots/{tag}/push": adminOnly,

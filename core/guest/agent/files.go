@@ -8,6 +8,7 @@ import (
 	"io"
 	"log"
 	"path"
+	"path/filepath"
 	"runtime"
 	"strings"
 	"syscall"
@@ -93,11 +94,25 @@ func runFileOp(ctx context.Context, op *wire.FileOp, resolve func([]byte) string
 func (a account) resolve(dir, name string) string {
 	switch {
 	case path.IsAbs(name):
-		return path.Clean(name)
+		return clean(name)
 	case name == "~" || strings.HasPrefix(name, "~/"):
-		return path.Join("/", a.home, name[1:])
+		return clean(a.home + name[1:])
 	}
-	return path.Join(a.workingDir(dir), name)
+	return clean(a.workingDir(dir) + "/" + name)
+}
+
+// clean is path.Clean, except that ".." after a link leaves the link's target, as it does for a command.
+func clean(name string) string {
+	at := "/"
+	for part := range strings.SplitSeq(name, "/") {
+		if part == ".." {
+			if target, err := filepath.EvalSymlinks(at); err == nil {
+				at = target
+			}
+		}
+		at = path.Join(at, part)
+	}
+	return at
 }
 
 // impersonate runs work on a thread that has the account's rights alone. Goroutines that work starts do not have them.
