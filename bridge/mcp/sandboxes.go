@@ -42,6 +42,7 @@ type spawnInput struct {
 type forkInput struct {
 	Target
 	Children
+	At int `json:"at,omitempty" jsonschema:"An index from get_history, to copy the sandbox as it was before that step"`
 }
 
 type branchInput struct {
@@ -107,7 +108,7 @@ func (s *server) sandboxTools() {
 	})
 	tool(s, "fork_sandbox", adds, "Start copies of a sandbox as it is now, with its files, processes and variables.",
 		func(ctx context.Context, in forkInput) ([]any, error) {
-			return briefs(s.Daemon.Fork(ctx, in.SandboxID, in.options()))
+			return briefs(s.Daemon.ForkAt(ctx, in.SandboxID, in.At, in.options()))
 		})
 	tool(s, "list_sandboxes", reads, "List the sandboxes.", func(ctx context.Context, _ struct{}) ([]any, error) {
 		return briefs(s.Daemon.Sandboxes(ctx))

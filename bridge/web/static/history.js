@@ -6,7 +6,7 @@ import { button, duration, el, empty, fill } from "./dom.js";
 const SHOWN = 200;
 
 function step(view, entry) {
-  const fork = () => call("POST", "/v1/sandboxes", { snapshot_tag: entry.checkpoint }).then(view.refresh);
+  const fork = () => view.act("fork", { at: entry.index });
   const undo = () => view.act("undo", { before: entry.index });
   return el(
     `li.step.${entry.undone ? "undone" : ""}`,

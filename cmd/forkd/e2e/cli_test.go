@@ -58,8 +58,13 @@ func TestCommandLine(t *testing.T) {
 			status int
 			cause  string
 		}{
-			{"exec absent -- true", 1, "sandbox absent not found"},
-			{"run --tag absent -- true", 1, "snapshot absent not found"},
+			{"exec absent -- true", 125, "sandbox absent not found"},
+			{"shell absent", 125, "sandbox absent not found"},
+			{"exec " + ids[0] + " -- absent", 127, "command not found"},
+			{"exec " + ids[0] + " -- /etc", 126, "permission denied"},
+			{"fork --at 1", 2, "needs a sandbox's id"},
+			{"explore --repo-path /a -- true", 2, "needs --repo"},
+			{"run --tag absent -- true", 125, "snapshot absent not found"},
 			{"fork -n 0", 1, "from 1 to 1000"},
 			{"ls --daemon-token wrong", 1, "token is wrong"},
 			{"ls --daemon-url 127.0.0.1:1", 1, "is not like http://"},

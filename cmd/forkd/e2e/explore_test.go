@@ -120,7 +120,7 @@ git -c user.name=a -c user.email=a@example.com commit -qm first; echo draft >'su
 	const state = "git status --porcelain; git rev-parse HEAD; cksum gone"
 	before := sh(state)
 
-	result := shared.explore(t, 0, "--repo", filepath.Join(dir, "sub"), "-n", "2", "--check", "test $FORKD_ATTEMPT = 1", "--", "sh", "-ec",
+	result := shared.explore(t, 0, "--repo", filepath.Join(dir, "sub"), "--repo-path", "/srv/copy", "-n", "2", "--check", "test $FORKD_ATTEMPT$PWD = 1/srv/copy", "--", "sh", "-ec",
 		`test ! -e .env; rm gone; ln -s sub link; printf '\0%s' $FORKD_ATTEMPT >tool; chmod +x tool; cat 'sub/not yet'`)
 	require.Equal(t, []any{1, "draft\n", "the check exited with 1"}, []any{*result.Winner, result.Attempts[1].Output, result.Attempts[0].Error})
 	for index, content := range []string{"\x000", "\x001"} {

@@ -54,6 +54,8 @@ server = subprocess.Popen('while read to </run/asked; do cat /srv/project/notes 
 	require.Len(t, entries, 4)
 	require.Equal(t, []any{false, true, true, false, 1}, []any{entries[0].Undone, entries[1].Undone, entries[2].Undone, entries[3].Undone, entries[3].After})
 	require.Equal(t, "False", shared.childOf(t, *entries[2].Checkpoint).eval(t, "os.path.exists('/srv/project')"), "any point can be forked")
+	earlier, err := shared.Sandbox(within(t), shared.ok(t, "fork", b.ID, "--at", "2"))
+	require.Equal(t, "True", shared.own(t, []api.Sandbox{earlier}, err)[0].eval(t, "server.poll() is None"))
 	b.kill(t)
 	require.Empty(t, b.checkpoints(t))
 	require.NoFileExists(t, filepath.Join(shared.dir, "history", b.ID))

@@ -23,6 +23,7 @@ const maxAttempts = 10_000
 type exploreFlags struct {
 	scripts, allow     []string
 	tag, repo          string
+	repoPath           string
 	count, concurrency int
 	timeout, wait      optionalSecs
 	goodEnough         float64
@@ -69,6 +70,7 @@ func exploreCommand() *cobra.Command {
 	flags.Var(&f.timeout, "timeout-secs", "stop each attempt after this long (default: no limit)")
 	flags.BoolVar(&f.dryRun, "dry-run", false, "leave the sandbox as it was, and release no outbox")
 	flags.StringVar(&f.repo, "repo", "", "work in a copy of this git repository, and bring each attempt back as a branch")
+	flags.StringVar(&f.repoPath, "repo-path", "", "where the copy goes (default: the working directory if that holds the project, else repo in it)")
 	flags.StringVar(&f.tag, "tag", "", "without an ID, the "+startingTagUsage)
 	flags.StringSliceVar(&f.allow, "allow", nil, "let the forks reach these (default: nothing)")
 	flags.Var(&f.secrets, "secret", "let them send the variable NAME from here to these hosts, and never see it")
@@ -92,6 +94,8 @@ func (f *exploreFlags) parse(cmd *cobra.Command, args []string) (id string, err 
 		return "", errors.New("give either a sandbox's id or --tag")
 	case (len(command) == 0) == (len(f.scripts) == 0):
 		return "", errors.New("give either a command after --, or -c for each candidate")
+	case f.repoPath != "" && f.repo == "":
+		return "", errors.New("--repo-path needs --repo")
 	case f.count < 1 || f.count > maxAttempts || f.concurrency < 1:
 		return "", fmt.Errorf("-n must be from 1 to %d, and --concurrency at least 1", maxAttempts)
 	}
@@ -151,7 +155,7 @@ func (f *exploreFlags) inRepo(ctx context.Context, daemon connection, exploratio
 	branches, run := make([]string, exploration.Count), strings.ToLower(rand.Text()[:6])
 	exploration.DiscardWinner = true
 	exploration.Prepare = func(ctx context.Context, id string) (err error) {
-		f.trial.Cwd, err = repo.CopyTo(ctx, guest(id))
+		f.trial.Cwd, err = repo.CopyTo(ctx, guest(id), f.repoPath)
 		return err
 	}
 	f.trial.AfterCommand = func(ctx context.Context, index int, child string) error {

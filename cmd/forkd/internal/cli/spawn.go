@@ -102,17 +102,17 @@ func (f *spawnFlags) spawn(ctx context.Context, daemon connection, count int) ([
 	return usingSnapshot(ctx, daemon, request.SnapshotTag, func() ([]api.Sandbox, error) { return daemon.Spawn(ctx, request) })
 }
 
-func (f *spawnFlags) fork(ctx context.Context, daemon connection, id string, count int) ([]api.Sandbox, error) {
+func (f *spawnFlags) fork(ctx context.Context, daemon connection, id string, step, count int) ([]api.Sandbox, error) {
 	options, err := f.options(ctx, daemon, id, count)
 	if err != nil {
 		return nil, err
 	}
-	return daemon.Fork(ctx, id, options)
+	return daemon.ForkAt(ctx, id, step, options)
 }
 
 func forkCommand() *cobra.Command {
 	var flags spawnFlags
-	var count int
+	var count, step int
 	cmd := &cobra.Command{
 		Use: "fork [ID]", Aliases: []string{"spawn"},
 		Short:   "Start children of a sandbox as it is now, or of a snapshot, and print their ids",
@@ -120,6 +120,8 @@ func forkCommand() *cobra.Command {
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) > 0 && flags.tag != "" {
 				return errors.New("give either a sandbox's id or --tag")
+			} else if cmd.Flags().Changed("at") && (len(args) == 0 || step < 1) {
+				return errors.New("--at needs a sandbox's id, and the index of a step that `forkd log` shows")
 			}
 			return cobra.MaximumNArgs(1)(cmd, args)
 		},
@@ -128,7 +130,7 @@ func forkCommand() *cobra.Command {
 			if len(args) == 0 {
 				children, err = flags.spawn(ctx, daemon, count)
 			} else {
-				children, err = flags.fork(ctx, daemon, args[0], count)
+				children, err = flags.fork(ctx, daemon, args[0], step, count)
 			}
 			if err != nil {
 				return err
@@ -138,6 +140,7 @@ func forkCommand() *cobra.Command {
 	}
 	flags.bind(cmd)
 	cmd.Flags().IntVarP(&count, "n", "n", 1, "how many")
+	cmd.Flags().IntVar(&step, "at", 0, "start from the checkpoint before this `step` of its history")
 	ignoreValues(cmd, "settle-secs")
 	return addJSONFlag(cmd)
 }

@@ -6,6 +6,7 @@ package gitrepo
 import (
 	"bytes"
 	"context"
+	_ "embed"
 	"errors"
 	"fmt"
 	"io"
@@ -20,15 +21,14 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 )
 
-// The same scripts are in the Python client's _git.py.
+// checkOut takes the commit, the kind of its hash, and the copy's path or "". It prints that path.
+//
+//go:embed check_out.sh
+var checkOut string
+
+// The Python client has the same scripts.
 const (
 	packPath = "/tmp/forkd-repo.pack"
-	// $1 is the commit, and $2 the kind of its hash.
-	checkOut = `set -e; mkdir repo; cd repo
-git init -q -b main --object-format="$2"; echo "$1" >.git/shallow
-git config user.name forkd; git config user.email forkd@localhost
-git index-pack --stdin <` + packPath + ` >/dev/null; rm ` + packPath + `
-git reset -q --hard "$1"; pwd`
 	// $2 is the message.
 	packUp = `set -e; git add -A; git diff --cached --quiet || git commit -q --no-verify -m "$2"
 printf 'HEAD\n^%s\n' "$1" | git pack-objects -q --revs --stdout >` + packPath + `; git rev-parse HEAD`
@@ -117,8 +117,9 @@ func (g Guest) run(ctx context.Context, script string, args ...string) (string, 
 	return strings.TrimSpace(result.Stdout), err
 }
 
-// CopyTo checks the files out in a new folder "repo", without their history, and returns its path.
-func (r *Repo) CopyTo(ctx context.Context, g Guest) (string, error) {
+// CopyTo checks the files out at path, without their history, and returns the absolute path.
+// With none, that is the working directory if it holds this project already, and else "repo" in it.
+func (r *Repo) CopyTo(ctx context.Context, g Guest, path string) (string, error) {
 	objects, err := r.git(ctx, nil, nil, "rev-list", "--objects", "--no-walk", "--no-object-names", r.base)
 	if err != nil {
 		return "", err
@@ -131,7 +132,7 @@ func (r *Repo) CopyTo(ctx context.Context, g Guest) (string, error) {
 	if err := g.Files(g.Sandbox, g.User).Write(ctx, packPath, 0, pack); err != nil {
 		return "", err
 	}
-	return g.run(ctx, checkOut, r.base, r.hashKind)
+	return g.run(ctx, checkOut, r.base, r.hashKind, path)
 }
 
 var hash = regexp.MustCompile(`^[0-9a-f]{40,64}$`)
