@@ -32,8 +32,8 @@ def propose_patches() -> list[str]:
     return [f"printf %s {shlex.quote(SOURCE.replace('BODY', body))} >stats.py" for body in bodies]
 
 
-def passes(child: Sandbox, folder: str) -> float | None:
-    return None if child.commands.run("python3 test_stats.py", cwd=folder).exit_code else 1
+def passes(child: Sandbox, folder: str) -> bool:
+    return child.commands.run("python3 test_stats.py", cwd=folder).exit_code == 0
 
 
 def main(repo: Path) -> None:

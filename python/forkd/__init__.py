@@ -8,6 +8,7 @@ from forkd._attempts import Attempt, Exploration
 from forkd._calls import BranchMode
 from forkd._errors import (
     ArchiveError,
+    CommandError,
     ConflictError,
     ControllerError,
     DaemonConnectionError,
@@ -107,6 +108,7 @@ __all__ = [
     "BuildOptions",
     "Change",
     "Chunk",
+    "CommandError",
     "CommandResult",
     "Commands",
     "ConflictError",

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import math
+import threading
 from dataclasses import dataclass, field
-from typing import Generic, Literal, SupportsFloat, TypeVar
+from typing import Any, Generic, Literal, SupportsFloat, TypeVar
 
 from forkd._errors import UsageError
 from forkd._records import OutboxItem
 
 Candidate = TypeVar("Candidate")
 Outcome = Literal["scored", "failed", "timed_out", "stopped"]
+# Fields of an Attempt.
+Verdict = dict[str, Any]
 
 _KEPT_CHARACTERS = 1 << 20
 
@@ -19,13 +23,15 @@ _KEPT_CHARACTERS = 1 << 20
 class Attempt(Generic[Candidate]):
     """One candidate's try. It was "stopped" if another was good enough before it had ended.
 
-    `output` is the end of what its `commands.run`, `eval` and `run_code` printed.
+    `value` is the second of a pair that it returned. `output` is the end of what its commands and
+    code printed.
     """
 
     index: int
     candidate: Candidate
     outcome: Outcome = "stopped"
     score: float | None = None
+    value: Any = None
     output: str = ""
     error: BaseException | None = None
     duration_ms: float = 0.0
@@ -45,18 +51,36 @@ class Exploration(Generic[Candidate]):
 
 
 class Transcript:
-    """The end of what a sandbox's calls printed."""
+    """The end of what a sandbox's commands and code printed."""
 
     def __init__(self) -> None:
-        self.text = ""
+        self._text = io.StringIO()
+        self._lock = threading.Lock()
 
-    def add(self, *texts: str | None) -> None:
-        self.text = "".join([self.text, *filter(None, texts)])[-_KEPT_CHARACTERS:]
+    @property
+    def text(self) -> str:
+        with self._lock:
+            return self._text.getvalue()[-_KEPT_CHARACTERS:]
+
+    def add(self, text: str) -> None:
+        with self._lock:
+            self._text.write(text)
+            if self._text.tell() > 2 * _KEPT_CHARACTERS:
+                kept, self._text = self._text.getvalue()[-_KEPT_CHARACTERS:], io.StringIO()
+                self._text.write(kept)
 
 
-def score_of(value: object) -> float | None:
-    if value is None:
-        return None
-    if not isinstance(value, SupportsFloat) or math.isnan(value):
-        raise UsageError(f"the attempt returned {value!r:.80}, and a score is a number or None")
-    return float(value)
+def verdict_of(returned: object) -> Verdict:
+    """Judge what an attempt returned: a score, or a score and a value."""
+    score, value = returned, None
+    if isinstance(returned, tuple) and len(returned) == 2:
+        score, value = returned
+    if getattr(score, "shape", None) == () and hasattr(score, "item"):
+        score = score.item()  # numpy's False is not Python's
+    failed: Verdict = {"outcome": "failed", "value": value}
+    if score is None or score is False:
+        return failed
+    if not isinstance(score, SupportsFloat) or not math.isfinite(score):
+        wanted = "a finite number, True, False or None"
+        return failed | {"error": UsageError(f"the score is {score!r:.80}, and must be {wanted}")}
+    return {"outcome": "scored", "score": float(score), "value": value}

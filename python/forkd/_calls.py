@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
-from os import PathLike
+from os import PathLike, fsencode
 from typing import Any, Literal
 from urllib.parse import quote, urlencode
 
@@ -37,6 +38,14 @@ def create_snapshot(fields: Mapping[str, Any]) -> Call[Json]:
 def upload(chunks: Iterable[bytes]) -> Call[str]:
     call: Call[Json] = Call("POST", "/v1/uploads", long=True, upload=chunks)
     return call.then(lambda reply: str(reply["upload"]))
+
+
+def match_ignored(file: bytes, paths: Iterable[str]) -> Call[tuple[list[bool], bool]]:
+    """The reply says which are ignored, and whether an ignored folder may hold what is not."""
+    texts = [fsencode(path).decode(errors="replace") for path in paths]
+    body = {"file": b64encode(file).decode(), "paths": texts}
+    call: Call[Json] = Call("POST", "/v1/uploads/ignored", body)
+    return call.then(lambda reply: (reply["ignored"], reply["exceptions"]))
 
 
 def build_log(tag: str, offset: int) -> Call[None]:

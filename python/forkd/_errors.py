@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import errno
+import os
 from typing import TYPE_CHECKING, Any
 from urllib.error import URLError
 
 if TYPE_CHECKING:
-    from forkd._results import EvalResult
+    from forkd._results import CommandResult, EvalResult
 
 _MAX_QUOTED_BODY = 300
+_MAX_QUOTED_STDERR = 1000
 
 
 class ForkdError(Exception):
@@ -30,6 +32,22 @@ class LocalFileError(ForkdError, OSError):
 
 class LocalFileNotFoundError(LocalFileError, FileNotFoundError):
     """A file on this machine does not exist."""
+
+
+class LocalPermissionError(LocalFileError, PermissionError):
+    """A file on this machine may not be used so."""
+
+
+class LocalIsADirectoryError(LocalFileError, IsADirectoryError):
+    """A path on this machine is a folder."""
+
+
+class LocalNotADirectoryError(LocalFileError, NotADirectoryError):
+    """A part of a path on this machine is not a folder."""
+
+
+class LocalFileExistsError(LocalFileError, FileExistsError):
+    """A file on this machine is in the way."""
 
 
 class NotTextError(ForkdError, UnicodeError):
@@ -69,6 +87,20 @@ class ReplyLostError(DaemonConnectionError):
 
 class DaemonTimeoutError(DaemonConnectionError, TimeoutError):
     """The daemon stayed silent on a call that it should answer at once."""
+
+
+class CommandError(ForkdError, RuntimeError):
+    """A command that was run with `check=True` did not exit with 0. `result` has its output."""
+
+    def __init__(self, result: CommandResult) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        result = self.result
+        ending = "timed out" if result.timed_out else f"exited with {result.exit_code}"
+        said = result.stderr.strip()[-_MAX_QUOTED_STDERR:]
+        return f"the command {ending}: {said}" if said else f"the command {ending}"
 
 
 class EvalError(ForkdError, RuntimeError):
@@ -119,12 +151,6 @@ class NotFoundError(ControllerError):
     """The sandbox or snapshot does not exist."""
 
 
-class GuestFileNotFoundError(NotFoundError, FileNotFoundError):
-    """The sandbox exists, and the file in it does not."""
-
-    errno = errno.ENOENT
-
-
 class ConflictError(ControllerError):
     """The present state of the sandbox or snapshot forbids the request."""
 
@@ -162,6 +188,66 @@ class InternalError(ControllerError):
     """The daemon failed in some other way."""
 
 
+class GuestFileNotFoundError(NotFoundError, FileNotFoundError):
+    """The sandbox exists, and the file in it does not."""
+
+    errno = errno.ENOENT
+
+
+class GuestOSError(ControllerError, OSError):
+    """An operation on a guest's or a volume's file failed, with this machine's `errno` for it."""
+
+    def __init__(self, status: int, body: Any, url: str) -> None:
+        super().__init__(status, body, url)
+        self.errno = getattr(errno, body["errno"], errno.EIO)
+        self.strerror = os.strerror(self.errno)
+
+
+class GuestPathError(GuestOSError, InvalidRequestError):
+    """The path cannot be used so."""
+
+
+class GuestPermissionError(GuestPathError, PermissionError):
+    """The user may not do that to the file."""
+
+
+class GuestIsADirectoryError(GuestPathError, IsADirectoryError):
+    """The path is a folder."""
+
+
+class GuestNotADirectoryError(GuestPathError, NotADirectoryError):
+    """The path, or a part of it, is not a folder."""
+
+
+class GuestFileConflictError(GuestOSError, ConflictError):
+    """The file is busy, or the folder is not empty."""
+
+
+class GuestFileExistsError(GuestFileConflictError, FileExistsError):
+    """A file is in the way."""
+
+
+class GuestDiskFullError(GuestOSError, DiskFullError):
+    """The file system is full."""
+
+
+_CLASS_OF_ERRNO: dict[str | None, type[ControllerError]] = {
+    "ENOENT": GuestFileNotFoundError,
+    "EISDIR": GuestIsADirectoryError,
+    "ENOTDIR": GuestNotADirectoryError,
+    "EEXIST": GuestFileExistsError,
+    **dict.fromkeys(["EACCES", "EPERM"], GuestPermissionError),
+    **dict.fromkeys(["EROFS", "ELOOP", "ENAMETOOLONG"], GuestPathError),
+    **dict.fromkeys(["ENOTEMPTY", "EBUSY", "ETXTBSY"], GuestFileConflictError),
+    **dict.fromkeys(["ENOSPC", "EDQUOT"], GuestDiskFullError),
+}
+_LOCAL_CLASS_OF: dict[type[OSError], type[LocalFileError]] = {
+    FileNotFoundError: LocalFileNotFoundError,
+    PermissionError: LocalPermissionError,
+    IsADirectoryError: LocalIsADirectoryError,
+    NotADirectoryError: LocalNotADirectoryError,
+    FileExistsError: LocalFileExistsError,
+}
 _CLASS_OF_CODE: dict[str | None, type[ControllerError]] = {
     "invalid": InvalidRequestError,
     "unauthorized": UnauthorizedError,
@@ -193,7 +279,14 @@ _STATUS_OF_CODE: dict[str | None, int] = {
 
 def refusal(status: int, body: Any, url: str) -> ControllerError:
     """Make the exception for a reply that is not a success."""
-    return _CLASS_OF_CODE.get(_text_field(body, "code"), ControllerError)(status, body, url)
+    of_code = _CLASS_OF_CODE.get(_text_field(body, "code"), ControllerError)
+    return _CLASS_OF_ERRNO.get(_text_field(body, "errno"), of_code)(status, body, url)
+
+
+def local_failure(error: OSError, path: str) -> LocalFileError:
+    """Make our exception of the same kind as the system's."""
+    kind = _LOCAL_CLASS_OF.get(type(error), LocalFileError)
+    return kind(error.errno, error.strerror or str(error), path)
 
 
 def late_refusal(body: Any, url: str) -> ControllerError:

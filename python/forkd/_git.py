@@ -13,12 +13,44 @@ from forkd._errors import ArchiveError, ForkdError, SetupError, UsageError
 
 # The same scripts are in the command line's package gitrepo.
 PACK_PATH = "/tmp/forkd-repo.pack"
-# $1 is the commit, and $2 the kind of its hash.
-CHECK_OUT = f"""set -e; mkdir repo; cd repo
-git init -q -b main --object-format="$2"; echo "$1" >.git/shallow
+# It takes the commit, the kind of its hash, and the copy's path or "". It prints that path.
+CHECK_OUT = r"""set -e
+commit=$1 hash=$2 target=$3 pack=/tmp/forkd-repo.pack scratch=/tmp/forkd-repo.git
+git init -q --bare --object-format="$hash" $scratch
+git --git-dir=$scratch index-pack --stdin <$pack >/dev/null
+git --git-dir=$scratch read-tree "$commit"
+
+# Any two projects share a README and dot files, so those are not counted.
+count() {
+  git --git-dir=$scratch --work-tree=. ls-files "$@" -- ':!.*' ':!README*' ':!LICEN[CS]E*' | wc -l
+}
+holds_project() {
+  all=$(count); shared=$((all - $(count --deleted)))
+  [ $shared -gt 0 ] || return
+  [ $((2 * shared)) -ge "$all" ] || [ "$(count --others --exclude-standard)" -le $shared ]
+}
+# What the image has installed from its own copy must find the attempt's files there.
+if [ -z "$target" ]; then
+  target=$(git -c safe.directory='*' rev-parse --show-toplevel 2>/dev/null || pwd)
+  [ "$target" != / ] && (cd "$target" && holds_project) || target=repo
+fi
+case $target in /*) ;; *) target=./$target ;; esac
+mkdir -p "$target"; cd -P "$target"
+
+[ -O . ] || git config --global --add safe.directory "$PWD"
+[ -e .git ] || git init -q -b main --object-format="$hash"
 git config user.name forkd; git config user.email forkd@localhost
-git index-pack --stdin <{PACK_PATH} >/dev/null; rm {PACK_PATH}
-git reset -q --hard "$1"; pwd"""
+git index-pack --stdin <$pack >/dev/null; rm -rf $pack $scratch
+git rev-list "$commit" >/dev/null 2>&1 || echo "$commit" >>"$(git rev-parse --git-path shallow)"
+git reset -q --hard "$commit"
+
+# The image's other files, such as what it has compiled, stay and are no attempt's work.
+exclude=$(git rev-parse --git-path info/exclude); mkdir -p "${exclude%/*}"
+others=$(git ls-files -z --others --exclude-standard --directory --no-empty-directory |
+  tr '\n\0' '?\n' | sed 's/[][*\\ ]/\\&/g; s|^|/|')
+printf '\n%s\n' "$others" >>"$exclude"
+pwd
+"""
 # $2 is the message.
 PACK_UP = f"""set -e; git add -A; git diff --cached --quiet || git commit -q --no-verify -m "$2"
 printf 'HEAD\\n^%s\\n' "$1" | git pack-objects -q --revs --stdout >{PACK_PATH}

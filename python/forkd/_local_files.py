@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, BinaryIO
 
 from forkd._calls import StrPath
-from forkd._errors import ForkdError, LocalFileError, LocalFileNotFoundError, UsageError
+from forkd._errors import ForkdError, UsageError, local_failure
 
 CHUNK_BYTES = 1 << 20
 
@@ -76,5 +76,4 @@ def naming(path: StrPath) -> Iterator[None]:
     except ForkdError:  # a broken connection is an OSError too
         raise
     except OSError as error:
-        kind = LocalFileNotFoundError if isinstance(error, FileNotFoundError) else LocalFileError
-        raise kind(error.errno, error.strerror or str(error), os.fspath(path)) from error
+        raise local_failure(error, os.fspath(path)) from error

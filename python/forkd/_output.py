@@ -7,6 +7,7 @@ import json
 from collections import deque
 from typing import Literal
 
+from forkd._attempts import Transcript
 from forkd._errors import GapError
 from forkd._process_calls import command_result, eval_result
 from forkd._results import Chunk, CommandResult, EvalResult, Output
@@ -46,8 +47,10 @@ class Reader:
         self.ending: Json | None = None
         self.backlog: deque[Chunk | GapError] = deque()
         self.backlog_bytes = 0
+        self.transcript: Transcript | None = None
         self._is_code = is_code
         self._has_gaps = False
+        self._is_after_gap = False
         self._decoders = {n: codecs.getincrementaldecoder("utf-8")("replace") for n in _NAMES}
         self._display = Kept()
         self._kept = [Kept() for _ in range(_DISPLAY)]
@@ -67,6 +70,8 @@ class Reader:
             self._flush()
             if message.get("error") and not self._is_code:
                 self._add(_STDERR, f"forkd: {message['error']}\n".encode())
+            if self.transcript:
+                self.transcript.add(self._kept[_TRACEBACK].text())
             self.ending = message
 
     def take(self) -> Chunk | GapError:
@@ -92,7 +97,9 @@ class Reader:
         stdout, stderr, result, raised, traceback = (kept.text() for kept in self._kept)
         if ending.get("timed_out"):
             raised = "TimeoutError: the code was interrupted at its time limit"
-        error = ending.get("error") or raised or None
+        error = ending.get("error") or raised or self._loss(ending)
+        if error and not ending.get("exit_code"):
+            ending["exit_code"] = 1
         return eval_result(
             ending
             | {"stdout": stdout, "stderr": stderr, "outputs": self._outputs}
@@ -100,12 +107,27 @@ class Reader:
             | {"result": result if ending.get("has_result") and not error else None}
         )
 
+    def _loss(self, ending: Json) -> str | None:
+        """A part of a value would pass for another value, and a lost exception for success."""
+        value = self._kept[_RESULT]
+        if ending.get("has_result") and (value.is_cut or (self._has_gaps and not value.data)):
+            return (
+                "OutputError: the code ran, and the repr of its value is over 16 MiB "
+                "or was dropped before it was read: write it to a file"
+            )
+        if ending.get("exit_code"):
+            return "OutputError: the code failed, and its exception was dropped before it was read"
+        return None
+
     def _ending(self) -> Json:
         assert self.ending is not None
         is_cut = any(kept.is_cut for kept in self._kept) or self._outputs_bytes > MAX_KEPT_BYTES
         return self.ending | {"truncated": is_cut or self._has_gaps}
 
     def _add(self, stream: int, data: bytes) -> None:
+        if self._is_after_gap and stream == _RESULT:
+            self._kept[_RESULT].is_cut = True
+        self._is_after_gap = False
         if stream in _NAMES:
             self._queue(Chunk(_NAMES[stream], data, self._decoders[stream].decode(data)))
         elif stream == _DISPLAY:
@@ -134,7 +156,8 @@ class Reader:
         if offset > self.offset:
             self._flush()
             self._lose(f"{offset - self.offset} bytes of output were dropped before they were read")
-            self.offset = offset
+            self.offset, self._is_after_gap = offset, True
+            self._kept[_RESULT].is_cut |= bool(self._kept[_RESULT].data)
 
     def _flush(self) -> None:
         for stream, decoder in self._decoders.items():
@@ -149,6 +172,8 @@ class Reader:
             self._queue(GapError(what))
 
     def _queue(self, item: Chunk | GapError) -> None:
+        if self.transcript and isinstance(item, Chunk) and item.output is None:
+            self.transcript.add(item.text)
         self.backlog.append(item)
         self.backlog_bytes += _size_of(item)
 

@@ -9,7 +9,11 @@ from typing import Any, Literal
 
 @dataclass
 class CommandResult:
-    """A command's output and end. `exit_code` is -N after signal N, and 1 after a timeout."""
+    """A command's output and end.
+
+    `exit_code` is -N after signal N, 124 after a timeout, 126 if the program cannot be run, and
+    127 if it is not found.
+    """
 
     stdout: str
     stderr: str

@@ -22,6 +22,12 @@ def of_folder(folder: Path, *, times: bool) -> Iterator[bytes]:
     return _joined(_entry(path, name, times) for path, name in _walk(folder, ""))
 
 
+def of_names(folder: Path, names: Iterable[str]) -> Iterator[bytes]:
+    """Only these paths in the folder, without times."""
+    ordered = sorted(names, key=lambda name: name.split("/"))
+    return _joined(_entry(folder / name, name, times=False) for name in ordered)
+
+
 def of_file(file: Path, name: str) -> Iterator[bytes]:
     return _joined([_entry(file.resolve(), name, times=False)])
 

@@ -14,14 +14,14 @@ from itertools import chain
 from pathlib import Path
 from typing import IO
 
-from forkd import _calls, _local_files, _tar, _untar
+from forkd import _calls, _ignore, _local_files, _tar, _untar
 from forkd._calls import StrPath
 from forkd._daemon import Daemon
 from forkd._errors import UsageError
 from forkd._file_calls import FileCalls, guest_path
 from forkd._records import FileInfo
 from forkd._sync.client import Client
-from forkd._wire import Json
+from forkd._wire import Call, Json
 
 
 def write(
@@ -67,6 +67,17 @@ def download(
     return path, _untar.LeftOut()
 
 
+def save(daemon: Daemon, call: Call[None], path: Path, limit: int) -> bool:
+    """Write a reply to a file. Give up and return False once it is longer than `limit`."""
+    chunks = Client(daemon).stream(call)
+    with _local_files.naming(path), path.open("wb") as file, closing(chunks):
+        for chunk in chunks:
+            if file.tell() + len(chunk) > limit:
+                return False
+            file.write(chunk)
+    return True
+
+
 def _mode_for(found: FileInfo) -> int:
     return found.mode & 0o777 | 0o600
 
@@ -79,8 +90,9 @@ def upload_copies(daemon: Daemon, copies: Mapping[StrPath, StrPath]) -> list[Jso
     steps = []
     for source, status, to in planned:
         if stat.S_ISDIR(status.st_mode):
-            folder, tar = guest_path(to), _tar.of_folder(source, times=False)
+            folder, tar = guest_path(to), _tar.of_names(source, _ignore.names_in(daemon, source))
         else:
+            _ignore.check_file(daemon, source)
             folder, name = posixpath.split(_named(to, source))
             tar = _tar.of_file(source, name)
         steps.append({"upload": Client(daemon).send(_calls.upload(tar)), "to": folder or "."})

@@ -36,6 +36,8 @@ class Call(Generic[Reply]):
     # Whether the daemon runs it at most once for a key, across restarts too, and that key.
     is_repeatable: bool = False
     key: str | None = None
+    # Whether only the reply to that key is wanted, if the call was carried out.
+    is_replay_only: bool = False
     convert: Callable[[Any], Reply] = _unchanged
 
     def then(self, convert: Callable[[Reply], Converted]) -> Call[Converted]:

@@ -12,6 +12,7 @@ from forkd._calls import DEFAULT_TAG, DEFAULT_TIMEOUT_SECS, BranchMode, StrPath
 from forkd._daemon import Daemon
 from forkd._errors import ControllerError
 from forkd._sync.client import DEFAULT_PATIENCE_SECS, Client
+from forkd._sync.unwanted import discard
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -136,7 +137,10 @@ class Controller:
             hugepages=hugepages,
         )
         options["memory_limit_mib"] = memory_limit_mib
-        return self._client.send(_calls.spawn(snapshot_tag, n, options))
+        return self._client.send(
+            _calls.spawn(snapshot_tag, n, options),
+            undo=lambda children: discard(self._client, (each["id"] for each in children)),
+        )
 
     def list_sandboxes(self, labels: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
         return self._client.send(_calls.list_sandboxes(labels))

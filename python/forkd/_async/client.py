@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from forkd import _calls
 from forkd._async import transport
 from forkd._async.channel import AsyncChannel
-from forkd._asyncio.concurrency import blocking, sleep
+from forkd._async.interrupts import AsyncOnInterrupt
+from forkd._asyncio.concurrency import blocking, sleep, undoable
 from forkd._daemon import Daemon
 from forkd._endpoint import Endpoint
 from forkd._errors import (
@@ -27,8 +28,11 @@ from forkd._wire import Call, Json, Reply, decode_message
 
 DEFAULT_PATIENCE_SECS = 60.0
 _RETRY_SECS = 10.0
+_WITHDRAW_SECS = 30.0
 _MAX_LINE_BYTES = 16 << 20
 _FIRST_DELAY_SECS, _MAX_DELAY_SECS = 0.05, 2.0
+
+Undo = Callable[[Reply], Awaitable[object]]
 
 
 class AsyncClient:
@@ -36,13 +40,14 @@ class AsyncClient:
         self.daemon = daemon
         self.patience = patience
 
-    async def send(self, call: Call[Reply]) -> Reply:
+    async def send(self, call: Call[Reply], undo: Undo[Reply] | None = None) -> Reply:
+        """With `undo`, a repeatable call that is interrupted at any moment leaves nothing."""
         try:
-            return await self._send(call)
+            return await self._send(call, undo)
         except (NotFoundError, ConflictError) as error:
             if not await self.prepare(_calls.remedy(call, error)):
                 raise
-        return await self._send(call)
+        return await self._send(call, undo)
 
     async def prepare(self, command: tuple[str, ...]) -> bool:
         """Run a `forkd` command for the daemon, if it is our own."""
@@ -90,11 +95,29 @@ class AsyncClient:
     async def url_of(self, call: Call[Reply]) -> str:
         return (await self._endpoint()).url + call.path
 
-    async def _send(self, call: Call[Reply]) -> Reply:
+    async def _send(self, call: Call[Reply], undo: Undo[Reply] | None) -> Reply:
         if not call.is_repeatable:
             return await self._attempt(call)
-        keyed, retries = replace(call, key=secrets.token_hex(16)), AsyncRetries(_RETRY_SECS)
-        has_broken = False
+        keyed = replace(call, key=secrets.token_hex(16))
+        if undo is None:
+            return await self._persist(keyed)
+        endpoint = await self._endpoint()
+
+        async def withdraw() -> None:
+            """The daemon gives up a call whose caller hangs up, unless it has just finished it."""
+            replay = replace(keyed, is_replay_only=True, long=False)
+            with suppress(ForkdError):
+                where = self.daemon.known_endpoint() or endpoint
+                await undo(await transport.send(where, replay, _WITHDRAW_SECS))
+
+        async def begin() -> Reply:
+            async with AsyncOnInterrupt(withdraw):
+                return await self._persist(keyed)
+
+        return await undoable(begin, undo)
+
+    async def _persist(self, keyed: Call[Reply]) -> Reply:
+        retries, has_broken = AsyncRetries(_RETRY_SECS), False
         while True:
             try:
                 return await self._attempt(keyed)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from forkd import _leases
 from forkd._asyncio.concurrency import Mailbox, background, gather, settled, shielded, sleep
-from forkd._attempts import Attempt, Candidate, Exploration, Transcript, score_of
+from forkd._attempts import Attempt, Candidate, Exploration, Transcript, Verdict, verdict_of
 from forkd._errors import ForkdError, UsageError, WaitTimeoutError
 
 if TYPE_CHECKING:
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
 DEFAULT_CONCURRENCY = 8
 GoodEnough = float | Callable[[float], bool] | None
-# Fields of an Attempt.
-_Verdict = dict[str, Any]
 
 
 class AsyncExplorer(Generic[Candidate]):
@@ -42,14 +40,14 @@ class AsyncExplorer(Generic[Candidate]):
         self._options = {**options, "tentative": True}
         self._children: list[AsyncSandbox] = []
         self._scored: dict[int, AsyncSandbox] = {}
-        self._verdicts = [Mailbox[_Verdict]() for _ in self._attempts]
+        self._verdicts = [Mailbox[Verdict]() for _ in self._attempts]
         self._has_enough = False
 
     async def __aenter__(self) -> AsyncExplorer[Candidate]:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await shielded(lambda: self._discard(self._children))
+        await shielded(lambda: self._discard(c for c in self._children if not c._is_inherited))
 
     async def fork(self, source: AsyncSandbox, n: int) -> list[AsyncSandbox]:
         children = list(await source.fork(n, **self._options))
@@ -98,8 +96,7 @@ class AsyncExplorer(Generic[Candidate]):
         async def work() -> None:
             try:
                 value: object = await settled(attempt(child, self._attempts[index].candidate))
-                score = score_of(value)
-                verdicts.put({"outcome": "failed" if score is None else "scored", "score": score})
+                verdicts.put(verdict_of(value))
             except BaseException as error:  # even sys.exit() fails only this attempt
                 verdicts.put({"outcome": "failed", "error": error})
 

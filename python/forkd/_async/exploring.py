@@ -40,8 +40,9 @@ class AsyncExploring(AsyncGuest):
     ) -> Exploration[Candidate]:
         """Call `attempt(child, candidate)` in a fork for each, and become the best child.
 
-        The highest score wins, and a tie goes to the first. None or an exception is a failure,
-        and if all fail nothing changes. `timeout` is for each attempt. A score that reaches
+        `attempt` returns a score, or `(score, value)`. The highest wins, True is 1, and a tie goes
+        to the first. False, None, NaN, an infinity or an exception is a failure, and if all fail
+        nothing changes. `timeout` is for each attempt. A score that reaches
         `good_enough`, a number or a test, stops the others. The children have no network and
         read-only volumes, unless `options` such as `network` say otherwise. The winner's outbox
         is released once it is adopted.
@@ -59,6 +60,7 @@ class AsyncExploring(AsyncGuest):
         commands: Iterable[Command],
         score: Callable[[AsyncSandbox, str], Awaitable[object]] | None = None,
         *,
+        path: StrPath | None = None,
         concurrency: int = DEFAULT_CONCURRENCY,
         timeout: float | None = None,
         good_enough: GoodEnough = None,
@@ -69,6 +71,9 @@ class AsyncExploring(AsyncGuest):
         What each changed comes back as the git branch `attempt.branch`. If the command succeeds,
         `score(child, folder)` judges it. Neither the working tree nor this sandbox changes, and
         the winner's outbox is released under this sandbox's network policy.
+
+        The copy goes to `path` in the guest. By default that is the working directory if it holds
+        this project already, and else `repo` in it.
         """
         copy = AsyncRepoCopy(await blocking(lambda: _git.Repo(repo)))
         listed = _exploring_calls.commands_of(commands)
@@ -84,7 +89,7 @@ class AsyncExploring(AsyncGuest):
         indexes = range(len(listed))
         async with AsyncExplorer(indexes, concurrency, timeout, good_enough, options) as each:
             [base] = await each.fork(cast("AsyncSandbox", self), 1)
-            await copy.check_out(base)
+            await copy.check_out(base, path)
             by_index, best = await each.run(base, attempt)
             if best:
                 by_index.outbox.extend(await self._release_outbox(best.id))

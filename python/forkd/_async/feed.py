@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import AsyncGenerator, Callable
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -23,6 +24,7 @@ class AsyncFeed(Generic[Item]):
     def __init__(self, messages: AsyncGenerator[Json, None], parse: Callable[[Json], Item]) -> None:
         self._messages = Puller(messages)
         self._parse = parse
+        self._owner_pid = os.getpid()
 
     async def _ready(self) -> Self:
         async with AsyncOnInterrupt(self.close):
@@ -40,7 +42,8 @@ class AsyncFeed(Generic[Item]):
         raise GapError("this feed ended at an earlier error or interrupt: open another")
 
     async def close(self) -> None:
-        await self._messages.close()
+        if self._owner_pid == os.getpid():
+            await self._messages.close()
 
     async def __aenter__(self) -> Self:
         return self

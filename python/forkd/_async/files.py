@@ -82,7 +82,7 @@ class AsyncFiles:
     async def exists(self, path: StrPath, *, user: str | None = None) -> bool:
         try:
             await self.stat(path, user=user)
-        except GuestFileNotFoundError:
+        except (GuestFileNotFoundError, NotADirectoryError):
             return False
         return True
 

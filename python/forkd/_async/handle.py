@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from forkd._async.client import AsyncClient
 from forkd._async.interrupts import AsyncOnInterrupt
 from forkd._async.stream import AsyncStream
-from forkd._asyncio.concurrency import settled, shielded, undoable
+from forkd._asyncio.concurrency import settled, shielded
+from forkd._attempts import Transcript
 from forkd._errors import (
     ForkdError,
     GapError,
@@ -40,13 +43,19 @@ class AsyncHandle:
         self._calls = ProcessCalls(sandbox_id, process)
         self._stream = AsyncStream(client, sandbox_id, process)
         self._has_ended = False
+        self._owner_pid = os.getpid()
 
     @classmethod
-    async def _start(cls, client: AsyncClient, sandbox_id: str, call: Call[ProcessInfo]) -> Self:
-        process = await undoable(
-            lambda: client.send(call), lambda started: cls(client, sandbox_id, started)._abandon()
-        )
-        return cls(client, sandbox_id, process)
+    async def _start(
+        cls,
+        client: AsyncClient,
+        sandbox_id: str,
+        call: Call[ProcessInfo],
+        transcript: Transcript | None,
+    ) -> Self:
+        handle = await client.send(call.then(partial(cls, client, sandbox_id)), undo=cls._abandon)
+        handle._stream.reader.transcript = transcript
+        return handle
 
     async def __aiter__(self) -> AsyncGenerator[Chunk, None]:
         """The output as it is written, from where the last reader stopped. None of it is kept."""
@@ -76,9 +85,9 @@ class AsyncHandle:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None:
             await shielded(self._abandon)
-            return
-        with suppress(RolledBackError):
-            await self.kill()
+        elif self._owner_pid == os.getpid():
+            with suppress(RolledBackError):
+                await self.kill()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id}>"
@@ -114,6 +123,6 @@ class AsyncHandle:
 
     async def _abandon(self) -> None:
         """Kill it on the way out. No error may hide the one that is being raised."""
-        if self._stream.reader.ending is None:
+        if self._stream.reader.ending is None and self._owner_pid == os.getpid():
             with suppress(ForkdError):
                 await self._client.send(replace(self._calls.kill(), long=False))

@@ -7,9 +7,11 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from forkd import _git, _process_calls
+from forkd import _git, _process_calls, _transfer
 from forkd._asyncio.concurrency import blocking
+from forkd._calls import StrPath
 from forkd._errors import ArchiveError
+from forkd._file_calls import FileCalls, guest_path
 
 if TYPE_CHECKING:
     from forkd._async.sandbox import AsyncSandbox
@@ -24,26 +26,27 @@ class AsyncRepoCopy:
         self.folder: str | None = None
         self.branches: dict[int, str] = {}
 
-    async def check_out(self, sandbox: AsyncSandbox) -> None:
+    async def check_out(self, sandbox: AsyncSandbox, path: StrPath | None) -> None:
+        target = "" if path is None else guest_path(path)
         with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
             pack = Path(scratch, "pack")
             await blocking(lambda: self._repo.write_pack(pack))
             await sandbox.files.upload(pack, _git.PACK_PATH)
-        self.folder = await self._run(sandbox, _git.CHECK_OUT, self._repo.hash_kind)
+        self.folder = await self._run(sandbox, _git.CHECK_OUT, self._repo.hash_kind, target)
 
     async def bring_back(self, child: AsyncSandbox, index: int) -> None:
         head = await self._run(child, _git.PACK_UP, f"Attempt {index}")
-        found = await child.files.stat(_git.PACK_PATH)
-        if found.type != "file" or found.size > _git.MAX_PACK_BYTES:
-            raise ArchiveError("the attempt's changes are over the limit of 1 GiB")
+        read = FileCalls("sandbox", child.id, None).read(_git.PACK_PATH)
         name = f"{self._prefix}/{index}"
         with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
-            pack = await child.files.download(_git.PACK_PATH, Path(scratch, "pack"))
+            daemon, pack = child._client.daemon, Path(scratch, "pack")
+            if not await blocking(lambda: _transfer.save(daemon, read, pack, _git.MAX_PACK_BYTES)):
+                raise ArchiveError("the attempt's changes are over the limit of 1 GiB")
             await blocking(lambda: self._repo.add_branch(name, head, pack))
         self.branches[index] = name
 
-    async def _run(self, sandbox: AsyncSandbox, script: str, argument: str) -> str:
-        args = ["/bin/sh", "-c", script, "sh", self._repo.base, argument]
+    async def _run(self, sandbox: AsyncSandbox, script: str, *arguments: str) -> str:
+        args = ["/bin/sh", "-c", script, "sh", self._repo.base, *arguments]
         # Past `commands`, so that it stays out of the attempt's output.
         call = _process_calls.run_command(sandbox.id, args, 0, None, cwd=self.folder)
         result = await sandbox._client.send(call)

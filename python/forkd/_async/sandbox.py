@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from forkd._async.client import AsyncClient
 from forkd._async.exploring import AsyncExploring
 from forkd._async.feed import AsyncFeed, event_messages
 from forkd._async.group import AsyncSandboxGroup
+from forkd._async.unwanted import discard
 from forkd._asyncio.concurrency import Startable, shielded
 from forkd._asyncio.starting import opening
 from forkd._calls import DEFAULT_TIMEOUT_SECS, BranchMode
@@ -19,7 +21,7 @@ from forkd._daemon import Daemon
 from forkd._endpoint import setting
 from forkd._errors import NotFoundError, UsageError
 from forkd._options import NetworkPolicy, Secret, SpawnOptions
-from forkd._records import Denial, Event, SandboxInfo, event_of
+from forkd._records import Denial, Event, HistoryEntry, SandboxInfo, event_of
 from forkd._tags import Tagged, source_of, tag_of
 from forkd._wire import Call, Json
 
@@ -75,6 +77,12 @@ class AsyncSandbox(AsyncExploring, Startable):
         self.target = target
         self._owned = owned
         self._killable = True
+        self._owner_pid = os.getpid()
+
+    @property
+    def _is_inherited(self) -> bool:
+        """A child of os.fork() leaves its parent's `with` blocks too, and must not end them."""
+        return self._owner_pid != os.getpid()
 
     @classmethod
     def _of(cls, client: AsyncClient, info: SandboxInfo, timeout: float, *, owned: bool) -> Self:
@@ -165,14 +173,20 @@ class AsyncSandbox(AsyncExploring, Startable):
         self,
         n: int = 1,
         *,
+        at: HistoryEntry | int | None = None,
         timeout: float | None = None,
         keep: bool = False,
         **options: Unpack[SpawnOptions],
     ) -> AsyncSandboxGroup:
-        """Start `n` copies of it as it is now: all, or none. Options default to its own."""
+        """Start `n` copies of it as it is now: all, or none. Options default to its own.
+
+        With `at`, a step of its history, they start from the checkpoint before that step.
+        """
+        step = at.index if isinstance(at, HistoryEntry) else at
         limit = self.timeout if timeout is None else timeout
         client = self._client
-        children = await _start(client, lambda each: _calls.fork(self.id, n, each), options, keep)
+        fields = {**options, "at": step}
+        children = await _start(client, lambda each: _calls.fork(self.id, n, each), fields, keep)
         return AsyncSandboxGroup(self._of(client, info, limit, owned=True) for info in children)
 
     async def branch(
@@ -247,7 +261,7 @@ class AsyncSandbox(AsyncExploring, Startable):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._owned:
+        if self._owned and not self._is_inherited:
             await shielded(self.kill)
 
     def __repr__(self) -> str:
@@ -266,7 +280,11 @@ async def _start(
         raise UsageError("keep=True holds no lease, so it takes no lease_secs")
     if lease is None and not keep:
         lease = _leases.DEFAULT_LEASE_SECS
-    children = await client.send(call_with({**options, "lease_secs": lease}).then(_calls.infos_of))
-    if not keep:
-        _leases.hold(client.daemon, [child.id for child in children], lease or 0)
-    return children
+
+    def hold(children: list[SandboxInfo]) -> list[SandboxInfo]:
+        if not keep:
+            _leases.hold(client.daemon, [child.id for child in children], lease or 0)
+        return children
+
+    call = call_with({**options, "lease_secs": lease}).then(_calls.infos_of).then(hold)
+    return await client.send(call, undo=lambda children: discard(client, (c.id for c in children)))

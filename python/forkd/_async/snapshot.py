@@ -49,8 +49,9 @@ class AsyncSnapshot(Tagged):
 
         The base is the snapshot `from_`, or an OCI `image`, or else the default image. An image
         is a registry's name, or the path of a `docker save` file or a layout folder. `copy` maps
-        local files and folders to their paths in the guest. `steps` takes the place of `copy` and
-        `run`, with commands and copies in any order. `on_log` gets the log as it is written.
+        local files and folders to their paths in the guest, without what a `.dockerignore` names.
+        `steps` takes the place of `copy` and `run`, with commands and copies in any order.
+        `on_log` gets the log as it is written.
         """
         daemon, base = source_of(from_, url, token) if from_ else (Daemon(url, token), None)
         client = AsyncClient(daemon)

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from forkd._asyncio.starting import Startable
 from forkd._threads import scopes
-from forkd._threads.concurrency import GRACE_SECS
+from forkd._threads.concurrency import FINISH_SECS, GRACE_SECS
 
 __all__ = ["Lock", "Startable", "sleep"]
 
@@ -67,7 +67,13 @@ def interruptible(wake: Callable[[], object]) -> AbstractContextManager[None]:
 
 async def shielded(function: Callable[[], Awaitable[Value]]) -> Value:
     """Clean up, even if the task is cancelled again."""
-    return await asyncio.shield(_spawn(function))
+    task = _spawn(function)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        task.add_done_callback(_retrieve)
+        await asyncio.wait([task], timeout=GRACE_SECS)  # the loop may end with this task
+        raise
 
 
 async def undoable(
@@ -75,13 +81,18 @@ async def undoable(
 ) -> Value:
     """Cancellation lets it finish and then undoes it, since only its result says what it began."""
     task = _spawn(function)
+
+    async def clean_up() -> None:
+        await asyncio.wait([task], timeout=FINISH_SECS)
+        await _stop([task])
+        if not (task.cancelled() or task.exception()):
+            await undo(task.result())
+
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
         task.add_done_callback(_retrieve)
-        await asyncio.wait([task], timeout=GRACE_SECS)
-        if not (task.cancel() or task.cancelled() or task.exception()):
-            await shielded(lambda: undo(task.result()))
+        await shielded(clean_up)
         raise
 
 

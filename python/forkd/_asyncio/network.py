@@ -19,6 +19,7 @@ class Connection:
 
     def __init__(self, route: Route) -> None:
         self._transport = httpx.AsyncHTTPTransport(**route.http_options())
+        self._owner_pid = os.getpid()
 
     async def request(self, request: httpx.Request) -> httpx.Response:
         return await self._transport.handle_async_request(request)
@@ -27,7 +28,9 @@ class Connection:
         """Cancellation does this."""
 
     async def aclose(self) -> None:
-        await self._transport.aclose()
+        # A child of os.fork() shares the socket, and would end it for its parent too.
+        if self._owner_pid == os.getpid():
+            await self._transport.aclose()
 
 
 class _Pool:
@@ -74,6 +77,7 @@ class WebSocket:
     async def open(self, url: str, options: dict[str, Any]) -> None:
         from websockets.asyncio.client import connect
 
+        self._owner_pid = os.getpid()
         try:
             self._connection = await connect(url, **options)
         except asyncio.TimeoutError as error:  # a class of its own in Python 3.10
@@ -93,5 +97,6 @@ class WebSocket:
             return None
 
     def abort(self) -> None:
-        with suppress(RuntimeError):  # its loop has been closed
-            self._connection.transport.abort()
+        if self._owner_pid == os.getpid():
+            with suppress(RuntimeError):  # its loop has been closed
+                self._connection.transport.abort()

@@ -5,8 +5,8 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from forkd import _calls
@@ -23,13 +23,17 @@ from forkd._errors import (
 )
 from forkd._sync import transport
 from forkd._sync.channel import Channel
-from forkd._threads.concurrency import blocking, sleep
+from forkd._sync.interrupts import OnInterrupt
+from forkd._threads.concurrency import blocking, sleep, undoable
 from forkd._wire import Call, Json, Reply, decode_message
 
 DEFAULT_PATIENCE_SECS = 60.0
 _RETRY_SECS = 10.0
+_WITHDRAW_SECS = 30.0
 _MAX_LINE_BYTES = 16 << 20
 _FIRST_DELAY_SECS, _MAX_DELAY_SECS = 0.05, 2.0
+
+Undo = Callable[[Reply], object]
 
 
 class Client:
@@ -37,13 +41,14 @@ class Client:
         self.daemon = daemon
         self.patience = patience
 
-    def send(self, call: Call[Reply]) -> Reply:
+    def send(self, call: Call[Reply], undo: Undo[Reply] | None = None) -> Reply:
+        """With `undo`, a repeatable call that is interrupted at any moment leaves nothing."""
         try:
-            return self._send(call)
+            return self._send(call, undo)
         except (NotFoundError, ConflictError) as error:
             if not self.prepare(_calls.remedy(call, error)):
                 raise
-        return self._send(call)
+        return self._send(call, undo)
 
     def prepare(self, command: tuple[str, ...]) -> bool:
         """Run a `forkd` command for the daemon, if it is our own."""
@@ -91,11 +96,29 @@ class Client:
     def url_of(self, call: Call[Reply]) -> str:
         return (self._endpoint()).url + call.path
 
-    def _send(self, call: Call[Reply]) -> Reply:
+    def _send(self, call: Call[Reply], undo: Undo[Reply] | None) -> Reply:
         if not call.is_repeatable:
             return self._attempt(call)
-        keyed, retries = replace(call, key=secrets.token_hex(16)), Retries(_RETRY_SECS)
-        has_broken = False
+        keyed = replace(call, key=secrets.token_hex(16))
+        if undo is None:
+            return self._persist(keyed)
+        endpoint = self._endpoint()
+
+        def withdraw() -> None:
+            """The daemon gives up a call whose caller hangs up, unless it has just finished it."""
+            replay = replace(keyed, is_replay_only=True, long=False)
+            with suppress(ForkdError):
+                where = self.daemon.known_endpoint() or endpoint
+                undo(transport.send(where, replay, _WITHDRAW_SECS))
+
+        def begin() -> Reply:
+            with OnInterrupt(withdraw):
+                return self._persist(keyed)
+
+        return undoable(begin, undo)
+
+    def _persist(self, keyed: Call[Reply]) -> Reply:
+        retries, has_broken = Retries(_RETRY_SECS), False
         while True:
             try:
                 return self._attempt(keyed)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from forkd import _process_calls
 from forkd._calls import Command, StrPath
-from forkd._errors import StdinClosedError
+from forkd._errors import CommandError, StdinClosedError
 from forkd._local_files import as_bytes
 from forkd._records import ProcessInfo
 from forkd._results import CommandResult
@@ -43,10 +43,11 @@ class Commands:
         cwd: StrPath | None = None,
         user: str | None = None,
         stdin: str | bytes | None = None,
+        check: bool = False,
         on_stdout: OnText | None = None,
         on_stderr: OnText | None = None,
     ) -> CommandResult:
-        """Run a command to its end. Neither a nonzero exit nor a timeout raises.
+        """Run a command to its end. With `check`, a nonzero exit or a timeout raises CommandError.
 
         `timeout` is in seconds: by default the sandbox's, and 0 for no limit. The callbacks get
         the text as it is written.
@@ -54,7 +55,8 @@ class Commands:
         sandbox = self._sandbox
         limit = sandbox.timeout if timeout is None else timeout
         data = b"" if stdin is None else as_bytes(stdin)
-        if on_stdout is None and on_stderr is None and len(data) <= _MAX_STDIN_IN_A_REQUEST:
+        is_followed = any(each is not None for each in (on_stdout, on_stderr, sandbox._transcript))
+        if not is_followed and len(data) <= _MAX_STDIN_IN_A_REQUEST:
             call = _process_calls.run_command(
                 sandbox.id, cmd, limit, data, env=env, cwd=cwd, user=user
             )
@@ -62,8 +64,8 @@ class Commands:
         else:
             process = self.start(cmd, limit, env=env, cwd=cwd, user=user, stdin=bool(data))
             result = process._run(data, on_stdout, on_stderr)
-        if sandbox._transcript:
-            sandbox._transcript.add(result.stdout, result.stderr)
+        if check and result.exit_code:
+            raise CommandError(result)
         return result
 
     def start(
@@ -94,7 +96,7 @@ class Commands:
             stdin=bool(stdin),
             pty=_process_calls.terminal(pty),
         )
-        process = Process._start(sandbox._client, sandbox.id, call)
+        process = Process._start(sandbox._client, sandbox.id, call, sandbox._transcript)
         if data:
             with OnInterrupt(process._abandon):
                 with suppress(StdinClosedError):

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic
 
 from forkd import _leases
-from forkd._attempts import Attempt, Candidate, Exploration, Transcript, score_of
+from forkd._attempts import Attempt, Candidate, Exploration, Transcript, Verdict, verdict_of
 from forkd._errors import ForkdError, UsageError, WaitTimeoutError
 from forkd._threads.concurrency import Mailbox, background, gather, settled, shielded, sleep
 
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 DEFAULT_CONCURRENCY = 8
 GoodEnough = float | Callable[[float], bool] | None
-# Fields of an Attempt.
-_Verdict = dict[str, Any]
 
 
 class Explorer(Generic[Candidate]):
@@ -43,14 +41,14 @@ class Explorer(Generic[Candidate]):
         self._options = {**options, "tentative": True}
         self._children: list[Sandbox] = []
         self._scored: dict[int, Sandbox] = {}
-        self._verdicts = [Mailbox[_Verdict]() for _ in self._attempts]
+        self._verdicts = [Mailbox[Verdict]() for _ in self._attempts]
         self._has_enough = False
 
     def __enter__(self) -> Explorer[Candidate]:
         return self
 
     def __exit__(self, *_: object) -> None:
-        shielded(lambda: self._discard(self._children))
+        shielded(lambda: self._discard(c for c in self._children if not c._is_inherited))
 
     def fork(self, source: Sandbox, n: int) -> list[Sandbox]:
         children = list(source.fork(n, **self._options))
@@ -99,8 +97,7 @@ class Explorer(Generic[Candidate]):
         def work() -> None:
             try:
                 value: object = settled(attempt(child, self._attempts[index].candidate))
-                score = score_of(value)
-                verdicts.put({"outcome": "failed" if score is None else "scored", "score": score})
+                verdicts.put(verdict_of(value))
             except BaseException as error:  # even sys.exit() fails only this attempt
                 verdicts.put({"outcome": "failed", "error": error})
 

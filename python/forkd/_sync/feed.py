@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -26,6 +27,7 @@ class Feed(Generic[Item]):
     ) -> None:
         self._messages = Puller(messages)
         self._parse = parse
+        self._owner_pid = os.getpid()
 
     def _ready(self) -> Self:
         with OnInterrupt(self.close):
@@ -43,7 +45,8 @@ class Feed(Generic[Item]):
         raise GapError("this feed ended at an earlier error or interrupt: open another")
 
     def close(self) -> None:
-        self._messages.close()
+        if self._owner_pid == os.getpid():
+            self._messages.close()
 
     def __enter__(self) -> Self:
         return self

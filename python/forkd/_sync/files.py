@@ -76,7 +76,7 @@ class Files:
     def exists(self, path: StrPath, *, user: str | None = None) -> bool:
         try:
             self.stat(path, user=user)
-        except GuestFileNotFoundError:
+        except (GuestFileNotFoundError, NotADirectoryError):
             return False
         return True
 

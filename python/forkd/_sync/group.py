@@ -47,6 +47,7 @@ class SandboxGroup(Sequence["Sandbox"]):
         cwd: StrPath | None = None,
         user: str | None = None,
         stdin: str | bytes | None = None,
+        check: bool = False,
         on_stdout: OnChildText | None = None,
         on_stderr: OnChildText | None = None,
     ) -> list[CommandResult | Exception]:
@@ -61,6 +62,7 @@ class SandboxGroup(Sequence["Sandbox"]):
                 cwd=cwd,
                 user=user,
                 stdin=stdin,
+                check=check,
                 on_stdout=tagged(on_stdout, each),
                 on_stderr=tagged(on_stderr, each),
             )
@@ -134,7 +136,7 @@ class SandboxGroup(Sequence["Sandbox"]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        shielded(self.kill)
+        shielded(SandboxGroup(each for each in self if not each._is_inherited).kill)
 
     def __len__(self) -> int:
         return len(self._sandboxes)

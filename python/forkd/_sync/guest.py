@@ -27,6 +27,7 @@ class Guest:
         self.ports = Ports(client, sandbox_id)
         self.outbox = Outbox(client, sandbox_id)
         self._client = client
+        # With one, calls are streamed, so that it has the output of one that never returns.
         self._transcript: Transcript | None = None
 
     def eval(self, code: str, timeout: float | None = None) -> str | None:
@@ -54,19 +55,15 @@ class Guest:
         The callbacks get the same as it happens.
         """
         limit = self.timeout if timeout is None else timeout
-        if on_stdout is None and on_stderr is None and on_output is None:
-            reply = self._client.send(_process_calls.run_code(self.id, code, limit))
-        else:
-            with self.start_code(code, limit) as running:
-                reply = running.wait(on_stdout=on_stdout, on_stderr=on_stderr, on_output=on_output)
-        if self._transcript:
-            self._transcript.add(reply.stdout, reply.stderr, reply.traceback)
-        return reply
+        if all(each is None for each in (on_stdout, on_stderr, on_output, self._transcript)):
+            return self._client.send(_process_calls.run_code(self.id, code, limit))
+        with self.start_code(code, limit) as running:
+            return running.wait(on_stdout=on_stdout, on_stderr=on_stderr, on_output=on_output)
 
     def start_code(self, code: str, timeout: float | None = None) -> Evaluation:
         """Start Python in the warm interpreter, by default with no time limit. Iterate or wait."""
         call = _process_calls.start(self.id, code=code, timeout_secs=timeout)
-        return Evaluation._start(self._client, self.id, call)
+        return Evaluation._start(self._client, self.id, call, self._transcript)
 
     def ping(self) -> dict[str, Any]:
         """Ask the guest whether it is there."""

@@ -3,12 +3,15 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+from forkd._attempts import Transcript
 from forkd._errors import (
     ForkdError,
     GapError,
@@ -22,7 +25,7 @@ from forkd._results import Chunk, Output
 from forkd._sync.client import Client
 from forkd._sync.interrupts import OnInterrupt
 from forkd._sync.stream import Stream
-from forkd._threads.concurrency import settled, shielded, undoable
+from forkd._threads.concurrency import settled, shielded
 from forkd._wire import Call
 
 if TYPE_CHECKING:
@@ -41,13 +44,19 @@ class Handle:
         self._calls = ProcessCalls(sandbox_id, process)
         self._stream = Stream(client, sandbox_id, process)
         self._has_ended = False
+        self._owner_pid = os.getpid()
 
     @classmethod
-    def _start(cls, client: Client, sandbox_id: str, call: Call[ProcessInfo]) -> Self:
-        process = undoable(
-            lambda: client.send(call), lambda started: cls(client, sandbox_id, started)._abandon()
-        )
-        return cls(client, sandbox_id, process)
+    def _start(
+        cls,
+        client: Client,
+        sandbox_id: str,
+        call: Call[ProcessInfo],
+        transcript: Transcript | None,
+    ) -> Self:
+        handle = client.send(call.then(partial(cls, client, sandbox_id)), undo=cls._abandon)
+        handle._stream.reader.transcript = transcript
+        return handle
 
     def __iter__(self) -> Generator[Chunk, None, None]:
         """The output as it is written, from where the last reader stopped. None of it is kept."""
@@ -77,9 +86,9 @@ class Handle:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None:
             shielded(self._abandon)
-            return
-        with suppress(RolledBackError):
-            self.kill()
+        elif self._owner_pid == os.getpid():
+            with suppress(RolledBackError):
+                self.kill()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id}>"
@@ -115,6 +124,6 @@ class Handle:
 
     def _abandon(self) -> None:
         """Kill it on the way out. No error may hide the one that is being raised."""
-        if self._stream.reader.ending is None:
+        if self._stream.reader.ending is None and self._owner_pid == os.getpid():
             with suppress(ForkdError):
                 self._client.send(replace(self._calls.kill(), long=False))

@@ -8,8 +8,10 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from forkd import _git, _process_calls
+from forkd import _git, _process_calls, _transfer
+from forkd._calls import StrPath
 from forkd._errors import ArchiveError
+from forkd._file_calls import FileCalls, guest_path
 from forkd._threads.concurrency import blocking
 
 if TYPE_CHECKING:
@@ -25,26 +27,27 @@ class RepoCopy:
         self.folder: str | None = None
         self.branches: dict[int, str] = {}
 
-    def check_out(self, sandbox: Sandbox) -> None:
+    def check_out(self, sandbox: Sandbox, path: StrPath | None) -> None:
+        target = "" if path is None else guest_path(path)
         with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
             pack = Path(scratch, "pack")
             blocking(lambda: self._repo.write_pack(pack))
             sandbox.files.upload(pack, _git.PACK_PATH)
-        self.folder = self._run(sandbox, _git.CHECK_OUT, self._repo.hash_kind)
+        self.folder = self._run(sandbox, _git.CHECK_OUT, self._repo.hash_kind, target)
 
     def bring_back(self, child: Sandbox, index: int) -> None:
         head = self._run(child, _git.PACK_UP, f"Attempt {index}")
-        found = child.files.stat(_git.PACK_PATH)
-        if found.type != "file" or found.size > _git.MAX_PACK_BYTES:
-            raise ArchiveError("the attempt's changes are over the limit of 1 GiB")
+        read = FileCalls("sandbox", child.id, None).read(_git.PACK_PATH)
         name = f"{self._prefix}/{index}"
         with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
-            pack = child.files.download(_git.PACK_PATH, Path(scratch, "pack"))
+            daemon, pack = child._client.daemon, Path(scratch, "pack")
+            if not blocking(lambda: _transfer.save(daemon, read, pack, _git.MAX_PACK_BYTES)):
+                raise ArchiveError("the attempt's changes are over the limit of 1 GiB")
             blocking(lambda: self._repo.add_branch(name, head, pack))
         self.branches[index] = name
 
-    def _run(self, sandbox: Sandbox, script: str, argument: str) -> str:
-        args = ["/bin/sh", "-c", script, "sh", self._repo.base, argument]
+    def _run(self, sandbox: Sandbox, script: str, *arguments: str) -> str:
+        args = ["/bin/sh", "-c", script, "sh", self._repo.base, *arguments]
         # Past `commands`, so that it stays out of the attempt's output.
         call = _process_calls.run_command(sandbox.id, args, 0, None, cwd=self.folder)
         result = sandbox._client.send(call)

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import builtins
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -14,11 +15,12 @@ from forkd._daemon import Daemon
 from forkd._endpoint import setting
 from forkd._errors import NotFoundError, UsageError
 from forkd._options import NetworkPolicy, Secret, SpawnOptions
-from forkd._records import Denial, Event, SandboxInfo, event_of
+from forkd._records import Denial, Event, HistoryEntry, SandboxInfo, event_of
 from forkd._sync.client import Client
 from forkd._sync.exploring import Exploring
 from forkd._sync.feed import Feed, event_messages
 from forkd._sync.group import SandboxGroup
+from forkd._sync.unwanted import discard
 from forkd._tags import Tagged, source_of, tag_of
 from forkd._threads.concurrency import Startable, shielded
 from forkd._wire import Call, Json
@@ -73,6 +75,12 @@ class Sandbox(Exploring, Startable):
         self.target = target
         self._owned = owned
         self._killable = True
+        self._owner_pid = os.getpid()
+
+    @property
+    def _is_inherited(self) -> bool:
+        """A child of os.fork() leaves its parent's `with` blocks too, and must not end them."""
+        return self._owner_pid != os.getpid()
 
     @classmethod
     def _of(cls, client: Client, info: SandboxInfo, timeout: float, *, owned: bool) -> Self:
@@ -158,14 +166,20 @@ class Sandbox(Exploring, Startable):
         self,
         n: int = 1,
         *,
+        at: HistoryEntry | int | None = None,
         timeout: float | None = None,
         keep: bool = False,
         **options: Unpack[SpawnOptions],
     ) -> SandboxGroup:
-        """Start `n` copies of it as it is now: all, or none. Options default to its own."""
+        """Start `n` copies of it as it is now: all, or none. Options default to its own.
+
+        With `at`, a step of its history, they start from the checkpoint before that step.
+        """
+        step = at.index if isinstance(at, HistoryEntry) else at
         limit = self.timeout if timeout is None else timeout
         client = self._client
-        children = _start(client, lambda each: _calls.fork(self.id, n, each), options, keep)
+        fields = {**options, "at": step}
+        children = _start(client, lambda each: _calls.fork(self.id, n, each), fields, keep)
         return SandboxGroup(self._of(client, info, limit, owned=True) for info in children)
 
     def branch(
@@ -240,7 +254,7 @@ class Sandbox(Exploring, Startable):
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._owned:
+        if self._owned and not self._is_inherited:
             shielded(self.kill)
 
     def __repr__(self) -> str:
@@ -259,7 +273,11 @@ def _start(
         raise UsageError("keep=True holds no lease, so it takes no lease_secs")
     if lease is None and not keep:
         lease = _leases.DEFAULT_LEASE_SECS
-    children = client.send(call_with({**options, "lease_secs": lease}).then(_calls.infos_of))
-    if not keep:
-        _leases.hold(client.daemon, [child.id for child in children], lease or 0)
-    return children
+
+    def hold(children: list[SandboxInfo]) -> list[SandboxInfo]:
+        if not keep:
+            _leases.hold(client.daemon, [child.id for child in children], lease or 0)
+        return children
+
+    call = call_with({**options, "lease_secs": lease}).then(_calls.infos_of).then(hold)
+    return client.send(call, undo=lambda children: discard(client, (c.id for c in children)))

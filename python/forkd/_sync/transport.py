@@ -81,6 +81,8 @@ def _request(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> h
         headers["Content-Type"] = call.content_type
     if call.key:
         headers["Idempotency-Key"] = call.key
+    if call.is_replay_only:
+        headers["Idempotent-Replay-Only"] = "true"
     timeout = httpx.Timeout(call.silence if call.long else patience, connect=patience)
     return httpx.Request(
         call.method,

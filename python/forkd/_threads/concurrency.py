@@ -19,6 +19,8 @@ Value = TypeVar("Value")
 
 # How long interrupted threads get to stop their commands. One may be busy in the user's own code.
 GRACE_SECS = 5
+# How long an interrupted start gets to finish, before it is interrupted too.
+FINISH_SECS = 2
 
 
 class Startable:
@@ -84,21 +86,32 @@ def undoable(function: Callable[[], Value], undo: Callable[[Value], object]) -> 
     scope, over = Scope(), Mailbox[None]()
 
     def work() -> None:
+        if not future.set_running_or_notify_cancel():
+            return
         try:
             future.set_result(scope.run(function))
         except BaseException as error:
             future.set_exception(error)
         over.put(None)
 
+    def clean_up() -> None:
+        if future.cancel():
+            return
+        wait([future], FINISH_SECS)
+        scope.interrupt()
+        if not future.exception():
+            undo(future.result())
+
     sleep(0)  # which raises in a scope that is interrupted already
     try:
         threading.Thread(target=Context().run, args=[work], name="forkd", daemon=True).start()
         over.get()
     except BaseException:
-        wait([future], GRACE_SECS)
-        scope.interrupt()
-        if future.done() and not future.exception():
-            shielded(lambda: undo(future.result()))
+        # On a thread, which another Ctrl-C does not reach and the interpreter's exit waits for.
+        cleaner = ThreadPoolExecutor(1, thread_name_prefix="forkd")
+        cleaned = cleaner.submit(Context().run, clean_up)
+        cleaner.shutdown(wait=False)
+        wait([cleaned])
         raise
     return future.result()
 

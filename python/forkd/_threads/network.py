@@ -21,6 +21,7 @@ class Connection:
         self._transport = httpx.HTTPTransport(**route.http_options())
         self._socket: socket.socket | None = None
         self.aborted = False
+        self._owner_pid = os.getpid()
 
     def request(self, request: httpx.Request) -> httpx.Response:
         request.extensions["trace"] = self._note_socket
@@ -28,10 +29,12 @@ class Connection:
 
     def abort(self) -> None:
         self.aborted = True
-        if self._socket:
+        # A child of os.fork() shares the socket, and would end it for its parent too.
+        if self._socket and self._owner_pid == os.getpid():
             _shut_down(self._socket)
 
     def close(self) -> None:
+        self.abort()  # closing alone tells the daemon nothing while such a child lives
         self._transport.close()
 
     def _note_socket(self, event: str, details: dict[str, Any]) -> None:
@@ -59,7 +62,7 @@ class WebSocket:
     def open(self, url: str, options: dict[str, Any]) -> None:
         from websockets.sync.client import connect
 
-        self._stack = ExitStack()
+        self._stack, self._owner_pid = ExitStack(), os.getpid()
         self._connection = self._stack.enter_context(connect(url, logger=LOG, **options))
         for option in KEEPALIVE:
             self._connection.socket.setsockopt(*option)
@@ -74,7 +77,8 @@ class WebSocket:
             return None
 
     def abort(self) -> None:
-        if not sys.is_finalizing():  # closing joins a thread, which can no longer run
+        # Closing joins a thread, which can no longer run when the interpreter ends.
+        if self._owner_pid == os.getpid() and not sys.is_finalizing():
             self._stack.close()
 
 

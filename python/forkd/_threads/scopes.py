@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -60,8 +60,13 @@ def interruptible(wake: Callable[[], object]) -> Iterator[None]:
 
 
 def shielded(function: Callable[[], Value]) -> Value:
-    """Clean up, even though the work was interrupted."""
-    return _run_in(None, function)
+    """Clean up, even though the work was interrupted. It must be safe to repeat."""
+    try:
+        return _run_in(None, function)
+    except KeyboardInterrupt:
+        with suppress(Exception):
+            _run_in(None, function)
+        raise
 
 
 def _run_in(scope: Scope | None, function: Callable[[], Value]) -> Value:

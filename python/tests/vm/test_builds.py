@@ -106,3 +106,10 @@ def test_an_image_from_a_folder_and_from_a_registry(layout, registry):
     for snapshot in (pulled, Snapshot.build("uploaded", image=layout)):
         with Sandbox(snapshot) as sb:
             assert sb.files.read("/greeting") == "hello"
+
+
+def test_an_ignored_file_is_not_in_the_snapshot(tmp_path):
+    for name, text in {".dockerignore": ".env\n", ".env": "KEY=1", "main.py": ""}.items():
+        (tmp_path / name).write_text(text)
+    with Sandbox(Snapshot.build("app", from_="python", copy={tmp_path: "/srv"})) as sb:
+        assert [each.name for each in sb.files.list("/srv")] == [".dockerignore", "main.py"]

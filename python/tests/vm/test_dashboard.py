@@ -112,3 +112,16 @@ def test_fork_roll_back_and_kill(page, daemon):
         press(page, "Kill")
         expect(page.locator("nav .dot")).to_have_count(1)
         assert [each["id"] for each in daemon.list_sandboxes()] == [sb.id]
+
+
+def test_a_fork_before_a_step_inherits_the_settings(page, daemon):
+    with Sandbox(checkpoints=True, network={"allow": []}, ttl_secs=3600) as sb:
+        sb.eval("x = 1")
+        page.goto(link())
+        page.locator("nav").get_by_text(sb.id).click()
+        press(page, "Fork before")
+        expect(page.locator("nav .dot")).to_have_count(2)
+        [child] = (each for each in Sandbox.list() if each.id != sb.id)
+        info, has_x = child.info(), child.eval("'x' in dir()")
+        child.kill()
+        assert (info.network["allow"], bool(info.expires_at_unix), has_x) == ([], True, "False")

@@ -13,9 +13,10 @@ from forkd import (
     EvalError,
     InvalidRequestError,
     Sandbox,
+    Snapshot,
     UsageError,
 )
-from support import ROOT, eventually, run
+from support import PATIENCE_SECS, ROOT, eventually, run
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -123,3 +124,52 @@ def test_an_exploration_within_an_attempt_releases_nothing_by_itself():
         assert [(item.message, item.outcome) for item in result.outbox] == [("ccc", "sent")]
         assert (sb.outbox.list(), sb.outbox.release()) == (result.outbox, [])
         assert sb.outbox.resend(result.outbox[0]).attempts == 2
+
+
+def test_false_does_not_win_and_a_late_attempt_keeps_its_output():
+    def attempt(child, hangs):
+        if hangs:
+            child.commands.run("echo first")
+            child.commands.run("echo second; sleep 600", 0)
+        return False
+
+    with Sandbox() as sb:
+        for timeout in (4, 16, PATIENCE_SECS):  # a slow host may not get to print in time
+            result = sb.explore([False, True], attempt, timeout=timeout)
+            if "second" in result.attempts[1].output:
+                break
+        assert [each.outcome for each in result.attempts] == ["failed", "timed_out"]
+        assert (result.winner, result.attempts[1].output) == (None, "first\nsecond\n")
+
+
+def test_attempts_test_the_patched_code_of_an_editable_install(tmp_path):
+    (tmp_path / "calc.py").write_text("ANSWER = 1\n")
+    identity = "-c user.name=a -c user.email=a@example.com"
+    run("sh", "-ec", f"git init -q; git add -A; git {identity} commit -qm a", cwd=tmp_path)
+    image = Snapshot.build(
+        "testbed",
+        from_="python",
+        workdir="/testbed",
+        copy={tmp_path / "calc.py": "."},
+        run='pwd >"$(python3 -c "import site; print(site.getsitepackages()[0])")/calc.pth"',
+    )
+    patch = "echo 'ANSWER = 42' >calc.py"
+    test = "cd /; python3 -c 'import calc; assert calc.ANSWER == 42'"
+    with Sandbox(image, timeout=0) as sb:
+        result = sb.explore_repo(tmp_path, [patch], lambda c, _: not c.commands.run(test).exit_code)
+        assert result.winner, result.attempts
+        changed = run("git", "diff", "--name-only", "HEAD", result.winner.branch, cwd=tmp_path)
+        assert changed.stdout == "calc.py\n"
+        assert sb.explore_repo(tmp_path, ["pwd"], path="/srv/b").winner.output == "/srv/b\n"
+        explore = ["forkd", "explore", sb.id, "--repo", tmp_path, "-c", patch]
+        assert "won" in run(*explore, "--check", test).stdout
+
+
+def test_a_fork_from_a_step_inherits_the_settings():
+    with Sandbox(checkpoints=True, network={"allow": []}, ttl_secs=3600) as sb:
+        sb.eval("x = 1")
+        sb.eval("x = 2")
+        with sb.fork(at=sb.history()[1]) as [child]:
+            info = child.info()
+            assert (child.eval("x"), info.forked_from, info.network["allow"]) == ("1", sb.id, [])
+            assert info.expires_at_unix

@@ -35,6 +35,55 @@ def test_a_files_life(guest, folder):
             call(folder)
 
 
+@pytest.mark.parametrize("place", ["guest", "volume"])
+def test_errors_are_those_of_a_local_disk(api, guest, shared, folder, tmp_path, place):
+    volume = api.Volume.create(os.path.basename(folder), **shared[1])
+    files = (guest if place == "guest" else volume).files
+    for name in ("file", "dir/full", "other/full"):
+        files.write(f"{folder}/{name}", "x")
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    read, write = (files.read, open), (lambda p: files.write(p, ""), lambda p: open(p, "w"))  # noqa: SIM115
+    move, mkdir = (files.move, os.rename), (files.mkdir, lambda p: os.makedirs(p, exist_ok=True))
+    for (remote, local), *names in [
+        (read, "dir"),
+        (read, "file/below"),
+        (write, "dir"),
+        (write, "new/"),
+        (write, "file/below"),
+        ((files.list, os.listdir), "file"),
+        ((files.stat, os.stat), "file/below"),
+        ((files.remove, os.remove), "file/below"),
+        (mkdir, "file"),
+        (mkdir, "file/below"),
+        (move, "file", "dir"),
+        (move, "dir", "file"),
+        (move, "dir", "other"),
+    ]:
+        with pytest.raises(OSError, match="Errno") as expected:
+            local(*(f"{tmp_path}/{name}" for name in names))
+        with pytest.raises(forkd.ControllerError) as raised:
+            remote(*(f"{folder}/{name}" for name in names))
+        assert isinstance(raised.value, expected.type), names
+        assert raised.value.errno == expected.value.errno, names
+    assert not files.exists(f"{folder}/file/below")
+    volume.delete()
+
+
+def test_a_user_who_may_not_gets_a_permission_error(guest):
+    with pytest.raises(PermissionError):
+        guest.files.read("/etc/shadow", user="user")
+    with pytest.raises(PermissionError):
+        guest.files.write("/etc/new", "", user="user")
+
+
+def test_dots_after_a_link_lead_where_they_do_for_a_command(guest, folder):
+    guest.files.write(f"{folder}/real/a", "beside the target")
+    guest.files.write(f"{folder}/a", "beside the link")
+    guest.commands.run("mkdir real/deep; ln -s real/deep link", cwd=folder)
+    assert guest.files.read(f"{folder}/link/../a") == "beside the target"
+
+
 def test_a_relative_path_is_in_the_users_home(guest):
     guest.files.write("mine", "x", user="user")
     assert guest.files.stat("/home/user/mine").owner == "user"

@@ -36,7 +36,9 @@ def test_commands(sb):
     assert hashlib.sha256(data).hexdigest() in sb.commands.run(["sha256sum"], stdin=data).stdout
 
     late = sb.commands.run("echo early; sleep 600", timeout=3)
-    assert (late.stdout, late.timed_out, late.exit_code) == ("early\n", True, 1)
+    assert (late.stdout, late.timed_out, late.exit_code) == ("early\n", True, 124)
+    with pytest.raises(forkd.CommandError, match="exited with 126"):
+        sb.commands.run(["/etc/passwd"], check=True)
 
 
 def test_eval(sb):
@@ -46,6 +48,12 @@ def test_eval(sb):
     reply = sb.run_code("print(word); int(word)")
     assert (reply.stdout, reply.result) == ("kept\n", None)
     assert "ValueError" in reply.traceback
+
+
+def test_a_value_is_whole_or_an_error(sb):
+    with pytest.raises(EvalError, match="over the limit"):
+        sb.eval("'x' * (17 << 20)", 0)
+    assert sb.history()[-1].outcome == "failed"
 
 
 def test_children_are_separate_and_a_dead_one_hides_no_other():

@@ -1,15 +1,17 @@
 """Streams and leases, as sandboxes, scripts and the daemon come and go."""
 
+import asyncio
 import os
 import subprocess
 import sys
 import threading
 
+import httpx
 import pytest
 
 import forkd
 from forkd import Sandbox
-from support import PATIENCE_SECS, ROOT, async_is_slow, eventually, run
+from support import PATIENCE_SECS, ROOT, async_is_slow, eventually, run, run_python
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -79,3 +81,33 @@ sys.stdin.read()
     held.keep()
     assert (held.eval("x"), held.info().abandoned_at_unix) == ("5", None)
     forkd.SandboxGroup(Sandbox.list()).kill()
+
+
+def test_the_exit_of_a_forked_process_kills_nothing():
+    program = """
+import os, sys, forkd
+with forkd.Sandbox() as sb:
+    if os.fork() == 0:
+        sys.exit()
+    os.wait()
+    print(sb.eval("6 * 7"))
+"""
+    assert run_python("-c", program).stdout == "42\n"
+
+
+def test_cancelling_as_the_reply_comes_leaves_no_sandbox(daemon, monkeypatch):
+    async def main():
+        starting, read = asyncio.current_task(), httpx.Response.aread
+
+        async def never_arrive(response):
+            monkeypatch.setattr(httpx.Response, "aread", read)
+            starting.cancel()
+            await asyncio.Event().wait()
+
+        monkeypatch.setattr(httpx.Response, "aread", never_arrive)
+        async with forkd.AsyncSandbox():
+            pass
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(main())
+    assert daemon.list_sandboxes() == []

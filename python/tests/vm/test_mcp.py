@@ -63,6 +63,12 @@ async def use_every_tool(session):
     assert flood["stdout"].endswith("\n100000\n")
     assert (await reply("eval_code", **at, code=PICTURE)).content[1].mime_type == "image/png"
 
+    assert (await call("exec_command", **at, args=["absent"]))["exit_code"] == 127
+    await call("exec_command", **at, command=r"printf 'caf\351' >/tmp/latin")
+    assert "not UTF-8 text" in await refusal("read_file", **at, path="/tmp/latin")
+    [earlier] = await call("fork_sandbox", **at, at=1)
+    assert "no such file" in await refusal("read_file", sandbox_id=earlier["id"], path="/tmp/latin")
+
     candidates = ["false", "rm -r /srv/a"]
     assert (await call("explore", **at, candidates=candidates))["winner"] == 1
     assert await call("list_files", **at, path="/srv") == []
