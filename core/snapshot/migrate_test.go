@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"bytes"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -19,7 +20,7 @@ func TestShippedTemplatesOfTheFirstReleaseGetTheirRecipes(t *testing.T) {
 		m := firstReleaseManifest(t, inputs)
 		require.True(t, m.Remakeable && m.DiskSynced && m.Recipe.Complete, name)
 		require.Equal(t, m.Defaults, m.Recipe.Stages[0].Defaults)
-		require.Equal(t, name == "python-data" || name == "code-interpreter-v1", m.Recipe.Stages[0].Warm != "", name)
+		require.Equal(t, name == "python-data" || name == "code-interpreter-v1", strings.Contains(m.Recipe.Stages[0].Warm, "import pandas"), name)
 	}
 }
 
