@@ -12,6 +12,9 @@ NPM := $(CACHE)/npm-$(E2B_NPM_VERSION)
 KUBERNETES_VERSION := 1.34.3
 SEAWEEDFS_VERSION := 4.18
 CLUSTER := $(CACHE)/cluster-$(KUBERNETES_VERSION)-$(SEAWEEDFS_VERSION)
+# The last release, whose data folders must open.
+RELEASE_COMMIT := 023d792
+RELEASE := $(CACHE)/release-$(RELEASE_COMMIT)
 GO_BUILD := CGO_ENABLED=0 go build -trimpath -ldflags='-s -w'
 
 # The shipped templates that tests use. Their packages are fetched beforehand, since tests run offline.
@@ -21,6 +24,7 @@ export FORKD_TEST_ASSETS := $(CACHE)/data
 export FORKD_TEST_WHEELHOUSE := $(VENV)/wheels
 export FORKD_TEST_NPM := $(NPM)
 export FORKD_TEST_CLUSTER := $(CLUSTER)/bin
+export FORKD_TEST_RELEASE := $(RELEASE)/bin
 
 .PHONY: build demo cluster cluster-programs test test-all lint test-go test-python test-firecracker generate soak fuzz names clean prerequisites packages browser assets
 
@@ -47,7 +51,12 @@ test: lint assets browser cluster-programs $(VENV)/ready $(NPM)/ready
 test-all: export FORKD_TEST_ALL := 1
 test-all: export PYTEST_FLAGS := -m ''
 test-all: TEMPLATES += node coding-agent base code-interpreter-v1
-test-all: test
+test-all: $(RELEASE)/bin/forkd test
+
+# A shallow clone lacks the commit. The test of that release then skips.
+$(RELEASE)/bin/forkd: | prerequisites
+	if git cat-file -e $(RELEASE_COMMIT); then mkdir -p "$(RELEASE)" && git archive $(RELEASE_COMMIT) | tar -x -C "$(RELEASE)" && \
+		cd "$(RELEASE)" && $(GO_BUILD) -o bin/ ./cmd/forkd ./cmd/forkd-agent; fi
 
 lint: prerequisites $(GOLANGCI) $(VENV)/ready
 	$(GOLANGCI) run
