@@ -19,7 +19,8 @@ const repairInterval = 2 * time.Second
 // firewall keeps what slots need of the host's rules. None of it enforces a
 // policy, so whoever removes it can only cut guests off.
 type firewall struct {
-	owner owner
+	owner      owner
+	forwarding forwarding
 	// stopping is received from only between repairs.
 	stopping chan struct{}
 	// checked is the last generation of the rules that was in order.
@@ -28,14 +29,9 @@ type firewall struct {
 }
 
 func startFirewall(owner owner) (*firewall, error) {
-	// Writing it resets other settings, even to the value that it has.
-	if on, _ := os.ReadFile("/proc/sys/net/ipv4/ip_forward"); strings.TrimSpace(string(on)) != "1" {
-		if err := sysctl("ipv4/ip_forward", "1"); err != nil {
-			return nil, err
-		}
-	}
-	f := &firewall{owner: owner, stopping: make(chan struct{})}
-	if err := withNFT(f.ensureTable); err != nil {
+	f := &firewall{owner: owner, forwarding: forwarding{owner: owner}, stopping: make(chan struct{})}
+	if err := errors.Join(withNFT(f.ensureTable), withNFT(f.forwarding.ensure)); err != nil {
+		f.forwarding.leave()
 		return nil, err
 	}
 	f.repair()
@@ -64,7 +60,10 @@ func (f *firewall) keep() {
 	}
 }
 
-func (f *firewall) stop() { f.stopping <- struct{}{} }
+func (f *firewall) stop() {
+	f.stopping <- struct{}{}
+	f.forwarding.leave()
+}
 
 // repair looks at the host's rules only if they have changed, since there may be many thousands.
 func (f *firewall) repair() {
@@ -78,6 +77,7 @@ func (f *firewall) repair() {
 		}
 		return err
 	})
+	err = errors.Join(err, withNFT(f.forwarding.ensure))
 	if err != nil && !f.failing {
 		slog.Warn("the host's firewall may keep guests from the network", "error", err)
 	}
@@ -133,7 +133,7 @@ func forwardChains(host nft) ([]*nftables.Chain, error) {
 	}), err
 }
 
-// removeRules removes the owner's table and its rules in other tables. It changes nothing if there are none.
+// removeRules undoes what the owner did to the host's firewall and forwarding. It changes nothing if that was nothing.
 func removeRules(owner owner) {
 	err := withNFT(func(host nft) error {
 		chains, err := forwardChains(host)
@@ -147,7 +147,7 @@ func removeRules(owner owner) {
 		if _, absent := host.ListTable(owner.table()); absent == nil {
 			host.DelTable(owner.hostTable())
 		}
-		return errors.Join(err, host.Flush())
+		return errors.Join(err, host.Flush(), restoreForwarding(host))
 	})
 	if err != nil && !errors.Is(err, os.ErrPermission) {
 		slog.Warn("removing forkd's rules from the host's firewall", "error", err)

@@ -45,8 +45,11 @@ func ownerOf(stateDir string) owner {
 	return owner(fmt.Sprintf("%x", sum[:3]))
 }
 
+// devicePrefix starts the name of every slot's veth on the host, whichever daemon made it.
+const devicePrefix = "forkd"
+
 // devices starts the name of each of its veths on the host.
-func (o owner) devices() string { return "forkd" + string(o) }
+func (o owner) devices() string { return devicePrefix + string(o) }
 
 // table names its nftables table, and is the comment on its rules elsewhere.
 func (o owner) table() string { return "forkd-" + string(o) }
@@ -131,7 +134,7 @@ func (u *uplinks) add(namespace *os.File) (uplink, error) {
 	}
 	// The slot has no IPv6 either way. This only spares the host a new address, at which browsers drop their connections.
 	_ = disableIPv6(veth.Name)
-	if err := u.host.LinkSetUp(veth); err != nil {
+	if err := errors.Join(setForwarding(veth.Name, "1"), u.host.LinkSetUp(veth)); err != nil {
 		return uplink{}, err
 	}
 	address, err := u.claimAddress(veth)
