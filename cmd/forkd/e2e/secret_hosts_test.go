@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"compress/gzip"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
@@ -33,7 +34,7 @@ import (
 type secretHosts struct {
 	// roots is the file of the trusted certificate.
 	roots string
-	// proceed lets /stream go on.
+	// proceed lets /stream or /split go on.
 	proceed chan struct{}
 
 	mu sync.Mutex
@@ -83,6 +84,19 @@ func (h *secretHosts) serve(name string, reply http.ResponseWriter, request *htt
 	case "/echo":
 		reply.Header().Set("X-Echo", credential)
 		fmt.Fprint(reply, "bad key: ", credential)
+	case "/split":
+		fmt.Fprint(reply, "key: ", credential[:10])
+		_ = http.NewResponseController(reply).Flush()
+		select {
+		case <-h.proceed:
+			fmt.Fprint(reply, credential[10:])
+		case <-request.Context().Done():
+		}
+	case "/gzip", "/unknown":
+		reply.Header().Set("Content-Encoding", request.URL.Path[1:])
+		compressed := gzip.NewWriter(reply)
+		fmt.Fprint(compressed, "key: ", credential)
+		compressed.Close()
 	case "/stream":
 		fmt.Fprint(reply, "first")
 		_ = http.NewResponseController(reply).Flush()

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
@@ -47,6 +48,7 @@ func TestSecrets(t *testing.T) {
 				Env: map[string]string{"PLANTED": s.planted}, Labels: map[string]string{"planted": s.planted},
 			})[0]
 			t.Run("only its host gets the value", s.recipients)
+			t.Run("an echo is hidden, though split or compressed", s.echoes)
 			t.Run("a reply streams, until the value changes", s.stream)
 			if backend != "netns" && (!testenv.All() || testenv.InLab()) { // the rest has little to do with the backend
 				return
@@ -84,6 +86,24 @@ func (s secretScene) recipients(t *testing.T) {
 	require.Regexp(t, `(?s)X-Echo: `+placeholder+`.*bad key: \*+HTTP/1.1 502.*nothing was sent to forged.example.com.*welcome`, shown.Stdout)
 }
 
+func (s secretScene) echoes(t *testing.T) {
+	hidden := strings.Repeat("*", len(s.value))
+	s.eval(t, `
+import gzip, http.client, os
+def get(path):
+    conn = http.client.HTTPSConnection("api.example.com")
+    conn.request("GET", path, headers={"Authorization": os.environ["API_KEY"]})
+    return conn.getresponse()
+def text(reply):
+    return (gzip.decompress if reply.getheader("Content-Encoding") else bytes)(reply.read()).decode()`)
+	require.Equal(t, "b'key: '", s.eval(t, `reply = get("/split"); reply.read(5)`))
+	s.hosts.proceed <- struct{}{}
+	assert.Equal(t, "'"+hidden+"'", s.eval(t, "text(reply)"))
+	assert.Equal(t, "'key: "+hidden+"'", s.eval(t, `text(get("/gzip"))`))
+	assert.Equal(t, "502", s.eval(t, `get("/unknown").status`))
+	require.Equal(t, "api "+s.value, s.hosts.take())
+}
+
 func (s secretScene) stream(t *testing.T) {
 	s.eval(t, `
 import http.client, os
@@ -99,10 +119,10 @@ def begin():
 	require.Equal(t, "(b'second', b'first')", s.eval(t, "reply.read(), begin()"))
 	require.Equal(t, "api "+s.value, s.hosts.take())
 
-	s.setSecrets(t, apiKey("the-next-value"))
+	s.setSecrets(t, apiKey("a-next-value"))
 	require.NotNil(t, s.tryEval(t, "reply.read()").Error)
 	require.Equal(t, "b'first'", s.eval(t, "conn.close(); begin()"))
-	require.Equal(t, "api the-next-value", s.hosts.take())
+	require.Equal(t, "api a-next-value", s.hosts.take())
 	s.setSecrets(t, apiKey(s.value))
 }
 

@@ -25,7 +25,8 @@ import (
 )
 
 // maxWaiting is how many first packets of one guest may wait for a verdict. More are dropped.
-const maxWaiting = 256
+// Those of relayed connections wait for their servers, and must leave room for the others.
+const maxWaiting = gate.MaxPasses + 256
 
 // enforcer is the helper's presence in a slot. Without one, the slot carries nothing.
 type enforcer struct {
@@ -34,6 +35,7 @@ type enforcer struct {
 	rules  nft
 	queue  *nfqueue.Nfqueue
 	quota  *quota
+	relays relays
 	// sockets are closed with it.
 	sockets []io.Closer
 	stop    context.CancelFunc
@@ -50,6 +52,7 @@ type enforcer struct {
 func newEnforcer(outside *gate.Host, namespace *os.File) (*enforcer, error) {
 	ctx, stop := context.WithCancel(context.Background())
 	e := &enforcer{gate: gate.New(outside), inside: namespace, stop: stop, closed: closedRanges(&netpolicy.Policy{})}
+	e.relays.gate, e.relays.pending = e.gate, map[attempt]*arrival{}
 	e.close = sync.OnceFunc(e.leave)
 	err := host.InNetworkNamespace(namespace, func() error {
 		// What was admitted before must not flow again when the lease is back.
@@ -144,7 +147,8 @@ func (e *enforcer) judge(packet nfqueue.Attribute) int {
 	}
 	e.deciding.Lock()
 	defer e.deciding.Unlock()
-	mark := uint32(markDenied)
+	id, mark := *packet.PacketID, uint32(markDenied)
+	verdict := func(mark uint32) { _ = e.queue.SetVerdictWithOption(id, nfqueue.NfAccept, nfqueue.WithMark(mark)) }
 	if flow, ok := startedFlow(*packet.Payload); ok && e.quota.spent() {
 		e.gate.TurnAway(flow)
 	} else if ok {
@@ -152,11 +156,16 @@ func (e *enforcer) judge(packet nfqueue.Attribute) int {
 		case gate.Allow:
 			mark, e.admittedAny = markAllowed, true
 		case gate.Intercept:
-			mark, e.admittedAny = markIntercepted, true
+			e.admittedAny = true
+			ip := header.IPv4(*packet.Payload)
+			if !e.relays.begin(attempt{header.TCP(ip[ip.HeaderLength():]).SourcePort(), flow.Destination}, verdict) {
+				_ = e.queue.SetVerdict(id, nfqueue.NfDrop)
+			}
+			return 0
 		case gate.Deny:
 		}
 	}
-	_ = e.queue.SetVerdictWithOption(*packet.PacketID, nfqueue.NfAccept, nfqueue.WithMark(mark))
+	verdict(mark)
 	return 0
 }
 
@@ -178,7 +187,7 @@ func (e *enforcer) listen() error {
 	}
 	e.sockets = append(e.sockets, intercepted)
 	e.gate.ServeDNS(packets, streams)
-	go relayAll(e.gate, intercepted)
+	go e.relays.serve(intercepted)
 	return nil
 }
 
@@ -197,5 +206,5 @@ func (e *enforcer) Enforce(policy *netpolicy.Policy) error {
 	if !e.admittedAny {
 		return nil
 	}
-	return endFlows(e.inside, func(flow gate.Flow) bool { return !e.gate.Allows(flow) })
+	return endFlows(e.inside, e.gate)
 }

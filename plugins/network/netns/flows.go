@@ -8,7 +8,6 @@ import (
 	"net/netip"
 	"os"
 	"strconv"
-	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -61,14 +60,15 @@ func flowTo(protocol uint8, ip net.IP, port uint16) gate.Flow {
 	return flow
 }
 
-// endFlows ends the flows of a namespace that are denied.
-func endFlows(namespace *os.File, denied func(gate.Flow) bool) error {
+// endFlows ends the flows of a namespace that the gate no longer allows.
+func endFlows(namespace *os.File, g *gate.Gate) error {
 	err := host.InNetworkNamespace(namespace, func() error {
 		ended, err := forgetMatching(func(tracked *netlink.ConntrackFlow) bool {
 			// Deciding may use the host's routes and resolver, which this thread cannot see.
 			verdict := make(chan bool)
 			go func() {
-				verdict <- denied(flowTo(tracked.Forward.Protocol, tracked.Forward.DstIP, tracked.Forward.DstPort))
+				relayed := tracked.Reverse.SrcIP.Equal(gate.Gateway.AsSlice())
+				verdict <- !g.Allows(flowTo(tracked.Forward.Protocol, tracked.Forward.DstIP, tracked.Forward.DstPort), relayed)
 			}()
 			return <-verdict
 		})
@@ -148,44 +148,4 @@ func synFromServer(connection netlink.IPTuple) []byte {
 	tcp.Encode(&header.TCPFields{SrcPort: connection.DstPort, DstPort: connection.SrcPort, DataOffset: header.TCPMinimumSize, Flags: header.TCPFlagSyn})
 	tcp.SetChecksum(^tcp.CalculateChecksum(header.PseudoHeaderChecksum(header.TCPProtocolNumber, server, guest, header.TCPMinimumSize)))
 	return ip
-}
-
-// relayAll serves the connections that the slot's rules redirect to the helper.
-func relayAll(g *gate.Gate, listener *net.TCPListener) {
-	for {
-		conn, err := listener.AcceptTCP()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		} else if err != nil {
-			time.Sleep(100 * time.Millisecond) // out of descriptors
-			continue
-		}
-		go relay(g, gate.TCPStream{TCPConn: conn})
-	}
-}
-
-func relay(g *gate.Gate, guest gate.TCPStream) {
-	defer guest.Reset() // of no effect once it has been relayed and closed
-	destination, err := originalDestination(guest.TCPConn)
-	if err != nil {
-		return
-	}
-	if pass := g.Open(gate.Flow{Protocol: gate.TCP, Destination: destination}); pass != nil {
-		defer pass.Close()
-		pass.Relay(func() (gate.Stream, error) { return guest, nil })
-	}
-}
-
-func originalDestination(conn *net.TCPConn) (netip.AddrPort, error) {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return netip.AddrPort{}, err
-	}
-	// The option is a sockaddr_in, which fits into this type's first field.
-	var option *unix.IPv6Mreq
-	controlErr := raw.Control(func(fd uintptr) { option, err = unix.GetsockoptIPv6Mreq(int(fd), unix.SOL_IP, unix.SO_ORIGINAL_DST) })
-	if err := errors.Join(controlErr, err); err != nil {
-		return netip.AddrPort{}, err
-	}
-	return netip.AddrPortFrom(netip.AddrFrom4([4]byte(option.Multiaddr[4:8])), binary.BigEndian.Uint16(option.Multiaddr[2:4])), nil
 }

@@ -33,7 +33,7 @@ type Flow struct {
 // Verdict is what to do with a flow.
 type Verdict int
 
-// The verdicts. An intercepted connection may be given a secret, so it must go through Pass.Relay.
+// The verdicts. An intercepted connection must go through Pass.Relay, which checks its hosts and gives it secrets.
 const (
 	Deny Verdict = iota
 	Allow
@@ -102,40 +102,58 @@ func (g *Gate) compile(request *network.PolicyRequest) (*rules, error) {
 func (g *Gate) adopt(next *rules) {
 	g.rules.Store(next)
 	for _, pass := range g.held() {
-		proxy := pass.proxy.Load()
-		if !g.Allows(pass.flow) || (proxy != nil && proxy != next.proxy) {
+		if !pass.survives(next) {
 			pass.Close()
 		}
 	}
 }
 
-// Allows reports whether the policy allows a flow, and logs nothing.
-func (g *Gate) Allows(flow Flow) bool {
-	_, reason := g.decide(g.rules.Load(), flow)
-	return reason == ""
+// Allows reports whether an open flow may go on, and logs nothing. A connection to
+// a web port that was not inspected may be for any site, so no name keeps it open.
+func (g *Gate) Allows(flow Flow, inspected bool) bool {
+	current := g.rules.Load()
+	_, reason := g.decide(current, flow, inspected)
+	return reason == "" && (inspected || !flow.onWebPort() || !needsName(current.policy, flow.Destination))
 }
 
 // Admit judges a new flow, and logs a denial. It may have to wait for the host's resolver.
-func (g *Gate) Admit(flow Flow) Verdict { return g.admit(g.rules.Load(), flow) }
-
-// TurnAway logs the denial of a flow for which the guest has no room left.
-func (g *Gate) TurnAway(flow Flow) { g.denials.addFlow(flow, nil, "too many connections") }
-
-func (g *Gate) admit(current *rules, flow Flow) Verdict {
-	names, reason := g.decide(current, flow)
-	if reason != "" {
-		g.denials.addFlow(flow, names, reason)
+func (g *Gate) Admit(flow Flow) Verdict {
+	switch plan, ok := g.admit(g.rules.Load(), flow); {
+	case !ok:
 		return Deny
-	}
-	covered := func(name string) bool { return current.proxy.Covers(name, flow.Destination.Port()) }
-	if flow.Protocol == TCP && current.proxy != nil && slices.ContainsFunc(names, covered) {
+	case plan.inspect:
 		return Intercept
 	}
 	return Allow
 }
 
+// TurnAway logs the denial of a flow for which the guest has no room left.
+func (g *Gate) TurnAway(flow Flow) { g.denials.addFlow(flow, nil, "too many connections") }
+
+// plan is how an admitted flow is carried. One that has a proxy is also inspected.
+type plan struct {
+	inspect bool
+	proxy   *intercept.Proxy
+}
+
+func (g *Gate) admit(current *rules, flow Flow) (_ plan, ok bool) {
+	names, reason := g.decide(current, flow, true)
+	if reason != "" {
+		g.denials.addFlow(flow, names, reason)
+		return plan{}, false
+	}
+	if flow.Protocol != TCP || flow.Destination.Addr() == Gateway {
+		return plan{}, true
+	}
+	covered := func(name string) bool { return current.proxy.Covers(name, flow.Destination.Port()) }
+	if current.proxy != nil && slices.ContainsFunc(names, covered) {
+		return plan{inspect: true, proxy: current.proxy}, true
+	}
+	return plan{inspect: needsInspection(current.policy, flow.Destination)}, true
+}
+
 // decide returns the names of the flow's address, and why it is denied if it is.
-func (g *Gate) decide(current *rules, flow Flow) (names []string, reason string) {
+func (g *Gate) decide(current *rules, flow Flow, canInspect bool) (names []string, reason string) {
 	address := flow.Destination.Addr()
 	switch {
 	case current == nil:
@@ -145,8 +163,24 @@ func (g *Gate) decide(current *rules, flow Flow) (names []string, reason string)
 	case address == Gateway && (flow.Protocol == ICMP || flow.Destination.Port() == DNSPort):
 		return nil, ""
 	}
-	if names = g.names.of(address); len(names) == 0 {
-		names = current.listed.at(g.open, g.host, address)
+	names = g.namesOf(current, address)
+	// Inspection tells a denied site from the others at its address.
+	if canInspect && flow.Protocol == TCP && flow.onWebPort() {
+		if open := openNames(current.policy, flow.Destination, names); len(open) > 0 {
+			names = open
+		}
 	}
-	return names, refusal(current.policy, flow.Destination, names, g.host.owns)
+	reason = refusal(current.policy, flow.Destination, names, g.host.owns)
+	// Clients fall back to TCP, where the host can be read.
+	if reason == "" && flow.Protocol == UDP && flow.onWebPort() && needsName(current.policy, flow.Destination) {
+		reason = "a name does not open QUIC"
+	}
+	return names, reason
+}
+
+func (g *Gate) namesOf(current *rules, address netip.Addr) []string {
+	if names := g.names.of(address); len(names) > 0 {
+		return names
+	}
+	return current.listed.at(g.open, g.host, address)
 }

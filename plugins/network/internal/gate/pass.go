@@ -2,10 +2,10 @@ package gate
 
 import (
 	"context"
-	"io"
 	"maps"
 	"net"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -24,28 +24,33 @@ type Pass struct {
 	proxy atomic.Pointer[intercept.Proxy]
 	valid context.Context
 	end   context.CancelFunc
+	// inspected is set if the hosts that the guest asks for are read.
+	inspected atomic.Bool
+
+	mu sync.Mutex
+	// asked has the latest of those hosts, for the next policy to judge.
+	asked []string
 }
 
 // Open is Admit for a flow that the helper carries. It returns nil for one that is denied.
 func (g *Gate) Open(flow Flow) *Pass {
 	pass := &Pass{gate: g, flow: flow}
 	pass.valid, pass.end = context.WithCancel(g.open)
+	pass.inspected.Store(true) // it has carried nothing unread
 	if !g.hold(pass) {
 		g.TurnAway(flow)
 		pass.Close()
 		return nil
 	}
-	// Rules that come meanwhile may look at the pass before it has its proxy.
+	// Rules that come meanwhile may look at the pass before it has its plan.
 	for current := g.rules.Load(); ; {
-		switch g.admit(current, flow) {
-		case Deny:
+		plan, ok := g.admit(current, flow)
+		if !ok {
 			pass.Close()
 			return nil
-		case Intercept:
-			pass.proxy.Store(current.proxy)
-		case Allow:
-			pass.proxy.Store(nil)
 		}
+		pass.proxy.Store(plan.proxy)
+		pass.inspected.Store(plan.inspect)
 		decided := current
 		if current = g.rules.Load(); current == decided {
 			return pass
@@ -85,65 +90,4 @@ func (p *Pass) Dial() (net.Conn, error) { return p.dial(p.valid) }
 
 func (p *Pass) dial(ctx context.Context) (net.Conn, error) {
 	return (&net.Dialer{Timeout: dialTimeout}).DialContext(ctx, p.flow.Protocol+"4", p.flow.Destination.String())
-}
-
-// Stream is the guest's end of a TCP connection.
-type Stream interface {
-	net.Conn
-	CloseWrite() error
-	// Reset ends the connection so that the guest cannot take what it has for the whole.
-	Reset()
-}
-
-// Relay carries a TCP connection to its end. It calls accept once the guest may
-// be told that it has a server, and so not at all if there is none.
-func (p *Pass) Relay(accept func() (Stream, error)) {
-	var server net.Conn
-	proxy := p.proxy.Load()
-	if proxy == nil {
-		var err error
-		if server, err = p.Dial(); err != nil {
-			return
-		}
-		defer server.Close()
-	}
-	guest, err := accept()
-	if err != nil {
-		return
-	}
-	defer guest.Close()
-	if proxy != nil {
-		defer p.OnEnd(guest.Reset)()
-		proxy.Serve(p.valid, guest, p.dial)
-		return
-	}
-	p.splice(guest, TCPStream{server.(*net.TCPConn)})
-}
-
-func (p *Pass) splice(guest, server Stream) {
-	reset := func() {
-		guest.Reset()
-		server.Reset()
-	}
-	defer p.OnEnd(reset)()
-	done := make(chan struct{})
-	pour := func(to, from Stream) {
-		if _, err := io.Copy(to, from); err != nil {
-			reset()
-		}
-		_ = to.CloseWrite()
-		done <- struct{}{}
-	}
-	go pour(guest, server)
-	go pour(server, guest)
-	<-done
-	<-done
-}
-
-// TCPStream is a Stream on one of the kernel's sockets.
-type TCPStream struct{ *net.TCPConn }
-
-func (s TCPStream) Reset() {
-	_ = s.SetLinger(0)
-	s.Close()
 }

@@ -3,16 +3,16 @@ package intercept
 import (
 	"bytes"
 	"crypto/tls"
-	"errors"
 	"io"
 	"net"
 	"time"
+
+	"github.com/forkd/forkd/plugins/network/internal/inspect"
 )
 
 const (
 	// helloTimeout allows for an emulated guest, which may load its roots after it connects.
 	helloTimeout    = 2 * time.Minute
-	maxHelloBytes   = 64 << 10
 	handshakeRecord = 0x16
 )
 
@@ -50,26 +50,11 @@ func listen(guest, server net.Conn) (hello *tls.ClientHelloInfo, fromGuest, from
 	return hello, fromGuest, fromServer
 }
 
-// readHello has crypto/tls parse the hello, in a handshake that can send nothing.
-func readHello(guest *replayed) (hello *tls.ClientHelloInfo) {
-	source := io.TeeReader(io.LimitReader(guest.Conn, maxHelloBytes), &guest.seen)
+func readHello(guest *replayed) *tls.ClientHelloInfo {
+	source := io.TeeReader(guest.Conn, &guest.seen)
 	first := make([]byte, 1)
 	if _, err := io.ReadFull(source, first); err != nil || first[0] != handshakeRecord {
 		return nil
 	}
-	_ = tls.Server(mute{guest.Conn, io.MultiReader(bytes.NewReader(first), source)}, &tls.Config{
-		GetConfigForClient: func(info *tls.ClientHelloInfo) (*tls.Config, error) {
-			hello = info
-			return nil, errors.ErrUnsupported
-		},
-	}).Handshake()
-	return hello
+	return inspect.ReadHello(io.MultiReader(bytes.NewReader(first), source))
 }
-
-type mute struct {
-	net.Conn
-	source io.Reader
-}
-
-func (m mute) Read(p []byte) (int, error) { return m.source.Read(p) }
-func (mute) Write([]byte) (int, error)    { return 0, errors.ErrUnsupported }

@@ -83,9 +83,9 @@ func (h *host) RoundTrip(request *http.Request) (*http.Response, error) {
 	if err != nil {
 		return nil, err
 	}
-	swap.hideInHeader(reply.Header)
-	if reply.StatusCode != http.StatusSwitchingProtocols {
-		reply.Body = swap.hideInBody(reply)
+	if err := swap.hideInReply(reply); err != nil {
+		reply.Body.Close()
+		return nil, err
 	}
 	return reply, nil
 }
@@ -96,6 +96,8 @@ func (h *host) explain(w http.ResponseWriter, err error) {
 		refuse(w, http.StatusBadGateway, "nothing was sent to %s, whose certificate the host does not accept: %q", h.name, unverified.Err)
 	} else if errors.Is(err, errTooLarge) {
 		refuse(w, http.StatusRequestHeaderFieldsTooLarge, "%v", errTooLarge)
+	} else if errors.Is(err, errUnknownCoding) {
+		refuse(w, http.StatusBadGateway, "%s answered, but %v", h.name, errUnknownCoding)
 	} else {
 		refuse(w, http.StatusBadGateway, "%s closed the connection, or did not answer in HTTPS", h.name)
 	}

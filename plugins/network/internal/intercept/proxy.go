@@ -6,6 +6,7 @@ package intercept
 import (
 	"context"
 	"crypto/tls"
+	"errors"
 	"io"
 	"net"
 	"net/netip"
@@ -24,6 +25,7 @@ type dialer = func(context.Context) (net.Conn, error)
 type secret struct {
 	placeholder, value, header string
 	hosts                      []netpolicy.Entry
+	disguises                  []disguise
 }
 
 // Proxy serves one sandbox's secrets.
@@ -49,6 +51,7 @@ func New(authority *network.Authority, secrets []*network.Secret) (*Proxy, error
 			}
 			s.hosts = append(s.hosts, entry)
 		}
+		s.disguises = disguisesOf(s)
 		p.secrets = append(p.secrets, s)
 	}
 	if len(secrets) > 0 {
@@ -72,85 +75,56 @@ func (p *Proxy) secretsFor(name string, port uint16) (secrets []secret) {
 	return secrets
 }
 
-// Serve carries one connection until it or ctx ends, and closes it. End ctx
-// when the secrets change. dial connects to the address that the guest asked
-// for, perhaps more than once, and its RemoteAddr gives the port.
-//
-// All but HTTPS to a secret's host passes through untouched.
-func (p *Proxy) Serve(ctx context.Context, guest net.Conn, dial func(context.Context) (net.Conn, error)) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer guest.Close()
-	defer context.AfterFunc(ctx, func() { abort(guest) })()
-	select {
-	case p.connections <- struct{}{}:
-	default:
-		abort(guest)
-		return
-	}
-	fromGuest, fromServer := p.examine(ctx, guest, dial)
-	<-p.connections
-	if fromServer != nil {
-		splice(fromGuest, fromServer)
-	}
+// Connection is one that a guest has made.
+type Connection struct {
+	// Server is open to the address that the guest asked for. The caller closes both.
+	Guest, Server net.Conn
+	// Dial connects to that address again.
+	Dial func(context.Context) (net.Conn, error)
+	// Permit is asked before a name is served.
+	Permit func(name string) bool
 }
 
-// examine serves a connection that is for a secret's host, and returns the two ends of any other.
-func (p *Proxy) examine(ctx context.Context, guest net.Conn, dial dialer) (fromGuest, fromServer *replayed) {
-	open, err := dial(ctx)
-	if err != nil {
-		abort(guest)
-		return nil, nil
+var errRefused = errors.New("the connection is refused")
+
+// Serve carries HTTPS for a secret's host until the connection or ctx ends. End
+// ctx when the secrets change.
+//
+// Any other connection is left to the caller, who gets all that each end sends.
+// After an error, the caller resets it.
+func (p *Proxy) Serve(ctx context.Context, conn Connection) (fromGuest, fromServer io.Reader, err error) {
+	select {
+	case p.connections <- struct{}{}:
+		defer func() { <-p.connections }()
+	default:
+		return nil, nil, errRefused
 	}
-	context.AfterFunc(ctx, func() { open.Close() })
-	hello, fromGuest, fromServer := listen(guest, open)
+	hello, guest, upstream := listen(conn.Guest, conn.Server)
 	if hello == nil || !mayBeHTTP(hello) {
-		return fromGuest, fromServer
+		return guest, upstream, nil
 	}
-	address, _ := netip.ParseAddrPort(open.RemoteAddr().String())
+	address, _ := netip.ParseAddrPort(conn.Server.RemoteAddr().String())
 	secrets := p.secretsFor(hello.ServerName, address.Port())
 	if len(secrets) == 0 {
-		return fromGuest, fromServer
+		return guest, upstream, nil
 	}
 	name, _ := netpolicy.Canonical(hello.ServerName)
-	if leaf, err := p.issuer.issue(name); err == nil {
-		terminate(ctx, fromGuest, leaf, &host{
-			name: name, secrets: secrets, places: p.requests, server: &server{name: name, lifetime: ctx, open: open, dial: dial},
-		})
+	if !conn.Permit(name) {
+		return nil, nil, errRefused
 	}
-	return nil, nil
+	leaf, err := p.issuer.issue(name)
+	if err != nil {
+		return nil, nil, err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	terminate(ctx, guest, leaf, &host{
+		name: name, secrets: secrets, places: p.requests, server: &server{name: name, lifetime: ctx, open: conn.Server, dial: conn.Dial},
+	})
+	return nil, nil, nil
 }
 
 func mayBeHTTP(hello *tls.ClientHelloInfo) bool {
 	return len(hello.SupportedProtos) == 0 ||
 		slices.ContainsFunc(hello.SupportedProtos, func(offered string) bool { return slices.Contains(protocols, offered) })
-}
-
-// abort resets a connection if it can, so that its peer does not take what it has for the whole.
-func abort(conn net.Conn) {
-	switch conn := conn.(type) {
-	case interface{ Reset() }:
-		conn.Reset()
-	case *net.TCPConn:
-		_ = conn.SetLinger(0)
-	}
-	conn.Close()
-}
-
-// splice copies both ways, and passes on the end of each direction.
-func splice(a, b *replayed) {
-	pour := func(to, from *replayed) {
-		_, err := io.Copy(to.Conn, from)
-		if half, ok := to.Conn.(interface{ CloseWrite() error }); err != nil || !ok || half.CloseWrite() != nil {
-			abort(a.Conn)
-			abort(b.Conn)
-		}
-	}
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		pour(a, b)
-	}()
-	pour(b, a)
-	<-done
 }

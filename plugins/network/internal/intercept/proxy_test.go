@@ -86,10 +86,12 @@ func TestRefusedRequestsSendNothing(t *testing.T) {
 		line, _ := bufio.NewReader(conn).ReadString('\n')
 		assert.Contains(t, line, status, "%.60s", head)
 	}
+	_, err := tls.Dial("tcp", r.address, &tls.Config{RootCAs: r.guestTLS.RootCAs, ServerName: "denied.other.test"})
+	assert.Error(t, err, "a secret opens no name that the policy refuses")
 	assert.Empty(t, seen)
 
 	swap := newSwap([]secret{{placeholder: placeholder, value: strings.Repeat("v", 8<<10)}})
-	_, err := swap.reveal(http.Header{"X-Key": {strings.Repeat(placeholder, 9)}})
+	_, err = swap.reveal(http.Header{"X-Key": {strings.Repeat(placeholder, 9)}})
 	assert.ErrorIs(t, err, errTooLarge)
 }
 
@@ -110,7 +112,7 @@ func TestBodiesStreamBothWays(t *testing.T) {
 	reply, err := r.client.Do(r.request("POST", "https://api.test/", upload))
 	require.NoError(t, err)
 	defer reply.Body.Close()
-	for _, piece := range []string{"one", value[:3], "end"} {
+	for _, piece := range []string{"one", value[:2] + "\n", "end"} {
 		if piece != "one" {
 			fmt.Fprint(feed, piece)
 		}
@@ -211,7 +213,7 @@ func TestAServerThatTiredOfWaitingIsDialledAgain(t *testing.T) {
 			close(hungUp)
 		} else if server, err := net.Dial("tcp", behind); err == nil {
 			defer server.Close()
-			splice(&replayed{Conn: conn}, &replayed{Conn: server})
+			splice(conn, server, conn, server)
 		}
 	}))
 	conn := r.dialTLS("api.test")

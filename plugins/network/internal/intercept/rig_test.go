@@ -101,6 +101,17 @@ func accept(t *testing.T, serve func(net.Conn)) string {
 	return listener.Addr().String()
 }
 
+func splice(a, b net.Conn, fromA, fromB io.Reader) {
+	var both sync.WaitGroup
+	for to, from := range map[net.Conn]io.Reader{a: fromB, b: fromA} {
+		both.Go(func() {
+			_, _ = io.Copy(to, from)
+			_ = to.(*net.TCPConn).CloseWrite()
+		})
+	}
+	both.Wait()
+}
+
 func newRig(t *testing.T, server string) *rig {
 	secrets, authority := open(t.TempDir())
 	proxy, err := New(authority, secrets)
@@ -110,7 +121,18 @@ func newRig(t *testing.T, server string) *rig {
 	r.guestTLS.RootCAs.AppendCertsFromPEM(authority.GetCertPem())
 	r.guestTLS.RootCAs.AppendCertsFromPEM(public.GetCertPem())
 	r.address = accept(t, func(guest net.Conn) {
-		proxy.Serve(ctx, guest, func(context.Context) (net.Conn, error) { return net.Dial("tcp", server) })
+		defer guest.Close()
+		dial := func(context.Context) (net.Conn, error) { return net.Dial("tcp", server) }
+		upstream, err := dial(ctx)
+		if err != nil {
+			return
+		}
+		defer upstream.Close()
+		defer context.AfterFunc(ctx, func() { _, _ = guest.Close(), upstream.Close() })()
+		fromGuest, fromServer, _ := proxy.Serve(ctx, Connection{guest, upstream, dial, func(name string) bool { return name != "denied.other.test" }})
+		if fromGuest != nil {
+			splice(guest, upstream, fromGuest, fromServer)
+		}
 	})
 	r.client = &http.Client{
 		Transport: &http.Transport{

@@ -1,26 +1,16 @@
 package intercept
 
 import (
-	"cmp"
 	"encoding/base64"
 	"fmt"
 	"net/http"
-	"net/url"
-	"slices"
 	"strings"
 )
 
-const (
-	// maxRevealedBytes bounds the values in one request, which could repeat a placeholder.
-	maxRevealedBytes = 64 << 10
-	// Shorter values occur by chance, so hiding them would damage replies.
-	minHiddenInHeader, minHiddenInBody = 4, 8
-)
+// maxRevealedBytes bounds the values in one request, which could repeat a placeholder.
+const maxRevealedBytes = 64 << 10
 
 var errTooLarge = fmt.Errorf("the secrets in this request's headers are over the limit of %d bytes", maxRevealedBytes)
-
-// disguise pairs a text that the guest must not see with what it knows in its place.
-type disguise struct{ hidden, shown string }
 
 // swap turns placeholders into values in one request, and values back in its reply.
 type swap struct {
@@ -32,34 +22,10 @@ type swap struct {
 func newSwap(secrets []secret) *swap {
 	s := &swap{secrets: secrets}
 	for _, secret := range secrets {
-		for _, part := range partsOf(secret) {
-			for _, form := range []string{part, url.QueryEscape(part), url.PathEscape(part)} {
-				s.addDisguise(disguise{form, secret.placeholder})
-			}
-		}
+		s.disguises = append(s.disguises, secret.disguises...)
 	}
+	s.disguises = longestFirst(s.disguises)
 	return s
-}
-
-// partsOf returns what a server may echo. Of a whole header such as "Bearer KEY", that is also the key alone.
-func partsOf(s secret) []string {
-	parts := []string{s.value}
-	if scheme, credential, _ := strings.Cut(s.value, " "); s.header != "" && len(credential) >= minHiddenInBody {
-		parts = append(parts, strings.TrimSpace(credential))
-		if decoded, err := base64.StdEncoding.DecodeString(parts[1]); err == nil && strings.EqualFold(scheme, "Basic") {
-			user, password, _ := strings.Cut(string(decoded), ":")
-			parts = append(parts, cmp.Or(password, user))
-		}
-	}
-	return parts
-}
-
-// addDisguise keeps the longest first, since one value may hold another.
-func (s *swap) addDisguise(d disguise) {
-	if !slices.Contains(s.disguises, d) {
-		s.disguises = append(s.disguises, d)
-		slices.SortStableFunc(s.disguises, func(a, b disguise) int { return cmp.Compare(len(b.hidden), len(a.hidden)) })
-	}
 }
 
 // reveal returns a copy of a request's header with the values in it.
@@ -81,7 +47,8 @@ func (s *swap) reveal(header http.Header) (http.Header, error) {
 	if s.revealed > maxRevealedBytes {
 		return nil, errTooLarge
 	}
-	if s.revealed > 0 { // an echo could not be found in a compressed reply
+	keepReadable(header)
+	if s.revealed > 0 { // a compressed reply would have to be decoded
 		header.Set("Accept-Encoding", "identity")
 	}
 	return header, nil
@@ -113,25 +80,6 @@ func (s *swap) revealInBasic(text string) string {
 		return text
 	}
 	revealed = base64.StdEncoding.EncodeToString([]byte(revealed))
-	s.addDisguise(disguise{strings.TrimRight(revealed, "="), strings.TrimRight(encoded, "=")})
+	s.disguises = longestFirst(append(s.disguises, disguise{hidden: strings.TrimRight(revealed, "="), shown: strings.TrimRight(encoded, "=")}))
 	return scheme + " " + revealed
-}
-
-// hideInHeader changes a reply's header in place.
-func (s *swap) hideInHeader(header http.Header) {
-	var pairs []string
-	for _, d := range s.disguises {
-		if len(d.hidden) >= minHiddenInHeader {
-			pairs = append(pairs, d.hidden, d.shown)
-		}
-	}
-	hide := strings.NewReplacer(pairs...)
-	for name, values := range header {
-		if name == "Content-Length" {
-			continue
-		}
-		for i, value := range values {
-			values[i] = hide.Replace(value)
-		}
-	}
 }
