@@ -8,6 +8,7 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/audit"
 	"github.com/forkd/forkd/core/cgroup"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/label"
 	"github.com/forkd/forkd/core/sandbox"
@@ -45,9 +46,18 @@ func (s *server) listSandboxes(ctx context.Context, in *labelFilter) ([]api.Sand
 	return encodeAll(s.Engine.Sandboxes.List(ctx, labels), encodeSandbox), nil
 }
 
-func (s *server) spawn(ctx context.Context, in *body[api.SpawnRequest]) ([]api.Sandbox, error) {
+type spawnInput struct {
+	NoRemakeWait bool `header:"Forkd-No-Remake-Wait" doc:"If the snapshot is stale, start its remake and answer 409 at once. Follow the snapshot's log, and call again"`
+	Body         api.SpawnRequest
+}
+
+func (s *server) spawn(ctx context.Context, in *spawnInput) ([]api.Sandbox, error) {
 	if err := s.Engine.Builds.Ensure(ctx, in.Body.SnapshotTag); err != nil {
 		return nil, err
+	}
+	// In a cluster, the nodes that get the children may have no need of that.
+	if in.NoRemakeWait && !in.Body.Cold && s.Engine.Cluster == nil && s.Engine.Builds.RemakeInBackground(ctx, in.Body.SnapshotTag) {
+		return nil, errdefs.Conflict.Errorf("snapshot %s is being remade for this host: follow its log, and call again", in.Body.SnapshotTag)
 	}
 	children, err := s.Engine.Sandboxes.Spawn(ctx, in.Body.SnapshotTag, decodeSpec(in.Body.ChildOptions))
 	return encodeChildren(ctx, children), err

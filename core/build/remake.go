@@ -27,6 +27,20 @@ func (s *Service) Restorable(ctx context.Context, source *snapshot.Manifest) (*s
 	return s.Restorable(ctx, source)
 }
 
+// RemakeInBackground starts the remake of a tag that needs one, and reports whether it runs.
+func (s *Service) RemakeInBackground(ctx context.Context, tag string) bool {
+	source, err := s.catalog.Take(ctx, tag)
+	if err != nil {
+		return false
+	}
+	defer s.catalog.Release(ctx, source.Hold())
+	if !s.catalog.IsStale(source) {
+		return false
+	}
+	_, err = s.startRemake(source)
+	return err == nil
+}
+
 // Localize remakes a snapshot that has just been unpacked or pulled, if it needs that. After a failure the next spawn tries again.
 func (s *Service) Localize(ctx context.Context, added snapshot.Summary) snapshot.Summary {
 	if !added.Stale {

@@ -30,7 +30,7 @@ type Summary struct {
 
 // Summarize describes a snapshot that was committed.
 func (c *Catalog) Summarize(manifest *Manifest) Summary {
-	summary := Summary{Naming: manifest.Naming, CreatedAt: manifest.CreatedAt, Manifest: manifest, Dir: c.folder(manifest.ID), Stale: c.isStale(manifest)}
+	summary := Summary{Naming: manifest.Naming, CreatedAt: manifest.CreatedAt, Manifest: manifest, Dir: c.folder(manifest.ID), Stale: c.IsStale(manifest)}
 	if summary.Unusable = manifest.checkRestorable(c.Platform()); manifest.Remakeable {
 		summary.Unusable = manifest.checkBootable()
 	}

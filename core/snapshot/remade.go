@@ -8,8 +8,8 @@ import (
 // The memory of a built snapshot is a cache. On a host that cannot restore it, the disk is booted and the
 // recipe is run. The result is a snapshot without a tag, which lasts as long as the original does.
 
-// isStale reports whether a snapshot has yet to be remade for this host.
-func (c *Catalog) isStale(m *Manifest) bool {
+// IsStale reports whether a snapshot has yet to be remade for this host.
+func (c *Catalog) IsStale(m *Manifest) bool {
 	_, remade := c.remade.Load(m.ID)
 	return !remade && m.Remakeable && !c.Platform().Restores(m.Hypervisor)
 }
@@ -26,7 +26,7 @@ func (c *Catalog) localOf(m *Manifest) string {
 func (c *Catalog) TakeLocal(source *Manifest) *Manifest {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.isStale(source) {
+	if c.IsStale(source) {
 		return nil
 	}
 	return c.take(c.byID[c.localOf(source)])
@@ -35,7 +35,7 @@ func (c *Catalog) TakeLocal(source *Manifest) *Manifest {
 // addRemade has the original hold a snapshot that was remade for this host. It follows add.
 func (c *Catalog) addRemade(added *entry) {
 	m := added.manifest
-	if original := c.byID[m.RemadeFrom]; original != nil && c.isStale(original.manifest) && c.Platform().Restores(m.Hypervisor) {
+	if original := c.byID[m.RemadeFrom]; original != nil && c.IsStale(original.manifest) && c.Platform().Restores(m.Hypervisor) {
 		c.remade.Store(m.RemadeFrom, m.ID)
 		added.holders++
 	}

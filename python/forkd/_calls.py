@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike, fsencode
 from typing import Any, Literal
 from urllib.parse import quote, urlencode
@@ -83,8 +84,8 @@ def spawn(tag: str, n: int, options: Mapping[str, Any]) -> Call[list[Json]]:
     if "n" in options or "snapshot_tag" in options:
         raise UsageError("n and snapshot_tag are not options: use Sandbox.spawn(n, tag)")
     body = {"snapshot_tag": tag, "n": n, **given(options)}
-    first_use = _setup_for(tag)
-    return Call("POST", "/v1/sandboxes", body, long=True, first_use=first_use, is_repeatable=True)
+    call: Call[list[Json]] = Call("POST", "/v1/sandboxes", body, long=True, is_repeatable=True)
+    return replace(call, first_use=_setup_for(tag), remake_tag=tag)
 
 
 def fork(sandbox_id: str, n: int, options: Mapping[str, Any]) -> Call[list[Json]]:

@@ -22,6 +22,7 @@ class SandboxInfo:
     isolation: str
     hypervisor: str
     labels: dict[str, str]
+    warning: str | None = None
     tenant: str | None = None
     forked_from: str | None = None
     forked_after: int = 0

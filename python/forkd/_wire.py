@@ -38,6 +38,8 @@ class Call(Generic[Reply]):
     key: str | None = None
     # Whether only the reply to that key is wanted, if the call was carried out.
     is_replay_only: bool = False
+    # The tag whose remake the client will follow, so that the daemon need not wait for that.
+    remake_tag: str | None = None
     convert: Callable[[Any], Reply] = _unchanged
 
     def then(self, convert: Callable[[Reply], Converted]) -> Call[Converted]:

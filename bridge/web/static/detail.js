@@ -58,6 +58,7 @@ function sandboxFacts(sandbox) {
     fact("Runs on", `${sandbox.hypervisor}, ${sandbox.isolation}`),
     sandbox.tenant && fact("Tenant", sandbox.tenant),
     sandbox.reason && fact("Reason", el("pre", sandbox.reason)),
+    sandbox.warning && fact("Warning", el("pre", sandbox.warning)),
   ];
 }
 

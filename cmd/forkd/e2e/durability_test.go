@@ -139,3 +139,17 @@ func TestGuestThatDoesNotFlushIsSavedWithAWarning(t *testing.T) {
 	require.Contains(t, b.do(t, shared.Restart).Warning, "may be behind")
 	require.Equal(t, "kept", b.sh(t, "cat /srv/synced"))
 }
+
+func TestForkAtAStepInheritsAsAnyForkDoes(t *testing.T) {
+	b := shared.spawnFrom(t, "python", api.ChildOptions{
+		Checkpoints: new(api.Checkpoints(5)), Network: &api.Network{Allow: []string{}}, TTLSecs: new(3600.0), Labels: map[string]string{"a": "b"},
+	})[0]
+	b.eval(t, "x = 1")
+	b.eval(t, "x = 2")
+	children, err := shared.ForkAt(within(t), b.ID, 2, api.ChildOptions{})
+	child := shared.own(t, children, err)[0]
+	require.Equal(t, "1", child.eval(t, "x"))
+	require.Equal(t, []any{b.ID, 1, []string{}, b.Labels}, []any{text(child.ForkedFrom), child.ForkedAfter, child.Network.Allow, child.Labels})
+	require.NotNil(t, child.ExpiresAtUnix)
+	require.ErrorIs(t, failure(shared.ForkAt(within(t), b.ID, 9, api.ChildOptions{})), errdefs.NotFound)
+}

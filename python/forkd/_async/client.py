@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import sys
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
@@ -32,6 +33,8 @@ _WITHDRAW_SECS = 30.0
 _MAX_LINE_BYTES = 16 << 20
 _FIRST_DELAY_SECS, _MAX_DELAY_SECS = 0.05, 2.0
 
+_shown_remakes: dict[str, Call[None]] = {}
+
 Undo = Callable[[Reply], Awaitable[object]]
 
 
@@ -45,9 +48,30 @@ class AsyncClient:
         try:
             return await self._send(call, undo)
         except (NotFoundError, ConflictError) as error:
-            if not await self.prepare(_calls.remedy(call, error)):
+            if call.remake_tag and "is being remade" in str(error):
+                await self._show_remake(call.remake_tag)
+            elif not await self.prepare(_calls.remedy(call, error)):
                 raise
-        return await self._send(call, undo)
+        return await self._send(replace(call, remake_tag=None), undo)
+
+    async def _show_remake(self, tag: str) -> None:
+        """Print its steps, unless another call does that already. Raise its failure."""
+        call = _calls.build_log(tag, 0)
+        url = await self.url_of(call)
+        if _shown_remakes.setdefault(url, call) is not call:
+            return
+        try:
+            async with aclosing(self.messages(call)) as messages:
+                async for message in messages:
+                    if message["type"] == "done":
+                        return
+                    for line in message["text"].splitlines():
+                        if line.startswith("=> ") and line.isprintable():
+                            print("forkd:", line[3:], file=sys.stderr)
+        except (DaemonConnectionError, NotFoundError):
+            pass  # the spawn waits for it all the same
+        finally:
+            del _shown_remakes[url]
 
     async def prepare(self, command: tuple[str, ...]) -> bool:
         """Run a `forkd` command for the daemon, if it is our own."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -200,7 +201,9 @@ class AsyncSandbox(AsyncExploring, Startable):
     ) -> str:
         """Save it as a snapshot, which outlives it, and return the tag. It runs on."""
         call = _calls.branch(self.id, wait, tag=tag, mode=mode, labels=labels, ttl_secs=ttl_secs)
-        return await self._client.send(call.then(lambda snapshot: str(snapshot["tag"])))
+        snapshot = await self._client.send(call)
+        _pass_on_warning(snapshot)
+        return str(snapshot["tag"])
 
     async def rollback(self, tag: str | Tagged) -> None:
         """Take a snapshot's memory and disk. Calls in flight raise RolledBackError."""
@@ -208,15 +211,15 @@ class AsyncSandbox(AsyncExploring, Startable):
 
     async def pause(self) -> None:
         """Put it on disk and end its process. Any call that needs the guest wakes it."""
-        await self._client.send(_calls.act(self.id, "pause"))
+        _pass_on_warning(await self._client.send(_calls.act(self.id, "pause")))
 
     async def resume(self, *, wait_secs: float | None = None) -> None:
         """Wake it now, so that the next call need not. `wait_secs` defaults to its spawn's."""
         await self._client.send(_calls.resume(self.id, wait_secs))
 
     async def restart(self) -> None:
-        """Boot it from its own disk, also after it has failed. Its memory is lost."""
-        await self._client.send(_calls.act(self.id, "restart"))
+        """Boot it from its own disk, also after it has failed, and start its template again."""
+        _pass_on_warning(await self._client.send(_calls.act(self.id, "restart")))
 
     async def update(
         self,
@@ -287,4 +290,13 @@ async def _start(
         return children
 
     call = call_with({**options, "lease_secs": lease}).then(_calls.infos_of).then(hold)
-    return await client.send(call, undo=lambda children: discard(client, (c.id for c in children)))
+    children = await client.send(call, undo=lambda born: discard(client, (c.id for c in born)))
+    for child in children:
+        _pass_on_warning(vars(child))
+    return children
+
+
+def _pass_on_warning(reply: Json) -> None:
+    """Say what a boot or a capture could not do."""
+    if warning := reply.get("warning"):
+        warnings.warn(f"{reply.get('id') or reply['tag']}: {warning}", stacklevel=3)

@@ -82,6 +82,8 @@ def _request(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> h
         headers["Idempotency-Key"] = call.key
     if call.is_replay_only:
         headers["Idempotent-Replay-Only"] = "true"
+    if call.remake_tag:
+        headers["Forkd-No-Remake-Wait"] = "true"
     timeout = httpx.Timeout(call.silence if call.long else patience, connect=patience)
     return httpx.Request(
         call.method,

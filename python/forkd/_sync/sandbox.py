@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import builtins
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -193,7 +194,9 @@ class Sandbox(Exploring, Startable):
     ) -> str:
         """Save it as a snapshot, which outlives it, and return the tag. It runs on."""
         call = _calls.branch(self.id, wait, tag=tag, mode=mode, labels=labels, ttl_secs=ttl_secs)
-        return self._client.send(call.then(lambda snapshot: str(snapshot["tag"])))
+        snapshot = self._client.send(call)
+        _pass_on_warning(snapshot)
+        return str(snapshot["tag"])
 
     def rollback(self, tag: str | Tagged) -> None:
         """Take a snapshot's memory and disk. Calls in flight raise RolledBackError."""
@@ -201,15 +204,15 @@ class Sandbox(Exploring, Startable):
 
     def pause(self) -> None:
         """Put it on disk and end its process. Any call that needs the guest wakes it."""
-        self._client.send(_calls.act(self.id, "pause"))
+        _pass_on_warning(self._client.send(_calls.act(self.id, "pause")))
 
     def resume(self, *, wait_secs: float | None = None) -> None:
         """Wake it now, so that the next call need not. `wait_secs` defaults to its spawn's."""
         self._client.send(_calls.resume(self.id, wait_secs))
 
     def restart(self) -> None:
-        """Boot it from its own disk, also after it has failed. Its memory is lost."""
-        self._client.send(_calls.act(self.id, "restart"))
+        """Boot it from its own disk, also after it has failed, and start its template again."""
+        _pass_on_warning(self._client.send(_calls.act(self.id, "restart")))
 
     def update(
         self,
@@ -280,4 +283,13 @@ def _start(
         return children
 
     call = call_with({**options, "lease_secs": lease}).then(_calls.infos_of).then(hold)
-    return client.send(call, undo=lambda children: discard(client, (c.id for c in children)))
+    children = client.send(call, undo=lambda born: discard(client, (c.id for c in born)))
+    for child in children:
+        _pass_on_warning(vars(child))
+    return children
+
+
+def _pass_on_warning(reply: Json) -> None:
+    """Say what a boot or a capture could not do."""
+    if warning := reply.get("warning"):
+        warnings.warn(f"{reply.get('id') or reply['tag']}: {warning}", stacklevel=3)

@@ -158,3 +158,12 @@ def test_each_change_calls_its_route(api, daemon, call, route, body):
     request = daemon.requests[-1]
     path = request.path.removeprefix("/v1/sandboxes/sb-1")
     assert (f"{request.method} {path}", request.body) == (route, body)
+
+
+def test_what_a_boot_could_not_do_is_a_warning(api, daemon):
+    behind = sandbox_record("sb-1") | {"warning": "its disk may be behind"}
+    daemon.script += [(201, [behind]), (200, behind)]
+    with pytest.warns(UserWarning, match="sb-1: its disk may be behind"):
+        sandbox = api.Sandbox.create(cold=True)
+    with pytest.warns(UserWarning, match="may be behind"):
+        sandbox.restart()

@@ -29,6 +29,7 @@ func (f *branchFlags) branch(ctx context.Context, cmd *cobra.Command, daemon con
 	if err != nil {
 		return err
 	}
+	warn(saved.Tag, saved.Warning)
 	return printValue(cmd, saved, saved.Tag)
 }
 
@@ -60,7 +61,7 @@ func branchCommand() *cobra.Command {
 func changeCommand(cmd *cobra.Command, change func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error)) *cobra.Command {
 	cmd.RunE = withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
 		changed, err := change(ctx, daemon, args)
-		if err != nil || !wantsJSON(cmd) {
+		if warn(changed.ID, changed.Warning); err != nil || !wantsJSON(cmd) {
 			return err
 		}
 		return printJSON(changed)
@@ -142,6 +143,7 @@ func changeEachCommand(use, short string, change func(*client.Client, context.Co
 			changed := make([]api.Sandbox, len(ids))
 			failures := forEach(ids, func(i int, id string) (err error) {
 				changed[i], err = change(daemon.Client, ctx, id)
+				warn(id, changed[i].Warning)
 				return err
 			})
 			if wantsJSON(cmd) {

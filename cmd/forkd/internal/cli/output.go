@@ -12,10 +12,26 @@ import (
 	"unicode"
 
 	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/bridge/api"
 )
 
 // note speaks on stderr, which leaves stdout to results.
 func note(line string) { fmt.Fprintln(os.Stderr, "forkd:", line) }
+
+// warn passes on the warning of a sandbox or a snapshot, if it has one.
+func warn(name, warning string) {
+	if warning != "" {
+		note(plainText("warning: "+name+": "+warning, "\n"))
+	}
+}
+
+func warnOf(sandboxes []api.Sandbox, err error) ([]api.Sandbox, error) {
+	for _, sandbox := range sandboxes {
+		warn(sandbox.ID, sandbox.Warning)
+	}
+	return sandboxes, err
+}
 
 // plainText keeps a guest's or user's text from steering the terminal.
 func plainText(text, allowed string) string {

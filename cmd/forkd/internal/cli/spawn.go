@@ -99,7 +99,7 @@ func (f *spawnFlags) spawn(ctx context.Context, daemon connection, count int) ([
 		return nil, err
 	}
 	request := api.SpawnRequest{SnapshotTag: startingTag(f.tag), ChildOptions: options}
-	return usingSnapshot(ctx, daemon, request.SnapshotTag, func() ([]api.Sandbox, error) { return daemon.Spawn(ctx, request) })
+	return usingSnapshot(ctx, daemon, request.SnapshotTag, func() ([]api.Sandbox, error) { return warnOf(daemon.Spawn(ctx, request)) })
 }
 
 func (f *spawnFlags) fork(ctx context.Context, daemon connection, id string, step, count int) ([]api.Sandbox, error) {
@@ -107,7 +107,7 @@ func (f *spawnFlags) fork(ctx context.Context, daemon connection, id string, ste
 	if err != nil {
 		return nil, err
 	}
-	return daemon.ForkAt(ctx, id, step, options)
+	return warnOf(daemon.ForkAt(ctx, id, step, options))
 }
 
 func forkCommand() *cobra.Command {

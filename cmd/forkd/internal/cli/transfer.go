@@ -45,6 +45,7 @@ func pullCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			warn(done.Snapshot.Tag, done.Snapshot.Warning)
 			return printValue(cmd, done, done.Snapshot.Tag)
 		}),
 	}

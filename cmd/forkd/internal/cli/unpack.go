@@ -25,6 +25,7 @@ func unpackCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			warn(added.Tag, added.Warning)
 			return printValue(cmd, added, added.Tag)
 		}),
 	}
