@@ -32,12 +32,18 @@ with forkd.Sandbox() as sb, sb.fork(1) as group, sb.commands.start("x"), group.s
 
 def test_the_same_with_asyncio(daemon):
     program = """
-async def main():
+async def hold(started, forked):
     async with forkd.AsyncSandbox() as sb, sb.fork(1):
-        if os.fork() == 0:
-            sys.exit()
-        os.wait()
+        started.set()
+        await forked.wait()  # which the child's asyncio.run cancels
         await sb.ping()
+async def main():
+    started, forked = asyncio.Event(), asyncio.Event()
+    holding = asyncio.create_task(hold(started, forked))
+    await started.wait()
+    fork_and_exit()
+    forked.set()
+    await holding
 asyncio.run(main())
 """
     run_python("-c", FORK + program)

@@ -157,7 +157,7 @@ def test_attempts_test_the_patched_code_of_an_editable_install(tmp_path):
     test = "cd /; python3 -c 'import calc; assert calc.ANSWER == 42'"
     with Sandbox(image, timeout=0) as sb:
         result = sb.explore_repo(tmp_path, [patch], lambda c, _: not c.commands.run(test).exit_code)
-        assert result.winner, result.attempts
+        assert result.attempts[0].score == 1, result.attempts
         changed = run("git", "diff", "--name-only", "HEAD", result.winner.branch, cwd=tmp_path)
         assert changed.stdout == "calc.py\n"
         assert sb.explore_repo(tmp_path, ["pwd"], path="/srv/b").winner.output == "/srv/b\n"
