@@ -150,6 +150,22 @@ func TestLocksOfRanges(t *testing.T) {
 	assert.Zero(t, lock(b, unix.F_WRLCK, 0, 99))
 }
 
+func TestOneSandboxAtATimeLocksAWALIndex(t *testing.T) {
+	r := newRig(t)
+	a, b := r.sandbox("a", Mount{Name: "v"}), r.sandbox("b", Mount{Name: "v"})
+	files := map[*caller]func(wire.VolumeOp, string) *wire.VolumeCall{a: a.open("db-shm"), b: b.open("db-shm")}
+	share := func(c *caller, owner uint64) unix.Errno {
+		call := files[c](wire.VolumeOp_VOLUME_OP_LOCK, "")
+		call.Lock = &wire.VolumeLock{Type: unix.F_RDLCK, Start: 128, End: 128, Owner: owner}
+		return c.errno(call)
+	}
+	assert.Zero(t, share(a, 1))
+	assert.Zero(t, share(a, 2))
+	assert.Equal(t, unix.EAGAIN, share(b, 1))
+	a.do(files[a](opClose, ""))
+	assert.Zero(t, share(b, 1))
+}
+
 func TestNextDaemonNeitherLosesNorRepeatsAnAppend(t *testing.T) {
 	for landed, want := range map[string][]*wire.VolumeAnswer{"": nil, "rec": nil, "record": {{Id: 9}}} {
 		r := newRig(t)

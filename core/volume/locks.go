@@ -1,6 +1,7 @@
 package volume
 
 import (
+	"bytes"
 	"math"
 	"slices"
 
@@ -21,6 +22,8 @@ type lock struct {
 	End       uint64 `json:"end"`
 	Exclusive bool   `json:"exclusive,omitempty"`
 	Flock     bool   `json:"flock,omitempty"`
+	// alone is set on a wanted lock that any lock on the file from another mount stands in the way of.
+	alone bool
 }
 
 func lockOf(call *wire.VolumeCall, file fileID) (lock, error) {
@@ -28,7 +31,9 @@ func lockOf(call *wire.VolumeCall, file fileID) (lock, error) {
 	if asked.GetStart() > asked.GetEnd() || asked.GetEnd() > math.MaxInt64 || asked.GetType() > unix.F_UNLCK {
 		return lock{}, unix.EINVAL
 	}
-	return lock{file, call.GetHandle(), asked.GetOwner(), asked.GetStart(), asked.GetEnd(), asked.GetType() == unix.F_WRLCK, asked.GetFlock()}, nil
+	// SQLite's WAL mode takes this file for shared memory, which it is not between guests. Two at once would lose commits.
+	isWALIndex := bytes.HasSuffix(call.GetNode().GetPath(), []byte("-shm")) && !asked.GetFlock()
+	return lock{file, call.GetHandle(), asked.GetOwner(), asked.GetStart(), asked.GetEnd(), asked.GetType() == unix.F_WRLCK, asked.GetFlock(), isWALIndex}, nil
 }
 
 func (l lock) overlaps(other lock) bool {
@@ -39,7 +44,9 @@ func (l lock) overlaps(other lock) bool {
 func (g *grant) obstacle(wanted lock) *wire.VolumeLock {
 	for _, other := range g.grants {
 		for _, held := range other.locks {
-			if held.overlaps(wanted) && (held.Exclusive || wanted.Exclusive) && (other != g || held.Owner != wanted.Owner) {
+			if wanted.alone && other != g && held.File == wanted.File {
+				return &wire.VolumeLock{Type: unix.F_WRLCK, End: math.MaxInt64}
+			} else if held.overlaps(wanted) && (held.Exclusive || wanted.Exclusive) && (other != g || held.Owner != wanted.Owner) {
 				found := &wire.VolumeLock{Type: unix.F_RDLCK, Start: held.Start, End: held.End}
 				if held.Exclusive {
 					found.Type = unix.F_WRLCK
