@@ -88,6 +88,27 @@ func (g cgroup) kill() {
 // remove reports false while the group has processes.
 func (g cgroup) remove() bool { return !errors.Is(unix.Rmdir(string(g)), unix.EBUSY) }
 
+// pids lists the processes of the group and of those below it.
+func (g cgroup) pids() (pids []int) {
+	text, _ := os.ReadFile(string(g) + "/cgroup.procs")
+	for field := range bytes.FieldsSeq(text) {
+		pid, _ := strconv.Atoi(string(field))
+		pids = append(pids, pid)
+	}
+	// Listing a group's many files is slow, and its count of links tells whether it has subgroups.
+	var status unix.Stat_t
+	if unix.Stat(string(g), &status) != nil || status.Nlink <= 2 {
+		return pids
+	}
+	entries, _ := os.ReadDir(string(g))
+	for _, entry := range entries {
+		if entry.IsDir() {
+			pids = append(pids, (g + "/" + cgroup(entry.Name())).pids()...)
+		}
+	}
+	return pids
+}
+
 func populatedGroups() (count int) {
 	entries, _ := os.ReadDir(workloadDir)
 	for _, entry := range entries {

@@ -47,10 +47,10 @@ func (in *interpreter) describe() *wire.Pong {
 	return &wire.Pong{}
 }
 
-// reseed never waits. No later code can run before it has taken effect.
-func (in *interpreter) reseed() {
+// renew never waits. No later code can run before it has taken effect.
+func (in *interpreter) renew(kind renewalKind) {
 	if p := in.current(); p != nil {
-		p.reseed()
+		p.renew(kind)
 	}
 }
 

@@ -16,7 +16,6 @@ import os
 import signal
 import sys
 import threading
-import traceback
 import types
 from typing import Any
 
@@ -24,13 +23,12 @@ import forkd_display
 import forkd_errors
 import forkd_hooks
 import forkd_loop
-import forkd_seeds
+import forkd_renewal
 
 REQUESTS, REPLIES = 3, 4
 GUEST_MODULES = "/run/forkd/lib"
 HEADER_SIZE = 5
 MAX_MESSAGE = 64 << 10
-RESEED_SIGNAL = 63
 AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 CO_COROUTINE = 0x80
 # Their values have no rich forms.
@@ -101,7 +99,7 @@ class Interpreter:
         self.environment = dict(os.environ)
         self.cells = 0
         self.running = False
-        self.reseeded_by_signal = False
+        self.renewal = forkd_renewal.Renewal()
         self.loop = forkd_loop.Loop()
         self.display = forkd_display.Display(self.send_display)
         # Any thread may display. Messages must stay whole, and within their call.
@@ -111,7 +109,7 @@ class Interpreter:
 
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self.on_interrupt)
-        signal.signal(RESEED_SIGNAL, self.on_reseed_signal)
+        self.renewal.install()
         version = self.import_numpy()
         self.import_forkd()
         self.adapt_libraries()
@@ -136,10 +134,8 @@ class Interpreter:
                 self.update_environment(text)
             elif header[:1] == b"w":
                 self.change_folder(text)
-            elif self.reseeded_by_signal:
-                self.reseeded_by_signal = False
             else:
-                self.reseed_quietly()
+                self.renew(ord(text))
 
     def import_numpy(self) -> str:
         try:
@@ -161,6 +157,7 @@ class Interpreter:
         forkd_hooks.ImportHooks(
             {
                 "asyncio": self.loop.adapt,
+                "tempfile": forkd_renewal.adapt_tempfile,
                 "matplotlib.pyplot": self.display.adapt_pyplot,
                 "IPython.core.display_functions": self.display.adapt_ipython,
                 "IPython.core.display": self.display.adapt_ipython,
@@ -204,15 +201,16 @@ class Interpreter:
         elif self.running:
             raise KeyboardInterrupt
 
-    def on_reseed_signal(self, *_: object) -> None:
-        self.reseed_quietly()
-        self.reseeded_by_signal = True
-
-    def reseed_quietly(self) -> None:
+    def renew(self, kind: int) -> None:
+        """If a hook of the user's hangs, the next request's timeout interrupts it."""
         try:
-            forkd_seeds.reseed()
-        except Exception:  # a module that is half imported, or the user's own "torch"
-            traceback.print_exc()
+            try:
+                self.running = True
+                self.renewal.on_message(kind)
+            finally:
+                self.running = False
+        except KeyboardInterrupt:
+            pass
 
     def update_environment(self, entries: str) -> None:
         """Apply what the host changed, and keep what the user's code set."""

@@ -23,13 +23,13 @@ var interpreterSources embed.FS
 
 // Messages to and from interpreter.py: a kind, a length and the data.
 const (
-	messageCode   = 'c'
-	messageEnv    = 'e'
-	messageDir    = 'w'
-	messageReseed = 's'
-	messageReady  = 'y'
-	messageDone   = 'd'
-	headerSize    = 5
+	messageCode  = 'c'
+	messageEnv   = 'e'
+	messageDir   = 'w'
+	messageRenew = 's'
+	messageReady = 'y'
+	messageDone  = 'd'
+	headerSize   = 5
 
 	outcomeValue  = 'v'
 	outcomeRaised = 'x'
@@ -45,10 +45,18 @@ var messageStreams = map[byte]wire.Stream{
 const (
 	interpreterDir  = identityDir + "/python"
 	interpreterPath = interpreterDir + "/interpreter.py"
-	// reseedSignal is SIGRTMAX-1, which programs are unlikely to claim.
-	reseedSignal = unix.Signal(63)
 	// interpreterOOMScore spares the user's variables when many small processes fill the memory.
 	interpreterOOMScore = -200
+)
+
+// renewalKind says what forkd_renewal.py does. It is also the number of the real-time signal
+// that asks for that, from the end of the range, which programs are unlikely to claim.
+type renewalKind int32
+
+const (
+	renewTemplate  renewalKind = 61
+	renewKeepSeeds renewalKind = 62
+	renewAll       renewalKind = 63
 )
 
 // python is one run of the interpreter process.
@@ -71,9 +79,10 @@ type python struct {
 	exitCode  int32
 	oomKilled bool
 
-	reseedOwed atomic.Bool
-	sending    sync.Mutex
-	requests   *os.File
+	// owed is the renewalKind that is yet to be sent, or 0.
+	owed     atomic.Int32
+	sending  sync.Mutex
+	requests *os.File
 }
 
 // startPython sends the start-up's output to first, to which it explains a failure.
@@ -174,23 +183,23 @@ func (p *python) output(stream wire.Stream, data []byte) {
 	}
 }
 
-// reseed reaches an idle interpreter by a message and a busy one by a signal.
-func (p *python) reseed() {
-	p.reseedOwed.Store(true)
+// renew reaches an idle interpreter by a message and a busy one by a signal.
+func (p *python) renew(kind renewalKind) {
+	p.owed.Store(int32(kind))
 	if p.job.Load() != nil && p.isReady() {
-		_ = unix.Tgkill(p.pid, p.pid, reseedSignal)
+		_ = unix.Tgkill(p.pid, p.pid, unix.Signal(kind))
 	}
 	go p.write(nil)
 }
 
 func (p *python) send(kind byte, data string) { p.write(appendMessage(nil, kind, data)) }
 
-// write puts an owed reseed before any later message. If it fails, the process has ended.
+// write puts an owed renewal before any later message. If it fails, the process has ended.
 func (p *python) write(messages []byte) {
 	p.sending.Lock()
 	defer p.sending.Unlock()
-	if p.reseedOwed.Swap(false) {
-		messages = append(appendMessage(nil, messageReseed, ""), messages...)
+	if kind := p.owed.Swap(0); kind != 0 {
+		messages = append(appendMessage(nil, messageRenew, string(kind)), messages...)
 	}
 	if len(messages) > 0 {
 		_, _ = p.requests.Write(messages)

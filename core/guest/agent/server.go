@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/guest/agent/inside"
+	"github.com/forkd/forkd/core/guest/agent/renewal"
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
@@ -49,6 +50,7 @@ type server struct {
 	launcher    *launcher
 	identity    *identity
 	interpreter *interpreter
+	running     *renewal.Processes
 	volumes     volumes
 	desk        *inside.Desk
 
@@ -64,6 +66,7 @@ func newServer(launcher *launcher, identity *identity) *server {
 		launcher:    launcher,
 		identity:    identity,
 		interpreter: newInterpreter(launcher),
+		running:     workloadProcesses(),
 		jobs:        map[uint64]*job{},
 	}
 	s.desk = inside.NewDesk(s.endOfWork)
@@ -83,6 +86,7 @@ func (s *server) handle(request *wire.Request) *wire.Reply {
 			reply.Refusal = wire.Refusal_REFUSAL_INVALID
 		}
 	}
+	s.inspectAfter(request, reply)
 	return reply
 }
 
@@ -148,8 +152,7 @@ func (s *server) dispatch(request *wire.Request, reply *wire.Reply) error {
 		reply.Result = &wire.Reply_Calls{Calls: calls}
 		return err
 	case *wire.Request_Freeze:
-		defer s.volumes.drop()
-		return writeSetting(workloadDir, "cgroup.freeze", 1)
+		return s.freeze()
 	case *wire.Request_Outbox:
 		reply.Result = &wire.Reply_Queued{Queued: s.desk.Outbox(op.Outbox)}
 	case *wire.Request_Attend:
@@ -186,9 +189,7 @@ func (s *server) renew(request *wire.Renew) error {
 		s.launcher.indirect.Store(false)
 	}
 	s.desk.SetAttended(request.GetAttended())
-	if request.GetReseed() {
-		s.interpreter.reseed()
-	}
+	s.renewProcesses(request)
 	if !request.GetKeepJobs() {
 		// Jobs in flight run on in a child, but their results go to the source's caller.
 		s.mu.Lock()

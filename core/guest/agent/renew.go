@@ -1,0 +1,80 @@
+package agent
+
+import (
+	"bytes"
+	"errors"
+	"log"
+	"strconv"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/guest/agent/renewal"
+	"github.com/forkd/forkd/core/guest/wire"
+)
+
+const (
+	// renewalPatience is for a process whose memory is locked by a call to a volume, which is served only after Renew.
+	renewalPatience = 10 * time.Second
+	// slowJob is long enough to have loaded a library or started a server.
+	slowJob = 20 * time.Millisecond
+)
+
+// workloadProcesses are those of all commands and code.
+func workloadProcesses() *renewal.Processes {
+	current, _ := unix.Open(workloadDir+"/pids.current", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	return &renewal.Processes{List: cgroup(workloadDir).pids, Threads: func() int {
+		var text [16]byte
+		n, err := unix.Pread(current, text[:], 0)
+		if err != nil {
+			return -1
+		}
+		count, _ := strconv.Atoi(string(bytes.TrimSuffix(text[:n], []byte("\n"))))
+		return count
+	}}
+}
+
+// renewProcesses needs the kernel's randomness to be renewed first.
+func (s *server) renewProcesses(request *wire.Renew) {
+	if request.GetHostname() == "" { // it is leaving the pool, and was renewed as it entered
+		return
+	}
+	renew := func() {
+		if err := s.running.Renew(); err != nil {
+			log.Printf("renewing the running processes: %v", err)
+		}
+	}
+	if s.volumes.running() == nil {
+		renew()
+	} else {
+		done := make(chan struct{})
+		go func() { renew(); close(done) }()
+		select {
+		case <-done:
+		case <-time.After(renewalPatience):
+		}
+	}
+	switch {
+	case request.GetKeepJobs():
+	case request.GetHostname() == bootHostname:
+		s.interpreter.renew(renewTemplate)
+	case request.GetReseed():
+		s.interpreter.renew(renewAll)
+	default:
+		s.interpreter.renew(renewKeepSeeds)
+	}
+}
+
+// inspectAfter spares each child the search: a snapshot follows a Sync, and may follow any job.
+func (s *server) inspectAfter(request *wire.Request, reply *wire.Reply) {
+	if s.running != nil && (request.GetSync() != nil || reply.GetOutput().GetExit().GetDurationMicros() > slowJob.Microseconds()) {
+		go s.running.Inspect()
+	}
+}
+
+// freeze is for a guest that only shows a snapshot's files. Its source may have written on through its mappings.
+func (s *server) freeze() error {
+	err := writeSetting(workloadDir, "cgroup.freeze", 1)
+	s.volumes.drop() // first, since a call to one may hold the lock of a process's memory
+	return errors.Join(err, s.running.MarkFiles())
+}
