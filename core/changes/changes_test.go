@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -188,4 +189,47 @@ sub/deep/x1 sub/deep/xy sub/a.tmp a.tmp local sub/build .git/new; do echo new >$
 		require.Equal(t, []string{"build", "deep/xy", "top"}, folder{t, changed.dir + "/sub"}.since(folder{t, base.dir + "/sub"}).names)
 	}
 	require.ErrorContains(t, CheckPatterns([]string{"a["}), "not a pattern")
+}
+
+// mapped maps a file for writing, closes it, and dirties its page, after which writes move none of its times.
+func (f folder) mapped(name string) []byte {
+	file, err := os.OpenFile(filepath.Join(f.dir, name), os.O_RDWR, 0)
+	require.NoError(f, err)
+	defer file.Close()
+	data, err := syscall.Mmap(int(file.Fd()), 0, 4, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_SHARED)
+	require.NoError(f, err)
+	f.Cleanup(func() { require.NoError(f, syscall.Munmap(data)) })
+	copy(data, string(data))
+	return data
+}
+
+func TestAMergeNoticesAWriteThatMovesNoTime(t *testing.T) {
+	base := newFolder(t, "printf base >a; printf base >z")
+	theirs := base.fork("printf longer >a; chmod 600 a; printf next >z")
+	for _, write := range []func(folder, []byte){
+		func(_ folder, data []byte) { copy(data, "late") },
+		func(ours folder, _ []byte) { ours.sh("touch -r z time; printf late >z; touch -r time z; rm time") },
+	} {
+		ours := base.fork("")
+		ours.mapped("a") // so that there is an edit in place to take back
+		data, m := ours.mapped("z"), ours.plan(base, theirs)
+		write(ours, data)
+		before := ours.state()
+		require.ErrorContains(t, m.Apply(t.Context()), "changed meanwhile")
+		require.Equal(t, before, ours.state())
+	}
+}
+
+func TestAFilesWritersWriteOnAfterAMerge(t *testing.T) {
+	base := newFolder(t, "printf base >mapped; echo 1 >log")
+	ours := base.fork("")
+	data := ours.mapped("mapped")
+	log, err := os.OpenFile(ours.dir+"/log", os.O_WRONLY|os.O_APPEND, 0)
+	require.NoError(t, err)
+	defer log.Close()
+	require.NoError(t, ours.plan(base, base.fork("printf next >mapped; echo 2 >>log")).Apply(t.Context()))
+	data[0] = 't'
+	_, err = log.WriteString("3\n")
+	require.NoError(t, err)
+	require.Equal(t, "text1\n2\n3\n", ours.sh("cat mapped log"))
 }

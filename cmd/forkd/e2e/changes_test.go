@@ -45,6 +45,52 @@ func TestAForksChangesAreListedAndMerged(t *testing.T) {
 	require.Len(t, shared.vmms(), vmms)
 }
 
+func TestWritesThroughAMappingAreListedAndMerged(t *testing.T) {
+	parent := shared.one(t)
+	parent.eval(t, `import os
+os.mkdir("/srv/app")
+maps = {name: np.memmap("/srv/app/" + name, mode="w+", shape=4) for name in ("child", "unmapped", "parent", "same")}
+for m in maps.values(): m[:] = 1
+del m`)
+	children := parent.fork(t, 2)
+	child, sibling := children[0], children[1]
+	child.eval(t, `maps["child"][0] = maps["unmapped"][0] = 2; maps["child"].flush(); os.sync(); del maps["unmapped"]`)
+	want := []string{"modified /srv/app/child", "modified /srv/app/unmapped"}
+	require.Equal(t, want, child.diff(t, api.DiffOptions{Path: "/srv/app"}))
+	sibling.eval(t, "maps.clear()")
+	require.Equal(t, want, child.diff(t, api.DiffOptions{Path: "/srv/app", Against: sibling.ID}))
+
+	// The source of a fork writes on through the same pages.
+	parent.eval(t, `maps["parent"][0] = 3; del maps["parent"]`)
+	require.NoError(t, failure(shared.Merge(within(t), sibling.ID, api.MergeRequest{From: parent.ID, Path: "/srv/app"})))
+	const contents = `[np.fromfile("/srv/app/" + name, "u1")[:2].tolist() for name in ("child", "unmapped", "parent")]`
+	require.Equal(t, "[[1, 1], [1, 1], [3, 1]]", sibling.eval(t, contents))
+
+	// The target's own mapping still is the file.
+	require.NoError(t, failure(shared.Merge(within(t), parent.ID, api.MergeRequest{From: child.ID, Path: "/srv/app"})))
+	require.Equal(t, "[[2, 4], [2, 1], [3, 1]]", parent.eval(t, `maps["child"][1] = 4; `+contents))
+}
+
+func TestDiffSeesWritesThatLeaveTheTimesAlone(t *testing.T) {
+	testenv.SlowInLab(t)
+	parent := shared.one(t)
+	parent.sh(t, "echo old | tee /srv/restored /srv/exited /dev/shm/read-first")
+	parent.eval(t, `import mmap, os
+def mapped(name):
+    with open(name, "r+b") as file: return mmap.mmap(file.fileno(), 0)
+go, ready = os.pipe(), os.pipe()
+if not os.fork():
+    m = mapped("/srv/exited"); m[:3] = b"old"
+    os.write(ready[1], b"."); os.read(go[0], 1)
+    m[:3] = b"new"; os._exit(0)
+os.read(ready[0], 1)`)
+	child := parent.fork(t, 1)[0]
+	child.eval(t, `os.write(go[1], b"."); os.wait(); m = mapped("/dev/shm/read-first"); m[:3] = m[:3].upper(); m.close()`)
+	child.sh(t, "touch -r /srv/restored /run/time; echo new >/srv/restored; touch -r /run/time /srv/restored")
+	require.Equal(t, []string{"modified /srv/exited", "modified /srv/restored"}, child.diff(t, api.DiffOptions{Path: "/srv"}))
+	require.Equal(t, []string{"modified /dev/shm/read-first"}, child.diff(t, api.DiffOptions{Path: "/dev/shm"}))
+}
+
 func TestDiffSeesChangesToTheImagesFolders(t *testing.T) {
 	testenv.SlowInLab(t)
 	b := shared.one(t)

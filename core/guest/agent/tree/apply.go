@@ -36,7 +36,7 @@ func (d Disk) apply(root string, edits []*wire.Edit, input io.Reader) error {
 	}
 	for i := 0; i < len(edits) && err == nil; i++ {
 		name := path.Join(root, string(edits[i].GetName()))
-		err = at(name, steps.edit(name, staged(i), edits[i]))
+		err = at(name, steps.edit(name, staged(i), edits[i], d.hasWriter))
 	}
 	if err != nil {
 		if failure := steps.takeBack(); failure != nil {
@@ -112,8 +112,8 @@ func (j *journal) makeParents(name string) error {
 	return j.note(os.Mkdir(parent, 0o755), func() error { return unix.Rmdir(parent) })
 }
 
-func (j *journal) edit(name, staged string, edit *wire.Edit) error {
-	found, err := describe(name)
+func (j *journal) edit(name, staged string, edit *wire.Edit, hasWriter func(name string) bool) error {
+	found, err := examine(name)
 	if err != nil {
 		return err
 	} else if !isAsExpected(found, edit.GetExpected()) {
@@ -135,6 +135,8 @@ func (j *journal) edit(name, staged string, edit *wire.Edit) error {
 		return setAttributes(name, edit.GetWanted())
 	case found == nil:
 		return move(staged, name, unix.RENAME_NOREPLACE)
+	case kindOf(found) == unix.S_IFREG && kindOf(edit.GetWanted()) == unix.S_IFREG && hasWriter(name):
+		return j.overwrite(name, staged, found, edit.GetWanted())
 	case edit.GetWanted() != nil:
 		return move(staged, name, unix.RENAME_EXCHANGE)
 	case kindOf(found) == unix.S_IFDIR:
@@ -143,11 +145,47 @@ func (j *journal) edit(name, staged string, edit *wire.Edit) error {
 	return move(name, staged, unix.RENAME_NOREPLACE)
 }
 
-// isAsExpected leaves out the time of a file's last change, which the edit of another of its hard links moves.
-func isAsExpected(found, expected *wire.TreeEntry) bool {
-	if kindOf(found) != unix.S_IFREG {
-		return kindOf(found) == kindOf(expected) && bytes.Equal(found.GetTarget(), expected.GetTarget())
+// overwrite keeps the inode. With a new one, all that the file's writer wrote from then on would be lost.
+func (j *journal) overwrite(name, staged string, found, wanted *wire.TreeEntry) error {
+	backup := staged + ".old"
+	if err := errors.Join(os.WriteFile(backup, nil, 0o600), copyOver(backup, name)); err != nil {
+		return err
 	}
-	return kindOf(expected) == unix.S_IFREG && found.GetInode() == expected.GetInode() &&
-		found.GetSize() == expected.GetSize() && found.GetModifiedUnixNanos() == expected.GetModifiedUnixNanos()
+	*j = append(*j, func() error { return errors.Join(copyOver(name, backup), setAttributes(name, found)) })
+	if err := copyOver(name, staged); err != nil {
+		return err
+	}
+	return setAttributes(name, wanted)
+}
+
+// copyOver truncates last, so that a mapping never lies past the end of the file for a moment.
+func copyOver(to, from string) error {
+	file, err := open(to, unix.O_WRONLY|unix.O_NONBLOCK)
+	if err != nil {
+		return err
+	}
+	size, err := copyFile(file, from)
+	if err == nil {
+		err = file.Truncate(size)
+	}
+	return errors.Join(err, file.Close())
+}
+
+// hasWriter reports whether a file is open or mapped for writing, which is when the kernel refuses a read lease.
+func (d Disk) hasWriter(name string) bool {
+	if topOf(path.Dir(name)) == "/" { // a mapping holds only the file in the overlay's upper half
+		name = d.Written + name
+	}
+	fd, err := unix.Open(name, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	_, err = unix.FcntlInt(uintptr(fd), unix.F_SETLEASE, unix.F_RDLCK)
+	return errors.Is(err, unix.EAGAIN)
+}
+
+// isAsExpected goes by content, since a write through a mapping need not move any of a file's times.
+func isAsExpected(found, expected *wire.TreeEntry) bool {
+	return kindOf(found) == kindOf(expected) && bytes.Equal(found.GetTarget(), expected.GetTarget()) && bytes.Equal(found.GetDigest(), expected.GetDigest())
 }

@@ -5,6 +5,7 @@ import (
 	"io"
 	"path"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -20,6 +21,8 @@ type surveyor struct {
 	excluded    ignore.Rules
 	named, deep map[string]bool
 	openIgnored bool
+	// untimed is for tmpfs, where a write through a mapping may never move a file's times.
+	untimed bool
 }
 
 func setOf(names [][]byte) map[string]bool {
@@ -45,7 +48,7 @@ func (d Disk) survey(ctx context.Context, root string, op *wire.FileOp, output i
 	}
 	s := surveyor{
 		Disk: d, ctx: ctx, root: root, output: output, excluded: ignore.Excluding(op.GetExclude()),
-		named: setOf(op.GetNames()), deep: setOf(op.GetDeep()), openIgnored: op.GetOpenIgnored(),
+		named: setOf(op.GetNames()), deep: setOf(op.GetDeep()), openIgnored: op.GetOpenIgnored(), untimed: system.Type == unix.TMPFS_MAGIC,
 	}
 	whole := d.Written == "" || topOf(root) != "/"
 	for above := path.Dir(root); above != "/" && !whole; above = path.Dir(above) {
@@ -112,6 +115,8 @@ func (s *surveyor) visit(name string, entry *wire.TreeEntry, repo repository, wh
 			entry.Passed = wire.Passed_PASSED_IGNORED
 		} else if isFolder {
 			return s.folder(name, entry, repo, whole)
+		} else if s.untimed {
+			entry.ChangedUnixNanos = time.Now().UnixNano()
 		}
 	}
 	return send(s.output, name, entry)

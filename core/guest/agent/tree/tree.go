@@ -127,27 +127,32 @@ func send(output io.Writer, name string, entry *wire.TreeEntry) error {
 }
 
 func inspect(root, name string, output io.Writer) error {
-	full := path.Join(root, name)
-	entry, err := describe(full)
+	entry, err := examine(path.Join(root, name))
 	if entry == nil {
 		return err
 	}
+	return send(output, name, entry)
+}
+
+// examine is describe with a file's digest, or a folder's count of children.
+func examine(name string) (*wire.TreeEntry, error) {
+	entry, err := describe(name)
 	switch kindOf(entry) {
 	case unix.S_IFREG:
 		hash := sha256.New()
-		entry.Size, err = copyFile(hash, full)
+		entry.Size, err = copyFile(hash, name)
 		entry.Digest = hash.Sum(nil)
 	case unix.S_IFDIR:
 		var names []os.DirEntry
-		names, err = os.ReadDir(full)
+		names, err = os.ReadDir(name)
 		entry.Children = uint32(len(names))
 	}
 	if isAbsent(err) {
-		return nil
+		return nil, nil
 	} else if err != nil {
-		return err
+		return nil, err
 	}
-	return send(output, name, entry)
+	return entry, nil
 }
 
 // copyFile stops at the size that the file had at first, so that one which grows has an end.
