@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"reflect"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -11,6 +12,7 @@ import (
 	"github.com/forkd/forkd/core/admission"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/netpolicy"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -43,14 +45,15 @@ func (j *job) admitted(ctx context.Context, work func(context.Context) (Result, 
 	if j.owner == tenant.Admin {
 		return work(ctx)
 	}
+	policy := options.Tenants.SettingsOf(j.owner).Network
 	if options.Builder.Runner.Connected() {
-		j.site.Egress.Policy = instance.PolicyOf(options.Tenants.SettingsOf(j.owner).Network)
+		j.site.Egress.Policy = instance.PolicyOf(policy)
 	}
 	ctx, stop := context.WithCancelCause(ctx)
 	var meter sync.WaitGroup
 	defer meter.Wait()
 	defer stop(nil)
-	meter.Go(func() { stop(j.meterDisk(ctx, &running)) })
+	meter.Go(func() { stop(j.supervise(ctx, &running, policy)) })
 	result, err := work(ctx)
 	if err != nil {
 		err = cmp.Or(context.Cause(ctx), err)
@@ -58,8 +61,9 @@ func (j *job) admitted(ctx context.Context, work func(context.Context) (Result, 
 	return result, err
 }
 
-// meterDisk charges the tenant for what the build's guest writes, until ctx ends or that is past the quota.
-func (j *job) meterDisk(ctx context.Context, running *atomic.Pointer[instance.Instance]) error {
+// supervise charges the tenant for what the build's guest writes. It returns when ctx ends,
+// or with an error when that is past the quota or the tenant's network policy has changed.
+func (j *job) supervise(ctx context.Context, running *atomic.Pointer[instance.Instance], policy netpolicy.Lists) error {
 	tenants, charged := j.service.options.Tenants, int64(0)
 	defer func() { tenants.CountDisk(j.owner, -charged) }()
 	for ticks := time.Tick(tenant.MeterInterval); ; {
@@ -67,6 +71,9 @@ func (j *job) meterDisk(ctx context.Context, running *atomic.Pointer[instance.In
 		case <-ticks:
 		case <-ctx.Done():
 			return nil
+		}
+		if !reflect.DeepEqual(policy, tenants.SettingsOf(j.owner).Network) {
+			return errdefs.Conflict.Errorf("the build was stopped, because its tenant's network policy has changed: build again, which keeps the finished steps")
 		}
 		vm := running.Load()
 		if vm == nil {

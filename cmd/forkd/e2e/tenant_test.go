@@ -350,4 +350,12 @@ func TestTenantCanOnlyNarrowItsNetwork(t *testing.T) {
 
 	_, err := user.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "built", From: "python", Run: []string{"echo >/dev/tcp/two.test/7 && ! echo >/dev/tcp/one.test/7"}})
 	require.NoError(t, err, "a build is held to it too")
+
+	vms, ended := len(d.vmms()), make(chan error)
+	go func() {
+		ended <- failure(user.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "long", From: "python", Run: []string{"sleep 9000"}}))
+	}()
+	eventually(t, "the build runs", func() bool { return len(d.vmms()) > vms })
+	d.ok(t, "tenant", "set", "bounded", "--allow", "one.test")
+	require.ErrorContains(t, <-ended, "network policy has changed")
 }
