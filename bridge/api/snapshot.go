@@ -93,7 +93,7 @@ type Snapshot struct {
 	CreatedAtUnix int64             `json:"created_at_unix"`
 	Status        string            `json:"status" enum:"writing,ready,failed"`
 	Bootable      bool              `json:"bootable" doc:"Whether children can be spawned from it on this host without cold"`
-	Stale         bool              `json:"stale,omitempty" doc:"It was built with another VMM or CPU. The next spawn remakes it from its disk and recipe"`
+	Stale         bool              `json:"stale,omitempty" doc:"It was built with another VMM, CPU or agent. The next spawn remakes it from its disk and recipe"`
 	Warning       string            `json:"warning,omitempty" doc:"Why it is not bootable, or that its disk may be behind its memory"`
 	Hypervisor    string            `json:"hypervisor,omitempty"`
 	VCPUs         int               `json:"vcpus,omitempty"`

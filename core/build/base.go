@@ -113,12 +113,15 @@ func (j *job) found(ctx context.Context) error {
 		return err
 	}
 	defer j.service.catalog.Release(ctx, local.Hold())
+	j.machine = local.Machine
 	j.site.Found(j.machine, local)
 	return nil
 }
 
 // isResize means that the base's disk is booted, and its memory is left behind.
-func (j *job) isResize() bool { return j.from != nil && j.from.Machine != j.machine }
+func (j *job) isResize() bool {
+	return j.from != nil && (j.machine.VCPUs != j.from.Machine.VCPUs || j.machine.MemoryMiB != j.from.Machine.MemoryMiB || j.machine.DiskMiB != j.from.Machine.DiskMiB)
+}
 
 // built is what the snapshot records of how it was made.
 func (j *job) built(inputs string) snapshot.Built {

@@ -7,12 +7,13 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 )
 
 // Restorable returns, held, what to restore in place of a held snapshot. That is the snapshot itself, unless
-// it was built on another VMM or CPU: then it is remade for this host, once for all callers.
+// it was built with another VMM, CPU or agent: then it is remade for this host, once for all callers.
 func (s *Service) Restorable(ctx context.Context, source *snapshot.Manifest) (*snapshot.Manifest, error) {
 	if local := s.catalog.TakeLocal(source); local != nil {
 		return local, nil
@@ -22,7 +23,7 @@ func (s *Service) Restorable(ctx context.Context, source *snapshot.Manifest) (*s
 		_, err = b.Wait(ctx)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("remaking snapshot %s for this host's VMM and CPU: %w", source.Name(), err)
+		return nil, fmt.Errorf("remaking snapshot %s for this host: %w", source.Name(), err)
 	}
 	return s.Restorable(ctx, source)
 }
@@ -90,8 +91,22 @@ func (j *job) remake(ctx context.Context) (result Result, err error) {
 		return Result{Summary: catalog.Summarize(source)}, nil
 	}
 	slog.Info("remaking a snapshot for this host", "snapshot", source.Name(), "made_on", source.Hypervisor.StateFormat)
-	j.log.Line(fmt.Sprintf("remaking %s, which was saved with %s on %s", source.Name(), source.Hypervisor.StateFormat, source.Hypervisor.CPU))
-	if j.site, err = j.service.options.Builder.BeginRemake(ctx, source); err != nil {
+	why := "by an earlier forkd"
+	if made := source.Hypervisor; !catalog.Platform().Restores(made) {
+		why = fmt.Sprintf("with %s on %s", made.StateFormat, made.CPU)
+	}
+	j.log.Line(fmt.Sprintf("remaking %s, which was saved %s", source.Name(), why))
+	if catalog.CanUpgradeAgent(source) {
+		kernel, err := catalog.Images.Kernel()
+		if err == nil {
+			j.machine.Initramfs, err = catalog.Images.Initramfs(ctx, kernel, j.service.options.Builder.Agent, image.GuestModules)
+		}
+		if err != nil {
+			return result, err
+		}
+		j.machine.Kernel = kernel.ELF
+	}
+	if j.site, err = j.service.options.Builder.BeginRemake(ctx, source, j.machine); err != nil {
 		return result, err
 	}
 	defer j.closeSite(ctx)

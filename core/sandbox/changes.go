@@ -156,7 +156,7 @@ func (m *Manager) read(ctx context.Context, manifest *snapshot.Manifest, like Re
 	}
 	defer seats[0].Release()
 	origin, err := m.origins(ctx, manifest, false, like.Limits)()
-	if errors.Is(err, snapshot.ErrForeign) {
+	if errors.Is(err, snapshot.ErrForeign) && manifest.DiskSynced { // a disk that is behind would show changes that nobody made
 		origin, err = m.origins(ctx, manifest, true, like.Limits)()
 	}
 	if err != nil {

@@ -49,6 +49,8 @@ type Catalog struct {
 	Options
 	layers   layer.Cache
 	arrivals *arrivals
+	// stockKernel is forkd's own, if the data folder had it at the start.
+	stockKernel image.Digest
 	// importing has a lock for each id. folders, taken before mu, keeps a copy that is being erased apart from one that comes.
 	importing keyed.Locks
 	folders   sync.Mutex
@@ -94,6 +96,9 @@ func Open(options Options) (*Catalog, error) {
 		Options: options, byID: map[string]*entry{}, byTag: map[string]*entry{}, byStep: map[string]*entry{},
 		pending: map[string]Summary{}, layerUsers: map[string]int{}, charges: map[string]charge{}, brought: map[image.Digest]bool{},
 		drafts: map[string]bool{}, arrivals: arrivalsBeside(options.Dir),
+	}
+	if kernel, err := c.Images.Kernel(); err == nil {
+		c.stockKernel = kernel.ELF
 	}
 	ids, err := plugin.IDsIn(c.Dir)
 	if err != nil {

@@ -61,6 +61,8 @@ type Manifest struct {
 	DiskSynced    bool     `json:"disk_synced,omitempty"`
 	Hypervisor    Platform `json:"hypervisor"`
 	AgentProtocol int      `json:"agent_protocol"`
+	// AgentRevision is agentRevision as it was when its agent was built.
+	AgentRevision int `json:"agent_revision,omitempty"`
 	// HostKernel is the release of Linux under which the device state was captured.
 	HostKernel string `json:"host_kernel,omitempty"`
 }
@@ -107,7 +109,7 @@ type Cost struct {
 func (m *Manifest) rootCopy() Manifest {
 	return Manifest{
 		Machine: m.Machine, Defaults: m.Defaults, Recipe: m.Recipe, Remakeable: m.Remakeable, DiskSynced: m.DiskSynced,
-		Hypervisor: m.Hypervisor, AgentProtocol: m.AgentProtocol, Brought: m.Brought, HostKernel: m.HostKernel,
+		Hypervisor: m.Hypervisor, AgentProtocol: m.AgentProtocol, AgentRevision: m.AgentRevision, Brought: m.Brought, HostKernel: m.HostKernel,
 	}
 }
 

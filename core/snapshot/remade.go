@@ -3,15 +3,29 @@ package snapshot
 import (
 	"context"
 	"errors"
+
+	"github.com/forkd/forkd/core/instance"
 )
 
-// The memory of a built snapshot is a cache. On a host that cannot restore it, the disk is booted and the
+// The memory of a built snapshot is a cache. On a host that cannot restore it, or has a newer agent, the disk is booted and the
 // recipe is run. The result is a snapshot without a tag, which lasts as long as the original does.
+
+// agentRevision rises when the agent gets a fix that stored snapshots should have too. Those that can be remade then are.
+const agentRevision = 1
+
+// CanUpgradeAgent reports whether a remake would give the snapshot a newer agent. That comes with the modules of forkd's own kernel.
+func (c *Catalog) CanUpgradeAgent(m *Manifest) bool {
+	return m.AgentRevision < agentRevision && m.Machine.Kernel == c.stockKernel
+}
+
+func (c *Catalog) isCurrent(m *Manifest) bool {
+	return c.Platform().Restores(m.Hypervisor) && !c.CanUpgradeAgent(m)
+}
 
 // IsStale reports whether a snapshot has yet to be remade for this host.
 func (c *Catalog) IsStale(m *Manifest) bool {
 	_, remade := c.remade.Load(m.ID)
-	return !remade && m.Remakeable && !c.Platform().Restores(m.Hypervisor)
+	return !remade && m.Remakeable && !c.isCurrent(m)
 }
 
 // localOf returns the id of the snapshot that is restored in place of m.
@@ -35,7 +49,7 @@ func (c *Catalog) TakeLocal(source *Manifest) *Manifest {
 // addRemade has the original hold a snapshot that was remade for this host. It follows add.
 func (c *Catalog) addRemade(added *entry) {
 	m := added.manifest
-	if original := c.byID[m.RemadeFrom]; original != nil && c.IsStale(original.manifest) && c.Platform().Restores(m.Hypervisor) {
+	if original := c.byID[m.RemadeFrom]; original != nil && c.IsStale(original.manifest) && c.isCurrent(m) {
 		c.remade.Store(m.RemadeFrom, m.ID)
 		added.holders++
 	}
@@ -50,15 +64,15 @@ func (c *Catalog) dropRemade(original *Manifest, unused *garbage) {
 	}
 }
 
-// BeginRemake returns a site that will boot a held snapshot's disk. Close it when done with it.
-func (b *Builder) BeginRemake(ctx context.Context, original *Manifest) (*Site, error) {
+// BeginRemake returns a site that will boot a held snapshot's disk in a machine. Close it when done with it.
+func (b *Builder) BeginRemake(ctx context.Context, original *Manifest, machine instance.Machine) (*Site, error) {
 	d, err := b.Catalog.newDraft(ctx, Naming{})
 	if err != nil {
 		return nil, err
 	}
 	d.exempt = true // or a tenant at its quota would lose the use of its snapshots to an upgrade
 	s := &Site{builder: b, draft: d, remaking: true}
-	s.Found(original.Machine, original)
+	s.Found(machine, original)
 	return s, nil
 }
 

@@ -160,8 +160,9 @@ func (s *Site) nextManifest() (Manifest, error) {
 		s.advance(head)
 		manifest = c.childOf(head)
 	}
-	if manifest.AgentProtocol = wire.Version; s.head != nil && !s.onImageLayer() {
-		manifest.AgentProtocol = s.head.AgentProtocol
+	manifest.AgentProtocol, manifest.AgentRevision = wire.Version, agentRevision
+	if s.head != nil && !s.onImageLayer() && (!s.remaking || !c.CanUpgradeAgent(s.head)) {
+		manifest.AgentProtocol, manifest.AgentRevision = s.head.AgentProtocol, s.head.AgentRevision
 	}
 	manifest.Machine, manifest.Hypervisor, manifest.LastStep = s.machine, platformOf(c.Backends), s.LastStep()
 	manifest.HostKernel, manifest.DiskSynced, manifest.Remakeable = host.KernelRelease(), true, false

@@ -107,6 +107,11 @@ func TestDataFolderOfTheLastReleaseOpensWhole(t *testing.T) {
 	d.program = ""
 	require.NoError(t, d.serve())
 	d.childOf(t, "app").requireApp(t)
+	require.True(t, d.listed(t, "python").Stale, "its agent would leave children twins")
+	require.NoError(t, failure(d.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "tls", From: "python", Warm: "import ssl; ssl.RAND_bytes(1)"})))
+	pair := d.spawnFrom(t, "tls", api.ChildOptions{N: new(2)})
+	require.NotEqual(t, pair[0].eval(t, "ssl.RAND_bytes(16)"), pair[1].eval(t, "ssl.RAND_bytes(16)"))
+	require.False(t, d.listed(t, "python").Stale || d.listed(t, "tls").Stale)
 	require.Equal(t, "2", d.childOf(t, branch).eval(t, "kept"))
 	require.Equal(t, "(1, 'on the volume')", asleep.eval(t, "kept, open('/data/shared').read()"))
 	require.Equal(t, "on the volume", d.volumeText(t, mount, "shared"))

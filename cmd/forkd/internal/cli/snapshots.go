@@ -26,7 +26,7 @@ func imagesCommand() *cobra.Command {
 			}
 			return printTable(cmd, snapshots, "TAG STATUS HYPERVISOR VCPUS MEMORY AGE LABELS NOTE", func(s api.Snapshot) []any {
 				if s.Stale {
-					s.Warning = cmp.Or(s.Warning, "the next spawn remakes it for this host's VMM and CPU")
+					s.Warning = cmp.Or(s.Warning, "the next spawn remakes it for this host")
 				}
 				return []any{s.Tag, s.Status, s.Hypervisor, s.VCPUs, fmt.Sprint(s.MemoryMiB, " MiB"), age(s.CreatedAtUnix), formatLabels(s.Labels), s.Warning}
 			})
