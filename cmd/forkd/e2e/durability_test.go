@@ -62,15 +62,15 @@ func (b box) requireNote(t testing.TB, word string) {
 }
 
 // writesLate returns a sandbox whose kernel writes nothing back by itself, however slow the test is.
-func (d *daemon) writesLate(t testing.TB, tag string) box {
-	b := d.childOf(t, tag)
+func (d *daemon) writesLate(t testing.TB) box {
+	b := d.one(t)
 	b.sh(t, "echo 0 >/proc/sys/vm/dirty_writeback_centisecs; echo old >/srv/in-place; sync")
 	return b
 }
 
 func TestFilesDoNotDependOnSavedMemory(t *testing.T) {
 	d := newDaemon(t)
-	b := d.writesLate(t, "python")
+	b := d.writesLate(t)
 	b.note(t, "one")
 	branch := b.branchWith(t, api.BranchRequest{})
 	b.note(t, "two")
@@ -102,7 +102,7 @@ func TestFilesDoNotDependOnSavedMemory(t *testing.T) {
 func TestFilesAreFetchedFromMemoryThatWasNotFlushed(t *testing.T) {
 	testenv.SlowInLab(t)
 	d := newDaemon(t)
-	b := d.writesLate(t, "python")
+	b := d.writesLate(t)
 	b.note(t, "one")
 	b.fork(t, 1)
 	// A fork does not flush, so with a tag its snapshot is like a branch of the first release.

@@ -40,7 +40,7 @@ func newUpgradableFolder(t *testing.T) (d *daemon, upgrade func()) {
 func TestUpgradeOfQEMULosesNoFile(t *testing.T) {
 	d, upgrade := newUpgradableFolder(t)
 	require.NoError(t, d.serve())
-	asleep, awake := d.writesLate(t, "python"), d.writesLate(t, "python")
+	asleep, awake := d.writesLate(t), d.writesLate(t)
 	asleep.note(t, "one")
 	branch := asleep.branch(t)
 	asleep.note(t, "two")
@@ -93,7 +93,7 @@ func TestDataFolderOfTheLastReleaseOpensWhole(t *testing.T) {
 	tenants := d.as(t, created.Token).one(t)
 	tenants.eval(t, "mine = 7")
 	tenants.do(t, tenants.daemon.Pause)
-	asleep, toBoot, awake := d.mounting(t, 1, mount)[0], d.writesLate(t, "python"), d.writesLate(t, "python")
+	asleep, toBoot, awake := d.mounting(t, 1, mount)[0], d.writesLate(t), d.writesLate(t)
 	asleep.eval(t, "kept = 1; open('/data/shared', 'w').write('on the volume')")
 	asleep.do(t, d.Pause)
 	toBoot.note(t, "one")
