@@ -16,8 +16,8 @@ import (
 const (
 	// renewalPatience is for a process whose memory is locked by a call to a volume, which is served only after Renew.
 	renewalPatience = 10 * time.Second
-	// slowJob is long enough to have loaded a library or started a server.
-	slowJob = 20 * time.Millisecond
+	// slowJob is long enough that an inspection after it adds little, even in a child that has never run one.
+	slowJob = 250 * time.Millisecond
 )
 
 // workloadProcesses are those of all commands and code.
