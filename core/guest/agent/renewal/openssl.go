@@ -53,10 +53,9 @@ func newOpenSSL(base, bss address, size uint64) *openSSL {
 }
 
 func (p *process) expireOpenSSL() (err error) {
-	p.findOpenSSL()
 	for _, m := range p.modules {
 		var tail [1]drbgTail
-		if lib := m.openSSL; lib != nil && lib.primary != 0 && read(p, lib.primary, tail[:]) {
+		if lib := m.openSSL; lib != nil && lib.primary != 0 && read(p, lib.primary, tail[:]) && tail[0].isSeeded() {
 			// The seed first, so that a thread that sees the counter move gets nothing from the old one.
 			err = errors.Join(err,
 				write(p, lib.primary+address(unsafe.Offsetof(tail[0].reseedTime)), int64(0)),

@@ -15,6 +15,8 @@ type process struct {
 	// These descriptors of /proc/PID stay with the process, even if its pid is used again.
 	statm, task int
 
+	// cpuTime is how long it had run when it was last looked at.
+	cpuTime unix.Timespec
 	// fixedPages counts the mapped pages that are no private data. Loading a library or mapping a file changes it.
 	fixedPages int
 	modules    []*module
@@ -26,7 +28,7 @@ type process struct {
 }
 
 func openProcess(pid int) (*process, error) {
-	p := &process{pid: pid}
+	p := &process{pid: pid, cpuTime: unix.Timespec{Sec: -1}}
 	var statmErr, taskErr error
 	p.statm, statmErr = unix.Open(p.path("statm"), unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	p.task, taskErr = unix.Open(p.path("task"), unix.O_RDONLY|unix.O_CLOEXEC, 0)
@@ -51,6 +53,26 @@ func (p *process) threads() int {
 		return 0
 	}
 	return max(int(task.Nlink)-2, 0)
+}
+
+// update has nothing to do for a process that has not run, which is how a built snapshot has most.
+func (p *process) update() error {
+	const schedulerClock = 2 // the kernel's CPUCLOCK_SCHED
+	var cpuTime unix.Timespec
+	if unix.ClockGettime(int32(^p.pid<<3|schedulerClock), &cpuTime) != nil {
+		return unix.ESRCH
+	} else if cpuTime == p.cpuTime {
+		return nil
+	}
+	if err := p.refresh(); err != nil {
+		return err
+	}
+	p.findOpenSSL()
+	err := p.findWipedPages()
+	if err == nil {
+		p.cpuTime = cpuTime
+	}
+	return err
 }
 
 // refresh reads the mappings, which is slow, only if they may have changed.

@@ -45,41 +45,58 @@ func (ps *Processes) MarkFiles() error {
 func (ps *Processes) Inspect() {
 	if ps.mu.TryLock() {
 		defer ps.mu.Unlock()
-		_ = ps.each(func(p *process) error { p.findOpenSSL(); return p.findWipedPages() }) // Renew meets the same errors
+		_ = ps.each(func(*process) error { return nil }) // Renew meets the same errors
 	}
 }
 
+// each visits every process, once what is known of it is up to date.
 func (ps *Processes) each(visit func(*process) error) (failures error) {
 	note := func(pid int, err error) {
-		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ESRCH) { // it has ended
+		if err != nil && !hasEnded(err) {
 			failures = errors.Join(failures, fmt.Errorf("process %d: %w", pid, err))
 		}
 	}
-	threads := 0
-	ps.known = slices.DeleteFunc(ps.known, func(p *process) bool {
-		count := p.threads()
-		if threads += count; count == 0 {
+	var alive []*process
+	update := func(p *process) {
+		err := p.update()
+		if hasEnded(err) {
 			p.close()
+			return
+		} else if err == nil {
+			err = visit(p)
 		}
-		return count == 0
-	})
-	if threads != ps.Threads() {
+		note(p.pid, err)
+		alive = append(alive, p)
+	}
+	for _, p := range ps.known {
+		update(p)
+	}
+	if !accountFor(alive, ps.Threads()) {
 		for _, pid := range ps.List() {
-			if slices.ContainsFunc(ps.known, func(p *process) bool { return p.pid == pid }) {
+			if slices.ContainsFunc(alive, func(p *process) bool { return p.pid == pid }) {
 				continue
 			}
 			p, err := openProcess(pid)
 			if note(pid, err); err == nil {
-				ps.known = append(ps.known, p)
+				update(p)
 			}
 		}
 	}
-	for _, p := range ps.known {
-		err := p.refresh()
-		if err == nil {
-			err = visit(p)
-		}
-		note(p.pid, err)
-	}
+	ps.known = alive
 	return failures
+}
+
+// accountFor reports whether the processes have that many threads, so that there is no other process.
+func accountFor(processes []*process, threads int) bool {
+	if threads == len(processes) {
+		return true
+	}
+	for _, p := range processes {
+		threads -= p.threads()
+	}
+	return threads == 0
+}
+
+func hasEnded(err error) bool {
+	return err != nil && (errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ESRCH))
 }

@@ -7,8 +7,7 @@ import (
 
 // wipePages zeroes the flag by which BoringSSL and AWS-LC notice a fork: the start of a lone page with MADV_WIPEONFORK.
 // Other memory with that advice holds data that the process's threads may be using, and is left alone.
-func (p *process) wipePages() error {
-	err := p.findWipedPages()
+func (p *process) wipePages() (err error) {
 	for start, wiped := range p.lonePages {
 		if !wiped {
 			continue
