@@ -43,7 +43,7 @@ func (m *Manager) Diff(ctx context.Context, id, against string, scope Scope) (fo
 				return use(client.Tree(scope.in(record)), m.MachineOf(other))
 			})
 		} else if against == "" {
-			return m.readOrigin(ctx, record, record, scope, use)
+			return m.readBase(ctx, record.Origin, record, scope, use)
 		}
 		manifest, err := m.parts.Snapshots.Take(tenant.As(ctx, record.Tenant), against)
 		if errors.Is(err, errdefs.NotFound) {
@@ -67,8 +67,13 @@ func (m *Manager) Merge(ctx context.Context, id, from string, scope Scope) (merg
 	} else if s == source {
 		return nil, errdefs.Invalid.Errorf("sandbox %s cannot be merged into itself", from)
 	}
+	var present *snapshot.Manifest
+	var merged Merged
 	err = m.compare(ctx, from, scope, func(ctx context.Context, record Record, use useTree) error {
-		return m.readOrigin(ctx, m.parting(ctx, s, source), record, scope, use)
+		target, _ := s.current()
+		merged = Merged{Into: id, Scope: scope.key(record), At: time.Now().UTC(), Epoch: record.Epoch, IntoEpoch: target.Epoch}
+		present = m.saveForMerge(ctx, from)
+		return m.readBase(ctx, m.mergeBase(ctx, target, record, scope), record, scope, use)
 	}, func(ctx context.Context, c *changes.Comparison) error {
 		return m.visit(ctx, id, func(client *guest.Client, record Record) error {
 			if merge, err = c.Merge(ctx, client.Tree(scope.in(record))); err != nil || len(merge.Conflicts) > 0 || len(merge.Changes) == 0 {
@@ -78,23 +83,13 @@ func (m *Manager) Merge(ctx context.Context, id, from string, scope Scope) (merg
 			return m.asStep(ctx, s, entry, func() error { return merge.Apply(ctx) })
 		})
 	})
-	return merge, err
-}
-
-// parting returns the sandbox whose origin is where two parted: the fork of the one that the other descends from, or else the source.
-func (m *Manager) parting(ctx context.Context, target, source *sandbox) Record {
-	for _, pair := range [][2]*sandbox{{source, target}, {target, source}} {
-		ancestor, _ := pair[1].current()
-		for s := pair[0]; s != nil; {
-			record, _ := s.current()
-			if record.ForkedFrom == ancestor.ID {
-				return record
-			}
-			s, _ = m.find(ctx, record.ForkedFrom)
+	if present != nil {
+		defer m.parts.Snapshots.Release(ctx, present.Hold())
+		if merged.Snapshot = present.ID; err == nil && len(merge.Conflicts) == 0 {
+			m.noteMerge(context.WithoutCancel(ctx), from, merged)
 		}
 	}
-	record, _ := source.current()
-	return record
+	return merge, err
 }
 
 // useTree is given the older side of a comparison.
@@ -135,11 +130,12 @@ func (m *Manager) MachineOf(record Record) instance.Machine {
 	return head.Machine
 }
 
-func (m *Manager) readOrigin(ctx context.Context, of, like Record, scope Scope, use useTree) error {
-	if of.Origin == "" {
-		return errdefs.Unsupported.Errorf("sandbox %s was started by a forkd that kept no origin: fork it, or name what to compare with", of.ID)
+// readBase is read for the id of a snapshot that a sandbox holds.
+func (m *Manager) readBase(ctx context.Context, base string, like Record, scope Scope, use useTree) error {
+	if base == "" {
+		return errdefs.Conflict.Errorf("the snapshot that the changes of sandbox %s count from is not on this host", like.ID)
 	}
-	manifest, err := m.parts.Snapshots.TakeID(of.Origin)
+	manifest, err := m.parts.Snapshots.TakeID(base)
 	if err != nil {
 		return err
 	}

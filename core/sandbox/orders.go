@@ -90,6 +90,7 @@ func (m *Manager) spill(ctx context.Context, like Record, spec Spec, take func()
 		return nil, err
 	}
 	defer m.parts.Snapshots.Release(ctx, manifest.Hold())
+	model.leaveMergeBases()
 	stored, err := m.parts.Snapshots.Export(ctx, manifest.ID)
 	if err != nil {
 		return nil, err

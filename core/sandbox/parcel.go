@@ -40,6 +40,7 @@ func (m *Manager) wrap(ctx context.Context, record Record) (parcel Parcel, err e
 			return parcel, err
 		}
 	}
+	record.leaveMergeBases()
 	record.Head.Layers, record.Keeping, record.Node = nil, Stored, ""
 	parcel = Parcel{Format: ParcelFormat, Record: record, Outbox: map[string][]byte{}}
 	if parcel.History, err = os.ReadFile(filepath.Join(m.parts.HistoryDir, record.ID)); err != nil && !errors.Is(err, os.ErrNotExist) {

@@ -74,7 +74,10 @@ type Record struct {
 	Branches    int    `json:"branches,omitempty"`
 	// Origin is the snapshot that it was spawned or forked from, which its changes count from.
 	Origin string `json:"origin,omitempty"`
-	Family Family `json:"family,omitzero"`
+	// Ancestors are those beyond ForkedFrom that lived at its fork, and Merges its latest merges into others. It holds their snapshots.
+	Ancestors []Ancestor `json:"ancestors,omitempty"`
+	Merges    []Merged   `json:"merges,omitempty"`
+	Family    Family     `json:"family,omitzero"`
 	// ForkedAfter is the last step of its source's history at the fork.
 	ForkedAfter int `json:"forked_after,omitempty"`
 	// Checkpoints is the most that it keeps. With 0 it takes none.
@@ -114,7 +117,14 @@ func (r Record) holds() []snapshot.Hold {
 	if r.Away != nil {
 		return nil
 	}
-	return []snapshot.Hold{r.Head, {Snapshot: r.Origin, Layers: r.Mapped}}
+	holds := []snapshot.Hold{r.Head, {Snapshot: r.Origin, Layers: r.Mapped}}
+	for _, ancestor := range r.Ancestors {
+		holds = append(holds, snapshot.Hold{Snapshot: ancestor.Snapshot})
+	}
+	for _, merged := range r.Merges {
+		holds = append(holds, snapshot.Hold{Snapshot: merged.Snapshot})
+	}
+	return holds
 }
 
 func (r *Record) setTTL(ttl time.Duration) {

@@ -134,7 +134,7 @@ func (m *Manager) ForkAt(ctx context.Context, id string, step int, spec Spec) ([
 		return manifest, Record{
 			ForkedFrom: id, SnapshotTag: source.SnapshotTag, OwnEnv: source.OwnEnv, Labels: source.Labels, Volumes: source.Volumes,
 			Reseed: source.Reseed, TTL: source.TTL, IdlePause: source.IdlePause, Egress: source.Egress, Rates: source.Rates,
-			ForkedAfter: tip, Checkpoints: source.Checkpoints, Tentative: source.Tentative, Family: Family{Limit: source.Family.Limit}, Lifecycle: source.Lifecycle,
+			Ancestors: m.ancestorsOfFork(source.Record), ForkedAfter: tip, Checkpoints: source.Checkpoints, Tentative: source.Tentative, Family: Family{Limit: source.Family.Limit}, Lifecycle: source.Lifecycle,
 		}, err
 	})
 }

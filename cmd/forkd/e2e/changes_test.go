@@ -45,6 +45,26 @@ func TestAForksChangesAreListedAndMerged(t *testing.T) {
 	require.Len(t, shared.vmms(), vmms)
 }
 
+func TestAMergeCountsFromTheLatestCommonPoint(t *testing.T) {
+	testenv.SlowInLab(t)
+	root := shared.one(t)
+	root.sh(t, "mkdir /srv/app; seq 3 >/srv/app/text")
+	middle := root.fork(t, 1)[0]
+	middle.sh(t, ": >/srv/app/by-middle")
+	leaf := middle.fork(t, 1)[0]
+	middle.kill(t)
+	merged := func(into, from box) string {
+		require.NoError(t, failure(shared.Merge(within(t), into.ID, api.MergeRequest{From: from.ID, Path: "/srv/app"})))
+		return into.sh(t, "cd /srv/app; echo * $(cat text)")
+	}
+	leaf.sh(t, "cd /srv/app; : >by-leaf; sed -i s/2/two/ text")
+	require.Equal(t, "by-leaf by-middle text 1 two 3", merged(root, leaf), "a sandbox between them is gone")
+	leaf.sh(t, "cd /srv/app; rm by-leaf; sed -i s/two/deux/ text")
+	require.Equal(t, "by-middle text 1 deux 3", merged(root, leaf), "a change is taken back, and a line changed again")
+	root.sh(t, "rm /srv/app/by-middle")
+	require.Equal(t, "text 1 deux 3", merged(leaf, root), "the other way")
+}
+
 func TestWritesThroughAMappingAreListedAndMerged(t *testing.T) {
 	parent := shared.one(t)
 	parent.eval(t, `import os
