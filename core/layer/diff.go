@@ -23,7 +23,7 @@ func Extents(pieces []Piece) []Extent {
 func Union(a, b []Extent) []Extent { return Extents(overlay(asPieces(a, ""), asPieces(b, ""))) }
 
 // DropUnchanged returns the pages among a file's extents that differ from what
-// lies beneath, and frees the others' space.
+// lies beneath, and frees the others' space unless that is little.
 func DropUnchanged(path string, extents []Extent, beneath []Piece) (changed []Extent, err error) {
 	file, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
@@ -36,7 +36,7 @@ func DropUnchanged(path string, extents []Extent, beneath []Piece) (changed []Ex
 	}
 	defer old.Close()
 
-	const chunk = 256 * pageSize
+	const chunk = 32 * pageSize
 	ours, theirs := make([]byte, chunk), make([]byte, chunk)
 	for _, extent := range extents {
 		for offset := extent.Offset; offset < extent.End(); offset += chunk {
@@ -52,6 +52,10 @@ func DropUnchanged(path string, extents []Extent, beneath []Piece) (changed []Ex
 				}
 			}
 		}
+	}
+	// A hole in data that was just written costs a write to the disk, which a little space is not worth.
+	if Total(extents)-Total(changed) <= min(Total(changed)/4, 1<<20) {
+		return changed, nil
 	}
 	for _, same := range Subtract(extents, changed) {
 		// Where holes cannot be made, the space is wasted and nothing more.
