@@ -21,8 +21,20 @@ func (*driver) Pause(ctx context.Context, v *vmm.VMM) error {
 	return withMonitor(ctx, v, func(m *monitor) error { return stop(m, v) })
 }
 
+// mappingOf looks only once, since the mapping never moves and QEMU has hundreds.
+func mappingOf(v *vmm.VMM) (mapping, error) {
+	if v.MemoryAddress == 0 {
+		found, err := findMapping(v.Pid(), v.MemoryBytes)
+		if err != nil {
+			return found, err
+		}
+		v.MemoryAddress = found.address
+	}
+	return mapping{v.Pid(), v.MemoryAddress, v.MemoryBytes}, nil
+}
+
 func stop(m *monitor, v *vmm.VMM) error {
-	memory, err := findMapping(v.Pid(), v.MemoryBytes)
+	memory, err := mappingOf(v)
 	if err != nil {
 		return err
 	}
@@ -60,7 +72,7 @@ func (*driver) PrepareCapture(_ context.Context, v *vmm.VMM, request *hypervisor
 
 // roomForWrittenPages is touched already, since a page fault costs more than a page's copy.
 func roomForWrittenPages(v *vmm.VMM) []byte {
-	memory, err := findMapping(v.Pid(), v.MemoryBytes)
+	memory, err := mappingOf(v)
 	if err != nil {
 		return nil
 	}

@@ -66,6 +66,8 @@ type VMM struct {
 	prepared       prepared
 	// Control is a connection that the driver keeps from a pause to its resume, when every moment counts.
 	Control io.Closer
+	// MemoryAddress is where the process has mapped the guest's memory, once a driver has looked.
+	MemoryAddress int64
 	// Unwritten is set by a driver whose capture holds the memory, and has not created its file.
 	Unwritten func(path string) error
 }
