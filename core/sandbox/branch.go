@@ -126,6 +126,8 @@ func (m *Manager) beginBranch(ctx context.Context, s *sandbox, options snapshot.
 	record, inst := s.current()
 	if inst == nil {
 		return nil, failedError(record)
+	} else if err := context.Cause(ctx); err != nil { // or a flush that the caller has cut short would pass for the guest's fault
+		return nil, err
 	}
 	resumeVolumes, err := m.parts.Volumes.Drain(ctx, record.ID)
 	if err != nil {

@@ -182,8 +182,8 @@ func TestVolumeOutlastsPausesAndDaemons(t *testing.T) {
 	const tryLock = "import fcntl\nwith open('/data/lock', 'w') as other: fcntl.lockf(other, fcntl.LOCK_EX | fcntl.LOCK_NB)"
 	startAppending(t, writers, 0)
 	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM, syscall.SIGKILL} {
-		writers[0].branch(t)
-		writers[1].do(t, d.Pause)
+		require.Empty(t, writers[0].branchWith(t, api.BranchRequest{}).Warning, "a busy volume does not hold up the flush")
+		require.Empty(t, writers[1].do(t, d.Pause).Warning)
 		writers[1].do(t, d.Resume)
 		holder.do(t, d.Pause)
 		d.signal(t, signal)
