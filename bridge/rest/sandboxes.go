@@ -56,7 +56,7 @@ func (s *server) spawn(ctx context.Context, in *spawnInput) ([]api.Sandbox, erro
 		return nil, err
 	}
 	// In a cluster, the nodes that get the children may have no need of that.
-	if in.NoRemakeWait && !in.Body.Cold && s.Engine.Cluster == nil && s.Engine.Builds.RemakeInBackground(ctx, in.Body.SnapshotTag) {
+	if in.NoRemakeWait && !in.Body.Cold && s.Engine.Cluster == nil && s.Engine.Builds.RemakeInBackground(ctx, in.Body.SnapshotTag, duration(valueOr(in.Body.WaitSecs, 0))) {
 		return nil, errdefs.Conflict.Errorf("snapshot %s is being remade for this host: follow its log, and call again", in.Body.SnapshotTag)
 	}
 	children, err := s.Engine.Sandboxes.Spawn(ctx, in.Body.SnapshotTag, decodeSpec(in.Body.ChildOptions))

@@ -104,16 +104,16 @@ func (j *job) found(ctx context.Context) error {
 		j.defaults.Dir = j.resolve(j.Workdir)
 	}
 	j.hasWorkdir = j.defaults.Dir == "" || (j.from != nil && j.defaults.Dir == j.from.Dir)
-	if j.from == nil || j.isResize() {
-		j.site.Found(j.machine, j.from)
+	if j.from == nil {
+		j.site.Found(j.machine, nil)
 		return nil
 	}
-	local, err := j.service.Restorable(ctx, j.from)
+	local, err := j.service.Restorable(ctx, j.from, 0)
 	if err != nil {
 		return err
 	}
 	defer j.service.catalog.Release(ctx, local.Hold())
-	j.machine = local.Machine
+	j.machine.Kernel, j.machine.Initramfs = local.Machine.Kernel, local.Machine.Initramfs // a remake may have a newer agent
 	j.site.Found(j.machine, local)
 	return nil
 }

@@ -35,6 +35,10 @@ type job struct {
 	// inherited are the base's defaults, and defaults have the recipe's laid over them.
 	inherited, defaults recipe.Defaults
 	hasWorkdir          bool
+
+	// wait is how long its VM may queue for room. With freeCopy, only the growth of its disk counts against a quota.
+	wait     time.Duration
+	freeCopy bool
 }
 
 // newJob does all that can be refused at once, and reserves the tag.

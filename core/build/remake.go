@@ -14,22 +14,23 @@ import (
 
 // Restorable returns, held, what to restore in place of a held snapshot. That is the snapshot itself, unless
 // it was built with another VMM, CPU or agent: then it is remade for this host, once for all callers.
-func (s *Service) Restorable(ctx context.Context, source *snapshot.Manifest) (*snapshot.Manifest, error) {
+// wait is how long the remake may queue for room.
+func (s *Service) Restorable(ctx context.Context, source *snapshot.Manifest, wait time.Duration) (*snapshot.Manifest, error) {
 	if local := s.catalog.TakeLocal(source); local != nil {
 		return local, nil
 	}
-	b, err := s.startRemake(source)
+	b, err := s.startRemake(source, wait)
 	if err == nil {
 		_, err = b.Wait(ctx)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("remaking snapshot %s for this host: %w", source.Name(), err)
 	}
-	return s.Restorable(ctx, source)
+	return s.Restorable(ctx, source, wait)
 }
 
 // RemakeInBackground starts the remake of a tag that needs one, and reports whether it runs.
-func (s *Service) RemakeInBackground(ctx context.Context, tag string) bool {
+func (s *Service) RemakeInBackground(ctx context.Context, tag string, wait time.Duration) bool {
 	source, err := s.catalog.Take(ctx, tag)
 	if err != nil {
 		return false
@@ -38,7 +39,7 @@ func (s *Service) RemakeInBackground(ctx context.Context, tag string) bool {
 	if !s.catalog.IsStale(source) {
 		return false
 	}
-	_, err = s.startRemake(source)
+	_, err = s.startRemake(source, wait)
 	return err == nil
 }
 
@@ -52,7 +53,7 @@ func (s *Service) Localize(ctx context.Context, added snapshot.Summary) snapshot
 		return added // it was deleted meanwhile
 	}
 	defer s.catalog.Release(ctx, source.Hold())
-	local, err := s.Restorable(ctx, source)
+	local, err := s.Restorable(ctx, source, 0)
 	if err != nil {
 		added.Warning = err.Error()
 		return added
@@ -62,7 +63,7 @@ func (s *Service) Localize(ctx context.Context, added snapshot.Summary) snapshot
 }
 
 // startRemake runs as the snapshot's owner. It takes no turn among the builds, since a spawn waits for it.
-func (s *Service) startRemake(source *snapshot.Manifest) (*Build, error) {
+func (s *Service) startRemake(source *snapshot.Manifest, wait time.Duration) (*Build, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := context.Cause(s.lifetime); err != nil {
@@ -71,7 +72,7 @@ func (s *Service) startRemake(source *snapshot.Manifest) (*Build, error) {
 	if b := s.remakes[source.ID]; b != nil && !b.hasEnded() {
 		return b, nil
 	}
-	j := &job{service: s, owner: source.Owner, log: newLog(), from: source, machine: source.Machine}
+	j := &job{service: s, owner: source.Owner, log: newLog(), from: source, machine: source.Machine, wait: wait, freeCopy: source.IsRemadeFree()}
 	s.catalog.Retain(source.Hold())
 	b := s.launch(j, func(ctx context.Context) (Result, error) {
 		defer j.release(ctx)

@@ -32,7 +32,7 @@ func (j *job) packagesInImage() bool { return j.onDefaultImage() && j.owner == t
 func (j *job) admitted(ctx context.Context, work func(context.Context) (Result, error)) (Result, error) {
 	options := j.service.options
 	use := admission.Use{MemoryMiB: j.machine.MemoryMiB, MilliCPU: admission.MilliCPU(float64(j.machine.VCPUs))}
-	seats, err := options.Gate.Admit(ctx, admission.Request{Owner: j.owner, Count: 1, Each: use})
+	seats, err := options.Gate.Admit(ctx, admission.Request{Owner: j.owner, Count: 1, Each: use, Wait: j.wait})
 	if err != nil {
 		return Result{}, fmt.Errorf("the build's VM: %w", err)
 	}
@@ -66,6 +66,7 @@ func (j *job) admitted(ctx context.Context, work func(context.Context) (Result, 
 func (j *job) supervise(ctx context.Context, running *atomic.Pointer[instance.Instance], policy netpolicy.Lists) error {
 	tenants, charged := j.service.options.Tenants, int64(0)
 	defer func() { tenants.CountDisk(j.owner, -charged) }()
+	var free int64
 	for ticks := time.Tick(tenant.MeterInterval); ; {
 		select {
 		case <-ticks:
@@ -79,7 +80,11 @@ func (j *job) supervise(ctx context.Context, running *atomic.Pointer[instance.In
 		if vm == nil {
 			continue
 		}
-		if bytes, ok := j.service.options.Builder.Runner.MeasureDisks(ctx, vm.ID)[vm.ID]; ok && bytes != charged {
+		bytes, ok := j.service.options.Builder.Runner.MeasureDisks(ctx, vm.ID)[vm.ID]
+		if j.freeCopy {
+			free = cmp.Or(free, bytes)
+		}
+		if bytes = max(bytes-free, 0); ok && bytes != charged {
 			if err := tenants.ChargeDisk(j.owner, bytes-charged); err != nil {
 				return err
 			}

@@ -3,6 +3,7 @@
 package recipe
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -80,7 +81,12 @@ type Runner struct {
 // Run runs all the stages in a guest that has just booted.
 func (r Runner) Run(ctx context.Context, recipe Recipe) error {
 	var previous *Defaults
+	var launches bool
 	for i, stage := range recipe.Stages {
+		// A server that a build step left running does not come back, so there is little to wait for.
+		if launches = launches || stage.Warm != "" || stage.Start != ""; !launches {
+			stage.ReadyTimeout = min(cmp.Or(stage.ReadyTimeout, defaultReadyTimeout), orphanReadyTimeout)
+		}
 		if previous == nil && stage.isEmpty() && i < len(recipe.Stages)-1 {
 			continue // its interpreter might only be replaced
 		}

@@ -12,6 +12,7 @@ import (
 
 const (
 	defaultReadyTimeout = 5 * time.Minute
+	orphanReadyTimeout  = 15 * time.Second
 	readyInterval       = 250 * time.Millisecond
 	// startGrace is how long a server that has no ready check is watched.
 	startGrace = 2 * time.Second

@@ -1,15 +1,21 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
+	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/instance"
 	"github.com/forkd/forkd/core/recipe"
 	"github.com/forkd/forkd/core/snapshot"
 )
+
+// recipeLimit bounds a recipe in a sandbox, whose files may have been changed so that it never ends.
+const recipeLimit = 10 * time.Minute
 
 // Restart boots a sandbox from its own disk, whatever its state.
 func (m *Manager) Restart(ctx context.Context, id string) (Status, error) {
@@ -47,6 +53,9 @@ func (m *Manager) restart(ctx context.Context, s *sandbox) (err error) {
 	}
 	if err != nil {
 		return err
+	} else if record.State == Failed { // whatever it boots from, its latest writes are lost
+		disk = new(*disk)
+		disk.DiskSynced = false
 	}
 	return m.replace(ctx, s, disk, restarting)
 }
@@ -67,7 +76,7 @@ func (m *Manager) diskOfHead(ctx context.Context, s *sandbox) (*snapshot.Manifes
 
 // finishBoot runs the snapshot's recipe in a guest that has booted, and returns what its user must be told.
 // A recipe that fails is no reason to keep users from their files.
-func finishBoot(ctx context.Context, inst *instance.Instance, manifest *snapshot.Manifest) (warning string, err error) {
+func finishBoot(ctx context.Context, inst *instance.Instance, manifest *snapshot.Manifest, identity guest.Identity) (warning string, err error) {
 	var warnings []string
 	if !manifest.DiskSynced {
 		warnings = append(warnings, "it was booted from a disk that may be behind: the guest had not flushed its latest writes")
@@ -76,9 +85,12 @@ func finishBoot(ctx context.Context, inst *instance.Instance, manifest *snapshot
 		warnings = append(warnings, snapshot.RecipeUnknown)
 	}
 	if !manifest.Recipe.IsEmpty() {
-		if err := (recipe.Runner{Guest: inst.Guest}).Run(ctx, manifest.Recipe); err != nil {
+		limited, cancel := context.WithTimeoutCause(ctx, recipeLimit, fmt.Errorf("that took more than %s", recipeLimit))
+		defer cancel()
+		if err := (recipe.Runner{Guest: inst.Guest}).Run(limited, manifest.Recipe); err != nil {
 			warnings = append(warnings, fmt.Sprintf("its template was not started again: %v", err))
 		}
+		err = inst.Renew(ctx, identity) // as in a child of the template, whose warm may have set a seed
 	}
-	return strings.Join(warnings, "; "), context.Cause(ctx)
+	return strings.Join(warnings, "; "), cmp.Or(context.Cause(ctx), err)
 }

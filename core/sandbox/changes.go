@@ -71,7 +71,7 @@ func (m *Manager) Merge(ctx context.Context, id, from string, scope Scope) (merg
 	var merged Merged
 	err = m.compare(ctx, from, scope, func(ctx context.Context, record Record, use useTree) error {
 		target, _ := s.current()
-		merged = Merged{Into: id, Scope: scope.key(record), At: time.Now().UTC(), Epoch: record.Epoch, IntoEpoch: target.Epoch}
+		merged = Merged{Into: id, Scope: scope.key(record), At: time.Now().UTC(), Rollbacks: record.Rollbacks, IntoRollbacks: target.Rollbacks}
 		present = m.saveForMerge(ctx, from)
 		return m.readBase(ctx, m.mergeBase(ctx, target, record, scope), record, scope, use)
 	}, func(ctx context.Context, c *changes.Comparison) error {
@@ -152,7 +152,9 @@ func (m *Manager) read(ctx context.Context, manifest *snapshot.Manifest, like Re
 	}
 	defer seats[0].Release()
 	origin, err := m.origins(ctx, manifest, false, like.Limits)()
-	if errors.Is(err, snapshot.ErrForeign) && manifest.DiskSynced { // a disk that is behind would show changes that nobody made
+	if errors.Is(err, snapshot.ErrForeign) && !manifest.DiskSynced { // its disk would show changes that nobody made
+		return errdefs.Conflict.Errorf("the snapshot to compare with may have files in its memory alone, and another VMM or CPU saved that: diff against a sandbox or a branch, or copy the files")
+	} else if errors.Is(err, snapshot.ErrForeign) {
 		origin, err = m.origins(ctx, manifest, true, like.Limits)()
 	}
 	if err != nil {

@@ -105,6 +105,12 @@ func (m *Manager) setTimer(s *sandbox, at time.Time) {
 
 func (m *Manager) meetDeadline(s *sandbox) {
 	lookedIdle := m.askIfBusy(s)
+	s.mu.Lock()
+	doomed := isPast(m.deadlinesOf(s).kill)
+	s.mu.Unlock()
+	if doomed {
+		defer s.announceKill()()
+	}
 	s.change.Lock()
 	defer s.change.Unlock()
 	if s.gone != nil {

@@ -95,7 +95,7 @@ func (m *Manager) rollback(ctx context.Context, s *sandbox, tag string) error {
 	}
 	defer m.parts.Snapshots.Release(ctx, tagged.Hold())
 	waiting, done := s.untilKilled(ctx)
-	manifest, err := m.parts.Restorable(waiting, tagged)
+	manifest, err := m.parts.Restorable(waiting, tagged, 0)
 	if done(); err == nil {
 		err = m.replace(ctx, s, manifest, rollingBack)
 	}
@@ -144,6 +144,9 @@ func (m *Manager) replace(ctx context.Context, s *sandbox, manifest *snapshot.Ma
 
 	if how != waking {
 		record.Epoch++
+	}
+	if how == rollingBack || (how == restarting && !manifest.DiskSynced) {
+		record.Rollbacks++
 	}
 	inst, err := m.start(ctx, &record, manifest, m.origins(ctx, manifest, how == restarting, record.Limits), how)
 	if err != nil {

@@ -41,8 +41,8 @@ type Parts struct {
 	Backends  *backend.Set
 	Runner    *instance.Runner
 	Snapshots *snapshot.Catalog
-	// Restorable returns, held, what to restore in place of a held snapshot. It may have to remake that first.
-	Restorable func(context.Context, *snapshot.Manifest) (*snapshot.Manifest, error)
+	// Restorable returns, held, what to restore in place of a held snapshot. It may have to remake that first, and queue for room to do so.
+	Restorable func(ctx context.Context, held *snapshot.Manifest, wait time.Duration) (*snapshot.Manifest, error)
 	Vault      *secret.Vault
 	Volumes    *volume.Manager
 	Limits     config.Limits
@@ -235,6 +235,7 @@ func (m *Manager) Close() {
 	m.stopMeter()
 	m.pool.close()
 	for _, s := range m.all() {
+		defer s.announceKill()() // a recipe may take minutes
 		s.change.Lock()
 		_, inst := s.current()
 		s.gone = cmp.Or(s.gone, errdefs.Unavailable.Errorf("the daemon is stopping"))

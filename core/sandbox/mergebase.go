@@ -26,9 +26,9 @@ type Merged struct {
 	Scope    string    `json:"scope"`
 	Snapshot string    `json:"snapshot"`
 	At       time.Time `json:"at"`
-	// Epoch and IntoEpoch void it once either guest has been rewound.
-	Epoch     uint64 `json:"epoch"`
-	IntoEpoch uint64 `json:"into_epoch"`
+	// Rollbacks and IntoRollbacks are each sandbox's count at the time. A later rollback may have undone the merge.
+	Rollbacks     uint64 `json:"rollbacks"`
+	IntoRollbacks uint64 `json:"into_rollbacks"`
 }
 
 func (scope Scope) key(source Record) string {
@@ -52,25 +52,28 @@ func (r *Record) leaveMergeBases() {
 
 // mergeBase returns the id of the latest snapshot that two sandboxes have in common, or else that of the source's origin.
 func (m *Manager) mergeBase(ctx context.Context, target, source Record, scope Scope) string {
-	pairs := [][2]Record{{source, target}, {target, source}}
-	var latest Merged
+	base, related := m.forkPoint(ctx, source, target.ID)
+	if !related {
+		base, related = m.forkPoint(ctx, target, source.ID)
+	}
+	if !related {
+		base, related = source.Origin, source.Origin == target.Origin
+	}
+	// A merge between unrelated sandboxes brings only the source's own changes. Counted from it, a merge back would delete the rest.
+	pairs := [][2]Record{{source, target}}
+	if related {
+		pairs = append(pairs, [2]Record{target, source})
+	}
+	var latest time.Time
 	for _, pair := range pairs {
 		for _, merged := range pair[0].Merges {
-			holds := merged.Into == pair[1].ID && merged.Epoch == pair[0].Epoch && merged.IntoEpoch == pair[1].Epoch
-			if holds && merged.Scope == scope.key(source) && merged.At.After(latest.At) {
-				latest = merged
+			holds := merged.Into == pair[1].ID && merged.Rollbacks == pair[0].Rollbacks && merged.IntoRollbacks == pair[1].Rollbacks
+			if holds && merged.Scope == scope.key(source) && merged.At.After(latest) {
+				base, latest = merged.Snapshot, merged.At
 			}
 		}
 	}
-	if latest.Snapshot != "" {
-		return latest.Snapshot
-	}
-	for _, pair := range pairs {
-		if base, found := m.forkPoint(ctx, pair[0], pair[1].ID); found {
-			return base
-		}
-	}
-	return source.Origin
+	return base
 }
 
 // forkPoint returns the snapshot at which a sandbox's line left an ancestor.

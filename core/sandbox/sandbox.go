@@ -52,6 +52,8 @@ type Record struct {
 	Pooled bool `json:"pooled,omitempty"`
 	// Epoch rises whenever the guest is rewound, which voids the calls made before.
 	Epoch uint64 `json:"epoch"`
+	// Rollbacks counts those times at which its files were rewound too.
+	Rollbacks uint64 `json:"rollbacks,omitempty"`
 
 	// Instance is the VM behind it now, if it is not paused, and Mapped the layers that this restored from.
 	Instance string   `json:"instance,omitempty"`
@@ -212,7 +214,7 @@ func (s *sandbox) setLeaving(leaving bool) {
 	s.leaving = leaving
 }
 
-var errBeingKilled = errdefs.Conflict.Errorf("the sandbox is being killed")
+var errBeingKilled = errdefs.Conflict.Errorf("the sandbox is being killed, or the daemon is stopping")
 
 // untilKilled is for work that waits for the guest with change held. Call done before another such wait.
 func (s *sandbox) untilKilled(ctx context.Context) (_ context.Context, done func()) {

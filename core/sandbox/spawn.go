@@ -56,6 +56,14 @@ func (spec Spec) limitsOr(usual cgroup.Limits) cgroup.Limits {
 	return cgroup.Limits{MemoryMiB: cmp.Or(spec.Limits.MemoryMiB, usual.MemoryMiB), CPU: cmp.Or(spec.Limits.CPU, usual.CPU)}
 }
 
+// waitOr is how long this call may queue for room.
+func (spec Spec) waitOr(usual time.Duration) time.Duration {
+	if spec.atOnce {
+		return 0
+	}
+	return *cmp.Or(spec.Wait, &usual)
+}
+
 func (m *Manager) check(spec Spec) error {
 	if limit := m.parts.Limits.Children; spec.Count < 1 || spec.Count > limit {
 		return errdefs.Invalid.Errorf("n is %d, and must be from 1 to %d (limits.children)", spec.Count, limit)
@@ -84,7 +92,7 @@ func (m *Manager) startFrom(ctx context.Context, manifest *snapshot.Manifest, li
 	if !spec.Cold {
 		err := m.check(spec) // before a wait for nothing
 		if err == nil {
-			manifest, err = m.parts.Restorable(ctx, manifest)
+			manifest, err = m.parts.Restorable(ctx, manifest, spec.waitOr(like.Wait))
 		}
 		if err != nil {
 			return nil, err
@@ -153,11 +161,7 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 	if spec.Wait != nil {
 		like.Wait = *spec.Wait
 	}
-	wait := like.Wait
-	if spec.atOnce {
-		wait = 0
-	}
-	seats, err := m.admit(ctx, like, spec.Count, wait)
+	seats, err := m.admit(ctx, like, spec.Count, spec.waitOr(like.Wait))
 	if err != nil {
 		return nil, err
 	}
@@ -319,14 +323,15 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 		return nil, err
 	}
 	record.setEnv(guest.MergeEnv(manifest.Env, record.OwnEnv))
-	err = inst.Renew(ctx, guest.Identity{
+	identity := guest.Identity{
 		Hostname: record.ID, Reseed: record.Reseed && how != waking, Woken: how == waking, HasVolumes: len(record.Volumes) > 0, Attended: record.Family.Limit > 0,
-	})
+	}
+	err = inst.Renew(ctx, identity)
 	if err == nil {
 		err = m.openLink(ctx, inst, *record, how == spawning)
 	}
 	if err == nil && origin.Memory == nil { // before the mounts, as in the build
-		record.Warning, err = finishBoot(ctx, inst, manifest)
+		record.Warning, err = finishBoot(ctx, inst, manifest, identity)
 	}
 	if err == nil {
 		err = volume.MountIn(ctx, inst.Guest, record.Volumes, how == waking)

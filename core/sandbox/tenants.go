@@ -7,6 +7,7 @@ import (
 	"maps"
 	"reflect"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -24,20 +25,26 @@ func (s *sandbox) asOwner(ctx context.Context) context.Context {
 	return tenant.As(ctx, record.Tenant)
 }
 
-// changeOwned runs a step on each of an owner's sandboxes.
-func (m *Manager) changeOwned(ctx context.Context, owner string, step func(*sandbox) error) (err error) {
-	for _, s := range m.all() {
+// eachOwned runs an action on all of an owner's sandboxes together, so that one that is busy holds up no other.
+func (m *Manager) eachOwned(owner string, act func(id string) error) error {
+	all := m.all()
+	failures := make([]error, len(all))
+	var group sync.WaitGroup
+	for i, s := range all {
 		if record, _ := s.current(); record.Tenant == owner {
-			if _, failure := m.change(ctx, record.ID, step); !errors.Is(failure, errdefs.NotFound) {
-				err = errors.Join(err, failure)
-			}
+			group.Go(func() {
+				if err := act(record.ID); !errors.Is(err, errdefs.NotFound) {
+					failures[i] = err
+				}
+			})
 		}
 	}
-	return err
+	group.Wait()
+	return errors.Join(failures...)
 }
 
 func (m *Manager) eraseTenant(ctx context.Context) error {
-	return m.changeOwned(ctx, tenant.Caller(ctx), func(s *sandbox) error { return m.kill(ctx, s) })
+	return m.eachOwned(tenant.Caller(ctx), func(id string) error { return m.Kill(ctx, id) })
 }
 
 // bounded narrows a sandbox's policy to its tenant's.
@@ -51,7 +58,10 @@ func (m *Manager) bounded(record Record) Network {
 
 // Rebound holds a tenant's running sandboxes to its network policy, after that has changed.
 func (m *Manager) Rebound(ctx context.Context, owner string) error {
-	return m.changeOwned(ctx, owner, func(s *sandbox) error { return m.rebound(ctx, s) })
+	return m.eachOwned(owner, func(id string) error {
+		_, err := m.change(ctx, id, func(s *sandbox) error { return m.rebound(ctx, s) })
+		return err
+	})
 }
 
 func (m *Manager) rebound(ctx context.Context, s *sandbox) error {

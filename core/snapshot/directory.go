@@ -11,6 +11,7 @@ import (
 	"github.com/forkd/forkd/core/event"
 	"github.com/forkd/forkd/core/fsutil"
 	"github.com/forkd/forkd/core/objstore"
+	"github.com/forkd/forkd/core/recipe"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -61,7 +62,8 @@ func (c *Catalog) list(ctx context.Context, manifest *Manifest) (objstore.Object
 		return root, err
 	}
 	listing := Listing{manifest.withoutLayers(), root}
-	listing.Manifest.Recipe.Stages = nil // they may be long, and come with the rest from the store
+	// The stages may be long, and come with the rest from the store. A blank one says that there are any.
+	listing.Manifest.Recipe.Stages = make([]recipe.Stage, min(len(manifest.Recipe.Stages), 1))
 	return root, c.Directory.Publish(ctx, listing)
 }
 

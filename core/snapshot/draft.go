@@ -29,7 +29,7 @@ type draft struct {
 	committed bool
 	// exempt lets it pass its owner's disk quota, since it takes the place of a VM or of other layers.
 	exempt bool
-	// isCopy is for a snapshot that another node has made, and has charged for.
+	// isCopy is for a snapshot that is charged for elsewhere: on another node, or as the original of a remake.
 	isCopy bool
 }
 

@@ -44,7 +44,9 @@ func (c *Catalog) inheritRecipe(branch *Manifest) {
 		return
 	}
 	for _, id := range slices.Backward(branch.Ancestors) {
-		if ancestor := c.byID[id]; ancestor != nil && ancestor.manifest.Inputs != "" {
+		if ancestor := c.byID[id]; ancestor == nil {
+			return // it may have been a build, with a stage of its own
+		} else if ancestor.manifest.Inputs != "" {
 			branch.Recipe = ancestor.manifest.Recipe
 			return
 		}

@@ -64,13 +64,17 @@ func (c *Catalog) dropRemade(original *Manifest, unused *garbage) {
 	}
 }
 
+// IsRemadeFree reports whether its stand-in counts against no quota. One that was built here needs that only after
+// the host has changed, which must not lock its owner out. One that a tenant has unpacked is that tenant's choice.
+func (m *Manifest) IsRemadeFree() bool { return m.Inputs != "" }
+
 // BeginRemake returns a site that will boot a held snapshot's disk in a machine. Close it when done with it.
 func (b *Builder) BeginRemake(ctx context.Context, original *Manifest, machine instance.Machine) (*Site, error) {
 	d, err := b.Catalog.newDraft(ctx, Naming{})
 	if err != nil {
 		return nil, err
 	}
-	d.exempt = true // or a tenant at its quota would lose the use of its snapshots to an upgrade
+	d.isCopy = original.IsRemadeFree()
 	s := &Site{builder: b, draft: d, remaking: true}
 	s.Found(machine, original)
 	return s, nil

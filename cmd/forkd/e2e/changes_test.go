@@ -63,6 +63,12 @@ func TestAMergeCountsFromTheLatestCommonPoint(t *testing.T) {
 	require.Equal(t, "by-middle text 1 deux 3", merged(root, leaf), "a change is taken back, and a line changed again")
 	root.sh(t, "rm /srv/app/by-middle")
 	require.Equal(t, "text 1 deux 3", merged(leaf, root), "the other way")
+
+	root.sh(t, ": >/srv/app/later")
+	younger := root.fork(t, 1)[0]
+	younger.sh(t, ": >/srv/app/by-younger")
+	require.Equal(t, "by-younger text 1 deux 3", merged(leaf, younger), "a cousin brings only its own changes")
+	require.Contains(t, merged(younger, leaf), "later", "and a merge back does not take what it lacks for deleted")
 }
 
 func TestWritesThroughAMappingAreListedAndMerged(t *testing.T) {

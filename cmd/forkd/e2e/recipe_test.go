@@ -3,6 +3,7 @@ package e2e
 import (
 	"os"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -18,7 +19,7 @@ import (
 // buildApp makes "app", whose recipe has two stages besides that of the default snapshot.
 func (d *daemon) buildApp(t testing.TB) {
 	for _, request := range []api.SnapshotRequest{
-		{Tag: "warmed", From: "python", User: "user", Warm: "first = 20"},
+		{Tag: "warmed", From: "python", User: "user", Warm: "first = 20; import random; random.seed(0)"},
 		{
 			Tag: "app", From: "warmed", Workdir: "/srv/app", Env: map[string]string{"WORD": "served"}, Warm: "answer = first + 22",
 			Start: `test ! -e broken || exit 3; test ! -e slow || sleep 9000; echo $WORD >/dev/shm/word; exec sleep infinity`, Ready: "test -s /dev/shm/word",
@@ -44,7 +45,11 @@ func TestEveryBootRunsTheRecipe(t *testing.T) {
 		require.Empty(t, b.do(t, d.Restart).Warning)
 		b.requireApp(t)
 	})
-	t.Run("a cold spawn", func(t *testing.T) { d.boot(t, "app").requireApp(t) })
+	t.Run("a cold spawn", func(t *testing.T) {
+		cold := d.boot(t, "app")
+		cold.requireApp(t)
+		require.Equal(t, "False", cold.eval(t, "random.random() == random.Random(0).random()"))
+	})
 	t.Run("a build with another size", func(t *testing.T) {
 		require.NoError(t, failure(d.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "smaller", From: "app", MemoryMiB: new(int64(384))})))
 		d.childOf(t, "smaller").requireApp(t)
@@ -122,6 +127,21 @@ func TestBuiltSnapshotIsRemadeOnceForAnotherHost(t *testing.T) {
 		}
 		eventually(t, "no layer is left", func() bool { return len(entries(t, d.dir+"/layers")) == 0 })
 	})
+}
+
+func TestARemakeDoesNotLockATenantOut(t *testing.T) {
+	testenv.Slow(t)
+	testenv.NotInLab(t)
+	d := newTenantDaemon(t)
+	created, err := d.CreateTenant(within(t), api.TenantRequest{Name: "small", Quota: api.Quota{MaxDiskMiB: new(int64(48))}})
+	require.NoError(t, err)
+	require.NoError(t, failure(d.as(t, created.Token).CreateSnapshot(within(t), api.SnapshotRequest{Tag: "mine", From: "python", Warm: "kept = 1"})))
+	d.changeCPU(t)
+	for range 2 {
+		require.Equal(t, "1", d.as(t, created.Token).childOf(t, "mine").eval(t, "kept"))
+		d.signal(t, syscall.SIGTERM)
+		require.NoError(t, d.serve())
+	}
 }
 
 func TestPullRemakesASnapshotOfAnotherHost(t *testing.T) {
