@@ -128,9 +128,7 @@ func (m *Manager) meetDeadline(s *sandbox) {
 	case expired:
 		err = m.kill(ctx, s)
 	case isPast(due.pause):
-		if err = m.pause(ctx, s); err == nil {
-			err = m.amend(s, func(record *Record) { record.Lifecycle.Boot = record.Lifecycle.BootAfterDeadline })
-		}
+		err = m.pause(ctx, s, func(record *Record) { record.Lifecycle.Boot = record.Lifecycle.BootAfterDeadline })
 	case lapsed:
 		err = m.abandon(ctx, s)
 	case idle:
@@ -164,14 +162,13 @@ func (m *Manager) askIfBusy(s *sandbox) (asked bool) {
 }
 
 func (m *Manager) abandon(ctx context.Context, s *sandbox) error {
-	if record, _ := s.current(); record.State == Running {
-		if err := m.pause(ctx, s); err != nil {
-			return err
-		}
-	}
-	return m.amend(s, func(record *Record) {
+	mark := func(record *Record) {
 		if record.AbandonedAt = time.Now().UTC(); record.State == Paused {
 			record.Reason = abandonedReason
 		}
-	})
+	}
+	if record, _ := s.current(); record.State == Running {
+		return m.pause(ctx, s, mark)
+	}
+	return m.amend(s, mark)
 }

@@ -19,7 +19,8 @@ func (m *Manager) Pause(ctx context.Context, id string) (Status, error) {
 	return m.storePaused(ctx, status), nil
 }
 
-func (m *Manager) pause(ctx context.Context, s *sandbox) error {
+// pause stores the edits with the new state, so that nobody sees one without the other. It skips them if the sandbox is paused already.
+func (m *Manager) pause(ctx context.Context, s *sandbox, edits ...func(*Record)) error {
 	old, inst := s.current()
 	if old.State == Paused {
 		return nil
@@ -44,6 +45,9 @@ func (m *Manager) pause(ctx context.Context, s *sandbox) error {
 		record.Warning = "it cannot be woken: " + summary.Unusable.Error()
 	} else {
 		record.Warning = summary.Warning
+	}
+	for _, edit := range edits {
+		edit(&record)
 	}
 	release, err := m.save(ctx, s, record, nil)
 	if err != nil {
