@@ -29,7 +29,7 @@ linters:
           allow:
             - github.com/forkd/forkd/core/guest
             - github.com/forkd/forkd/core/errdefs
-            - github.com/forkd/forkd/core/fsutil
+            - github.com/forkd/forkd/core/base/fsutil
           deny:
             - { pkg: github.com/forkd/forkd, desc: the agent must stay small }
         plugins:
@@ -38,11 +38,11 @@ linters:
           allow:
             - github.com/forkd/forkd/core/plugin
             - github.com/forkd/forkd/core/errdefs
-            - github.com/forkd/forkd/core/fsutil
+            - github.com/forkd/forkd/core/base/fsutil
             - github.com/forkd/forkd/core/guest/wire
-            - github.com/forkd/forkd/core/host
+            - github.com/forkd/forkd/core/base/host
             - github.com/forkd/forkd/core/layer
-            - github.com/forkd/forkd/core/netpolicy
+            - github.com/forkd/forkd/core/egress/policy
             - github.com/forkd/forkd/plugins/internal
             - github.com/forkd/forkd/plugins/hypervisor/bare
             - github.com/forkd/forkd/plugins/hypervisor/internal

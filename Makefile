@@ -42,7 +42,7 @@ cluster: assets cluster-programs
 
 cluster-programs: prerequisites
 	@.ci/cluster-programs "$(CLUSTER)" kubernetes-server=$(KUBERNETES_VERSION) etcd seaweedfs=$(SEAWEEDFS_VERSION)
-	$(GO_BUILD) -o build/ ./core/testenv/rig/forkd-cluster
+	$(GO_BUILD) -o build/ ./core/base/testenv/rig/forkd-cluster
 
 # The lab uses one core, so the other passes run beside it.
 test: lint assets browser cluster-programs $(VENV)/ready $(NPM)/ready
@@ -130,7 +130,7 @@ fuzz:
 
 # After adding anything that users can rely on.
 names: $(VENV)/ready
-	FORKD_RECORD_NAMES=1 go test -count=1 -run=TestReleased ./bridge/rest ./cmd/forkd/internal/cli ./core/cluster ./core/config ./core/engine ./core/version
+	FORKD_RECORD_NAMES=1 go test -count=1 -run=TestReleased ./bridge/rest ./cmd/forkd/internal/cli ./core/cluster ./core/config ./core/engine ./core/base/version
 	FORKD_RECORD_NAMES=1 $(VENV)/bin/pytest python/tests/unit/test_released_names.py
 
 clean:

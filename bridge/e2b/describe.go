@@ -6,7 +6,7 @@ import (
 	"net/url"
 	"time"
 
-	"github.com/forkd/forkd/core/audit"
+	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/sandbox"
 )
 

@@ -15,7 +15,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/internal/httpstatus"
-	"github.com/forkd/forkd/core/audit"
+	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/errdefs"
 )

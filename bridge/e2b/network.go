@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/forkd/forkd/core/sandbox"
-	"github.com/forkd/forkd/core/secret"
+	"github.com/forkd/forkd/core/egress/secret"
 )
 
 const (

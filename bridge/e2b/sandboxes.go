@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/audit"
+	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/once"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/volume"
 )
@@ -130,12 +130,12 @@ func (b *Bridge) createOnce(r *http.Request, in createRequest, timeout int64) (a
 		return b.create(r, in, timeout)
 	}
 	request, _ := json.Marshal([]any{r.URL.Path, audit.Of(r.Context()).TokenID, in})
-	earlier, refusal := b.Engine.Calls.Do(r.Context(), key, request, func(ctx context.Context) *once.Reply {
+	earlier, refusal := b.Engine.Calls.Do(r.Context(), key, request, func(ctx context.Context) *idempotency.Reply {
 		if answer, err = b.create(r.WithContext(ctx), in, timeout); err != nil {
 			return nil
 		}
 		body, _ := json.Marshal(answer.body)
-		return &once.Reply{Status: answer.status, Body: body}
+		return &idempotency.Reply{Status: answer.status, Body: body}
 	})
 	if earlier != nil {
 		answer = reply{earlier.Status, json.RawMessage(earlier.Body)}

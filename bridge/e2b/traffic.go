@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/bridge/internal/guestproxy"
-	"github.com/forkd/forkd/core/audit"
+	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
 )

@@ -10,7 +10,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/version"
+	"github.com/forkd/forkd/core/base/version"
 )
 
 const instructions = `Sandboxes are Linux microVMs that can be copied while they run, with their files, processes and Python variables.

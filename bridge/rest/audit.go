@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/forkd/forkd/core/audit"
+	"github.com/forkd/forkd/core/tenant/audit"
 )
 
 // audited records each call of the API when it has ended, also one that was refused or broke off.

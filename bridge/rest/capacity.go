@@ -5,7 +5,7 @@ import (
 	"runtime"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/tenant"
 )
 

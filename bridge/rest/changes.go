@@ -7,7 +7,7 @@ import (
 	"path"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/changes"
+	"github.com/forkd/forkd/core/sandbox/changes"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
 )

@@ -12,7 +12,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/once"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -32,7 +32,7 @@ type guard struct {
 	tenants   *tenant.Registry
 	maxBody   int64
 	open      openCalls
-	calls     *once.Ledger
+	calls     *idempotency.Ledger
 	// traits are by a route's pattern.
 	traits map[string]trait
 }

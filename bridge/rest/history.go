@@ -9,7 +9,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/history"
+	"github.com/forkd/forkd/core/sandbox/history"
 	"github.com/forkd/forkd/core/sandbox"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/once"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 )
 
 var keyParameter = &huma.Param{
@@ -30,7 +30,7 @@ func (r route) runsGuestCode(s *server) route { return r.with(s, isGuestCode) }
 // serveOnce is for a POST with a key.
 func (g *guard) serveOnce(w http.ResponseWriter, r *http.Request, pattern string, body []byte) {
 	request := append([]byte(r.URL.RequestURI()+"\n"), body...)
-	earlier, err := g.calls.Do(r.Context(), r.Header.Get(api.IdempotencyKey), request, func(ctx context.Context) *once.Reply {
+	earlier, err := g.calls.Do(r.Context(), r.Header.Get(api.IdempotencyKey), request, func(ctx context.Context) *idempotency.Reply {
 		recorder := &recordedReply{ResponseWriter: w}
 		replayOnly := r.Header.Get(api.ReplayOnly) == "true"
 		if replayOnly {
@@ -38,7 +38,7 @@ func (g *guard) serveOnce(w http.ResponseWriter, r *http.Request, pattern string
 		} else {
 			g.routes.ServeHTTP(recorder, r.WithContext(ctx))
 		}
-		reply := &once.Reply{Status: cmp.Or(recorder.status, http.StatusOK), Header: w.Header().Clone(), Body: recorder.body}
+		reply := &idempotency.Reply{Status: cmp.Or(recorder.status, http.StatusOK), Header: w.Header().Clone(), Body: recorder.body}
 		switch {
 		case reply.Status < http.StatusBadRequest, replayOnly:
 		case !g.has(pattern, isGuestCode):

@@ -10,7 +10,7 @@ import (
 
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/sandbox"
-	"github.com/forkd/forkd/core/version"
+	"github.com/forkd/forkd/core/base/version"
 )
 
 type metrics struct{ registry *prometheus.Registry }

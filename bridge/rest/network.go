@@ -6,7 +6,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/sandbox"
-	"github.com/forkd/forkd/core/secret"
+	"github.com/forkd/forkd/core/egress/secret"
 )
 
 func (s *server) networkRoutes() {

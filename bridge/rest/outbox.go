@@ -6,7 +6,7 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/outbox"
+	"github.com/forkd/forkd/core/sandbox/outbox"
 	"github.com/forkd/forkd/core/sandbox"
 )
 

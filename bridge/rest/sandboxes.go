@@ -6,11 +6,11 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/audit"
-	"github.com/forkd/forkd/core/cgroup"
+	"github.com/forkd/forkd/core/tenant/audit"
+	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/sandbox"
 )
 
@@ -72,7 +72,7 @@ func decodeSpec(options api.ChildOptions) sandbox.Spec {
 	return sandbox.Spec{
 		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold, Tentative: options.Tentative, Wait: optionalDuration(options.WaitSecs),
 		Limits:  cgroup.Limits{MemoryMiB: valueOr(options.MemoryLimitMiB, 0), CPU: valueOr(options.CPULimit, 0)},
-		Rates:   instance.Rates{DiskMiB: valueOr(options.DiskMiBPerSec, 0), DiskOperations: valueOr(options.DiskIOPS, 0), NetworkMiB: valueOr(options.NetworkMiBPerSec, 0)},
+		Rates:   vm.Rates{DiskMiB: valueOr(options.DiskMiBPerSec, 0), DiskOperations: valueOr(options.DiskIOPS, 0), NetworkMiB: valueOr(options.NetworkMiBPerSec, 0)},
 		Volumes: decodeMounts(options.Volumes), SelfForkLimit: options.SelfForkLimit,
 		Settings: decodeSettings(api.SandboxPatch{
 			TTLSecs: options.TTLSecs, IdlePauseSecs: options.IdlePauseSecs, LeaseSecs: options.LeaseSecs, Labels: options.Labels,

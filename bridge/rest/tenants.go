@@ -7,9 +7,9 @@ import (
 	"slices"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/audit"
+	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/engine"
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -88,7 +88,7 @@ func patchSettings(settings *tenant.Settings, patch api.TenantPatch) {
 	patchLimit(&quota.DiskMiB, patch.MaxDiskMiB, slices.Contains(patch.Unlimited, "max_disk_mib"))
 	patchLimit(&quota.CPU, patch.MaxCPU, slices.Contains(patch.Unlimited, "max_cpu"))
 	if patch.Network != nil {
-		settings.Network = netpolicy.Lists(*patch.Network)
+		settings.Network = policy.Lists(*patch.Network)
 	}
 }
 

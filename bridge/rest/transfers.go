@@ -11,8 +11,8 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/objstore"
-	"github.com/forkd/forkd/core/remote"
+	"github.com/forkd/forkd/core/snapshot/objstore"
+	"github.com/forkd/forkd/core/snapshot/transfer"
 	"github.com/forkd/forkd/core/snapshot"
 )
 
@@ -52,7 +52,7 @@ func (s *server) transferRoutes() {
 }
 
 func (s *server) transfer(url string, given *api.StoreAccess, run func(snapshot.Transfer) (snapshot.Summary, error)) (_ *huma.StreamResponse, err error) {
-	t := snapshot.Transfer{URL: url, Progress: &remote.Progress{}}
+	t := snapshot.Transfer{URL: url, Progress: &transfer.Progress{}}
 	if given != nil {
 		t.Access = objstore.Access{Endpoint: given.Endpoint, Region: given.Region, Key: given.Key, Secret: given.Secret, Token: given.Token}
 	} else if t.Access, err = objstore.FindAccess(url, s.Engine.Config.S3); err != nil {

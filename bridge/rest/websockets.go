@@ -9,7 +9,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/ws"
-	"github.com/forkd/forkd/core/event"
+	"github.com/forkd/forkd/core/tenant/event"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"

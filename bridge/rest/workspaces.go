@@ -5,8 +5,8 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/cgroup"
-	"github.com/forkd/forkd/core/workspace"
+	"github.com/forkd/forkd/core/vm/cgroup"
+	"github.com/forkd/forkd/core/sandbox/workspace"
 )
 
 const workspacePath = "/v1/workspaces/{name}"

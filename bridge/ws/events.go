@@ -6,7 +6,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/event"
+	"github.com/forkd/forkd/core/tenant/event"
 	"github.com/forkd/forkd/core/tenant"
 )
 

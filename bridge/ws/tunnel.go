@@ -5,7 +5,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/internal/wsconn"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/relay"
+	"github.com/forkd/forkd/core/base/relay"
 )
 
 // Tunnel carries one connection to a guest, and closes it.

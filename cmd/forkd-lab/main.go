@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/version"
+	"github.com/forkd/forkd/core/base/version"
 )
 
 // exitLab is the status when the lab itself fails, as docker and timeout have it.

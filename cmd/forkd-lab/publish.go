@@ -6,7 +6,7 @@ import (
 	"net"
 	"net/netip"
 
-	"github.com/forkd/forkd/core/relay"
+	"github.com/forkd/forkd/core/base/relay"
 )
 
 // publish passes connections on to the same port of the lab, until ctx ends.

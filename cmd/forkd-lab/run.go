@@ -12,7 +12,7 @@ import (
 
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/host"
 )
 
 const bootTimeout = 5 * time.Minute

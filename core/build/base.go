@@ -11,8 +11,8 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/oci"
-	"github.com/forkd/forkd/core/recipe"
+	"github.com/forkd/forkd/core/image/oci"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 )

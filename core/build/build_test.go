@@ -14,7 +14,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/oci/ocitest"
+	"github.com/forkd/forkd/core/image/oci/ocitest"
 	"github.com/forkd/forkd/core/tenant"
 )
 

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/recipe"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 )
 
 // rehearsalTimeout is for an image whose sh or python3 never returns.

@@ -11,9 +11,9 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/oci"
-	"github.com/forkd/forkd/core/recipe"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/image/oci"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -31,7 +31,7 @@ type job struct {
 	// The base fills these in. from is held.
 	from    *snapshot.Manifest
 	image   *oci.Image
-	machine instance.Machine
+	machine vm.Machine
 	// inherited are the base's defaults, and defaults have the recipe's laid over them.
 	inherited, defaults recipe.Defaults
 	hasWorkdir          bool

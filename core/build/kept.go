@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/store"
+	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/tenant"
 )
 

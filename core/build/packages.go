@@ -12,7 +12,7 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/recipe"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 )
 
 const debsFolder = "/var/cache/forkd-packages"

@@ -11,12 +11,12 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/host"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/label"
-	"github.com/forkd/forkd/core/oci"
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/image/oci"
 	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/template"
+	"github.com/forkd/forkd/core/build/template"
 )
 
 const (
@@ -137,7 +137,7 @@ func (r Recipe) uploads() (ids []string) {
 }
 
 // shape lays the recipe's sizes over a machine's.
-func (r Recipe) shape(machine instance.Machine) (instance.Machine, error) {
+func (r Recipe) shape(machine vm.Machine) (vm.Machine, error) {
 	var shrinks error
 	if r.DiskMiB != 0 && r.DiskMiB < machine.DiskMiB {
 		shrinks = errdefs.Invalid.Errorf("disk_mib is %d, and the disk of %s cannot shrink from %d", r.DiskMiB, r.From, machine.DiskMiB)

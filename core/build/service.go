@@ -13,12 +13,12 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/admission"
+	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/store"
-	"github.com/forkd/forkd/core/template"
+	"github.com/forkd/forkd/core/base/store"
+	"github.com/forkd/forkd/core/build/template"
 	"github.com/forkd/forkd/core/tenant"
 )
 

@@ -14,8 +14,8 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/oci"
-	"github.com/forkd/forkd/core/recipe"
+	"github.com/forkd/forkd/core/image/oci"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/snapshot"
 )
 

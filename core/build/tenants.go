@@ -9,10 +9,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/forkd/forkd/core/admission"
+	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -37,8 +37,8 @@ func (j *job) admitted(ctx context.Context, work func(context.Context) (Result, 
 		return Result{}, fmt.Errorf("the build's VM: %w", err)
 	}
 	defer seats[0].Release()
-	var running atomic.Pointer[instance.Instance]
-	j.site.Started = func(vm *instance.Instance) {
+	var running atomic.Pointer[vm.Instance]
+	j.site.Started = func(vm *vm.Instance) {
 		seats[0].Occupy(vm.Pid, use)
 		running.Store(vm)
 	}
@@ -47,7 +47,7 @@ func (j *job) admitted(ctx context.Context, work func(context.Context) (Result, 
 	}
 	policy := options.Tenants.SettingsOf(j.owner).Network
 	if options.Builder.Runner.Connected() {
-		j.site.Egress.Policy = instance.PolicyOf(policy)
+		j.site.Egress.Policy = vm.PolicyOf(policy)
 	}
 	ctx, stop := context.WithCancelCause(ctx)
 	var meter sync.WaitGroup
@@ -63,7 +63,7 @@ func (j *job) admitted(ctx context.Context, work func(context.Context) (Result, 
 
 // supervise charges the tenant for what the build's guest writes. It returns when ctx ends,
 // or with an error when that is past the quota or the tenant's network policy has changed.
-func (j *job) supervise(ctx context.Context, running *atomic.Pointer[instance.Instance], policy netpolicy.Lists) error {
+func (j *job) supervise(ctx context.Context, running *atomic.Pointer[vm.Instance], policy policy.Lists) error {
 	tenants, charged := j.service.options.Tenants, int64(0)
 	defer func() { tenants.CountDisk(j.owner, -charged) }()
 	var free int64

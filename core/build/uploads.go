@@ -16,7 +16,7 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/oci"
+	"github.com/forkd/forkd/core/image/oci"
 	"github.com/forkd/forkd/core/tenant"
 )
 

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/event"
+	"github.com/forkd/forkd/core/tenant/event"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/tenant"
 )

@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/event"
-	"github.com/forkd/forkd/core/objstore"
+	"github.com/forkd/forkd/core/tenant/event"
+	"github.com/forkd/forkd/core/snapshot/objstore"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
 )

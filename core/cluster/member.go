@@ -9,12 +9,12 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/forkd/forkd/core/datadir"
+	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/ident"
-	"github.com/forkd/forkd/core/label"
-	"github.com/forkd/forkd/core/secret"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/egress/secret"
 	"github.com/forkd/forkd/core/snapshot"
 )
 

@@ -6,9 +6,9 @@ import (
 	"net/http"
 	"sync"
 
-	"github.com/forkd/forkd/core/admission"
+	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/ident"
+	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/sandbox"
 )
 

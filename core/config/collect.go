@@ -4,7 +4,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/forkd/forkd/core/document"
+	"github.com/forkd/forkd/core/config/document"
 )
 
 // readFile returns a file's checked values by dotted key, with paths made absolute.

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"pgregory.net/rapid"
 
-	"github.com/forkd/forkd/core/document"
+	"github.com/forkd/forkd/core/config/document"
 	"github.com/forkd/forkd/core/errdefs"
 )
 

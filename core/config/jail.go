@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/forkd/forkd/core/document"
+	"github.com/forkd/forkd/core/config/document"
 )
 
 func countBetween(text string, least, most int) (int, error) {

@@ -3,7 +3,7 @@ package config
 import (
 	"testing"
 
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 func TestReleasedKeysStay(t *testing.T) {

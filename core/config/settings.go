@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/forkd/forkd/core/document"
+	"github.com/forkd/forkd/core/config/document"
 )
 
 // setting is one key of the configuration.

@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/forkd/forkd/core/document"
+	"github.com/forkd/forkd/core/config/document"
 )
 
 const namePattern = `[a-z0-9][a-z0-9_-]*`

@@ -10,27 +10,27 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/forkd/forkd/core/admission"
-	"github.com/forkd/forkd/core/audit"
-	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/vm/admission"
+	"github.com/forkd/forkd/core/tenant/audit"
+	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/build"
-	"github.com/forkd/forkd/core/cgroup"
+	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/event"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/tenant/event"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/once"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/plugin"
-	"github.com/forkd/forkd/core/remote"
+	"github.com/forkd/forkd/core/snapshot/transfer"
 	"github.com/forkd/forkd/core/sandbox"
-	"github.com/forkd/forkd/core/secret"
+	"github.com/forkd/forkd/core/egress/secret"
 	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/store"
+	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/volume"
-	"github.com/forkd/forkd/core/workspace"
+	"github.com/forkd/forkd/core/sandbox/workspace"
 )
 
 // Options are what an engine is made from.
@@ -55,7 +55,7 @@ type Engine struct {
 	Sandboxes  *sandbox.Manager
 	Workspaces *workspace.Manager
 	Events     event.Bus
-	Calls      once.Ledger
+	Calls      idempotency.Ledger
 	// Cluster is nil on a host that is alone.
 	Cluster *cluster.Cluster
 
@@ -83,7 +83,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	if e.Backends, err = options.Registry.Start(ctx, inUse); err != nil {
 		return err
 	}
-	noJails := instance.CheckJails(e.Config, e.Backends)
+	noJails := vm.CheckJails(e.Config, e.Backends)
 	if noJails != nil && e.Config.Jail != nil && *e.Config.Jail {
 		return fmt.Errorf("jail is true, and here %w", noJails)
 	}
@@ -110,7 +110,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	}
 	e.Snapshots, err = snapshot.Open(snapshot.Options{
 		Dir: e.path("snapshots"), Backends: e.Backends, Images: images, Events: &e.Events, Tenants: e.Tenants, Directory: tags,
-		CompactDepth: e.Config.CompactDepth, PatchBytes: e.Config.PatchBytes, Cache: &remote.Cache{Dir: e.path("transfers"), Limit: e.Config.Limits.CacheBytes},
+		CompactDepth: e.Config.CompactDepth, PatchBytes: e.Config.PatchBytes, Cache: &transfer.Cache{Dir: e.path("transfers"), Limit: e.Config.Limits.CacheBytes},
 	})
 	if err != nil {
 		return err
@@ -122,7 +122,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	if err := fsutil.WriteJSON(e.path(backendsFile), e.Backends.Names()); err != nil {
 		return err
 	}
-	runner := instance.NewRunner(e.Backends, images, e.path(instancesDir))
+	runner := vm.NewRunner(e.Backends, images, e.path(instancesDir))
 	groups.MaxThreads = e.Config.Limits.VMMThreads
 	runner.Groups = groups
 	if noJails == nil {

@@ -3,10 +3,10 @@ package engine
 import (
 	"context"
 
-	"github.com/forkd/forkd/core/admission"
+	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/tenant"
 )

@@ -9,12 +9,12 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/forkd/forkd/core/backend"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/vm/backend"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/store"
+	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/volume"
 )

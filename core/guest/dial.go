@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/guest/wire"
 )
 

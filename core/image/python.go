@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // Image is a guest's root file system.

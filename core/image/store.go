@@ -17,7 +17,7 @@ import (
 	"strings"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 const digestPrefix = "sha256:"

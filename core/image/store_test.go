@@ -15,7 +15,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 func allocatedBytes(t *testing.T, path string) int64 {

@@ -13,7 +13,7 @@ import (
 	"syscall"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/host"
 )
 
 // Where the host keeps things. Tests point these at stand-ins.

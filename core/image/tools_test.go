@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/host"
 )
 
 // plainUser has subordinate ids on a fakeHost.

@@ -6,7 +6,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // Stored lists the blobs.

@@ -11,8 +11,8 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/host"
 )
 
 // A workspace is the folder in which mmdebstrap assembles a system. It is

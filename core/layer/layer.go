@@ -17,7 +17,7 @@ import (
 	"path/filepath"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // Format is the newest version of the layer format.

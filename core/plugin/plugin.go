@@ -14,7 +14,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // ProtocolVersion changes only if old plugins can no longer be served.

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/forkd/forkd/core/admission"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
 // longestTurn ends the turn of a start that drags on, so that guests that hang cannot hold up all others.

@@ -6,8 +6,8 @@ import (
 	"slices"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/history"
-	"github.com/forkd/forkd/core/once"
+	"github.com/forkd/forkd/core/sandbox/history"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/snapshot"
 )
 
@@ -17,7 +17,7 @@ func (m *Manager) Adopt(ctx context.Context, id, from string) (Status, error) {
 	if err != nil {
 		return Status{}, err
 	}
-	job := uint64(once.Of(ctx))
+	job := uint64(idempotency.Of(ctx))
 	if _, done := s.history.Recent(job); !done {
 		if err := m.become(ctx, s, from, job); err != nil {
 			return Status{}, err

@@ -11,7 +11,7 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -19,7 +19,7 @@ import (
 const askInterval = 10 * time.Millisecond
 
 // followAsks listens to the instance that is on record, and no other. It needs change.
-func (m *Manager) followAsks(s *sandbox, record Record, inst *instance.Instance) {
+func (m *Manager) followAsks(s *sandbox, record Record, inst *vm.Instance) {
 	if _, old := s.current(); inst == old {
 		return
 	}

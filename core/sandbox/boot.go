@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/recipe"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/snapshot"
 )
 
@@ -48,7 +48,7 @@ func (m *Manager) restart(ctx context.Context, s *sandbox) (err error) {
 		disk, err = m.parts.Snapshots.SaveDisk(s.asOwner(ctx), m.parts.Runner, record.Instance, record.Head.Snapshot, record.plainEnv(), synced)
 	}
 	// A power cut takes a disk to which nothing was flushed.
-	if record.State == Paused || (record.State == Failed && errors.Is(err, instance.ErrNoDisk)) {
+	if record.State == Paused || (record.State == Failed && errors.Is(err, vm.ErrNoDisk)) {
 		disk, err = m.diskOfHead(ctx, s)
 	}
 	if err != nil {
@@ -76,7 +76,7 @@ func (m *Manager) diskOfHead(ctx context.Context, s *sandbox) (*snapshot.Manifes
 
 // finishBoot runs the snapshot's recipe in a guest that has booted, and returns what its user must be told.
 // A recipe that fails is no reason to keep users from their files.
-func finishBoot(ctx context.Context, inst *instance.Instance, manifest *snapshot.Manifest, identity guest.Identity) (warning string, err error) {
+func finishBoot(ctx context.Context, inst *vm.Instance, manifest *snapshot.Manifest, identity guest.Identity) (warning string, err error) {
 	var warnings []string
 	if !manifest.DiskSynced {
 		warnings = append(warnings, "it was booted from a disk that may be behind: the guest had not flushed its latest writes")

@@ -8,12 +8,12 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/forkd/forkd/core/admission"
-	"github.com/forkd/forkd/core/changes"
+	"github.com/forkd/forkd/core/vm/admission"
+	"github.com/forkd/forkd/core/sandbox/changes"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/history"
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/sandbox/history"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -93,7 +93,7 @@ func (m *Manager) Merge(ctx context.Context, id, from string, scope Scope) (merg
 }
 
 // useTree is given the older side of a comparison.
-type useTree func(guest.Tree, instance.Machine) error
+type useTree func(guest.Tree, vm.Machine) error
 
 // compare keeps both sides open while then runs.
 func (m *Manager) compare(ctx context.Context, id string, scope Scope, older func(context.Context, Record, useTree) error, then func(context.Context, *changes.Comparison) error) error {
@@ -108,7 +108,7 @@ func (m *Manager) compare(ctx context.Context, id string, scope Scope, older fun
 			return err
 		}
 		defer done()
-		return older(ctx, record, func(old guest.Tree, machine instance.Machine) error {
+		return older(ctx, record, func(old guest.Tree, machine vm.Machine) error {
 			sides := changes.Sides{Old: old, New: client.Tree(scope.in(record)), Exclude: scope.Exclude}
 			sides.SameImage = machine.Image != "" && machine.Image == m.MachineOf(record).Image
 			c, err := changes.Compare(ctx, sides)
@@ -121,10 +121,10 @@ func (m *Manager) compare(ctx context.Context, id string, scope Scope, older fun
 }
 
 // MachineOf is empty if the sandbox has moved on meanwhile.
-func (m *Manager) MachineOf(record Record) instance.Machine {
+func (m *Manager) MachineOf(record Record) vm.Machine {
 	head, err := m.parts.Snapshots.TakeID(record.Head.Snapshot)
 	if err != nil {
-		return instance.Machine{}
+		return vm.Machine{}
 	}
 	defer m.parts.Snapshots.Release(context.Background(), head.Hold())
 	return head.Machine

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/history"
+	"github.com/forkd/forkd/core/sandbox/history"
 	"github.com/forkd/forkd/core/snapshot"
 )
 

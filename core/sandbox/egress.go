@@ -8,14 +8,14 @@ import (
 	"slices"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/netpolicy"
-	"github.com/forkd/forkd/core/secret"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/egress/policy"
+	"github.com/forkd/forkd/core/egress/secret"
 	"github.com/forkd/forkd/core/tenant"
 )
 
 // Network is a policy as it was given. The zero value is the public internet.
-type Network = netpolicy.Lists
+type Network = policy.Lists
 
 // Egress is where a sandbox may go, and the secrets that it may use there.
 // It belongs to the sandbox and its forks, and never to a snapshot.
@@ -65,9 +65,9 @@ func (e Egress) checkClash(env map[string]string) error {
 }
 
 // unseal gives the policy even if the secrets fail.
-func (m *Manager) unseal(record Record) (instance.Egress, error) {
+func (m *Manager) unseal(record Record) (vm.Egress, error) {
 	secrets, authority, err := m.parts.Vault.Open(record.Secrets)
-	return instance.Egress{Policy: instance.PolicyOf(m.bounded(record)), Secrets: secrets, Authority: authority}, err
+	return vm.Egress{Policy: vm.PolicyOf(m.bounded(record)), Secrets: secrets, Authority: authority}, err
 }
 
 // setEnv takes the environment without secrets, and adds the record's.
@@ -87,7 +87,7 @@ func (r Record) plainEnv() []string {
 
 // trust readies a guest for its secrets. One that has had them may have harmed its
 // own files since, which must not keep it from waking or its secrets from changing.
-func (m *Manager) trust(ctx context.Context, inst *instance.Instance, record Record, firstTime bool) error {
+func (m *Manager) trust(ctx context.Context, inst *vm.Instance, record Record, firstTime bool) error {
 	if len(record.Secrets) == 0 {
 		return nil
 	}
@@ -100,7 +100,7 @@ func (m *Manager) trust(ctx context.Context, inst *instance.Instance, record Rec
 }
 
 // openLink lets a renewed guest out.
-func (m *Manager) openLink(ctx context.Context, inst *instance.Instance, record Record, isNew bool) error {
+func (m *Manager) openLink(ctx context.Context, inst *vm.Instance, record Record, isNew bool) error {
 	egress, err := m.unseal(record)
 	if err == nil {
 		err = m.trust(ctx, inst, record, isNew)
@@ -112,7 +112,7 @@ func (m *Manager) openLink(ctx context.Context, inst *instance.Instance, record 
 }
 
 // adoptLink tells the backend what is on record, since the last daemon may have died in the middle of a change.
-func (m *Manager) adoptLink(ctx context.Context, inst *instance.Instance, record Record) {
+func (m *Manager) adoptLink(ctx context.Context, inst *vm.Instance, record Record) {
 	egress, err := m.unseal(record)
 	if err != nil {
 		slog.Error("a sandbox runs on without its secrets", "sandbox", record.ID, "error", err)
@@ -127,7 +127,7 @@ func (m *Manager) amendEgress(ctx context.Context, s *sandbox, newSecrets bool, 
 	record := old
 	edit(&record)
 	if inst == nil {
-		if err := m.parts.Runner.CheckPolicy(ctx, instance.PolicyOf(m.bounded(record))); err != nil {
+		if err := m.parts.Runner.CheckPolicy(ctx, vm.PolicyOf(m.bounded(record))); err != nil {
 			return err
 		}
 		return m.amend(s, edit)

@@ -6,11 +6,11 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/forkd/forkd/core/admission"
+	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/ident"
-	"github.com/forkd/forkd/core/objstore"
-	"github.com/forkd/forkd/core/once"
+	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/snapshot/objstore"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -112,7 +112,7 @@ type Query struct {
 	Caller string
 	Labels map[string]string
 	// Call, if set, chooses those that it has started.
-	Call once.ID
+	Call idempotency.ID
 	// Measured asks for each VM's memory too.
 	Measured bool
 }

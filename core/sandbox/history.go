@@ -9,10 +9,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/history"
+	"github.com/forkd/forkd/core/sandbox/history"
 )
 
 // beginStep records a step, after its checkpoint if the sandbox takes those. A call that is sent again is the step that it was.

@@ -5,7 +5,7 @@ import (
 	"errors"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/tenant"
 )
 

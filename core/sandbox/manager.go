@@ -20,17 +20,17 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/admission"
-	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/vm/admission"
+	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/event"
-	"github.com/forkd/forkd/core/history"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/once"
-	"github.com/forkd/forkd/core/secret"
+	"github.com/forkd/forkd/core/tenant/event"
+	"github.com/forkd/forkd/core/sandbox/history"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/tenant/idempotency"
+	"github.com/forkd/forkd/core/egress/secret"
 	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/store"
+	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/volume"
 )
@@ -39,7 +39,7 @@ import (
 type Parts struct {
 	Store     *store.Store
 	Backends  *backend.Set
-	Runner    *instance.Runner
+	Runner    *vm.Runner
 	Snapshots *snapshot.Catalog
 	// Restorable returns, held, what to restore in place of a held snapshot. It may have to remake that first, and queue for room to do so.
 	Restorable func(ctx context.Context, held *snapshot.Manifest, wait time.Duration) (*snapshot.Manifest, error)
@@ -77,7 +77,7 @@ type Manager struct {
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
-	byCall    map[once.ID][]*sandbox
+	byCall    map[idempotency.ID][]*sandbox
 }
 
 // Records is the store's table of sandboxes.
@@ -97,7 +97,7 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 		comparing: admission.NewTurns(maxReaders, readersPerTenant),
 		recovered: make(chan struct{}),
 		sandboxes: map[string]*sandbox{},
-		byCall:    map[once.ID][]*sandbox{},
+		byCall:    map[idempotency.ID][]*sandbox{},
 	}
 	m.pool = newPool(m)
 	if err := m.recover(ctx); err != nil {
@@ -113,7 +113,7 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 }
 
 // add takes over the record's holds, and the instance's seat.
-func (m *Manager) add(record Record, inst *instance.Instance, seat *admission.Seat) *sandbox {
+func (m *Manager) add(record Record, inst *vm.Instance, seat *admission.Seat) *sandbox {
 	s := &sandbox{
 		renewed: time.Now(), seat: seat, history: history.At(filepath.Join(m.parts.HistoryDir, record.ID)),
 		waking: make(chan struct{}, 1), releasing: make(chan struct{}, 1), stopAttending: func() {},
@@ -132,7 +132,7 @@ func (m *Manager) add(record Record, inst *instance.Instance, seat *admission.Se
 }
 
 // set needs change.
-func (m *Manager) set(s *sandbox, record Record, inst *instance.Instance) {
+func (m *Manager) set(s *sandbox, record Record, inst *vm.Instance) {
 	defer s.settleSeat()
 	m.followVolumes(s, record, inst)
 	m.followAsks(s, record, inst)
@@ -157,7 +157,7 @@ func (m *Manager) set(s *sandbox, record Record, inst *instance.Instance) {
 
 // save is set that first stores the record and takes its holds. It returns
 // the function that releases the last record's, once nothing uses them.
-func (m *Manager) save(ctx context.Context, s *sandbox, record Record, inst *instance.Instance) (release func(), err error) {
+func (m *Manager) save(ctx context.Context, s *sandbox, record Record, inst *vm.Instance) (release func(), err error) {
 	if err := m.records.Put(record); err != nil {
 		return nil, err
 	}

@@ -7,9 +7,9 @@ import (
 	"regexp"
 	"time"
 
-	"github.com/forkd/forkd/core/admission"
+	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/once"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -17,7 +17,7 @@ import (
 // Order is a spawn or a fork that any node can carry out, in whole or in part.
 type Order struct {
 	Caller string
-	Call   once.ID
+	Call   idempotency.ID
 	// Snapshot is zero for a checkpoint, which only the node of the sandbox Beside has, under Model.SnapshotTag.
 	Snapshot snapshot.Stored
 	Beside   string
@@ -58,7 +58,7 @@ func (m *Manager) spread(ctx context.Context, tag string, spec Spec) ([]Status, 
 	if err := m.check(spec); err != nil {
 		return nil, err
 	}
-	order := Order{Caller: tenant.Caller(ctx), Call: once.Of(ctx), Spec: spec, Model: Record{SnapshotTag: tag, Reseed: true, Egress: spec.Inherited}}
+	order := Order{Caller: tenant.Caller(ctx), Call: idempotency.Of(ctx), Spec: spec, Model: Record{SnapshotTag: tag, Reseed: true, Egress: spec.Inherited}}
 	listing, err := m.parts.Snapshots.Resolve(ctx, tag)
 	if listing.Root.Size == 0 && OwnerOfCheckpoint(tag) != "" {
 		order.Beside = OwnerOfCheckpoint(tag)
@@ -95,7 +95,7 @@ func (m *Manager) spill(ctx context.Context, like Record, spec Spec, take func()
 	if err != nil {
 		return nil, err
 	}
-	return m.parts.Fleet.Spread(ctx, Order{Caller: tenant.Caller(ctx), Call: once.Of(ctx), Snapshot: stored, Platform: manifest.Hypervisor, Spec: spec, Like: like, Model: model})
+	return m.parts.Fleet.Spread(ctx, Order{Caller: tenant.Caller(ctx), Call: idempotency.Of(ctx), Snapshot: stored, Platform: manifest.Hypervisor, Spec: spec, Like: like, Model: model})
 }
 
 // ErrRepeated is for an order whose call has sandboxes on this node already.
@@ -103,7 +103,7 @@ var ErrRepeated = errors.New("this call was carried out before")
 
 // Fulfil starts an order's children on this node. It never queues, since other nodes' shares may be waiting for it.
 func (m *Manager) Fulfil(ctx context.Context, order Order) ([]Status, error) {
-	ctx = once.With(tenant.As(ctx, order.Caller), order.Call)
+	ctx = idempotency.With(tenant.As(ctx, order.Caller), order.Call)
 	if !order.Again && m.startedBy(ctx) != nil {
 		return nil, errdefs.Conflict.Errorf("%w", ErrRepeated)
 	}

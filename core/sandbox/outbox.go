@@ -11,7 +11,7 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/outbox"
+	"github.com/forkd/forkd/core/sandbox/outbox"
 )
 
 func (m *Manager) ledgerOf(id string) outbox.Ledger {

@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/snapshot"
 )

@@ -12,7 +12,7 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/relay"
+	"github.com/forkd/forkd/core/base/relay"
 	"github.com/forkd/forkd/core/tenant"
 )
 

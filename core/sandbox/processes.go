@@ -14,8 +14,8 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/history"
-	"github.com/forkd/forkd/core/once"
+	"github.com/forkd/forkd/core/sandbox/history"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 )
 
 const (
@@ -68,7 +68,7 @@ func (m *Manager) StartProcess(ctx context.Context, id string, spec ProcessSpec)
 	if err := spec.check(); err != nil {
 		return started, err
 	}
-	job := cmp.Or(uint64(once.Of(ctx)), rand.Uint64()|1)
+	job := cmp.Or(uint64(idempotency.Of(ctx)), rand.Uint64()|1)
 	err = m.visitSandbox(ctx, id, func(s *sandbox, client *guest.Client, record Record) error {
 		process := guest.Process{Command: record.command(ctx, spec.Command), OpenStdin: spec.OpenStdin, Terminal: spec.Terminal, Note: spec.Note}
 		entry := history.Entry{Kind: history.Exec, Text: history.CommandText(spec.Args), Job: job, Process: true}

@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/forkd/forkd/core/admission"
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/vm/admission"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -22,9 +22,9 @@ func (m *Manager) recover(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	wanted := map[string]instance.Wanted{}
+	wanted := map[string]vm.Wanted{}
 	for _, record := range records {
-		wanted[record.Instance] = instance.Wanted{Restored: len(record.Mapped) > 0}
+		wanted[record.Instance] = vm.Wanted{Restored: len(record.Mapped) > 0}
 		m.parts.Snapshots.Retain(record.holds()...)
 	}
 	running, err := m.parts.Runner.Recover(ctx, wanted)
@@ -63,7 +63,7 @@ func (m *Manager) recover(ctx context.Context) error {
 	return nil
 }
 
-func (m *Manager) revive(ctx context.Context, record *Record, inst *instance.Instance) {
+func (m *Manager) revive(ctx context.Context, record *Record, inst *vm.Instance) {
 	if record.Platform == (snapshot.Platform{}) {
 		record.Platform = m.inferPlatform(ctx, *record)
 		if err := m.records.Put(*record); err != nil {
@@ -94,7 +94,7 @@ func (m *Manager) inferPlatform(ctx context.Context, record Record) snapshot.Pla
 }
 
 // keepCapture makes a stopped guest's present its head. The capture that it was stopped for is lost, and with it the VMM's list of changed pages.
-func (m *Manager) keepCapture(ctx context.Context, record *Record, inst *instance.Instance) error {
+func (m *Manager) keepCapture(ctx context.Context, record *Record, inst *vm.Instance) error {
 	snapshots := m.parts.Snapshots
 	options := snapshot.BranchOptions{Naming: snapshot.Naming{BranchedFrom: record.ID}, Env: record.plainEnv(), Hold: true, Platform: record.Platform}
 	b, err := snapshots.BeginBranch(ctx, inst, record.Head.Snapshot, options)

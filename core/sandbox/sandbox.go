@@ -7,14 +7,14 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/forkd/forkd/core/admission"
-	"github.com/forkd/forkd/core/cgroup"
+	"github.com/forkd/forkd/core/vm/admission"
+	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/history"
-	"github.com/forkd/forkd/core/host"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/once"
+	"github.com/forkd/forkd/core/sandbox/history"
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/volume"
 )
@@ -42,7 +42,7 @@ type Record struct {
 	// Warning is what its last boot or pause could not do.
 	Warning string `json:"warning,omitempty"`
 	// Call is the one that started it, if that had an idempotency key.
-	Call once.ID `json:"call,omitempty"`
+	Call idempotency.ID `json:"call,omitempty"`
 	// Node is where it is in a cluster, and Pinned means that it must stay there.
 	Node    string  `json:"node,omitempty"`
 	Pinned  bool    `json:"pinned,omitempty"`
@@ -95,7 +95,7 @@ type Record struct {
 	Labels map[string]string `json:"labels,omitempty"`
 	Reseed bool              `json:"reseed"`
 	Limits cgroup.Limits     `json:"limits,omitzero"`
-	Rates  instance.Rates    `json:"rates,omitzero"`
+	Rates  vm.Rates    `json:"rates,omitzero"`
 	// TTL is the time to live that was last asked for, which its forks are given too.
 	TTL       time.Duration `json:"ttl_ns,omitempty"`
 	ExpiresAt time.Time     `json:"expires_at,omitzero"`
@@ -177,7 +177,7 @@ type sandbox struct {
 	mu     sync.Mutex
 	record Record
 	// instance is nil unless the state is Running.
-	instance *instance.Instance
+	instance *vm.Instance
 	// leaving sends new calls to wait for change, since the instance is about to end.
 	leaving     bool
 	calls       int
@@ -192,7 +192,7 @@ type sandbox struct {
 	interrupt context.CancelCauseFunc
 }
 
-func (s *sandbox) current() (Record, *instance.Instance) {
+func (s *sandbox) current() (Record, *vm.Instance) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.record, s.instance
@@ -242,7 +242,7 @@ func (s *sandbox) announceKill() (withdraw func()) {
 }
 
 // endCalls fails all calls to the guest with cause. The caller holds change.
-func (s *sandbox) endCalls(inst *instance.Instance, cause error) {
+func (s *sandbox) endCalls(inst *vm.Instance, cause error) {
 	if inst != nil {
 		inst.Detach(cause)
 	}

@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/forkd/forkd/core/label"
-	"github.com/forkd/forkd/core/secret"
+	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/egress/secret"
 )
 
 // Settings can be changed while a sandbox lives. What is nil stays as it is.

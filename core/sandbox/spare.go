@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/forkd/forkd/core/admission"
+	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/volume"
 )
@@ -20,7 +20,7 @@ type spare struct {
 	// id is that of the sandbox that it will be.
 	id           string
 	manifest     *snapshot.Manifest
-	instance     *instance.Instance
+	instance     *vm.Instance
 	room         *admission.Spare
 	privateBytes int64
 }
@@ -84,7 +84,7 @@ func (sp *spare) prepare(ctx context.Context) error {
 // suits reports whether the spare can become a sandbox like this one.
 func (sp *spare) suits(like Record) bool {
 	limit := like.Limits.MemoryMiB << 20
-	return like.Reseed && like.Rates == (instance.Rates{}) && (limit == 0 || limit > sp.privateBytes+sp.privateBytes/4)
+	return like.Reseed && like.Rates == (vm.Rates{}) && (limit == 0 || limit > sp.privateBytes+sp.privateBytes/4)
 }
 
 func (m *Manager) discard(sp *spare) {
@@ -100,7 +100,7 @@ func (m *Manager) discard(sp *spare) {
 }
 
 // handOut makes the spare the record's sandbox, or else removes it and returns nil. Its requests to the guest travel together.
-func (m *Manager) handOut(ctx context.Context, sp *spare, record *Record) *instance.Instance {
+func (m *Manager) handOut(ctx context.Context, sp *spare, record *Record) *vm.Instance {
 	taken, inst := *record, sp.instance
 	taken.ID, taken.Pooled = sp.id, true
 	taken.setEnv(guest.MergeEnv(sp.manifest.Env, taken.OwnEnv))

@@ -10,12 +10,12 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/forkd/forkd/core/cgroup"
+	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/label"
-	"github.com/forkd/forkd/core/once"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/volume"
@@ -34,7 +34,7 @@ type Spec struct {
 	Tentative bool
 	// Limits that are 0 are none, or in a fork the source's.
 	Limits cgroup.Limits
-	Rates  instance.Rates
+	Rates  vm.Rates
 	// Wait is how long to queue for room.
 	Wait *time.Duration
 	// Volumes replace those of a fork's source.
@@ -209,7 +209,7 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 	ownEnv := map[string]string{}
 	maps.Copy(ownEnv, model.OwnEnv)
 	maps.Copy(ownEnv, spec.Env)
-	model.OwnEnv, model.CreatedAt, model.Call = ownEnv, time.Now().UTC(), once.Of(ctx)
+	model.OwnEnv, model.CreatedAt, model.Call = ownEnv, time.Now().UTC(), idempotency.Of(ctx)
 	records := make([]Record, spec.Count)
 	for i := range records {
 		records[i] = model
@@ -245,8 +245,8 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 }
 
 // startAll gives each record an instance, and stores them in one transaction.
-func (m *Manager) startAll(ctx context.Context, manifest *snapshot.Manifest, cold bool, records []Record, spares []*spare) ([]*instance.Instance, error) {
-	instances := make([]*instance.Instance, len(records))
+func (m *Manager) startAll(ctx context.Context, manifest *snapshot.Manifest, cold bool, records []Record, spares []*spare) ([]*vm.Instance, error) {
+	instances := make([]*vm.Instance, len(records))
 	group, starting := errgroup.WithContext(ctx)
 	_, turns := m.starting.Load()
 	group.SetLimit(turns) // so that a large batch does not stand before all its owner's later calls
@@ -285,12 +285,12 @@ func (m *Manager) startAll(ctx context.Context, manifest *snapshot.Manifest, col
 const originFreshness = 10 * time.Second
 
 // origins resolves a snapshot once for many instances, and again if they take long.
-func (m *Manager) origins(ctx context.Context, manifest *snapshot.Manifest, cold bool, limits cgroup.Limits) func() (instance.Origin, error) {
+func (m *Manager) origins(ctx context.Context, manifest *snapshot.Manifest, cold bool, limits cgroup.Limits) func() (vm.Origin, error) {
 	var mu sync.Mutex
-	var origin instance.Origin
+	var origin vm.Origin
 	var resolved time.Time
 	var err error
-	return func() (instance.Origin, error) {
+	return func() (vm.Origin, error) {
 		mu.Lock()
 		defer mu.Unlock()
 		if time.Since(resolved) > originFreshness {
@@ -305,7 +305,7 @@ func (m *Manager) origins(ctx context.Context, manifest *snapshot.Manifest, cold
 }
 
 // start returns an instance that is ready, and points the record at it.
-func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.Manifest, origins func() (instance.Origin, error), how transition) (*instance.Instance, error) {
+func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.Manifest, origins func() (vm.Origin, error), how transition) (*vm.Instance, error) {
 	done, err := m.awaitTurn(ctx, record.Tenant)
 	if err != nil {
 		return nil, err
@@ -343,7 +343,7 @@ func (m *Manager) start(ctx context.Context, record *Record, manifest *snapshot.
 	return inst, nil
 }
 
-func (m *Manager) point(record *Record, inst *instance.Instance, manifest *snapshot.Manifest, restored bool) {
+func (m *Manager) point(record *Record, inst *vm.Instance, manifest *snapshot.Manifest, restored bool) {
 	record.State, record.Reason, record.Instance, record.AbandonedAt = Running, "", inst.ID, time.Time{}
 	record.Head, record.Mapped = manifest.Hold(), nil
 	record.Dir, record.User, record.DiskMiB = manifest.Dir, manifest.User, manifest.Machine.DiskMiB

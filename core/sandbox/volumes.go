@@ -3,7 +3,7 @@ package sandbox
 import (
 	"context"
 
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/volume"
 )
 
@@ -19,7 +19,7 @@ func (m *Manager) holdVolumes(ctx context.Context, owner string, model *Record, 
 }
 
 // followVolumes serves the instance that is on record, and no other. It needs change.
-func (m *Manager) followVolumes(s *sandbox, record Record, inst *instance.Instance) {
+func (m *Manager) followVolumes(s *sandbox, record Record, inst *vm.Instance) {
 	if s.gone != nil {
 		m.parts.Volumes.End(record.ID)
 	} else if len(record.Volumes) > 0 {

@@ -11,8 +11,8 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/history"
-	"github.com/forkd/forkd/core/once"
+	"github.com/forkd/forkd/core/sandbox/history"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 )
 
 // Command is a program to run in a sandbox.
@@ -92,13 +92,13 @@ func (r Record) command(ctx context.Context, command Command) guest.Command {
 		command.Dir = path.Join(r.Dir, command.Dir)
 	}
 	return guest.Command{
-		Job: uint64(once.Of(ctx)), Args: command.Args, Env: guest.MergeEnv(r.Env, command.Env),
+		Job: uint64(idempotency.Of(ctx)), Args: command.Args, Env: guest.MergeEnv(r.Env, command.Env),
 		Dir: command.Dir, User: cmp.Or(command.User, r.User), Stdin: command.Stdin, Timeout: command.Timeout,
 	}
 }
 
 func (r Record) code(ctx context.Context, source string, timeout time.Duration) guest.Code {
-	return guest.Code{Job: uint64(once.Of(ctx)), Source: source, Env: r.Env, Dir: r.Dir, User: r.User, Timeout: timeout}
+	return guest.Code{Job: uint64(idempotency.Of(ctx)), Source: source, Env: r.Env, Dir: r.Dir, User: r.User, Timeout: timeout}
 }
 
 // Exec runs a command to its end. If ctx ends first, so does the command.
@@ -106,7 +106,7 @@ func (m *Manager) Exec(ctx context.Context, id string, command Command) (*Outcom
 	if err := command.check(); err != nil {
 		return nil, err
 	}
-	entry := history.Entry{Kind: history.Exec, Text: history.CommandText(command.Args), Job: uint64(once.Of(ctx))}
+	entry := history.Entry{Kind: history.Exec, Text: history.CommandText(command.Args), Job: uint64(idempotency.Of(ctx))}
 	return m.runStep(ctx, id, entry, func(client *guest.Client, record Record, sink guest.Sink) (*wire.Exit, error) {
 		return client.Run(ctx, record.command(ctx, command), sink)
 	})
@@ -114,7 +114,7 @@ func (m *Manager) Exec(ctx context.Context, id string, command Command) (*Outcom
 
 // Eval runs Python in the warm interpreter, which keeps its variables.
 func (m *Manager) Eval(ctx context.Context, id, code string, timeout time.Duration) (*Outcome, error) {
-	entry := history.Entry{Kind: history.Eval, Text: code, Job: uint64(once.Of(ctx))}
+	entry := history.Entry{Kind: history.Eval, Text: code, Job: uint64(idempotency.Of(ctx))}
 	return m.runStep(ctx, id, entry, func(client *guest.Client, record Record, sink guest.Sink) (*wire.Exit, error) {
 		return client.Eval(ctx, record.code(ctx, code, timeout), sink)
 	})

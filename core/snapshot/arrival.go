@@ -13,7 +13,7 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
-	"github.com/forkd/forkd/core/remote"
+	"github.com/forkd/forkd/core/snapshot/transfer"
 )
 
 const (
@@ -27,7 +27,7 @@ type arrival struct {
 	Format int         `json:"format"`
 	Layer  string      `json:"layer"`
 	From   Transfer    `json:"from"`
-	File   remote.File `json:"file"`
+	File   transfer.File `json:"file"`
 
 	dir string
 	// life ends when it is whole, or its layer is removed.
@@ -38,9 +38,9 @@ type arrival struct {
 	stuck   atomic.Bool
 
 	mu       sync.Mutex
-	link     remote.Link
-	index    *remote.Index
-	download *remote.Download
+	link     transfer.Link
+	index    *transfer.Index
+	download *transfer.Download
 }
 
 func (a *arrival) path() string { return filepath.Join(a.dir, string(layer.Memory)) }
@@ -64,7 +64,7 @@ func (c *Catalog) expect(ctx context.Context, a *arrival) error {
 	return nil
 }
 
-func (a *arrival) open(ctx context.Context) (_ *remote.Download, err error) {
+func (a *arrival) open(ctx context.Context) (_ *transfer.Download, err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.index == nil {

@@ -7,8 +7,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/objstore"
-	"github.com/forkd/forkd/core/remote"
+	"github.com/forkd/forkd/core/snapshot/objstore"
+	"github.com/forkd/forkd/core/snapshot/transfer"
 )
 
 func TestAnArrivalOfFormatOneIsReadWhole(t *testing.T) {
@@ -19,7 +19,7 @@ func TestAnArrivalOfFormatOneIsReadWhole(t *testing.T) {
 	all, err := s.recorded()
 	require.NoError(t, err)
 	require.Equal(t, []*arrival{{
-		Format: 1, Layer: "layer-1", File: remote.File{SHA256: "aa", Index: objstore.Object{SHA256: "bb", Size: 3}},
+		Format: 1, Layer: "layer-1", File: transfer.File{SHA256: "aa", Index: objstore.Object{SHA256: "bb", Size: 3}},
 		From: Transfer{URL: "s3://a/b", Access: objstore.Access{Endpoint: "e", Region: "r", Key: "k", Secret: "s", Token: "t", InstanceRole: true}},
 	}}, all)
 

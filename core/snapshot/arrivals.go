@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/memory"
 )

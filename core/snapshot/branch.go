@@ -5,9 +5,9 @@ import (
 	"context"
 	"time"
 
-	"github.com/forkd/forkd/core/host"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/layer"
 )
 
@@ -35,19 +35,19 @@ type Branch struct {
 	draft   *draft
 	head    *Manifest
 	options BranchOptions
-	capture *instance.Capture
+	capture *vm.Capture
 }
 
 // BeginBranch captures an instance. head is the id of its last snapshot, or of the one that it started from.
-func (c *Catalog) BeginBranch(ctx context.Context, inst *instance.Instance, head string, options BranchOptions) (*Branch, error) {
-	return c.begin(ctx, head, options, func(b *Branch) (*instance.Capture, error) {
-		return inst.Capture(ctx, instance.CaptureOptions{
+func (c *Catalog) BeginBranch(ctx context.Context, inst *vm.Instance, head string, options BranchOptions) (*Branch, error) {
+	return c.begin(ctx, head, options, func(b *Branch) (*vm.Capture, error) {
+		return inst.Capture(ctx, vm.CaptureOptions{
 			State: b.draft.path(stateFile), Dir: b.draft.layerDir(), Full: options.Full, Hold: options.Hold, Flushed: options.Flushed,
 		})
 	})
 }
 
-func (c *Catalog) begin(ctx context.Context, head string, options BranchOptions, capture func(*Branch) (*instance.Capture, error)) (b *Branch, err error) {
+func (c *Catalog) begin(ctx context.Context, head string, options BranchOptions, capture func(*Branch) (*vm.Capture, error)) (b *Branch, err error) {
 	b = &Branch{options: options}
 	if b.draft, err = c.newDraft(ctx, options.Naming); err != nil {
 		return nil, err

@@ -4,8 +4,8 @@ import (
 	"errors"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/keyed"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/base/keyed"
 )
 
 const (
@@ -17,7 +17,7 @@ const (
 // Builder boots parents and saves them.
 type Builder struct {
 	Catalog *Catalog
-	Runner  *instance.Runner
+	Runner  *vm.Runner
 	// Agent is the path of forkd-agent.
 	Agent string
 
@@ -25,7 +25,7 @@ type Builder struct {
 }
 
 // CheckShape refuses sizes that are out of range.
-func CheckShape(machine instance.Machine, mostMemoryMiB int64) error {
+func CheckShape(machine vm.Machine, mostMemoryMiB int64) error {
 	return errors.Join(
 		within("vcpus", int64(machine.VCPUs), 1, maxVCPUs),
 		within("memory_mib", machine.MemoryMiB, minMemoryMiB, mostMemoryMiB),

@@ -10,18 +10,18 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/event"
+	"github.com/forkd/forkd/core/tenant/event"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/keyed"
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/base/keyed"
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/layer"
-	"github.com/forkd/forkd/core/objstore"
+	"github.com/forkd/forkd/core/snapshot/objstore"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/storage"
-	"github.com/forkd/forkd/core/remote"
+	"github.com/forkd/forkd/core/snapshot/transfer"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -38,7 +38,7 @@ type Options struct {
 	CompactDepth int
 	// PatchBytes is the most that may be written over an ancestor's memory at a spawn.
 	PatchBytes int64
-	Cache      *remote.Cache
+	Cache      *transfer.Cache
 	// Directory is nil outside a cluster.
 	Directory Directory
 }
@@ -193,8 +193,8 @@ func errBeingWritten(tag string) error {
 }
 
 // Origin returns what instances of a held snapshot start from: all of it, or when cold its disk alone.
-func (c *Catalog) Origin(ctx context.Context, manifest *Manifest, cold bool) (instance.Origin, error) {
-	origin := instance.Origin{Machine: manifest.Machine, Chain: manifest.Layers}
+func (c *Catalog) Origin(ctx context.Context, manifest *Manifest, cold bool) (vm.Origin, error) {
+	origin := vm.Origin{Machine: manifest.Machine, Chain: manifest.Layers}
 	if cold {
 		return origin, nil
 	}

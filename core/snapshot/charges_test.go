@@ -10,9 +10,9 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/layer"
-	"github.com/forkd/forkd/core/store"
+	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -35,7 +35,7 @@ func foreignPack(t *testing.T) (pack []byte, blob image.Digest) {
 	require.NoError(t, os.WriteFile(d.path(stateFile), []byte("state"), 0o600))
 	id, err := d.addLayer(ctx, d.layerDir())
 	require.NoError(t, err)
-	machine := instance.Machine{VCPUs: 1, MemoryMiB: minMemoryMiB, DiskMiB: minMemoryMiB, Kernel: blob, Initramfs: blob, Image: blob}
+	machine := vm.Machine{VCPUs: 1, MemoryMiB: minMemoryMiB, DiskMiB: minMemoryMiB, Kernel: blob, Initramfs: blob, Image: blob}
 	manifest, err := d.commit(ctx, Manifest{Layers: []string{id}, Machine: machine, Hypervisor: platformOf(c.Backends)}, true)
 	require.NoError(t, err)
 	var packed bytes.Buffer

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/objstore"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/snapshot/objstore"
 )
 
 // Stored is a snapshot in a cluster's store.

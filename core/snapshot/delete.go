@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/event"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/tenant/event"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/tenant"
 )
 

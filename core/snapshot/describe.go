@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/tenant"
 )

@@ -8,10 +8,10 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/forkd/forkd/core/event"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/objstore"
-	"github.com/forkd/forkd/core/recipe"
+	"github.com/forkd/forkd/core/tenant/event"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/snapshot/objstore"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/tenant"
 )
 

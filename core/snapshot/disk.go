@@ -6,14 +6,14 @@ import (
 	"log/slog"
 	"os"
 
-	"github.com/forkd/forkd/core/cgroup"
+	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/vm"
 )
 
 // SaveDisk makes an unnamed snapshot of an instance's disk alone, which can only be booted cold. It is returned held.
-func (c *Catalog) SaveDisk(ctx context.Context, runner *instance.Runner, instanceID, head string, env []string, synced bool) (*Manifest, error) {
-	b, err := c.begin(ctx, head, BranchOptions{Env: env, Hold: true}, func(b *Branch) (*instance.Capture, error) {
+func (c *Catalog) SaveDisk(ctx context.Context, runner *vm.Runner, instanceID, head string, env []string, synced bool) (*Manifest, error) {
+	b, err := c.begin(ctx, head, BranchOptions{Env: env, Hold: true}, func(b *Branch) (*vm.Capture, error) {
 		if err := os.WriteFile(b.draft.path(stateFile), nil, 0o600); err != nil {
 			return nil, err
 		}
@@ -30,7 +30,7 @@ func (c *Catalog) SaveDisk(ctx context.Context, runner *instance.Runner, instanc
 // RecoverFiles returns, held, a snapshot to boot in place of a held one: its disk, with the files that were only in its
 // memory. If that memory cannot be restored, or the guest does not flush, the result's DiskSynced tells how good the disk is.
 // It runs a VM for a moment, so the caller must have room for one.
-func (c *Catalog) RecoverFiles(ctx context.Context, runner *instance.Runner, m *Manifest, limits cgroup.Limits) (*Manifest, error) {
+func (c *Catalog) RecoverFiles(ctx context.Context, runner *vm.Runner, m *Manifest, limits cgroup.Limits) (*Manifest, error) {
 	recovered, err := c.flushMemory(ctx, runner, m, limits)
 	if ctx.Err() == nil && (errors.Is(err, ErrForeign) || errors.Is(err, errNotRecoverable)) {
 		slog.Info("booting a disk without the files in its memory", "snapshot", m.Name(), "cause", err)
@@ -42,7 +42,7 @@ func (c *Catalog) RecoverFiles(ctx context.Context, runner *instance.Runner, m *
 var errNotRecoverable = errors.New("its memory gives no files")
 
 // flushMemory leaves the VM's link closed, and keeps it on no record, so a crash leaves it to be swept.
-func (c *Catalog) flushMemory(ctx context.Context, runner *instance.Runner, m *Manifest, limits cgroup.Limits) (*Manifest, error) {
+func (c *Catalog) flushMemory(ctx context.Context, runner *vm.Runner, m *Manifest, limits cgroup.Limits) (*Manifest, error) {
 	if state, err := os.Stat(c.statePath(m.ID)); err == nil && state.Size() == 0 { // it is a disk alone
 		return nil, errNotRecoverable
 	}

@@ -10,11 +10,11 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/event"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/ident"
-	"github.com/forkd/forkd/core/label"
-	"github.com/forkd/forkd/core/objstore"
+	"github.com/forkd/forkd/core/tenant/event"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/snapshot/objstore"
 	"github.com/forkd/forkd/core/plugin/storage"
 	"github.com/forkd/forkd/core/tenant"
 )

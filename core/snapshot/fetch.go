@@ -10,12 +10,12 @@ import (
 	"slices"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/ident"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/layer"
-	"github.com/forkd/forkd/core/objstore"
-	"github.com/forkd/forkd/core/remote"
+	"github.com/forkd/forkd/core/snapshot/objstore"
+	"github.com/forkd/forkd/core/snapshot/transfer"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -24,12 +24,12 @@ const maxFetchedLayers = 2048
 // source is a snapshot in a store.
 type source struct {
 	Transfer
-	link     remote.Link
-	root     *remote.Root
+	link     transfer.Link
+	root     *transfer.Root
 	manifest *Manifest
 }
 
-func openSource(ctx context.Context, t Transfer, link remote.Link, root objstore.Object) (from *source, err error) {
+func openSource(ctx context.Context, t Transfer, link transfer.Link, root objstore.Object) (from *source, err error) {
 	from = &source{Transfer: t, link: link}
 	if from.root, err = link.Root(ctx, root); err != nil {
 		return nil, err
@@ -49,9 +49,9 @@ func (s *source) sizeOf(part layer.Part) int64 {
 
 // wanted is a file that the host lacks.
 type wanted struct {
-	remote.File
+	transfer.File
 	path  string
-	index *remote.Index
+	index *transfer.Index
 	// later means that it is fetched once its layer is in use.
 	later bool
 }
@@ -151,7 +151,7 @@ func (c *Catalog) isLayer(ctx context.Context, id string, from *source, depth in
 // plan fetches the indexes of what is lacking, and refuses what does not fit the manifest or the disk.
 func (d *draft) plan(ctx context.Context, from *source, shared int) (*fetching, error) {
 	c, f := d.catalog, &fetching{blobs: map[image.Digest]*wanted{}}
-	want := func(file remote.File, path string) *wanted {
+	want := func(file transfer.File, path string) *wanted {
 		f.all = append(f.all, &wanted{File: file, path: path})
 		return f.all[len(f.all)-1]
 	}
@@ -193,7 +193,7 @@ func (d *draft) plan(ctx context.Context, from *source, shared int) (*fetching, 
 	return f, nil
 }
 
-func (w *wanted) fetch(ctx context.Context, link remote.Link) error {
+func (w *wanted) fetch(ctx context.Context, link transfer.Link) error {
 	if err := os.MkdirAll(filepath.Dir(w.path), 0o700); err != nil {
 		return err
 	} else if w.later {
@@ -204,12 +204,12 @@ func (w *wanted) fetch(ctx context.Context, link remote.Link) error {
 
 var errNotItsHash = errdefs.Invalid.Errorf("a stored file does not have the hash that its snapshot declares")
 
-func (w *wanted) checkWhole(link remote.Link, expected string) error {
-	sum, err := remote.HashFile(w.path)
+func (w *wanted) checkWhole(link transfer.Link, expected string) error {
+	sum, err := transfer.HashFile(w.path)
 	return w.check(link, sum, expected, err)
 }
 
-func (w *wanted) check(link remote.Link, sum, expected string, err error) error {
+func (w *wanted) check(link transfer.Link, sum, expected string, err error) error {
 	if err == nil && (sum != expected || sum != w.SHA256) {
 		return errNotItsHash
 	} else if err == nil {

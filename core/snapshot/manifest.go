@@ -12,15 +12,15 @@ import (
 	"strings"
 	"time"
 
-	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/plugin"
-	"github.com/forkd/forkd/core/recipe"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 )
 
 const (
@@ -37,7 +37,7 @@ type Manifest struct {
 	ID     string `json:"id"`
 	Naming
 	CreatedAt time.Time        `json:"created_at"`
-	Machine   instance.Machine `json:"machine"`
+	Machine   vm.Machine `json:"machine"`
 	// Layers is the whole chain, the base first.
 	Layers []string `json:"layers"`
 	// ImageLayers is how many of the first layers hold an OCI image's files, and no memory.

@@ -16,11 +16,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/storage"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // content is the model of a machine.
@@ -30,7 +30,7 @@ func (c content) clone() content { return content{slices.Clone(c.memory), slices
 
 // runner is an instance, with the holds that a sandbox would have for it.
 type runner struct {
-	*instance.Instance
+	*vm.Instance
 	head, mapped Hold
 	want         content
 }
@@ -116,7 +116,7 @@ func (w *world) addBase() {
 	require.NoError(w.t, errors.Join(err, os.WriteFile(d.path(stateFile), nil, 0o600)))
 	id, err := d.addLayer(w.ctx(), d.layerDir())
 	require.NoError(w.t, err)
-	_, err = d.publish(w.ctx(), Manifest{Layers: []string{id}, Machine: instance.Machine{MemoryMiB: 1, DiskMiB: 1}, Hypervisor: platformOf(w.catalog.Backends)})
+	_, err = d.publish(w.ctx(), Manifest{Layers: []string{id}, Machine: vm.Machine{MemoryMiB: 1, DiskMiB: 1}, Hypervisor: platformOf(w.catalog.Backends)})
 	require.NoError(w.t, err)
 	w.tagged["base"] = base
 }

@@ -1,7 +1,7 @@
 package snapshot
 
 import (
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/tenant"
 )
 

@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/vm"
 )
 
 // The memory of a built snapshot is a cache. On a host that cannot restore it, or has a newer agent, the disk is booted and the
@@ -69,7 +69,7 @@ func (c *Catalog) dropRemade(original *Manifest, unused *garbage) {
 func (m *Manifest) IsRemadeFree() bool { return m.Inputs != "" }
 
 // BeginRemake returns a site that will boot a held snapshot's disk in a machine. Close it when done with it.
-func (b *Builder) BeginRemake(ctx context.Context, original *Manifest, machine instance.Machine) (*Site, error) {
+func (b *Builder) BeginRemake(ctx context.Context, original *Manifest, machine vm.Machine) (*Site, error) {
 	d, err := b.Catalog.newDraft(ctx, Naming{})
 	if err != nil {
 		return nil, err

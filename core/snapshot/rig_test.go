@@ -11,17 +11,17 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 
-	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/core/plugin/storage"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 const page, machineBytes = 4096, 1 << 20
@@ -29,7 +29,7 @@ const page, machineBytes = 4096, 1 << 20
 // rig is a catalog on the built program's real backends, but for a VMM that runs no guest.
 type rig struct {
 	catalog   *Catalog
-	instances *instance.Runner
+	instances *vm.Runner
 	vmm       *fakeVMM
 }
 
@@ -51,7 +51,7 @@ func newRig(t *testing.T, storageBackend string, seed uint64) *rig {
 	catalog, err := Open(Options{Dir: filepath.Join(dir, "snapshots"), Backends: set, Images: images, CompactDepth: 3, PatchBytes: 16 * page})
 	require.NoError(t, err)
 	t.Cleanup(catalog.Close)
-	return &rig{catalog, instance.NewRunner(set, images, filepath.Join(dir, "instances")), vmm}
+	return &rig{catalog, vm.NewRunner(set, images, filepath.Join(dir, "instances")), vmm}
 }
 
 func startPlugin[Server, Client any](t *testing.T, kind plugin.Kind[Server, Client], name, dir string) Client {

@@ -8,9 +8,9 @@ import (
 	"strings"
 
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/instance"
-	"github.com/forkd/forkd/core/label"
-	"github.com/forkd/forkd/core/recipe"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -19,20 +19,20 @@ type Site struct {
 	// Report is told of each boot.
 	Report func(line string)
 	// Started is told of each VM, and Egress is where their links lead.
-	Started func(*instance.Instance)
-	Egress  instance.Egress
+	Started func(*vm.Instance)
+	Egress  vm.Egress
 	// Booted, if set, is done in a guest that was booted from the disk of the snapshot to build on.
 	Booted Work
 
 	builder *Builder
 	// draft reserves the tag, and becomes the snapshot.
 	draft   *draft
-	machine instance.Machine
+	machine vm.Machine
 	// head is the last step or the snapshot to build on, or nil for a blank disk.
 	head *Manifest
 	// holds last until Close, since a VM may still read what compaction has replaced.
 	holds []Hold
-	vm    *instance.Instance
+	vm    *vm.Instance
 	// remaking means that the head's memory is of no use here.
 	remaking bool
 	warnings []string
@@ -69,7 +69,7 @@ func (b *Builder) Begin(ctx context.Context, naming Naming) (*Site, error) {
 }
 
 // Found says what to build on: a held snapshot, or with nil a blank disk.
-func (s *Site) Found(machine instance.Machine, from *Manifest) {
+func (s *Site) Found(machine vm.Machine, from *Manifest) {
 	if s.machine, s.head = machine, from; from != nil {
 		s.builder.Catalog.Retain(from.Hold())
 		s.holds = append(s.holds, from.Hold())

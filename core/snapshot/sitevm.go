@@ -6,12 +6,12 @@ import (
 	"os"
 	"time"
 
-	"github.com/forkd/forkd/core/cgroup"
+	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/layer"
 )
 
@@ -47,7 +47,7 @@ func (s *Site) run(ctx context.Context, step Step) (err error) {
 	if err != nil || s.vm != nil {
 		return err
 	}
-	c, origin := s.builder.Catalog, instance.Origin{}
+	c, origin := s.builder.Catalog, vm.Origin{}
 	if s.continuesChain() {
 		origin, err = c.Origin(ctx, s.head, s.onImageLayer())
 	} else {
@@ -97,7 +97,7 @@ func (s *Site) writeDisk(ctx context.Context, path string) error {
 }
 
 // workAndSave fills the draft with the result, and returns the start of its manifest.
-func (s *Site) workAndSave(ctx context.Context, d *draft, step Step) (manifest Manifest, capture *instance.Capture, err error) {
+func (s *Site) workAndSave(ctx context.Context, d *draft, step Step) (manifest Manifest, capture *vm.Capture, err error) {
 	if err := s.run(ctx, step); err != nil {
 		return manifest, nil, err
 	}
@@ -122,7 +122,7 @@ func (s *Site) workAndSave(ctx context.Context, d *draft, step Step) (manifest M
 		if last {
 			time.Sleep(settleTime)
 		}
-		capture, err = s.vm.Capture(ctx, instance.CaptureOptions{State: d.path(stateFile), Dir: d.layerDir(), Hold: last})
+		capture, err = s.vm.Capture(ctx, vm.CaptureOptions{State: d.path(stateFile), Dir: d.layerDir(), Hold: last})
 	}
 	if err == nil {
 		err = finishLayer(ctx, capture, beneath)
@@ -137,7 +137,7 @@ func (s *Site) workAndSave(ctx context.Context, d *draft, step Step) (manifest M
 
 // finishLayer leaves out the blocks that were written and not changed. Each boot replays the
 // journal of the layer beneath, and every image on that layer would store the replay again.
-func finishLayer(ctx context.Context, capture *instance.Capture, beneath layer.Chain) error {
+func finishLayer(ctx context.Context, capture *vm.Capture, beneath layer.Chain) error {
 	top, err := capture.Finish(ctx, beneath)
 	if err != nil {
 		return err
@@ -169,7 +169,7 @@ func (s *Site) nextManifest() (Manifest, error) {
 	return manifest, nil
 }
 
-func (s *Site) captureDisk(ctx context.Context, d *draft) (*instance.Capture, error) {
+func (s *Site) captureDisk(ctx context.Context, d *draft) (*vm.Capture, error) {
 	if err := os.WriteFile(d.path(stateFile), nil, 0o600); err != nil {
 		return nil, err
 	}

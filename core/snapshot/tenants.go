@@ -5,8 +5,8 @@ import (
 	"path/filepath"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/tenant"
 )
 

@@ -4,9 +4,9 @@ import (
 	"cmp"
 	"context"
 
-	"github.com/forkd/forkd/core/label"
-	"github.com/forkd/forkd/core/objstore"
-	"github.com/forkd/forkd/core/remote"
+	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/snapshot/objstore"
+	"github.com/forkd/forkd/core/snapshot/transfer"
 )
 
 // Transfer says where a snapshot goes to, or comes from.
@@ -14,16 +14,16 @@ type Transfer struct {
 	URL    string          `json:"url"`
 	Access objstore.Access `json:"access"`
 	// Progress may be nil.
-	Progress *remote.Progress `json:"-"`
+	Progress *transfer.Progress `json:"-"`
 	// Verify makes a push read back what the store has, and mend it.
 	Verify bool `json:"-"`
 	// Lazy lets a pull end before the memory has arrived, if the memory backend can wait for a page.
 	Lazy bool `json:"-"`
 }
 
-func (c *Catalog) link(t Transfer) (remote.Link, error) {
+func (c *Catalog) link(t Transfer) (transfer.Link, error) {
 	store, err := objstore.Open(t.URL, t.Access)
-	return remote.Link{Store: store, Cache: c.Cache, Progress: cmp.Or(t.Progress, &remote.Progress{}), Verify: t.Verify}, err
+	return transfer.Link{Store: store, Cache: c.Cache, Progress: cmp.Or(t.Progress, &transfer.Progress{}), Verify: t.Verify}, err
 }
 
 // Push stores a snapshot under a URL, and sends only what is not there yet.

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/store"
+	"github.com/forkd/forkd/core/base/store"
 )
 
 func TestNextDaemonFinishesADeletionThatFailed(t *testing.T) {

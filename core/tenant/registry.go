@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/netpolicy"
-	"github.com/forkd/forkd/core/store"
+	"github.com/forkd/forkd/core/egress/policy"
+	"github.com/forkd/forkd/core/base/store"
 )
 
 var namePattern = regexp.MustCompile(`^[A-Za-z0-9_-]{1,64}$`)
@@ -30,7 +30,7 @@ type Tenant struct {
 type Settings struct {
 	Quota Quota `json:"quota"`
 	// Network bounds the policies of its sandboxes and builds.
-	Network netpolicy.Lists `json:"network,omitzero"`
+	Network policy.Lists `json:"network,omitzero"`
 }
 
 // Quota bounds what a tenant has at once. nil is no limit.
@@ -181,7 +181,7 @@ func (r *Registry) SettingsOf(owner string) Settings {
 	}
 	t, err := r.Get(owner)
 	if err != nil || t.Deleting {
-		return Settings{Quota{new(0), new(int64(0)), new(int64(0)), new(0.0)}, netpolicy.Lists{Allow: []string{}}}
+		return Settings{Quota{new(0), new(int64(0)), new(int64(0)), new(0.0)}, policy.Lists{Allow: []string{}}}
 	}
 	return t.Settings
 }

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/ident"
+	"github.com/forkd/forkd/core/base/ident"
 )
 
 const (

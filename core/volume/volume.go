@@ -17,9 +17,9 @@ import (
 
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/ident"
-	"github.com/forkd/forkd/core/store"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/tenant"
 )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 def _read_version() -> str:
     checkout = Path(__file__).resolve().parent.parent.parent
-    source = checkout / "core" / "version" / "version.go"
+    source = checkout / "core" / "base" / "version" / "version.go"
     if source.is_file() and (found := re.search(r'Version = "(.+)"', source.read_text("utf-8"))):
         return found[1]
     try:

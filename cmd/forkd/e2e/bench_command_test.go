@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/cmd/forkd/internal/bench"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 func TestBenchCommand(t *testing.T) {

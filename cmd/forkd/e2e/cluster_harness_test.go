@@ -17,8 +17,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/testenv"
-	"github.com/forkd/forkd/core/testenv/rig"
+	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/base/testenv/rig"
 )
 
 func requireRig(t testing.TB) {

@@ -17,7 +17,7 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // witness is a sandbox that changes other pages and blocks before each attempt on it.

@@ -19,7 +19,7 @@ import (
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/storage"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/plugins/hypervisor/firecracker"
 	"github.com/forkd/forkd/plugins/hypervisor/qemu"
 	"github.com/forkd/forkd/plugins/storage/files"

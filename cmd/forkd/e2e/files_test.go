@@ -16,7 +16,7 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // guestFiles is a sandbox's files, with calls that must succeed.

@@ -19,8 +19,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/datadir"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/config/datadir"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // patience bounds every wait. Nothing asserts a time: it only keeps a hang from lasting.

@@ -23,8 +23,8 @@ import (
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/oci/ocitest"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/image/oci/ocitest"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 var registryLogin = &api.RegistryAuth{Username: ocitest.Username, Password: ocitest.Password}

@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/host"
 )
 
 // These look public to a policy, and are set aside for documentation.

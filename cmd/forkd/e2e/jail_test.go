@@ -20,8 +20,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/host"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // The first thread cannot end, so asVMM must never be given it.

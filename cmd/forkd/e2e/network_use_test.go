@@ -15,8 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/host"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // packageIndex adds index.test, which has a wheel of the module "answer".

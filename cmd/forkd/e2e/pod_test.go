@@ -12,8 +12,8 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/configs/kubernetes"
-	"github.com/forkd/forkd/core/datadir"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/config/datadir"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // No kubelet runs here. The test does what one does to a container: a signal, and then the end of its cgroup.

@@ -19,7 +19,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // guestServers echo on 7000, and on 8000 answer HTTP with the request itself, or a websocket with a greeting.

@@ -16,8 +16,8 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/host"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 const labToken = "the-token-of-the-daemon-in-the-lab"

@@ -19,8 +19,8 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/oci/ocitest"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/image/oci/ocitest"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 var patientSpawn = api.SpawnRequest{SnapshotTag: "python", ChildOptions: api.ChildOptions{WaitSecs: new(3600.0)}}

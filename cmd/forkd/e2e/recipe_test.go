@@ -12,8 +12,8 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/oci/ocitest"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/image/oci/ocitest"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // buildApp makes "app", whose recipe has two stages besides that of the default snapshot.

@@ -11,8 +11,8 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/testenv"
-	"github.com/forkd/forkd/core/version"
+	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/base/version"
 )
 
 type head struct {

@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/oci/ocitest"
+	"github.com/forkd/forkd/core/image/oci/ocitest"
 )
 
 // victimName is that of the victim's snapshot, workspace and all else that has one.

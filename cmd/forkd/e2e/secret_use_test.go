@@ -14,8 +14,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/datadir"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/config/datadir"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 func TestNodeUsesASecret(t *testing.T) {

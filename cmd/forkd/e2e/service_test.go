@@ -11,9 +11,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/forkd/forkd/core/datadir"
-	"github.com/forkd/forkd/core/host"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/config/datadir"
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 func readUnit(t *testing.T) (text string, words map[string][]string) {

@@ -15,7 +15,7 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 func block(number int) string { return strings.Repeat(fmt.Sprintf("%07d\n", number), 8<<10) }

@@ -15,8 +15,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/forkd/forkd/core/datadir"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/config/datadir"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // writeCertificate makes one that signs itself, for the address 127.0.0.1.

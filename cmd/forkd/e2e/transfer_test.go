@@ -24,10 +24,10 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/oci/ocitest"
-	"github.com/forkd/forkd/core/testenv"
-	"github.com/forkd/forkd/core/testenv/rig"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/image/oci/ocitest"
+	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/base/testenv/rig"
 )
 
 // meter stands before a store, counts the bodies that pass, and may refuse.

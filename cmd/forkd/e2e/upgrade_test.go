@@ -12,9 +12,9 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/host"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // newUpgradableFolder runs QEMU through a script, which upgrade replaces as a package manager would. The new QEMU

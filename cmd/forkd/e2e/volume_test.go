@@ -15,8 +15,8 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/ident"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // newVolume returns its mount at /data. Make it before its sandboxes, so that it is deleted after them.

@@ -5,7 +5,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 func TestSQLitesWALModeAdmitsOneSandboxAtATime(t *testing.T) {

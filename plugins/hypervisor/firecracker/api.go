@@ -17,7 +17,7 @@ import (
 	openapi "github.com/go-openapi/runtime/client"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 

@@ -14,7 +14,7 @@ import (
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/plugins/hypervisor/bare"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )

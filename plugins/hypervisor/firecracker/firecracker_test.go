@@ -6,7 +6,7 @@ import (
 
 	"github.com/forkd/forkd/core/plugin/conformance"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 func TestMain(m *testing.M) { conformance.Main(m, func() { hypervisor.Kind.Serve(New) }) }

@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )

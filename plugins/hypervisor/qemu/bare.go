@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/plugins/hypervisor/bare"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )

@@ -8,7 +8,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )

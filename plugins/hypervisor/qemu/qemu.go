@@ -17,7 +17,7 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"

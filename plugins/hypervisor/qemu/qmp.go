@@ -7,7 +7,7 @@ import (
 	"io"
 	"net"
 
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 

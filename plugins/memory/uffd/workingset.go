@@ -11,7 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 const (

@@ -19,8 +19,8 @@ import (
 	"golang.org/x/sys/unix"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
-	"github.com/forkd/forkd/core/host"
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/plugins/network/internal/gate"
 )
 
@@ -51,7 +51,7 @@ type enforcer struct {
 
 func newEnforcer(outside *gate.Host, namespace *os.File) (*enforcer, error) {
 	ctx, stop := context.WithCancel(context.Background())
-	e := &enforcer{gate: gate.New(outside), inside: namespace, stop: stop, closed: closedRanges(&netpolicy.Policy{})}
+	e := &enforcer{gate: gate.New(outside), inside: namespace, stop: stop, closed: closedRanges(&policy.Policy{})}
 	e.relays.gate, e.relays.pending = e.gate, map[attempt]*arrival{}
 	e.close = sync.OnceFunc(e.leave)
 	err := host.InNetworkNamespace(namespace, func() error {
@@ -192,7 +192,7 @@ func (e *enforcer) listen() error {
 }
 
 // Enforce has nothing to tell the kernel of most policies, since each flow is asked about.
-func (e *enforcer) Enforce(policy *netpolicy.Policy) error {
+func (e *enforcer) Enforce(policy *policy.Policy) error {
 	if closed := closedRanges(policy); !slices.Equal(closed, e.closed) {
 		e.rules.FlushChain(privateChain)
 		chain{privateChain, privateRules(policy)}.addRules(e.rules.Conn)

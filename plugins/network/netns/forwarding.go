@@ -12,7 +12,7 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/vishvananda/netlink"
 
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // The kernel forwards a packet if the interface that it came in on has forwarding on.

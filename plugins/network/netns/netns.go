@@ -12,7 +12,7 @@ import (
 	"os"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/network/internal/gate"

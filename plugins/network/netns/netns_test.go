@@ -14,11 +14,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/host"
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/plugin/conformance"
 	"github.com/forkd/forkd/core/plugin/network"
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/plugins/network/internal/gate"
 )
 
@@ -71,7 +71,7 @@ func scratchSlot(t *testing.T) (s *slot) {
 func TestSlotDropsLinkLocalAndPrivateRanges(t *testing.T) {
 	s := scratchSlot(t)
 	loaded := func(allow ...string) (rules []rule) {
-		policy, err := netpolicy.Parse(len(allow) > 0, allow, nil)
+		policy, err := policy.Parse(len(allow) > 0, allow, nil)
 		require.NoError(t, err)
 		require.NoError(t, s.Enforce(policy))
 		found, err := s.rules.GetRules(slotTable, privateChain)

@@ -10,7 +10,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/plugins/network/internal/gate"
 )
 
@@ -52,7 +52,7 @@ func slotChains(queue expr.Any) []chain {
 	fromGuest := device(expr.MetaKeyIIFNAME, tapName+"\x00")
 	toPrivate := &expr.Verdict{Kind: expr.VerdictGoto, Chain: privateChain.Name}
 	return []chain{
-		{privateChain, privateRules(&netpolicy.Policy{})},
+		{privateChain, privateRules(&policy.Policy{})},
 		hooked(slotTable, "ask", filter, nftables.ChainHookPrerouting, afterTracking,
 			then(drop, fromGuest, address(sourceOffset, expr.CmpOpNeq, netip.PrefixFrom(gate.Guest, 32))),
 			then(accept, admitted),
@@ -82,18 +82,18 @@ func slotChains(queue expr.Any) []chain {
 }
 
 // closedRanges are the private ranges of which a policy opens nothing.
-func closedRanges(policy *netpolicy.Policy) []netip.Prefix {
-	return slices.DeleteFunc(slices.Clone(netpolicy.Private), func(private netip.Prefix) bool {
-		return !private.Addr().Is4() || slices.ContainsFunc(policy.Allow, func(e netpolicy.Entry) bool {
+func closedRanges(egress *policy.Policy) []netip.Prefix {
+	return slices.DeleteFunc(slices.Clone(policy.Private), func(private netip.Prefix) bool {
+		return !private.Addr().Is4() || slices.ContainsFunc(egress.Allow, func(e policy.Entry) bool {
 			return e.OpensPrivate() && private.Overlaps(e.Prefix)
 		})
 	})
 }
 
 // privateRules are a second line: they hold even if the helper's verdict is wrong.
-func privateRules(policy *netpolicy.Policy) []rule {
+func privateRules(egress *policy.Policy) []rule {
 	rules := []rule{then(accept, address(destinationOffset, expr.CmpOpEq, netip.PrefixFrom(gate.Gateway, 32)))}
-	for _, closed := range closedRanges(policy) {
+	for _, closed := range closedRanges(egress) {
 		rules = append(rules, then(drop, address(destinationOffset, expr.CmpOpEq, closed)))
 	}
 	return rules

@@ -13,8 +13,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/network/internal/gate"
 )

@@ -19,7 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/plugin/network"
 )
 
@@ -102,7 +102,7 @@ func chooseRange(configured string) (netip.Prefix, error) {
 func parseRange(text string) (netip.Prefix, error) {
 	const longest = 28
 	prefix, err := netip.ParsePrefix(text)
-	if err != nil || !prefix.Addr().Is4() || prefix.Bits() > longest || !(netpolicy.Entry{Prefix: prefix}).OpensPrivate() ||
+	if err != nil || !prefix.Addr().Is4() || prefix.Bits() > longest || !(policy.Entry{Prefix: prefix}).OpensPrivate() ||
 		prefix.Overlaps(netip.MustParsePrefix(network.Subnet)) {
 		return prefix, errdefs.Invalid.Errorf("network.netns.range cannot be %.100q: want a private IPv4 CIDR of /%d or larger, apart from %s", text, longest, network.Subnet)
 	}

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/plugin/network"
 )
 

@@ -9,7 +9,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/network/internal/gate"
@@ -57,7 +57,7 @@ func (l *link) Describe() *network.Link {
 }
 
 // Enforce need end no flow: each has a pass from the gate.
-func (l *link) Enforce(*netpolicy.Policy) error {
+func (l *link) Enforce(*policy.Policy) error {
 	if l.stack != nil {
 		return nil
 	}

@@ -9,7 +9,7 @@ import (
 	"net"
 	"os"
 
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/plugin/network"
 )
 

@@ -10,7 +10,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/plugins/internal/idlock"
 )

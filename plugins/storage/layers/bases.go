@@ -7,7 +7,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/plugins/storage/internal/cowdisk"
 )

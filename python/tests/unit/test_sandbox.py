@@ -127,7 +127,7 @@ os.wait()
 
 
 def test_the_version_is_the_go_constant():
-    assert f'"{forkd.__version__}"' in (ROOT / "core/version/version.go").read_text()
+    assert f'"{forkd.__version__}"' in (ROOT / "core/base/version/version.go").read_text()
 
 
 def test_forks_take_the_timeout_and_end_with_their_block(daemon):

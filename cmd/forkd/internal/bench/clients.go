@@ -12,7 +12,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/forkd/forkd/core/datadir"
+	"github.com/forkd/forkd/core/config/datadir"
 )
 
 var (

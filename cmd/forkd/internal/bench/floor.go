@@ -10,11 +10,11 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/snapshot"
@@ -64,7 +64,7 @@ func (r *rig) newFloor(ctx context.Context, tag string, count int, diffable bool
 		g := bare.Guest{
 			Dir: dir, State: filepath.Join(r.data, "snapshots", manifest.ID, "vmstate"), Memory: base.Path(layer.Memory), Diffable: diffable,
 			Machine: &hypervisor.Machine{
-				Vcpus: int32(manifest.Machine.VCPUs), MemoryMib: manifest.Machine.MemoryMiB, Mac: instance.GuestMAC,
+				Vcpus: int32(manifest.Machine.VCPUs), MemoryMib: manifest.Machine.MemoryMiB, Mac: vm.GuestMAC,
 				Image: images.Path(manifest.Machine.Image), Disk: dir + ".disk",
 			},
 		}

@@ -11,8 +11,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/host"
 )
 
 // Idle children are watched for idleWindow, once what their first result has set off is over.

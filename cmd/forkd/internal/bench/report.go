@@ -10,8 +10,8 @@ import (
 	"text/tabwriter"
 	"time"
 
-	"github.com/forkd/forkd/core/host"
-	"github.com/forkd/forkd/core/version"
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/base/version"
 )
 
 // p99Samples is the fewest from which a 99th percentile means anything.

@@ -16,11 +16,11 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/cmd/forkd/internal/local"
-	"github.com/forkd/forkd/core/cgroup"
-	"github.com/forkd/forkd/core/datadir"
+	"github.com/forkd/forkd/core/vm/cgroup"
+	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/plugins/hypervisor/bare"
 )
 

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // childrenTurn times from the call that starts children until all have answered.

@@ -12,7 +12,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/template"
+	"github.com/forkd/forkd/core/build/template"
 )
 
 func followBuild(ctx context.Context, daemon connection, request api.SnapshotRequest) (api.Snapshot, error) {

@@ -13,7 +13,7 @@ import (
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/base/label"
 )
 
 func loadConfig(cmd *cobra.Command) (config.Config, error) {

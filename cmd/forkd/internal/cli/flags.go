@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/base/label"
 )
 
 // ignoreFlags accepts switches of the Rust forkd that are needless here.

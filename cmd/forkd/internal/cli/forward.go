@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/forkd/forkd/core/relay"
+	"github.com/forkd/forkd/core/base/relay"
 )
 
 // forwarding is a local address that leads to a guest's port.

@@ -18,7 +18,7 @@ import (
 	"github.com/forkd/forkd/cmd/forkd/internal/local"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/engine"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 func hostCommands() []*cobra.Command {

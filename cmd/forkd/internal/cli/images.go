@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/template"
+	"github.com/forkd/forkd/core/build/template"
 )
 
 func imageCommands() []*cobra.Command {

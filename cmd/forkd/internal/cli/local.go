@@ -10,7 +10,7 @@ import (
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/cmd/forkd/internal/local"
 	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/datadir"
+	"github.com/forkd/forkd/core/config/datadir"
 )
 
 func connectLocal(cmd *cobra.Command, cfg config.Config) (daemon connection, err error) {

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/oci"
+	"github.com/forkd/forkd/core/image/oci"
 )
 
 // loginFlags give a registry's credentials. No flag takes a secret, since other users can read a command line.

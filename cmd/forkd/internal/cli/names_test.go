@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/forkd/forkd/core/testenv"
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 func TestReleasedVerbsAndFlagsStay(t *testing.T) {

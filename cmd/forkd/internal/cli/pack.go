@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/base/label"
 )
 
 const packSuffix = ".forkd-snapshot.tar.zst"

@@ -12,7 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/forkd/forkd/core/version"
+	"github.com/forkd/forkd/core/base/version"
 )
 
 // Exit statuses of forkd's own, beside those passed on from a guest's command.

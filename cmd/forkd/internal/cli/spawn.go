@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/base/label"
 )
 
 const startingTagUsage = "snapshot to start from (FORKD_TAG, default " + label.DefaultTag + ")"

@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/objstore"
+	"github.com/forkd/forkd/core/snapshot/objstore"
 )
 
 func pushCommand() *cobra.Command {

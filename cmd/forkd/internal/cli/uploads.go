@@ -14,8 +14,8 @@ import (
 	"regexp"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/document"
-	"github.com/forkd/forkd/core/template"
+	"github.com/forkd/forkd/core/config/document"
+	"github.com/forkd/forkd/core/build/template"
 )
 
 // source is a template, the file that it came from if any, and the folder that its paths start from.

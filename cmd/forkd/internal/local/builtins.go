@@ -4,7 +4,7 @@ package local
 import (
 	"os"
 
-	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"

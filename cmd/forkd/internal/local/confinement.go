@@ -6,9 +6,9 @@ import (
 	"log/slog"
 	"os"
 
-	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/instance"
+	"github.com/forkd/forkd/core/vm"
 )
 
 func checkFilter(set *backend.Set) error {
@@ -23,13 +23,13 @@ func (r *report) addConfinement(cfg config.Config, set *backend.Set) {
 	if cfg.Jail != nil && *cfg.Jail {
 		verdict = Fail
 	}
-	r.add("jail", fmt.Sprintf("each VMM has one, and a uid of its own above %d", cfg.JailFirstID), instance.CheckJails(cfg, set), verdict)
+	r.add("jail", fmt.Sprintf("each VMM has one, and a uid of its own above %d", cfg.JailFirstID), vm.CheckJails(cfg, set), verdict)
 	r.add("seccomp", "the VMM has a filter of its own", checkFilter(set), Warn)
 }
 
 func logConfinement(cfg config.Config, set *backend.Set) {
 	// A plain user need not hear at each start that jails are for root.
-	if err := instance.CheckJails(cfg, set); err != nil && os.Geteuid() == 0 {
+	if err := vm.CheckJails(cfg, set); err != nil && os.Geteuid() == 0 {
 		slog.Warn(err.Error())
 	}
 	if err := checkFilter(set); err != nil {

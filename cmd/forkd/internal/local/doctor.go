@@ -9,14 +9,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/backend"
-	"github.com/forkd/forkd/core/cgroup"
+	"github.com/forkd/forkd/core/vm/backend"
+	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/label"
+	"github.com/forkd/forkd/core/base/label"
 )
 
 // Verdict is how one check came out.

@@ -7,18 +7,18 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/backend"
+	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/datadir"
+	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/label"
-	"github.com/forkd/forkd/core/template"
+	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/build/template"
 )
 
 const buildingParent = "booting the parent and saving it as the snapshot " + label.DefaultTag

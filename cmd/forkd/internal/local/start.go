@@ -14,8 +14,8 @@ import (
 
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/datadir"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/config/datadir"
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 const (

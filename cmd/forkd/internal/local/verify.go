@@ -5,10 +5,10 @@ import (
 	"fmt"
 
 	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/datadir"
+	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // Verify reads the whole data folder, which no daemon may be using.

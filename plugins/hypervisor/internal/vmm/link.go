@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/forkd/forkd/core/host"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 )

@@ -12,7 +12,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/network/internal/intercept"
 )
@@ -56,7 +56,7 @@ type Gate struct {
 
 // rules are replaced as a whole.
 type rules struct {
-	policy *netpolicy.Policy
+	policy *policy.Policy
 	// secrets is the part of the request from which proxy was made. Without any, proxy is nil.
 	secrets *network.PolicyRequest
 	proxy   *intercept.Proxy
@@ -79,15 +79,15 @@ func (g *Gate) Close() {
 // compile keeps the proxy if the secrets have not changed, and with it their connections.
 func (g *Gate) compile(request *network.PolicyRequest) (*rules, error) {
 	given := request.GetPolicy()
-	policy, err := netpolicy.Parse(given.GetRestricted(), given.GetAllow(), given.GetDeny())
+	egress, err := policy.Parse(given.GetRestricted(), given.GetAllow(), given.GetDeny())
 	if err != nil {
 		return nil, err
 	}
-	if err := checkReachable(policy); err != nil {
+	if err := checkReachable(egress); err != nil {
 		return nil, err
 	}
 	next := &rules{
-		policy: policy, listed: listHosts(policy, request.GetSecrets()),
+		policy: egress, listed: listHosts(egress, request.GetSecrets()),
 		secrets: &network.PolicyRequest{Secrets: request.GetSecrets(), Authority: request.GetAuthority()},
 	}
 	if old := g.rules.Load(); old != nil && proto.Equal(old.secrets, next.secrets) {

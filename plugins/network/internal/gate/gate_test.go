@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/plugin/network"
 )
 
@@ -46,9 +46,9 @@ func TestRefusal(t *testing.T) {
 		{[]string{"name.test", "0.0.0.0/0"}, nil, "203.0.113.7:53", "another resolver"},
 		{[]string{"name.test:53"}, nil, "203.0.113.7:53", ""},
 	} {
-		policy, err := netpolicy.Parse(c.allow != nil, c.allow, c.deny)
+		egress, err := policy.Parse(c.allow != nil, c.allow, c.deny)
 		require.NoError(t, err)
-		assert.Equal(t, c.reason, refusal(policy, netip.MustParseAddrPort(c.destination), []string{"name.test"}, isHost), "%+v", c)
+		assert.Equal(t, c.reason, refusal(egress, netip.MustParseAddrPort(c.destination), []string{"name.test"}, isHost), "%+v", c)
 	}
 }
 

@@ -10,7 +10,7 @@ import (
 	"github.com/miekg/dns"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/plugin/network"
 )
 
@@ -66,12 +66,12 @@ type listedHosts struct {
 	resolved time.Time
 }
 
-func listHosts(policy *netpolicy.Policy, secrets []*network.Secret) *listedHosts {
-	entries := slices.Concat(policy.Allow, policy.Deny)
+func listHosts(egress *policy.Policy, secrets []*network.Secret) *listedHosts {
+	entries := slices.Concat(egress.Allow, egress.Deny)
 	for _, secret := range secrets {
 		for _, host := range secret.GetHosts() {
 			// A secret's hosts gain nothing that the policy does not give.
-			if entry, err := netpolicy.ParseEntry(host); err == nil && policy.Resolves(entry.Host) {
+			if entry, err := policy.ParseEntry(host); err == nil && egress.Resolves(entry.Host) {
 				entries = append(entries, entry)
 			}
 		}

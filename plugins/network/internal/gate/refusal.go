@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/plugin/network"
 )
 
@@ -29,8 +29,8 @@ var unroutable = []netip.Prefix{
 }
 
 // checkReachable refuses a permission that could only be ignored.
-func checkReachable(policy *netpolicy.Policy) error {
-	for _, entry := range policy.Allow {
+func checkReachable(egress *policy.Policy) error {
+	for _, entry := range egress.Allow {
 		for _, closed := range unroutable {
 			if entry.Prefix.Bits() >= closed.Bits() && closed.Contains(entry.Prefix.Addr()) {
 				return errdefs.Unsupported.Errorf("network.allow: the entry %q cannot be honoured, because a guest has no route to %s", entry, closed)
@@ -42,25 +42,25 @@ func checkReachable(policy *netpolicy.Policy) error {
 
 // refusal says why a destination is denied, or nothing. It adds to the policy's
 // own decision what only a backend knows.
-func refusal(policy *netpolicy.Policy, destination netip.AddrPort, names []string, isHost func(netip.Addr) bool) string {
-	if allowed, reason := policy.Decide(destination, names); !allowed {
+func refusal(egress *policy.Policy, destination netip.AddrPort, names []string, isHost func(netip.Addr) bool) string {
+	if allowed, reason := egress.Decide(destination, names); !allowed {
 		return reason
 	}
 	address, port := destination.Addr(), destination.Port()
 	holds := func(prefix netip.Prefix) bool { return prefix.Contains(address) }
-	opens := func(e netpolicy.Entry) bool {
+	opens := func(e policy.Entry) bool {
 		return holds(e.Prefix) && (e.Port == 0 || e.Port == port) && (e.Prefix.IsSingleIP() || e.OpensPrivate())
 	}
-	opensDNS := func(e netpolicy.Entry) bool {
+	opensDNS := func(e policy.Entry) bool {
 		return e.Port == DNSPort && (holds(e.Prefix) || slices.ContainsFunc(names, func(name string) bool { return e.Covers(name, port) }))
 	}
-	filtersNames := policy.Restricted || slices.ContainsFunc(policy.Deny, func(e netpolicy.Entry) bool { return e.Host != "" })
+	filtersNames := egress.Restricted || slices.ContainsFunc(egress.Deny, func(e policy.Entry) bool { return e.Host != "" })
 	switch {
 	case slices.ContainsFunc(unroutable, holds):
 		return "no route"
-	case port == DNSPort && filtersNames && !slices.ContainsFunc(policy.Allow, opensDNS):
+	case port == DNSPort && filtersNames && !slices.ContainsFunc(egress.Allow, opensDNS):
 		return "another resolver"
-	case !slices.ContainsFunc(policy.Allow, opens) && isHost(address):
+	case !slices.ContainsFunc(egress.Allow, opens) && isHost(address):
 		return "the host's own address"
 	}
 	return ""

@@ -8,7 +8,7 @@ import (
 	"github.com/miekg/dns"
 	"golang.org/x/net/netutil"
 
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/egress/policy"
 )
 
 // What one guest may have under way at its resolver.
@@ -55,14 +55,14 @@ func (g *Gate) resolve(question dns.Question) (code int, answers []dns.RR) {
 	if current == nil {
 		return dns.RcodeServerFailure, nil
 	}
-	policy, name := current.policy, strings.ToLower(question.Name)
+	egress, name := current.policy, strings.ToLower(question.Name)
 	switch {
-	case !policy.Resolves(name):
-		g.denials.addLookup(name, whyUnresolved(policy, name))
+	case !egress.Resolves(name):
+		g.denials.addLookup(name, whyUnresolved(egress, name))
 		return dns.RcodeNameError, nil
 	case question.Qclass != dns.ClassINET || question.Qtype == dns.TypeAAAA:
 		return dns.RcodeSuccess, nil
-	case policy.Restricted && question.Qtype != dns.TypeA:
+	case egress.Restricted && question.Qtype != dns.TypeA:
 		g.denials.addLookup(name, "only addresses are looked up under allow")
 		return dns.RcodeSuccess, nil
 	}
@@ -71,7 +71,7 @@ func (g *Gate) resolve(question dns.Question) (code int, answers []dns.RR) {
 		return dns.RcodeServerFailure, nil
 	}
 	// An allowed name may be an alias of any that is not denied.
-	denials := netpolicy.Policy{Deny: policy.Deny}
+	denials := policy.Policy{Deny: egress.Deny}
 	for _, record := range reply.Answer {
 		if alias, ok := record.(*dns.CNAME); ok && !denials.Resolves(alias.Target) {
 			g.denials.addLookup(name, "an alias of a denied name")
@@ -84,11 +84,11 @@ func (g *Gate) resolve(question dns.Question) (code int, answers []dns.RR) {
 	return reply.Rcode, reply.Answer
 }
 
-func whyUnresolved(policy *netpolicy.Policy, name string) string {
-	if _, ok := netpolicy.Canonical(name); !ok {
+func whyUnresolved(egress *policy.Policy, name string) string {
+	if _, ok := policy.Canonical(name); !ok {
 		return "not a host name"
 	}
-	for _, entry := range policy.Deny {
+	for _, entry := range egress.Deny {
 		if entry.Covers(name, 0) {
 			return "denied by " + entry.String()
 		}

@@ -7,8 +7,8 @@ import (
 	"sync"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/internal/idlock"
@@ -32,7 +32,7 @@ type Link interface {
 	Gate() *Gate
 	Describe() *network.Link
 	// Enforce follows each change of the gate's policy.
-	Enforce(*netpolicy.Policy) error
+	Enforce(*policy.Policy) error
 	// Abandon closes the gate, and leaves the link as the helper's death would, to be adopted.
 	Abandon()
 	// Release closes the gate and frees the link, without waiting for the kernel.

@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/egress/policy"
 )
 
 // One address may serve many sites. This file decides which of them a connection may ask for.
@@ -15,34 +15,34 @@ const maxAskedHosts = 16
 func (f Flow) onWebPort() bool { return f.Destination.Port() == 80 || f.Destination.Port() == 443 }
 
 // needsName reports whether only a name can open a destination.
-func needsName(policy *netpolicy.Policy, destination netip.AddrPort) bool {
-	allowed, _ := policy.Decide(destination, nil)
+func needsName(egress *policy.Policy, destination netip.AddrPort) bool {
+	allowed, _ := egress.Decide(destination, nil)
 	return !allowed
 }
 
 // needsInspection reports whether the policy treats the sites at a destination differently.
-func needsInspection(policy *netpolicy.Policy, destination netip.AddrPort) bool {
-	return needsName(policy, destination) || slices.ContainsFunc(policy.Deny, func(e netpolicy.Entry) bool {
+func needsInspection(egress *policy.Policy, destination netip.AddrPort) bool {
+	return needsName(egress, destination) || slices.ContainsFunc(egress.Deny, func(e policy.Entry) bool {
 		return e.Host != "" && (e.Port == 0 || e.Port == destination.Port())
 	})
 }
 
 // siteRefusal says why the policy refuses a host at a destination, or nothing.
-func siteRefusal(policy *netpolicy.Policy, destination netip.AddrPort, name string) string {
-	_, reason := policy.Decide(destination, []string{name})
+func siteRefusal(egress *policy.Policy, destination netip.AddrPort, name string) string {
+	_, reason := egress.Decide(destination, []string{name})
 	if reason != "" && name == "" {
 		return "the request names no host"
 	}
 	return reason
 }
 
-func openNames(policy *netpolicy.Policy, destination netip.AddrPort, names []string) []string {
-	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return siteRefusal(policy, destination, name) != "" })
+func openNames(egress *policy.Policy, destination netip.AddrPort, names []string) []string {
+	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return siteRefusal(egress, destination, name) != "" })
 }
 
 // permit judges a host that the guest asks for, and logs a denial.
 func (p *Pass) permit(asked string) bool {
-	name, _ := netpolicy.Canonical(asked)
+	name, _ := policy.Canonical(asked)
 	// Noted first, so that a policy which comes meanwhile judges it too.
 	known := p.note(name)
 	current := p.gate.rules.Load()

@@ -12,7 +12,7 @@ import (
 	"net/url"
 	"sync/atomic"
 
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/egress/policy"
 )
 
 // host passes the requests of one connection to the real server of one name.
@@ -26,7 +26,7 @@ type host struct {
 
 func (h *host) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	// A server that fronts many sites routes by Host, and could pass the value to any of them.
-	if name, _ := netpolicy.Canonical((&url.URL{Host: r.Host}).Hostname()); name != h.name {
+	if name, _ := policy.Canonical((&url.URL{Host: r.Host}).Hostname()); name != h.name {
 		refuse(w, http.StatusMisdirectedRequest, "the request is for %.100q, and its TLS connection for %q", r.Host, h.name)
 		return
 	}

@@ -13,7 +13,7 @@ import (
 	"slices"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/netpolicy"
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/plugin/network"
 )
 
@@ -24,7 +24,7 @@ type dialer = func(context.Context) (net.Conn, error)
 
 type secret struct {
 	placeholder, value, header string
-	hosts                      []netpolicy.Entry
+	hosts                      []policy.Entry
 	disguises                  []disguise
 }
 
@@ -45,7 +45,7 @@ func New(authority *network.Authority, secrets []*network.Secret) (*Proxy, error
 		}
 		s := secret{placeholder: given.GetPlaceholder(), value: given.GetValue(), header: given.GetHeader()}
 		for _, host := range given.GetHosts() {
-			entry, err := netpolicy.ParseEntry(host)
+			entry, err := policy.ParseEntry(host)
 			if err != nil || entry.Host == "" {
 				return nil, errdefs.Invalid.Errorf("the secret %.60q has the host %.100q, which is not a name", given.GetName(), host)
 			}
@@ -68,7 +68,7 @@ func (p *Proxy) Covers(name string, port uint16) bool { return len(p.secretsFor(
 
 func (p *Proxy) secretsFor(name string, port uint16) (secrets []secret) {
 	for _, s := range p.secrets {
-		if slices.ContainsFunc(s.hosts, func(host netpolicy.Entry) bool { return host.Covers(name, port) }) {
+		if slices.ContainsFunc(s.hosts, func(host policy.Entry) bool { return host.Covers(name, port) }) {
 			secrets = append(secrets, s)
 		}
 	}
@@ -108,7 +108,7 @@ func (p *Proxy) Serve(ctx context.Context, conn Connection) (fromGuest, fromServ
 	if len(secrets) == 0 {
 		return guest, upstream, nil
 	}
-	name, _ := netpolicy.Canonical(hello.ServerName)
+	name, _ := policy.Canonical(hello.ServerName)
 	if !conn.Permit(name) {
 		return nil, nil, errRefused
 	}

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/layer"
 )
 

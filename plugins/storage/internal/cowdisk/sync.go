@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/fsutil"
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // Sync makes all that was written durable, sealed or not. It does nothing if nothing was written since the last.

@@ -1,0 +1,175 @@
+package template
+
+import (
+	"archive/tar"
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"runtime"
+	"strings"
+
+	"github.com/moby/patternmatcher"
+	"github.com/moby/patternmatcher/ignorefile"
+
+	"github.com/forkd/forkd/core/config/document"
+	"github.com/forkd/forkd/core/errdefs"
+)
+
+// ignoreFiles are tried in turn.
+var ignoreFiles = []string{".forkdignore", ".dockerignore"}
+
+// Folder is where a template's files are. Nothing outside it is read.
+type Folder struct {
+	root   *os.Root
+	ignore *patternmatcher.PatternMatcher
+}
+
+// OpenFolder reads the folder's ignore file, and adds the patterns to it. Close the folder.
+func OpenFolder(dir string, patterns []string) (*Folder, error) {
+	var text []byte
+	for _, name := range ignoreFiles {
+		var err error
+		if text, err = document.ReadText(filepath.Join(dir, name)); err == nil {
+			break
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			return nil, errdefs.Invalid.Errorf("%w", document.Locate(filepath.Join(dir, name), err))
+		}
+	}
+	ignore, err := ParseIgnore(append(text, "\n"+strings.Join(patterns, "\n")...))
+	if err != nil {
+		return nil, err
+	}
+	root, err := os.OpenRoot(dir)
+	return &Folder{root, ignore}, err
+}
+
+// ParseIgnore reads the text of an ignore file.
+func ParseIgnore(text []byte) (matcher *patternmatcher.PatternMatcher, err error) {
+	patterns, err := ignorefile.ReadAll(bytes.NewReader(text))
+	if err == nil {
+		matcher, err = patternmatcher.New(patterns)
+	}
+	if err != nil {
+		return nil, errdefs.Invalid.Errorf("the patterns of files to ignore: %w", err)
+	}
+	return matcher, nil
+}
+
+// Close closes the folder.
+func (f *Folder) Close() error { return f.root.Close() }
+
+// Archive is a copy that is ready to be sent.
+type Archive struct {
+	// To is the guest's folder in which to unpack it.
+	To string
+
+	folder *Folder
+	from   string
+	// name is set for a single file.
+	name string
+}
+
+// Find returns a copy's archive. As in a Dockerfile, a file takes the name To unless that ends in a slash.
+func (f *Folder) Find(c Copy) (Archive, error) {
+	info, err := f.root.Stat(filepath.FromSlash(c.From))
+	if err != nil {
+		return Archive{}, document.ErrorAt(c.Line, "cannot copy %.200q: %w", c.From, errors.Unwrap(err))
+	}
+	if ignored, _ := f.ignore.MatchesOrParentMatches(c.From); ignored && c.From != "." && (!info.IsDir() || !f.ignore.Exclusions()) {
+		return Archive{}, document.ErrorAt(c.Line, "cannot copy %.200q: it is among the files to ignore", c.From)
+	}
+	archive := Archive{To: c.To, folder: f, from: c.From}
+	switch last := path.Base(c.To); {
+	case info.IsDir():
+	case !info.Mode().IsRegular():
+		return Archive{}, document.ErrorAt(c.Line, "cannot copy %.200q: it is neither a file nor a folder", c.From)
+	case strings.HasSuffix(c.To, "/") || last == "." || last == "..":
+		archive.name = path.Base(c.From)
+	default:
+		archive.To, archive.name = path.Dir(c.To), last
+	}
+	return archive, nil
+}
+
+// Write writes a tar with no times or owners, so that the same files always give the same bytes.
+func (a Archive) Write(w io.Writer) error {
+	out, files := tar.NewWriter(w), a.folder.root.FS()
+	err := fs.WalkDir(files, a.from, func(name string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		if name == a.from {
+			if entry.IsDir() {
+				return nil
+			}
+			return writeEntry(out, files, name, a.name, entry)
+		}
+		ignored, err := a.folder.ignore.MatchesOrParentMatches(name)
+		switch {
+		case err != nil:
+			return err
+		case !ignored:
+			return writeEntry(out, files, name, strings.TrimPrefix(name, a.from+"/"), entry)
+		case entry.IsDir() && !a.folder.ignore.Exclusions():
+			return fs.SkipDir
+		}
+		return nil
+	})
+	if err != nil {
+		return fmt.Errorf("copying %s: %w", a.from, err)
+	}
+	return out.Close()
+}
+
+func writeEntry(out *tar.Writer, files fs.FS, name, as string, entry fs.DirEntry) error {
+	info, err := entry.Info()
+	if err != nil {
+		return err
+	}
+	// What a umask adds is dropped, and Windows cannot say which files are programs.
+	header := &tar.Header{Name: as, Mode: int64(info.Mode().Perm() & 0o755)}
+	if runtime.GOOS == "windows" {
+		header.Mode = 0o755
+	}
+	switch info.Mode().Type() {
+	case fs.ModeDir:
+		header.Typeflag, header.Name = tar.TypeDir, as+"/"
+		return out.WriteHeader(header)
+	case fs.ModeSymlink:
+		target, err := fs.ReadLink(files, name)
+		header.Typeflag, header.Linkname = tar.TypeSymlink, filepath.ToSlash(target)
+		return errors.Join(err, out.WriteHeader(header))
+	case 0:
+		header.Typeflag, header.Size = tar.TypeReg, info.Size()
+	default: // a socket or a pipe means nothing on another machine
+		return nil
+	}
+	file, err := files.Open(name)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if err := out.WriteHeader(header); err != nil {
+		return err
+	}
+	written, err := io.Copy(out, file)
+	if errors.Is(err, tar.ErrWriteTooLong) || (err == nil && written != header.Size) {
+		return fmt.Errorf("%s changed while it was read", name)
+	}
+	return err
+}
+
+// WriteTree writes a tar of all that is in a folder.
+func WriteTree(w io.Writer, dir string) error {
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	return Archive{folder: &Folder{root: root, ignore: &patternmatcher.PatternMatcher{}}, from: "."}.Write(w)
+}

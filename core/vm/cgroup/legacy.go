@@ -1,0 +1,50 @@
+package cgroup
+
+import (
+	"fmt"
+	"path"
+	"slices"
+
+	"github.com/containerd/cgroups/v3/cgroup1"
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/forkd/forkd/core/base/fsutil"
+)
+
+// legacy is cgroup v1, which has the controllers on a hybrid host too.
+type legacy struct{}
+
+func (legacy) folder(controller string) (string, error) {
+	own, err := cgroup1.NestedPath("")(cgroup1.Name(controller))
+	folder := path.Join(mountPoint, controller, own)
+	if err != nil || !fsutil.Exists(path.Join(folder, "cgroup.procs")) {
+		return "", fmt.Errorf("the cgroup controller %s is not mounted", controller)
+	}
+	return folder, nil
+}
+
+func (l legacy) create(name string, limits Limits, maxThreads int64, controllers []string) error {
+	resources := &specs.LinuxResources{}
+	var subsystems []cgroup1.Subsystem
+	if limits.MemoryMiB != 0 {
+		subsystems = append(subsystems, cgroup1.NewMemory(mountPoint))
+	}
+	if limits.CPU != 0 {
+		subsystems = append(subsystems, cgroup1.NewCpu(mountPoint))
+	}
+	if limits.MemoryMiB > 0 {
+		resources.Memory = &specs.LinuxMemory{Limit: new(limits.MemoryMiB << 20), Swappiness: new(uint64(0))}
+		if own, _ := l.folder("memory"); fsutil.Exists(path.Join(own, "memory.memsw.limit_in_bytes")) {
+			resources.Memory.Swap = resources.Memory.Limit // memory and swap together
+		}
+	}
+	if quota, period := limits.cpuQuota(); quota > 0 {
+		resources.CPU = &specs.LinuxCPU{Quota: &quota, Period: &period}
+	}
+	if slices.Contains(controllers, "pids") {
+		subsystems = append(subsystems, cgroup1.NewPids(mountPoint))
+		resources.Pids = &specs.LinuxPids{Limit: &maxThreads}
+	}
+	_, err := cgroup1.New(cgroup1.NestedPath(name), resources, cgroup1.WithHierarchy(func() ([]cgroup1.Subsystem, error) { return subsystems, nil }))
+	return err
+}

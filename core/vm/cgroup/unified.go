@@ -1,0 +1,96 @@
+package cgroup
+
+import (
+	"fmt"
+	"os"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/containerd/cgroups/v3/cgroup2"
+
+	"github.com/forkd/forkd/core/base/fsutil"
+)
+
+// daemonLeaf holds the daemon, since a group cannot both hold processes and limit its children.
+const daemonLeaf = "forkd-daemon"
+
+// unified is cgroup v2.
+type unified struct {
+	parent   string
+	unusable error
+}
+
+func openUnified(vacate func(group string) error) unified {
+	own, err := cgroup2.NestedGroupPath("")
+	switch {
+	case err != nil:
+		return unified{unusable: err}
+	case path.Base(own) == daemonLeaf:
+		return unified{parent: path.Dir(own)}
+	case !fsutil.Exists(path.Join(mountPoint, own, "cgroup.type")): // the host's root, which alone may do both
+		return unified{parent: own}
+	}
+	return unified{parent: own, unusable: vacate(path.Join(mountPoint, own))}
+}
+
+func checkAlone(group string) error {
+	if !slices.Equal(words(group, "cgroup.procs"), []string{strconv.Itoa(os.Getpid())}) {
+		return fmt.Errorf("forkd shares the cgroup %s with other processes; %s", group, delegationAdvice)
+	}
+	return nil
+}
+
+// stepDown moves no process but this one.
+func stepDown(group string) error {
+	if err := checkAlone(group); err != nil {
+		return err
+	}
+	leaf := path.Join(group, daemonLeaf)
+	err := os.MkdirAll(leaf, 0o755)
+	if err == nil {
+		err = os.WriteFile(path.Join(leaf, "cgroup.procs"), []byte(strconv.Itoa(os.Getpid())), 0)
+	}
+	if err != nil {
+		return fmt.Errorf("%w; %s", err, delegationAdvice)
+	}
+	return nil
+}
+
+func words(group, file string) []string {
+	text, _ := os.ReadFile(path.Join(group, file))
+	return strings.Fields(string(text))
+}
+
+func (u unified) folder(controller string) (string, error) {
+	folder := path.Join(mountPoint, u.parent)
+	if u.unusable == nil && !slices.Contains(words(folder, "cgroup.controllers"), controller) {
+		return "", fmt.Errorf("the cgroup %s lacks the controller %s; %s", folder, controller, delegationAdvice)
+	}
+	return folder, u.unusable
+}
+
+func (u unified) create(name string, limits Limits, maxThreads int64, controllers []string) error {
+	resources := &cgroup2.Resources{}
+	if limits.MemoryMiB > 0 {
+		resources.Memory = &cgroup2.Memory{Max: new(limits.MemoryMiB << 20)}
+	} else if limits.MemoryMiB < 0 {
+		resources.Memory = &cgroup2.Memory{}
+	}
+	if quota, period := limits.cpuQuota(); quota > 0 {
+		resources.CPU = &cgroup2.CPU{Max: cgroup2.NewCPUMax(&quota, &period)}
+	} else if quota < 0 {
+		resources.CPU = &cgroup2.CPU{}
+	}
+	if slices.Contains(controllers, "pids") {
+		resources.Pids = &cgroup2.Pids{Max: maxThreads}
+	}
+	group := path.Join(u.parent, name)
+	manager, err := cgroup2.NewManager(mountPoint, group, resources)
+	// Otherwise the excess would go to swap. A kernel without swap has no such file.
+	if err == nil && limits.MemoryMiB > 0 && fsutil.Exists(path.Join(mountPoint, group, "memory.swap.max")) {
+		err = manager.Update(&cgroup2.Resources{Memory: &cgroup2.Memory{Swap: new(int64(0))}})
+	}
+	return err
+}

@@ -1,0 +1,88 @@
+package vm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
+)
+
+const (
+	resumeTries, resumeDelay = 5, 100 * time.Millisecond
+	// maxClockLag is how much stopped time may add up before the guest's clock is set again.
+	maxClockLag = 250 * time.Millisecond
+)
+
+// Pause stops the guest, and holds calls to it back. After a failure the guest runs on.
+func (inst *Instance) Pause(ctx context.Context) (err error) {
+	// A VMM flushes the disk while the guest is stopped, so little must be left for that.
+	_ = fsutil.Sync(inst.disk)
+	if inst.reconnect, err = inst.Guest.Suspend(ctx); err != nil {
+		return err
+	}
+	ctx, cancel := inst.uninterrupted(ctx)
+	defer cancel()
+	inst.stoppedAt = time.Now()
+	if _, err := inst.runner.backends.Hypervisor.Client.Pause(ctx, &hypervisor.Instance{Id: inst.ID}); err != nil {
+		return errors.Join(err, inst.Resume(ctx))
+	}
+	return nil
+}
+
+// Resume undoes Pause, and otherwise does nothing.
+func (inst *Instance) Resume(ctx context.Context) error {
+	if inst.reconnect == nil {
+		return nil
+	}
+	defer inst.releaseCalls()
+	ctx, cancel := inst.uninterrupted(ctx)
+	defer cancel()
+	stopped, err := inst.run(ctx)
+	if err != nil {
+		return err
+	}
+	inst.stoppedFor = cmp.Or(stopped, time.Since(inst.stoppedAt))
+	if inst.clockLag += inst.stoppedFor; inst.clockLag > maxClockLag {
+		inst.clockLag = 0
+		go func() { _ = inst.Guest.SetClock(inst.ended) }()
+	}
+	return nil
+}
+
+// run tries hard, since a guest that stays stopped is as good as lost.
+func (inst *Instance) run(ctx context.Context) (stopped time.Duration, err error) {
+	for try := 1; ; try++ {
+		resumed, err := inst.runner.backends.Hypervisor.Client.Resume(ctx, &hypervisor.Instance{Id: inst.ID})
+		if err == nil || try == resumeTries || ctx.Err() != nil {
+			return time.Duration(resumed.GetStoppedMicros()) * time.Microsecond, err
+		}
+		time.Sleep(resumeDelay)
+	}
+}
+
+// Park is for a stopped guest that has been saved and will be woken as another
+// instance. Its calls in flight wait on the client that it returns.
+func (inst *Instance) Park() *guest.Client {
+	inst.Guest.Park()
+	inst.releaseCalls()
+	return inst.Guest
+}
+
+func (inst *Instance) releaseCalls() {
+	if inst.reconnect != nil {
+		inst.reconnect()
+		inst.reconnect = nil
+	}
+}
+
+// uninterrupted outlasts the caller, and not the instance.
+func (inst *Instance) uninterrupted(ctx context.Context) (context.Context, func()) {
+	ctx, timedOut := uninterrupted(ctx)
+	ctx, cancel := context.WithCancelCause(ctx)
+	stop := context.AfterFunc(inst.ended, func() { cancel(context.Cause(inst.ended)) })
+	return ctx, func() { stop(); cancel(nil); timedOut() }
+}

@@ -1,0 +1,201 @@
+package vm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/forkd/forkd/core/vm/backend"
+	"github.com/forkd/forkd/core/vm/cgroup"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
+	"github.com/forkd/forkd/core/plugin/memory"
+	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/core/plugin/storage"
+)
+
+const (
+	// GuestMAC is every guest's, so that any snapshot runs on any link.
+	GuestMAC = "06:00:00:00:00:02"
+	// bootTimeout allows for emulation on a busy host.
+	bootTimeout = 5 * time.Minute
+)
+
+var kernelArgs = []string{
+	"console=ttyS0", "quiet",
+	// A panic ends the VMM, which is how the host learns of it.
+	"panic=-1",
+	// Otherwise a child's first touch of a fresh page would cost the host 2 MiB.
+	"transparent_hugepage=madvise",
+	// Idle guests should not wake, and a restore looks like a lockup to the watchdogs.
+	"nowatchdog", "rcupdate.rcu_cpu_stall_suppress=1", "sysctl.vm.compaction_proactiveness=0",
+	// Nothing in a guest uses pressure figures, auditing or the other security
+	// modules, and they add to every context switch and system call.
+	"psi=0", "audit=0", "lsm=landlock,yama",
+}
+
+// Machine is all that is fixed when a guest boots.
+type Machine struct {
+	VCPUs     int          `json:"vcpus"`
+	MemoryMiB int64        `json:"memory_mib"`
+	DiskMiB   int64        `json:"disk_mib"`
+	Kernel    image.Digest `json:"kernel"`
+	Initramfs image.Digest `json:"initramfs"`
+	Image     image.Digest `json:"image"`
+}
+
+// Origin is what instances start from. One serves any number of them.
+type Origin struct {
+	Machine Machine
+	// Chain gives the private disk; without one, it is a copy of DiskTemplate.
+	Chain        []string
+	DiskTemplate string
+	// State and Memory are restored. Without them the machine boots.
+	State  string
+	Memory *memory.View
+	Limits cgroup.Limits
+	Rates  Rates
+}
+
+// Runner starts and removes instances.
+type Runner struct {
+	// Groups is needed only for instances with limits.
+	Groups cgroup.Host
+	Jails  Jails
+
+	backends *backend.Set
+	images   *image.Store
+	dir      string
+	blanks   blanks
+	// charged has the memory files that were read lately.
+	charged sync.Map
+}
+
+// NewRunner keeps a folder for each instance in dir.
+func NewRunner(backends *backend.Set, images *image.Store, dir string) *Runner {
+	return &Runner{backends: backends, images: images, dir: dir}
+}
+
+// Start returns an instance that has not been opened yet. On failure nothing of it is left.
+func (r *Runner) Start(ctx context.Context, origin Origin) (*Instance, error) {
+	if id := r.blanks.take(origin); id != "" {
+		// Its VMM may have ended while it waited.
+		if inst, err := r.start(ctx, id, origin, func(context.Context) error { return r.Limit(id, origin.Limits) }); err == nil || ctx.Err() != nil {
+			return inst, err
+		}
+	}
+	id, err := r.newFolder()
+	if err != nil {
+		return nil, err
+	}
+	return r.start(ctx, id, origin, func(ctx context.Context) error { return r.launch(ctx, id, origin.Limits, origin.Rates) })
+}
+
+// newFolder comes first, and the folder goes last, so it marks whatever a crash leaves.
+func (r *Runner) newFolder() (id string, err error) {
+	id = ident.New("vm")
+	return id, os.MkdirAll(filepath.Join(r.dir, id), 0o700)
+}
+
+func (r *Runner) start(ctx context.Context, id string, origin Origin, launch func(context.Context) error) (*Instance, error) {
+	var disk string
+	vm, err := r.run(ctx, id, origin, launch, &disk)
+	if err != nil {
+		return nil, errors.Join(r.BlameLimit(id, origin.Limits, err), r.Remove(ctx, id))
+	}
+	inst := r.attach(vm, origin.Memory != nil)
+	inst.disk, inst.tracking = disk, fromHead
+	if origin.Memory == nil {
+		inst.tracking = fromZeros
+		booting, cancel := context.WithTimeoutCause(ctx, bootTimeout, errdefs.Unavailable.Errorf("its agent has not answered after %s", bootTimeout))
+		defer cancel()
+		if err := inst.Guest.AwaitBoot(booting); err != nil {
+			return nil, errors.Join(fmt.Errorf("the guest did not boot: %w", r.BlameLimit(id, origin.Limits, err)), inst.Destroy(ctx, err))
+		}
+	}
+	return inst, nil
+}
+
+// run also sets disk to the path of the instance's own.
+func (r *Runner) run(caller context.Context, id string, origin Origin, launch func(context.Context) error, disk *string) (*hypervisor.VM, error) {
+	// A call that was abandoned could still act after the clean-up, so each is seen through.
+	ctx, cancel := uninterrupted(caller)
+	defer cancel()
+	vmms := r.backends.Hypervisor.Client
+
+	var source *memory.Source
+	var meanwhile errgroup.Group
+	meanwhile.Go(func() error {
+		made, err := r.backends.Storage.Client.CreateDisk(ctx, &storage.CreateDiskRequest{Id: id, Chain: origin.Chain, Template: origin.DiskTemplate})
+		*disk = made.GetPath()
+		return err
+	})
+	if origin.Memory != nil {
+		meanwhile.Go(func() (err error) {
+			source, err = r.backends.Memory.Client.Prepare(ctx, &memory.PrepareRequest{Id: id, View: origin.Memory})
+			return err
+		})
+	}
+	if err := errors.Join(launch(ctx), meanwhile.Wait(), context.Cause(caller)); err != nil {
+		return nil, err
+	}
+
+	machine := &hypervisor.Machine{
+		Vcpus: int32(origin.Machine.VCPUs), MemoryMib: origin.Machine.MemoryMiB,
+		Image: r.images.Path(origin.Machine.Image), Disk: *disk, Mac: GuestMAC,
+	}
+	if origin.Memory != nil {
+		if source.GetKind() != memory.SourceKind_SOURCE_KIND_FILE {
+			ctx = r.whileServed(ctx, id)
+		}
+		return vmms.Load(ctx, &hypervisor.LoadRequest{Id: id, Machine: machine, State: origin.State, Source: source})
+	}
+	return vmms.Boot(ctx, &hypervisor.BootRequest{
+		Id: id, Machine: machine, KernelArgs: kernelArgs,
+		Kernel: r.images.Path(origin.Machine.Kernel), Initramfs: r.images.Path(origin.Machine.Initramfs),
+	})
+}
+
+// whileServed ends if the instance's memory is lost, on which a load would wait for ever.
+func (r *Runner) whileServed(ctx context.Context, id string) context.Context {
+	served, lose := context.WithCancelCause(ctx)
+	go func() {
+		if lost, err := r.backends.Memory.Client.Wait(served, &memory.Instance{Id: id}); err == nil {
+			lose(errdefs.Unavailable.Errorf("%s", lost.GetReason()))
+		}
+	}()
+	return served
+}
+
+// launch makes all that does not depend on a snapshot: the cgroups, the link and the empty VMM.
+func (r *Runner) launch(ctx context.Context, id string, limits cgroup.Limits, rates Rates) error {
+	var link *network.Link
+	var meanwhile errgroup.Group
+	meanwhile.Go(func() (err error) {
+		link, err = r.backends.Network.Client.Prepare(ctx, &network.Instance{Id: id})
+		return err
+	})
+	confinement, err := r.confine(id, limits)
+	if err := errors.Join(err, meanwhile.Wait()); err != nil {
+		return err
+	}
+	_, err = r.backends.Hypervisor.Client.Launch(ctx, &hypervisor.LaunchRequest{
+		Id: id, Dir: filepath.Join(r.dir, id), Link: link, Confinement: confinement, Rates: rates.encode(),
+	})
+	return err
+}
+
+// stepTimeout bounds work that goes on after its caller has given up.
+const stepTimeout = 10 * time.Minute
+
+func uninterrupted(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), stepTimeout)
+}
