@@ -12,7 +12,7 @@ NPM := $(CACHE)/npm-$(E2B_NPM_VERSION)
 KUBERNETES_VERSION := 1.34.3
 SEAWEEDFS_VERSION := 4.18
 CLUSTER := $(CACHE)/cluster-$(KUBERNETES_VERSION)-$(SEAWEEDFS_VERSION)
-# The last release, whose data folders must open.
+# The last release, whose data directories must open.
 RELEASE_COMMIT := 023d792
 RELEASE := $(CACHE)/release-$(RELEASE_COMMIT)
 GO_BUILD := CGO_ENABLED=0 go build -trimpath -ldflags='-s -w'
@@ -91,7 +91,7 @@ browser: packages
 	@.ci/browser
 
 # The kernel and the images: the last step that needs the internet. The lab copies
-# its data folder at each boot, so the large images of templates are kept in another.
+# its data directory at each boot, so the large images of templates are kept in another.
 assets: packages build
 	bin/forkd setup --download-only --data-dir "$(FORKD_TEST_ASSETS)"
 ifneq ($(filter test test-all test-python,$(MAKECMDGOALS)),)

@@ -24,14 +24,14 @@ type FileEntry struct {
 	Target       string  `json:"target,omitempty" doc:"What a symbolic link holds"`
 }
 
-// MoveRequest renames a file or folder.
+// MoveRequest renames a file or directory.
 type MoveRequest struct {
 	From string `json:"from"`
 	To   string `json:"to" doc:"The whole new path"`
 	User string `json:"user,omitempty"`
 }
 
-// MkdirRequest makes a folder and its parents.
+// MkdirRequest makes a directory and its parents.
 type MkdirRequest struct {
 	Path string `json:"path"`
 	User string `json:"user,omitempty"`
@@ -49,11 +49,11 @@ type FileEvent struct {
 // IgnoreRequest asks which files a build's ignore file leaves out, so that those are never uploaded.
 type IgnoreRequest struct {
 	File  []byte   `json:"file" doc:"The content of a .forkdignore or .dockerignore"`
-	Paths []string `json:"paths" nullable:"false" maxItems:"1000" doc:"From that file's folder, with slashes"`
+	Paths []string `json:"paths" nullable:"false" maxItems:"1000" doc:"From that file's directory, with slashes"`
 }
 
 // IgnoreResult answers an IgnoreRequest.
 type IgnoreResult struct {
 	Ignored    []bool `json:"ignored" doc:"For each path"`
-	Exceptions bool   `json:"exceptions" doc:"A pattern starts with !, so an ignored folder may hold files that are not"`
+	Exceptions bool   `json:"exceptions" doc:"A pattern starts with !, so an ignored directory may hold files that are not"`
 }

@@ -24,11 +24,11 @@ type ChildOptions struct {
 	Secrets        map[string]Secret `json:"secrets,omitzero" doc:"By the name of the variable that holds the placeholder"`
 	Volumes        []Mount           `json:"volumes,omitzero" doc:"What to mount. In a fork it replaces the source's list"`
 	MemoryLimitMiB *int64            `json:"memory_limit_mib,omitempty" minimum:"1" maximum:"4194304" doc:"The most host memory that it may have of its own. Past that it is killed, and turns failed"`
-	CPULimit       *float64          `json:"cpu_limit,omitempty" minimum:"0.01" maximum:"1024" doc:"The most processors' worth of time that it may use"`
+	CPULimit       *float64          `json:"cpu_limit,omitempty" minimum:"0.01" maximum:"1024" doc:"The most CPUs' worth of time that it may use"`
 
 	DiskMiBPerSec    *float64 `json:"disk_mib_per_sec,omitempty" minimum:"0.1" maximum:"1048576" doc:"The most that it may read and write on its disk in a second"`
 	DiskIOPS         *int64   `json:"disk_iops,omitempty" minimum:"1" maximum:"100000000" doc:"The most reads and writes of its disk in a second"`
-	NetworkMiBPerSec *float64 `json:"network_mib_per_sec,omitempty" minimum:"0.1" maximum:"1048576" doc:"The most that its network card may carry in a second, in each direction. Firecracker only"`
+	NetworkMiBPerSec *float64 `json:"network_mib_per_sec,omitempty" minimum:"0.1" maximum:"1048576" doc:"The most that its NIC may carry in a second, in each direction. Firecracker only"`
 
 	PerChildNetns bool `json:"per_child_netns,omitempty" doc:"No effect"`
 	Prewarm       bool `json:"prewarm,omitempty" doc:"No effect"`

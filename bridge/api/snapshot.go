@@ -54,7 +54,7 @@ type RegistryAuth struct {
 // Copy unpacks an upload in the guest.
 type Copy struct {
 	Upload string `json:"upload"`
-	To     string `json:"to" doc:"A folder, which is made if it is missing. A relative one is under workdir"`
+	To     string `json:"to" doc:"A directory, which is made if it is missing. A relative one is under workdir"`
 	Owner  string `json:"owner,omitempty" doc:"USER or USER:GROUP. Default root"`
 }
 

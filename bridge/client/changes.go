@@ -14,7 +14,7 @@ func (c *Client) Diff(ctx context.Context, id string, options api.DiffOptions) (
 	return call[[]api.Change](ctx, c, http.MethodGet, sandboxes+segment(id)+"/diff?"+query.Encode(), nil)
 }
 
-// Merge takes another sandbox's changes to a folder: all, or none and an *api.Error with Conflicts.
+// Merge takes another sandbox's changes to a directory: all, or none and an *api.Error with Conflicts.
 func (c *Client) Merge(ctx context.Context, id string, request api.MergeRequest) (api.MergeResult, error) {
 	return call[api.MergeResult](ctx, c, http.MethodPost, sandboxes+segment(id)+"/merge", request)
 }

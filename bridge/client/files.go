@@ -67,12 +67,12 @@ func (f Files) Write(ctx context.Context, path string, mode fs.FileMode, content
 	return f.put(ctx, f.route("/files", path, "mode", fmt.Sprintf("%#o", mode.Perm())), content)
 }
 
-// Archive streams a folder's contents as a tar, as Open does a file. The guest chooses its names: trust none.
+// Archive streams a directory's contents as a tar, as Open does a file. The guest chooses its names: trust none.
 func (f Files) Archive(ctx context.Context, path string) (io.ReadCloser, error) {
 	return f.get(ctx, f.route("/archive", path))
 }
 
-// Extract unpacks a tar in a folder, which it makes if need be.
+// Extract unpacks a tar in a directory, which it makes if need be.
 func (f Files) Extract(ctx context.Context, path string, archive io.Reader) error {
 	return f.put(ctx, f.route("/archive", path), archive)
 }
@@ -87,22 +87,22 @@ func (f Files) Lstat(ctx context.Context, path string) (api.FileEntry, error) {
 	return call[api.FileEntry](ctx, f.client, http.MethodGet, f.route("/files/stat", path), nil)
 }
 
-// List describes what is in a folder.
+// List describes what is in a directory.
 func (f Files) List(ctx context.Context, path string) ([]api.FileEntry, error) {
 	return call[[]api.FileEntry](ctx, f.client, http.MethodGet, f.route("/files/list", path), nil)
 }
 
-// Remove deletes a file, a link, or a folder with all in it.
+// Remove deletes a file, a link, or a directory with all in it.
 func (f Files) Remove(ctx context.Context, path string) error {
 	return f.client.do(ctx, http.MethodDelete, f.route("/files", path))
 }
 
-// Move gives a file or folder a new path, and makes that path's parents.
+// Move gives a file or directory a new path, and makes that path's parents.
 func (f Files) Move(ctx context.Context, from, to string) error {
 	return f.post(ctx, "/files/move", api.MoveRequest{From: from, To: to, User: f.user}, from, to)
 }
 
-// Mkdir makes a folder and its parents. It may exist already.
+// Mkdir makes a directory and its parents. It may exist already.
 func (f Files) Mkdir(ctx context.Context, path string) error {
 	return f.post(ctx, "/files/mkdir", api.MkdirRequest{Path: path, User: f.user}, path)
 }
@@ -117,7 +117,7 @@ func (f Files) post(ctx context.Context, route string, request any, paths ...str
 	return err
 }
 
-// Watch yields an event of the type "ready", and then each change to a file or in a folder.
+// Watch yields an event of the type "ready", and then each change to a file or in a directory.
 // Unless the loop is left, its last step has an error.
 func (f Files) Watch(ctx context.Context, path string, recursive bool) iter.Seq2[api.FileEvent, error] {
 	return func(yield func(api.FileEvent, error) bool) {

@@ -286,7 +286,7 @@ def context_of(request: dict[str, Any]) -> Context:
 def create(request: dict[str, Any]) -> Context:
     cwd = os.path.join(start, request["cwd"]) if request["cwd"] else start
     if not os.path.isdir(cwd):
-        raise RefusalError(f"cwd: {cwd} is not a folder", False)
+        raise RefusalError(f"cwd: {cwd} is not a directory", False)
     if len(contexts) >= MAX_CONTEXTS:
         raise RefusalError(f"the sandbox has its limit of {MAX_CONTEXTS} contexts", False)
     context = KINDS[language_of(request)](cwd)

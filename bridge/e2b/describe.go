@@ -6,8 +6,8 @@ import (
 	"net/url"
 	"time"
 
-	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/tenant/audit"
 )
 
 const (

@@ -15,9 +15,9 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/internal/httpstatus"
-	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/tenant/audit"
 )
 
 // Gate lets a caller in as the REST API does. Call leave when the request has been answered.

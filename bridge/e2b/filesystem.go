@@ -24,7 +24,7 @@ const (
 	metadataPrefix = "user.e2b."
 	// A listing is answered whole, so this bounds the daemon's memory.
 	maxListingBytes, bytesOfEntry = 32 << 20, 256
-	folderType                    = "FILE_TYPE_DIRECTORY"
+	dirType                       = "FILE_TYPE_DIRECTORY"
 )
 
 type entry struct {
@@ -59,7 +59,7 @@ func entryOf(file *wire.FileEntry) entry {
 	mode, kind := fs.FileMode(file.GetMode()).Perm(), "FILE_TYPE_FILE"
 	switch file.GetMode() & syscall.S_IFMT {
 	case syscall.S_IFDIR:
-		mode, kind = mode|fs.ModeDir, folderType
+		mode, kind = mode|fs.ModeDir, dirType
 	case syscall.S_IFLNK:
 		mode, kind = mode|fs.ModeSymlink, "FILE_TYPE_SYMLINK"
 	}
@@ -70,7 +70,7 @@ func entryOf(file *wire.FileEntry) entry {
 	}
 }
 
-// onFile treats an empty path as the folder where commands start.
+// onFile treats an empty path as the directory where commands start.
 func (b *Bridge) onFile(ctx context.Context, c call, name string, operation func(*guest.Client, guest.Path) error) error {
 	return b.Engine.Sandboxes.Files(ctx, c.ID, cmp.Or(name, "."), c.user, func(client *guest.Client, target guest.Path) error {
 		target.Detail = metadataPrefix
@@ -87,12 +87,12 @@ func (b *Bridge) stat(ctx context.Context, c call, name string) (described entry
 	return described, err
 }
 
-func (b *Bridge) statFolder(ctx context.Context, c call, name string) (entry, error) {
-	folder, err := b.stat(ctx, c, name)
-	if err == nil && folder.Type != folderType {
-		err = errdefs.Invalid.Errorf("%.300s is not a directory", folder.Path)
+func (b *Bridge) statDir(ctx context.Context, c call, name string) (entry, error) {
+	dir, err := b.stat(ctx, c, name)
+	if err == nil && dir.Type != dirType {
+		err = errdefs.Invalid.Errorf("%.300s is not a directory", dir.Path)
 	}
-	return folder, err
+	return dir, err
 }
 
 func (b *Bridge) filesystemRoutes() {
@@ -107,9 +107,9 @@ func (b *Bridge) filesystemRoutes() {
 		return describing(ctx, c, in.Path, nil)
 	})
 	unary(b, filesystemService+"MakeDir", func(ctx context.Context, c call, in pathRequest) (entryReply, error) {
-		folder, err := b.statFolder(ctx, c, in.Path)
+		dir, err := b.statDir(ctx, c, in.Path)
 		if err == nil {
-			err = connect.NewError(connect.CodeAlreadyExists, errors.New(folder.Path+" exists already"))
+			err = connect.NewError(connect.CodeAlreadyExists, errors.New(dir.Path+" exists already"))
 		} else if errors.Is(err, errdefs.NotFound) {
 			err = b.onFile(ctx, c, in.Path, func(client *guest.Client, target guest.Path) error { return client.Mkdir(ctx, target) })
 		}
@@ -130,7 +130,7 @@ func (b *Bridge) filesystemRoutes() {
 	})
 	unary(b, filesystemService+"ListDir", func(ctx context.Context, c call, in pathRequest) (map[string][]entry, error) {
 		l := listing{entries: []entry{}, room: maxListingBytes}
-		err := b.onFile(ctx, c, in.Path, func(client *guest.Client, folder guest.Path) error { return l.add(ctx, client, folder, in.Depth, true) })
+		err := b.onFile(ctx, c, in.Path, func(client *guest.Client, dir guest.Path) error { return l.add(ctx, client, dir, in.Depth, true) })
 		return map[string][]entry{"entries": l.entries}, err
 	})
 }
@@ -141,9 +141,9 @@ type listing struct {
 }
 
 // add lists by name, depth first, and follows no link below the top.
-func (l *listing) add(ctx context.Context, client *guest.Client, folder guest.Path, depth uint32, isTop bool) error {
+func (l *listing) add(ctx context.Context, client *guest.Client, dir guest.Path, depth uint32, isTop bool) error {
 	var children []entry
-	err := client.ListFolder(ctx, folder, func(file *wire.FileEntry) error {
+	err := client.ListDir(ctx, dir, func(file *wire.FileEntry) error {
 		if l.room -= bytesOfEntry + proto.Size(file); l.room < 0 {
 			return errdefs.TooLarge.Errorf("the listing is over the limit of %d MiB: ask for less depth", maxListingBytes>>20)
 		}
@@ -155,9 +155,9 @@ func (l *listing) add(ctx context.Context, client *guest.Client, folder guest.Pa
 	}
 	slices.SortFunc(children, func(a, b entry) int { return cmp.Compare(a.Name, b.Name) })
 	for i := 0; i < len(children) && err == nil; i++ {
-		if l.entries = append(l.entries, children[i]); depth > 1 && children[i].Type == folderType && children[i].SymlinkTarget == "" {
-			folder.Name = children[i].Path
-			err = l.add(ctx, client, folder, depth-1, false)
+		if l.entries = append(l.entries, children[i]); depth > 1 && children[i].Type == dirType && children[i].SymlinkTarget == "" {
+			dir.Name = children[i].Path
+			err = l.add(ctx, client, dir, depth-1, false)
 		}
 	}
 	return err

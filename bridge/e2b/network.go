@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/egress/secret"
+	"github.com/forkd/forkd/core/sandbox"
 )
 
 const (

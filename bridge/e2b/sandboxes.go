@@ -10,10 +10,10 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/tenant/audit"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/volume"
 )
 

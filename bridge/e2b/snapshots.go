@@ -4,9 +4,9 @@ import (
 	"net/http"
 	"slices"
 
-	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/tenant/audit"
 )
 
 type snapshotRequest struct {

@@ -11,9 +11,9 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/bridge/internal/guestproxy"
-	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/tenant/audit"
 )
 
 const (

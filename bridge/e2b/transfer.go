@@ -101,7 +101,7 @@ func (b *Bridge) upload(r *http.Request) (files []uploaded, err error) {
 		} else if name != "" && len(files) > 0 { // which also keeps a signed URL to its own file
 			return nil, errdefs.Invalid.Errorf("an upload with a path takes one file")
 		}
-		// FileName would drop the folders.
+		// FileName would drop the directories.
 		_, disposition, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition"))
 		file, err := b.write(r, c, cmp.Or(name, disposition["filename"]), metadata, part)
 		if files = append(files, file); err != nil {

@@ -41,11 +41,11 @@ var eventTypes = map[wire.FileChange]string{
 
 // watch calls each with nil once it has begun, and again for each Flush of the job. It ends only with an error.
 func (b *Bridge) watch(ctx context.Context, c call, in watchRequest, job uint64, each func(*fileEvent) error) error {
-	folder, err := b.statFolder(ctx, c, in.Path)
+	dir, err := b.statDir(ctx, c, in.Path)
 	if err != nil {
 		return err
 	}
-	return b.onFile(ctx, c, folder.Path, func(client *guest.Client, target guest.Path) error {
+	return b.onFile(ctx, c, dir.Path, func(client *guest.Client, target guest.Path) error {
 		return client.WatchAs(ctx, job, target, in.Recursive, func(change *wire.FileEvent) error {
 			kind, name := eventTypes[change.GetChange()], string(change.GetPath())
 			if change.GetChange() == wire.FileChange_FILE_CHANGE_READY {
@@ -53,7 +53,7 @@ func (b *Bridge) watch(ctx context.Context, c call, in watchRequest, job uint64,
 			} else if kind == "" {
 				return errdefs.Unavailable.Errorf("events were lost, since too many came at once")
 			}
-			described := &fileEvent{Name: cmp.Or(strings.TrimPrefix(strings.TrimPrefix(name, folder.Path), "/"), "."), Type: kind}
+			described := &fileEvent{Name: cmp.Or(strings.TrimPrefix(strings.TrimPrefix(name, dir.Path), "/"), "."), Type: kind}
 			if in.IncludeEntry {
 				if file, err := b.stat(ctx, c, name); err == nil {
 					described.Entry = &file
@@ -105,7 +105,7 @@ func (ws *watchers) find(sandboxID, id string) (*watcher, error) {
 	if found := ws.all[sandboxID][id]; found != nil {
 		return found, nil
 	}
-	return nil, errdefs.NotFound.Errorf("watcher %.80s not found: it was stopped, its folder is gone, it had over %d MiB of unread events, or the daemon has restarted", id, maxUnreadBytes>>20)
+	return nil, errdefs.NotFound.Errorf("watcher %.80s not found: it was stopped, its directory is gone, it had over %d MiB of unread events, or the daemon has restarted", id, maxUnreadBytes>>20)
 }
 
 func (ws *watchers) remove(sandboxID, id string) {

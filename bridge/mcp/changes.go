@@ -10,7 +10,7 @@ import (
 
 // Scope is the part of a disk that a tool looks at.
 type Scope struct {
-	Path    string   `json:"path,omitempty" jsonschema:"A folder. Default /"`
+	Path    string   `json:"path,omitempty" jsonschema:"A directory. Default /"`
 	Exclude []string `json:"exclude,omitempty" jsonschema:"Patterns as in .gitignore. What git ignores is skipped anyway"`
 }
 
@@ -28,7 +28,7 @@ type mergeInput struct {
 
 func (s *server) changeTools() {
 	tool(s, "diff", reads, "List the files that a sandbox has changed, with patches.", s.diff)
-	tool(s, "merge", changes, "Make in a sandbox the changes that another has made to a folder, line by line. With any conflict nothing is changed.", s.merge)
+	tool(s, "merge", changes, "Make in a sandbox the changes that another has made to a directory, line by line. With any conflict nothing is changed.", s.merge)
 }
 
 func asItIs[Item any](item Item) Item { return item }

@@ -50,10 +50,10 @@ type waited struct {
 
 func (s *server) fileTools() {
 	tool(s, "read_file", reads, "Read a text file, 16 KiB at a time. There is more if the reply has next_offset.", s.read)
-	tool(s, "write_file", changes, "Replace or create a text file, with its folders.", func(ctx context.Context, in writeInput) (map[string]any, error) {
+	tool(s, "write_file", changes, "Replace or create a text file, with its directories.", func(ctx context.Context, in writeInput) (map[string]any, error) {
 		return map[string]any{"path": in.Path, "bytes": len(in.Content)}, s.Daemon.Files(in.SandboxID, "").Write(ctx, in.Path, 0, strings.NewReader(in.Content))
 	})
-	tool(s, "list_files", reads, "List a folder.", func(ctx context.Context, in Place) ([]any, error) {
+	tool(s, "list_files", reads, "List a directory.", func(ctx context.Context, in Place) ([]any, error) {
 		entries, err := s.Daemon.Files(in.SandboxID, "").List(ctx, in.Path)
 		return lastItems(entries, func(entry api.FileEntry) map[string]any {
 			return map[string]any{"name": entry.Name, "type": entry.Type, "size": entry.Size}

@@ -5,9 +5,9 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/tenant/audit"
 )
 
 func (s *server) branchingRoutes() {

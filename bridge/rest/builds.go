@@ -13,12 +13,12 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image/oci"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/audit"
 )
 
 const (

@@ -12,9 +12,9 @@ import (
 	"github.com/gorilla/websocket"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/audit"
 )
 
 // revocationGrace is how long a call whose token was revoked has to say so.
@@ -29,7 +29,7 @@ func (r route) adminOnly(s *server) route { return r.with(s, isAdminOnly) }
 func (g *guard) authenticate(w http.ResponseWriter, r *http.Request) (known *http.Request, leave func(), err error) {
 	token, found := tokenOf(r)
 	if !found {
-		return nil, nil, errdefs.Unauthorized.Errorf("a token is required: send \"Authorization: Bearer TOKEN\", with the token from the daemon's data folder")
+		return nil, nil, errdefs.Unauthorized.Errorf("a token is required: send \"Authorization: Bearer TOKEN\", with the token from the daemon's data directory")
 	}
 	return g.ByToken(w, r, token)
 }
@@ -64,7 +64,7 @@ func (*guard) HangUpAfter(w http.ResponseWriter) { hangUpAfter(w) }
 func (g *guard) admit(w http.ResponseWriter, r *http.Request, session tenant.Session, found bool) (known *http.Request, leave func(), err error) {
 	entry := audit.Of(r.Context())
 	if !found {
-		return nil, nil, errdefs.Unauthorized.Errorf("the token is wrong: FORKD_TOKEN must match the file \"token\" in the daemon's data folder, or be a tenant's that was not revoked")
+		return nil, nil, errdefs.Unauthorized.Errorf("the token is wrong: FORKD_TOKEN must match the file \"token\" in the daemon's data directory, or be a tenant's that was not revoked")
 	}
 	entry.Role, entry.Tenant, entry.TokenID = "tenant", session.Tenant, session.TokenID
 	if err := g.open.add(session.Tenant); err != nil {

@@ -7,9 +7,9 @@ import (
 	"path"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/sandbox/changes"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/sandbox/changes"
 )
 
 type diffInput struct {
@@ -23,14 +23,14 @@ func (s *server) changeRoutes() {
 			found, err := s.Engine.Sandboxes.Diff(ctx, in.ID, in.Against, sandbox.Scope{Path: in.Path, Exclude: in.Exclude})
 			return encodeChanges(in.Path, found), err
 		})
-	registerJSON(s, route{"merge", http.MethodPost, sandboxPath + "/merge", "Take another sandbox's changes to a folder: all or none", 0}, s.merge)
+	registerJSON(s, route{"merge", http.MethodPost, sandboxPath + "/merge", "Take another sandbox's changes to a directory: all or none", 0}, s.merge)
 }
 
-func inFolder(folder, name string) string { return path.Join(cmp.Or(folder, "/"), name) }
+func inDir(dir, name string) string { return path.Join(cmp.Or(dir, "/"), name) }
 
-func encodeChanges(folder string, found []changes.Change) []api.Change {
+func encodeChanges(dir string, found []changes.Change) []api.Change {
 	return encodeAll(found, func(change changes.Change) api.Change {
-		return api.Change{Path: inFolder(folder, change.Name), Change: change.Kind, Patch: change.Patch, TooLarge: change.TooLarge}
+		return api.Change{Path: inDir(dir, change.Name), Change: change.Kind, Patch: change.Patch, TooLarge: change.TooLarge}
 	})
 }
 
@@ -42,7 +42,7 @@ func (s *server) merge(ctx context.Context, in *sandboxCall[api.MergeRequest]) (
 		return api.MergeResult{Applied: encodeChanges(in.Body.Path, merge.Changes)}, nil
 	}
 	conflicts := encodeAll(merge.Conflicts, func(conflict changes.Conflict) api.Conflict {
-		return api.Conflict{Path: inFolder(in.Body.Path, conflict.Name), Reason: conflict.Reason}
+		return api.Conflict{Path: inDir(in.Body.Path, conflict.Name), Reason: conflict.Reason}
 	})
 	failure := toAPI(errdefs.Conflict.Errorf("nothing was merged, for conflicts in %d of the files, such as %s: %s", len(conflicts), conflicts[0].Path, conflicts[0].Reason))
 	failure.Conflicts = &conflicts

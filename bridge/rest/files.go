@@ -24,14 +24,14 @@ const (
 func (s *server) fileRoutes() {
 	register(s, route{"read-file", http.MethodGet, filesPath, "Read a file", 0}, s.readFile)
 	register(s, route{"write-file", http.MethodPut, filesPath, "Write a file, and make its parents", 0}.streamed(s), s.writeFile)
-	register(s, route{"remove-file", http.MethodDelete, filesPath, "Remove a file, or a folder with all in it", 0}, s.removeFile)
-	register(s, route{"list-files", http.MethodGet, filesPath + "/list", "List a folder", 0}, s.listFiles)
+	register(s, route{"remove-file", http.MethodDelete, filesPath, "Remove a file, or a directory with all in it", 0}, s.removeFile)
+	register(s, route{"list-files", http.MethodGet, filesPath + "/list", "List a directory", 0}, s.listFiles)
 	registerJSON(s, route{"stat-file", http.MethodGet, filesPath + "/stat", "Describe a file", 0}, s.statFile)
-	register(s, route{"move-file", http.MethodPost, filesPath + "/move", "Move a file or folder", 0}, s.moveFile)
-	register(s, route{"make-folder", http.MethodPost, filesPath + "/mkdir", "Make a folder and its parents", 0}, s.makeFolder)
+	register(s, route{"move-file", http.MethodPost, filesPath + "/move", "Move a file or directory", 0}, s.moveFile)
+	register(s, route{"make-folder", http.MethodPost, filesPath + "/mkdir", "Make a directory and its parents", 0}, s.makeDir)
 	register(s, route{"watch-files", http.MethodGet, filesPath + "/watch", "Follow changes, one JSON object a line", 0}, s.watchFiles)
-	register(s, route{"read-archive", http.MethodGet, archivePath, "A folder's contents as a tar", 0}, s.readArchive)
-	register(s, route{"write-archive", http.MethodPut, archivePath, "Unpack a tar in a folder", 0}.streamed(s), s.writeArchive)
+	register(s, route{"read-archive", http.MethodGet, archivePath, "A directory's contents as a tar", 0}, s.readArchive)
+	register(s, route{"write-archive", http.MethodPut, archivePath, "Unpack a tar in a directory", 0}.streamed(s), s.writeArchive)
 	s.documentFileStreams(filesPath, archivePath)
 	s.api.OpenAPI().Paths[filesPath+"/watch"].Get.Responses["200"].Content = s.streamOf(fileEventsType, api.FileEvent{})
 }
@@ -140,7 +140,7 @@ func (s *server) moveFile(ctx context.Context, in *sandboxCall[api.MoveRequest])
 	})
 }
 
-func (s *server) makeFolder(ctx context.Context, in *sandboxCall[api.MkdirRequest]) (*none, error) {
+func (s *server) makeDir(ctx context.Context, in *sandboxCall[api.MkdirRequest]) (*none, error) {
 	return nil, s.onFile(ctx, FileInput{in.ID, in.Body.Path, in.Body.User}, func(c *guest.Client, path guest.Path) error {
 		return c.Mkdir(ctx, path)
 	})

@@ -12,8 +12,8 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 )
 
 const (

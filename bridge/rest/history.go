@@ -9,8 +9,8 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/sandbox/history"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/sandbox/history"
 )
 
 func (s *server) historyRoutes() {

@@ -5,10 +5,10 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/build/template"
 	"github.com/forkd/forkd/core/config/document"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/build/template"
 )
 
 // matchTimeout bounds the work that one request's patterns can cause.

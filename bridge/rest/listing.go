@@ -32,11 +32,11 @@ func (s *server) statFile(ctx context.Context, in *statFileInput) (api.FileEntry
 
 func (s *server) listFiles(ctx context.Context, in *FileInput) (*huma.StreamResponse, error) {
 	return listing(func(each func(*wire.FileEntry) error) error {
-		return s.onFile(ctx, *in, func(c *guest.Client, path guest.Path) error { return c.ListFolder(ctx, path, each) })
+		return s.onFile(ctx, *in, func(c *guest.Client, path guest.Path) error { return c.ListDir(ctx, path, each) })
 	}), nil
 }
 
-// listing writes its array as the entries come, since a folder may have millions.
+// listing writes its array as the entries come, since a directory may have millions.
 func listing(list func(each func(*wire.FileEntry) error) error) *huma.StreamResponse {
 	return download(jsonType, func(reply *lateReply) error {
 		before, last := "[", "[]\n"
@@ -56,7 +56,7 @@ func listing(list func(each func(*wire.FileEntry) error) error) *huma.StreamResp
 
 type watchFilesInput struct {
 	FileInput
-	Recursive bool `query:"recursive" doc:"Also watch the folders below, present and future"`
+	Recursive bool `query:"recursive" doc:"Also watch the directories below, present and future"`
 }
 
 var fileChanges = map[wire.FileChange]string{

@@ -8,9 +8,9 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/common/expfmt"
 
+	"github.com/forkd/forkd/core/base/version"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/sandbox"
-	"github.com/forkd/forkd/core/base/version"
 )
 
 type metrics struct{ registry *prometheus.Registry }

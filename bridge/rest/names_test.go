@@ -9,8 +9,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/engine"
 )
 
 func TestReleasedRoutesAndFieldsStay(t *testing.T) {

@@ -5,8 +5,8 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/egress/secret"
+	"github.com/forkd/forkd/core/sandbox"
 )
 
 func (s *server) networkRoutes() {

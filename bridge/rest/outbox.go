@@ -6,8 +6,8 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/sandbox/outbox"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/sandbox/outbox"
 )
 
 func (s *server) outboxRoutes() {

@@ -29,7 +29,7 @@ func (s *server) packRoutes() {
 
 func (s *server) pack(ctx context.Context, in *snapshotInput) (*huma.StreamResponse, error) {
 	snapshots := s.Engine.Snapshots
-	manifest, err := snapshots.Take(ctx, in.Tag)
+	manifest, err := snapshots.Acquire(ctx, in.Tag)
 	if err != nil {
 		return nil, err
 	}

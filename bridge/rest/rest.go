@@ -15,9 +15,9 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/e2b"
 	"github.com/forkd/forkd/bridge/web"
-	"github.com/forkd/forkd/core/tenant/audit"
-	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/base/version"
+	"github.com/forkd/forkd/core/engine"
+	"github.com/forkd/forkd/core/tenant/audit"
 )
 
 // Options are what the API serves.

@@ -6,12 +6,12 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/tenant/audit"
-	"github.com/forkd/forkd/core/vm/cgroup"
-	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/tenant/audit"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
 const sandboxPath = "/v1/sandboxes/{id}"

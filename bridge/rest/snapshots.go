@@ -6,8 +6,8 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/snapshot"
 )
 

@@ -7,10 +7,10 @@ import (
 	"slices"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/tenant/audit"
-	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/egress/policy"
+	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/audit"
 )
 
 const (

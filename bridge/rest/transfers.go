@@ -11,9 +11,9 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/snapshot/objstore"
 	"github.com/forkd/forkd/core/snapshot/transfer"
-	"github.com/forkd/forkd/core/snapshot"
 )
 
 const (

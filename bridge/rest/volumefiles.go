@@ -16,13 +16,13 @@ func (s *server) volumeFileRoutes() {
 	const files, archive = volumePath + "/files", volumePath + "/archive"
 	register(s, route{"read-volume-file", http.MethodGet, files, "Read a volume's file", 0}, s.readVolumeFile)
 	register(s, route{"write-volume-file", http.MethodPut, files, "Write a volume's file, and make its parents", 0}.streamed(s), s.writeVolumeFile)
-	register(s, route{"remove-volume-file", http.MethodDelete, files, "Remove a volume's file, or a folder with all in it", 0}, s.removeVolumeFile)
-	register(s, route{"list-volume-files", http.MethodGet, files + "/list", "List a volume's folder", 0}, s.listVolumeFiles)
+	register(s, route{"remove-volume-file", http.MethodDelete, files, "Remove a volume's file, or a directory with all in it", 0}, s.removeVolumeFile)
+	register(s, route{"list-volume-files", http.MethodGet, files + "/list", "List a volume's directory", 0}, s.listVolumeFiles)
 	registerJSON(s, route{"stat-volume-file", http.MethodGet, files + "/stat", "Describe a volume's file", 0}, s.statVolumeFile)
-	register(s, route{"move-volume-file", http.MethodPost, files + "/move", "Move a volume's file or folder", 0}, s.moveVolumeFile)
-	register(s, route{"make-volume-folder", http.MethodPost, files + "/mkdir", "Make a volume's folder and its parents", 0}, s.makeVolumeFolder)
-	register(s, route{"read-volume-archive", http.MethodGet, archive, "A volume's folder as a tar", 0}, s.readVolumeArchive)
-	register(s, route{"write-volume-archive", http.MethodPut, archive, "Unpack a tar in a volume's folder", 0}.streamed(s), s.writeVolumeArchive)
+	register(s, route{"move-volume-file", http.MethodPost, files + "/move", "Move a volume's file or directory", 0}, s.moveVolumeFile)
+	register(s, route{"make-volume-folder", http.MethodPost, files + "/mkdir", "Make a volume's directory and its parents", 0}, s.makeVolumeDir)
+	register(s, route{"read-volume-archive", http.MethodGet, archive, "A volume's directory as a tar", 0}, s.readVolumeArchive)
+	register(s, route{"write-volume-archive", http.MethodPut, archive, "Unpack a tar in a volume's directory", 0}.streamed(s), s.writeVolumeArchive)
 	s.documentFileStreams(files, archive)
 }
 
@@ -46,7 +46,7 @@ func (s *server) readVolumeArchive(ctx context.Context, in *VolumeFileInput) (*h
 
 func (s *server) listVolumeFiles(ctx context.Context, in *VolumeFileInput) (*huma.StreamResponse, error) {
 	return listing(func(each func(*wire.FileEntry) error) error {
-		return s.Engine.Volumes.Use(ctx, in.Name, func(files volume.Files) error { return files.ListFolder(in.Path, each) })
+		return s.Engine.Volumes.Use(ctx, in.Name, func(files volume.Files) error { return files.ListDir(in.Path, each) })
 	}), nil
 }
 
@@ -100,7 +100,7 @@ func (s *server) moveVolumeFile(ctx context.Context, in *volumeCall[api.MoveRequ
 	return nil, s.Engine.Volumes.Use(ctx, in.Name, func(files volume.Files) error { return files.Move(in.Body.From, in.Body.To) })
 }
 
-func (s *server) makeVolumeFolder(ctx context.Context, in *volumeCall[api.MkdirRequest]) (*none, error) {
+func (s *server) makeVolumeDir(ctx context.Context, in *volumeCall[api.MkdirRequest]) (*none, error) {
 	if in.Body.User != "" {
 		return nil, errVolumeUser
 	}

@@ -9,10 +9,10 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/ws"
-	"github.com/forkd/forkd/core/tenant/event"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/event"
 )
 
 func (s *server) websocketRoutes() {

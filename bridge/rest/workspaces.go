@@ -5,8 +5,8 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/core/sandbox/workspace"
+	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
 const workspacePath = "/v1/workspaces/{name}"

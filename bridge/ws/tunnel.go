@@ -4,8 +4,8 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/internal/wsconn"
-	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/base/relay"
+	"github.com/forkd/forkd/core/guest"
 )
 
 // Tunnel carries one connection to a guest, and closes it.

@@ -12,9 +12,9 @@ import (
 	"syscall"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/image"
 )
 
@@ -23,7 +23,7 @@ const (
 	channelSocket = "channel.sock"
 	logFile       = "console.log"
 	reportedLog   = 2000
-	keptFolder    = "/mnt/disk"
+	keptDir       = "/mnt/disk"
 )
 
 var labModules = []string{
@@ -42,7 +42,7 @@ type machine struct {
 	stop func()
 }
 
-// assemble puts the machine's files into its folder, and returns the disks in their order.
+// assemble puts the machine's files into its directory, and returns the disks in their order.
 func (m *machine) assemble(ctx context.Context, opts options, shares []string) (disks []string, err error) {
 	agent, err := image.FindAgent(opts.config.Agent)
 	if err != nil {

@@ -12,8 +12,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/base/version"
+	"github.com/forkd/forkd/core/config"
 )
 
 // exitLab is the status when the lab itself fails, as docker and timeout have it.
@@ -41,7 +41,7 @@ func execute() (status int) {
 		Use:   "forkd-lab [--share DIR]... -- COMMAND...",
 		Short: "Run a command in an emulated machine with a working /dev/kvm and cgroup v2",
 		Long: "Run a command in an emulated machine with a working /dev/kvm and cgroup v2, and no network.\n" +
-			"Each shared folder is copied to the same path; changes to it are discarded.\n" +
+			"Each shared directory is copied to the same path; changes to it are discarded.\n" +
 			"The lab ends as in a power cut, when the command ends or at a signal.",
 		Version: version.Version, Args: cobra.MinimumNArgs(1), SilenceErrors: true, SilenceUsage: true,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
@@ -55,14 +55,14 @@ func execute() (status int) {
 	}
 	flags := cmd.Flags()
 	flags.SetInterspersed(false)
-	flags.StringArrayVar(&opts.shares, "share", nil, "copy this folder into the lab")
-	flags.StringVar(&opts.disk, "disk", "", "mount the ext4 image FILE, which is made if need be, on "+keptFolder+", and keep its changes")
+	flags.StringArrayVar(&opts.shares, "share", nil, "copy this directory into the lab")
+	flags.StringVar(&opts.disk, "disk", "", "mount the ext4 image FILE, which is made if need be, on "+keptDir+", and keep its changes")
 	flags.StringVar(&opts.publish, "publish", "", "pass connections to this loopback ADDRESS:PORT on to the same port in the lab")
 	flags.StringArrayVarP(&opts.env, "env", "e", nil, "set NAME=value; FORKD_* variables are passed on anyway")
 	flags.StringArrayVar(&opts.modules, "module", nil, "load this kernel module too")
-	flags.IntVar(&opts.cpus, "cpus", 1, "processors, which take turns on one of the host's")
+	flags.IntVar(&opts.cpus, "cpus", 1, "CPUs, which take turns on one of the host's")
 	flags.IntVar(&opts.memoryMiB, "memory-mib", 4096, "memory")
-	flags.String("data-dir", "", "data folder that has the kernel and the image (FORKD_DATA_DIR)")
+	flags.String("data-dir", "", "data directory that has the kernel and the image (FORKD_DATA_DIR)")
 	if err := cmd.Execute(); err != nil {
 		note(err.Error())
 		return exitLab

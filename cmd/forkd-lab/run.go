@@ -10,14 +10,14 @@ import (
 	"strings"
 	"time"
 
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/base/host"
 )
 
 const bootTimeout = 5 * time.Minute
 
-// furnish takes pairs of a device and the folder to mount it on.
+// furnish takes pairs of a device and the directory to mount it on.
 const furnish = `set -e
 chmod 666 /dev/kvm
 for group in /sys/fs/cgroup /sys/fs/cgroup/workload; do
@@ -63,7 +63,7 @@ func run(ctx context.Context, opts options) (int, error) {
 	defer m.stop()
 	mounts := shares
 	if opts.disk != "" {
-		mounts = append(slices.Clip(shares), keptFolder)
+		mounts = append(slices.Clip(shares), keptDir)
 	}
 	if err := m.prepare(ctx, mounts); err != nil {
 		return 0, err
@@ -126,8 +126,8 @@ func (m *machine) runCommand(ctx context.Context, args []string, env map[string]
 		command.Dir = dir
 	}
 	if _, given := env["PATH"]; !given {
-		folders := slices.DeleteFunc(filepath.SplitList(os.Getenv("PATH")), func(folder string) bool { return !isShared(shares, folder) })
-		env["PATH"] = strings.Join(append(folders, wire.DefaultPath), ":")
+		dirs := slices.DeleteFunc(filepath.SplitList(os.Getenv("PATH")), func(directory string) bool { return !isShared(shares, directory) })
+		env["PATH"] = strings.Join(append(dirs, wire.DefaultPath), ":")
 	}
 	command.Env = guest.MergeEnv(m.env, env)
 	exit, err := m.guest.Run(ctx, command, passThrough)

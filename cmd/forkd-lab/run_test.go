@@ -43,7 +43,7 @@ exit 42`
 
 func TestACommandRunsInTheLab(t *testing.T) {
 	testenv.RequireHypervisor(t, "qemu")
-	share := filepath.Join(t.TempDir(), "shared folder")
+	share := filepath.Join(t.TempDir(), "shared directory")
 	inner, note := filepath.Join(share, "inner"), filepath.Join(share, "note")
 	require.NoError(t, os.MkdirAll(inner, 0o700))
 	require.NoError(t, os.WriteFile(note, []byte("from the host\n"), 0o600))

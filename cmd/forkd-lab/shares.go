@@ -22,7 +22,7 @@ const (
 	spareInodes = 200_000
 )
 
-// resolveShares returns absolute folders, none of which is inside another.
+// resolveShares returns absolute directories, none of which is inside another.
 func resolveShares(given []string) ([]string, error) {
 	var all []string
 	for _, share := range given {
@@ -33,7 +33,7 @@ func resolveShares(given []string) ([]string, error) {
 		if info, err := os.Stat(path); err != nil {
 			return nil, fmt.Errorf("--share: %w", err)
 		} else if !info.IsDir() || path == "/" {
-			return nil, fmt.Errorf("--share: %s is not a folder below /", path)
+			return nil, fmt.Errorf("--share: %s is not a directory below /", path)
 		}
 		all = append(all, path)
 	}
@@ -45,7 +45,7 @@ func resolveShares(given []string) ([]string, error) {
 		}
 	}
 	if len(shares) > maxShares {
-		return nil, fmt.Errorf("--share: %d folders are given, and the limit is %d", len(shares), maxShares)
+		return nil, fmt.Errorf("--share: %d directories are given, and the limit is %d", len(shares), maxShares)
 	}
 	return shares, nil
 }
@@ -54,14 +54,14 @@ func isShared(shares []string, path string) bool {
 	return slices.ContainsFunc(shares, func(share string) bool { return path == share || strings.HasPrefix(path, share+"/") })
 }
 
-// packShare copies a folder into a new ext4 image: the lab's kernel has no 9p.
-func packShare(ctx context.Context, folder, disk string) error {
+// packShare copies a directory into a new ext4 image: the lab's kernel has no 9p.
+func packShare(ctx context.Context, dir, disk string) error {
 	mkfs, err := image.FindFormatter()
 	if err != nil {
 		return err
 	}
 	bytes, inodes := int64(spareBytes), spareInodes
-	err = filepath.WalkDir(folder+"/", func(_ string, entry fs.DirEntry, err error) error {
+	err = filepath.WalkDir(dir+"/", func(_ string, entry fs.DirEntry, err error) error {
 		if err != nil {
 			return err
 		}
@@ -75,9 +75,9 @@ func packShare(ctx context.Context, folder, disk string) error {
 		return fmt.Errorf("--share: %w", err)
 	}
 	output, err := exec.CommandContext(ctx, mkfs, "-q", "-F", "-b", "4096", "-N", fmt.Sprint(inodes), "-O", "^has_journal,^resize_inode",
-		"-E", "lazy_itable_init=1,nodiscard", "-d", folder+"/", disk, fmt.Sprintf("%dk", bytes>>10)).CombinedOutput()
+		"-E", "lazy_itable_init=1,nodiscard", "-d", dir+"/", disk, fmt.Sprintf("%dk", bytes>>10)).CombinedOutput()
 	if err != nil {
-		return fmt.Errorf("copying %s: %w: %s", folder, err, output)
+		return fmt.Errorf("copying %s: %w: %s", dir, err, output)
 	}
 	return nil
 }

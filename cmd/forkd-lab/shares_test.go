@@ -14,30 +14,30 @@ func TestSharesAreAbsoluteAndNeverNested(t *testing.T) {
 	root := t.TempDir()
 	t.Chdir(root)
 	// "a b" sorts between "a" and "a/inner".
-	for _, folder := range []string{"a/inner", "a b", "ab"} {
-		require.NoError(t, os.MkdirAll(folder, 0o700))
+	for _, dir := range []string{"a/inner", "a b", "ab"} {
+		require.NoError(t, os.MkdirAll(dir, 0o700))
 	}
 	shares, err := resolveShares([]string{"a/inner", "ab/", "a b", root + "/a", "./a"})
 	require.NoError(t, err)
 	assert.Equal(t, []string{root + "/a", root + "/a b", root + "/ab"}, shares)
 }
 
-func TestOnlyFoldersBelowTheRootCanBeShared(t *testing.T) {
+func TestOnlyDirectoriesBelowTheRootCanBeShared(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "file")
 	require.NoError(t, os.WriteFile(file, nil, 0o600))
-	for share, words := range map[string]string{"/": "not a folder below /", file: "not a folder below /", file + "-missing": "no such file"} {
+	for share, words := range map[string]string{"/": "not a directory below /", file: "not a directory below /", file + "-missing": "no such file"} {
 		_, err := resolveShares([]string{share})
 		assert.ErrorContains(t, err, words)
 	}
 }
 
 func TestTheNumberOfSharesIsLimited(t *testing.T) {
-	var folders []string
+	var dirs []string
 	for range maxShares + 1 {
-		folders = append(folders, t.TempDir())
+		dirs = append(dirs, t.TempDir())
 	}
-	_, err := resolveShares(folders[1:])
+	_, err := resolveShares(dirs[1:])
 	require.NoError(t, err)
-	_, err = resolveShares(folders)
+	_, err = resolveShares(dirs)
 	assert.ErrorContains(t, err, fmt.Sprint("the limit is ", maxShares))
 }

@@ -6,7 +6,7 @@ spec:
   selector:
     matchLabels: {app: forkd}
   updateStrategy:
-    # Two daemons cannot share a data folder.
+    # Two daemons cannot share a data directory.
     rollingUpdate: {maxUnavailable: 10%, maxSurge: 0}
   template:
     metadata:

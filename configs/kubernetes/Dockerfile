@@ -6,7 +6,7 @@ RUN go mod download
 COPY . .
 RUN CGO_ENABLED=0 go build -trimpath -ldflags='-s -w' -o /out/ ./cmd/forkd ./cmd/forkd-agent
 
-# `forkd setup` puts Firecracker, the kernel and the default image into the data folder.
+# `forkd setup` puts Firecracker, the kernel and the default image into the data directory.
 FROM debian:trixie-slim
 RUN apt-get update \
 	&& apt-get install -y --no-install-recommends ca-certificates debian-archive-keyring e2fsprogs fuse3 mmdebstrap util-linux \

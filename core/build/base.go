@@ -12,15 +12,15 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/image/oci"
-	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/tenant"
 )
 
 // takeBase holds the snapshot to build on, if there is one, and settles the sizes.
 func (j *job) takeBase(ctx context.Context) (err error) {
 	if j.From != "" {
-		if j.from, err = j.service.catalog.Take(ctx, j.From); err != nil {
+		if j.from, err = j.service.catalog.Acquire(ctx, j.From); err != nil {
 			return err
 		}
 		j.machine, j.inherited = j.from.Machine, j.from.Defaults
@@ -105,7 +105,7 @@ func (j *job) found(ctx context.Context) error {
 	}
 	j.hasWorkdir = j.defaults.Dir == "" || (j.from != nil && j.defaults.Dir == j.from.Dir)
 	if j.from == nil {
-		j.site.Found(j.machine, nil)
+		j.site.SetBase(j.machine, nil)
 		return nil
 	}
 	local, err := j.service.Restorable(ctx, j.from, 0)
@@ -114,7 +114,7 @@ func (j *job) found(ctx context.Context) error {
 	}
 	defer j.service.catalog.Release(ctx, local.Hold())
 	j.machine.Kernel, j.machine.Initramfs = local.Machine.Kernel, local.Machine.Initramfs // a remake may have a newer agent
-	j.site.Found(j.machine, local)
+	j.site.SetBase(j.machine, local)
 	return nil
 }
 
@@ -140,7 +140,7 @@ func (j *job) resolve(name string) string {
 	return path.Join("/", j.defaults.Dir, name)
 }
 
-// gather fills in the machine's kernel, initramfs and image, and fetches those that the data folder lacks.
+// gather fills in the machine's kernel, initramfs and image, and fetches those that the data directory lacks.
 func (j *job) gather(ctx context.Context) error {
 	images, options := j.service.catalog.Images, j.imageOptions()
 	kernel, err := images.EnsureKernel(ctx, options)

@@ -11,11 +11,11 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/image/oci"
-	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm"
 )
 
 // job is the work of one build.
@@ -24,7 +24,7 @@ type job struct {
 	service *Service
 	owner   string
 	log     *Log
-	site    *snapshot.Site
+	site    *snapshot.Session
 	// uploads are opened at the start, so that they cannot expire in the middle.
 	uploads map[string]*os.File
 
@@ -154,7 +154,7 @@ func (j *job) awaitTurn(ctx context.Context) (done func(), err error) {
 	if !j.service.turns.IsOpen(j.owner) {
 		j.log.Line("waiting for other builds")
 	}
-	return j.service.turns.Take(ctx, j.owner)
+	return j.service.turns.Acquire(ctx, j.owner)
 }
 
 func (j *job) do(ctx context.Context, title string, step snapshot.Step) error {

@@ -6,8 +6,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/base/store"
+	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -33,7 +33,7 @@ type keptStep struct {
 
 func (k keptStep) key() string { return tenant.Key(k.Owner, k.Tag) }
 
-func (k keptStep) hold() snapshot.Hold { return snapshot.Hold{Snapshot: k.Step} }
+func (k keptStep) hold() snapshot.Ref { return snapshot.Ref{Snapshot: k.Step} }
 
 func openKeptSteps(records *store.Store, catalog *snapshot.Catalog) (*keptSteps, error) {
 	k := &keptSteps{catalog: catalog, byTag: map[string]keptStep{}}

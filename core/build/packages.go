@@ -15,7 +15,7 @@ import (
 	"github.com/forkd/forkd/core/snapshot/recipe"
 )
 
-const debsFolder = "/var/cache/forkd-packages"
+const debsDir = "/var/cache/forkd-packages"
 
 // With no sources, the guest's apt only puts the files in order for dpkg.
 var installDebs = []string{
@@ -35,7 +35,7 @@ func (j *job) installPackages(ctx context.Context, g *guest.Client) error {
 		if files, err = fs.Glob(debs, "*.deb"); err != nil || len(files) == 0 {
 			return err
 		}
-		return extract(ctx, g, debsFolder, guest.ExtractOptions{}, func(w io.Writer) error {
+		return extract(ctx, g, debsDir, guest.ExtractOptions{}, func(w io.Writer) error {
 			archive := tar.NewWriter(w)
 			for _, name := range files {
 				if err := addFile(archive, debs, name); err != nil {
@@ -53,14 +53,14 @@ func (j *job) installPackages(ctx context.Context, g *guest.Client) error {
 		Env: guest.MergeEnv(j.inherited.Env, map[string]string{"DEBIAN_FRONTEND": "noninteractive", "PATH": wire.DefaultPath}),
 	}
 	for _, name := range files {
-		command.Args = append(command.Args, path.Join(debsFolder, name))
+		command.Args = append(command.Args, path.Join(debsDir, name))
 	}
 	output := &recipe.Output{Log: j.log}
 	exit, err := g.Run(ctx, command, output.Sink())
 	if err := output.Verdict("installing the packages", exit, err); err != nil {
 		return err
 	}
-	return g.Remove(ctx, guest.Path{Name: debsFolder})
+	return g.Remove(ctx, guest.Path{Name: debsDir})
 }
 
 func addFile(archive *tar.Writer, files fs.FS, name string) error {

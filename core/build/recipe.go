@@ -9,14 +9,14 @@ import (
 	"strings"
 	"time"
 
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/build/template"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/base/host"
-	"github.com/forkd/forkd/core/vm"
-	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/image/oci"
 	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/build/template"
+	"github.com/forkd/forkd/core/vm"
 )
 
 const (
@@ -55,7 +55,7 @@ type Step struct {
 	Copy *Copy
 }
 
-// Copy unpacks an upload in a folder. Owner defaults to root.
+// Copy unpacks an upload in a directory. Owner defaults to root.
 type Copy struct{ Upload, To, Owner string }
 
 // Request is a recipe and how to go about it.
@@ -112,7 +112,7 @@ func (s Step) check() error {
 	case s.Run != "":
 		return errdefs.Invalid.Errorf("a step has either run or copy")
 	case s.Copy.To == "":
-		return errdefs.Invalid.Errorf("copy: to must name a folder")
+		return errdefs.Invalid.Errorf("copy: to must name a directory")
 	}
 	return guest.CheckText("copy", s.Copy.To, s.Copy.Owner)
 }

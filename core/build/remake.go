@@ -16,7 +16,7 @@ import (
 // it was built with another VMM, CPU or agent: then it is remade for this host, once for all callers.
 // wait is how long the remake may queue for room.
 func (s *Service) Restorable(ctx context.Context, source *snapshot.Manifest, wait time.Duration) (*snapshot.Manifest, error) {
-	if local := s.catalog.TakeLocal(source); local != nil {
+	if local := s.catalog.AcquireLocal(source); local != nil {
 		return local, nil
 	}
 	b, err := s.startRemake(source, wait)
@@ -31,7 +31,7 @@ func (s *Service) Restorable(ctx context.Context, source *snapshot.Manifest, wai
 
 // RemakeInBackground starts the remake of a tag that needs one, and reports whether it runs.
 func (s *Service) RemakeInBackground(ctx context.Context, tag string, wait time.Duration) bool {
-	source, err := s.catalog.Take(ctx, tag)
+	source, err := s.catalog.Acquire(ctx, tag)
 	if err != nil {
 		return false
 	}
@@ -48,7 +48,7 @@ func (s *Service) Localize(ctx context.Context, added snapshot.Summary) snapshot
 	if !added.Stale {
 		return added
 	}
-	source, err := s.catalog.TakeID(added.Manifest.ID)
+	source, err := s.catalog.AcquireID(added.Manifest.ID)
 	if err != nil {
 		return added // it was deleted meanwhile
 	}
@@ -87,7 +87,7 @@ func (s *Service) startRemake(source *snapshot.Manifest, wait time.Duration) (*B
 
 func (j *job) remake(ctx context.Context) (result Result, err error) {
 	catalog, source, began := j.service.catalog, j.from, time.Now()
-	if local := catalog.TakeLocal(source); local != nil { // another remake has ended since the caller looked
+	if local := catalog.AcquireLocal(source); local != nil { // another remake has ended since the caller looked
 		catalog.Release(ctx, local.Hold())
 		return Result{Summary: catalog.Summarize(source)}, nil
 	}

@@ -13,13 +13,13 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/admission"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/label"
-	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/build/template"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
 const (
@@ -35,7 +35,7 @@ type Options struct {
 	Builder *snapshot.Builder
 	Store   *store.Store
 	Tenants *tenant.Registry
-	Gate    *admission.Gate
+	Gate    *admission.Controller
 	// UploadDir is the service's own.
 	UploadDir string
 	// UploadBytes is the size of the largest upload.
@@ -43,7 +43,7 @@ type Options struct {
 	DebianMirror string
 }
 
-// Service runs the builds of a data folder.
+// Service runs the builds of a data directory.
 type Service struct {
 	Uploads *Uploads
 
@@ -51,7 +51,7 @@ type Service struct {
 	catalog *snapshot.Catalog
 	kept    *keptSteps
 	// turns bounds the builds that work at once. A tenant has one, since a build may last for hours.
-	turns    *admission.Turns
+	turns    *admission.FairSemaphore
 	running  sync.WaitGroup
 	lifetime context.Context
 	end      context.CancelCauseFunc
@@ -88,7 +88,7 @@ type Result struct {
 func Open(options Options) (*Service, error) {
 	s := &Service{
 		options: options, catalog: options.Builder.Catalog, latest: map[string]*Build{}, remakes: map[string]*Build{},
-		turns: admission.NewTurns(max(2, runtime.GOMAXPROCS(0)/2), 1),
+		turns: admission.NewFairSemaphore(max(2, runtime.GOMAXPROCS(0)/2), 1),
 	}
 	var err error
 	if s.Uploads, err = openUploads(options.UploadDir, options.UploadBytes, options.Tenants); err != nil {

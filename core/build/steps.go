@@ -15,8 +15,8 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/image/oci"
-	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 )
 
 // planned is a step with a line for the log.
@@ -97,7 +97,7 @@ func (j *job) copy(ctx context.Context, g *guest.Client, c Copy) error {
 		if owner, err = findAccount(ctx, g, c.Owner); err != nil {
 			return err
 		}
-		if err := makeFolder(ctx, g, c.To, owner); err != nil {
+		if err := makeDir(ctx, g, c.To, owner); err != nil {
 			return err
 		}
 	}
@@ -116,7 +116,7 @@ func (j *job) copy(ctx context.Context, g *guest.Client, c Copy) error {
 }
 
 // extract unpacks in the guest the tar that write gives, and fails if write does.
-func extract(ctx context.Context, g *guest.Client, folder string, options guest.ExtractOptions, write func(io.Writer) error) error {
+func extract(ctx context.Context, g *guest.Client, dir string, options guest.ExtractOptions, write func(io.Writer) error) error {
 	errUnread := errdefs.Unavailable.Errorf("the guest stopped reading")
 	reader, writer := io.Pipe()
 	written := make(chan error, 1)
@@ -129,7 +129,7 @@ func extract(ctx context.Context, g *guest.Client, folder string, options guest.
 		writer.CloseWithError(err)
 		written <- err
 	}()
-	err := g.Extract(ctx, guest.Path{Name: folder}, reader, options)
+	err := g.Extract(ctx, guest.Path{Name: dir}, reader, options)
 	reader.CloseWithError(errUnread)
 	if writeErr := <-written; writeErr != nil && (err == nil || !errors.Is(writeErr, errUnread)) {
 		return writeErr

@@ -9,11 +9,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/admission"
-	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/egress/policy"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
 // checkRights refuses a tenant the files of the host, before anything tells whether they exist.

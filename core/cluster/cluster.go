@@ -14,22 +14,22 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/admission"
-	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/tenant/event"
 	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/cluster/kube"
-	"github.com/forkd/forkd/core/snapshot/objstore"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/snapshot/objstore"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/event"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
 // Parts are this node's own.
 type Parts struct {
-	Gate      *admission.Gate
+	Gate      *admission.Controller
 	Tenants   *tenant.Registry
 	Snapshots *snapshot.Catalog
 	Events    *event.Bus
@@ -75,7 +75,7 @@ type Cluster struct {
 	relay  relay
 }
 
-// Connect gives the data folder the cluster's keys. occupied means that it has sandboxes, tenants or volumes.
+// Connect gives the data directory the cluster's keys. occupied means that it has sandboxes, tenants or volumes.
 func Connect(ctx context.Context, cfg config.Config, occupied bool) (_ *Cluster, err error) {
 	if cfg.Cluster.Node == "" {
 		name, _ := os.Hostname()

@@ -7,9 +7,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/tenant/event"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/event"
 )
 
 // relay brings the other nodes' events to this one's bus, for as long as anybody listens.

@@ -9,10 +9,10 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/tenant/event"
-	"github.com/forkd/forkd/core/snapshot/objstore"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/snapshot/objstore"
+	"github.com/forkd/forkd/core/tenant/event"
 )
 
 // transfersAtOnce bounds the sandboxes that are being stored, received or drained.
@@ -35,7 +35,7 @@ type kept struct {
 func family(record sandbox.Record) string { return cmp.Or(record.Family.Head, record.ID) }
 
 // Send puts a parcel into the store.
-func (c *Cluster) Send(ctx context.Context, parcel sandbox.Parcel) (sent objstore.Object, err error) {
+func (c *Cluster) Send(ctx context.Context, parcel sandbox.Bundle) (sent objstore.Object, err error) {
 	encoded, err := json.Marshal(parcel)
 	if err != nil {
 		return sent, err
@@ -154,7 +154,7 @@ func (c *Cluster) receive(ctx context.Context, id string) error {
 	if err != nil {
 		return err
 	}
-	var parcel sandbox.Parcel
+	var parcel sandbox.Bundle
 	if err := json.Unmarshal(encoded, &parcel); parcel.Format <= sandbox.ParcelFormat && (err != nil || parcel.Record.ID != id) {
 		return errdefs.Invalid.Errorf("what the store has for sandbox %s is not that sandbox", id)
 	}

@@ -136,7 +136,7 @@ func (c *Cluster) renew(ctx context.Context, restarting bool) error {
 			if (current == nil || current.IsLost()) && !forfeited {
 				return nil, errWasLost
 			} else if current.isThere() && current.Name != c.Name() && !current.Restarting {
-				return nil, errdefs.Conflict.Errorf("node %s has a copy of this data folder's %s", current.Name, memberFile)
+				return nil, errdefs.Conflict.Errorf("node %s has a copy of this data directory's %s", current.Name, memberFile)
 			}
 			next := c.self()
 			if next.Restarting = restarting; restarting {

@@ -9,12 +9,12 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/forkd/forkd/core/config/datadir"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/egress/secret"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/snapshot"
 )
 
@@ -23,13 +23,13 @@ const (
 	secretName               = "forkd-cluster"
 )
 
-// member is what a data folder keeps of its cluster, so that it can start while the API server is away.
+// member is what a data directory keeps of its cluster, so that it can start while the API server is away.
 type member struct {
 	Format int `json:"format"`
-	// Key stands for this data folder. A host that is set up afresh under its old name is another node.
+	// Key stands for this data directory. A host that is set up afresh under its old name is another node.
 	Key  string `json:"key"`
 	Keys keys   `json:"keys"`
-	// Joined is set once the folder's own snapshots are the cluster's.
+	// Joined is set once the directory's own snapshots are the cluster's.
 	Joined bool `json:"joined"`
 }
 
@@ -48,7 +48,7 @@ func (k *keys) Decorate(object map[string]any) {
 	object["data"] = map[string]any{"token": base64.StdEncoding.EncodeToString([]byte(k.Token))}
 }
 
-// IsMember reports whether a data folder is a node's.
+// IsMember reports whether a data directory is a node's.
 func IsMember(dataDir string) bool { return fsutil.Exists(filepath.Join(dataDir, memberFile)) }
 
 // RefuseAlone is for a daemon without a cluster, which could wake what runs elsewhere.
@@ -73,7 +73,7 @@ func (c *Cluster) enter(ctx context.Context, occupied bool) error {
 	case !errors.Is(err, os.ErrNotExist):
 		return err
 	case occupied:
-		return errdefs.Conflict.Errorf("%s has sandboxes, tenants or volumes of its own, and only snapshots can be brought into a cluster: delete them, or use another data folder", c.config.DataDir)
+		return errdefs.Conflict.Errorf("%s has sandboxes, tenants or volumes of its own, and only snapshots can be brought into a cluster: delete them, or use another data directory", c.config.DataDir)
 	}
 	shared, err := c.secrets.Change(ctx, secretName, func(current *keys) (*keys, error) {
 		if current != nil {
@@ -114,13 +114,13 @@ func newKeys(dataDir string) (made *keys, err error) {
 func (c *Cluster) confirmCluster(ctx context.Context) error {
 	shared, err := c.secrets.Get(ctx, secretName)
 	if err == nil && (shared == nil || shared.Cluster != c.member.Keys.Cluster) {
-		return errdefs.Conflict.Errorf("the Secret %s in the namespace %s is not that of the cluster that %s has joined: restore it with the cluster's other objects, or give the node a new data folder",
+		return errdefs.Conflict.Errorf("the Secret %s in the namespace %s is not that of the cluster that %s has joined: restore it with the cluster's other objects, or give the node a new data directory",
 			secretName, c.api.Namespace, c.config.DataDir)
 	}
 	return err
 }
 
-// join lists the folder's own snapshots. The default one gives way to the cluster's, since every host makes one.
+// join lists the directory's own snapshots. The default one gives way to the cluster's, since every host makes one.
 func (c *Cluster) join(ctx context.Context) error {
 	for _, own := range c.Snapshots.Listed() {
 		listed, err := c.listings.Get(ctx, own.Key())
@@ -131,7 +131,7 @@ func (c *Cluster) join(ctx context.Context) error {
 			err = snapshot.ErrTagTaken
 		}
 		if isTaken := errors.Is(err, snapshot.ErrTagTaken); isTaken && own.Tag != label.DefaultTag {
-			return errdefs.Conflict.Errorf("the cluster has another snapshot %s than this data folder: delete one of them, or push this one somewhere first", own.Tag)
+			return errdefs.Conflict.Errorf("the cluster has another snapshot %s than this data directory: delete one of them, or push this one somewhere first", own.Tag)
 		} else if err != nil && !isTaken {
 			return fmt.Errorf("giving the snapshot %s to the cluster: %w", own.Tag, err)
 		}

@@ -9,7 +9,7 @@ import (
 	"github.com/forkd/forkd/core/snapshot"
 )
 
-// What a child costs on a node is that node's sandboxes for each processor, and these.
+// What a child costs on a node is that node's sandboxes for each CPU, and these.
 const (
 	// fetchCost is for the first child alone, so a node that must fetch the snapshot gets several or none.
 	fetchCost  = 2.0

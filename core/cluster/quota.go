@@ -7,10 +7,10 @@ import (
 	"math/rand/v2"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
 // pollInterval is about how often a call that may wait looks for room.
@@ -62,7 +62,7 @@ func (c *Cluster) hasQuota(owner string) bool {
 }
 
 // Admit is the Gate's, and reserves the seats of a tenant with a quota in one write.
-func (c *Cluster) Admit(ctx context.Context, request admission.Request) (seats []*admission.Seat, err error) {
+func (c *Cluster) Admit(ctx context.Context, request admission.Request) (seats []*admission.Reservation, err error) {
 	if !c.hasQuota(request.Owner) {
 		return c.Gate.Admit(ctx, request)
 	}
@@ -77,7 +77,7 @@ func (c *Cluster) Admit(ctx context.Context, request admission.Request) (seats [
 	return seats, err
 }
 
-func (c *Cluster) reserve(ctx context.Context, request admission.Request) ([]*admission.Seat, error) {
+func (c *Cluster) reserve(ctx context.Context, request admission.Request) ([]*admission.Reservation, error) {
 	unlock, err := c.quotaTurns.Lock(ctx, request.Owner)
 	if err != nil {
 		return nil, err

@@ -6,10 +6,10 @@ import (
 	"net/http"
 	"sync"
 
-	"github.com/forkd/forkd/core/vm/admission"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
 // share is one node's part of an order, from its start until it is kept or killed.

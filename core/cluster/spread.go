@@ -7,9 +7,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
 // placements is how often the children that nodes have refused are offered to others.

@@ -23,16 +23,16 @@ func readFile(path string) (values map[string]any, err error) {
 
 // collector matches a parsed file against the known settings.
 type collector struct {
-	folder string
-	values map[string]any
-	lines  map[string]int
+	directory string
+	values    map[string]any
+	lines     map[string]int
 }
 
-func collect(root document.Node, folder string) (map[string]any, error) {
+func collect(root document.Node, directory string) (map[string]any, error) {
 	if root.Kind != document.Table && root.Kind != document.Null {
 		return nil, document.ErrorAt(root.Line, "want keys and their values, such as listen and data_dir (in YAML, `key: value`)")
 	}
-	c := collector{folder: folder, values: map[string]any{}, lines: map[string]int{}}
+	c := collector{directory: directory, values: map[string]any{}, lines: map[string]int{}}
 	return c.values, c.addTable("", root)
 }
 
@@ -71,7 +71,7 @@ func (c *collector) addValue(s setting, n document.Node) error {
 		return document.ErrorAt(n.Line, "%w", err)
 	}
 	if text := textOf(value); s.isPath && text != "" {
-		if value, err = resolvePath(text, c.folder); err != nil {
+		if value, err = resolvePath(text, c.directory); err != nil {
 			return document.ErrorAt(n.Line, "%w", err)
 		}
 	}

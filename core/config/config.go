@@ -130,7 +130,7 @@ func Load(file string, flags *pflag.FlagSet) (Config, error) {
 		}
 	}
 	if c.DataDir = cmp.Or(c.DataDir, DefaultDataDir()); c.DataDir == "" {
-		return Config{}, errdefs.Invalid.Errorf("this user has no home folder to keep data in: set data_dir or FORKD_DATA_DIR")
+		return Config{}, errdefs.Invalid.Errorf("this user has no home directory to keep data in: set data_dir or FORKD_DATA_DIR")
 	}
 	if (c.TLSCert == "") != (c.TLSKey == "") {
 		return Config{}, errdefs.Invalid.Errorf("tls_cert and tls_key go together: set both or neither")

@@ -21,5 +21,5 @@ func parseFirstID(text string) (uint32, error) {
 	return uint32(id), err
 }
 
-// parseThreads leaves room for a VMM's processors and its workers for disks, and stays within what a cgroup takes.
+// parseThreads leaves room for a VMM's CPUs and its workers for disks, and stays within what a cgroup takes.
 func parseThreads(text string) (int, error) { return countBetween(text, 128, 1<<22) }

@@ -34,7 +34,7 @@ func dataDirOf(uid int) string {
 	return filepath.Join(home, ".local", "share", "forkd")
 }
 
-// homeOf returns a user's home folder; the name "" is the present user.
+// homeOf returns a user's home directory; the name "" is the present user.
 func homeOf(name string) (string, error) {
 	lookup := func() (*user.User, error) { return user.Lookup(name) }
 	if name == "" {
@@ -45,7 +45,7 @@ func homeOf(name string) (string, error) {
 	}
 	account, err := lookup()
 	if err != nil || !filepath.IsAbs(account.HomeDir) {
-		return "", fmt.Errorf("~%s has no home folder: write the path in full", name)
+		return "", fmt.Errorf("~%s has no home directory: write the path in full", name)
 	}
 	return account.HomeDir, nil
 }

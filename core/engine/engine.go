@@ -1,4 +1,4 @@
-// Package engine puts core together over one data folder.
+// Package engine puts core together over one data directory.
 package engine
 
 import (
@@ -10,27 +10,27 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/admission"
-	"github.com/forkd/forkd/core/tenant/audit"
-	"github.com/forkd/forkd/core/vm/backend"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/build"
-	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/tenant/event"
-	"github.com/forkd/forkd/core/base/fsutil"
-	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/vm"
-	"github.com/forkd/forkd/core/tenant/idempotency"
-	"github.com/forkd/forkd/core/plugin"
-	"github.com/forkd/forkd/core/snapshot/transfer"
-	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/egress/secret"
-	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/base/store"
-	"github.com/forkd/forkd/core/tenant"
-	"github.com/forkd/forkd/core/volume"
+	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/plugin"
+	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/sandbox/workspace"
+	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/snapshot/transfer"
+	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/audit"
+	"github.com/forkd/forkd/core/tenant/event"
+	"github.com/forkd/forkd/core/tenant/idempotency"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/admission"
+	"github.com/forkd/forkd/core/vm/backend"
+	"github.com/forkd/forkd/core/vm/cgroup"
+	"github.com/forkd/forkd/core/volume"
 )
 
 // Options are what an engine is made from.
@@ -38,7 +38,7 @@ type Options struct {
 	Registry backend.Registry
 	// Agent is the path of forkd-agent.
 	Agent string
-	// Accept may refuse the backends, before anything is written to the data folder.
+	// Accept may refuse the backends, before anything is written to the data directory.
 	Accept func(*backend.Set) error
 }
 
@@ -47,7 +47,7 @@ type Engine struct {
 	Config     config.Config
 	Backends   *backend.Set
 	Tenants    *tenant.Registry
-	Gate       *admission.Gate
+	Gate       *admission.Controller
 	Audit      *audit.Log
 	Snapshots  *snapshot.Catalog
 	Builds     *build.Service
@@ -62,7 +62,7 @@ type Engine struct {
 	store *store.Store
 }
 
-// Open starts the backends and recovers what the last daemon left. The caller has claimed the data folder.
+// Open starts the backends and recovers what the last daemon left. The caller has claimed the data directory.
 func Open(ctx context.Context, options Options) (*Engine, error) {
 	e := &Engine{Config: options.Registry.Config}
 	if err := e.open(ctx, options); err != nil {
@@ -168,7 +168,7 @@ func (e *Engine) LoopbackOnly() bool { return e.Backends.Emulated() && e.Config.
 
 const instancesDir, backendsFile = "instances", "backends.json"
 
-// HasInstances reports whether a data folder has VMs, running or not.
+// HasInstances reports whether a data directory has VMs, running or not.
 func HasInstances(dataDir string) bool {
 	ids, _ := plugin.IDsIn(filepath.Join(dataDir, instancesDir))
 	return len(ids) > 0

@@ -11,14 +11,14 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/forkd/forkd/core/base/store"
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/sandbox"
-	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/base/store"
-	"github.com/forkd/forkd/core/tenant"
-	"github.com/forkd/forkd/core/base/testenv"
-	"github.com/forkd/forkd/core/volume"
 	"github.com/forkd/forkd/core/sandbox/workspace"
+	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/volume"
 )
 
 var tables = map[string]reflect.Type{

@@ -3,17 +3,17 @@ package engine
 import (
 	"context"
 
-	"github.com/forkd/forkd/core/vm/admission"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
-func (e *Engine) newGate() *admission.Gate {
+func (e *Engine) newGate() *admission.Controller {
 	limits := e.Config.Limits
-	return admission.NewGate(admission.Options{
+	return admission.NewController(admission.Options{
 		Quota: func(owner string) tenant.Quota { return e.Tenants.SettingsOf(owner).Quota }, MaxQueued: limits.Queued,
 		Memory: admission.Memory{
 			Host: host.Headroom, Private: host.PrivateMemory,

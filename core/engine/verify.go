@@ -9,13 +9,13 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/volume"
 )
 
@@ -55,8 +55,8 @@ func (v *Verification) setAside(subject string, problem error, repair bool, dir 
 	v.Damage = append(v.Damage, damage)
 }
 
-// Verify checks the records of a data folder against its files, and those against their hashes.
-// The caller has claimed the folder. A repair erases nothing.
+// Verify checks the records of a data directory against its files, and those against their hashes.
+// The caller has claimed the directory. A repair erases nothing.
 func Verify(ctx context.Context, registry backend.Registry, repair bool) (v Verification, err error) {
 	e := &Engine{Config: registry.Config}
 	defer e.Close()
@@ -92,7 +92,7 @@ func Verify(ctx context.Context, registry backend.Registry, repair bool) (v Veri
 		}
 	}
 	for _, record := range sandboxes {
-		problem := cmp.Or(found.Check(ctx, record.Head), found.Check(ctx, snapshot.Hold{Layers: record.Mapped}))
+		problem := cmp.Or(found.Check(ctx, record.Head), found.Check(ctx, snapshot.Ref{Layers: record.Mapped}))
 		v.note("sandbox "+record.ID, problem, "roll it back to a snapshot that is whole, or kill it")
 	}
 	for _, record := range volumes {

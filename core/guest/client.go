@@ -275,7 +275,7 @@ func (c *Client) Survey(ctx context.Context) (*wire.Pong, error) {
 	return reply.GetPong(), err
 }
 
-// Usage measures the guest's processors, memory and disk, as it sees them.
+// Usage measures the guest's CPUs, memory and disk, as it sees them.
 func (c *Client) Usage(ctx context.Context) (*wire.Usage, error) {
 	reply, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Ping{Ping: &wire.Ping{Usage: true}}})
 	if err == nil && reply.GetPong().GetUsage() == nil {

@@ -19,7 +19,7 @@ func TestExitCodeReadsWhatReleasedAgentsReport(t *testing.T) {
 		{Code: 1, Failure: "x: command not found in PATH (/bin)"}:                           127,
 		{Code: 1, Failure: "/x: no such file or directory", Errno: int32(syscall.ENOENT)}:   127,
 		{Code: 1, Failure: "/etc/passwd: permission denied", Errno: int32(syscall.EACCES)}:  126,
-		{Code: 1, Failure: "the working directory /x is not a folder"}:                      126,
+		{Code: 1, Failure: "the working directory /x is not a directory"}:                   126,
 		{Code: 1, Failure: `the guest has no user "x"`}:                                     126,
 		{Code: 1, Failure: "the command reached its limit of 9 processes and threads"}:      1,
 		{Code: 1, Failure: "InterpreterError: the interpreter was killed by signal SIGBUS"}: 1,

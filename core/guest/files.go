@@ -66,17 +66,17 @@ func (c *Client) WriteOpenly(ctx context.Context, target Path, attributes map[st
 
 func (c *Client) writeFile(ctx context.Context, target Path, op *wire.FileOp, content io.Reader) error {
 	if op.Action = wire.FileAction_FILE_ACTION_WRITE; strings.HasSuffix(target.Name, "/") {
-		return FileErrorf(syscall.EISDIR, "path: %.300q names a folder, not a file", target.Name)
+		return FileErrorf(syscall.EISDIR, "path: %.300q names a directory, not a file", target.Name)
 	}
 	return c.fileJob(ctx, target, op, content, nil)
 }
 
-// Archive writes a tar of a folder's contents.
+// Archive writes a tar of a directory's contents.
 func (c *Client) Archive(ctx context.Context, target Path, output io.Writer) error {
 	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_ARCHIVE}, nil, output)
 }
 
-// Extract unpacks an uncompressed tar in a folder, which it makes if need be, and writes
+// Extract unpacks an uncompressed tar in a directory, which it makes if need be, and writes
 // nothing outside it. It succeeds only after reading archive to its end.
 func (c *Client) Extract(ctx context.Context, target Path, archive io.Reader, options ExtractOptions) error {
 	op := &wire.FileOp{Action: wire.FileAction_FILE_ACTION_EXTRACT, KeepOwners: options.KeepOwners, Layer: options.Layer}
@@ -96,12 +96,12 @@ func (c *Client) Stat(ctx context.Context, target Path, follow bool) (entry *wir
 	return entry, err
 }
 
-// ListFolder calls each for every name in a folder.
-func (c *Client) ListFolder(ctx context.Context, target Path, each func(*wire.FileEntry) error) error {
+// ListDir calls each for every name in a directory.
+func (c *Client) ListDir(ctx context.Context, target Path, each func(*wire.FileEntry) error) error {
 	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_LIST}, nil, decoding(each))
 }
 
-// Watch calls each for every change to a file or in a folder. It ends only with an error.
+// Watch calls each for every change to a file or in a directory. It ends only with an error.
 func (c *Client) Watch(ctx context.Context, target Path, recursive bool, each func(*wire.FileEvent) error) error {
 	return c.WatchAs(ctx, 0, target, recursive, each)
 }
@@ -120,15 +120,15 @@ func (c *Client) FlushWatch(ctx context.Context, job uint64) (bool, error) {
 	return pong.GetDetail(), err
 }
 
-// Remove deletes a file, a link, or a folder with all in it.
+// Remove deletes a file, a link, or a directory with all in it.
 func (c *Client) Remove(ctx context.Context, target Path) error {
 	if base := path.Base(target.Name); target.Name != "" && (base == "." || base == "..") {
-		return errdefs.Invalid.Errorf(`path: %.300q ends in "." or "..": name the folder to remove`, target.Name)
+		return errdefs.Invalid.Errorf(`path: %.300q ends in "." or "..": name the directory to remove`, target.Name)
 	}
 	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_REMOVE}, nil, nil)
 }
 
-// Move gives a file or folder the new name to, and makes that name's parents.
+// Move gives a file or directory the new name to, and makes that name's parents.
 func (c *Client) Move(ctx context.Context, from Path, to string) error {
 	if err := errors.Join(CheckPath("from", from.Name), CheckPath("to", to)); err != nil {
 		return err
@@ -136,7 +136,7 @@ func (c *Client) Move(ctx context.Context, from Path, to string) error {
 	return c.fileJob(ctx, from, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_MOVE, To: []byte(to)}, nil, nil)
 }
 
-// Mkdir makes a folder and its parents. It may exist already.
+// Mkdir makes a directory and its parents. It may exist already.
 func (c *Client) Mkdir(ctx context.Context, target Path) error {
 	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_MKDIR}, nil, nil)
 }
@@ -145,7 +145,7 @@ func (c *Client) Mkdir(ctx context.Context, target Path) error {
 func CheckPath(field, name string) error {
 	switch {
 	case name == "":
-		return errdefs.Invalid.Errorf("%s must name a file or folder", field)
+		return errdefs.Invalid.Errorf("%s must name a file or directory", field)
 	case len(name) > maxPath:
 		return errdefs.Invalid.Errorf("%s: %.60q… is over Linux's limit of %d bytes", field, name, maxPath)
 	}

@@ -15,17 +15,17 @@ import (
 // What one side of a diff or a merge may describe.
 const maxTreeNames, maxTreeBytes = 500_000, 64 << 20
 
-// Tree carries out the operations of a diff or a merge on one folder. Either of input and output may be nil.
+// Tree carries out the operations of a diff or a merge on one directory. Either of input and output may be nil.
 type Tree func(ctx context.Context, op *wire.FileOp, input io.Reader, output io.Writer) error
 
-// Tree returns a folder of the guest.
-func (c *Client) Tree(folder Path) Tree {
+// Tree returns a directory of the guest.
+func (c *Client) Tree(dir Path) Tree {
 	return func(ctx context.Context, op *wire.FileOp, input io.Reader, output io.Writer) error {
-		return tooOldFor("diff and merge", c.fileJob(ctx, folder, op, input, output))
+		return tooOldFor("diff and merge", c.fileJob(ctx, dir, op, input, output))
 	}
 }
 
-// Describe is for the operations whose output is entries. It returns them by name, and no name leaves the folder.
+// Describe is for the operations whose output is entries. It returns them by name, and no name leaves the directory.
 func (t Tree) Describe(ctx context.Context, op *wire.FileOp) (map[string]*wire.TreeEntry, error) {
 	entries, room := map[string]*wire.TreeEntry{}, maxTreeBytes
 	err := t(ctx, op, nil, decoding(func(entry *wire.TreeEntry) error {
@@ -33,7 +33,7 @@ func (t Tree) Describe(ctx context.Context, op *wire.FileOp) (map[string]*wire.T
 		if (name != "" && path.Clean("/"+name) != "/"+name) || name == "/" || strings.Contains(name, "\x00") || entry.GetSize() < 0 {
 			return errBadRecord
 		} else if room -= proto.Size(entry) + 1; room < 0 || len(entries) >= maxTreeNames {
-			return errdefs.TooLarge.Errorf("the folder has over %d names or %d MiB of them: give a narrower path, or exclude some", maxTreeNames, maxTreeBytes>>20)
+			return errdefs.TooLarge.Errorf("the directory has over %d names or %d MiB of them: give a narrower path, or exclude some", maxTreeNames, maxTreeBytes>>20)
 		}
 		entries[name] = entry
 		return nil

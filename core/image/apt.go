@@ -117,10 +117,10 @@ func reportLines(output io.Reader, opts Options) error {
 
 // prepareApt gives apt a root of its own, so that it reads none of the host's settings and changes none of its state.
 func prepareApt(root string, system System, sources []string) error {
-	for _, folder := range []string{
+	for _, dir := range []string{
 		"etc/apt/apt.conf.d", "etc/apt/preferences.d", "etc/apt/trusted.gpg.d", "var/lib/dpkg", "var/lib/apt/lists/partial", "var/cache/apt/archives/partial",
 	} {
-		if err := os.MkdirAll(filepath.Join(root, folder), 0o755); err != nil {
+		if err := os.MkdirAll(filepath.Join(root, dir), 0o755); err != nil {
 			return err
 		}
 	}

@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 const (
@@ -107,15 +107,15 @@ func (s *Store) install(path string, d Digest) error {
 
 // lockForWriting keeps Prune away until the result is closed.
 func (s *Store) lockForWriting() (*os.File, error) {
-	folder, err := os.Open(s.blobs)
+	dir, err := os.Open(s.blobs)
 	if err != nil {
 		return nil, err
 	}
-	if err := unix.Flock(int(folder.Fd()), unix.LOCK_SH); err != nil {
-		release(folder)
+	if err := unix.Flock(int(dir.Fd()), unix.LOCK_SH); err != nil {
+		release(dir)
 		return nil, fmt.Errorf("lock %s: %w", s.blobs, err)
 	}
-	return folder, nil
+	return dir, nil
 }
 
 func copySparse(target *os.File, source io.Reader) error {
@@ -191,11 +191,11 @@ func openRegular(path string) (*os.File, error) {
 	return file, nil
 }
 
-// removeStaged removes the unfinished files in a folder where nothing is writing.
-func removeStaged(folder string) error {
-	names, err := fs.Glob(os.DirFS(folder), stagingPrefix+"*")
+// removeStaged removes the unfinished files in a directory where nothing is writing.
+func removeStaged(dir string) error {
+	names, err := fs.Glob(os.DirFS(dir), stagingPrefix+"*")
 	for _, name := range names {
-		err = errors.Join(err, os.Remove(filepath.Join(folder, name)))
+		err = errors.Join(err, os.Remove(filepath.Join(dir, name)))
 	}
 	return err
 }

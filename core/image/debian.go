@@ -40,7 +40,7 @@ func (s *Store) bootstrap(ctx context.Context, opts Options, subject string, rec
 	}
 	defer func() {
 		if err := removeWorkspace(workspace.Name()); err != nil {
-			opts.report("could not clear the build folder: " + err.Error())
+			opts.report("could not clear the build directory: " + err.Error())
 		}
 		release(workspace)
 	}()

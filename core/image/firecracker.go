@@ -56,11 +56,11 @@ func EnsureFirecracker(ctx context.Context, dataDir, releasesURL string, progres
 	if program := InstalledFirecracker(dataDir); program != "" {
 		return program, nil
 	}
-	folder := filepath.Join(dataDir, "bin")
-	if err := makeFolders(dataDir, folder); err != nil {
+	dir := filepath.Join(dataDir, "bin")
+	if err := makeDirs(dataDir, dir); err != nil {
 		return "", err
 	}
-	lock, err := fsutil.Lock(ctx, folder)
+	lock, err := fsutil.Lock(ctx, dir)
 	if err != nil {
 		return "", err
 	}
@@ -68,7 +68,7 @@ func EnsureFirecracker(ctx context.Context, dataDir, releasesURL string, progres
 	if program := InstalledFirecracker(dataDir); program != "" {
 		return program, nil
 	}
-	if err := removeStaged(folder); err != nil {
+	if err := removeStaged(dir); err != nil {
 		return "", err
 	}
 	if progress != nil {

@@ -42,9 +42,9 @@ func readFile(t *testing.T, path string) []byte {
 	return data
 }
 
-func namesIn(t *testing.T, folder string) (names []string) {
+func namesIn(t *testing.T, dir string) (names []string) {
 	t.Helper()
-	entries, err := os.ReadDir(folder)
+	entries, err := os.ReadDir(dir)
 	require.NoError(t, err)
 	for _, entry := range entries {
 		names = append(names, entry.Name())
@@ -164,12 +164,12 @@ func kernelTree(t *testing.T) []byte {
 	)
 }
 
-// fakeHost hides the host's tools and settings, and returns the only folder on PATH.
+// fakeHost hides the host's tools and settings, and returns the only directory on PATH.
 func fakeHost(t *testing.T, tools ...string) string {
 	t.Helper()
 	bin := t.TempDir()
 	t.Setenv("PATH", bin)
-	override(t, &host.UsualFolders, nil)
+	override(t, &host.UsualDirs, nil)
 	override(t, &debianKeyring, writeTemp(t, nil))
 	override(t, &subIDFiles, []string{writeTemp(t, fmt.Appendf(nil, "%d:100000:65536\n4242:200000:65536\n", os.Geteuid()))})
 	for _, tool := range tools {

@@ -43,7 +43,7 @@ func (s *Store) loadOrder(ctx context.Context, k Kernel, names []string) ([]modu
 		return nil, nil
 	}
 	if !s.has(k.Modules) {
-		return nil, errdefs.NotFound.Errorf("the modules of kernel %s are not in the data folder: run `forkd setup`", k.Release)
+		return nil, errdefs.NotFound.Errorf("the modules of kernel %s are not in the data directory: run `forkd setup`", k.Release)
 	}
 	archive, err := os.Open(s.Path(k.Modules))
 	if err != nil {

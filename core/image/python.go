@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // Image is a guest's root file system.

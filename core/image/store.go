@@ -4,7 +4,7 @@
 //
 // Files are immutable blobs named by their SHA-256. Small records say which
 // blobs a recipe produced. Neither holds a host path, so both can be copied or
-// hard-linked into another data folder.
+// hard-linked into another data directory.
 package image
 
 import (
@@ -16,8 +16,8 @@ import (
 	"regexp"
 	"strings"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 const digestPrefix = "sha256:"
@@ -52,7 +52,7 @@ func (o Options) report(line string) {
 	}
 }
 
-// Store holds the blobs and records of one data folder. Several goroutines and
+// Store holds the blobs and records of one data directory. Several goroutines and
 // processes may use it at once.
 type Store struct {
 	// blobs is locked shared by writers, and exclusively to remove from it.
@@ -61,26 +61,26 @@ type Store struct {
 	assets string
 }
 
-// Open returns the store in dataDir, creating its folders if need be.
+// Open returns the store in dataDir, creating its directories if need be.
 func Open(dataDir string) (*Store, error) {
 	dataDir, err := filepath.Abs(dataDir)
 	if err != nil {
 		return nil, err
 	}
 	s := &Store{blobs: filepath.Join(dataDir, "blobs"), assets: filepath.Join(dataDir, "assets")}
-	if err := makeFolders(dataDir, s.blobs, s.assets); err != nil {
+	if err := makeDirs(dataDir, s.blobs, s.assets); err != nil {
 		return nil, err
 	}
 	return s, nil
 }
 
-func makeFolders(dataDir string, folders ...string) error {
+func makeDirs(dataDir string, dirs ...string) error {
 	if err := os.MkdirAll(dataDir, 0o700); err != nil {
-		return fmt.Errorf("create the data folder: %w", err)
+		return fmt.Errorf("create the data directory: %w", err)
 	}
-	for _, folder := range folders {
-		if err := os.MkdirAll(folder, 0o755); err != nil {
-			return fmt.Errorf("prepare the data folder: %w", err)
+	for _, dir := range dirs {
+		if err := os.MkdirAll(dir, 0o755); err != nil {
+			return fmt.Errorf("prepare the data directory: %w", err)
 		}
 	}
 	return nil
@@ -112,7 +112,7 @@ func ensure[T any](ctx context.Context, s *Store, opts Options, find func() (T, 
 	}
 	lock, err := fsutil.TryLock(s.assets)
 	if errors.Is(err, fsutil.ErrLocked) {
-		opts.report("waiting for another build in this data folder")
+		opts.report("waiting for another build in this data directory")
 		lock, err = fsutil.Lock(ctx, s.assets)
 	}
 	if err != nil {

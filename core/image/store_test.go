@@ -14,8 +14,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 func allocatedBytes(t *testing.T, path string) int64 {
@@ -61,10 +61,10 @@ func TestImportIsSparseReadOnlyAndStoredOnce(t *testing.T) {
 }
 
 func TestImportRefusesAllButRegularFiles(t *testing.T) {
-	store, folder := newStore(t), t.TempDir()
-	pipe := filepath.Join(folder, "pipe")
+	store, dir := newStore(t), t.TempDir()
+	pipe := filepath.Join(dir, "pipe")
 	require.NoError(t, syscall.Mkfifo(pipe, 0o600))
-	for _, path := range []string{filepath.Join(folder, "missing"), folder, pipe} {
+	for _, path := range []string{filepath.Join(dir, "missing"), dir, pipe} {
 		_, err := store.Import(t.Context(), path)
 		assert.ErrorIs(t, err, errdefs.Invalid)
 		assert.ErrorContains(t, err, path)

@@ -12,8 +12,8 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // Where the host keeps things. Tests point these at stand-ins.
@@ -38,10 +38,10 @@ func FindFormatter() (string, error) { return needTool("mkfs.ext4", "e2fsprogs")
 // toolEnvironment keeps the caller's locale, Python settings and the like from
 // shaping what a tool makes.
 func toolEnvironment(extra ...string) []string {
-	// The usual folders come first: package scripts inherit this in the chroot.
-	folders := slices.Concat(host.UsualFolders, filepath.SplitList(os.Getenv("PATH")))
-	folders = slices.DeleteFunc(folders, func(folder string) bool { return !filepath.IsAbs(folder) })
-	env := []string{"PATH=" + strings.Join(folders, ":"), "LC_ALL=C.UTF-8"}
+	// The usual directories come first: package scripts inherit this in the chroot.
+	dirs := slices.Concat(host.UsualDirs, filepath.SplitList(os.Getenv("PATH")))
+	dirs = slices.DeleteFunc(dirs, func(dir string) bool { return !filepath.IsAbs(dir) })
+	env := []string{"PATH=" + strings.Join(dirs, ":"), "LC_ALL=C.UTF-8"}
 	for _, name := range []string{"http_proxy", "https_proxy", "no_proxy"} {
 		// apt reads only the lower-case names.
 		for _, spelling := range []string{name, strings.ToUpper(name)} {

@@ -7,8 +7,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // plainUser has subordinate ids on a fakeHost.
@@ -21,7 +21,7 @@ func TestFindingAToolNeedsNoPath(t *testing.T) {
 	assert.ErrorIs(t, err, errdefs.Unsupported)
 	assert.EqualError(t, err, "mkfs.ext4 is not installed: as root, run `apt-get install e2fsprogs`")
 
-	override(t, &host.UsualFolders, []string{bin})
+	override(t, &host.UsualDirs, []string{bin})
 	path, err := FindFormatter()
 	require.NoError(t, err)
 	assert.Equal(t, filepath.Join(bin, "mkfs.ext4"), path)

@@ -15,26 +15,26 @@ import (
 	"github.com/forkd/forkd/core/base/host"
 )
 
-// A workspace is the folder in which mmdebstrap assembles a system. It is
-// outside the data folder, which is private, because a plain user's build runs
+// A workspace is the directory in which mmdebstrap assembles a system. It is
+// outside the data directory, which is private, because a plain user's build runs
 // under subordinate ids that must be able to reach it.
 
 func workspaceParent() string {
-	for _, folder := range []string{os.Getenv("TMPDIR"), "/var/tmp"} {
-		if filepath.IsAbs(folder) && usableForBuilds(folder) {
-			return folder
+	for _, dir := range []string{os.Getenv("TMPDIR"), "/var/tmp"} {
+		if filepath.IsAbs(dir) && usableForBuilds(dir) {
+			return dir
 		}
 	}
 	return "/tmp"
 }
 
-func usableForBuilds(folder string) bool {
+func usableForBuilds(dir string) bool {
 	const writeAndSearch = 3
-	if syscall.Access(folder, writeAndSearch) != nil {
+	if syscall.Access(dir, writeAndSearch) != nil {
 		return false
 	}
-	for ; os.Geteuid() != 0 && folder != "/"; folder = filepath.Dir(folder) {
-		if info, err := os.Stat(folder); err != nil || info.Mode()&0o001 == 0 {
+	for ; os.Geteuid() != 0 && dir != "/"; dir = filepath.Dir(dir) {
+		if info, err := os.Stat(dir); err != nil || info.Mode()&0o001 == 0 {
 			return false
 		}
 	}
@@ -51,7 +51,7 @@ func (s *Store) workspacePrefix() string {
 func (s *Store) newWorkspace() (*os.File, error) {
 	path, err := os.MkdirTemp(workspaceParent(), s.workspacePrefix())
 	if err != nil {
-		return nil, fmt.Errorf("create a folder to build in (TMPDIR chooses where): %w", err)
+		return nil, fmt.Errorf("create a directory to build in (TMPDIR chooses where): %w", err)
 	}
 	if err := os.Chmod(path, 0o755); err != nil {
 		return nil, errors.Join(err, os.Remove(path))
@@ -63,7 +63,7 @@ func (s *Store) removeAbandonedWorkspaces() error {
 	parent := workspaceParent()
 	names, err := fs.Glob(os.DirFS(parent), s.workspacePrefix()+"*")
 	for _, name := range names {
-		if path := filepath.Join(parent, name); isOwnFolder(path) {
+		if path := filepath.Join(parent, name); isOwnDir(path) {
 			// An mmdebstrap that outlived its parent still holds the lock.
 			err = errors.Join(err, ifUnlocked(path, func() error { return removeWorkspace(path) }))
 		}
@@ -71,7 +71,7 @@ func (s *Store) removeAbandonedWorkspaces() error {
 	return err
 }
 
-func isOwnFolder(path string) bool {
+func isOwnDir(path string) bool {
 	var stat syscall.Stat_t
 	return syscall.Lstat(path, &stat) == nil && stat.Mode&syscall.S_IFMT == syscall.S_IFDIR && int(stat.Uid) == os.Geteuid()
 }
@@ -87,7 +87,7 @@ func removeWorkspace(path string) error {
 		return err
 	}
 	if mount != "" {
-		return fmt.Errorf("%s was kept because %s is mounted: unmount it and remove the folder", path, mount)
+		return fmt.Errorf("%s was kept because %s is mounted: unmount it and remove the directory", path, mount)
 	}
 	if err := os.RemoveAll(path); !errors.Is(err, fs.ErrPermission) {
 		return err
@@ -101,9 +101,9 @@ func removeWorkspace(path string) error {
 	return os.RemoveAll(path)
 }
 
-// mountBeneath returns a mount point at or under folder, or "".
-func mountBeneath(folder string) (string, error) {
-	folder, err := filepath.EvalSymlinks(folder)
+// mountBeneath returns a mount point at or under directory, or "".
+func mountBeneath(dir string) (string, error) {
+	dir, err := filepath.EvalSymlinks(dir)
 	if err != nil {
 		return "", err
 	}
@@ -114,7 +114,7 @@ func mountBeneath(folder string) (string, error) {
 	unescape := strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
 	for line := range strings.Lines(string(table)) {
 		if fields := strings.Split(line, " "); len(fields) > 1 {
-			if point := unescape.Replace(fields[1]); strings.HasPrefix(point+"/", folder+"/") {
+			if point := unescape.Replace(fields[1]); strings.HasPrefix(point+"/", dir+"/") {
 				return point, nil
 			}
 		}

@@ -11,7 +11,7 @@ type Cache struct {
 	byDir map[string]*Layer
 }
 
-// Chain opens the layers in the given folders. They must not be changed.
+// Chain opens the layers in the given directories. They must not be changed.
 func (c *Cache) Chain(dirs ...string) (Chain, error) {
 	chain := make(Chain, len(dirs))
 	for i, dir := range dirs {
@@ -29,7 +29,7 @@ func (c *Cache) Chain(dirs ...string) (Chain, error) {
 	return chain, nil
 }
 
-// Put remembers a layer in place of what was known of its folder.
+// Put remembers a layer in place of what was known of its directory.
 func (c *Cache) Put(l *Layer) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -39,7 +39,7 @@ func (c *Cache) Put(l *Layer) {
 	c.byDir[l.Dir] = l
 }
 
-// Forget is for a folder that was removed.
+// Forget is for a directory that was removed.
 func (c *Cache) Forget(dir string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

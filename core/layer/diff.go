@@ -64,7 +64,7 @@ func DropUnchanged(path string, extents []Extent, beneath []Piece) (changed []Ex
 	return changed, nil
 }
 
-// Merge writes the chain as one layer in the folder dir, which hides what the chain hid.
+// Merge writes the chain as one layer in the directory dir, which hides what the chain hid.
 func (c Chain) Merge(dir string) (*Layer, error) {
 	for _, part := range Parts {
 		if err := c.Flatten(part, (&Layer{Dir: dir}).Path(part)); err != nil {

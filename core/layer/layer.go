@@ -1,6 +1,6 @@
 // Package layer is the format of a snapshot's data, the same under every backend.
 //
-// A layer is a folder with two sparse files of the guest's full sizes, memory
+// A layer is a directory with two sparse files of the guest's full sizes, memory
 // and disk, and a list of the extents that it holds of each. Outside them the
 // layer beneath applies, and zeros beneath the base. The list is explicit
 // because copies make and fill holes. A layer's data never changes.
@@ -16,8 +16,8 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // Format is the newest version of the layer format.
@@ -48,7 +48,7 @@ type Content struct {
 	Extents []Extent `json:"extents"`
 }
 
-// Layer is an open layer folder.
+// Layer is an open layer directory.
 type Layer struct {
 	Dir    string           `json:"-"`
 	Format int              `json:"format"`
@@ -65,7 +65,7 @@ func (l *Layer) StandsAlone(part Part) bool {
 	return err == nil && len(Subtract(data, l.Parts[part].Extents)) == 0
 }
 
-// Finish makes a layer of a folder that holds the two files. It neither reads nor syncs them.
+// Finish makes a layer of a directory that holds the two files. It neither reads nor syncs them.
 func Finish(dir string, memory, disk []Extent) (*Layer, error) {
 	l := &Layer{Dir: dir, Format: Format, Parts: map[Part]Content{}}
 	for part, extents := range map[Part][]Extent{Memory: memory, Disk: disk} {

@@ -22,8 +22,8 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 const (
@@ -45,7 +45,7 @@ type Detachable interface {
 
 // ServeDetached is Serve for a backend that implements Detachable. The backend
 // runs in a helper, a copy of this program in a session of its own, one for each
-// data folder. The plugin passes every call on to it, and starts it again if it dies.
+// data directory. The plugin passes every call on to it, and starts it again if it dies.
 func (k Kind[Server, Client]) ServeDetached(build func(Env) Server) {
 	env := k.readEnv()
 	if os.Getenv(helperVariable) != "" {
@@ -59,7 +59,7 @@ func (k Kind[Server, Client]) ServeDetached(build func(Env) Server) {
 	servePlugin(func(server *grpc.Server) { k.Register(server, k.Unimplemented) }, forwarder.intercept, forwarder.leave)
 }
 
-// HelperPid returns the process id of the helper that serves a plugin's state folder.
+// HelperPid returns the process id of the helper that serves a plugin's state directory.
 func HelperPid(ctx context.Context, stateDir string) (int, error) {
 	conn, pid, err := greetHelper(ctx, stateDir)
 	if err == nil {

@@ -44,7 +44,7 @@ type Process struct {
 	title   string
 	command []string
 	env     Env
-	// sockets is open so that the path to its socket is short, however long the data folder's is.
+	// sockets is open so that the path to its socket is short, however long the data directory's is.
 	sockets *os.File
 
 	mu      sync.Mutex

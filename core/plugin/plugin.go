@@ -13,8 +13,8 @@ import (
 	goplugin "github.com/hashicorp/go-plugin"
 	"google.golang.org/grpc"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // ProtocolVersion changes only if old plugins can no longer be served.
@@ -53,9 +53,9 @@ type Kind[Server, Client any] struct {
 
 // Env is what a plugin is told when it starts.
 type Env struct {
-	// DataDir is the daemon's data folder.
+	// DataDir is the daemon's data directory.
 	DataDir string `json:"data_dir"`
-	// StateDir is this plugin's own folder. It lasts across restarts.
+	// StateDir is this plugin's own directory. It lasts across restarts.
 	StateDir string `json:"state_dir"`
 	// Settings come from the configuration.
 	Settings map[string]string `json:"settings"`
@@ -73,7 +73,7 @@ func CheckID(ids ...string) error {
 	return nil
 }
 
-// IDsIn lists the entries of a folder that are named by an id. A missing folder has none.
+// IDsIn lists the entries of a directory that are named by an id. A missing directory has none.
 func IDsIn(dir string) ([]string, error) {
 	names, err := fsutil.Names(dir)
 	return slices.DeleteFunc(names, func(name string) bool { return !idPattern.MatchString(name) }), err

@@ -24,7 +24,7 @@ func (r Record) use() admission.Use {
 }
 
 // admit returns seats for count sandboxes like the record. With a wait, hold no sandbox's change.
-func (m *Manager) admit(ctx context.Context, like Record, count int, wait time.Duration) ([]*admission.Seat, error) {
+func (m *Manager) admit(ctx context.Context, like Record, count int, wait time.Duration) ([]*admission.Reservation, error) {
 	if err := m.parts.Tenants.ChargeDisk(like.Tenant, 0); err != nil {
 		return nil, err
 	}
@@ -35,9 +35,9 @@ func (m *Manager) admit(ctx context.Context, like Record, count int, wait time.D
 	return m.parts.Gate.Admit(ctx, request)
 }
 
-// awaitTurn lets the owners take turns at the processors that starting a VM needs.
+// awaitTurn lets the owners take turns at the CPUs that starting a VM needs.
 func (m *Manager) awaitTurn(ctx context.Context, owner string) (done func(), err error) {
-	end, err := m.starting.Take(ctx, owner)
+	end, err := m.starting.Acquire(ctx, owner)
 	if err != nil {
 		return nil, err
 	}
@@ -56,7 +56,7 @@ func (m *Manager) awaitTurn(ctx context.Context, owner string) (done func(), err
 // seatFor readies the sandbox's seat for its next instance. It needs change, and settleSeat must follow.
 func (m *Manager) seatFor(ctx context.Context, s *sandbox, next Record) error {
 	if s.seat != nil {
-		err := s.seat.Widen(next.use())
+		err := s.seat.Grow(next.use())
 		if err == nil && m.parts.Fleet != nil {
 			err = m.parts.Fleet.Cover(ctx, next.Tenant)
 		}
@@ -94,7 +94,7 @@ func (m *Manager) awake(ctx context.Context, id string, wait *time.Duration, ste
 	case <-ctx.Done():
 		return Status{}, context.Cause(ctx)
 	}
-	var seat *admission.Seat
+	var seat *admission.Reservation
 	defer func() { seat.Release() }()
 	for {
 		status, err := m.change(ctx, id, func(s *sandbox) error {
@@ -120,7 +120,7 @@ func (m *Manager) awake(ctx context.Context, id string, wait *time.Duration, ste
 	}
 }
 
-func (m *Manager) awaitSeat(ctx context.Context, s *sandbox, wait *time.Duration) (*admission.Seat, error) {
+func (m *Manager) awaitSeat(ctx context.Context, s *sandbox, wait *time.Duration) (*admission.Reservation, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(s.life, func() { cancel(context.Cause(s.life)) })()

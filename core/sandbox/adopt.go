@@ -7,8 +7,8 @@ import (
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox/history"
-	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/tenant/idempotency"
 )
 
 // Adopt gives a sandbox another's memory and disk, and then kills that one. Its id and settings stay.

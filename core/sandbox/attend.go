@@ -11,8 +11,8 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm"
 )
 
 // askInterval keeps a guest that asks without end from making the host spin.

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/vm"
-	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/snapshot/recipe"
+	"github.com/forkd/forkd/core/vm"
 )
 
 // recipeLimit bounds a recipe in a sandbox, whose files may have been changed so that it never ends.

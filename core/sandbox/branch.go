@@ -6,8 +6,8 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/snapshot"
 )
 
@@ -134,7 +134,7 @@ func (m *Manager) beginBranch(ctx context.Context, s *sandbox, options snapshot.
 		return nil, err
 	}
 	defer resumeVolumes()
-	done, err := m.branching.Take(ctx, record.Tenant)
+	done, err := m.branching.Acquire(ctx, record.Tenant)
 	if err != nil {
 		return nil, err
 	}

@@ -8,14 +8,14 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/admission"
-	"github.com/forkd/forkd/core/sandbox/changes"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/sandbox/changes"
 	"github.com/forkd/forkd/core/sandbox/history"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
 const (
@@ -26,7 +26,7 @@ const (
 
 // Scope is the part of a disk that a diff or a merge looks at.
 type Scope struct {
-	// Path is a folder, by default the root.
+	// Path is a directory, by default the root.
 	Path    string
 	Exclude []string
 }
@@ -45,7 +45,7 @@ func (m *Manager) Diff(ctx context.Context, id, against string, scope Scope) (fo
 		} else if against == "" {
 			return m.readBase(ctx, record.Origin, record, scope, use)
 		}
-		manifest, err := m.parts.Snapshots.Take(tenant.As(ctx, record.Tenant), against)
+		manifest, err := m.parts.Snapshots.Acquire(tenant.As(ctx, record.Tenant), against)
 		if errors.Is(err, errdefs.NotFound) {
 			return errdefs.NotFound.Errorf("against: %.80q is neither a sandbox nor a snapshot", against)
 		} else if err != nil {
@@ -103,7 +103,7 @@ func (m *Manager) compare(ctx context.Context, id string, scope Scope, older fun
 		return err
 	}
 	return m.visit(ctx, id, func(client *guest.Client, record Record) error {
-		done, err := m.comparing.Take(ctx, record.Tenant)
+		done, err := m.comparing.Acquire(ctx, record.Tenant)
 		if err != nil {
 			return err
 		}
@@ -122,7 +122,7 @@ func (m *Manager) compare(ctx context.Context, id string, scope Scope, older fun
 
 // MachineOf is empty if the sandbox has moved on meanwhile.
 func (m *Manager) MachineOf(record Record) vm.Machine {
-	head, err := m.parts.Snapshots.TakeID(record.Head.Snapshot)
+	head, err := m.parts.Snapshots.AcquireID(record.Head.Snapshot)
 	if err != nil {
 		return vm.Machine{}
 	}
@@ -135,7 +135,7 @@ func (m *Manager) readBase(ctx context.Context, base string, like Record, scope 
 	if base == "" {
 		return errdefs.Conflict.Errorf("the snapshot that the changes of sandbox %s count from is not on this host", like.ID)
 	}
-	manifest, err := m.parts.Snapshots.TakeID(base)
+	manifest, err := m.parts.Snapshots.AcquireID(base)
 	if err != nil {
 		return err
 	}

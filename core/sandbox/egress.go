@@ -7,11 +7,11 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/egress/secret"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm"
 )
 
 // Network is a policy as it was given. The zero value is the public internet.

@@ -6,12 +6,12 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/forkd/forkd/core/vm/admission"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/snapshot/objstore"
-	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/idempotency"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
 // Fleet is the other nodes of a cluster, as one node's Manager needs them.
@@ -22,11 +22,11 @@ type Fleet interface {
 	// Spread has nodes Fulfil their shares of an order: all or none.
 	Spread(ctx context.Context, order Order) ([]Status, error)
 	// Admit is the Gate's, within the quota that the owner has across the nodes. Cover checks that for seats that have grown.
-	Admit(ctx context.Context, request admission.Request) ([]*admission.Seat, error)
+	Admit(ctx context.Context, request admission.Request) ([]*admission.Reservation, error)
 	Cover(ctx context.Context, owner string) error
 
 	// Send puts a parcel into the store, and Enrol gives the cluster a record of the sandbox as this node's.
-	Send(ctx context.Context, parcel Parcel) (objstore.Object, error)
+	Send(ctx context.Context, parcel Bundle) (objstore.Object, error)
 	Enrol(ctx context.Context, record Record) error
 	// Offer lets any node take the sandbox over, and Claim ends that. These two and Confirm
 	// fail with ErrMoved if another node has, and with NotFound if it was killed there.

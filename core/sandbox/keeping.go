@@ -9,15 +9,15 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 )
 
-// Keeping is what a cluster may believe of a paused sandbox. Unless it is empty, another node may have
+// Ownership is what a cluster may believe of a paused sandbox. Unless it is empty, another node may have
 // taken the sandbox over, so nothing about it changes before it has been claimed.
-type Keeping string
+type Ownership string
 
 // The values of Keeping.
 const (
 	// Offered is on record before the cluster is told, and Stored once that has answered.
-	Offered Keeping = "offered"
-	Stored  Keeping = "stored"
+	Offered Ownership = "offered"
+	Stored  Ownership = "stored"
 )
 
 // claim makes the sandbox this node's alone. It needs change.
@@ -34,7 +34,7 @@ func (m *Manager) claim(ctx context.Context, s *sandbox) error {
 	return m.setKeeping(s, "")
 }
 
-func (m *Manager) setKeeping(s *sandbox, keeping Keeping) error {
+func (m *Manager) setKeeping(s *sandbox, keeping Ownership) error {
 	record, inst := s.current()
 	record.Keeping = keeping
 	err := m.records.Put(record)

@@ -93,7 +93,7 @@ func (m *Manager) Rollback(ctx context.Context, id, tag string) (Status, error) 
 }
 
 func (m *Manager) rollback(ctx context.Context, s *sandbox, tag string) error {
-	tagged, err := m.parts.Snapshots.Take(s.asOwner(ctx), tag)
+	tagged, err := m.parts.Snapshots.Acquire(s.asOwner(ctx), tag)
 	if err != nil {
 		return err
 	}

@@ -4,8 +4,8 @@ import (
 	"context"
 	"errors"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/tenant"
 )
 

@@ -20,18 +20,18 @@ import (
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/base/store"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/egress/secret"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/sandbox/history"
+	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/event"
+	"github.com/forkd/forkd/core/tenant/idempotency"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/vm/backend"
-	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/tenant/event"
-	"github.com/forkd/forkd/core/sandbox/history"
-	"github.com/forkd/forkd/core/vm"
-	"github.com/forkd/forkd/core/tenant/idempotency"
-	"github.com/forkd/forkd/core/egress/secret"
-	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/base/store"
-	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/volume"
 )
 
@@ -47,7 +47,7 @@ type Parts struct {
 	Volumes    *volume.Manager
 	Limits     config.Limits
 	Tenants    *tenant.Registry
-	Gate       *admission.Gate
+	Gate       *admission.Controller
 	// HistoryDir has a log for each sandbox that has run anything, and OutboxDir a ledger for each that has released anything.
 	HistoryDir, OutboxDir string
 	// Events is told of each change, with the Record.
@@ -62,14 +62,14 @@ type Parts struct {
 	Fleet Fleet
 }
 
-// Manager owns the sandboxes of one data folder.
+// Manager owns the sandboxes of one data directory.
 type Manager struct {
 	parts   Parts
 	records store.Table[Record]
 	// branching has a turn for each capture that is being written, and starting for each VM that is being started.
-	branching, starting *admission.Turns
+	branching, starting *admission.FairSemaphore
 	// comparing has one for each diff and merge.
-	comparing *admission.Turns
+	comparing *admission.FairSemaphore
 	// recovered is closed once the last daemon's sandboxes can all be found.
 	recovered chan struct{}
 	stopMeter func()
@@ -92,9 +92,9 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 	m := &Manager{
 		parts:     parts,
 		records:   Records(parts.Store),
-		branching: admission.NewTurns(captures, captures),
-		starting:  admission.NewTurns(starts, starts),
-		comparing: admission.NewTurns(maxReaders, readersPerTenant),
+		branching: admission.NewFairSemaphore(captures, captures),
+		starting:  admission.NewFairSemaphore(starts, starts),
+		comparing: admission.NewFairSemaphore(maxReaders, readersPerTenant),
 		recovered: make(chan struct{}),
 		sandboxes: map[string]*sandbox{},
 		byCall:    map[idempotency.ID][]*sandbox{},
@@ -113,7 +113,7 @@ func Open(ctx context.Context, parts Parts) (*Manager, error) {
 }
 
 // add takes over the record's holds, and the instance's seat.
-func (m *Manager) add(record Record, inst *vm.Instance, seat *admission.Seat) *sandbox {
+func (m *Manager) add(record Record, inst *vm.Instance, seat *admission.Reservation) *sandbox {
 	s := &sandbox{
 		renewed: time.Now(), seat: seat, history: history.At(filepath.Join(m.parts.HistoryDir, record.ID)),
 		waking: make(chan struct{}, 1), releasing: make(chan struct{}, 1), stopAttending: func() {},

@@ -7,11 +7,11 @@ import (
 	"regexp"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/idempotency"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
 // Order is a spawn or a fork that any node can carry out, in whole or in part.
@@ -112,7 +112,7 @@ func (m *Manager) Fulfil(ctx context.Context, order Order) ([]Status, error) {
 	if order.Snapshot.Root.Size > 0 {
 		manifest, err = m.parts.Snapshots.Import(ctx, order.Snapshot)
 	} else {
-		manifest, err = m.parts.Snapshots.Take(ctx, order.Model.SnapshotTag)
+		manifest, err = m.parts.Snapshots.Acquire(ctx, order.Model.SnapshotTag)
 	}
 	if err != nil {
 		return nil, err

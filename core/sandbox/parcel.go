@@ -6,8 +6,8 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/snapshot"
 )
@@ -15,24 +15,24 @@ import (
 // ParcelFormat is the newest version of a Parcel.
 const ParcelFormat = 1
 
-// Parcel is all that a node needs to take over a paused sandbox.
-type Parcel struct {
+// Bundle is all that a node needs to take over a paused sandbox.
+type Bundle struct {
 	Format  int               `json:"format"`
 	Record  Record            `json:"record"`
 	History []byte            `json:"history,omitempty"`
 	Outbox  map[string][]byte `json:"outbox,omitempty"`
 }
 
-// Away has the snapshots of a sandbox that this node has taken over and has not needed yet.
-type Away struct {
+// RemoteSnapshots has the snapshots of a sandbox that this node has taken over and has not needed yet.
+type RemoteSnapshots struct {
 	Head   snapshot.Stored `json:"head"`
 	Origin snapshot.Stored `json:"origin,omitzero"`
 }
 
 // wrap also stores the snapshots.
-func (m *Manager) wrap(ctx context.Context, record Record) (parcel Parcel, err error) {
+func (m *Manager) wrap(ctx context.Context, record Record) (parcel Bundle, err error) {
 	if record.Away == nil {
-		record.Away = &Away{}
+		record.Away = &RemoteSnapshots{}
 		if record.Away.Head, err = m.parts.Snapshots.Export(ctx, record.Head.Snapshot); err == nil && record.Origin != "" {
 			record.Away.Origin, err = m.parts.Snapshots.Export(ctx, record.Origin)
 		}
@@ -42,7 +42,7 @@ func (m *Manager) wrap(ctx context.Context, record Record) (parcel Parcel, err e
 	}
 	record.leaveMergeBases()
 	record.Head.Layers, record.Keeping, record.Node = nil, Stored, ""
-	parcel = Parcel{Format: ParcelFormat, Record: record, Outbox: map[string][]byte{}}
+	parcel = Bundle{Format: ParcelFormat, Record: record, Outbox: map[string][]byte{}}
 	if parcel.History, err = os.ReadFile(filepath.Join(m.parts.HistoryDir, record.ID)); err != nil && !errors.Is(err, os.ErrNotExist) {
 		return parcel, err
 	}
@@ -55,7 +55,7 @@ func (m *Manager) wrap(ctx context.Context, record Record) (parcel Parcel, err e
 }
 
 // Receive adds a sandbox that the cluster has made this node's. Its snapshots are fetched when it is first woken.
-func (m *Manager) Receive(parcel Parcel) error {
+func (m *Manager) Receive(parcel Bundle) error {
 	record := parcel.Record
 	if parcel.Format > ParcelFormat {
 		return errdefs.Unsupported.Errorf("the stored sandbox has format %d and this forkd reads %d: upgrade forkd", parcel.Format, ParcelFormat)
@@ -88,7 +88,7 @@ func (m *Manager) takeHead(ctx context.Context, s *sandbox) (*snapshot.Manifest,
 		return nil, err
 	}
 	record, _ := s.current()
-	return m.parts.Snapshots.TakeID(record.Head.Snapshot)
+	return m.parts.Snapshots.AcquireID(record.Head.Snapshot)
 }
 
 func (m *Manager) fetchIfAway(ctx context.Context, s *sandbox) error {

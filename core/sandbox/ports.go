@@ -10,9 +10,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/forkd/forkd/core/base/relay"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/base/relay"
 	"github.com/forkd/forkd/core/tenant"
 )
 

@@ -7,10 +7,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/forkd/forkd/core/vm/admission"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
 // revivals is how many adopted VMs are seen to at once.
@@ -47,7 +47,7 @@ func (m *Manager) recover(ctx context.Context) error {
 	}
 	_ = group.Wait()
 	for _, record := range records {
-		var seat *admission.Seat
+		var seat *admission.Reservation
 		if running[record.Instance] != nil {
 			seat = m.parts.Gate.Adopt(record.Tenant, record.use())
 		}
@@ -82,7 +82,7 @@ func (m *Manager) revive(ctx context.Context, record *Record, inst *vm.Instance)
 // inferPlatform is for an instance of the first release, which did not record it. Its head was saved by
 // the same VMM or has been restored by it, unless the sandbox was spawned cold and never saved.
 func (m *Manager) inferPlatform(ctx context.Context, record Record) snapshot.Platform {
-	head, err := m.parts.Snapshots.TakeID(record.Head.Snapshot)
+	head, err := m.parts.Snapshots.AcquireID(record.Head.Snapshot)
 	if err != nil {
 		return m.parts.Snapshots.Platform()
 	}

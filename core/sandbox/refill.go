@@ -84,7 +84,7 @@ func (p *pool) keepFull(ctx context.Context) {
 	}
 }
 
-// fill reports false if it should be tried again later. It leaves half the processors to calls.
+// fill reports false if it should be tried again later. It leaves half the CPUs to calls.
 func (p *pool) fill(ctx context.Context) bool {
 	for rest := headStart; ; rest = 0 {
 		if !p.awaitLull(ctx, rest) {
@@ -134,8 +134,8 @@ func blanksFor(wanted map[string]snapshot.Pooled) (count int) {
 }
 
 func (p *pool) addBlanks(ctx context.Context, count int) bool {
-	for runner := p.m.parts.Runner; runner.Blanks() < count && p.awaitLull(ctx, 0); {
-		if err := runner.AddBlank(ctx); err != nil {
+	for runner := p.m.parts.Runner; runner.Prelaunched() < count && p.awaitLull(ctx, 0); {
+		if err := runner.Prelaunch(ctx); err != nil {
 			slog.Warn("starting a VMM ahead", "error", err)
 			return false
 		}
@@ -147,7 +147,7 @@ func (p *pool) trim(wanted map[string]snapshot.Pooled) {
 	for more := true; more; {
 		more = p.remove(func(sp *spare, place int) bool { return place >= wanted[sp.manifest.ID].Size })
 	}
-	if err := p.m.parts.Runner.TrimBlanks(context.Background(), blanksFor(wanted)); err != nil {
+	if err := p.m.parts.Runner.TrimPrelaunched(context.Background(), blanksFor(wanted)); err != nil {
 		slog.Error("removing a VMM that was started ahead", "error", err)
 	}
 	p.mu.Lock()
@@ -174,7 +174,7 @@ func (p *pool) lacking(wanted map[string]snapshot.Pooled, most int) (ids []strin
 func (p *pool) add(ctx context.Context, snapshotID string) error {
 	var sp *spare
 	err := errNoRoom
-	if room := p.m.parts.Gate.AdmitSpare(); room != nil {
+	if room := p.m.parts.Gate.AdmitWarm(); room != nil {
 		sp, err = p.m.newSpare(ctx, snapshotID, room)
 	}
 	p.mu.Lock()

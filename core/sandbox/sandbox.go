@@ -7,15 +7,15 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/admission"
-	"github.com/forkd/forkd/core/vm/cgroup"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/sandbox/history"
-	"github.com/forkd/forkd/core/base/host"
-	"github.com/forkd/forkd/core/vm"
-	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/tenant/idempotency"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/admission"
+	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/core/volume"
 )
 
@@ -44,10 +44,10 @@ type Record struct {
 	// Call is the one that started it, if that had an idempotency key.
 	Call idempotency.ID `json:"call,omitempty"`
 	// Node is where it is in a cluster, and Pinned means that it must stay there.
-	Node    string  `json:"node,omitempty"`
-	Pinned  bool    `json:"pinned,omitempty"`
-	Keeping Keeping `json:"keeping,omitempty"`
-	Away    *Away   `json:"away,omitempty"`
+	Node    string           `json:"node,omitempty"`
+	Pinned  bool             `json:"pinned,omitempty"`
+	Keeping Ownership        `json:"keeping,omitempty"`
+	Away    *RemoteSnapshots `json:"away,omitempty"`
 	// Pooled means that its first VM was kept ready.
 	Pooled bool `json:"pooled,omitempty"`
 	// Epoch rises whenever the guest is rewound, which voids the calls made before.
@@ -59,9 +59,9 @@ type Record struct {
 	Instance string   `json:"instance,omitempty"`
 	Mapped   []string `json:"mapped,omitempty"`
 	// Head is its last snapshot, or the one that its instance started from.
-	Head       snapshot.Hold `json:"head"`
-	Hypervisor string        `json:"hypervisor"`
-	Isolation  string        `json:"isolation"`
+	Head       snapshot.Ref `json:"head"`
+	Hypervisor string       `json:"hypervisor"`
+	Isolation  string       `json:"isolation"`
 	// Platform is that of the VMM which the instance was started on. The host may have been given another since.
 	Platform  snapshot.Platform `json:"platform,omitzero"`
 	VCPUs     int               `json:"vcpus,omitempty"`
@@ -95,7 +95,7 @@ type Record struct {
 	Labels map[string]string `json:"labels,omitempty"`
 	Reseed bool              `json:"reseed"`
 	Limits cgroup.Limits     `json:"limits,omitzero"`
-	Rates  vm.Rates    `json:"rates,omitzero"`
+	Rates  vm.Rates          `json:"rates,omitzero"`
 	// TTL is the time to live that was last asked for, which its forks are given too.
 	TTL       time.Duration `json:"ttl_ns,omitempty"`
 	ExpiresAt time.Time     `json:"expires_at,omitzero"`
@@ -115,16 +115,16 @@ type Record struct {
 	PastDenials []Denial `json:"past_denials,omitempty"`
 }
 
-func (r Record) holds() []snapshot.Hold {
+func (r Record) holds() []snapshot.Ref {
 	if r.Away != nil {
 		return nil
 	}
-	holds := []snapshot.Hold{r.Head, {Snapshot: r.Origin, Layers: r.Mapped}}
+	holds := []snapshot.Ref{r.Head, {Snapshot: r.Origin, Layers: r.Mapped}}
 	for _, ancestor := range r.Ancestors {
-		holds = append(holds, snapshot.Hold{Snapshot: ancestor.Snapshot})
+		holds = append(holds, snapshot.Ref{Snapshot: ancestor.Snapshot})
 	}
 	for _, merged := range r.Merges {
-		holds = append(holds, snapshot.Hold{Snapshot: merged.Snapshot})
+		holds = append(holds, snapshot.Ref{Snapshot: merged.Snapshot})
 	}
 	return holds
 }
@@ -168,7 +168,7 @@ type sandbox struct {
 	// parked has the calls that were in flight when it was paused.
 	parked *guest.Client
 	// seat is its right to have an instance.
-	seat *admission.Seat
+	seat *admission.Reservation
 	// listeners end the published ports.
 	listeners map[uint16]func()
 	// stopAttending ends the listening to its guest's asks.

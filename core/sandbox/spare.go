@@ -8,10 +8,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/volume"
 )
 
@@ -21,7 +21,7 @@ type spare struct {
 	id           string
 	manifest     *snapshot.Manifest
 	instance     *vm.Instance
-	room         *admission.Spare
+	room         *admission.WarmReservation
 	privateBytes int64
 }
 
@@ -35,9 +35,9 @@ const (
 )
 
 // newSpare takes over the room.
-func (m *Manager) newSpare(ctx context.Context, snapshotID string, room *admission.Spare) (sp *spare, err error) {
+func (m *Manager) newSpare(ctx context.Context, snapshotID string, room *admission.WarmReservation) (sp *spare, err error) {
 	sp = &spare{id: m.newID(), room: room}
-	if sp.manifest, err = m.parts.Snapshots.TakeID(snapshotID); err != nil {
+	if sp.manifest, err = m.parts.Snapshots.AcquireID(snapshotID); err != nil {
 		room.Release()
 		return nil, err
 	}

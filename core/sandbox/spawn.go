@@ -10,14 +10,14 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/forkd/forkd/core/vm/cgroup"
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/vm"
-	"github.com/forkd/forkd/core/base/label"
-	"github.com/forkd/forkd/core/tenant/idempotency"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/idempotency"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/core/volume"
 )
 
@@ -78,7 +78,7 @@ func (m *Manager) Spawn(ctx context.Context, tag string, spec Spec) ([]Status, e
 	} else if m.parts.Fleet != nil && !spec.Pinned {
 		return m.spread(ctx, tag, spec)
 	}
-	manifest, err := m.parts.Snapshots.Take(ctx, tag)
+	manifest, err := m.parts.Snapshots.Acquire(ctx, tag)
 	if err != nil {
 		return nil, cmp.Or(m.check(spec), err)
 	}
@@ -100,7 +100,7 @@ func (m *Manager) startFrom(ctx context.Context, manifest *snapshot.Manifest, li
 		defer m.parts.Snapshots.Release(ctx, manifest.Hold())
 	}
 	return m.startChildren(ctx, like, spec, func() (*snapshot.Manifest, Record, error) {
-		held, err := m.parts.Snapshots.TakeID(manifest.ID) // anew, since compaction may have shortened its chain meanwhile
+		held, err := m.parts.Snapshots.AcquireID(manifest.ID) // anew, since compaction may have shortened its chain meanwhile
 		return held, model, err
 	})
 }
@@ -135,7 +135,7 @@ func (m *Manager) ForkAt(ctx context.Context, id string, step int, spec Spec) ([
 			entry, err := m.findCheckpoint(ctx, s, UndoSpec{Before: step}, "forked from")
 			if err == nil {
 				tip = entry.After
-				manifest, err = m.parts.Snapshots.Take(s.asOwner(ctx), entry.Checkpoint)
+				manifest, err = m.parts.Snapshots.Acquire(s.asOwner(ctx), entry.Checkpoint)
 			}
 			return err
 		})
@@ -194,7 +194,7 @@ func (m *Manager) startChildren(ctx context.Context, like Record, spec Spec, tak
 	model.Tenant, model.Limits, model.Wait, model.Node, model.Pinned = like.Tenant, like.Limits, like.Wait, m.node(), spec.Pinned
 	model.VCPUs, model.MemoryMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB
 	for _, seat := range seats { // a fork's source may have been rolled back to a larger machine meanwhile
-		if err := seat.Widen(model.use()); err != nil {
+		if err := seat.Grow(model.use()); err != nil {
 			return nil, err
 		}
 	}

@@ -24,9 +24,9 @@ const (
 
 // arrival is a layer in use whose memory is still being fetched. Its exported fields are on disk.
 type arrival struct {
-	Format int         `json:"format"`
-	Layer  string      `json:"layer"`
-	From   Transfer    `json:"from"`
+	Format int           `json:"format"`
+	Layer  string        `json:"layer"`
+	From   Transfer      `json:"from"`
 	File   transfer.File `json:"file"`
 
 	dir string
@@ -47,7 +47,7 @@ func (a *arrival) path() string { return filepath.Join(a.dir, string(layer.Memor
 
 // expect starts to fetch a layer that the storage backend has.
 func (c *Catalog) expect(ctx context.Context, a *arrival) error {
-	folders, err := c.locate(ctx, []string{a.Layer})
+	directories, err := c.locate(ctx, []string{a.Layer})
 	if err != nil {
 		return err
 	}
@@ -55,7 +55,7 @@ func (c *Catalog) expect(ctx context.Context, a *arrival) error {
 	if a.link, err = c.link(a.From); err != nil {
 		return err
 	}
-	a.dir, a.filling = folders[0], make(chan struct{}, 1)
+	a.dir, a.filling = directories[0], make(chan struct{}, 1)
 	a.life, a.end = context.WithCancel(c.lifetime)
 	if err := c.arrivals.add(a); err != nil {
 		return err

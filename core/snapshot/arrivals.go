@@ -11,8 +11,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/memory"
 )

@@ -6,9 +6,9 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/base/host"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/vm"
 )
 
 // BranchOptions say how to save an instance.
@@ -54,7 +54,7 @@ func (c *Catalog) begin(ctx context.Context, head string, options BranchOptions,
 	}
 	b.draft.exempt = options.Hold
 	// Taken anew, since compaction may have shortened its chain.
-	if b.head, err = c.TakeID(head); err != nil {
+	if b.head, err = c.AcquireID(head); err != nil {
 		b.draft.close(ctx, nil)
 		return nil, err
 	}

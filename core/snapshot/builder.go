@@ -3,9 +3,9 @@ package snapshot
 import (
 	"errors"
 
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/vm"
-	"github.com/forkd/forkd/core/base/keyed"
 )
 
 const (

@@ -10,19 +10,19 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/backend"
-	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/tenant/event"
-	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/layer"
-	"github.com/forkd/forkd/core/snapshot/objstore"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/core/snapshot/objstore"
 	"github.com/forkd/forkd/core/snapshot/transfer"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/event"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/backend"
 )
 
 // Options are what a Catalog works with.
@@ -43,17 +43,17 @@ type Options struct {
 	Directory Directory
 }
 
-// Catalog is the data folder's snapshots. A snapshot stays while it has a tag
+// Catalog is the data directory's snapshots. A snapshot stays while it has a tag
 // or a hold, and a layer while a snapshot or a hold names it.
 type Catalog struct {
 	Options
 	layers   layer.Cache
 	arrivals *arrivals
-	// stockKernel is forkd's own, if the data folder had it at the start.
+	// stockKernel is forkd's own, if the data directory had it at the start.
 	stockKernel image.Digest
-	// importing has a lock for each id. folders, taken before mu, keeps a copy that is being erased apart from one that comes.
-	importing keyed.Locks
-	folders   sync.Mutex
+	// importing has a lock for each id. directories, taken before mu, keeps a copy that is being erased apart from one that comes.
+	importing   keyed.Locks
+	directories sync.Mutex
 	// remade has, by a snapshot's id, the id of its stand-in on this host. It changes only under mu.
 	remade sync.Map
 	// background is compaction and expiry, which end with lifetime.
@@ -107,7 +107,7 @@ func Open(options Options) (*Catalog, error) {
 	var manifests []*Manifest
 	for _, id := range ids {
 		// A damaged manifest stops the daemon, since its layers would otherwise pass for garbage.
-		if manifest, err := readManifest(c.folder(id)); err == nil {
+		if manifest, err := readManifest(c.directory(id)); err == nil {
 			manifests = append(manifests, manifest)
 		} else if errors.Is(err, errdefs.Invalid) {
 			return nil, fmt.Errorf("%w; `forkd doctor --repair` sets it aside", err)
@@ -148,7 +148,7 @@ func (c *Catalog) inBackground(work func(context.Context)) {
 	}
 }
 
-func (c *Catalog) folder(id string) string        { return filepath.Join(c.Dir, id) }
+func (c *Catalog) directory(id string) string     { return filepath.Join(c.Dir, id) }
 func (c *Catalog) statePath(id string) string     { return filepath.Join(c.Dir, id, stateFile) }
 func (c *Catalog) storage() storage.StorageClient { return c.Backends.Storage.Client }
 
@@ -163,7 +163,7 @@ func (c *Catalog) add(manifest *Manifest) {
 
 // addStep follows add. Steps stay for as long as something stands on them.
 func (c *Catalog) addStep(added *entry) {
-	c.retain(Hold{Snapshot: added.manifest.LastStep})
+	c.retain(Ref{Snapshot: added.manifest.LastStep})
 	if key := added.manifest.StepKey; key != "" {
 		c.byStep[key] = added
 	}
@@ -228,16 +228,16 @@ func (c *Catalog) openChain(ctx context.Context, ids []string) (layer.Chain, err
 
 // openIndexes is openChain for one who reads no memory.
 func (c *Catalog) openIndexes(ctx context.Context, ids []string) (layer.Chain, error) {
-	folders, err := c.locate(ctx, ids)
+	directories, err := c.locate(ctx, ids)
 	if err != nil {
 		return nil, err
 	}
-	return c.layers.Chain(folders...)
+	return c.layers.Chain(directories...)
 }
 
 func (c *Catalog) locate(ctx context.Context, layers []string) ([]string, error) {
-	folders, err := c.storage().LocateLayers(ctx, &storage.Chain{Layers: layers})
-	return folders.GetPaths(), err
+	directories, err := c.storage().LocateLayers(ctx, &storage.Chain{Layers: layers})
+	return directories.GetPaths(), err
 }
 
 // openPersisted is openIndexes for layers that must be durable and have their hashes.

@@ -10,7 +10,7 @@ import (
 	"github.com/forkd/forkd/core/tenant"
 )
 
-// charge is what a layer, a snapshot's folder or a blob counts for against a tenant's disk quota.
+// charge is what a layer, a snapshot's directory or a blob counts for against a tenant's disk quota.
 // Each is charged once, however many snapshots stand on it.
 type charge struct {
 	owner string
@@ -66,13 +66,13 @@ func (c *Catalog) restoreCharges(ctx context.Context) error {
 			continue
 		}
 		own := m.Layers[len(m.Layers)-m.OwnLayers:]
-		folders, err := c.locate(ctx, own)
+		directories, err := c.locate(ctx, own)
 		if err != nil {
 			return err
 		}
 		paths := map[string]string{m.ID: c.statePath(m.ID)}
 		for i, id := range own {
-			paths[id] = folders[i]
+			paths[id] = directories[i]
 		}
 		for _, blob := range m.Brought {
 			paths[string(blob)] = c.Images.Path(blob)

@@ -8,17 +8,17 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/layer"
-	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm"
 )
 
 const blobBytes = 2 << 20
 
-// foreignPack is that of an empty machine whose kernel and image no other data folder has.
+// foreignPack is that of an empty machine whose kernel and image no other data directory has.
 func foreignPack(t *testing.T) (pack []byte, blob image.Digest) {
 	c, ctx, path := newRig(t, "files", 0).catalog, t.Context(), filepath.Join(t.TempDir(), "blob")
 	require.NoError(t, os.WriteFile(path, bytes.Repeat([]byte{1}, blobBytes), 0o600))

@@ -6,8 +6,8 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin/storage"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -17,7 +17,7 @@ func (c *Catalog) Compact(ctx context.Context, tag, to string) (Summary, error) 
 	if tag == to {
 		return Summary{}, errdefs.Invalid.Errorf("the compacted snapshot needs another tag than %s", tag)
 	}
-	source, err := c.Take(ctx, tag)
+	source, err := c.Acquire(ctx, tag)
 	if err != nil {
 		return Summary{}, err
 	}
@@ -118,7 +118,7 @@ func (c *Catalog) relayerOne(ctx context.Context, long, short []string) (found b
 		shortened := *old
 		shortened.Layers = slices.Concat(short, old.Layers[len(long):])
 		shortened.OwnLayers = c.countOwn(shortened.Layers)
-		err := fsutil.WriteJSON(filepath.Join(c.folder(id), manifestFile), &shortened)
+		err := fsutil.WriteJSON(filepath.Join(c.directory(id), manifestFile), &shortened)
 		if fsutil.Changed(err) {
 			candidate.manifest = &shortened
 			c.useLayers(shortened.Layers)

@@ -20,7 +20,7 @@ type Stored struct {
 
 // Export puts the snapshot with an id into the cluster's store, where any node can Import it.
 func (c *Catalog) Export(ctx context.Context, id string) (stored Stored, err error) {
-	manifest, err := c.TakeID(id)
+	manifest, err := c.AcquireID(id)
 	if err != nil {
 		return stored, err
 	}
@@ -46,7 +46,7 @@ func (c *Catalog) Import(ctx context.Context, stored Stored) (*Manifest, error) 
 		return nil, err
 	}
 	defer unlock()
-	if manifest, err := c.TakeID(stored.ID); err == nil {
+	if manifest, err := c.AcquireID(stored.ID); err == nil {
 		return manifest, nil
 	}
 	t := c.Directory.StoreOf(stored.ID)
@@ -84,9 +84,9 @@ func (c *Catalog) countCopy(d *draft, more int) {
 
 // install is commit for a snapshot that has its id already, and perhaps a tag.
 func (d *draft) install(manifest *Manifest, root objstore.Object) (*Manifest, error) {
-	c, final := d.catalog, d.catalog.folder(manifest.ID)
-	c.folders.Lock()
-	defer c.folders.Unlock()
+	c, final := d.catalog, d.catalog.directory(manifest.ID)
+	c.directories.Lock()
+	defer c.directories.Unlock()
 	if err := errors.Join(os.RemoveAll(d.layerDir()), os.RemoveAll(final), fsutil.Commit(d.path(""), final)); err != nil {
 		return nil, err
 	}

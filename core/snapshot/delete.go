@@ -9,10 +9,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/tenant/event"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/event"
 )
 
 // Descendants says what a delete does about the snapshots that descend from those it names.
@@ -133,7 +133,7 @@ func tagsOf(entries []*entry) []string {
 func (c *Catalog) untag(found *entry, unused *garbage) (err error) {
 	unnamed := *found.manifest
 	unnamed.Naming = Naming{Owner: unnamed.Owner, BranchedFrom: unnamed.BranchedFrom}
-	path := filepath.Join(c.folder(unnamed.ID), manifestFile)
+	path := filepath.Join(c.directory(unnamed.ID), manifestFile)
 	if found.holders > 0 {
 		err = fsutil.WriteJSON(path, &unnamed)
 	} else if !found.absent {

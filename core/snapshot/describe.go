@@ -30,7 +30,7 @@ type Summary struct {
 
 // Summarize describes a snapshot that was committed.
 func (c *Catalog) Summarize(manifest *Manifest) Summary {
-	summary := Summary{Naming: manifest.Naming, CreatedAt: manifest.CreatedAt, Manifest: manifest, Dir: c.folder(manifest.ID), Stale: c.IsStale(manifest)}
+	summary := Summary{Naming: manifest.Naming, CreatedAt: manifest.CreatedAt, Manifest: manifest, Dir: c.directory(manifest.ID), Stale: c.IsStale(manifest)}
 	if summary.Unusable = manifest.checkRestorable(c.Platform()); manifest.Remakeable {
 		summary.Unusable = manifest.checkBootable()
 	}
@@ -85,7 +85,7 @@ type Detail struct {
 
 // Detail describes one snapshot.
 func (c *Catalog) Detail(ctx context.Context, tag string) (Detail, error) {
-	manifest, err := c.Take(ctx, tag)
+	manifest, err := c.Acquire(ctx, tag)
 	if err != nil {
 		return Detail{}, err
 	}
@@ -133,7 +133,7 @@ func (c *Catalog) stillTagged(ids []string) []string {
 
 // topHash is empty for a snapshot that has just been deleted.
 func (c *Catalog) topHash(ctx context.Context, tag string) string {
-	manifest, err := c.Take(ctx, tag)
+	manifest, err := c.Acquire(ctx, tag)
 	if err != nil {
 		return ""
 	}

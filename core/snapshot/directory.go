@@ -8,11 +8,11 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/forkd/forkd/core/tenant/event"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/snapshot/objstore"
 	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/event"
 )
 
 // Directory is a cluster's list of tags, which it mirrors in the catalog. No call is made under the catalog's lock.
@@ -69,7 +69,7 @@ func (c *Catalog) list(ctx context.Context, manifest *Manifest) (objstore.Object
 
 // Contribute lists a tag that the host had before it joined.
 func (c *Catalog) Contribute(ctx context.Context, m *Manifest) error {
-	held, err := c.TakeID(m.ID)
+	held, err := c.AcquireID(m.ID)
 	if err != nil {
 		return err
 	}
@@ -123,7 +123,7 @@ func (c *Catalog) mirror(listing Listing) error {
 	if is, _ := json.Marshal(listing.Manifest.Naming); !bytes.Equal(was, is) {
 		renamed := *found.manifest
 		if renamed.Naming = listing.Manifest.Naming; !found.absent {
-			if err := fsutil.WriteJSON(filepath.Join(c.folder(renamed.ID), manifestFile), &renamed); !fsutil.Changed(err) {
+			if err := fsutil.WriteJSON(filepath.Join(c.directory(renamed.ID), manifestFile), &renamed); !fsutil.Changed(err) {
 				return err
 			}
 		}

@@ -6,9 +6,9 @@ import (
 	"log/slog"
 	"os"
 
-	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
 // SaveDisk makes an unnamed snapshot of an instance's disk alone, which can only be booted cold. It is returned held.
@@ -34,7 +34,7 @@ func (c *Catalog) RecoverFiles(ctx context.Context, runner *vm.Runner, m *Manife
 	recovered, err := c.flushMemory(ctx, runner, m, limits)
 	if ctx.Err() == nil && (errors.Is(err, ErrForeign) || errors.Is(err, errNotRecoverable)) {
 		slog.Info("booting a disk without the files in its memory", "snapshot", m.Name(), "cause", err)
-		return c.TakeID(m.ID)
+		return c.AcquireID(m.ID)
 	}
 	return recovered, err
 }

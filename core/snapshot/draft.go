@@ -9,17 +9,17 @@ import (
 	"slices"
 	"time"
 
-	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/tenant/event"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/base/label"
-	"github.com/forkd/forkd/core/snapshot/objstore"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/core/snapshot/objstore"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/tenant/event"
 )
 
-// draft is a snapshot being written. Its folder has no manifest, so after a crash it is swept.
+// draft is a snapshot being written. Its directory has no manifest, so after a crash it is swept.
 type draft struct {
 	catalog *Catalog
 	id      string
@@ -79,10 +79,10 @@ func (c *Catalog) reserve(naming *Naming) error {
 	return nil
 }
 
-func (d *draft) path(name string) string { return filepath.Join(d.catalog.folder(d.id), name) }
+func (d *draft) path(name string) string { return filepath.Join(d.catalog.directory(d.id), name) }
 func (d *draft) layerDir() string        { return d.path("layer") }
 
-// addLayer hands a finished layer folder to the storage backend, and returns its id.
+// addLayer hands a finished layer directory to the storage backend, and returns its id.
 func (d *draft) addLayer(ctx context.Context, staged string) (string, error) {
 	id := ident.New("layer")
 	return id, d.addLayerAs(ctx, id, staged)
@@ -90,7 +90,7 @@ func (d *draft) addLayer(ctx context.Context, staged string) (string, error) {
 
 func (d *draft) addLayerAs(ctx context.Context, id, staged string) error {
 	d.layers = append(d.layers, id)
-	d.catalog.Retain(Hold{Layers: []string{id}})
+	d.catalog.Retain(Ref{Layers: []string{id}})
 	if err := d.charge(id, staged); err != nil {
 		return err
 	}
@@ -171,7 +171,7 @@ func (d *draft) publish(ctx context.Context, manifest Manifest) (Summary, error)
 // close discards a draft that was not committed. If failure is not nil, its tag stays listed with that.
 func (d *draft) close(ctx context.Context, failure error) {
 	c := d.catalog
-	defer c.Release(ctx, Hold{Layers: d.layers})
+	defer c.Release(ctx, Ref{Layers: d.layers})
 	if d.committed {
 		return
 	}

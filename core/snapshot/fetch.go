@@ -9,9 +9,9 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/snapshot/objstore"
@@ -109,11 +109,11 @@ func (d *draft) fetch(ctx context.Context, from *source) (chain []string, err er
 // for all that lies beneath it too, so one from the middle of another chain would not do.
 func (d *draft) holdShared(ctx context.Context, from *source) (longest []string, err error) {
 	c := d.catalog
-	var holds []Hold
+	var holds []Ref
 	c.mu.Lock()
 	for _, found := range c.byID {
 		if m := found.manifest; !found.absent && (m.Owner == tenant.Admin || m.Owner == d.naming.Owner) {
-			holds = append(holds, Hold{Layers: m.Layers})
+			holds = append(holds, Ref{Layers: m.Layers})
 			c.useLayers(m.Layers)
 		}
 	}
@@ -132,17 +132,17 @@ func (d *draft) holdShared(ctx context.Context, from *source) (longest []string,
 			}
 		}
 	}
-	c.Retain(Hold{Layers: longest})
+	c.Retain(Ref{Layers: longest})
 	d.layers = append(d.layers, longest...)
 	return slices.Clone(longest), context.Cause(ctx)
 }
 
 func (c *Catalog) isLayer(ctx context.Context, id string, from *source, depth int) bool {
-	folders, err := c.locate(ctx, []string{id})
+	directories, err := c.locate(ctx, []string{id})
 	if err != nil || c.arrivals.isStuck(id) {
 		return false
 	}
-	l, err := layer.Open(folders[0])
+	l, err := layer.Open(directories[0])
 	return err == nil && l.Persisted() && !slices.ContainsFunc(layer.Parts, func(part layer.Part) bool {
 		return l.Parts[part].SHA256 != from.root.Layers[depth][part].SHA256 || l.Parts[part].Size != from.sizeOf(part)
 	})
@@ -188,7 +188,7 @@ func (d *draft) plan(ctx context.Context, from *source, shared int) (*fetching, 
 		}
 	}
 	if free, err := fsutil.FreeSpace(c.Dir); err == nil && space > free {
-		return nil, errdefs.DiskFull.Errorf("the snapshot needs %d MiB, and the data folder has %d free", space>>20, free>>20)
+		return nil, errdefs.DiskFull.Errorf("the snapshot needs %d MiB, and the data directory has %d free", space>>20, free>>20)
 	}
 	return f, nil
 }

@@ -12,15 +12,15 @@ import (
 	"strings"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/backend"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/snapshot/recipe"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/backend"
 )
 
 const (
@@ -31,12 +31,12 @@ const (
 	stateFile    = "vmstate"
 )
 
-// Manifest describes a snapshot. It holds no path, so a data folder can be moved.
+// Manifest describes a snapshot. It holds no path, so a data directory can be moved.
 type Manifest struct {
 	Format int    `json:"format"`
 	ID     string `json:"id"`
 	Naming
-	CreatedAt time.Time        `json:"created_at"`
+	CreatedAt time.Time  `json:"created_at"`
 	Machine   vm.Machine `json:"machine"`
 	// Layers is the whole chain, the base first.
 	Layers []string `json:"layers"`

@@ -3,8 +3,8 @@ package snapshot
 import (
 	"slices"
 
-	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/build/template"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 )
 
 // The first release stored no recipes, only a digest of each build's inputs. These are the digests

@@ -15,12 +15,12 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/storage"
-	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/vm"
 )
 
 // content is the model of a machine.
@@ -31,7 +31,7 @@ func (c content) clone() content { return content{slices.Clone(c.memory), slices
 // runner is an instance, with the holds that a sandbox would have for it.
 type runner struct {
 	*vm.Instance
-	head, mapped Hold
+	head, mapped Ref
 	want         content
 }
 
@@ -126,7 +126,7 @@ func (w *world) start(manifest *Manifest, want content) {
 	require.NoError(w.t, err)
 	inst, err := w.instances.Start(w.ctx(), origin)
 	require.NoError(w.t, err)
-	r := &runner{Instance: inst, head: manifest.Hold(), mapped: Hold{Layers: manifest.Layers}, want: want.clone()}
+	r := &runner{Instance: inst, head: manifest.Hold(), mapped: Ref{Layers: manifest.Layers}, want: want.clone()}
 	w.catalog.Retain(r.head, r.mapped)
 	w.runners = append(w.runners, r)
 	w.checkRunner(r)
@@ -142,7 +142,7 @@ func (w *world) checkRunner(r *runner) {
 
 func (w *world) spawn() {
 	tag := w.anyTag()
-	manifest, err := w.catalog.Take(w.ctx(), tag)
+	manifest, err := w.catalog.Acquire(w.ctx(), tag)
 	require.NoError(w.t, err)
 	defer w.catalog.Release(w.ctx(), manifest.Hold())
 	w.start(manifest, w.tagged[tag])
@@ -232,7 +232,7 @@ func (w *world) compact() {
 
 // check reads a snapshot in every form that storage offers.
 func (w *world) check(tag string) {
-	manifest, err := w.catalog.Take(w.ctx(), tag)
+	manifest, err := w.catalog.Acquire(w.ctx(), tag)
 	require.NoError(w.t, err)
 	defer w.catalog.Release(w.ctx(), manifest.Hold())
 	for _, request := range []*storage.ViewMemoryRequest{{}, {File: true, MaxPatchBytes: machineBytes}, {File: true}} {
@@ -264,7 +264,7 @@ func (w *world) requireAllSpaceReturns() {
 	held, err := w.catalog.storage().List(w.ctx(), &storage.ListRequest{})
 	require.NoError(w.t, err)
 	require.Empty(w.t, append(held.GetLayers(), held.GetDisks()...))
-	folders, err := os.ReadDir(w.catalog.Dir)
+	directories, err := os.ReadDir(w.catalog.Dir)
 	require.NoError(w.t, err)
-	require.Empty(w.t, folders)
+	require.Empty(w.t, directories)
 }

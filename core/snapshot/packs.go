@@ -7,9 +7,9 @@ import (
 	"io"
 	"os"
 
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/snapshot/pack"
 	"github.com/forkd/forkd/core/tenant"

@@ -36,8 +36,8 @@ func (c *Catalog) localOf(m *Manifest) string {
 	return m.ID
 }
 
-// TakeLocal returns, held, what to restore in place of a held snapshot, or nil if that has yet to be remade.
-func (c *Catalog) TakeLocal(source *Manifest) *Manifest {
+// AcquireLocal returns, held, what to restore in place of a held snapshot, or nil if that has yet to be remade.
+func (c *Catalog) AcquireLocal(source *Manifest) *Manifest {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.IsStale(source) {
@@ -69,19 +69,19 @@ func (c *Catalog) dropRemade(original *Manifest, unused *garbage) {
 func (m *Manifest) IsRemadeFree() bool { return m.Inputs != "" }
 
 // BeginRemake returns a site that will boot a held snapshot's disk in a machine. Close it when done with it.
-func (b *Builder) BeginRemake(ctx context.Context, original *Manifest, machine vm.Machine) (*Site, error) {
+func (b *Builder) BeginRemake(ctx context.Context, original *Manifest, machine vm.Machine) (*Session, error) {
 	d, err := b.Catalog.newDraft(ctx, Naming{})
 	if err != nil {
 		return nil, err
 	}
 	d.isCopy = original.IsRemadeFree()
-	s := &Site{builder: b, draft: d, remaking: true}
-	s.Found(machine, original)
+	s := &Session{builder: b, draft: d, remaking: true}
+	s.SetBase(machine, original)
 	return s, nil
 }
 
 // FinishRemake does the work, and saves the result as the original's stand-in on this host.
-func (s *Site) FinishRemake(ctx context.Context, work Work) error {
+func (s *Session) FinishRemake(ctx context.Context, work Work) error {
 	c, original := s.builder.Catalog, s.head
 	manifest, _, err := s.workAndSave(ctx, s.draft, Step{Work: work})
 	if err := errors.Join(err, s.stop(ctx)); err != nil {

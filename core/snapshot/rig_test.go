@@ -11,17 +11,17 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 
-	"github.com/forkd/forkd/core/vm/backend"
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/core/plugin/storage"
-	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/backend"
 )
 
 const page, machineBytes = 4096, 1 << 20

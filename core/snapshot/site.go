@@ -7,15 +7,15 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm"
 )
 
-// Site is a snapshot under construction. It runs a VM only when a step has to be done.
-type Site struct {
+// Session is a snapshot under construction. It runs a VM only when a step has to be done.
+type Session struct {
 	// Report is told of each boot.
 	Report func(line string)
 	// Started is told of each VM, and Egress is where their links lead.
@@ -31,7 +31,7 @@ type Site struct {
 	// head is the last step or the snapshot to build on, or nil for a blank disk.
 	head *Manifest
 	// holds last until Close, since a VM may still read what compaction has replaced.
-	holds []Hold
+	holds []Ref
 	vm    *vm.Instance
 	// remaking means that the head's memory is of no use here.
 	remaking bool
@@ -60,16 +60,16 @@ type Built struct {
 }
 
 // Begin reserves a tag. Close the site when done with it.
-func (b *Builder) Begin(ctx context.Context, naming Naming) (*Site, error) {
+func (b *Builder) Begin(ctx context.Context, naming Naming) (*Session, error) {
 	if err := label.CheckTag(naming.Tag); err != nil {
 		return nil, err
 	}
 	d, err := b.Catalog.newDraft(ctx, naming)
-	return &Site{builder: b, draft: d}, err
+	return &Session{builder: b, draft: d}, err
 }
 
-// Found says what to build on: a held snapshot, or with nil a blank disk.
-func (s *Site) Found(machine vm.Machine, from *Manifest) {
+// SetBase says what to build on: a held snapshot, or with nil a blank disk.
+func (s *Session) SetBase(machine vm.Machine, from *Manifest) {
 	if s.machine, s.head = machine, from; from != nil {
 		s.builder.Catalog.Retain(from.Hold())
 		s.holds = append(s.holds, from.Hold())
@@ -77,13 +77,13 @@ func (s *Site) Found(machine vm.Machine, from *Manifest) {
 }
 
 // Warn tells the log at once, and the summary at the end.
-func (s *Site) Warn(text string) {
+func (s *Session) Warn(text string) {
 	s.warnings = append(s.warnings, text)
 	s.Report("warning: " + text)
 }
 
 // LastStep returns the id of the last step that was finished or found, or "".
-func (s *Site) LastStep() string {
+func (s *Session) LastStep() string {
 	if s.head == nil || s.head.StepKey == "" {
 		return ""
 	}
@@ -93,7 +93,7 @@ func (s *Site) LastStep() string {
 // stepVersion rises when the steps that are cached would come out otherwise today.
 const stepVersion = 2
 
-func (s *Site) keyOf(step Step) string {
+func (s *Session) keyOf(step Step) string {
 	parent := ""
 	if s.head != nil {
 		parent = s.head.ID
@@ -108,7 +108,7 @@ func (s *Site) keyOf(step Step) string {
 }
 
 // Do finds a step in the cache, or does it and caches it. Builds that come to one step together do it once.
-func (s *Site) Do(ctx context.Context, step Step) (cached bool, err error) {
+func (s *Session) Do(ctx context.Context, step Step) (cached bool, err error) {
 	key := s.keyOf(step)
 	unlock, err := s.builder.busySteps.Lock(ctx, key)
 	if err != nil {
@@ -139,10 +139,10 @@ func (s *Site) Do(ctx context.Context, step Step) (cached bool, err error) {
 	return false, capture.Committed(ctx, committed.Layers)
 }
 
-func (s *Site) advance(held *Manifest) { s.head, s.holds = held, append(s.holds, held.Hold()) }
+func (s *Session) advance(held *Manifest) { s.head, s.holds = held, append(s.holds, held.Hold()) }
 
 // Finish does the last work, and gives the result the tag.
-func (s *Site) Finish(ctx context.Context, built Built, defaults recipe.Defaults, work Work) (Summary, error) {
+func (s *Session) Finish(ctx context.Context, built Built, defaults recipe.Defaults, work Work) (Summary, error) {
 	manifest, _, err := s.workAndSave(ctx, s.draft, Step{Work: work})
 	// The VM goes first, so that a failure leaves no tag.
 	if err := errors.Join(err, s.stop(ctx)); err != nil {
@@ -155,7 +155,7 @@ func (s *Site) Finish(ctx context.Context, built Built, defaults recipe.Defaults
 }
 
 // Close ends the VM, and discards what nothing keeps.
-func (s *Site) Close(ctx context.Context) error {
+func (s *Session) Close(ctx context.Context) error {
 	err := s.stop(ctx)
 	s.draft.close(ctx, nil)
 	s.builder.Catalog.Release(ctx, s.holds...)

@@ -6,13 +6,13 @@ import (
 	"os"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/cgroup"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
 // settleTime lets the guest's kernel finish the work that it has put off, or every child would do it.
@@ -21,9 +21,9 @@ const settleTime = 500 * time.Millisecond
 var parentIdentity = guest.Identity{Hostname: "forkd", Reseed: true}
 
 // Renew does to the running guest what is done to each child. Work may call it.
-func (s *Site) Renew(ctx context.Context) error { return s.vm.Renew(ctx, parentIdentity) }
+func (s *Session) Renew(ctx context.Context) error { return s.vm.Renew(ctx, parentIdentity) }
 
-func (s *Site) stop(ctx context.Context) error {
+func (s *Session) stop(ctx context.Context) error {
 	vm := s.vm
 	if s.vm = nil; vm == nil {
 		return nil
@@ -31,15 +31,15 @@ func (s *Site) stop(ctx context.Context) error {
 	return vm.Destroy(ctx, errors.New("the build has ended"))
 }
 
-func (s *Site) onImageLayer() bool { return s.head != nil && len(s.head.MemoryLayers()) == 0 }
+func (s *Session) onImageLayer() bool { return s.head != nil && len(s.head.MemoryLayers()) == 0 }
 
 // continuesChain is false where the disk is blank, or is copied from a snapshot whose machine has another shape or that is being remade.
-func (s *Site) continuesChain() bool {
+func (s *Session) continuesChain() bool {
 	return s.onImageLayer() || (s.head != nil && s.head.Machine == s.machine && !s.remaking)
 }
 
 // run leaves the site with a VM that is at its head.
-func (s *Site) run(ctx context.Context, step Step) (err error) {
+func (s *Session) run(ctx context.Context, step Step) (err error) {
 	// The guest that unpacked an image has its memory full of it, and was booted without it.
 	if s.onImageLayer() && !step.DiskOnly {
 		err = s.stop(ctx)
@@ -71,7 +71,7 @@ func (s *Site) run(ctx context.Context, step Step) (err error) {
 	return s.Booted(ctx, s.vm.Guest)
 }
 
-func (s *Site) writeDisk(ctx context.Context, path string) error {
+func (s *Session) writeDisk(ctx context.Context, path string) error {
 	if s.head == nil {
 		return image.FormatDisk(ctx, path, s.machine.DiskMiB)
 	}
@@ -97,7 +97,7 @@ func (s *Site) writeDisk(ctx context.Context, path string) error {
 }
 
 // workAndSave fills the draft with the result, and returns the start of its manifest.
-func (s *Site) workAndSave(ctx context.Context, d *draft, step Step) (manifest Manifest, capture *vm.Capture, err error) {
+func (s *Session) workAndSave(ctx context.Context, d *draft, step Step) (manifest Manifest, capture *vm.Capture, err error) {
 	if err := s.run(ctx, step); err != nil {
 		return manifest, nil, err
 	}
@@ -149,11 +149,11 @@ func finishLayer(ctx context.Context, capture *vm.Capture, beneath layer.Chain) 
 	return err
 }
 
-func (s *Site) nextManifest() (Manifest, error) {
+func (s *Session) nextManifest() (Manifest, error) {
 	c, manifest := s.builder.Catalog, Manifest{}
 	if s.continuesChain() {
 		// Taken anew, since compaction may have shortened its chain.
-		head, err := c.TakeID(s.head.ID)
+		head, err := c.AcquireID(s.head.ID)
 		if err != nil {
 			return manifest, err
 		}
@@ -169,7 +169,7 @@ func (s *Site) nextManifest() (Manifest, error) {
 	return manifest, nil
 }
 
-func (s *Site) captureDisk(ctx context.Context, d *draft) (*vm.Capture, error) {
+func (s *Session) captureDisk(ctx context.Context, d *draft) (*vm.Capture, error) {
 	if err := os.WriteFile(d.path(stateFile), nil, 0o600); err != nil {
 		return nil, err
 	}

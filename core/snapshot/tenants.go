@@ -4,9 +4,9 @@ import (
 	"context"
 	"path/filepath"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -77,7 +77,7 @@ func (c *Catalog) amend(tag string, edit func(*Naming)) (Summary, error) {
 	}
 	changed := *found.manifest
 	edit(&changed.Naming)
-	if err = fsutil.WriteJSON(filepath.Join(c.folder(changed.ID), manifestFile), &changed); fsutil.Changed(err) {
+	if err = fsutil.WriteJSON(filepath.Join(c.directory(changed.ID), manifestFile), &changed); fsutil.Changed(err) {
 		found.manifest = &changed
 	}
 	return c.Summarize(found.manifest), err

@@ -28,7 +28,7 @@ func (c *Catalog) link(t Transfer) (transfer.Link, error) {
 
 // Push stores a snapshot under a URL, and sends only what is not there yet.
 func (c *Catalog) Push(ctx context.Context, tag string, t Transfer) (Summary, error) {
-	manifest, err := c.Take(ctx, tag)
+	manifest, err := c.Acquire(ctx, tag)
 	if err != nil {
 		return Summary{}, err
 	}

@@ -7,15 +7,15 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/storage"
 )
 
-// Inspection reads the snapshots of a data folder on which no daemon runs. Unlike a Catalog, it goes on past damage.
+// Inspection reads the snapshots of a data directory on which no daemon runs. Unlike a Catalog, it goes on past damage.
 type Inspection struct {
 	Options
 	// Manifests are by id, and so are the errors of those that are Unreadable.
@@ -41,7 +41,7 @@ func Inspect(options Options) (*Inspection, error) {
 }
 
 // Check reads all that a hold keeps, and returns the first damage.
-func (i *Inspection) Check(ctx context.Context, hold Hold) error {
+func (i *Inspection) Check(ctx context.Context, hold Ref) error {
 	var errs []error
 	if manifest := i.Manifests[hold.Snapshot]; manifest != nil {
 		_, err := os.Stat(filepath.Join(i.Dir, manifest.ID, stateFile))
@@ -71,11 +71,11 @@ func remember[Key comparable](outcomes map[Key]error, key Key, check func() erro
 }
 
 func (i *Inspection) checkLayer(ctx context.Context, id string) error {
-	folder, err := i.folderOf(ctx, id)
+	directory, err := i.dirOf(ctx, id)
 	if err != nil {
 		return err
 	}
-	l, err := layer.Open(folder)
+	l, err := layer.Open(directory)
 	if err != nil || !l.Persisted() { // a fork's has no hashes
 		return err
 	}
@@ -92,12 +92,12 @@ func (i *Inspection) checkLayer(ctx context.Context, id string) error {
 	return nil
 }
 
-func (i *Inspection) folderOf(ctx context.Context, id string) (string, error) {
-	folders, err := i.Backends.Storage.Client.LocateLayers(ctx, &storage.Chain{Layers: []string{id}})
+func (i *Inspection) dirOf(ctx context.Context, id string) (string, error) {
+	directories, err := i.Backends.Storage.Client.LocateLayers(ctx, &storage.Chain{Layers: []string{id}})
 	if err != nil {
 		return "", err
 	}
-	return folders.GetPaths()[0], nil
+	return directories.GetPaths()[0], nil
 }
 
 // SetAside moves an unreadable snapshot into dir. Since nothing tells which layers were its own, dir also gets
@@ -114,8 +114,8 @@ func (i *Inspection) SetAside(ctx context.Context, id, dir string) error {
 		if _, used := i.Layers[orphan]; used {
 			continue
 		}
-		if folder, err := i.folderOf(ctx, orphan); err == nil { // one that cannot be opened was never finished
-			if err := linkAll(folder, filepath.Join(dir, "layers", orphan)); err != nil {
+		if directory, err := i.dirOf(ctx, orphan); err == nil { // one that cannot be opened was never finished
+			if err := linkAll(directory, filepath.Join(dir, "layers", orphan)); err != nil {
 				return err
 			}
 		}

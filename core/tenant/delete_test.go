@@ -8,8 +8,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/store"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 func TestNextDaemonFinishesADeletionThatFailed(t *testing.T) {

@@ -9,9 +9,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/base/store"
+	"github.com/forkd/forkd/core/egress/policy"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 var namePattern = regexp.MustCompile(`^[A-Za-z0-9_-]{1,64}$`)
@@ -41,7 +41,7 @@ type Quota struct {
 	CPU       *float64 `json:"cpu,omitempty"`
 }
 
-// Registry owns the tenants of one data folder. Its mu is taken last, so that it can be asked under any lock.
+// Registry owns the tenants of one data directory. Its mu is taken last, so that it can be asked under any lock.
 type Registry struct {
 	table   store.Table[Tenant]
 	erasers []func(context.Context) error

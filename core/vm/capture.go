@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
@@ -32,7 +32,7 @@ const (
 
 // CaptureOptions say where and how to save an instance.
 type CaptureOptions struct {
-	// State is the file for the devices, and Dir the folder of the new layer.
+	// State is the file for the devices, and Dir the directory of the new layer.
 	State, Dir string
 	// Full makes a layer that needs no chain beneath it.
 	Full bool

@@ -7,11 +7,11 @@ import (
 	"math/rand/v2"
 	"sync"
 
-	"github.com/forkd/forkd/core/vm/backend"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
+	"github.com/forkd/forkd/core/vm/backend"
 )
 
 // CheckJails says why VMMs are not put in jails, if so.

@@ -6,11 +6,11 @@ import (
 	"strings"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
+	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
 // groupsFile lists an instance's cgroups, since a later daemon may itself be in another.
@@ -65,9 +65,9 @@ func (r *Runner) confine(id string, limits cgroup.Limits) (*hypervisor.Confineme
 
 func (r *Runner) groupOf(id string) (group cgroup.Group) {
 	listed, _ := os.ReadFile(filepath.Join(r.dir, id, groupsFile)) // most have none
-	for folder := range strings.SplitSeq(string(listed), "\n") {
-		if filepath.Base(folder) == groupName(id) {
-			group = append(group, folder)
+	for directory := range strings.SplitSeq(string(listed), "\n") {
+		if filepath.Base(directory) == groupName(id) {
+			group = append(group, directory)
 		}
 	}
 	return group

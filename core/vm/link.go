@@ -7,10 +7,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/egress/policy"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/plugin/network"
 )
 

@@ -50,15 +50,15 @@ type Wanted struct {
 
 // Recover attaches to the wanted instances that still run, and removes those that nobody wants. Call Revive on each.
 func (r *Runner) Recover(ctx context.Context, wanted map[string]Wanted) (map[string]*Instance, error) {
-	folders, foldersErr := plugin.IDsIn(r.dir)
+	dirs, dirsErr := plugin.IDsIn(r.dir)
 	vms, vmsErr := r.backends.Hypervisor.Client.List(ctx, &hypervisor.ListRequest{})
 	sources, sourcesErr := r.backends.Memory.Client.List(ctx, &memory.ListRequest{})
 	stored, storedErr := r.backends.Storage.Client.List(ctx, &storage.ListRequest{})
 	links, linksErr := r.backends.Network.Client.List(ctx, &network.ListRequest{})
-	if err := errors.Join(foldersErr, vmsErr, sourcesErr, storedErr, linksErr); err != nil {
+	if err := errors.Join(dirsErr, vmsErr, sourcesErr, storedErr, linksErr); err != nil {
 		return nil, err
 	}
-	held := slices.Concat(folders, sources.GetIds(), stored.GetDisks(), links.GetIds())
+	held := slices.Concat(dirs, sources.GetIds(), stored.GetDisks(), links.GetIds())
 	for _, vm := range vms.GetVms() {
 		held = append(held, vm.GetId())
 	}

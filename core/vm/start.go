@@ -11,15 +11,15 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/forkd/forkd/core/vm/backend"
-	"github.com/forkd/forkd/core/vm/cgroup"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/core/vm/backend"
+	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
 const (
@@ -74,12 +74,12 @@ type Runner struct {
 	backends *backend.Set
 	images   *image.Store
 	dir      string
-	blanks   blanks
+	blanks   prelaunched
 	// charged has the memory files that were read lately.
 	charged sync.Map
 }
 
-// NewRunner keeps a folder for each instance in dir.
+// NewRunner keeps a directory for each instance in dir.
 func NewRunner(backends *backend.Set, images *image.Store, dir string) *Runner {
 	return &Runner{backends: backends, images: images, dir: dir}
 }
@@ -92,15 +92,15 @@ func (r *Runner) Start(ctx context.Context, origin Origin) (*Instance, error) {
 			return inst, err
 		}
 	}
-	id, err := r.newFolder()
+	id, err := r.newDir()
 	if err != nil {
 		return nil, err
 	}
 	return r.start(ctx, id, origin, func(ctx context.Context) error { return r.launch(ctx, id, origin.Limits, origin.Rates) })
 }
 
-// newFolder comes first, and the folder goes last, so it marks whatever a crash leaves.
-func (r *Runner) newFolder() (id string, err error) {
+// newDir comes first, and the directory goes last, so it marks whatever a crash leaves.
+func (r *Runner) newDir() (id string, err error) {
 	id = ident.New("vm")
 	return id, os.MkdirAll(filepath.Join(r.dir, id), 0o700)
 }

@@ -60,7 +60,7 @@ func (f Files) publish(at place, content io.Reader, mode uint32, modified *int64
 	return f.rename(place{drafts, filepath.Base(draft.Name())}, at, 0)
 }
 
-// entries turns a folder's contents into those of an archive. Only a regular file has content.
+// entries turns a directory's contents into those of an archive. Only a regular file has content.
 func (f Files) entries(ctx context.Context, dir string, add func(header *tar.Header, content *os.File) error) error {
 	return f.onFile(dir, true, func(found *os.File, _ string) error {
 		return walk(found, "", func(e entry) (err error) {
@@ -88,7 +88,7 @@ func (f Files) entries(ctx context.Context, dir string, add func(header *tar.Hea
 	})
 }
 
-// Archive writes a tar of a folder's contents.
+// Archive writes a tar of a directory's contents.
 func (f Files) Archive(ctx context.Context, dir string, output io.Writer) error {
 	archive := tar.NewWriter(output)
 	err := f.entries(ctx, dir, func(header *tar.Header, content *os.File) error {
@@ -119,7 +119,7 @@ func (f Files) copyTo(ctx context.Context, clone Files) error {
 	return f.entries(ctx, "/", func(header *tar.Header, content *os.File) error { return clone.addEntry("/", header, content) })
 }
 
-// Extract unpacks an uncompressed tar in a folder, which it makes if need be.
+// Extract unpacks an uncompressed tar in a directory, which it makes if need be.
 func (f Files) Extract(dir string, archive io.Reader) error {
 	input := bufio.NewReaderSize(archive, 64<<10)
 	entries := tar.NewReader(input)
@@ -180,6 +180,6 @@ func (f Files) addEntry(dir string, header *tar.Header, content io.Reader) error
 				return replacing(func() error { return f.link(at, file) })
 			})
 		}
-		return refused("a volume holds only files, folders and links")
+		return refused("a volume holds only files, directories and links")
 	})
 }

@@ -25,15 +25,15 @@ const (
 // These are calls that no kernel would make.
 func TestMalformedCallsReachNothingOutside(t *testing.T) {
 	outside := t.TempDir()
-	folder := filepath.Join(outside, "shared")
-	require.NoError(t, os.Mkdir(folder, 0o755))
+	directory := filepath.Join(outside, "shared")
+	require.NoError(t, os.Mkdir(directory, 0o755))
 	require.NoError(t, os.WriteFile(filepath.Join(outside, "secret"), []byte("host"), 0o600))
-	require.NoError(t, os.WriteFile(filepath.Join(folder, "setuid"), nil, 0o755))
-	require.NoError(t, unix.Chmod(filepath.Join(folder, "setuid"), 0o4755))
-	require.NoError(t, unix.Mkfifo(filepath.Join(folder, "pipe"), 0o600))
-	require.NoError(t, os.Symlink("..", filepath.Join(folder, "up")))
-	require.NoError(t, os.Symlink("../secret", filepath.Join(folder, "link")))
-	c := newRig(t).sandbox("a", Mount{HostPath: folder})
+	require.NoError(t, os.WriteFile(filepath.Join(directory, "setuid"), nil, 0o755))
+	require.NoError(t, unix.Chmod(filepath.Join(directory, "setuid"), 0o4755))
+	require.NoError(t, unix.Mkfifo(filepath.Join(directory, "pipe"), 0o600))
+	require.NoError(t, os.Symlink("..", filepath.Join(directory, "up")))
+	require.NoError(t, os.Symlink("../secret", filepath.Join(directory, "link")))
+	c := newRig(t).sandbox("a", Mount{HostPath: directory})
 	var parent unix.Statx_t
 	require.NoError(t, unix.Statx(unix.AT_FDCWD, outside, 0, unix.STATX_INO|unix.STATX_BTIME, &parent))
 
@@ -54,7 +54,7 @@ func TestMalformedCallsReachNothingOutside(t *testing.T) {
 	assert.Equal(t, unix.EINVAL, c.errno(&wire.VolumeCall{Op: opRename, Name: []byte("link"), OtherName: []byte("b"), Flags: unix.RENAME_WHITEOUT}))
 	assert.Equal(t, unix.EPERM, c.errno(&wire.VolumeCall{Op: wire.VolumeOp_VOLUME_OP_LINK, Name: []byte("b"), Other: c.node("setuid")}))
 	file := c.open("setuid")
-	written, err := os.Stat(filepath.Join(folder, "setuid"))
+	written, err := os.Stat(filepath.Join(directory, "setuid"))
 	require.NoError(t, err)
 	assert.Equal(t, os.FileMode(0o755), written.Mode())
 	huge := file(wire.VolumeOp_VOLUME_OP_READ, "")
@@ -94,7 +94,7 @@ func TestCountFollowsEveryChange(t *testing.T) {
 	kept, deleted := c.open("kept"), c.open("deleted")
 	c.do(kept(opAppend, megabyte))
 	c.do(&wire.VolumeCall{Op: wire.VolumeOp_VOLUME_OP_LINK, Name: []byte("hard"), Other: c.node("kept")})
-	c.do(named(wire.VolumeOp_VOLUME_OP_MKDIR, "folder"))
+	c.do(named(wire.VolumeOp_VOLUME_OP_MKDIR, "directory"))
 	require.NoError(t, r.write("replaced", megabyte))
 	c.do(&wire.VolumeCall{Op: opRename, Name: []byte("kept"), OtherName: []byte("replaced")})
 

@@ -45,7 +45,7 @@ func (t *tree) add(at place, work func() error) error {
 }
 
 // addNew is add for a new file, which gets its mode whatever the daemon's umask.
-// In a host folder it belongs to that folder's owner.
+// In a host directory it belongs to that directory's owner.
 func (t *tree) addNew(at place, mode uint32, work func() error) error {
 	return t.add(at, func() error {
 		if err := work(); err != nil {
@@ -79,7 +79,7 @@ func (t *tree) symlink(at place, target string) error {
 	return t.addNew(at, 0, func() error { return unix.Symlinkat(storedTarget(target), at.fd(), at.name) })
 }
 
-// link gives no further name to a device or a setuid program that a host folder may have.
+// link gives no further name to a device or a setuid program that a host directory may have.
 func (t *tree) link(at place, file *os.File) error {
 	attr, err := statAt(file, "")
 	if err != nil {
@@ -176,7 +176,7 @@ func (t *tree) writeAt(file *os.File, data []byte, offset int64) error {
 func (t *tree) appendTo(file *os.File, data []byte, around func(size int64, write func() error) error) error {
 	return t.resize(file, func(old int64) int64 { return old + int64(len(data)) }, func(old int64) error {
 		return around(old, func() error {
-			// By the kernel's own append, since programs on the host may share a host folder.
+			// By the kernel's own append, since programs on the host may share a host directory.
 			written, err := unix.Pwritev2(int(file.Fd()), [][]byte{data}, old, unix.RWF_APPEND)
 			if err == nil && written < len(data) {
 				return errors.Join(unix.ENOSPC, file.Truncate(old))

@@ -23,7 +23,7 @@ const maxLinks = 40
 // and a path starts at the volume's root, with or without a slash.
 type Files struct {
 	*tree
-	// drafts is the folder in which a file waits until it is whole.
+	// drafts is the directory in which a file waits until it is whole.
 	drafts string
 }
 
@@ -116,7 +116,7 @@ func (f Files) onPlace(name string, how int, work func(place) error) (err error)
 		return guest.FileErrorf(unix.EISDIR, "%.300q is the volume's root: name something in it", name)
 	}
 	parent, base := path.Split(resolved)
-	dir, err := f.findFolder(strings.TrimSuffix(parent, "/"), how&makeParents != 0)
+	dir, err := f.findDir(strings.TrimSuffix(parent, "/"), how&makeParents != 0)
 	if err != nil {
 		return err
 	}
@@ -124,17 +124,17 @@ func (f Files) onPlace(name string, how int, work func(place) error) (err error)
 	return work(place{dir, base})
 }
 
-func (f Files) findFolder(resolved string, create bool) (*os.File, error) {
+func (f Files) findDir(resolved string, create bool) (*os.File, error) {
 	dir, err := f.find(resolved)
 	if !create || resolved == "" || !errors.Is(err, unix.ENOENT) {
 		return dir, err
 	}
 	parent, base := path.Split(resolved)
-	if dir, err = f.findFolder(strings.TrimSuffix(parent, "/"), true); err != nil {
+	if dir, err = f.findDir(strings.TrimSuffix(parent, "/"), true); err != nil {
 		return nil, err
 	}
 	defer dir.Close()
-	if err := f.mkdir(place{dir, base}, folderMode); err != nil && !errors.Is(err, unix.EEXIST) {
+	if err := f.mkdir(place{dir, base}, dirMode); err != nil && !errors.Is(err, unix.EEXIST) {
 		return nil, err
 	}
 	return f.find(resolved)
@@ -156,7 +156,7 @@ func (f Files) ReadFile(name string, output io.Writer) error {
 // WriteFile makes or replaces a file, and its parents, in one step. The mode is chmod's, or guest.KeepMode.
 func (f Files) WriteFile(name string, mode uint32, content io.Reader) error {
 	if strings.HasSuffix(name, "/") {
-		return guest.FileErrorf(unix.EISDIR, "path: %.300q names a folder, not a file", name)
+		return guest.FileErrorf(unix.EISDIR, "path: %.300q names a directory, not a file", name)
 	}
 	return f.onPlace(name, followLast|makeParents, func(at place) error {
 		old, err := statAt(at.dir, at.name)
@@ -194,17 +194,17 @@ func (f Files) Stat(name string, follow bool) (described *wire.FileEntry, err er
 	return described, err
 }
 
-// ListFolder calls each for every name in a folder.
-func (f Files) ListFolder(name string, each func(*wire.FileEntry) error) error {
+// ListDir calls each for every name in a directory.
+func (f Files) ListDir(name string, each func(*wire.FileEntry) error) error {
 	return f.onFile(name, true, func(found *os.File, resolved string) error {
 		return eachChild(found, "", func(e entry) error { return each(describe(e.dir, e.name, path.Join(resolved, e.name), e.attr)) })
 	})
 }
 
-// Remove deletes a file, a link, or a folder with all in it.
+// Remove deletes a file, a link, or a directory with all in it.
 func (f Files) Remove(name string) error {
 	if base := path.Base(name); name != "" && (base == "." || base == "..") {
-		return errdefs.Invalid.Errorf(`path: %.300q ends in "." or "..": name the folder to remove`, name)
+		return errdefs.Invalid.Errorf(`path: %.300q ends in "." or "..": name the directory to remove`, name)
 	}
 	return f.onPlace(name, 0, f.removeAll)
 }
@@ -230,7 +230,7 @@ func (f Files) removeAll(at place) error {
 	return f.unlink(at, unix.AT_REMOVEDIR)
 }
 
-// Move gives a file or folder a new name, and makes that name's parents.
+// Move gives a file or directory a new name, and makes that name's parents.
 func (f Files) Move(from, to string) error {
 	return f.onPlace(from, 0, func(source place) error {
 		if _, err := statAt(source.dir, source.name); err != nil {
@@ -240,19 +240,19 @@ func (f Files) Move(from, to string) error {
 	})
 }
 
-// Mkdir makes a folder and its parents. It may exist already.
+// Mkdir makes a directory and its parents. It may exist already.
 func (f Files) Mkdir(name string) error {
 	resolved, err := f.resolve(name, true)
 	if err != nil {
 		return explain(name, err)
 	}
-	dir, err := f.findFolder(resolved, true)
+	dir, err := f.findDir(resolved, true)
 	if err != nil {
 		return explain(name, err)
 	}
 	defer dir.Close()
 	if attr, _ := statAt(dir, ""); !isKind(attr, unix.S_IFDIR) {
-		return guest.FileErrorf(unix.EEXIST, "/%.4096s exists, and is not a folder", resolved)
+		return guest.FileErrorf(unix.EEXIST, "/%.4096s exists, and is not a directory", resolved)
 	}
 	return nil
 }

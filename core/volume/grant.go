@@ -12,14 +12,14 @@ import (
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
-// grant is one sandbox's access to a folder, as the host's record gives it.
+// grant is one sandbox's access to a directory, as the host's record gives it.
 type grant struct {
 	*tree
 	sandbox  string
 	readOnly bool
 	handles  map[uint64]*handle
 	sighted  sightings
-	// locks are changed under the folder's mu, and by this grant's session alone.
+	// locks are changed under the directory's mu, and by this grant's session alone.
 	locks []lock
 }
 

@@ -40,7 +40,7 @@ func (l lock) overlaps(other lock) bool {
 	return l.File == other.File && l.Flock == other.Flock && l.Start <= other.End && other.Start <= l.End
 }
 
-// obstacle needs the folder's mu.
+// obstacle needs the directory's mu.
 func (g *grant) obstacle(wanted lock) *wire.VolumeLock {
 	for _, other := range g.grants {
 		for _, held := range other.locks {

@@ -18,10 +18,10 @@ import (
 
 const maxMounts = 16
 
-// guestOwn are the folders that a guest cannot do without.
+// guestOwn are the directories that a guest cannot do without.
 var guestOwn = []string{"/proc", "/sys", "/dev", "/run/forkd"}
 
-// Mount is a volume or a host folder in a sandbox. It belongs to the sandbox and its forks, and never to a snapshot.
+// Mount is a volume or a host directory in a sandbox. It belongs to the sandbox and its forks, and never to a snapshot.
 type Mount struct {
 	// Either Name or HostPath is set.
 	Name     string `json:"name,omitempty"`
@@ -84,16 +84,16 @@ func (m *Manager) resolveSource(ctx context.Context, owner string, mount *Mount)
 		}
 		return err
 	}
-	if err := tenant.RequireAdmin(ctx, "a host folder"); err != nil {
+	if err := tenant.RequireAdmin(ctx, "a host directory"); err != nil {
 		return err
 	}
 	resolved, err := filepath.EvalSymlinks(mount.HostPath)
 	if info, statErr := os.Stat(resolved); !filepath.IsAbs(mount.HostPath) || err != nil || statErr != nil || !info.IsDir() {
-		return errdefs.Invalid.Errorf("volumes: host_path %.300q is not the absolute path of a folder on the daemon's host", mount.HostPath)
+		return errdefs.Invalid.Errorf("volumes: host_path %.300q is not the absolute path of a directory on the daemon's host", mount.HostPath)
 	}
 	data, err := filepath.EvalSymlinks(m.parts.DataDir)
 	if err == nil && overlap(resolved, data) {
-		return errdefs.Invalid.Errorf("volumes: host_path %.300q would show the guest forkd's data folder, %s", mount.HostPath, data)
+		return errdefs.Invalid.Errorf("volumes: host_path %.300q would show the guest forkd's data directory, %s", mount.HostPath, data)
 	}
 	mount.HostPath = resolved
 	return err
@@ -101,7 +101,7 @@ func (m *Manager) resolveSource(ctx context.Context, owner string, mount *Mount)
 
 // Hold keeps the mounts' volumes from being deleted until release is called.
 func (m *Manager) Hold(mounts []Mount) (release func(), err error) {
-	var held []*folder
+	var held []*directory
 	release = func() {
 		for _, f := range held {
 			m.release(f)
@@ -118,25 +118,25 @@ func (m *Manager) Hold(mounts []Mount) (release func(), err error) {
 	return release, nil
 }
 
-func (m *Manager) hold(mount Mount) (*folder, error) {
+func (m *Manager) hold(mount Mount) (*directory, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	f := m.folders[mount.source()]
+	f := m.directories[mount.source()]
 	if f == nil && mount.HostPath == "" {
 		return nil, notFound(mount.Name)
 	} else if f == nil {
-		f = &folder{dir: mount.HostPath}
-		m.folders[mount.HostPath] = f
+		f = &directory{dir: mount.HostPath}
+		m.directories[mount.HostPath] = f
 	}
 	f.holds++
 	return f, nil
 }
 
-func (m *Manager) release(f *folder) {
+func (m *Manager) release(f *directory) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if f.holds--; f.holds == 0 && f.isHost() {
-		delete(m.folders, f.dir)
+		delete(m.directories, f.dir)
 	}
 }
 

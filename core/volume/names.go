@@ -16,7 +16,7 @@ import (
 // maxListed bounds the entries in one answer.
 const maxListed = 1024
 
-// findPlace returns a place whose folder must be closed.
+// findPlace returns a place whose directory must be closed.
 func (g *grant) findPlace(node *wire.VolumeNode, name []byte) (place, error) {
 	if err := checkName(string(name)); err != nil {
 		return place{}, err
@@ -27,7 +27,7 @@ func (g *grant) findPlace(node *wire.VolumeNode, name []byte) (place, error) {
 	return place{dir, string(name)}, err
 }
 
-// onName carries out a call on a name in a folder.
+// onName carries out a call on a name in a directory.
 func (s *session) onName(g *grant, call *wire.VolumeCall, answer *wire.VolumeAnswer) error {
 	at, err := g.findPlace(call.GetNode(), call.GetName())
 	if err != nil {
@@ -70,7 +70,7 @@ func (g *grant) lookUp(at place) (*wire.VolumeAttr, error) {
 		return nil, err
 	}
 	attr, err := statAt(found, "")
-	if err != nil || isKind(attr, unix.S_IFDIR) { // a folder's name is cached, so it must turn stale
+	if err != nil || isKind(attr, unix.S_IFDIR) { // a directory's name is cached, so it must turn stale
 		found.Close()
 	} else {
 		g.sighted.add(found, idOf(attr))
@@ -120,7 +120,7 @@ func (g *grant) move(from place, call *wire.VolumeCall, answer *wire.VolumeAnswe
 	return nil
 }
 
-// list goes on from the file system's own position in the folder, so it keeps nothing between calls.
+// list goes on from the file system's own position in the directory, so it keeps nothing between calls.
 func list(found *os.File, call *wire.VolumeCall, answer *wire.VolumeAnswer) error {
 	dir, err := reopen(found, unix.S_IFDIR, unix.O_RDONLY)
 	if err != nil {

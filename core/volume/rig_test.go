@@ -10,14 +10,14 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/tenant"
 )
 
-// rig is a data folder with the volume "v", and no VM.
+// rig is a data directory with the volume "v", and no VM.
 type rig struct {
 	*Manager
 	t *testing.T

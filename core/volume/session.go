@@ -116,7 +116,7 @@ func (s *session) close() {
 	s.stop()
 	for _, g := range s.grants {
 		g.close()
-		s.manager.release(g.folder)
+		s.manager.release(g.directory)
 	}
 	s.journal.close()
 	s.manager.mu.Lock()

@@ -14,34 +14,34 @@ import (
 )
 
 const (
-	fileMode, folderMode = 0o644, 0o755
-	privileged           = unix.S_ISUID | unix.S_ISGID
+	fileMode, dirMode = 0o644, 0o755
+	privileged        = unix.S_ISUID | unix.S_ISGID
 	// settleTime is longer than the tick of any file system's clock.
 	settleTime = 2 * time.Second
 )
 
-// tree is a folder that is open. Its root finds a path, and each change then acts on
-// one checked name in an open folder, or on a descriptor. So no link is followed outside the root.
+// tree is a directory that is open. Its root finds a path, and each change then acts on
+// one checked name in an open directory, or on a descriptor. So no link is followed outside the root.
 type tree struct {
-	*folder
+	*directory
 	root *os.Root
 	// top is the root itself.
 	top unix.Stat_t
 }
 
-func (f *folder) openTree() (*tree, error) {
+func (f *directory) openTree() (*tree, error) {
 	root, err := os.OpenRoot(f.dir)
 	if err != nil {
 		return nil, err
 	}
-	t := &tree{folder: f, root: root}
+	t := &tree{directory: f, root: root}
 	if err := unix.Stat(f.dir, &t.top); err != nil {
 		return nil, errors.Join(err, root.Close())
 	}
 	return t, nil
 }
 
-// place is a name in an open folder.
+// place is a name in an open directory.
 type place struct {
 	dir  *os.File
 	name string

@@ -1,7 +1,7 @@
-// Package volume keeps shared volumes: named folders that any number of
+// Package volume keeps shared volumes: named directories that any number of
 // sandboxes mount, and that outlive them. Every path is opened through an os.Root.
 //
-// Lock order: the Manager's mu, then a folder's. Neither is held while a guest is waited for.
+// Lock order: the Manager's mu, then a directory's. Neither is held while a guest is waited for.
 package volume
 
 import (
@@ -15,11 +15,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/base/store"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -40,7 +40,7 @@ func Records(s *store.Store) store.Table[Record] {
 	return store.NewTable(s, "volumes", func(r Record) string { return r.ID })
 }
 
-// Check says so if the volume's folder is gone.
+// Check says so if the volume's directory is gone.
 func (r Record) Check(dataDir string) error {
 	_, err := os.Stat(filepath.Join(dataDir, volumesDir, r.ID))
 	return err
@@ -63,7 +63,7 @@ type Parts struct {
 	Limits  config.Limits
 }
 
-// Manager owns the volumes of one data folder.
+// Manager owns the volumes of one data directory.
 type Manager struct {
 	parts   Parts
 	records store.Table[Record]
@@ -71,27 +71,27 @@ type Manager struct {
 	started chan struct{}
 
 	mu sync.Mutex
-	// named has the volumes by tenant.Key, and folders has those and the host folders in use by Mount.source.
-	named, folders map[string]*folder
-	sessions       map[string]*session
+	// named has the volumes by tenant.Key, and directories has those and the host directories in use by Mount.source.
+	named, directories map[string]*directory
+	sessions           map[string]*session
 }
 
 // Open measures the volumes, and removes what belongs to none. Call Start once the sandboxes are known.
 func Open(parts Parts) (*Manager, error) {
 	m := &Manager{
 		parts: parts, records: Records(parts.Store),
-		started: make(chan struct{}), named: map[string]*folder{}, folders: map[string]*folder{}, sessions: map[string]*session{},
+		started: make(chan struct{}), named: map[string]*directory{}, directories: map[string]*directory{}, sessions: map[string]*session{},
 	}
 	records, err := m.records.All()
 	if err != nil {
 		return nil, err
 	}
 	for _, record := range records {
-		f := m.newFolder(record)
+		f := m.newDir(record)
 		f.measure()
-		m.named[tenant.Key(record.Tenant, record.Name)], m.folders[record.ID] = f, f
+		m.named[tenant.Key(record.Tenant, record.Name)], m.directories[record.ID] = f, f
 	}
-	return m, sweep(m.path(), func(name string) bool { return name == journalsDir || m.folders[name] != nil })
+	return m, sweep(m.path(), func(name string) bool { return name == journalsDir || m.directories[name] != nil })
 }
 
 func sweep(dir string, keep func(name string) bool) error {
@@ -106,8 +106,8 @@ func (m *Manager) path(names ...string) string {
 	return filepath.Join(m.parts.DataDir, volumesDir, filepath.Join(names...))
 }
 
-func (m *Manager) newFolder(record Record) *folder {
-	return &folder{Record: record, dir: m.path(record.ID), tenants: m.parts.Tenants, limit: m.parts.Limits.VolumeBytes}
+func (m *Manager) newDir(record Record) *directory {
+	return &directory{Record: record, dir: m.path(record.ID), tenants: m.parts.Tenants, limit: m.parts.Limits.VolumeBytes}
 }
 
 // Create makes an empty volume.
@@ -133,13 +133,13 @@ func (m *Manager) create(ctx context.Context, name string, fill func(*tree) erro
 	if _, err := m.Get(ctx, name); err == nil {
 		return Status{}, taken
 	}
-	f := m.newFolder(Record{ID: ident.New("vol"), Name: name, Tenant: tenant.Caller(ctx), CreatedAt: time.Now().UTC()})
+	f := m.newDir(Record{ID: ident.New("vol"), Name: name, Tenant: tenant.Caller(ctx), CreatedAt: time.Now().UTC()})
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, f.erase())
 		}
 	}()
-	if err := errors.Join(os.MkdirAll(f.dir, 0o700), os.Chmod(f.dir, folderMode), fsutil.Sync(m.path())); err != nil {
+	if err := errors.Join(os.MkdirAll(f.dir, 0o700), os.Chmod(f.dir, dirMode), fsutil.Sync(m.path())); err != nil {
 		return Status{}, err
 	}
 	if err := f.locked(func() error { return f.grow(entryCost) }); err != nil {
@@ -162,11 +162,11 @@ func (m *Manager) create(ctx context.Context, name string, fill func(*tree) erro
 	if err := m.records.Put(f.Record); err != nil {
 		return Status{}, err
 	}
-	m.named[key], m.folders[f.ID] = f, f
+	m.named[key], m.directories[f.ID] = f, f
 	return f.status(), nil
 }
 
-func (m *Manager) find(owner, name string) (*folder, error) {
+func (m *Manager) find(owner, name string) (*directory, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if f := m.named[tenant.Key(owner, name)]; f != nil && f.Tenant == owner {
@@ -188,7 +188,7 @@ func (m *Manager) Get(ctx context.Context, name string) (Status, error) {
 
 // List describes the caller's volumes, by name.
 func (m *Manager) List(ctx context.Context) (statuses []Status) {
-	var owned []*folder
+	var owned []*directory
 	m.mu.Lock()
 	for _, f := range m.named {
 		if f.Tenant == tenant.Caller(ctx) {
@@ -215,10 +215,10 @@ func (m *Manager) Delete(ctx context.Context, name string) error {
 	return f.erase()
 }
 
-func (m *Manager) forget(f *folder) error {
+func (m *Manager) forget(f *directory) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.folders[f.ID] != f {
+	if m.directories[f.ID] != f {
 		return notFound(f.Name)
 	} else if f.holds > 0 {
 		users := append(f.status().Sandboxes, "that is starting")
@@ -229,7 +229,7 @@ func (m *Manager) forget(f *folder) error {
 		return err
 	}
 	delete(m.named, tenant.Key(f.Tenant, f.Name))
-	delete(m.folders, f.ID)
+	delete(m.directories, f.ID)
 	return nil
 }
 

@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	// sortedNames is how many names of one folder are held in memory. A larger one comes in sorted runs.
+	// sortedNames is how many names of one directory are held in memory. A larger one comes in sorted runs.
 	sortedNames = 10_000
 	// maxWalkedPath bounds a walk's depth. Renames can make paths that are longer than any call may name.
 	maxWalkedPath = 4 * unix.PathMax
@@ -52,7 +52,7 @@ func eachChild(found *os.File, prefix string, visit func(entry) error) error {
 	}
 }
 
-// walk visits all that is under a folder, and follows no link. A folder's contents
+// walk visits all that is under a directory, and follows no link. A directory's contents
 // come between its before and its after. Either may be nil.
 func walk(found *os.File, prefix string, before, after func(entry) error) error {
 	if len(prefix) > maxWalkedPath {

@@ -1,5 +1,5 @@
 // Command example-plugin is a third-party memory backend of forkd, named ramcopy.
-// It copies each snapshot's memory once to a folder of the user's choice, such
+// It copies each snapshot's memory once to a directory of the user's choice, such
 // as a tmpfs, and children map that copy. docs/plugins.md says how to install it.
 package main
 
@@ -20,7 +20,7 @@ import (
 
 func main() { memory.Kind.Serve(newBackend) }
 
-// backend keeps its state in the folder, so a restart loses nothing: copies/
+// backend keeps its state in the directory, so a restart loses nothing: copies/
 // has a file for each view, and instances/ a hard link to one for each instance.
 type backend struct {
 	memory.UnimplementedMemoryServer
@@ -36,7 +36,7 @@ func (b *backend) instances() string { return filepath.Join(b.dir, "instances") 
 
 func (b *backend) Probe(context.Context, *memory.ProbeRequest) (*memory.Info, error) {
 	if !filepath.IsAbs(b.dir) {
-		return nil, errdefs.Invalid.Errorf("add memory.ramcopy.dir=FOLDER to plugin_settings, with an absolute path")
+		return nil, errdefs.Invalid.Errorf("add memory.ramcopy.dir=DIR to plugin_settings, with an absolute path")
 	}
 	if err := errors.Join(os.MkdirAll(b.copies(), 0o700), os.MkdirAll(b.instances(), 0o700)); err != nil {
 		return nil, err

@@ -13,8 +13,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/forkd/forkd/core/plugin/conformance"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/plugin/conformance"
 )
 
 func TestMain(m *testing.M) { conformance.Main(m, main) }

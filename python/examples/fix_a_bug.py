@@ -32,8 +32,8 @@ def propose_patches() -> list[str]:
     return [f"printf %s {shlex.quote(SOURCE.replace('BODY', body))} >stats.py" for body in bodies]
 
 
-def passes(child: Sandbox, folder: str) -> bool:
-    return child.commands.run("python3 test_stats.py", cwd=folder).exit_code == 0
+def passes(child: Sandbox, directory: str) -> bool:
+    return child.commands.run("python3 test_stats.py", cwd=directory).exit_code == 0
 
 
 def main(repo: Path) -> None:
@@ -62,5 +62,5 @@ def main(repo: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+    with tempfile.TemporaryDirectory() as directory:
+        main(Path(directory))

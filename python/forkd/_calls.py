@@ -42,7 +42,7 @@ def upload(chunks: Iterable[bytes]) -> Call[str]:
 
 
 def match_ignored(file: bytes, paths: Iterable[str]) -> Call[tuple[list[bool], bool]]:
-    """The reply says which are ignored, and whether an ignored folder may hold what is not."""
+    """The reply says which are ignored, and whether an ignored directory may hold what is not."""
     texts = [fsencode(path).decode(errors="replace") for path in paths]
     body = {"file": b64encode(file).decode(), "paths": texts}
     call: Call[Json] = Call("POST", "/v1/uploads/ignored", body)

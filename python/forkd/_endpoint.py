@@ -24,7 +24,7 @@ class Endpoint:
     url: str
     token: str | None = field(default=None, repr=False)
     ca_cert: str | None = None
-    # Whether this is the daemon of our own data folder, which `forkd setup` prepares.
+    # Whether this is the daemon of our own data directory, which `forkd setup` prepares.
     owned: bool = False
 
     def __post_init__(self) -> None:
@@ -33,10 +33,10 @@ class Endpoint:
 
 
 def named_endpoint(url: str, token: str | None) -> Endpoint:
-    """The daemon at `url`. The data folder's token is sent to no other host."""
+    """The daemon at `url`. The data directory's token is sent to no other host."""
     host = _host_of(url)
     if token is None and is_loopback(host):
-        token = _data_folder_token()
+        token = _data_directory_token()
     return Endpoint(url.rstrip("/"), token, setting("FORKD_CA_CERT"))
 
 
@@ -62,14 +62,14 @@ def _host_of(url: str) -> str:
     raise UsageError(f"the daemon's URL {url!r} is not like {DEFAULT_URL}")
 
 
-def _data_folder_token() -> str | None:
+def _data_directory_token() -> str | None:
     try:
-        return read_token(_data_folder() / "token")
+        return read_token(_data_directory() / "token")
     except (OSError, RuntimeError):  # without one, the daemon says what is missing
         return None
 
 
-def _data_folder() -> Path:
+def _data_directory() -> Path:
     if given := setting("FORKD_DATA_DIR"):
         return Path(given).expanduser()
     if sys.platform == "linux" and os.geteuid() == 0:

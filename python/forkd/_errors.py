@@ -39,11 +39,11 @@ class LocalPermissionError(LocalFileError, PermissionError):
 
 
 class LocalIsADirectoryError(LocalFileError, IsADirectoryError):
-    """A path on this machine is a folder."""
+    """A path on this machine is a directory."""
 
 
 class LocalNotADirectoryError(LocalFileError, NotADirectoryError):
-    """A part of a path on this machine is not a folder."""
+    """A part of a path on this machine is not a directory."""
 
 
 class LocalFileExistsError(LocalFileError, FileExistsError):
@@ -55,7 +55,7 @@ class NotTextError(ForkdError, UnicodeError):
 
 
 class ArchiveError(ForkdError):
-    """A folder that a guest sent is damaged, or tries to leave its target."""
+    """A directory that a guest sent is damaged, or tries to leave its target."""
 
 
 class GapError(ForkdError):
@@ -212,15 +212,15 @@ class GuestPermissionError(GuestPathError, PermissionError):
 
 
 class GuestIsADirectoryError(GuestPathError, IsADirectoryError):
-    """The path is a folder."""
+    """The path is a directory."""
 
 
 class GuestNotADirectoryError(GuestPathError, NotADirectoryError):
-    """The path, or a part of it, is not a folder."""
+    """The path, or a part of it, is not a directory."""
 
 
 class GuestFileConflictError(GuestOSError, ConflictError):
-    """The file is busy, or the folder is not empty."""
+    """The file is busy, or the directory is not empty."""
 
 
 class GuestFileExistsError(GuestFileConflictError, FileExistsError):

@@ -35,10 +35,10 @@ class FileCalls:
         octal = None if mode is None else f"{mode:04o}"
         return replace(self._call("PUT", "/files", path, mode=octal), upload=data)
 
-    def read_folder(self, path: StrPath) -> Call[None]:
+    def read_directory(self, path: StrPath) -> Call[None]:
         return self._call("GET", "/archive", path)
 
-    def write_folder(self, path: StrPath, tar: Iterable[bytes]) -> Call[None]:
+    def write_directory(self, path: StrPath, tar: Iterable[bytes]) -> Call[None]:
         return replace(self._call("PUT", "/archive", path), upload=tar)
 
     def entries(self, path: StrPath) -> Call[list[FileInfo]]:

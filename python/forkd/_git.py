@@ -68,12 +68,12 @@ class Repo:
     """`base` is HEAD, or a commit on it of the changes that are not committed."""
 
     def __init__(self, path: StrPath) -> None:
-        self._folder = os.fspath(path)
-        self._folder = self._git("rev-parse", "--show-toplevel")
+        self._directory = os.fspath(path)
+        self._directory = self._git("rev-parse", "--show-toplevel")
         try:
             self.base = self._git("rev-parse", "--verify", "HEAD")
         except UsageError:
-            raise UsageError(f"the repository {self._folder} has no commit yet") from None
+            raise UsageError(f"the repository {self._directory} has no commit yet") from None
         self.hash_kind = self._git("rev-parse", "--show-object-format")
         with tempfile.TemporaryDirectory(prefix="forkd-index-") as scratch:
             env = {"GIT_INDEX_FILE": str(Path(scratch, "index")), **_IDENTITY}
@@ -111,7 +111,7 @@ class Repo:
     ) -> str:
         try:
             done = subprocess.run(
-                ["git", "-C", self._folder, *args],
+                ["git", "-C", self._directory, *args],
                 env={**os.environ, **(env or {})},
                 stdin=stdin,
                 stdout=stdout,
@@ -122,5 +122,5 @@ class Repo:
             raise SetupError("git is not on PATH") from None
         if done.returncode:
             said = done.stderr.decode(errors="replace").strip()
-            raise fault(f"git {args[0]} in {self._folder}: {said}")
+            raise fault(f"git {args[0]} in {self._directory}: {said}")
         return os.fsdecode(done.stdout or b"").rstrip("\r\n")

@@ -26,7 +26,7 @@ class _IgnoreFile:
     client: Client
     path: Path
     content: bytes
-    # The path of what is copied, from this file's folder.
+    # The path of what is copied, from this file's directory.
     source: PurePosixPath
     has_exceptions: bool = False
 
@@ -49,12 +49,12 @@ def check_file(daemon: Daemon, file: Path) -> None:
     _found_in_cwd(daemon, file)
 
 
-def names_in(daemon: Daemon, folder: Path) -> list[str]:
-    """The paths in a folder that neither its own ignore file nor the working directory's names."""
-    files = _found_in(daemon, folder, PurePosixPath()) + _found_in_cwd(daemon, folder)
+def names_in(daemon: Daemon, directory: Path) -> list[str]:
+    """The paths in a directory that neither its own ignore file nor the working directory's names."""
+    files = _found_in(daemon, directory, PurePosixPath()) + _found_in_cwd(daemon, directory)
     kept: list[str] = []
     level = [""]
-    while names := [parent + name for parent in level for name in _listing(folder / parent)]:
+    while names := [parent + name for parent in level for name in _listing(directory / parent)]:
         left_out: set[str] = set()
         unvisited: set[str] = set()
         for file in files:
@@ -62,7 +62,9 @@ def names_in(daemon: Daemon, folder: Path) -> list[str]:
             if not file.has_exceptions:
                 unvisited |= ignored
         kept += [name for name in names if name not in left_out]
-        level = [f"{name}/" for name in names if name not in unvisited and _is_dir(folder / name)]
+        level = [
+            f"{name}/" for name in names if name not in unvisited and _is_dir(directory / name)
+        ]
     return kept
 
 
@@ -79,8 +81,8 @@ def _found_in_cwd(daemon: Daemon, source: Path) -> list[_IgnoreFile]:
     return files
 
 
-def _found_in(daemon: Daemon, folder: Path, source: PurePosixPath) -> list[_IgnoreFile]:
-    for path in (folder / name for name in _NAMES):
+def _found_in(daemon: Daemon, directory: Path, source: PurePosixPath) -> list[_IgnoreFile]:
+    for path in (directory / name for name in _NAMES):
         with naming(path):
             if path.exists():
                 with path.open("rb") as file:
@@ -89,9 +91,9 @@ def _found_in(daemon: Daemon, folder: Path, source: PurePosixPath) -> list[_Igno
     return []
 
 
-def _listing(folder: Path) -> list[str]:
-    with naming(folder):
-        return os.listdir(folder)
+def _listing(directory: Path) -> list[str]:
+    with naming(directory):
+        return os.listdir(directory)
 
 
 def _is_dir(path: Path) -> bool:

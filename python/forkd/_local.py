@@ -22,7 +22,7 @@ there is no daemon to call: FORKD_URL is not set, and this installation is the c
 Sandboxes run on Linux (x86-64). Install forkd on such a host, run `forkd start` there, and here:
     ssh -N -L 8889:127.0.0.1:8889 HOST
     FORKD_URL=http://127.0.0.1:8889
-    FORKD_TOKEN=<the file "token" in the host's data folder>"""
+    FORKD_TOKEN=<the file "token" in the host's data directory>"""
 
 
 class LocalDaemon:

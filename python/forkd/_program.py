@@ -72,7 +72,7 @@ def _installed_paths() -> Iterator[Path]:
 
 
 def _search_paths() -> Iterator[Path]:
-    return (Path(folder, _NAME).absolute() for folder in os.get_exec_path() if folder)
+    return (Path(directory, _NAME).absolute() for directory in os.get_exec_path() if directory)
 
 
 def _is_executable(path: Path) -> bool:

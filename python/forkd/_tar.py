@@ -17,26 +17,26 @@ from forkd._local_files import CHUNK_BYTES, naming
 _END = bytes(2 * tarfile.BLOCKSIZE)
 
 
-def of_folder(folder: Path, *, times: bool) -> Iterator[bytes]:
-    """What is in the folder. Links stay links; sockets, pipes and devices are left out."""
-    return _joined(_entry(path, name, times) for path, name in _walk(folder, ""))
+def of_directory(directory: Path, *, times: bool) -> Iterator[bytes]:
+    """What is in the directory. Links stay links; sockets, pipes and devices are left out."""
+    return _joined(_entry(path, name, times) for path, name in _walk(directory, ""))
 
 
-def of_names(folder: Path, names: Iterable[str]) -> Iterator[bytes]:
-    """Only these paths in the folder, without times."""
+def of_names(directory: Path, names: Iterable[str]) -> Iterator[bytes]:
+    """Only these paths in the directory, without times."""
     ordered = sorted(names, key=lambda name: name.split("/"))
-    return _joined(_entry(folder / name, name, times=False) for name in ordered)
+    return _joined(_entry(directory / name, name, times=False) for name in ordered)
 
 
 def of_file(file: Path, name: str) -> Iterator[bytes]:
     return _joined([_entry(file.resolve(), name, times=False)])
 
 
-def _walk(folder: Path, prefix: str) -> Iterator[tuple[Path, str]]:
-    with naming(folder):
-        names = sorted(os.listdir(folder))
+def _walk(directory: Path, prefix: str) -> Iterator[tuple[Path, str]]:
+    with naming(directory):
+        names = sorted(os.listdir(directory))
     for name in names:
-        path = folder / name
+        path = directory / name
         yield path, prefix + name
         if not os.path.islink(path) and os.path.isdir(path):
             yield from _walk(path, f"{prefix}{name}/")

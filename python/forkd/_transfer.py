@@ -33,7 +33,7 @@ def write(
 def upload(daemon: Daemon, calls: FileCalls, source: Path, target: StrPath) -> None:
     status = _status_of(source)
     if stat.S_ISDIR(status.st_mode):
-        Client(daemon).send(calls.write_folder(target, _tar.of_folder(source, times=True)))
+        Client(daemon).send(calls.write_directory(target, _tar.of_directory(source, times=True)))
         return
     with _local_files.reading(source) as chunks:
         Client(daemon).send(calls.write(_named(target, source), chunks, _tar.mode_of(status)))
@@ -45,8 +45,8 @@ def download(
     client, path = Client(daemon), Path(target)
     found = client.send(calls.stat(source, follow=True))
     if found.type == "dir":
-        with closing(client.stream(calls.read_folder(source))) as chunks:
-            first = next(chunks, b"")  # a refusal leaves no folder behind
+        with closing(client.stream(calls.read_directory(source))) as chunks:
+            first = next(chunks, b"")  # a refusal leaves no directory behind
             with _local_files.naming(path):
                 path.mkdir(parents=True, exist_ok=True)
             return path, _untar.unpack(chain([first], chunks), path)
@@ -90,12 +90,12 @@ def upload_copies(daemon: Daemon, copies: Mapping[StrPath, StrPath]) -> list[Jso
     steps = []
     for source, status, to in planned:
         if stat.S_ISDIR(status.st_mode):
-            folder, tar = guest_path(to), _tar.of_names(source, _ignore.names_in(daemon, source))
+            directory, tar = guest_path(to), _tar.of_names(source, _ignore.names_in(daemon, source))
         else:
             _ignore.check_file(daemon, source)
-            folder, name = posixpath.split(_named(to, source))
+            directory, name = posixpath.split(_named(to, source))
             tar = _tar.of_file(source, name)
-        steps.append({"upload": Client(daemon).send(_calls.upload(tar)), "to": folder or "."})
+        steps.append({"upload": Client(daemon).send(_calls.upload(tar)), "to": directory or "."})
     return steps
 
 
@@ -112,9 +112,9 @@ def upload_steps(daemon: Daemon, steps: Iterable[str | Mapping[StrPath, StrPath]
 
 
 def upload_image(daemon: Daemon, image: Path) -> str:
-    """Upload a `docker save` file or a layout folder, and return the build's `image`."""
+    """Upload a `docker save` file or a layout directory, and return the build's `image`."""
     if stat.S_ISDIR(_status_of(image).st_mode):
-        return "upload:" + Client(daemon).send(_calls.upload(_tar.of_folder(image, times=False)))
+        return "upload:" + Client(daemon).send(_calls.upload(_tar.of_directory(image, times=False)))
     with _local_files.reading(image) as chunks:
         return "upload:" + Client(daemon).send(_calls.upload(chunks))
 
@@ -123,7 +123,7 @@ def _status_of(source: Path) -> os.stat_result:
     with _local_files.naming(source):
         status = source.stat()
     if not (stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode)):
-        raise UsageError(f"{os.fspath(source)!r} is neither a file nor a folder")
+        raise UsageError(f"{os.fspath(source)!r} is neither a file nor a directory")
     return status
 
 

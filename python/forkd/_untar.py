@@ -1,7 +1,7 @@
 """Unpacks a tar that a guest made, and so trusts nothing in it.
 
 tarfile only parses here: its own extraction has no filter before Python 3.10.12, and follows
-links. Every folder on a path is checked to be a real one, and every file arrives by a rename.
+links. Every directory on a path is checked to be a real one, and every file arrives by a rename.
 """
 
 from __future__ import annotations
@@ -63,12 +63,12 @@ def unpack(chunks: Iterator[bytes], root: Path) -> LeftOut:
     except ForkdError:
         raise
     except (tarfile.TarError, ArithmeticError, LookupError, RecursionError, ValueError) as error:
-        raise ArchiveError(f"the folder arrived damaged: {error}") from error
+        raise ArchiveError(f"the directory arrived damaged: {error}") from error
     return left_out
 
 
 def is_plain_name(name: str) -> bool:
-    """Whether this system takes it as one ordinary name in a folder."""
+    """Whether this system takes it as one ordinary name in a directory."""
     is_special = name in ("", ".", "..") or "/" in name or "\0" in name
     return not (is_special or (_WINDOWS and _NOT_ON_WINDOWS.search(name)))
 
@@ -79,18 +79,18 @@ def _write(archive: tarfile.TarFile, member: tarfile.TarInfo, root: Path) -> str
     if not all(map(is_plain_name, parts)):
         return "not a file name on this system"
     if member.isdir():
-        _folder(root, parts)
+        _directory(root, parts)
         return None
     if not parts:
-        raise ArchiveError("the folder arrived with a file in the place of itself")
-    path = _folder(root, parts[:-1]) / parts[-1]
+        raise ArchiveError("the directory arrived with a file in the place of itself")
+    path = _directory(root, parts[:-1]) / parts[-1]
     if member.issym():
         return _link(path, member.linkname, depth=len(parts) - 1)
     if member.islnk():
         original = _parts(member.linkname)
         if not (original and all(map(is_plain_name, original))):
             return "a hard link to what was left out"
-        source = _folder(root, original[:-1]) / original[-1]
+        source = _directory(root, original[:-1]) / original[-1]
         if source.is_symlink() or not source.is_file():
             return "a hard link to what is not a file"
         with source.open("rb") as content:
@@ -98,28 +98,30 @@ def _write(archive: tarfile.TarFile, member: tarfile.TarInfo, root: Path) -> str
     elif member.isreg() and not member.issparse() and (stream := archive.extractfile(member)):
         _file(path, member, stream)
     else:
-        return "not a file, folder or link"
+        return "not a file, directory or link"
     return None
 
 
 def _parts(name: str) -> list[str]:
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if name.startswith("/") or ".." in parts:
-        raise ArchiveError(f"the folder arrived with the name {name!r:.200}, which leads out of it")
+        raise ArchiveError(
+            f"the directory arrived with the name {name!r:.200}, which leads out of it"
+        )
     return parts
 
 
-def _folder(root: Path, parts: Sequence[str]) -> Path:
-    folder = root
+def _directory(root: Path, parts: Sequence[str]) -> Path:
+    directory = root
     for part in parts:
-        folder /= part
+        directory /= part
         with suppress(FileExistsError):
-            folder.mkdir()
-        status = folder.lstat()
+            directory.mkdir()
+        status = directory.lstat()
         is_junction = getattr(status, "st_reparse_tag", 0) == 0xA0000003
         if is_junction or not stat.S_ISDIR(status.st_mode):
-            raise ArchiveError(f"{os.fspath(folder)!r} is a link or a file, and not a folder")
-    return folder
+            raise ArchiveError(f"{os.fspath(directory)!r} is a link or a file, and not a directory")
+    return directory
 
 
 def _file(path: Path, member: tarfile.TarInfo, content: IO[bytes]) -> None:
@@ -134,7 +136,7 @@ def _link(path: Path, target: str, depth: int) -> str | None:
     parts = [part for part in target.split("/") if part not in ("", ".")]
     ups = parts.count("..")
     if target.startswith("/") or ups > depth or not all(map(is_plain_name, parts[ups:])):
-        return "a link that may lead out of the folder"
+        return "a link that may lead out of the directory"
     partial = partial_name(path)
     try:
         os.symlink(os.sep.join(parts) or ".", partial)
@@ -161,7 +163,7 @@ class _Source:
             self._pending = memoryview(next(self._chunks, b""))
         data, self._pending = bytes(self._pending[:size]), self._pending[size:]
         if self._position > self.limit:
-            raise ArchiveError("the folder arrived with a header of more than 1 MiB")
+            raise ArchiveError("the directory arrived with a header of more than 1 MiB")
         if data.count(0) < len(data):
             self._end_of_data = self._position + len(data.rstrip(b"\0"))
         self._position += len(data)
@@ -172,4 +174,4 @@ class _Source:
         while self.read(_READ_BYTES):
             pass
         if self._end_of_data > offset or self._position < offset + tarfile.BLOCKSIZE:
-            raise ArchiveError("the folder arrived damaged or cut short")
+            raise ArchiveError("the directory arrived damaged or cut short")

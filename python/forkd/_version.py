@@ -12,7 +12,7 @@ def _read_version() -> str:
         return found[1]
     try:
         return metadata.version("forkd")
-    except metadata.PackageNotFoundError:  # a copy of the folder, as in a frozen program
+    except metadata.PackageNotFoundError:  # a copy of the directory, as in a frozen program
         return "0+unknown"
 
 

@@ -9,7 +9,7 @@ from async_as_sync import async_api
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch, tmp_path):
-    """Keep every test away from the developer's own daemon, data folder and proxies."""
+    """Keep every test away from the developer's own daemon, data directory and proxies."""
     for name in list(os.environ):
         is_setting = name.startswith(("FORKD_", "E2B_")) and not name.startswith("FORKD_TEST_")
         if is_setting or name.lower().endswith("_proxy"):

@@ -47,7 +47,7 @@ function file(change, index) {
 }
 
 export function diffTab(view) {
-  const folder = el("input", { value: "/", ariaLabel: "Folder", required: true });
+  const directory = el("input", { value: "/", ariaLabel: "Directory", required: true });
   const option = (value, label) => el("option", { value }, `against ${label}`);
   const against = el(
     "select",
@@ -61,7 +61,7 @@ export function diffTab(view) {
   async function compare() {
     const turn = ++asked;
     fill(files, empty("Comparing…"));
-    const query = new URLSearchParams({ path: folder.value, against: against.value });
+    const query = new URLSearchParams({ path: directory.value, against: against.value });
     const content = await call("GET", `${sandboxPath(view.id)}/diff?${query}`).then(
       (changes) => [
         changes.slice(0, SHOWN_FILES).map(file),
@@ -73,5 +73,5 @@ export function diffTab(view) {
     if (turn === asked) fill(files, content);
   }
   compare();
-  return { element: el(".column", form(compare, folder, against, el("button.primary", "Compare")), files) };
+  return { element: el(".column", form(compare, directory, against, el("button.primary", "Compare")), files) };
 }

@@ -15,7 +15,7 @@ import (
 
 func TestBenchCommand(t *testing.T) {
 	testenv.Slow(t)
-	d, output := newFolder(t), filepath.Join(t.TempDir(), "results")
+	d, output := newDir(t), filepath.Join(t.TempDir(), "results")
 	require.Contains(t, d.forkd("bench", "--only", "spwan").stderr, `no case "spwan"`)
 	require.Contains(t, d.forkd("bench", "--output", "/absent/results").stderr, "--output")
 

@@ -14,8 +14,8 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 func (d *daemon) info(t testing.TB, tag string) api.SnapshotDetail {
@@ -158,7 +158,7 @@ func TestBuildingOnASnapshot(t *testing.T) {
 	})
 }
 
-func TestPackRunsFromAnotherDataFolder(t *testing.T) {
+func TestPackRunsFromAnotherDataDirectory(t *testing.T) {
 	testenv.SlowInLab(t)
 	testenv.WithoutRaceDetector(t)
 	d := newDaemon(t)
@@ -172,8 +172,8 @@ func TestPackRunsFromAnotherDataFolder(t *testing.T) {
 	pack, err := io.ReadAll(stream)
 	require.NoError(t, errors.Join(err, stream.Close()))
 
-	// A folder with nothing in it, not even a kernel, and another storage backend.
-	other := newFolder(t, "FORKD_STORAGE=files")
+	// A directory with nothing in it, not even a kernel, and another storage backend.
+	other := newDir(t, "FORKD_STORAGE=files")
 	require.NoError(t, os.RemoveAll(other.dir))
 	require.NoError(t, other.serve())
 	refuse := func(damaged []byte, cause string) {

@@ -13,8 +13,8 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 func (b box) diff(t testing.TB, options api.DiffOptions) (lines []string) {
@@ -26,7 +26,7 @@ func (b box) diff(t testing.TB, options api.DiffOptions) (lines []string) {
 	return lines
 }
 
-const describeFolder = `cd /srv/app; find . -printf '%p %y %m %u %l\n' | sort; find . -type f | sort | xargs md5sum`
+const describeDir = `cd /srv/app; find . -printf '%p %y %m %u %l\n' | sort; find . -type f | sort | xargs md5sum`
 
 func TestAForksChangesAreListedAndMerged(t *testing.T) {
 	parent := shared.one(t)
@@ -41,7 +41,7 @@ func TestAForksChangesAreListedAndMerged(t *testing.T) {
 	result, err := shared.Merge(within(t), parent.ID, api.MergeRequest{From: child.ID, Path: "/srv/app"})
 	require.NoError(t, err)
 	require.Len(t, result.Applied, 5)
-	require.Equal(t, child.sh(t, "cd /srv/app; rm a.log; sed -i 1d text; "+describeFolder), parent.sh(t, describeFolder))
+	require.Equal(t, child.sh(t, "cd /srv/app; rm a.log; sed -i 1d text; "+describeDir), parent.sh(t, describeDir))
 	require.Len(t, shared.vmms(), vmms)
 }
 
@@ -117,7 +117,7 @@ os.read(ready[0], 1)`)
 	require.Equal(t, []string{"modified /dev/shm/read-first"}, child.diff(t, api.DiffOptions{Path: "/dev/shm"}))
 }
 
-func TestDiffSeesChangesToTheImagesFolders(t *testing.T) {
+func TestDiffSeesChangesToTheImagesDirectories(t *testing.T) {
 	testenv.SlowInLab(t)
 	b := shared.one(t)
 	untouched := b.fork(t, 1)[0]
@@ -151,21 +151,21 @@ func TestAMergeCanBeRefusedOrUndone(t *testing.T) {
 	child.sh(t, "sed -i 2s/2/child/ /srv/app/text")
 	grandchild := child.fork(t, 1)[0]
 	grandchild.sh(t, "head -c 5M /dev/urandom >/srv/app/large")
-	before := parent.sh(t, "sed -i 2s/2/parent/ /srv/app/text; "+describeFolder)
+	before := parent.sh(t, "sed -i 2s/2/parent/ /srv/app/text; "+describeDir)
 	parent.do(t, shared.Pause)
 	require.Contains(t, shared.ok(t, "diff", parent.ID, "/srv/app"), "--- a/text\n+++ b/text\n@@ -1,3 +1,3 @@\n 1\n-2\n+parent\n 3")
 	require.Contains(t, shared.forkd("diff", grandchild.ID, "/srv/app").stderr, "/srv/app/large is left out for its size")
 
 	refusal, _ := errors.AsType[*api.Error](failure(shared.Merge(within(t), parent.ID, api.MergeRequest{From: grandchild.ID, Path: "/srv/app"})))
 	require.Equal(t, []any{409, []api.Conflict{{Path: "/srv/app/text", Reason: "both sides changed it at line 2"}}}, []any{refusal.Status, *refusal.Conflicts})
-	require.Equal(t, before, parent.sh(t, describeFolder))
+	require.Equal(t, before, parent.sh(t, describeDir))
 
 	var applied []api.Change
 	require.NoError(t, json.Unmarshal([]byte(shared.ok(t, "merge", parent.ID, grandchild.ID, "/srv/app", "--exclude", "text", "--json")), &applied))
 	require.Equal(t, []api.Change{{Path: "/srv/app/large", Change: "added"}}, applied)
 	require.Equal(t, grandchild.sh(t, "md5sum /srv/app/large"), parent.sh(t, "md5sum /srv/app/large"))
 	require.NoError(t, parent.undo(t, api.UndoRequest{Steps: 2}))
-	require.Equal(t, before, parent.sh(t, describeFolder))
+	require.Equal(t, before, parent.sh(t, describeDir))
 }
 
 func TestDiffReadsNoFileThatIsUnchanged(t *testing.T) {

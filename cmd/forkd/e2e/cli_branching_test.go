@@ -122,7 +122,7 @@ func TestCommandLineBranchingMistakes(t *testing.T) {
 		"snapshot-diff --from python --tag python --exec true": "already exists",
 		"pack ../python":   "is not 1 to 64 letters",
 		"pack python -o .": "not a regular file",
-		"unpack .":         "is a folder",
+		"unpack .":         "is a directory",
 	} {
 		shared.exitsWith(t, 1, cause, strings.Fields(line)...)
 	}

@@ -12,14 +12,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/config/datadir"
 )
 
 func TestCommandLine(t *testing.T) {
 	testenv.NotInLab(t)
-	d := newFolder(t) // no daemon: the first command starts one
+	d := newDir(t) // no daemon: the first command starts one
 	ids := strings.Fields(d.ok(t, "fork", "-n", "2", "--label", "team=a\x1b[2J", "--env", "A=b"))
 	require.Len(t, ids, 2)
 
@@ -98,7 +98,7 @@ func TestCommandLine(t *testing.T) {
 func TestFirstUseByTwoClientsAtOnce(t *testing.T) {
 	testenv.Slow(t)
 	testenv.NotInLab(t)
-	d := newFolder(t)
+	d := newDir(t)
 	require.NoError(t, errors.Join(os.RemoveAll(d.dir+"/snapshots"), os.RemoveAll(d.dir+"/layers")))
 	var results [2]outcome
 	var clients sync.WaitGroup
@@ -115,7 +115,7 @@ func TestFirstUseByTwoClientsAtOnce(t *testing.T) {
 
 func TestInterruptedSetupLeavesNothingHalfMade(t *testing.T) {
 	testenv.NotInLab(t)
-	d := newFolder(t)
+	d := newDir(t)
 	require.NoError(t, errors.Join(os.RemoveAll(d.dir+"/snapshots"), os.RemoveAll(d.dir+"/layers")))
 	interrupt := func(signal syscall.Signal) {
 		setup := d.command("setup")
@@ -136,7 +136,7 @@ func TestInterruptedSetupLeavesNothingHalfMade(t *testing.T) {
 }
 
 func TestRepeatedSetupChangesNothing(t *testing.T) {
-	d := newFolder(t)
+	d := newDir(t)
 	before := entries(t, d.dir+"/snapshots")[0].Name()
 	d.ok(t, "setup")
 	require.Equal(t, before, entries(t, d.dir+"/snapshots")[0].Name())
@@ -147,5 +147,5 @@ func TestAutoTakesTheBestHypervisorThatWorks(t *testing.T) {
 	if _, absent := host.FindProgram(os.Getenv("FORKD_FIRECRACKER"), "firecracker"); absent == nil && host.CheckKVM() == nil {
 		wanted = "firecracker"
 	}
-	require.Regexp(t, `ok +hypervisor +`+wanted, newFolder(t, "FORKD_HYPERVISOR=auto").ok(t, "doctor"))
+	require.Regexp(t, `ok +hypervisor +`+wanted, newDir(t, "FORKD_HYPERVISOR=auto").ok(t, "doctor"))
 }

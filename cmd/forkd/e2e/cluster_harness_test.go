@@ -120,7 +120,7 @@ func (f *fleet) add(t testing.TB, withCables bool, env ...string) *node {
 	}
 	settings, err := f.kube.Settings(n.name, apiAddress)
 	require.NoError(t, err)
-	n.daemon = newFolder(t, slices.Concat(settings, f.store.Settings(), []string{
+	n.daemon = newDir(t, slices.Concat(settings, f.store.Settings(), []string{
 		allowTenants, "FORKD_NETWORK=none", "FORKD_CLUSTER_LISTEN=" + n.peerAddress, "FORKD_CLUSTER_ADDRESS=" + advertised,
 	}, f.env, env)...)
 	t.Cleanup(func() {

@@ -17,8 +17,8 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 func TestCluster(t *testing.T) {
@@ -281,7 +281,7 @@ func TestANodeThatCannotJoinSaysWhy(t *testing.T) {
 		causes["refusing to listen on 0.0.0.0:0"] = []string{"FORKD_CLUSTER_LISTEN=0.0.0.0:0", "FORKD_CLUSTER_ADDRESS=127.0.0.1:1"}
 	}
 	for cause, env := range causes {
-		d := newFolder(t, append([]string{"FORKD_CLUSTER_STORE=s3://bucket/path", "FORKD_CLUSTER_LISTEN=127.0.0.1:0"}, env...)...)
+		d := newDir(t, append([]string{"FORKD_CLUSTER_STORE=s3://bucket/path", "FORKD_CLUSTER_LISTEN=127.0.0.1:0"}, env...)...)
 		require.Contains(t, d.forkd("serve").stderr, cause)
 	}
 }

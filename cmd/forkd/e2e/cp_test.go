@@ -41,7 +41,7 @@ func TestCopy(t *testing.T) {
 		os.WriteFile(app+"/日本\\\xff", nil, 0o600), os.Symlink("sub/run me", app+"/link"),
 	))
 
-	t.Run("a folder goes there and back", func(t *testing.T) {
+	t.Run("a directory goes there and back", func(t *testing.T) {
 		shared.ok(t, "cp", "--user", "user", app, there)
 		require.Equal(t, "user", files.entry(t, "/home/user/app/sub/run me").Owner)
 		shared.ok(t, "cp", there+"/home/user/app/.", there+"/srv")
@@ -60,7 +60,7 @@ func TestCopy(t *testing.T) {
 	t.Run("what cannot be copied is named", func(t *testing.T) {
 		child.eval(t, "import os; os.symlink('/etc', '/opt/new/out\\x1b')")
 		result := shared.forkd("cp", there+"/opt/new", here)
-		require.Equal(t, outcome{stderr: "forkd: left out out : it is a link to /etc, outside the folder\n"}, result)
+		require.Equal(t, outcome{stderr: "forkd: left out out : it is a link to /etc, outside the directory\n"}, result)
 		for words, args := range map[string][]string{
 			"/missing: no such file": {there + "/missing", here + "/missing"}, "no such file": {here + "/missing", there},
 			"must be in a sandbox": {app, here}, "not a directory": {app, there + "note"},

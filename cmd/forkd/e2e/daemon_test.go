@@ -14,10 +14,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 func TestSandboxesOutliveTheDaemonAndItsPlugins(t *testing.T) {
@@ -77,7 +77,7 @@ func TestGuestThatPanicsFailsWithItsLastWords(t *testing.T) {
 	require.Equal(t, "2", pair[1].eval(t, "1 + 1"))
 }
 
-func TestDataFolderCanBeMovedAnywhere(t *testing.T) {
+func TestDataDirectoryCanBeMovedAnywhere(t *testing.T) {
 	testenv.SlowInLab(t)
 	d := newDaemon(t)
 	require.NoError(t, d.finish())
@@ -94,7 +94,7 @@ func TestDataFolderCanBeMovedAnywhere(t *testing.T) {
 
 func TestSnapshotFromAnotherKernelOrANewerForkdNamesTheCause(t *testing.T) {
 	testenv.SlowInLab(t)
-	d := newFolder(t)
+	d := newDir(t)
 	path := filepath.Join(d.dir, "snapshots", entries(t, d.dir+"/snapshots")[0].Name(), "manifest.json")
 	rewrite := func(change func(manifest map[string]any)) {
 		var manifest map[string]any
@@ -149,7 +149,7 @@ func TestDaemonThatCannotStartSaysWhyAndLeavesNothing(t *testing.T) {
 	}
 }
 
-func TestSecondDaemonOnOneFolderIsRefused(t *testing.T) {
+func TestSecondDaemonOnOneDirectoryIsRefused(t *testing.T) {
 	second := shared.forkd("serve")
 	require.NotZero(t, second.status)
 	require.Contains(t, second.stderr, fmt.Sprintf("another daemon (pid %d", shared.process.Process.Pid))
@@ -167,7 +167,7 @@ func TestPlainUserWithAnEmptyEnvironment(t *testing.T) {
 	if kvm, err := os.Stat("/dev/kvm"); host.CheckKVM() == nil && (err != nil || kvm.Mode()&0o006 != 0o006) {
 		t.Skip("the parent was made on KVM, which a stranger may not use on this host")
 	}
-	// Copies, since the originals may be in a folder that only root can enter.
+	// Copies, since the originals may be in a directory that only root can enter.
 	home, err := os.MkdirTemp("", "forkd-user-")
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, os.RemoveAll(home)) })

@@ -10,9 +10,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // editManifests restarts the daemon with every manifest changed.
@@ -28,7 +28,7 @@ func (d *daemon) editManifests(t testing.TB, edit func(manifest map[string]any))
 	require.NoError(t, d.serve())
 }
 
-// changeCPU leaves the data folder with no memory that can be restored.
+// changeCPU leaves the data directory with no memory that can be restored.
 func (d *daemon) changeCPU(t testing.TB) {
 	d.editManifests(t, func(manifest map[string]any) { manifest["hypervisor"].(map[string]any)["cpu"] = "Another CPU" })
 }

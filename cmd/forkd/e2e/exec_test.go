@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 func TestExec(t *testing.T) {
@@ -34,7 +34,7 @@ func TestExec(t *testing.T) {
 			126: {
 				"/etc/passwd: permission denied": {Args: []string{"/etc/passwd"}},
 				"/etc/group: permission denied":  {Args: []string{"group"}, Env: map[string]string{"PATH": "/etc"}},
-				"/absent is not a folder":        {Args: []string{"true"}, Cwd: "/absent"},
+				"/absent is not a directory":     {Args: []string{"true"}, Cwd: "/absent"},
 				`no user "nobody-at-all"`:        {Args: []string{"true"}, User: "nobody-at-all"},
 			},
 		} {

@@ -14,8 +14,8 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 type explored struct {
@@ -98,7 +98,7 @@ func TestOnlyTheWinnerGetsItsVolumesAndNetworkBack(t *testing.T) {
 	require.Nil(t, b.refresh(t).Network.Allow)
 }
 
-func shellInFolder(t *testing.T) (dir string, sh func(script string) string) {
+func shellInDir(t *testing.T) (dir string, sh func(script string) string) {
 	dir = t.TempDir()
 	return dir, func(script string) string {
 		cmd := exec.Command("sh", "-ec", script)
@@ -113,7 +113,7 @@ func TestEachAttemptInARepositoryComesBackAsABranch(t *testing.T) {
 	if testenv.InLab() {
 		t.Skip("what it adds to the other tests of exploring is on the client's side")
 	}
-	dir, sh := shellInFolder(t)
+	dir, sh := shellInDir(t)
 	require.Contains(t, shared.forkd("explore", "--repo", dir, "--", "true").stderr, "not a git repository")
 	sh(`git init -q; mkdir sub; echo old >gone; echo secret >.env; echo .env >.gitignore; git add -A
 git -c user.name=a -c user.email=a@example.com commit -qm first; echo draft >'sub/not yet'`)

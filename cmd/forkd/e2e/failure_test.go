@@ -15,9 +15,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin"
-	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // witness is a sandbox that changes other pages and blocks before each attempt on it.
@@ -54,7 +54,7 @@ func (w *witness) requireTrueCopy(t *testing.T) {
 	child.kill(t)
 }
 
-// stored lists the folders of all layers and snapshots.
+// stored lists the directories of all layers and snapshots.
 func (d *daemon) stored(t *testing.T) (names []string) {
 	for _, entry := range append(entries(t, d.dir+"/layers"), entries(t, d.dir+"/snapshots")...) {
 		names = append(names, entry.Name())

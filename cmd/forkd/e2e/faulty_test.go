@@ -16,10 +16,10 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/storage"
-	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/plugins/hypervisor/firecracker"
 	"github.com/forkd/forkd/plugins/hypervisor/qemu"
 	"github.com/forkd/forkd/plugins/storage/files"

@@ -15,8 +15,8 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // guestFiles is a sandbox's files, with calls that must succeed.
@@ -150,7 +150,7 @@ os.mkdir('/srv/many'); [open(f'/srv/many/{n:0200}', 'w').close() for n in range(
 		root.put(t, "/srv/odd/link", "through")
 		link := root.entry(t, "/srv/odd/link")
 		require.Equal(t, []string{"through", api.TypeSymlink, "real"}, []string{root.get(t, "/srv/odd/real"), link.Type, link.Target})
-		for path, words := range map[string]string{"/srv/odd/fifo": "a FIFO", "/dev/zero": "a device", "/srv": "a folder", "/etc/passwd/x": "not a directory", "a\x00": "NUL"} {
+		for path, words := range map[string]string{"/srv/odd/fifo": "a FIFO", "/dev/zero": "a device", "/srv": "a directory", "/etc/passwd/x": "not a directory", "a\x00": "NUL"} {
 			_, err := root.tryGet(t, path)
 			requireFileError(t, err, errdefs.Invalid, words)
 			requireFileError(t, root.tryPut(t, path, "x"), errdefs.Invalid, words)
@@ -169,7 +169,7 @@ os.mkdir('/srv/many'); [open(f'/srv/many/{n:0200}', 'w').close() for n in range(
 			require.Equal(t, []any{"old", []string{"file"}}, []any{root.get(t, dir+"/file"), root.names(t, dir)})
 		}
 	})
-	t.Run("folders are listed, moved and removed", func(t *testing.T) {
+	t.Run("directories are listed, moved and removed", func(t *testing.T) {
 		require.Len(t, root.names(t, "/srv/many"), 1500)
 		require.Equal(t, []string{"fifo", "link", "real"}, root.names(t, "/srv/odd"))
 		require.NoError(t, root.Move(ctx, "/srv/odd", "/dev/shm/across/odd"))
@@ -183,7 +183,7 @@ os.mkdir('/srv/many'); [open(f'/srv/many/{n:0200}', 'w').close() for n in range(
 		require.ErrorIs(t, root.Remove(ctx, "/srv/odd"), errdefs.NotFound)
 		require.ErrorIs(t, root.Remove(ctx, "/"), errdefs.Invalid)
 	})
-	t.Run("an archive stays in its folder", func(t *testing.T) {
+	t.Run("an archive stays in its directory", func(t *testing.T) {
 		require.NoError(t, user.Extract(ctx, "unpacked", tarOfHeaders(t,
 			tar.Header{Name: "ro/", Typeflag: tar.TypeDir, Mode: 0o555}, tar.Header{Name: "ro/run", Mode: 0o4755, Uid: 7})))
 		run := root.entry(t, "/home/user/unpacked/ro/run")

@@ -87,13 +87,13 @@ func TestWholeLifeOnEveryPairOfBackends(t *testing.T) {
 				requireWholeLife(t, newDaemonOn(t, "FORKD_STORAGE="+storage, "FORKD_PATCH_BYTES=0"))
 			})
 		}
-		require.Contains(t, newFolder(t, "FORKD_MEMORY=uffd").forkd("serve").stderr, "cannot work")
+		require.Contains(t, newDir(t, "FORKD_MEMORY=uffd").forkd("serve").stderr, "cannot work")
 	}
 }
 
 // newDaemonOn skips the test if a backend that it names needs what this user lacks. Root lacks nothing.
 func newDaemonOn(t testing.TB, env ...string) *daemon {
-	d := newFolder(t, env...)
+	d := newDir(t, env...)
 	err := d.serve()
 	if err != nil && os.Geteuid() != 0 && strings.Contains(err.Error(), "cannot work here") {
 		t.Skip("SKIPPING: ", err)

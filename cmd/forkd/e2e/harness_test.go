@@ -19,17 +19,17 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/config/datadir"
 )
 
 // patience bounds every wait. Nothing asserts a time: it only keeps a hang from lasting.
 const patience = 5 * time.Minute
 
 var (
-	// scratch holds every data folder, on one file system so that they can share the parent.
+	// scratch holds every data directory, on one file system so that they can share the parent.
 	scratch string
-	// prepared is a data folder with the snapshot "python", in which no daemon runs.
+	// prepared is a data directory with the snapshot "python", in which no daemon runs.
 	prepared string
 	shared   *daemon
 )
@@ -66,14 +66,14 @@ func runTests(m *testing.M) (status int, err error) {
 		return 0, fmt.Errorf("forkd setup: %s", setup.stderr)
 	}
 	prepared, shared = first.dir, &daemon{dir: filepath.Join(scratch, "shared")}
-	if err := errors.Join(cloneFolder(prepared, shared.dir), shared.serve()); err != nil {
+	if err := errors.Join(cloneDir(prepared, shared.dir), shared.serve()); err != nil {
 		return 0, err
 	}
 	return m.Run(), shared.finish()
 }
 
-// cloneFolder links what never changes, and copies the rest.
-func cloneFolder(from, to string) error {
+// cloneDir links what never changes, and copies the rest.
+func cloneDir(from, to string) error {
 	return filepath.WalkDir(from, func(path string, entry fs.DirEntry, err error) error {
 		target := to + strings.TrimPrefix(path, from)
 		switch {
@@ -88,7 +88,7 @@ func cloneFolder(from, to string) error {
 	})
 }
 
-// daemon is a data folder, and the daemon on it if one runs.
+// daemon is a data directory, and the daemon on it if one runs.
 type daemon struct {
 	*client.Client
 	dir     string
@@ -97,17 +97,17 @@ type daemon struct {
 	exited  chan struct{}
 	// program, if set, is another forkd than the one under test.
 	program string
-	// cgroup, if set, is the folder of the v2 group that the daemon starts in.
+	// cgroup, if set, is the directory of the v2 group that the daemon starts in.
 	cgroup string
 	// tenantToken, if set, takes the place of the administrator's.
 	tenantToken string
 }
 
-// newFolder returns a data folder of the test's own with the parent in it, and no daemon yet.
-func newFolder(t testing.TB, env ...string) *daemon {
+// newDir returns a data directory of the test's own with the parent in it, and no daemon yet.
+func newDir(t testing.TB, env ...string) *daemon {
 	dir, err := os.MkdirTemp(scratch, "data-")
 	require.NoError(t, err)
-	require.NoError(t, cloneFolder(prepared, dir))
+	require.NoError(t, cloneDir(prepared, dir))
 	d := &daemon{dir: dir, env: env}
 	t.Cleanup(func() {
 		require.NoError(t, d.finish())
@@ -117,7 +117,7 @@ func newFolder(t testing.TB, env ...string) *daemon {
 }
 
 func newDaemon(t testing.TB, env ...string) *daemon {
-	d := newFolder(t, env...)
+	d := newDir(t, env...)
 	require.NoError(t, d.serve())
 	return d
 }
@@ -230,7 +230,7 @@ func (d *daemon) finish() error {
 	return nil
 }
 
-// leftovers lists the VMMs, and the files of instances, that the data folder has.
+// leftovers lists the VMMs, and the files of instances, that the data directory has.
 func (d *daemon) leftovers() []string {
 	var found []string
 	for _, pattern := range []string{"instances/*", "disks/*", "run/*/vm-*"} {
@@ -243,12 +243,12 @@ func (d *daemon) leftovers() []string {
 	return found
 }
 
-// vmms finds the processes that work in the folder's instances, whatever forkd says of them.
+// vmms finds the processes that work in the directory's instances, whatever forkd says of them.
 func (d *daemon) vmms() []int {
 	return processes(func(pid int) bool { return strings.HasPrefix(instanceOf(pid), d.dir+"/instances/") })
 }
 
-// instanceOf returns the folder of a VMM's log, which was opened outside any jail.
+// instanceOf returns the directory of a VMM's log, which was opened outside any jail.
 func instanceOf(pid int) string {
 	log, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/1", pid))
 	return filepath.Dir(log)

@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 func (b box) history(t *testing.T) []api.HistoryEntry {
@@ -39,7 +39,7 @@ func (b box) checkpoints(t *testing.T) (indexes []string) {
 	return indexes
 }
 
-func TestUndoBringsBackAFolderAndAServer(t *testing.T) {
+func TestUndoBringsBackADirectoryAndAServer(t *testing.T) {
 	b := shared.checkpointed(t, 8)
 	b.eval(t, `
 import os, subprocess

@@ -21,15 +21,15 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/image/oci/ocitest"
-	"github.com/forkd/forkd/core/base/testenv"
 )
 
 var registryLogin = &api.RegistryAuth{Username: ocitest.Username, Password: ocitest.Password}
 
-// remote is a client of the daemon that has no part in its data folder.
+// remote is a client of the daemon that has no part in its data directory.
 func (d *daemon) remote(t testing.TB, env ...string) *daemon {
 	return &daemon{dir: t.TempDir(), env: append([]string{"FORKD_URL=" + d.URL(), "FORKD_TOKEN=" + d.token(), "DOCKER_CONFIG=" + t.TempDir()}, env...)}
 }
@@ -51,12 +51,12 @@ func layerOf(t testing.TB, entries ...ocitest.Entry) v1.Layer {
 func TestImageFromARegistryAFileAndALayout(t *testing.T) {
 	testenv.SlowInLab(t)
 	file, outside := ocitest.File, t.TempDir()
-	folder := func(name string, mode int64, owner int) ocitest.Entry {
+	directory := func(name string, mode int64, owner int) ocitest.Entry {
 		return ocitest.Entry{Header: tar.Header{Name: name, Typeflag: tar.TypeDir, Mode: mode, Uid: owner, Gid: owner}}
 	}
 	image := ocitest.Image(t, v1.Config{Env: []string{"PATH=/opt/tools", "WORD=first", "WORD=image"}, WorkingDir: "/srv/app", User: "1234:5678"},
 		layerOf(t, append(probeEntries(t),
-			folder("tmp", 0o1777, 0), file("tmp/seed", "seed"), folder("run/service", 0o750, 70), file("etc/hosts", "the image's"), file("dev/null", "no device"),
+			directory("tmp", 0o1777, 0), file("tmp/seed", "seed"), directory("run/service", 0o750, 70), file("etc/hosts", "the image's"), file("dev/null", "no device"),
 			file("data/gone", "1"), file("data/stays", "1"), file("opaque/old", "1"), ocitest.Link("escape", outside))...),
 		layerOf(t,
 			file("data/.wh.gone", ""), file("opaque/new", "2"), file("opaque/.wh..wh..opq", ""), file("escape/written", "2"),
@@ -146,17 +146,17 @@ func TestBadLayersAreRefusedAndNotCached(t *testing.T) {
 }
 
 // someFiles has sizes spread as those of a distribution are: most small, a few large.
-func someFiles(folder string, seed byte, bytes int) (entries []ocitest.Entry) {
+func someFiles(directory string, seed byte, bytes int) (entries []ocitest.Entry) {
 	source := rand.NewChaCha8([32]byte{seed})
 	for random := rand.New(source); bytes > 0; {
 		content := make([]byte, min(bytes, 200+int(4000*math.Exp(1.8*random.NormFloat64()))))
 		_, _ = source.Read(content)
-		entries, bytes = append(entries, ocitest.File(fmt.Sprintf("%s/%d/%d", folder, len(entries)/10, len(entries)), string(content))), bytes-len(content)
+		entries, bytes = append(entries, ocitest.File(fmt.Sprintf("%s/%d/%d", directory, len(entries)/10, len(entries)), string(content))), bytes-len(content)
 	}
 	return entries
 }
 
-// bytesBesideMemory is what the data folder takes on the host's disk, but for the files of guests' memory.
+// bytesBesideMemory is what the data directory takes on the host's disk, but for the files of guests' memory.
 func (d *daemon) bytesBesideMemory(t testing.TB) (beside, memory int64) {
 	require.NoError(t, filepath.WalkDir(d.dir, func(path string, entry fs.DirEntry, err error) error {
 		if err != nil || path == d.dir+"/run" { // which has the storage helper's views

@@ -196,8 +196,8 @@ func serveOn(t testing.TB, listener net.Listener, handler http.HandlerFunc) {
 	t.Cleanup(func() { server.Close() })
 }
 
-// folder is newFolder for a daemon on the host. Clients reach it as they do any other, through a tunnel on the same port.
-func (w *internet) folder(t testing.TB, env ...string) *daemon {
+// directory is newDir for a daemon on the host. Clients reach it as they do any other, through a tunnel on the same port.
+func (w *internet) directory(t testing.TB, env ...string) *daemon {
 	entrance, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	t.Cleanup(func() { entrance.Close() })
@@ -213,12 +213,12 @@ func (w *internet) folder(t testing.TB, env ...string) *daemon {
 		}()
 		_, _ = io.Copy(client, server)
 	})
-	return newFolder(t, slices.Concat([]string{"FORKD_LISTEN=" + address, "FORKD_DNS=" + resolverAddress}, env)...)
+	return newDir(t, slices.Concat([]string{"FORKD_LISTEN=" + address, "FORKD_DNS=" + resolverAddress}, env)...)
 }
 
 // daemon starts one on the host. To start it again, use w.onHost(t, d.serve).
 func (w *internet) daemon(t testing.TB, env ...string) *daemon {
-	d := w.folder(t, env...)
+	d := w.directory(t, env...)
 	w.onHost(t, d.serve)
 	return d
 }

@@ -248,7 +248,7 @@ func TestJailCanBeTurnedOffOrInsistedOn(t *testing.T) {
 	require.NoError(t, err)
 	script := filepath.Join(t.TempDir(), "vmm")
 	require.NoError(t, os.WriteFile(script, fmt.Appendf(nil, "#!/bin/sh\nexec '%s' \"$@\"\n", program), 0o755))
-	refused := newFolder(t, "FORKD_JAIL=true", "FORKD_"+strings.ToUpper(testenv.Hypervisor())+"="+script).forkd("serve")
+	refused := newDir(t, "FORKD_JAIL=true", "FORKD_"+strings.ToUpper(testenv.Hypervisor())+"="+script).forkd("serve")
 	require.Equal(t, 1, refused.status)
 	require.Contains(t, refused.stderr, "jail is true, and here VMMs run as the daemon's user, in no jail: "+script)
 }
@@ -282,7 +282,7 @@ func TestManySpawnsAndKillsLeaveTheHostAsItWas(t *testing.T) {
 	requireRoot(t)
 	testenv.Slow(t)
 	const batch = 10
-	total, d := 200, newFolder(t)
+	total, d := 200, newDir(t)
 	if testenv.InLab() {
 		total, d.cgroup = batch, delegate(t)
 	} else if cgroups.Mode() == cgroups.Unified {

@@ -12,27 +12,27 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // groupsOf finds the cgroups that forkd has put a VMM in, by the kernel's word.
-func groupsOf(t testing.TB, b box) (folders []string) {
+func groupsOf(t testing.TB, b box) (directories []string) {
 	listed, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", *b.refresh(t).Pid))
 	require.NoError(t, err)
 	for line := range strings.Lines(string(listed)) {
 		if fields := strings.SplitN(strings.TrimSpace(line), ":", 3); strings.Contains(fields[2], "forkd-vm-") {
-			folders = append(folders, filepath.Join("/sys/fs/cgroup", fields[1], fields[2]))
+			directories = append(directories, filepath.Join("/sys/fs/cgroup", fields[1], fields[2]))
 		}
 	}
-	require.NotEmpty(t, folders)
-	return folders
+	require.NotEmpty(t, directories)
+	return directories
 }
 
 // counter reads a line of whichever of the groups has the file.
-func counter(t testing.TB, folders []string, file, name string) (count int) {
-	for _, folder := range folders {
-		text, _ := os.ReadFile(filepath.Join(folder, file))
+func counter(t testing.TB, directories []string, file, name string) (count int) {
+	for _, directory := range directories {
+		text, _ := os.ReadFile(filepath.Join(directory, file))
 		if _, rest, found := strings.Cut("\n"+string(text), "\n"+name+" "); found {
 			_, err := fmt.Sscan(rest, &count)
 			require.NoError(t, err)
@@ -58,7 +58,7 @@ func delegate(t testing.TB) string {
 
 // newLimitingDaemon also reports whether the daemon can enforce limits here.
 func newLimitingDaemon(t testing.TB, env ...string) (d *daemon, canLimit bool) {
-	if d = newFolder(t, env...); testenv.InLab() {
+	if d = newDir(t, env...); testenv.InLab() {
 		d.cgroup = delegate(t)
 		defer func() { d.cgroup += "/forkd-daemon" }()
 	}
@@ -68,7 +68,7 @@ func newLimitingDaemon(t testing.TB, env ...string) (d *daemon, canLimit bool) {
 
 func TestLimits(t *testing.T) {
 	testenv.SlowInLab(t)
-	d := newFolder(t)
+	d := newDir(t)
 	unified := cgroups.Mode() == cgroups.Unified
 	if unified && testenv.InLab() {
 		require.NoError(t, d.serve())
@@ -114,15 +114,15 @@ func TestLimits(t *testing.T) {
 	groups = append(append(groups, slowGroups...), groupsOf(t, sibling)...)
 	sibling.kill(t)
 	slow.kill(t)
-	for _, folder := range groups {
-		require.NoDirExists(t, folder)
+	for _, directory := range groups {
+		require.NoDirExists(t, directory)
 	}
 }
 
 // The view of a fork's memory is new, so none of it is in the page cache by chance.
 func TestALimitIsNotChargedForAForksSharedPages(t *testing.T) {
 	testenv.Slow(t)
-	d := newFolder(t, "FORKD_PATCH_BYTES=0")
+	d := newDir(t, "FORKD_PATCH_BYTES=0")
 	if testenv.InLab() {
 		d.cgroup = delegate(t)
 	} else if cgroups.Mode() == cgroups.Unified || os.Getuid() != 0 {
@@ -139,9 +139,9 @@ func TestALimitIsNotChargedForAForksSharedPages(t *testing.T) {
 	require.Contains(t, settingsOf(groups, "pids.max"), "512")
 }
 
-func settingsOf(folders []string, file string) (values []string) {
-	for _, folder := range folders {
-		text, _ := os.ReadFile(filepath.Join(folder, file))
+func settingsOf(directories []string, file string) (values []string) {
+	for _, directory := range directories {
+		text, _ := os.ReadFile(filepath.Join(directory, file))
 		values = append(values, strings.TrimSpace(string(text)))
 	}
 	return values

@@ -20,8 +20,8 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/base/fsutil"
-	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/guest/wire"
 )
 
 // misdeed is what a stand-in agent does once it has been greeted.

@@ -16,8 +16,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 
-	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/plugin"
 )
 
 // stockedSlots is how many the backend netns keeps ready.

@@ -65,7 +65,7 @@ func TestSnapshotsMoveBetweenNetworks(t *testing.T) {
 	testenv.Slow(t)
 	w := newInternet(t)
 	w.website(t)
-	d, tag := w.folder(t), "python"
+	d, tag := w.directory(t), "python"
 	for _, backend := range []string{"netns", "user", "none", "netns"} {
 		d.env = append(d.env, "FORKD_NETWORK="+backend)
 		w.onHost(t, d.serve)
@@ -89,7 +89,7 @@ func TestPlainUserForksAndFetches(t *testing.T) {
 	if kvm, err := os.Stat("/dev/kvm"); host.CheckKVM() == nil && (err != nil || kvm.Mode()&0o006 != 0o006) {
 		t.Skip("the parent was made on KVM, which a stranger may not use on this host")
 	}
-	// Copies, since the originals may be in a folder that only root can enter.
+	// Copies, since the originals may be in a directory that only root can enter.
 	home, err := os.MkdirTemp("", "forkd-user-")
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, os.RemoveAll(home)) })

@@ -16,8 +16,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // hooks serves hooks.example.com, and tells of each request's key and body. /silent never answers.
@@ -122,7 +122,7 @@ func TestAgentsInARepositoryReachTheirModelAlone(t *testing.T) {
 	got, model := w.hooks(t), newSecretHosts(t, w)
 	d := w.daemon(t, "FORKD_NETWORK=user", "SSL_CERT_FILE="+model.roots)
 	d.env = append(d.env, "API_KEY="+value)
-	dir, sh := shellInFolder(t)
+	dir, sh := shellInDir(t)
 	sh("git init -q; git -c user.name=a -c user.email=a@example.com commit -qm first --allow-empty")
 	result := d.explore(t, 0, "--repo", dir, "-n", "2", "--allow", "api.example.com", "--secret", "API_KEY@api.example.com", "--", "sh", "-ec", `
 if curl -s hooks.example.com; then exit 1; fi

@@ -17,9 +17,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image/oci/ocitest"
-	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // debianMirror serves signed suites that have the packages, each with what it depends on. It returns its URL and its key.

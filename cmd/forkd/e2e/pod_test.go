@@ -12,8 +12,8 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/configs/kubernetes"
-	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/config/datadir"
 )
 
 // No kubelet runs here. The test does what one does to a container: a signal, and then the end of its cgroup.
@@ -25,7 +25,7 @@ func TestSandboxesOutlastThePodsCgroup(t *testing.T) {
 	const pod = "/sys/fs/cgroup/pod"
 	script, err := kubernetes.Files.ReadFile("leave-pod")
 	require.NoError(t, err)
-	d := newFolder(t)
+	d := newDir(t)
 	runPod := func(use func()) {
 		require.NoError(t, os.Mkdir(pod, 0o755))
 		group, err := os.Open(pod)

@@ -18,8 +18,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // guestServers echo on 7000, and on 8000 answer HTTP with the request itself, or a websocket with a greeting.

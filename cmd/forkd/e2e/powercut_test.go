@@ -22,7 +22,7 @@ import (
 
 const labToken = "the-token-of-the-daemon-in-the-lab"
 
-// labDaemon prepares the data folder at the first boot, and verifies it at each later one.
+// labDaemon prepares the data directory at the first boot, and verifies it at each later one.
 const labDaemon = `set -e
 if [ -e "$FORKD_DATA_DIR" ]; then
 	forkd doctor --verify
@@ -35,7 +35,7 @@ else
 fi
 exec forkd serve`
 
-// poweredLab runs a daemon on Firecracker, with its data folder on a disk that outlives the lab.
+// poweredLab runs a daemon on Firecracker, with its data directory on a disk that outlives the lab.
 type poweredLab struct {
 	*client.Client
 	dir, address string

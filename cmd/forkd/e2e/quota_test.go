@@ -18,9 +18,9 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image/oci/ocitest"
-	"github.com/forkd/forkd/core/base/testenv"
 )
 
 var patientSpawn = api.SpawnRequest{SnapshotTag: "python", ChildOptions: api.ChildOptions{WaitSecs: new(3600.0)}}
@@ -170,7 +170,7 @@ func TestAdmissionKeepsWithinTheDaemonsCgroup(t *testing.T) {
 		t.Skip("it changes the machine's cgroups")
 	}
 	testenv.Slow(t)
-	d := newFolder(t)
+	d := newDir(t)
 	d.cgroup = delegate(t)
 	require.NoError(t, os.WriteFile(d.cgroup+"/memory.max", []byte("600M"), 0))
 	require.NoError(t, d.serve())

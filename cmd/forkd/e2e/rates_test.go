@@ -13,9 +13,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // askVMM returns what a VMM itself says of its devices.

@@ -11,9 +11,9 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image/oci/ocitest"
-	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // buildApp makes "app", whose recipe has two stages besides that of the default snapshot.
@@ -108,7 +108,7 @@ func TestBuiltSnapshotIsRemadeOnceForAnotherHost(t *testing.T) {
 	})
 	t.Run("an unpack remakes it too", func(t *testing.T) {
 		testenv.Slow(t)
-		other := newFolder(t)
+		other := newDir(t)
 		require.NoError(t, os.RemoveAll(other.dir))
 		require.NoError(t, other.serve())
 		pack, err := d.Pack(within(t), "app")

@@ -10,9 +10,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/base/version"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 type head struct {

@@ -138,7 +138,7 @@ func holds(data []byte, text string) bool {
 	return slices.ContainsFunc(forms(text), func(form []byte) bool { return bytes.Contains(data, form) })
 }
 
-// search lists, for each text, the files under a folder that hold it in some form.
+// search lists, for each text, the files under a directory that hold it in some form.
 // It leaves out mounts, which are views of those files.
 func search(t testing.TB, dir string, texts ...string) map[string][]string {
 	var root unix.Stat_t

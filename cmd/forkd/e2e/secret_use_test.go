@@ -14,8 +14,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/config/datadir"
 )
 
 func TestNodeUsesASecret(t *testing.T) {
@@ -36,7 +36,7 @@ func TestSecretsManualsExamples(t *testing.T) {
 	w, value := newInternet(t), rand.Text()
 	hosts := newSecretHosts(t, w)
 	// The first example starts the daemon, which must not inherit the value.
-	d := w.folder(t, "FORKD_NETWORK=user", "SSL_CERT_FILE="+hosts.roots)
+	d := w.directory(t, "FORKD_NETWORK=user", "SSL_CERT_FILE="+hosts.roots)
 	// `make test` keeps the wheels in the environment that has the client's dependencies.
 	python := filepath.Join(os.Getenv("FORKD_TEST_WHEELHOUSE"), "../bin/python")
 	examples := regexp.MustCompile("(?s)```(sh|python)\n(.*?)```").FindAllStringSubmatch(string(page), -1)

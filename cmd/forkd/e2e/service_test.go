@@ -11,9 +11,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/config/datadir"
 )
 
 func readUnit(t *testing.T) (text string, words map[string][]string) {
@@ -55,7 +55,7 @@ func TestRestartUnderTheUnitsRestrictionsKeepsSandboxes(t *testing.T) {
 	requireRoot(t)
 	testenv.Slow(t)
 	_, unit := readUnit(t)
-	d := newFolder(t, "FORKD_JAIL=true")
+	d := newDir(t, "FORKD_JAIL=true")
 	start := func() {
 		kept := strings.ToLower(strings.ReplaceAll(strings.Join(unit["CapabilityBoundingSet"], ""), "CAP_", ",+"))
 		forkd := d.command("start")

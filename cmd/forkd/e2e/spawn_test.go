@@ -16,10 +16,10 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/host"
-	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/image"
 )
 
 func TestChildrenHaveSeparateMemoryAndDisks(t *testing.T) {
@@ -171,7 +171,7 @@ func TestCustomParentWithTwoProcessors(t *testing.T) {
 	require.NoError(t, err)
 	child := d.spawnFrom(t, "two", api.ChildOptions{})[0]
 
-	t.Run("both processors run", func(t *testing.T) {
+	t.Run("both CPUs run", func(t *testing.T) {
 		require.Equal(t, "2", child.sh(t, "nproc"))
 		require.Equal(t, "0\n1", child.sh(t, "for cpu in 0 1; do taskset -c $cpu cut -d' ' -f39 /proc/self/stat; done"))
 	})

@@ -16,11 +16,11 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
-// writeFiles returns a new folder that has them.
+// writeFiles returns a new directory that has them.
 func writeFiles(t testing.TB, files map[string]string) string {
 	dir := t.TempDir()
 	for name, content := range files {

@@ -17,10 +17,10 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/tenant/audit"
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image/oci/ocitest"
-	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/tenant/audit"
 )
 
 const allowTenants = "FORKD_REQUIRE_KVM=false"

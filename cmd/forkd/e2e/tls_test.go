@@ -15,8 +15,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/config/datadir"
 )
 
 // writeCertificate makes one that signs itself, for the address 127.0.0.1.
@@ -51,7 +51,7 @@ func TestTLS(t *testing.T) {
 		require.NoDirExists(t, dir+"/data")
 	}
 
-	d := newFolder(t, "FORKD_TLS_CERT="+cert, "FORKD_TLS_KEY="+key)
+	d := newDir(t, "FORKD_TLS_CERT="+cert, "FORKD_TLS_KEY="+key)
 	id := d.ok(t, "fork") // which starts the daemon, and trusts no certificate
 	address, err := datadir.ReadAddress(d.dir)
 	require.NoError(t, err)

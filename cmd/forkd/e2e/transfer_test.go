@@ -23,11 +23,11 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
-	"github.com/forkd/forkd/core/image/oci/ocitest"
 	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/base/testenv/rig"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/image/oci/ocitest"
 )
 
 // meter stands before a store, counts the bodies that pass, and may refuse.

@@ -16,7 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// trap sees each system call by which a daemon, its plugins or its VMMs change the data folder, and can fail it.
+// trap sees each system call by which a daemon, its plugins or its VMMs change the data directory, and can fail it.
 type trap struct {
 	dir string
 
@@ -25,7 +25,7 @@ type trap struct {
 	decide func(call string) syscall.Errno
 }
 
-// writeCall says which arguments name the file: a descriptor, a path, or a folder's descriptor and a path.
+// writeCall says which arguments name the file: a descriptor, a path, or a directory's descriptor and a path.
 type writeCall struct {
 	name     string
 	fd, path int
@@ -147,7 +147,7 @@ func (p *trap) judge(n notice) syscall.Errno {
 	return p.decide(call)
 }
 
-// target is the file's path within the data folder, or in a jail, or else empty.
+// target is the file's path within the data directory, or in a jail, or else empty.
 func (p *trap) target(n notice) (path string) {
 	call := writeCalls[n.number]
 	if call.path != noArgument {

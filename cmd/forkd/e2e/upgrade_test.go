@@ -11,15 +11,15 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
-// newUpgradableFolder runs QEMU through a script, which upgrade replaces as a package manager would. The new QEMU
+// newUpgradableDir runs QEMU through a script, which upgrade replaces as a package manager would. The new QEMU
 // is FORKD_TEST_NEWER_QEMU, or else the old one under another version number.
-func newUpgradableFolder(t *testing.T) (d *daemon, upgrade func()) {
+func newUpgradableDir(t *testing.T) (d *daemon, upgrade func()) {
 	testenv.RequireHypervisor(t, "qemu")
 	qemu, err := host.FindProgram("", "qemu-system-x86_64")
 	require.NoError(t, err)
@@ -28,7 +28,7 @@ func newUpgradableFolder(t *testing.T) (d *daemon, upgrade func()) {
 		require.NoError(t, fsutil.WriteFile(script, []byte("#!/bin/sh\n"+body+` "$@"`+"\n"), 0o755))
 	}
 	install("exec " + qemu)
-	return newFolder(t, "FORKD_QEMU="+script, "FORKD_JAIL=false", allowTenants), func() {
+	return newDir(t, "FORKD_QEMU="+script, "FORKD_JAIL=false", allowTenants), func() {
 		if newer := os.Getenv("FORKD_TEST_NEWER_QEMU"); newer != "" {
 			install("exec " + newer)
 		} else {
@@ -38,7 +38,7 @@ func newUpgradableFolder(t *testing.T) (d *daemon, upgrade func()) {
 }
 
 func TestUpgradeOfQEMULosesNoFile(t *testing.T) {
-	d, upgrade := newUpgradableFolder(t)
+	d, upgrade := newUpgradableDir(t)
 	require.NoError(t, d.serve())
 	asleep, awake := d.writesLate(t), d.writesLate(t)
 	asleep.note(t, "one")
@@ -75,12 +75,12 @@ func TestUpgradeOfQEMULosesNoFile(t *testing.T) {
 }
 
 // FORKD_TEST_RELEASE has the programs of the last release.
-func TestDataFolderOfTheLastReleaseOpensWhole(t *testing.T) {
+func TestDataDirectoryOfTheLastReleaseOpensWhole(t *testing.T) {
 	testenv.Slow(t)
 	if !fsutil.Exists(os.Getenv("FORKD_TEST_RELEASE") + "/forkd") {
 		t.Skip("it needs the last release, which `make test-all` builds if the clone has its commit")
 	}
-	d, upgrade := newUpgradableFolder(t)
+	d, upgrade := newUpgradableDir(t)
 	d.program = os.Getenv("FORKD_TEST_RELEASE") + "/forkd"
 	require.NoError(t, os.RemoveAll(d.dir))
 	require.NoError(t, testenv.LinkAssets(d.dir))

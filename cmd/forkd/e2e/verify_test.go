@@ -11,9 +11,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/base/testenv"
 )
 
 func (d *daemon) manifestOf(t *testing.T, tag string) (path string, manifest snapshot.Manifest) {

@@ -14,9 +14,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // newVolume returns its mount at /data. Make it before its sandboxes, so that it is deleted after them.
@@ -73,8 +73,8 @@ func TestVolumeCommandsNeedNoVM(t *testing.T) {
 		"cannot be mounted on":   {{Name: "first", Path: "/"}},
 		"overlap":                {{Name: "first", Path: "/a"}, {Name: "second", Path: "/a/b"}},
 		"either a name or":       {{Path: "/data"}},
-		"path of a folder":       {{HostPath: filepath.Join(local, "a.txt"), Path: "/data"}},
-		"forkd's data folder":    {{HostPath: scratch, Path: "/data"}},
+		"path of a directory":    {{HostPath: filepath.Join(local, "a.txt"), Path: "/data"}},
+		"forkd's data directory": {{HostPath: scratch, Path: "/data"}},
 	} {
 		_, err := shared.Spawn(within(t), api.SpawnRequest{SnapshotTag: "python", ChildOptions: api.ChildOptions{Volumes: mounts}})
 		assert.ErrorContains(t, err, message)
@@ -236,11 +236,11 @@ func TestVolumeAccessComesFromTheRecord(t *testing.T) {
 func TestVolumeReachesNothingOutsideIt(t *testing.T) {
 	testenv.SlowInLab(t)
 	outside := t.TempDir()
-	folder := filepath.Join(outside, "shared")
-	require.NoError(t, os.Mkdir(folder, 0o755))
+	directory := filepath.Join(outside, "shared")
+	require.NoError(t, os.Mkdir(directory, 0o755))
 	require.NoError(t, os.WriteFile(filepath.Join(outside, "secret"), []byte("host"), 0o644))
-	require.NoError(t, os.Symlink("../secret", filepath.Join(folder, "planted")))
-	guest := shared.mounting(t, 1, api.Mount{HostPath: folder, Path: "/data"})[0]
+	require.NoError(t, os.Symlink("../secret", filepath.Join(directory, "planted")))
+	guest := shared.mounting(t, 1, api.Mount{HostPath: directory, Path: "/data"})[0]
 
 	assert.Equal(t, "['guest', 'guest', 'guest', '../secret']", guest.eval(t, `import os
 open('/secret', 'w').write('guest')
@@ -250,10 +250,10 @@ os.close(os.open('/data/program', os.O_CREAT, 0o6755)); os.chmod('/data/program'
 	assert.Contains(t, text(guest.tryEval(t, "open('/data/absolute', 'w')").Error), "FileNotFoundError")
 	assert.Contains(t, text(guest.tryEval(t, "os.mknod('/data/null', 0o20666, os.makedev(1, 3))").Error), "PermissionError")
 	for _, link := range []string{"up", "absolute"} {
-		_, err := os.ReadFile(filepath.Join(folder, link))
+		_, err := os.ReadFile(filepath.Join(directory, link))
 		assert.ErrorIs(t, err, syscall.ENOTDIR, "the host cannot follow it either")
 	}
-	program, err := os.Stat(filepath.Join(folder, "program"))
+	program, err := os.Stat(filepath.Join(directory, "program"))
 	require.NoError(t, err)
 	assert.Equal(t, os.FileMode(0o755), program.Mode())
 }

@@ -10,8 +10,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/testenv"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // writePoint is the nth of a move's calls that have this description.
@@ -91,7 +91,7 @@ func faultsAt(point writePoint, place int) (faults []string) {
 	return faults
 }
 
-// TestEachWriteFails learns the system calls by which a move changes the data folder. At each in turn
+// TestEachWriteFails learns the system calls by which a move changes the data directory. At each in turn
 // the disk fails once, or is full from then on, or the daemon is killed.
 func TestEachWriteFails(t *testing.T) {
 	testenv.Slow(t)
@@ -106,7 +106,7 @@ func TestEachWriteFails(t *testing.T) {
 
 func failEachWrite(t *testing.T, what string) {
 	// Compaction then follows nearly every capture.
-	d := newFolder(t, "FORKD_NETWORK=none", "FORKD_COMPACT_DEPTH=2")
+	d := newDir(t, "FORKD_NETWORK=none", "FORKD_COMPACT_DEPTH=2")
 	p := &trap{dir: d.dir}
 	serve := func() error { return p.around(d.serve) }
 	restart := func() {

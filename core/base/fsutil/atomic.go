@@ -29,8 +29,8 @@ var ErrUnsynced = errors.New("the change may not outlast a power cut")
 // Changed reports whether a change with this outcome can be seen.
 func Changed(err error) bool { return err == nil || errors.Is(err, ErrUnsynced) }
 
-// Commit makes a finished file or folder durable and renames it into place.
-// The files inside a folder must have been synced already.
+// Commit makes a finished file or directory durable and renames it into place.
+// The files inside a directory must have been synced already.
 func Commit(staged, final string) error {
 	if err := Sync(staged); err != nil {
 		return err
@@ -56,7 +56,7 @@ func syncEntry(path string) error {
 	return nil
 }
 
-// Sync flushes a file or a folder's entries to the disk.
+// Sync flushes a file or a directory's entries to the disk.
 func Sync(path string) error {
 	file, err := os.Open(path)
 	if err != nil {

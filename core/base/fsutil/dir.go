@@ -6,7 +6,7 @@ import (
 	"path/filepath"
 )
 
-// Names lists a folder's entries in order. A missing folder has none.
+// Names lists a directory's entries in order. A missing directory has none.
 func Names(dir string) ([]string, error) {
 	entries, err := os.ReadDir(dir)
 	if errors.Is(err, os.ErrNotExist) {
@@ -25,7 +25,7 @@ func Exists(path string) bool {
 	return err == nil
 }
 
-// MoveInto moves a file or a folder into dir, which it makes if need be.
+// MoveInto moves a file or a directory into dir, which it makes if need be.
 func MoveInto(path, dir string) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err

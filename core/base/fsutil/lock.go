@@ -13,7 +13,7 @@ import (
 // ErrLocked means that another process holds the lock.
 var ErrLocked = errors.New("locked by another process")
 
-// TryLock takes an exclusive lock on a file or folder that exists. Closing the
+// TryLock takes an exclusive lock on a file or directory that exists. Closing the
 // result releases it, and so does the death of the process.
 func TryLock(path string) (*os.File, error) {
 	file, err := os.Open(path)

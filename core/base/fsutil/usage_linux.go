@@ -6,7 +6,7 @@ import (
 	"syscall"
 )
 
-// Allocated returns the bytes that a file, or all the files in a folder, take on disk. Holes and what vanishes meanwhile count for nothing.
+// Allocated returns the bytes that a file, or all the files in a directory, take on disk. Holes and what vanishes meanwhile count for nothing.
 func Allocated(path string) (bytes int64) {
 	_ = filepath.Walk(path, func(_ string, info fs.FileInfo, err error) error {
 		if err == nil && info.Mode().IsRegular() {
@@ -17,7 +17,7 @@ func Allocated(path string) (bytes int64) {
 	return bytes
 }
 
-// FreeSpace returns the bytes that can still be written to a folder's file system.
+// FreeSpace returns the bytes that can still be written to a directory's file system.
 func FreeSpace(dir string) (int64, error) {
 	var stat syscall.Statfs_t
 	if err := syscall.Statfs(dir, &stat); err != nil {

@@ -41,9 +41,9 @@ func HeadroomOf(pid int) (available, total int64) {
 func (f memoryFiles) bound(group string, available, total int64) (int64, int64) {
 	hostTotal := total
 	for group = path.Clean("/" + group); ; group = path.Dir(group) {
-		folder := path.Join(f.mount, group)
-		if limit := readCount(path.Join(folder, f.limit)); limit > 0 && limit < hostTotal {
-			available, total = min(available, limit-readCount(path.Join(folder, f.usage))+f.cached(folder)), min(total, limit)
+		dir := path.Join(f.mount, group)
+		if limit := readCount(path.Join(dir, f.limit)); limit > 0 && limit < hostTotal {
+			available, total = min(available, limit-readCount(path.Join(dir, f.usage))+f.cached(dir)), min(total, limit)
 		}
 		if group == "/" {
 			return available, total
@@ -51,8 +51,8 @@ func (f memoryFiles) bound(group string, available, total int64) (int64, int64) 
 	}
 }
 
-func (f memoryFiles) cached(folder string) (bytes int64) {
-	stat, _ := os.ReadFile(path.Join(folder, "memory.stat"))
+func (f memoryFiles) cached(dir string) (bytes int64) {
+	stat, _ := os.ReadFile(path.Join(dir, "memory.stat"))
 	for line := range strings.Lines(string(stat)) {
 		if name, value, _ := strings.Cut(line, " "); name == f.statPrefix+"active_file" || name == f.statPrefix+"inactive_file" {
 			count, _ := strconv.ParseInt(strings.TrimSpace(value), 10, 64)

@@ -9,7 +9,7 @@ import (
 	"strings"
 )
 
-// CPUModel names the processor closely enough to tell whether a snapshot can run on it.
+// CPUModel names the CPU closely enough to tell whether a snapshot can run on it.
 func CPUModel() string {
 	return fmt.Sprintf("%s (family %s, model %s)", cpuField("model name"), cpuField("cpu family"), cpuField("model"))
 }

@@ -7,8 +7,8 @@ import (
 	"path/filepath"
 )
 
-// UsualFolders are searched after PATH, which may be empty or lack sbin.
-var UsualFolders = []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
+// UsualDirs are searched after PATH, which may be empty or lack sbin.
+var UsualDirs = []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
 
 // FindProgram returns the absolute path of the configured program or, if none
 // is configured, of the one called name.
@@ -21,8 +21,8 @@ func FindProgram(configured, name string) (string, error) {
 	if filepath.Base(name) != name {
 		return "", fmt.Errorf("%s is not a program that this user can run", name)
 	}
-	for _, folder := range UsualFolders {
-		if path, err := exec.LookPath(filepath.Join(folder, name)); err == nil {
+	for _, dir := range UsualDirs {
+		if path, err := exec.LookPath(filepath.Join(dir, name)); err == nil {
 			return path, nil
 		}
 	}

@@ -12,7 +12,7 @@ import (
 	"testing"
 )
 
-// Assets returns the data folder that holds the built kernel and image.
+// Assets returns the data directory that holds the built kernel and image.
 func Assets() string { return os.Getenv("FORKD_TEST_ASSETS") }
 
 // Program returns the path of one of forkd's built programs.
@@ -91,16 +91,16 @@ func SlowInLab(t testing.TB) {
 	}
 }
 
-// LinkAssets gives a data folder the kernel and the images without copying them.
+// LinkAssets gives a data directory the kernel and the images without copying them.
 func LinkAssets(dataDir string) error {
-	// The images of templates are in a folder of their own, which the lab does not get.
+	// The images of templates are in a directory of their own, which the lab does not get.
 	templates := filepath.Join(Assets(), "..", "templates")
-	for _, folder := range []string{"assets", "blobs"} {
-		to := filepath.Join(dataDir, folder)
-		if err := errors.Join(os.MkdirAll(to, 0o700), linkFiles(filepath.Join(Assets(), folder), to)); err != nil {
+	for _, dir := range []string{"assets", "blobs"} {
+		to := filepath.Join(dataDir, dir)
+		if err := errors.Join(os.MkdirAll(to, 0o700), linkFiles(filepath.Join(Assets(), dir), to)); err != nil {
 			return err
 		}
-		if err := linkFiles(filepath.Join(templates, folder), to); err != nil && !errors.Is(err, os.ErrNotExist) {
+		if err := linkFiles(filepath.Join(templates, dir), to); err != nil && !errors.Is(err, os.ErrNotExist) {
 			return err
 		}
 	}

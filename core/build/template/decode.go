@@ -145,7 +145,7 @@ func copyInto(steps *[]Step) field {
 		// A template may have been written on Windows.
 		c.From = path.Clean(strings.ReplaceAll(written, `\`, "/"))
 		if first, _, _ := strings.Cut(c.From, "/"); first == "" || first == ".." || first == "~" || driveLetter.MatchString(first) {
-			return document.ErrorAt(n.Line, "copy cannot be from %.200q: want a path inside the template's folder, relative to it", written)
+			return document.ErrorAt(n.Line, "copy cannot be from %.200q: want a path inside the template's directory, relative to it", written)
 		}
 		*steps = append(*steps, Step{Copy: &c})
 		return nil

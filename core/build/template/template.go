@@ -39,9 +39,9 @@ type Step struct {
 	Copy *Copy
 }
 
-// Copy puts a file, or a folder's contents, in the guest.
+// Copy puts a file, or a directory's contents, in the guest.
 type Copy struct {
-	// From has slashes, and is inside the template's folder.
+	// From has slashes, and is inside the template's directory.
 	From, To, Owner string
 	// Line is where the template says so.
 	Line int

@@ -72,9 +72,9 @@ func TestMistakesHaveTheirLineAndCause(t *testing.T) {
 		"env: [A]":                         "env takes names and their values",
 		"env: {A: 1, A: 2}":                `env sets "A" twice`,
 		"copy: {from: a}":                  "needs both from and to",
-		"copy: {from: a/../../b, to: /}":   "inside the template's folder",
-		"copy: {from: 'C:\\b', to: /}":     "inside the template's folder",
-		"copy: {from: /etc, to: /}":        "inside the template's folder",
+		"copy: {from: a/../../b, to: /}":   "inside the template's directory",
+		"copy: {from: 'C:\\b', to: /}":     "inside the template's directory",
+		"copy: {from: /etc, to: /}":        "inside the template's directory",
 		"run: caf\xe9":                     "line 1: run has characters that are not UTF-8",
 		"FROM debian\nRUN true":            "a template has keys and their values",
 		"# nothing":                        "the template is empty",
@@ -107,10 +107,10 @@ func TestShippedTemplatesLoad(t *testing.T) {
 }
 
 func pack(t *testing.T, dir string, c Copy, ignore ...string) (to string, archive []byte, err error) {
-	folder, err := OpenFolder(dir, ignore)
+	directory, err := OpenDir(dir, ignore)
 	require.NoError(t, err)
-	defer folder.Close()
-	found, err := folder.Find(c)
+	defer directory.Close()
+	found, err := directory.Find(c)
 	if err != nil {
 		return "", nil, err
 	}
@@ -151,11 +151,11 @@ func TestCopies(t *testing.T) {
 		_, again, _ = pack(t, dir, Copy{From: "src", To: "/app"}, "**/.env")
 		assert.NotEqual(t, whole, again)
 	})
-	t.Run("a file takes the name, or goes in the folder", func(t *testing.T) {
+	t.Run("a file takes the name, or goes in the directory", func(t *testing.T) {
 		for to, want := range map[string][]string{"/etc/app.conf": {"/etc", "app.conf"}, "/etc/": {"/etc/", "top"}, ".": {".", "top"}} {
-			folder, archive, err := pack(t, dir, Copy{From: "top", To: to})
+			directory, archive, err := pack(t, dir, Copy{From: "top", To: to})
 			require.NoError(t, err)
-			assert.Equal(t, want, append([]string{folder}, namesIn(t, archive)...))
+			assert.Equal(t, want, append([]string{directory}, namesIn(t, archive)...))
 		}
 	})
 	t.Run("what cannot be copied is named", func(t *testing.T) {

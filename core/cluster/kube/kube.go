@@ -16,8 +16,8 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/version"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 const (

@@ -1,4 +1,4 @@
-// Package datadir is the data folder's lock, and the two files by which local
+// Package datadir is the data directory's lock, and the two files by which local
 // clients find and enter its daemon.
 package datadir
 
@@ -10,8 +10,8 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 const (
@@ -20,18 +20,18 @@ const (
 	minToken    = 16
 )
 
-// Claim is the sole right to use a data folder.
+// Claim is the sole right to use a data directory.
 type Claim struct {
 	Dir     string
 	lock    *os.File
 	created bool
 }
 
-// Take creates the folder if need be, and locks it. If another process has it, the error wraps fsutil.ErrLocked.
-func Take(dir string) (*Claim, error) {
+// Acquire creates the directory if need be, and locks it. If another process has it, the error wraps fsutil.ErrLocked.
+func Acquire(dir string) (*Claim, error) {
 	claim := &Claim{Dir: dir, created: !fsutil.Exists(dir)}
 	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return nil, fmt.Errorf("creating the data folder: %w", err)
+		return nil, fmt.Errorf("creating the data directory: %w", err)
 	}
 	var err error
 	if claim.lock, err = fsutil.TryLock(dir); errors.Is(err, fsutil.ErrLocked) {
@@ -39,7 +39,7 @@ func Take(dir string) (*Claim, error) {
 		if address, err := ReadAddress(dir); err == nil {
 			holder = fmt.Sprintf("another daemon (pid %d, at %s); `forkd stop` ends it", address.Pid, address.URL)
 		}
-		return nil, errdefs.Conflict.Errorf("the data folder %w: it is in use by %s", err, holder)
+		return nil, errdefs.Conflict.Errorf("the data directory %w: it is in use by %s", err, holder)
 	} else if err != nil {
 		return nil, err
 	}
@@ -50,7 +50,7 @@ func Take(dir string) (*Claim, error) {
 	return claim, nil
 }
 
-// Release unlocks the folder, and removes it if Take made it and nothing came of that.
+// Release unlocks the directory, and removes it if Take made it and nothing came of that.
 func (c *Claim) Release() {
 	_ = os.Remove(filepath.Join(c.Dir, addressFile))
 	if c.created {
@@ -59,7 +59,7 @@ func (c *Claim) Release() {
 	c.lock.Close()
 }
 
-// Address is where a data folder's daemon listens.
+// Address is where a data directory's daemon listens.
 type Address struct {
 	URL string `json:"url"`
 	Pid int    `json:"pid"`
@@ -67,12 +67,12 @@ type Address struct {
 	TLSURL string `json:"tls_url,omitempty"`
 }
 
-// Announce publishes this process as the folder's daemon.
+// Announce publishes this process as the directory's daemon.
 func (c *Claim) Announce(url, tlsURL string) error {
 	return fsutil.WriteJSON(filepath.Join(c.Dir, addressFile), Address{URL: url, Pid: os.Getpid(), TLSURL: tlsURL})
 }
 
-// ReadAddress returns what the folder's last daemon announced. It may have been killed since.
+// ReadAddress returns what the directory's last daemon announced. It may have been killed since.
 func ReadAddress(dir string) (address Address, err error) {
 	err = fsutil.ReadJSON(filepath.Join(dir, addressFile), &address)
 	return address, err

@@ -9,29 +9,29 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 const url = "http://127.0.0.1:1"
 
 func take(t *testing.T, dir string) *Claim {
 	t.Helper()
-	claim, err := Take(dir)
+	claim, err := Acquire(dir)
 	require.NoError(t, err)
 	return claim
 }
 
-func TestAFolderHasOneHolderAtATime(t *testing.T) {
+func TestADirectoryHasOneHolderAtATime(t *testing.T) {
 	dir := t.TempDir()
 	claim := take(t, dir)
-	_, err := Take(dir)
+	_, err := Acquire(dir)
 	require.ErrorIs(t, err, fsutil.ErrLocked)
 	assert.Equal(t, errdefs.Conflict, errdefs.ClassOf(err))
 	assert.ErrorContains(t, err, "starting or setting up")
 
 	require.NoError(t, claim.Announce(url, ""))
-	_, err = Take(dir)
+	_, err = Acquire(dir)
 	assert.ErrorContains(t, err, fmt.Sprintf("pid %d, at %s", os.Getpid(), url))
 	address, err := ReadAddress(dir)
 	require.NoError(t, err)
@@ -53,7 +53,7 @@ func TestTheAddressOfAKilledDaemonIsCleared(t *testing.T) {
 	assert.ErrorIs(t, err, os.ErrNotExist)
 }
 
-func TestReleaseRemovesOnlyAnUnusedFolderOfItsOwn(t *testing.T) {
+func TestReleaseRemovesOnlyAnUnusedDirectoryOfItsOwn(t *testing.T) {
 	existing := t.TempDir()
 	take(t, existing).Release()
 	assert.DirExists(t, existing)

@@ -16,7 +16,7 @@ func (n Node) CheckEncoding(name string) error {
 }
 
 // Unquote drops what surrounds a value by accident: spaces, and the quotes that
-// an environment file or a word processor leaves in it.
+// an environment file or a word CPU leaves in it.
 func Unquote(text string) string {
 	text = strings.TrimSpace(text)
 	for _, quotes := range [][2]string{{`"`, `"`}, {"'", "'"}, {"“", "”"}, {"‘", "’"}} {

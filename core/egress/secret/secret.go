@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/egress/policy"
 )
 
 const maxSecrets, maxHosts, maxValueBytes = 64, 64, 8 << 10

@@ -13,8 +13,8 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin/network"
 )
 
@@ -31,7 +31,7 @@ type keys struct {
 	sealer cipher.AEAD
 }
 
-// Vault seals and opens the secrets of one data folder.
+// Vault seals and opens the secrets of one data directory.
 type Vault struct {
 	path string
 

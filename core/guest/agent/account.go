@@ -73,7 +73,7 @@ func (a account) environment(env []string) []string {
 	return env
 }
 
-// workingDir resolves dir against the home folder, or the root if there is no home.
+// workingDir resolves dir against the home directory, or the root if there is no home.
 func (a account) workingDir(dir string) string {
 	if strings.HasPrefix(dir, "/") {
 		return dir

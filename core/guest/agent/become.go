@@ -18,7 +18,7 @@ const (
 )
 
 // startIndirectly is forkInto by way of a copy of the agent, which becomes the program.
-// Go stands still from fork to exec. If the program or its folder were on a volume,
+// Go stands still from fork to exec. If the program or its directory were on a volume,
 // the exec would wait for this process to pass on its calls, for ever.
 func (l *launcher) startIndirectly(groupDir, path string, p program, attr *syscall.ProcAttr) (int, error) {
 	failure, report, err := os.Pipe()
@@ -43,7 +43,7 @@ func (l *launcher) startIndirectly(groupDir, path string, p program, attr *sysca
 	return pid, nil
 }
 
-// become takes the descriptor to report a failure on, a folder, a program and its arguments.
+// become takes the descriptor to report a failure on, a directory, a program and its arguments.
 func become(args []string) error {
 	if len(args) < 4 {
 		return errors.New("too few arguments")

@@ -150,7 +150,7 @@ func mountRoot() error {
 	if err := errors.Join(os.MkdirAll(upper, 0o755), os.MkdirAll(work, 0o755)); err != nil {
 		return err
 	}
-	// Without redirect_dir, renaming one of the image's folders fails with EXDEV.
+	// Without redirect_dir, renaming one of the image's directories fails with EXDEV.
 	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,redirect_dir=on", imageDir, upper, work)
 	return mountAll(mount{"overlay", newRoot, "overlay", unix.MS_NOATIME, options})
 }

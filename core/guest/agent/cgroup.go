@@ -58,7 +58,7 @@ func writeSetting(dir, name string, value any) error {
 	return os.WriteFile(filepath.Join(dir, name), fmt.Append(nil, value), 0)
 }
 
-// cgroup is the folder of one command's group, which nothing that it starts can leave by accident.
+// cgroup is the directory of one command's group, which nothing that it starts can leave by accident.
 type cgroup string
 
 // counter reads one line of an events file, or 0.

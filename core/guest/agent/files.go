@@ -90,7 +90,7 @@ func runFileOp(ctx context.Context, op *wire.FileOp, resolve func([]byte) string
 	return errTooOld
 }
 
-// resolve makes name absolute, from the folder in which a command would start.
+// resolve makes name absolute, from the directory in which a command would start.
 func (a account) resolve(dir, name string) string {
 	switch {
 	case path.IsAbs(name):

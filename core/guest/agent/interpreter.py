@@ -133,7 +133,7 @@ class Interpreter:
             elif header[:1] == b"e":
                 self.update_environment(text)
             elif header[:1] == b"w":
-                self.change_folder(text)
+                self.change_directory(text)
             else:
                 self.renew(ord(text))
 
@@ -223,9 +223,9 @@ class Interpreter:
                 os.environ[name] = value
         self.environment = wanted
 
-    def change_folder(self, folder: str) -> None:
+    def change_directory(self, directory: str) -> None:
         try:
-            os.chdir(folder)
+            os.chdir(directory)
         except OSError as error:
             print(f"forkd: {error}", file=sys.stderr)
 

@@ -71,7 +71,7 @@ func (l *launcher) launch(p program) (*process, error) {
 	env := p.account.environment(p.env)
 	dir := p.account.workingDir(p.dir)
 	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
-		return nil, fmt.Errorf("the working directory %s is not a folder", dir)
+		return nil, fmt.Errorf("the working directory %s is not a directory", dir)
 	}
 	path, err := findProgram(p.args[0], env, dir)
 	if err != nil {
@@ -152,8 +152,8 @@ func findProgram(name string, env []string, dir string) (string, error) {
 	}
 	search, _ := lookupEnv(env, "PATH")
 	failure := fmt.Errorf("%.1000s: command not found in PATH (%s)", name, search)
-	for _, folder := range filepath.SplitList(search) {
-		path := filepath.Join(folder, name)
+	for _, directory := range filepath.SplitList(search) {
+		path := filepath.Join(directory, name)
 		if !filepath.IsAbs(path) {
 			path = filepath.Join(dir, path)
 		}

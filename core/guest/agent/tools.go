@@ -29,12 +29,12 @@ func installTools(self int) error {
 		unix.Mount("", commandPath, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY, ""),
 		os.MkdirAll(modulesDir, 0o755), os.WriteFile(modulesDir+"/forkd.py", inside.PythonModule, 0o644),
 	)
-	_ = os.Symlink(commandPath, "/usr/local/bin/"+commandName) // an image may have its own, or no such folder
+	_ = os.Symlink(commandPath, "/usr/local/bin/"+commandName) // an image may have its own, or no such directory
 	// Unlike PYTHONPATH, a .pth file comes after the packages that are installed.
 	for _, pattern := range []string{"/usr/lib/python3*/*-packages", "/usr/local/lib/python3*/*-packages", "/opt/*/lib/python3*/site-packages"} {
-		folders, _ := filepath.Glob(pattern)
-		for _, folder := range folders {
-			if pth := folder + "/forkd-guest.pth"; unix.Access(pth, unix.F_OK) != nil {
+		dirs, _ := filepath.Glob(pattern)
+		for _, dir := range dirs {
+			if pth := dir + "/forkd-guest.pth"; unix.Access(pth, unix.F_OK) != nil {
 				_ = os.WriteFile(pth, []byte(modulesDir+"\n"), 0o644)
 			}
 		}

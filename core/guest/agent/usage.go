@@ -12,7 +12,7 @@ import (
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
-// usageWindow is how long the processors are watched.
+// usageWindow is how long the CPUs are watched.
 const usageWindow = 200 * time.Millisecond
 
 func measureUsage() (*wire.Usage, error) {

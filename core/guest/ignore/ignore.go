@@ -10,15 +10,15 @@ import (
 )
 
 type rule struct {
-	// under is the folder of the rule's file, with a final slash, or empty for the top.
-	under, glob                    string
-	negated, foldersOnly, anchored bool
+	// under is the directory of the rule's file, with a final slash, or empty for the top.
+	under, glob                 string
+	negated, dirsOnly, anchored bool
 }
 
 // Rules are in the order of their strength, the weakest first.
 type Rules []rule
 
-// With adds the lines of a file in the folder dir. The receiver stays as it is.
+// With adds the lines of a file in the directory dir. The receiver stays as it is.
 func (r Rules) With(dir string, lines []string) Rules {
 	r = slices.Clip(r)
 	for _, line := range lines {
@@ -45,10 +45,10 @@ func parse(line string) (r rule, ok bool) {
 		return r, false
 	}
 	line, r.negated = strings.CutPrefix(line, "!")
-	line, r.foldersOnly = strings.CutSuffix(line, "/")
+	line, r.dirsOnly = strings.CutSuffix(line, "/")
 	r.anchored = strings.Contains(line, "/")
 	r.glob = toDoublestar.Replace(strings.TrimPrefix(line, "/"))
-	if strings.HasSuffix(r.glob, "/**") { // for git that is what is inside, and not the folder itself
+	if strings.HasSuffix(r.glob, "/**") { // for git that is what is inside, and not the directory itself
 		r.glob += "/*"
 	}
 	return r, r.glob != "" && doublestar.ValidatePattern(r.glob)
@@ -58,14 +58,14 @@ func parse(line string) (r rule, ok bool) {
 var toDoublestar = strings.NewReplacer(`\\`, `\\`, `\{`, `\{`, `\}`, `\}`, "{", `\{`, "}", `\}`,
 	"[:digit:]", "0-9", "[:alpha:]", "a-zA-Z", "[:alnum:]", "a-zA-Z0-9", "[:lower:]", "a-z", "[:upper:]", "A-Z", "[:xdigit:]", "0-9a-fA-F")
 
-// Match says whether the name itself is ignored. Its folders are the caller's to ask about.
-func (r Rules) Match(name string, isFolder bool) bool {
+// Match says whether the name itself is ignored. Its directories are the caller's to ask about.
+func (r Rules) Match(name string, isDir bool) bool {
 	for _, rule := range slices.Backward(r) {
 		rest, below := strings.CutPrefix(name, rule.under)
 		if !rule.anchored {
 			rest = path.Base(rest)
 		}
-		if below && (isFolder || !rule.foldersOnly) && doublestar.MatchUnvalidated(rule.glob, rest) {
+		if below && (isDir || !rule.dirsOnly) && doublestar.MatchUnvalidated(rule.glob, rest) {
 			return !rule.negated
 		}
 	}

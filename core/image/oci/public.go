@@ -10,8 +10,8 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/egress/policy"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // publicTransport checks each address as it is dialled, so that neither a name, a redirect nor a

@@ -29,7 +29,7 @@ func Main(m *testing.M, serve func()) {
 	os.Exit(m.Run())
 }
 
-// Self describes the test program as a plugin, with a data folder of its own.
+// Self describes the test program as a plugin, with a data directory of its own.
 func Self(t *testing.T) plugin.Spec {
 	program, err := os.Executable()
 	require.NoError(t, err)

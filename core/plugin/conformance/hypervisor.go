@@ -14,10 +14,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
@@ -28,7 +28,7 @@ import (
 
 // Guest says where the suite finds a real guest to run.
 type Guest struct {
-	// Assets is a data folder that `forkd setup` has prepared.
+	// Assets is a data directory that `forkd setup` has prepared.
 	Assets string
 	// Agent is the path of forkd-agent.
 	Agent string
@@ -150,12 +150,12 @@ func (s hypervisorSuite) refusals(t *testing.T, base *layer.Layer) {
 	require.Error(t, load("cut-state", s.path("base", "cut"), base.Path(layer.Memory)))
 }
 
-func (s hypervisorSuite) path(folder, name string) string {
-	require.NoError(s.root, os.MkdirAll(filepath.Join(s.dir, folder), 0o700))
-	return filepath.Join(s.dir, folder, name)
+func (s hypervisorSuite) path(directory, name string) string {
+	require.NoError(s.root, os.MkdirAll(filepath.Join(s.dir, directory), 0o700))
+	return filepath.Join(s.dir, directory, name)
 }
 
-// launch gives the VMM a copy of the disk in the folder diskFrom.
+// launch gives the VMM a copy of the disk in the directory diskFrom.
 func (s hypervisorSuite) launch(t *testing.T, id, diskFrom string) *hypervisor.Machine {
 	disk := s.path("disks", id)
 	require.NoError(t, layer.Clone(disk, s.path(diskFrom, "disk")))

@@ -158,7 +158,7 @@ func (s storageSuite) addSeal(t *testing.T, id string, seal *storage.Seal) {
 	s.addDisk(t, id, staged, extents)
 }
 
-// export writes a seal to a new folder, twice.
+// export writes a seal to a new directory, twice.
 func (s storageSuite) export(t *testing.T, seal *storage.Seal) (staged string, extents []layer.Extent) {
 	staged = got(os.MkdirTemp(s.dir, "staged-")).ok(t)
 	request := &storage.ExportSealRequest{Seal: seal, Path: filepath.Join(staged, string(layer.Disk))}
@@ -167,7 +167,7 @@ func (s storageSuite) export(t *testing.T, seal *storage.Seal) (staged string, e
 	return staged, extents
 }
 
-// addDisk makes a layer of a folder that has only the disk file.
+// addDisk makes a layer of a directory that has only the disk file.
 func (s storageSuite) addDisk(t *testing.T, id, staged string, extents []layer.Extent) {
 	require.NoError(t, os.WriteFile(filepath.Join(staged, string(layer.Memory)), pages("......"), 0o600))
 	s.add(t, id, staged, nil, extents)

@@ -21,20 +21,20 @@ import (
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
-// folder is a real one, served by the agent's own code.
-type folder struct {
+// directory is a real one, served by the agent's own code.
+type directory struct {
 	*testing.T
 	dir string
 }
 
-func newFolder(t *testing.T, script string) folder {
-	f := folder{t, filepath.Join(t.TempDir(), "folder")}
+func newDir(t *testing.T, script string) directory {
+	f := directory{t, filepath.Join(t.TempDir(), "directory")}
 	require.NoError(t, os.Mkdir(f.dir, 0o755))
 	f.sh(script)
 	return f
 }
 
-func (f folder) sh(script string) string {
+func (f directory) sh(script string) string {
 	cmd := exec.Command("sh", "-ec", "umask 022\n"+script)
 	cmd.Dir, cmd.Env = f.dir, append(os.Environ(), "GIT_CONFIG_GLOBAL=/dev/null")
 	output, err := cmd.CombinedOutput()
@@ -42,16 +42,18 @@ func (f folder) sh(script string) string {
 	return string(output)
 }
 
-func (f folder) fork(script string) folder { return newFolder(f.T, "cp -a '"+f.dir+"/.' .\n"+script) }
+func (f directory) fork(script string) directory {
+	return newDir(f.T, "cp -a '"+f.dir+"/.' .\n"+script)
+}
 
-func (f folder) tree() guest.Tree {
+func (f directory) tree() guest.Tree {
 	return func(ctx context.Context, op *wire.FileOp, input io.Reader, output io.Writer) error {
 		return tree.Disk{Staging: filepath.Dir(f.dir)}.Do(ctx, f.dir, op, input, output)
 	}
 }
 
 // state has every name with its mode and content.
-func (f folder) state() map[string]string {
+func (f directory) state() map[string]string {
 	state := map[string]string{}
 	require.NoError(f, filepath.Walk(filepath.Dir(f.dir), func(name string, info fs.FileInfo, err error) error {
 		content, _ := os.Readlink(name)
@@ -67,13 +69,13 @@ func (f folder) state() map[string]string {
 	return state
 }
 
-func (f folder) since(base folder, exclude ...string) *Comparison {
+func (f directory) since(base directory, exclude ...string) *Comparison {
 	c, err := Compare(f.Context(), Sides{Old: base.tree(), New: f.tree(), Exclude: exclude})
 	require.NoError(f, err)
 	return c
 }
 
-func (f folder) plan(base, theirs folder) *Merge {
+func (f directory) plan(base, theirs directory) *Merge {
 	m, err := theirs.since(base).Merge(f.Context(), f.tree())
 	require.NoError(f, err)
 	return m
@@ -99,7 +101,7 @@ func TestAMergeIsWholeOrChangesNothing(t *testing.T) {
 	refused := 0
 	for seed := range uint64(120) {
 		random := rand.New(rand.NewPCG(seed, 0))
-		base := newFolder(t, scramble(random, 8))
+		base := newDir(t, scramble(random, 8))
 		theirs, ours, untouched := base.fork(scramble(random, 4)), base.fork(scramble(random, 3)), base.fork("")
 		require.NoError(t, untouched.plan(base, theirs).Apply(t.Context()), "seed %d", seed)
 		require.Equal(t, theirs.state(), untouched.state(), "seed %d", seed)
@@ -132,7 +134,7 @@ func TestAMergeIsWholeOrChangesNothing(t *testing.T) {
 func TestPatchesSuitGitApply(t *testing.T) {
 	for seed := range uint64(100) {
 		random := rand.New(rand.NewPCG(seed, 1))
-		base := newFolder(t, scramble(random, 8))
+		base := newDir(t, scramble(random, 8))
 		changed := base.fork(scramble(random, 5))
 		changes, err := changed.since(base).Diff(t.Context())
 		require.NoError(t, err)
@@ -142,7 +144,7 @@ func TestPatchesSuitGitApply(t *testing.T) {
 		}
 		file := filepath.Join(t.TempDir(), "patch")
 		require.NoError(t, os.WriteFile(file, patch, 0o600))
-		const dropEmpty = "find . -mindepth 1 -type d -empty -delete\n" // git has no such folders
+		const dropEmpty = "find . -mindepth 1 -type d -empty -delete\n" // git has no such directories
 		base.sh(dropEmpty + "git apply --allow-empty " + file + "\n" + dropEmpty)
 		changed.sh(dropEmpty)
 		require.Equal(t, changed.state(), base.state(), "seed %d\n%s", seed, patch)
@@ -150,9 +152,9 @@ func TestPatchesSuitGitApply(t *testing.T) {
 }
 
 func TestAMergeThatMeetsAWriterIsTakenBack(t *testing.T) {
-	base := newFolder(t, "mkdir -m 750 old; seq 3 >old/a; seq 9 >text; seq 4 >mode; seq 5 >z")
+	base := newDir(t, "mkdir -m 750 old; seq 3 >old/a; seq 9 >text; seq 4 >mode; seq 5 >z")
 	for _, writer := range []string{"ours", "theirs"} {
-		sides := map[string]folder{"ours": base.fork("sed -i 1d text"), "theirs": base.fork("rm -r old; mkdir new; seq 2 >new/a; echo >>text; chmod 700 mode; echo >>z")}
+		sides := map[string]directory{"ours": base.fork("sed -i 1d text"), "theirs": base.fork("rm -r old; mkdir new; seq 2 >new/a; echo >>text; chmod 700 mode; echo >>z")}
 		m := sides["ours"].plan(base, sides["theirs"])
 		sides[writer].sh("echo late >z")
 		before := sides["ours"].state()
@@ -162,7 +164,7 @@ func TestAMergeThatMeetsAWriterIsTakenBack(t *testing.T) {
 }
 
 func TestBothSidesChangesAreKeptOrNamed(t *testing.T) {
-	base := newFolder(t, `seq 9 >text; seq 3 >gone; printf '\0' >binary; ln -s a link; mkdir dir; seq 3 >dir/a`)
+	base := newDir(t, `seq 9 >text; seq 3 >gone; printf '\0' >binary; ln -s a link; mkdir dir; seq 3 >dir/a`)
 	ours, theirs := base.fork("sed -i 1d text; chmod 600 text; seq 2 >dir/ours"), base.fork("sed -i 9d text; rm -r dir")
 	require.NoError(t, ours.plan(base, theirs).Apply(t.Context()))
 	require.Equal(t, "2\n3\n4\n5\n6\n7\n8\n600\nours\n", ours.sh("cat text; stat -c %a text; ls dir"))
@@ -170,7 +172,7 @@ func TestBothSidesChangesAreKeptOrNamed(t *testing.T) {
 	ours = base.fork("sed -i 4d text; rm gone; echo 1 >>binary; ln -sf b link; echo 1 >new; rm -r dir; ln -s /tmp dir")
 	theirs = base.fork("sed -i 5d text; echo >>gone; echo 2 >>binary; ln -sf c link; echo 2 >new; echo >dir/new")
 	require.Equal(t, []Conflict{
-		{"binary", "it is binary, and was changed on both sides"}, {"dir", "it is a folder there, with changes, and no folder here"},
+		{"binary", "it is binary, and was changed on both sides"}, {"dir", "it is a directory there, with changes, and no directory here"},
 		{"gone", "it was deleted here and changed there"}, {"link", "the link was changed on both sides"},
 		{"new", "it was added on both sides, with different content"}, {"text", "both sides changed it at line 4"},
 	}, ours.plan(base, theirs).Conflicts)
@@ -178,7 +180,7 @@ func TestBothSidesChangesAreKeptOrNamed(t *testing.T) {
 
 func TestWhatGitIgnoresIsSkipped(t *testing.T) {
 	for _, index := range []string{"git init -q", "git init -q; git config index.version 4", "git init -q --object-format=sha256"} {
-		base := newFolder(t, index+`
+		base := newDir(t, index+`
 printf '\357\273\277*.log\r\n!keep.log\r\nbuild/\n/top  \n\\#hash\n# note\n{a,b}\nlib/**\n!lib/kept\n**/deep/x[[:digit:]]' >.gitignore
 mkdir -p sub/deep build lib; echo '*.tmp' >sub/.gitignore; echo local >>.git/info/exclude
 touch build/tracked tracked.log; git add -A; git add -f build/tracked tracked.log`)
@@ -186,13 +188,13 @@ touch build/tracked tracked.log; git add -A; git add -f build/tracked tracked.lo
 sub/deep/x1 sub/deep/xy sub/a.tmp a.tmp local sub/build .git/new; do echo new >$name; done`)
 		require.Equal(t, strings.Fields(changed.sh("git ls-files -mo --exclude-standard | LC_ALL=C sort")), changed.since(base).names)
 		require.Equal(t, []string{"a", "keep.log"}, changed.since(base, "sub", "*.tmp", "/lib/", "tracked*", "!.git").names)
-		require.Equal(t, []string{"build", "deep/xy", "top"}, folder{t, changed.dir + "/sub"}.since(folder{t, base.dir + "/sub"}).names)
+		require.Equal(t, []string{"build", "deep/xy", "top"}, directory{t, changed.dir + "/sub"}.since(directory{t, base.dir + "/sub"}).names)
 	}
 	require.ErrorContains(t, CheckPatterns([]string{"a["}), "not a pattern")
 }
 
 // mapped maps a file for writing, closes it, and dirties its page, after which writes move none of its times.
-func (f folder) mapped(name string) []byte {
+func (f directory) mapped(name string) []byte {
 	file, err := os.OpenFile(filepath.Join(f.dir, name), os.O_RDWR, 0)
 	require.NoError(f, err)
 	defer file.Close()
@@ -204,11 +206,11 @@ func (f folder) mapped(name string) []byte {
 }
 
 func TestAMergeNoticesAWriteThatMovesNoTime(t *testing.T) {
-	base := newFolder(t, "printf base >a; printf base >z")
+	base := newDir(t, "printf base >a; printf base >z")
 	theirs := base.fork("printf longer >a; chmod 600 a; printf next >z")
-	for _, write := range []func(folder, []byte){
-		func(_ folder, data []byte) { copy(data, "late") },
-		func(ours folder, _ []byte) { ours.sh("touch -r z time; printf late >z; touch -r time z; rm time") },
+	for _, write := range []func(directory, []byte){
+		func(_ directory, data []byte) { copy(data, "late") },
+		func(ours directory, _ []byte) { ours.sh("touch -r z time; printf late >z; touch -r time z; rm time") },
 	} {
 		ours := base.fork("")
 		ours.mapped("a") // so that there is an edit in place to take back
@@ -221,7 +223,7 @@ func TestAMergeNoticesAWriteThatMovesNoTime(t *testing.T) {
 }
 
 func TestAFilesWritersWriteOnAfterAMerge(t *testing.T) {
-	base := newFolder(t, "printf base >mapped; echo 1 >log")
+	base := newDir(t, "printf base >mapped; echo 1 >log")
 	ours := base.fork("")
 	data := ours.mapped("mapped")
 	log, err := os.OpenFile(ours.dir+"/log", os.O_WRONLY|os.O_APPEND, 0)

@@ -1,6 +1,6 @@
-// Package changes finds what differs between two guests' copies of a folder, and merges that into a third.
+// Package changes finds what differs between two guests' copies of a directory, and merges that into a third.
 //
-// The guests describe their own files, so the host mounts no disk, and believes nothing that leads out of the folder.
+// The guests describe their own files, so the host mounts no disk, and believes nothing that leads out of the directory.
 package changes
 
 import (
@@ -26,21 +26,21 @@ type (
 	entries = map[string]entry
 )
 
-// Sides are one folder in two guests.
+// Sides are one directory in two guests.
 type Sides struct {
 	Old, New guest.Tree
 	// Exclude has patterns as in .gitignore.
 	Exclude []string
-	// SameImage lets the folders that neither has written in, and the files that have the same inode and times, go unread.
+	// SameImage lets the directories that neither has written in, and the files that have the same inode and times, go unread.
 	SameImage bool
 }
 
 // Comparison is what differs between two sides.
 type Comparison struct {
 	Sides
-	// names are those that differ, each folder before its contents.
+	// names are those that differ, each directory before its contents.
 	names []string
-	// before and after have them, with digests, and all their folders.
+	// before and after have them, with digests, and all their directories.
 	before, after entries
 }
 
@@ -59,7 +59,7 @@ func CheckPatterns(exclude []string) error {
 }
 
 func kindOf(e entry) uint32 { return e.GetMode() & unix.S_IFMT }
-func isFolder(e entry) bool { return kindOf(e) == unix.S_IFDIR }
+func isDir(e entry) bool    { return kindOf(e) == unix.S_IFDIR }
 func isFile(e entry) bool   { return kindOf(e) == unix.S_IFREG }
 
 func sameContent(a, b entry) bool {
@@ -78,7 +78,7 @@ func Compare(ctx context.Context, sides Sides) (*Comparison, error) {
 	if err := c.survey(ctx); err != nil {
 		return nil, err
 	} else if len(c.before)+len(c.after) == 0 {
-		return nil, errdefs.NotFound.Errorf("the folder is on neither side: no such file or directory")
+		return nil, errdefs.NotFound.Errorf("the directory is on neither side: no such file or directory")
 	}
 	var suspects []string
 	for _, name := range c.judged() {
@@ -99,7 +99,7 @@ func (c *Comparison) isUntouched(a, b entry) bool {
 		a.GetChangedUnixNanos() == b.GetChangedUnixNanos() && a.GetModifiedUnixNanos() == b.GetModifiedUnixNanos()
 }
 
-// survey has each side open the folders that the other has written in, and those that the other lacks.
+// survey has each side open the directories that the other has written in, and those that the other lacks.
 func (c *Comparison) survey(ctx context.Context) (err error) {
 	var deep [][]byte
 	if !c.SameImage {
@@ -120,8 +120,8 @@ func (c *Comparison) survey(ctx context.Context) (err error) {
 	if err == nil && len(unopened(c.after, c.before, isOpen)) > 0 {
 		c.after, err = list(c.New, c.before, deep, false)
 	}
-	isNoFolder := func(e entry) bool { return !isFolder(e) }
-	goneOld, goneNew := unopened(c.before, c.after, isNoFolder), unopened(c.after, c.before, isNoFolder)
+	isNoDir := func(e entry) bool { return !isDir(e) }
+	goneOld, goneNew := unopened(c.before, c.after, isNoDir), unopened(c.after, c.before, isNoDir)
 	if err == nil && len(goneOld) > 0 {
 		c.before, err = list(c.Old, c.after, goneOld, true)
 	}
@@ -131,9 +131,9 @@ func (c *Comparison) survey(ctx context.Context) (err error) {
 	return err
 }
 
-func isOpen(e entry) bool { return isFolder(e) && e.GetPassed() == wire.Passed_PASSED_NOT }
+func isOpen(e entry) bool { return isDir(e) && e.GetPassed() == wire.Passed_PASSED_NOT }
 
-// unopened returns the image's folders on one side whose counterpart is of some sort.
+// unopened returns the image's directories on one side whose counterpart is of some sort.
 func unopened(own, opposite entries, sort func(entry) bool) (names [][]byte) {
 	for name, e := range own {
 		if e.GetPassed() == wire.Passed_PASSED_IMAGE && sort(opposite[name]) {
@@ -153,9 +153,9 @@ func (c *Comparison) judged() (names []string) {
 		switch {
 		case all[name].GetPassed() == wire.Passed_PASSED_IGNORED:
 		case before.GetPassed() == wire.Passed_PASSED_FOREIGN || after.GetPassed() == wire.Passed_PASSED_FOREIGN:
-		case name != "" && (!counts[parent] || excluded.Match(name, isFolder(all[name]))):
-		case name != "" && ((before != nil && !isFolder(c.before[parent])) || (after != nil && !isFolder(c.after[parent]))):
-		case name == "" && !isFolder(all[name]):
+		case name != "" && (!counts[parent] || excluded.Match(name, isDir(all[name]))):
+		case name != "" && ((before != nil && !isDir(c.before[parent])) || (after != nil && !isDir(c.after[parent]))):
+		case name == "" && !isDir(all[name]):
 		default:
 			counts[name], names = true, append(names, name)
 		}
@@ -182,7 +182,7 @@ func refresh(ctx context.Context, side guest.Tree, known entries, names []string
 	names = slices.DeleteFunc(slices.Clone(names), func(name string) bool { return known[name] == nil })
 	found, err := inspect(ctx, side, names)
 	for _, name := range names {
-		if known[name] = found[name]; !isFile(found[name]) && !isFolder(found[name]) && kindOf(found[name]) != unix.S_IFLNK {
+		if known[name] = found[name]; !isFile(found[name]) && !isDir(found[name]) && kindOf(found[name]) != unix.S_IFLNK {
 			delete(known, name)
 		}
 	}

@@ -18,7 +18,7 @@ import (
 
 // Change is one name that differs.
 type Change struct {
-	// Name is relative to the folder, and Kind is added, modified or deleted.
+	// Name is relative to the directory, and Kind is added, modified or deleted.
 	Name, Kind string
 	// Patch is for git apply. It is empty where git has no way to say it, or if TooLarge.
 	Patch    string
@@ -35,7 +35,7 @@ func changeOf(name string, before, after entry) Change {
 	return Change{Name: name, Kind: "modified"}
 }
 
-// speaksForItself is false for a folder that came or went with its contents.
+// speaksForItself is false for a directory that came or went with its contents.
 func speaksForItself(before, after entry) bool {
 	return (before != nil && after != nil) || before.GetChildren()+after.GetChildren() == 0
 }

@@ -20,7 +20,7 @@ import (
 // Conflict is a name that the two sides have changed in ways that do not go together.
 type Conflict struct{ Name, Reason string }
 
-// Merge is the plan to make a comparison's changes in a third folder, the target. Making it changes nothing.
+// Merge is the plan to make a comparison's changes in a third directory, the target. Making it changes nothing.
 type Merge struct {
 	Conflicts []Conflict
 	// Changes are what Apply does to the target.
@@ -54,7 +54,7 @@ func (c *Comparison) Merge(ctx context.Context, target guest.Tree) (m *Merge, er
 	if err := m.mergeTexts(ctx); err != nil {
 		return nil, err
 	}
-	m.settleFolders()
+	m.settleDirs()
 	slices.SortStableFunc(m.Conflicts, func(a, b Conflict) int { return cmp.Compare(a.Name, b.Name) })
 	m.Conflicts = slices.CompactFunc(m.Conflicts, func(a, b Conflict) bool { return a.Name == b.Name })
 	for _, name := range slices.Sorted(maps.Keys(m.wanted)) {
@@ -76,14 +76,14 @@ func (m *Merge) decide(name string, base, ours, theirs entry) (conflict string) 
 	case same(ours, theirs):
 	case ours.GetPassed() == wire.Passed_PASSED_FOREIGN && name != "":
 		return "it is a mount point or a special file here"
-	case same(ours, base), isFolder(base) && isFolder(ours) && !isFolder(theirs):
+	case same(ours, base), isDir(base) && isDir(ours) && !isDir(theirs):
 		m.wanted[name] = theirs
-	case theirs == nil && isFolder(base) != isFolder(ours): // something new has taken its name
+	case theirs == nil && isDir(base) != isDir(ours): // something new has taken its name
 	case theirs == nil:
 		return "it was changed here and deleted there"
-	case ours == nil && isFolder(base) != isFolder(theirs):
+	case ours == nil && isDir(base) != isDir(theirs):
 		m.wanted[name] = theirs
-	case ours == nil && isFolder(theirs): // it comes back if something is put in it
+	case ours == nil && isDir(theirs): // it comes back if something is put in it
 	case ours == nil:
 		return "it was deleted here and changed there"
 	case kindOf(ours) != kindOf(theirs):
@@ -101,7 +101,7 @@ func (m *Merge) combine(name string, base, ours, theirs entry) (conflict string)
 	pick := func(field func(entry) uint32) uint32 {
 		if !isNew && field(base) == field(ours) {
 			return field(theirs)
-		} else if field(ours) != field(theirs) && (isNew || field(base) != field(theirs)) && !isFolder(ours) {
+		} else if field(ours) != field(theirs) && (isNew || field(base) != field(theirs)) && !isDir(ours) {
 			conflict = "the two sides gave it different modes or owners"
 		}
 		return field(ours)
@@ -160,27 +160,27 @@ func (m *Merge) mergeTexts(ctx context.Context) error {
 	return nil
 }
 
-// settleFolders keeps those that still hold something, and brings back those that something is put in.
-func (m *Merge) settleFolders() {
+// settleDirs keeps those that still hold something, and brings back those that something is put in.
+func (m *Merge) settleDirs() {
 	removed := map[string]uint32{}
 	for _, name := range slices.Backward(slices.Sorted(maps.Keys(m.wanted))) {
 		switch wanted, present := m.wanted[name], m.present[name]; {
-		case !isFolder(present) || isFolder(wanted) || present.GetChildren() == removed[name]:
+		case !isDir(present) || isDir(wanted) || present.GetChildren() == removed[name]:
 			if wanted == nil {
 				removed[parentOf(name)]++
 			}
 		case wanted == nil:
 			delete(m.wanted, name)
 		default:
-			m.refuse(name, "it has become a file there, and the folder here has other contents")
+			m.refuse(name, "it has become a file there, and the directory here has other contents")
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(m.wanted)) {
 		for m.wanted[name] != nil && name != "" {
-			if name = parentOf(name); isFolder(m.wanted[name]) || isFolder(m.present[name]) {
+			if name = parentOf(name); isDir(m.wanted[name]) || isDir(m.present[name]) {
 				break
 			} else if m.present[name] != nil {
-				m.refuse(name, "it is a folder there, with changes, and no folder here")
+				m.refuse(name, "it is a directory there, with changes, and no directory here")
 			} else {
 				m.wanted[name] = &wire.TreeEntry{Mode: m.source.after[name].GetMode(), Uid: m.source.after[name].GetUid(), Gid: m.source.after[name].GetGid(), Children: 1}
 			}

@@ -12,8 +12,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
@@ -62,7 +62,7 @@ func ItemOf(queued *wire.OutboxItem) Item {
 	}
 }
 
-// Ledger is the folder with one sandbox's released items. One call at a time may change it.
+// Ledger is the directory with one sandbox's released items. One call at a time may change it.
 type Ledger string
 
 // Find reports false for an item that was never released, or has been forgotten.

@@ -13,14 +13,14 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/vm/cgroup"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/base/store"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
 // The values of Status.
@@ -51,7 +51,7 @@ func (w Workspace) key() string { return tenant.Key(w.Tenant, w.Name) }
 
 func keyOf(ctx context.Context, name string) string { return tenant.Key(tenant.Caller(ctx), name) }
 
-// Manager owns the workspaces of one data folder.
+// Manager owns the workspaces of one data directory.
 type Manager struct {
 	table     store.Table[Workspace]
 	sandboxes *sandbox.Manager

@@ -20,10 +20,10 @@ import (
 
 const maxPointer = 4096
 
-// bucket has the objects under FOLDER/chunks, and a pointer for each name under FOLDER/snapshots.
+// bucket has the objects under DIR/chunks, and a pointer for each name under DIR/snapshots.
 type bucket struct {
-	client               *minio.Core
-	bucket, folder, name string
+	client                  *minio.Core
+	bucket, directory, name string
 }
 
 func openBucket(location string, access Access) (*bucket, error) {
@@ -46,8 +46,8 @@ func openBucket(location string, access Access) (*bucket, error) {
 	return &bucket{client, name, path.Dir(key), path.Base(key)}, nil
 }
 
-func (b *bucket) keyOf(o Object) string { return path.Join(b.folder, "chunks", o.SHA256) }
-func (b *bucket) pointer() string       { return path.Join(b.folder, "snapshots", b.name) }
+func (b *bucket) keyOf(o Object) string { return path.Join(b.directory, "chunks", o.SHA256) }
+func (b *bucket) pointer() string       { return path.Join(b.directory, "snapshots", b.name) }
 
 func explainS3(err error) error {
 	refusal := minio.ToErrorResponse(err)

@@ -108,7 +108,7 @@ func (a *archive) admit(found *tar.Header) error {
 	refuse := func(why string) error { return errdefs.Invalid.Errorf("the pack's entry %.80q %s", found.Name, why) }
 	switch {
 	case !filepath.IsLocal(found.Name):
-		return refuse("has a name that escapes its folder")
+		return refuse("has a name that escapes its directory")
 	case found.Typeflag == tar.TypeSymlink, found.Typeflag == tar.TypeLink:
 		return refuse("is a link")
 	// Extended records can make a sparse file, whose size costs the pack nothing.

@@ -12,20 +12,20 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/layer"
 )
 
-// The room for a layer's folder and index, and for each extent in the index.
+// The room for a layer's directory and index, and for each extent in the index.
 const (
 	layerOverhead  = 2 * pageSize
 	extentOverhead = 32
 )
 
 // Extract verifies the rest of the pack as it writes it, durably, into the empty
-// folder dir, which the caller removes on failure. Blobs that have reports are
+// directory dir, which the caller removes on failure. Blobs that have reports are
 // verified but not written, and are absent from the result. It can be called once.
 func (r *Reader) Extract(ctx context.Context, dir string, have func(image.Digest) bool) (Contents, error) {
 	c := Contents{Manifest: r.Manifest, State: filepath.Join(dir, stateName), Blobs: map[image.Digest]string{}}
@@ -41,7 +41,7 @@ func (r *Reader) Extract(ctx context.Context, dir string, have func(image.Digest
 		return Contents{}, err
 	}
 	for i := range r.header.Layers {
-		l, err := r.extractLayer(ctx, i, filepath.Join(dir, layerFolder(i)))
+		l, err := r.extractLayer(ctx, i, filepath.Join(dir, layerDir(i)))
 		if err != nil {
 			return Contents{}, err
 		}

@@ -1,4 +1,4 @@
-// Package pack is the file that carries a snapshot to another data folder.
+// Package pack is the file that carries a snapshot to another data directory.
 //
 // A pack is a tar archive in one zstd frame. Its entries are, in this order:
 //
@@ -31,7 +31,7 @@ const (
 	headerName   = "forkd-pack.json"
 	manifestName = "manifest.json"
 	stateName    = "vmstate"
-	blobsFolder  = "blobs"
+	blobsDir     = "blobs"
 	digestPrefix = "sha256:"
 
 	extentHeadSize = 16
@@ -89,9 +89,9 @@ type partEntry struct {
 
 func (e entry) digest() image.Digest { return image.Digest(digestPrefix + e.SHA256) }
 
-func layerFolder(index int) string               { return fmt.Sprintf("layer-%d", index) }
-func partName(index int, part layer.Part) string { return layerFolder(index) + "/" + string(part) }
-func blobName(blob entry) string                 { return blobsFolder + "/" + blob.SHA256 }
+func layerDir(index int) string                  { return fmt.Sprintf("layer-%d", index) }
+func partName(index int, part layer.Part) string { return layerDir(index) + "/" + string(part) }
+func blobName(blob entry) string                 { return blobsDir + "/" + blob.SHA256 }
 
 func parseHeader(data []byte) (*header, error) {
 	// The version is read alone, since a newer format may have changed any other field.
@@ -153,7 +153,7 @@ func (h *header) checkLayers() error {
 	var extents int64
 	for i, parts := range h.Layers {
 		if len(parts) != len(layer.Parts) {
-			return badHeader("%s does not have just a memory and a disk", layerFolder(i))
+			return badHeader("%s does not have just a memory and a disk", layerDir(i))
 		}
 		for _, part := range layer.Parts {
 			declared, name := parts[part], partName(i, part)

@@ -41,7 +41,7 @@ func editBaseMemory(change func(*partEntry)) func(*draft) {
 
 func TestForeignFilesAreNamed(t *testing.T) {
 	toml, memory := []byte("forkd_pack_version = 1\n"), plainFile("tag/memory.bin", noise(1, 5000))
-	folder := member{Header: tar.Header{Name: "./", Typeflag: tar.TypeDir}}
+	dir := member{Header: tar.Header{Name: "./", Typeflag: tar.TypeDir}}
 	const upstream = "made by the Rust forkd and holds its guest agent"
 	for name, c := range map[string]struct {
 		file  []byte
@@ -57,7 +57,7 @@ func TestForeignFilesAreNamed(t *testing.T) {
 		"header not JSON":  {compress(t, tarOf(t, plainFile(headerName, toml))), "header is invalid"},
 		"header mistyped":  {compress(t, tarOf(t, plainFile(headerName, []byte(`{"format":1,"layers":7}`)))), "header is invalid"},
 		"upstream":         {compress(t, tarOf(t, plainFile("manifest.toml", toml), memory), zstd.WithEncoderCRC(false)), upstream},
-		"upstream, by tar": {compress(t, tarOf(t, folder, memory, plainFile("./manifest.toml", toml))), upstream},
+		"upstream, by tar": {compress(t, tarOf(t, dir, memory, plainFile("./manifest.toml", toml))), upstream},
 	} {
 		t.Run(name, func(t *testing.T) { requireRefused(t, c.file, errdefs.Invalid, c.words) })
 	}
@@ -111,7 +111,7 @@ func TestEntriesMustBeAsDeclared(t *testing.T) {
 	requireEditsRefused(t, errdefs.Invalid, map[string]edit{
 		"symbolic link": {"is a link", state(tar.Header{Name: stateName, Typeflag: tar.TypeSymlink, Linkname: "../other"})},
 		"hard link":     {"is a link", state(tar.Header{Name: stateName, Typeflag: tar.TypeLink, Linkname: manifestName})},
-		"folder":        {"not a plain file", state(tar.Header{Name: stateName, Typeflag: tar.TypeDir})},
+		"directory":     {"not a plain file", state(tar.Header{Name: stateName, Typeflag: tar.TypeDir})},
 		"device":        {"not a plain file", state(tar.Header{Name: stateName, Typeflag: tar.TypeChar})},
 		"extended":      {"not a plain file", state(tar.Header{Name: stateName, PAXRecords: map[string]string{"comment": "x"}})},
 		"parent":        {"escapes", state(tar.Header{Name: "layer-0/../../vmstate"})},

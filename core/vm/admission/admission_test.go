@@ -21,7 +21,7 @@ var one = Use{Sandboxes: 1, MemoryMiB: 512, MilliCPU: 1000}
 
 // rig is a gate on a host whose free memory the test sets. Each VM's private memory is its pid.
 type rig struct {
-	*Gate
+	*Controller
 	t         *testing.T
 	available atomic.Int64
 }
@@ -29,7 +29,7 @@ type rig struct {
 func newRig(t *testing.T, places int64, quotas map[string]tenant.Quota) *rig {
 	r := &rig{t: t}
 	r.available.Store(places * reserve)
-	r.Gate = NewGate(Options{
+	r.Controller = NewController(Options{
 		Quota: func(owner string) tenant.Quota { return quotas[owner] }, MaxQueued: 1600,
 		Memory: Memory{
 			Host:    func() (int64, int64) { return r.available.Load(), places * reserve },
@@ -39,7 +39,7 @@ func newRig(t *testing.T, places int64, quotas map[string]tenant.Quota) *rig {
 	return r
 }
 
-func (r *rig) admit(owner string, count int, wait time.Duration) ([]*Seat, error) {
+func (r *rig) admit(owner string, count int, wait time.Duration) ([]*Reservation, error) {
 	seats, err := r.Admit(r.t.Context(), Request{owner, count, one, wait})
 	for _, seat := range seats {
 		seat.Occupy(1, one)
@@ -47,15 +47,15 @@ func (r *rig) admit(owner string, count int, wait time.Duration) ([]*Seat, error
 	return seats, err
 }
 
-func (r *rig) take(owner string, count int) []*Seat {
+func (r *rig) take(owner string, count int) []*Reservation {
 	seats, err := r.admit(owner, count, 0)
 	require.NoError(r.t, err)
 	return seats
 }
 
 // queue returns once the request waits, or has been answered.
-func (r *rig) queue(owner string, count int) <-chan []*Seat {
-	granted := make(chan []*Seat, 1)
+func (r *rig) queue(owner string, count int) <-chan []*Reservation {
+	granted := make(chan []*Reservation, 1)
 	go func() {
 		seats, _ := r.admit(owner, count, time.Hour)
 		granted <- seats
@@ -64,7 +64,7 @@ func (r *rig) queue(owner string, count int) <-chan []*Seat {
 	return granted
 }
 
-func release(seats ...*Seat) {
+func release(seats ...*Reservation) {
 	for _, seat := range seats {
 		seat.Release()
 	}
@@ -124,7 +124,7 @@ func TestEqualOwnersAlternate(t *testing.T) {
 		r := newRig(t, 1, nil)
 		held := r.take("a", 1)
 		a1, a2, b1, b2 := r.queue("a", 1), r.queue("a", 1), r.queue("b", 1), r.queue("b", 1)
-		for _, next := range []<-chan []*Seat{b1, a1, b2, a2} {
+		for _, next := range []<-chan []*Reservation{b1, a1, b2, a2} {
 			release(held...)
 			require.Len(t, next, 1)
 			held = <-next
@@ -143,8 +143,8 @@ func TestRefusals(t *testing.T) {
 		require.Equal(t, began, time.Now(), "what could never fit does not wait")
 
 		seat := r.take("a", 2)[0]
-		require.ErrorContains(t, seat.Widen(Use{1, 512, 2000}), "max_cpu is 2.5")
-		require.NoError(t, seat.Widen(Use{1, 256, 1500}))
+		require.ErrorContains(t, seat.Grow(Use{1, 512, 2000}), "max_cpu is 2.5")
+		require.NoError(t, seat.Grow(Use{1, 256, 1500}))
 		require.Equal(t, Use{2, 1024, 2500}, r.Standing("a").Use)
 
 		r.options.MaxQueued = 1
@@ -175,11 +175,11 @@ func TestBudgetCountsPrivateMemoryAndReserves(t *testing.T) {
 
 func TestTurnsGoRoundTheOwners(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		turns, served := NewTurns(2, 2), make(chan string, 10)
+		turns, served := NewFairSemaphore(2, 2), make(chan string, 10)
 		finish := make(chan struct{})
 		ask := func(ctx context.Context, owner string) {
 			go func() {
-				if done, err := turns.Take(ctx, owner); err == nil {
+				if done, err := turns.Acquire(ctx, owner); err == nil {
 					served <- owner
 					<-finish
 					done()

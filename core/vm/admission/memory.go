@@ -39,7 +39,7 @@ func (m Memory) errFull(room, asked int) error {
 }
 
 // free is what VMs may still take, their reserves included. Spares give way to them.
-func (g *Gate) free() int64 {
+func (g *Controller) free() int64 {
 	m := g.options.Memory
 	available, _ := m.Host()
 	available += g.spareBytes
@@ -57,7 +57,7 @@ func (g *Gate) free() int64 {
 }
 
 // room is how many more VMs fit. It may be negative.
-func (g *Gate) room() int {
+func (g *Controller) room() int {
 	if reserve := g.options.Memory.ChildReserve; reserve > 0 {
 		return int(g.free()/reserve) - len(g.seats)
 	}
@@ -65,7 +65,7 @@ func (g *Gate) room() int {
 }
 
 // CheckFree is for just before each VM starts: the first of a large batch may have taken more than their reserves.
-func (g *Gate) CheckFree() error {
+func (g *Controller) CheckFree() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.options.Memory.ChildReserve > 0 && g.free() < g.options.Memory.ChildReserve {
@@ -83,7 +83,7 @@ type Capacity struct {
 }
 
 // Capacity describes the host.
-func (g *Gate) Capacity() Capacity {
+func (g *Controller) Capacity() Capacity {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	reserve := g.options.Memory.ChildReserve

@@ -55,7 +55,7 @@ func (r Registry) Start(ctx context.Context, inUse Names) (*Set, error) {
 	names := r.configured()
 	for kind, name := range inUse {
 		if names[kind] != Auto && names[kind] != name {
-			return nil, errdefs.Conflict.Errorf("the data folder has sandboxes on the %s backend %q: kill them before changing to %q", kind, name, names[kind])
+			return nil, errdefs.Conflict.Errorf("the data directory has sandboxes on the %s backend %q: kill them before changing to %q", kind, name, names[kind])
 		}
 		names[kind] = name
 	}

@@ -9,9 +9,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"

@@ -22,7 +22,7 @@ type Builtin struct {
 	Settings map[string]string
 }
 
-// Registry finds backends by name: the built-in ones, then those in the plugin folder.
+// Registry finds backends by name: the built-in ones, then those in the plugin directory.
 type Registry struct {
 	Config config.Config
 	// Builtins are in the order in which Auto prefers them.

@@ -13,7 +13,7 @@ import (
 	"github.com/forkd/forkd/core/plugin"
 )
 
-// listedRegistry has backends that are only ever looked up. Its folder's name must not be taken for a pattern.
+// listedRegistry has backends that are only ever looked up. Its directory's name must not be taken for a pattern.
 func listedRegistry(t *testing.T, installed ...string) Registry {
 	t.Helper()
 	dir := filepath.Join(t.TempDir(), `plug[ins] *?\`)
@@ -37,7 +37,7 @@ func TestAutoTriesOnlyBuiltinsInTheirOrder(t *testing.T) {
 	assert.Equal(t, []string{"fast", "plain"}, []string{specs[0].Name, specs[1].Name})
 }
 
-func TestAPluginIsFoundInTheFolderByKindAndName(t *testing.T) {
+func TestAPluginIsFoundInTheDirectoryByKindAndName(t *testing.T) {
 	r := listedRegistry(t, "memory-my-own")
 	specs, err := r.candidates("memory", "my-own")
 	require.NoError(t, err)

@@ -1,4 +1,4 @@
-// Package cgroup limits a VMM's memory, processor time and threads, in groups beneath the daemon's own.
+// Package cgroup limits a VMM's memory, CPU time and threads, in groups beneath the daemon's own.
 package cgroup
 
 import (
@@ -27,7 +27,7 @@ const (
 // Limits are those of one VMM. 0 is none. So is a negative one, but it has its controller.
 type Limits struct {
 	MemoryMiB int64 `json:"memory_mib,omitempty"`
-	// CPU is in processors.
+	// CPU is in CPUs.
 	CPU float64 `json:"cpu,omitempty"`
 }
 
@@ -37,8 +37,8 @@ func (l Limits) cpuQuota() (quota int64, period uint64) {
 
 // hierarchy is one version of control groups.
 type hierarchy interface {
-	// folder is the daemon's group for a controller. It fails if that controller cannot be used.
-	folder(controller string) (string, error)
+	// directory is the daemon's group for a controller. It fails if that controller cannot be used.
+	directory(controller string) (string, error)
 	create(name string, limits Limits, maxThreads int64, controllers []string) error
 }
 
@@ -65,7 +65,7 @@ func open(vacate func(group string) error) Host {
 	return Host{hierarchy: legacy{}}
 }
 
-// Group is the folders of one VMM's groups.
+// Group is the directories of one VMM's groups.
 type Group []string
 
 // Locate returns where Create would make a group, or why the limits cannot be enforced.
@@ -82,7 +82,7 @@ func (h Host) plan(name string, limits Limits) (controllers []string, group Grou
 		if !wanted.set {
 			continue
 		}
-		parent, err := h.hierarchy.folder(wanted.controller)
+		parent, err := h.hierarchy.directory(wanted.controller)
 		if err == nil && unix.Access(parent, unix.W_OK) != nil {
 			err = fmt.Errorf("this user cannot write to %s; %s", parent, delegationAdvice)
 		}
@@ -119,9 +119,9 @@ func (h Host) Create(name string, limits Limits) error {
 
 // RanOutOfMemory reports whether the kernel has killed one of the group's processes for lack of memory.
 func (g Group) RanOutOfMemory() bool {
-	for _, folder := range g {
+	for _, directory := range g {
 		for _, file := range []string{"memory.events", "memory.oom_control"} {
-			counters, _ := os.ReadFile(filepath.Join(folder, file))
+			counters, _ := os.ReadFile(filepath.Join(directory, file))
 			for line := range bytes.Lines(counters) {
 				if count, found := bytes.CutPrefix(line, []byte("oom_kill ")); found {
 					kills, _ := strconv.Atoi(string(bytes.TrimSpace(count)))
@@ -135,13 +135,13 @@ func (g Group) RanOutOfMemory() bool {
 
 // Remove is for after the processes have ended. It is safe to repeat.
 func (g Group) Remove() error {
-	for _, folder := range g {
-		err := unix.Rmdir(folder)
-		for began := time.Now(); errors.Is(err, unix.EBUSY) && time.Since(began) < emptyingTime; err = unix.Rmdir(folder) {
+	for _, directory := range g {
+		err := unix.Rmdir(directory)
+		for began := time.Now(); errors.Is(err, unix.EBUSY) && time.Since(began) < emptyingTime; err = unix.Rmdir(directory) {
 			time.Sleep(2 * time.Millisecond)
 		}
 		if err != nil && !errors.Is(err, unix.ENOENT) {
-			return fmt.Errorf("removing the cgroup %s: %w", folder, err)
+			return fmt.Errorf("removing the cgroup %s: %w", directory, err)
 		}
 	}
 	return nil

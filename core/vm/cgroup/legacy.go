@@ -14,13 +14,13 @@ import (
 // legacy is cgroup v1, which has the controllers on a hybrid host too.
 type legacy struct{}
 
-func (legacy) folder(controller string) (string, error) {
+func (legacy) directory(controller string) (string, error) {
 	own, err := cgroup1.NestedPath("")(cgroup1.Name(controller))
-	folder := path.Join(mountPoint, controller, own)
-	if err != nil || !fsutil.Exists(path.Join(folder, "cgroup.procs")) {
+	directory := path.Join(mountPoint, controller, own)
+	if err != nil || !fsutil.Exists(path.Join(directory, "cgroup.procs")) {
 		return "", fmt.Errorf("the cgroup controller %s is not mounted", controller)
 	}
-	return folder, nil
+	return directory, nil
 }
 
 func (l legacy) create(name string, limits Limits, maxThreads int64, controllers []string) error {
@@ -34,7 +34,7 @@ func (l legacy) create(name string, limits Limits, maxThreads int64, controllers
 	}
 	if limits.MemoryMiB > 0 {
 		resources.Memory = &specs.LinuxMemory{Limit: new(limits.MemoryMiB << 20), Swappiness: new(uint64(0))}
-		if own, _ := l.folder("memory"); fsutil.Exists(path.Join(own, "memory.memsw.limit_in_bytes")) {
+		if own, _ := l.directory("memory"); fsutil.Exists(path.Join(own, "memory.memsw.limit_in_bytes")) {
 			resources.Memory.Swap = resources.Memory.Limit // memory and swap together
 		}
 	}

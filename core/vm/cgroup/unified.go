@@ -63,12 +63,12 @@ func words(group, file string) []string {
 	return strings.Fields(string(text))
 }
 
-func (u unified) folder(controller string) (string, error) {
-	folder := path.Join(mountPoint, u.parent)
-	if u.unusable == nil && !slices.Contains(words(folder, "cgroup.controllers"), controller) {
-		return "", fmt.Errorf("the cgroup %s lacks the controller %s; %s", folder, controller, delegationAdvice)
+func (u unified) directory(controller string) (string, error) {
+	directory := path.Join(mountPoint, u.parent)
+	if u.unusable == nil && !slices.Contains(words(directory, "cgroup.controllers"), controller) {
+		return "", fmt.Errorf("the cgroup %s lacks the controller %s; %s", directory, controller, delegationAdvice)
 	}
-	return folder, u.unusable
+	return directory, u.unusable
 }
 
 func (u unified) create(name string, limits Limits, maxThreads int64, controllers []string) error {

@@ -15,7 +15,7 @@ import (
 
 // Guest is a snapshot's files, and a disk of its own.
 type Guest struct {
-	// Dir is an empty folder for the VMM.
+	// Dir is an empty directory for the VMM.
 	Dir           string
 	Machine       *hypervisor.Machine
 	State, Memory string
@@ -35,7 +35,7 @@ func (g Guest) Prepare() error {
 	return nil
 }
 
-// Path returns a file in the VMM's folder.
+// Path returns a file in the VMM's directory.
 func (g Guest) Path(name string) string { return filepath.Join(g.Dir, name) }
 
 // VM is a restored guest, or one that will be in a moment.
@@ -44,7 +44,7 @@ type VM struct {
 	// Channel is a Unix socket, which takes Firecracker's greeting if Vsock is set.
 	Channel string
 	Vsock   bool
-	// Diff pauses the guest, writes its devices and changed pages to a folder, resumes it, and returns how long that took.
+	// Diff pauses the guest, writes its devices and changed pages to a directory, resumes it, and returns how long that took.
 	Diff func(ctx context.Context, dir string) (time.Duration, error)
 }
 

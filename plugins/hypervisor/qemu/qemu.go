@@ -15,9 +15,9 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"

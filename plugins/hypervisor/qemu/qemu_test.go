@@ -4,9 +4,9 @@ import (
 	"os"
 	"testing"
 
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/plugin/conformance"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
-	"github.com/forkd/forkd/core/base/testenv"
 )
 
 func TestMain(m *testing.M) { conformance.Main(m, func() { hypervisor.Kind.Serve(New) }) }

@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin/conformance"
 	"github.com/forkd/forkd/core/plugin/memory"
 )
@@ -91,7 +91,7 @@ func TestBadViewIsRefused(t *testing.T) {
 		"only a file":     {Size: 4 * pageSize, File: path},
 		"past the end":    {Size: pageSize, Pieces: []*memory.Piece{pieceOf(path, span{0, 2})}},
 		"out of order":    {Size: 4 * pageSize, Pieces: []*memory.Piece{pieceOf(path, one(2)), pieceOf(path, one(1))}},
-		"a folder":        {Size: pageSize, Pieces: []*memory.Piece{pieceOf(t.TempDir(), one(0))}},
+		"a directory":     {Size: pageSize, Pieces: []*memory.Piece{pieceOf(t.TempDir(), one(0))}},
 		"a borrowed name": {Size: 2 * pageSize, Name: "named"},
 	} {
 		_, err := h.Prepare(t.Context(), &memory.PrepareRequest{Id: "a", View: view})

@@ -22,7 +22,7 @@ func TestMain(m *testing.M) { conformance.Main(m, func() { memory.Kind.ServeDeta
 
 func TestConformance(t *testing.T) { conformance.Memory(t, conformance.Self(t)) }
 
-// daemon calls the backend over the wire, in a data folder whose path is too long for a socket's.
+// daemon calls the backend over the wire, in a data directory whose path is too long for a socket's.
 type daemon struct {
 	memory.MemoryClient
 	t       *testing.T

@@ -11,8 +11,8 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/network/internal/gate"
@@ -20,7 +20,7 @@ import (
 
 type driver struct {
 	outside *gate.Host
-	// owner tells this data folder's table and devices from those of other daemons.
+	// owner tells this data directory's table and devices from those of other daemons.
 	owner owner
 	// addresses is the setting "range".
 	addresses string

@@ -13,12 +13,12 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/egress/policy"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin/conformance"
 	"github.com/forkd/forkd/core/plugin/network"
-	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/plugins/network/internal/gate"
 )
 

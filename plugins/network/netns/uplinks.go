@@ -18,8 +18,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/egress/policy"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin/network"
 )
 

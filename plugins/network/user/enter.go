@@ -105,7 +105,7 @@ func (e *errand) fork() (pid uintptr, errno syscall.Errno) {
 	if errno == 0 {
 		_, _, errno = syscall.RawSyscall6(unix.SYS_DUP3, fd, e.result, unix.O_CLOEXEC, 0, 0, 0)
 		_, _, _ = syscall.RawSyscall6(unix.SYS_CLOSE, fd, 0, 0, 0, 0, 0)
-		// The file is absent on a host without IPv6. Its path is absolute, so it needs no folder.
+		// The file is absent on a host without IPv6. Its path is absolute, so it needs no directory.
 		if fd, _, absent := syscall.RawSyscall6(unix.SYS_OPENAT, 0, uintptr(unsafe.Pointer(e.switchOff)), unix.O_WRONLY|unix.O_CLOEXEC, 0, 0, 0); absent == 0 {
 			_, _, _ = syscall.RawSyscall6(unix.SYS_WRITE, fd, uintptr(unsafe.Pointer(e.one)), 1, 0, 0, 0)
 			_, _, _ = syscall.RawSyscall6(unix.SYS_CLOSE, fd, 0, 0, 0, 0, 0)

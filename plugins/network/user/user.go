@@ -66,7 +66,7 @@ func (l *link) Enforce(*policy.Policy) error {
 	}
 	card, err := openWire(l.endpoint)
 	if err != nil {
-		return fmt.Errorf("reaching the guest's network card: %w", err)
+		return fmt.Errorf("reaching the guest's NIC: %w", err)
 	}
 	if l.stack, err = newGuestStack(l.gate, card); err != nil {
 		card.Close()

@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/storage"

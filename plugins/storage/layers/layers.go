@@ -12,8 +12,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/storage"
@@ -138,7 +138,7 @@ func (b *backend) List(context.Context, *storage.ListRequest) (*storage.Holdings
 	return &storage.Holdings{Layers: layers, Disks: disks}, errors.Join(layersErr, disksErr)
 }
 
-// makeDisksDir is durable, so that a disk's flush need not look above that folder.
+// makeDisksDir is durable, so that a disk's flush need not look above that directory.
 func (b *backend) makeDisksDir() error {
 	if fsutil.Exists(b.disksDir) {
 		return nil

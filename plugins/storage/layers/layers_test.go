@@ -124,7 +124,7 @@ func requirePage(t *testing.T, file *os.File, letter string, offset int64) {
 	require.True(t, bytes.Equal(pageOf(letter), content), "the page at %d starts with %q, not %q", offset, content[:8], letter)
 }
 
-// requireNothingLeft also shows what the helper logged, such as a data race. A mount would keep its folder.
+// requireNothingLeft also shows what the helper logged, such as a data race. A mount would keep its directory.
 func requireNothingLeft(t *testing.T, spec plugin.Spec) {
 	t.Helper()
 	log, _ := os.ReadFile(filepath.Join(stateDir(spec), "helper.log"))

@@ -43,9 +43,9 @@ func TestSiblingsShareAViewsCacheAndNotTheirWrites(t *testing.T) {
 	mapping[page] = 'x'
 
 	// Only the view's own cache still has the page.
-	folders, err := h.LocateLayers(t.Context(), &storage.Chain{Layers: []string{"top"}})
+	dirs, err := h.LocateLayers(t.Context(), &storage.Chain{Layers: []string{"top"}})
 	require.NoError(t, err)
-	writePage(t, open(t, folders.GetPaths()[0]+"/memory"), "?", page)
+	writePage(t, open(t, dirs.GetPaths()[0]+"/memory"), "?", page)
 	require.EqualValues(t, 't', mapPrivately(t, open(t, h.view()))[page])
 }
 
@@ -57,9 +57,9 @@ func TestANewViewIsCachedWhereTwoEarlierOnesWereRead(t *testing.T) {
 		view, err := h.ViewMemory(t.Context(), &storage.ViewMemoryRequest{Chain: []string{"base", turn.top}, File: true})
 		require.NoError(t, err)
 		file := open(t, view.GetFile())
-		folders, err := h.LocateLayers(t.Context(), &storage.Chain{Layers: []string{turn.top}})
+		dirs, err := h.LocateLayers(t.Context(), &storage.Chain{Layers: []string{turn.top}})
 		require.NoError(t, err)
-		writePage(t, open(t, folders.GetPaths()[0]+"/memory"), "?", farPage)
+		writePage(t, open(t, dirs.GetPaths()[0]+"/memory"), "?", farPage)
 		requirePage(t, file, turn.cached, farPage)
 	}
 }

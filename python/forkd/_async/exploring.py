@@ -69,7 +69,7 @@ class AsyncExploring(AsyncGuest):
         """Run each command in a fork that has a copy of this machine's git repository `repo`.
 
         What each changed comes back as the git branch `attempt.branch`. If the command succeeds,
-        `score(child, folder)` judges it. Neither the working tree nor this sandbox changes, and
+        `score(child, directory)` judges it. Neither the working tree nor this sandbox changes, and
         the winner's outbox is released under this sandbox's network policy.
 
         The copy goes to `path` in the guest. By default that is the working directory if it holds
@@ -80,11 +80,11 @@ class AsyncExploring(AsyncGuest):
 
         async def attempt(child: AsyncSandbox, index: int) -> object:
             env = {"FORKD_ATTEMPT": str(index)}
-            result = await child.commands.run(listed[index], 0, cwd=copy.folder, env=env)
+            result = await child.commands.run(listed[index], 0, cwd=copy.directory, env=env)
             await copy.bring_back(child, index)
             if result.exit_code:
                 return None
-            return await settled(score(child, str(copy.folder))) if score else 1
+            return await settled(score(child, str(copy.directory))) if score else 1
 
         indexes = range(len(listed))
         async with AsyncExplorer(indexes, concurrency, timeout, good_enough, options) as each:
@@ -115,7 +115,7 @@ class AsyncExploring(AsyncGuest):
         against: AsyncSandbox | str | None = None,
         exclude: Patterns = (),
     ) -> list[Change]:
-        """List what differs in a folder from another sandbox, a tag, or where this one began.
+        """List what differs in a directory from another sandbox, a tag, or where this one began.
 
         It skips `.git`, what git ignores, and the patterns in `exclude`.
         """
@@ -125,7 +125,7 @@ class AsyncExploring(AsyncGuest):
     async def merge(
         self, child: AsyncSandbox | str, path: StrPath = "/", *, exclude: Patterns = ()
     ) -> list[Change]:
-        """Make the changes that `child` has made to a folder, line by line, and list them.
+        """Make the changes that `child` has made to a directory, line by line, and list them.
 
         If any conflicts, nothing changes, and the ConflictError has `conflicts`.
         """

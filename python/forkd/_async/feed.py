@@ -1,4 +1,4 @@
-"""An open stream of changes: a watched folder's, or the daemon's."""
+"""An open stream of changes: a watched directory's, or the daemon's."""
 
 from __future__ import annotations
 

@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 
 
 class AsyncRepoCopy:
-    """`folder` is the copy's path in the guest, and `branches` has those that came back."""
+    """`directory` is the copy's path in the guest, and `branches` has those that came back."""
 
     def __init__(self, repo: _git.Repo) -> None:
         self._repo = repo
         self._prefix = f"forkd/{secrets.token_hex(3)}"
-        self.folder: str | None = None
+        self.directory: str | None = None
         self.branches: dict[int, str] = {}
 
     async def check_out(self, sandbox: AsyncSandbox, path: StrPath | None) -> None:
@@ -32,7 +32,7 @@ class AsyncRepoCopy:
             pack = Path(scratch, "pack")
             await blocking(lambda: self._repo.write_pack(pack))
             await sandbox.files.upload(pack, _git.PACK_PATH)
-        self.folder = await self._run(sandbox, _git.CHECK_OUT, self._repo.hash_kind, target)
+        self.directory = await self._run(sandbox, _git.CHECK_OUT, self._repo.hash_kind, target)
 
     async def bring_back(self, child: AsyncSandbox, index: int) -> None:
         head = await self._run(child, _git.PACK_UP, f"Attempt {index}")
@@ -48,7 +48,7 @@ class AsyncRepoCopy:
     async def _run(self, sandbox: AsyncSandbox, script: str, *arguments: str) -> str:
         args = ["/bin/sh", "-c", script, "sh", self._repo.base, *arguments]
         # Past `commands`, so that it stays out of the attempt's output.
-        call = _process_calls.run_command(sandbox.id, args, 0, None, cwd=self.folder)
+        call = _process_calls.run_command(sandbox.id, args, 0, None, cwd=self.directory)
         result = await sandbox._client.send(call)
         if result.exit_code:
             raise ArchiveError(f"git in the sandbox: {result.stderr.strip():.1000}")

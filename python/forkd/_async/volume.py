@@ -1,4 +1,4 @@
-"""Folders that sandboxes share."""
+"""Directories that sandboxes share."""
 
 from __future__ import annotations
 

@@ -70,7 +70,7 @@ class Exploring(Guest):
         """Run each command in a fork that has a copy of this machine's git repository `repo`.
 
         What each changed comes back as the git branch `attempt.branch`. If the command succeeds,
-        `score(child, folder)` judges it. Neither the working tree nor this sandbox changes, and
+        `score(child, directory)` judges it. Neither the working tree nor this sandbox changes, and
         the winner's outbox is released under this sandbox's network policy.
 
         The copy goes to `path` in the guest. By default that is the working directory if it holds
@@ -81,11 +81,11 @@ class Exploring(Guest):
 
         def attempt(child: Sandbox, index: int) -> object:
             env = {"FORKD_ATTEMPT": str(index)}
-            result = child.commands.run(listed[index], 0, cwd=copy.folder, env=env)
+            result = child.commands.run(listed[index], 0, cwd=copy.directory, env=env)
             copy.bring_back(child, index)
             if result.exit_code:
                 return None
-            return settled(score(child, str(copy.folder))) if score else 1
+            return settled(score(child, str(copy.directory))) if score else 1
 
         indexes = range(len(listed))
         with Explorer(indexes, concurrency, timeout, good_enough, options) as each:
@@ -116,7 +116,7 @@ class Exploring(Guest):
         against: Sandbox | str | None = None,
         exclude: Patterns = (),
     ) -> list[Change]:
-        """List what differs in a folder from another sandbox, a tag, or where this one began.
+        """List what differs in a directory from another sandbox, a tag, or where this one began.
 
         It skips `.git`, what git ignores, and the patterns in `exclude`.
         """
@@ -126,7 +126,7 @@ class Exploring(Guest):
     def merge(
         self, child: Sandbox | str, path: StrPath = "/", *, exclude: Patterns = ()
     ) -> list[Change]:
-        """Make the changes that `child` has made to a folder, line by line, and list them.
+        """Make the changes that `child` has made to a directory, line by line, and list them.
 
         If any conflicts, nothing changes, and the ConflictError has `conflicts`.
         """

@@ -53,7 +53,7 @@ class Files:
         mode: int | None = None,
         user: str | None = None,
     ) -> None:
-        """Write text as UTF-8, bytes, or the rest of an open file. Missing folders are made."""
+        """Write text as UTF-8, bytes, or the rest of an open file. Missing directories are made."""
         with self._calls_as(user) as calls:
             if isinstance(data, str | bytes) or not hasattr(data, "read"):
                 content = as_bytes(data)  # type: ignore[arg-type]
@@ -64,7 +64,7 @@ class Files:
             return blocking(lambda: _transfer.write(self._client.daemon, calls, path, file, mode))
 
     def list(self, path: StrPath = ".", *, user: str | None = None) -> builtins.list[FileInfo]:
-        """What is directly in a folder."""
+        """What is directly in a directory."""
         with self._calls_as(user) as calls:
             return self._client.send(calls.entries(path))
 
@@ -81,12 +81,12 @@ class Files:
         return True
 
     def mkdir(self, path: StrPath, *, user: str | None = None) -> None:
-        """Make a folder and its parents, unless they exist."""
+        """Make a directory and its parents, unless they exist."""
         with self._calls_as(user) as calls:
             self._client.send(calls.mkdir(path))
 
     def remove(self, path: StrPath, *, user: str | None = None) -> None:
-        """Remove a file, or a folder with all that is in it."""
+        """Remove a file, or a directory with all that is in it."""
         with self._calls_as(user) as calls:
             self._client.send(calls.remove(path))
 
@@ -102,7 +102,7 @@ class Files:
         timeout: float | None = None,
         user: str | None = None,
     ) -> Feed[FileEvent]:
-        """Follow the changes in a folder, from now on.
+        """Follow the changes in a directory, from now on.
 
         After `timeout` seconds without one, the feed raises WaitTimeoutError and ends.
         """
@@ -111,12 +111,12 @@ class Files:
             return Feed(messages, event_of)._ready()
 
     def upload(self, local: StrPath, path: StrPath, *, user: str | None = None) -> None:
-        """Copy a file to `path`, or into it if that ends with "/"; or a folder's contents."""
+        """Copy a file to `path`, or into it if that ends with "/"; or a directory's contents."""
         with self._calls_as(user) as calls:
             blocking(lambda: _transfer.upload(self._client.daemon, calls, Path(local), path))
 
     def download(self, path: StrPath, local: StrPath, *, user: str | None = None) -> Path:
-        """Copy a file to `local`, or into it if that is a folder; or a folder's contents.
+        """Copy a file to `local`, or into it if that is a directory; or a directory's contents.
 
         Return the copy's path. Nothing is written outside it, and no file appears half written.
         A warning names what cannot safely exist here, such as a link that leads outside.

@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
 
 class RepoCopy:
-    """`folder` is the copy's path in the guest, and `branches` has those that came back."""
+    """`directory` is the copy's path in the guest, and `branches` has those that came back."""
 
     def __init__(self, repo: _git.Repo) -> None:
         self._repo = repo
         self._prefix = f"forkd/{secrets.token_hex(3)}"
-        self.folder: str | None = None
+        self.directory: str | None = None
         self.branches: dict[int, str] = {}
 
     def check_out(self, sandbox: Sandbox, path: StrPath | None) -> None:
@@ -33,7 +33,7 @@ class RepoCopy:
             pack = Path(scratch, "pack")
             blocking(lambda: self._repo.write_pack(pack))
             sandbox.files.upload(pack, _git.PACK_PATH)
-        self.folder = self._run(sandbox, _git.CHECK_OUT, self._repo.hash_kind, target)
+        self.directory = self._run(sandbox, _git.CHECK_OUT, self._repo.hash_kind, target)
 
     def bring_back(self, child: Sandbox, index: int) -> None:
         head = self._run(child, _git.PACK_UP, f"Attempt {index}")
@@ -49,7 +49,7 @@ class RepoCopy:
     def _run(self, sandbox: Sandbox, script: str, *arguments: str) -> str:
         args = ["/bin/sh", "-c", script, "sh", self._repo.base, *arguments]
         # Past `commands`, so that it stays out of the attempt's output.
-        call = _process_calls.run_command(sandbox.id, args, 0, None, cwd=self.folder)
+        call = _process_calls.run_command(sandbox.id, args, 0, None, cwd=self.directory)
         result = sandbox._client.send(call)
         if result.exit_code:
             raise ArchiveError(f"git in the sandbox: {result.stderr.strip():.1000}")

@@ -49,8 +49,8 @@ class Snapshot(Tagged):
         """Build `tag`, or return it at once if it was built from the same inputs.
 
         The base is the snapshot `from_`, or an OCI `image`, or else the default image. An image
-        is a registry's name, or the path of a `docker save` file or a layout folder. `copy` maps
-        local files and folders to their paths in the guest, without what a `.dockerignore` names.
+        is a registry's name, or the path of a `docker save` file or a layout directory. `copy` maps
+        local files and directories to their paths in the guest, without what a `.dockerignore` names.
         `steps` takes the place of `copy` and `run`, with commands and copies in any order.
         `on_log` gets the log as it is written.
         """
@@ -116,7 +116,7 @@ def _image(daemon: Daemon, image: StrPath | None) -> str | None:
 
 
 def _is_path(image: str) -> bool:
-    """A folder that happens to be called "python" must not stand in for that image."""
+    """A directory that happens to be called "python" must not stand in for that image."""
     is_archive = image.endswith((".tar", ".tar.gz", ".tgz"))
     is_layout = os.path.isfile(os.path.join(image, "oci-layout"))
     return is_archive or is_layout or image.startswith((".", "~")) or os.path.isabs(image)

@@ -31,11 +31,11 @@ def test_the_same_files_give_the_same_request(api, daemon):
         os.utime("app/a", (time, time))
         daemon.script += [stored, stored, *BUILT]
         api.Snapshot.build("t", copy={"app": "/srv", Path("app/a"): "/etc/b"}, run="make")
-    folder, file, first, _, _, _, second, _ = (request.body for request in daemon.requests)
+    directory, file, first, _, _, _, second, _ = (request.body for request in daemon.requests)
     assert first == second
     assert [step["to"] for step in first["copy"]] == ["/srv", "/etc"]
     assert (first["run"], first["reuse"]) == (["make"], True)
-    with tarfile.open(fileobj=io.BytesIO(folder)) as tar:
+    with tarfile.open(fileobj=io.BytesIO(directory)) as tar:
         assert tar.getnames() == ["a", "lib", "lib/b", "link"]
         assert (tar.extractfile("lib/b").read(), tar.getmember("link").linkname) == (b"b", "lib")
     with tarfile.open(fileobj=io.BytesIO(file)) as tar:

@@ -12,9 +12,9 @@ COMMIT = "git init -q; git add -A; git -c user.name=a -c user.email=a@example.co
 BUILT = "echo so >'pkg/fast [1].so'; mkdir pkg.egg-info; echo >pkg.egg-info/PKG-INFO"
 
 
-def sh(folder, script, *args):
+def sh(directory, script, *args):
     env = os.environ | {"GIT_CONFIG_GLOBAL": os.devnull}
-    return run("sh", "-ec", script, "sh", *args, cwd=folder, env=env).stdout.strip()
+    return run("sh", "-ec", script, "sh", *args, cwd=directory, env=env).stdout.strip()
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_the_working_directory_may_be_inside_that_copy(image, check_out):
 
 
 @pytest.mark.parametrize("other", ["true", f"echo other >README.md; echo >main.go; {COMMIT}"])
-def test_any_other_working_directory_gets_a_folder(image, check_out, other):
+def test_any_other_working_directory_gets_a_directory(image, check_out, other):
     sh(image, other)
     assert check_out(image) == str(image / "repo")
     assert sh(image / "repo", "git log --oneline | wc -l; cat pkg/a.py").split() == ["1", "new"]

@@ -11,7 +11,7 @@ from mock_daemon import CutShort, failure, json_lines
 
 FILE = {"name": "a", "path": "/a", "type": "file", "size": 1, "mode": 0o644}
 FILE |= {"owner": "root", "group": "root", "modified_unix": 1}
-FOLDER = FILE | {"type": "dir"}
+DIR = FILE | {"type": "dir"}
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def hard_link(name, target):
 
 
 def download(daemon, files, *entries, end=bytes(1024)):
-    daemon.script += [(200, FOLDER), (200, b"".join(entries) + end)]
+    daemon.script += [(200, DIR), (200, b"".join(entries) + end)]
     return files.download("/a", "target")
 
 
@@ -51,7 +51,7 @@ def tree():
     return sorted(str(path.relative_to("target")) for path in Path("target").rglob("*"))
 
 
-def test_a_folder_keeps_modes_times_and_inner_links(daemon, files):
+def test_a_directory_keeps_modes_times_and_inner_links(daemon, files):
     tool = entry("./bin/tool", data=b"x", mode=0o6755, mtime=1000)
     links = symlink("lib/up", "../bin/tool"), hard_link("same", "bin/tool")
     target = download(daemon, files, entry("./", tarfile.DIRTYPE), tool, *links, entry("a\\b:c"))
@@ -127,7 +127,7 @@ def test_windows_gets_no_name_that_is_special_there(daemon, files, monkeypatch, 
 def test_a_download_that_breaks_leaves_no_half_file(daemon, files):
     whole = entry("whole", data=b"x")
     daemon.script += [
-        (200, FOLDER),
+        (200, DIR),
         (200, CutShort(whole + entry("half", data=bytes(200_000))[:-9999])),
     ]
     with pytest.raises(forkd.DaemonConnectionError):

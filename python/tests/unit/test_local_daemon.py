@@ -19,21 +19,23 @@ read -r answer <answer; echo "$answer"
 class FakeProgram:
     """A `forkd` that records its calls and names a mock as its daemon."""
 
-    def __init__(self, folder, script=SCRIPT):
-        self.folder = folder
-        folder.mkdir()
-        (folder / "forkd").write_text(script)
-        (folder / "forkd").chmod(0o755)
-        (folder / "token").write_text("from-the-file\n")
-        (folder / "calls").touch()
+    def __init__(self, directory, script=SCRIPT):
+        self.directory = directory
+        directory.mkdir()
+        (directory / "forkd").write_text(script)
+        (directory / "forkd").chmod(0o755)
+        (directory / "token").write_text("from-the-file\n")
+        (directory / "calls").touch()
 
     def announce(self, daemon, *, owned=True):
         self.daemon = daemon
-        answer = {"url": daemon.url} | ({"token_file": str(self.folder / "token")} if owned else {})
-        (self.folder / "answer").write_text(json.dumps(answer))
+        answer = {"url": daemon.url} | (
+            {"token_file": str(self.directory / "token")} if owned else {}
+        )
+        (self.directory / "answer").write_text(json.dumps(answer))
 
     def calls(self):
-        return (self.folder / "calls").read_text().splitlines()
+        return (self.directory / "calls").read_text().splitlines()
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +102,7 @@ def test_setup_is_tried_once_and_for_no_other_tag(program):
     assert program.calls() == ["start --json", "setup"]
 
 
-def test_the_daemon_of_another_data_folder_is_not_set_up(program):
+def test_the_daemon_of_another_data_directory_is_not_set_up(program):
     program.announce(program.daemon, owned=False)
     program.daemon.script.append(failure(404, "not_found"))
     with pytest.raises(NotFoundError):
@@ -109,14 +111,14 @@ def test_the_daemon_of_another_data_folder_is_not_set_up(program):
 
 
 def test_a_failed_start_says_why(program):
-    (program.folder / "start-fails").touch()
+    (program.directory / "start-fails").touch()
     with pytest.raises(SetupError, match="qemu is missing"):
         Sandbox()
 
 
 def test_another_program_of_the_same_name_is_passed_over(program, monkeypatch, tmp_path):
     other = FakeProgram(tmp_path / "rust", "#!/bin/sh\necho unrecognized subcommand >&2; exit 2\n")
-    monkeypatch.setenv("PATH", f"{other.folder}:{program.folder}")
+    monkeypatch.setenv("PATH", f"{other.directory}:{program.directory}")
     assert Controller().base_url == program.daemon.url
 
 

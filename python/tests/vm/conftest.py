@@ -11,9 +11,9 @@ from forkd import Controller, Sandbox
 from support import PATIENCE_SECS, e2b_variables, run, run_python
 
 
-def required_folder(variable):
-    if folder := os.environ.get(variable):
-        return Path(folder)
+def required_directory(variable):
+    if directory := os.environ.get(variable):
+        return Path(directory)
     message = f"NOT TESTED: {variable} is not set; `make test` sets it"
     if os.environ.get("CI"):
         pytest.fail(message)
@@ -28,15 +28,15 @@ def link_or_copy(source, target):
 
 
 @contextmanager
-def new_data_folder(assets):
-    """A data folder with the kernel and the image, and as yet no snapshot or daemon."""
-    with tempfile.TemporaryDirectory(prefix="forkd-py-") as folder:
+def new_data_directory(assets):
+    """A data directory with the kernel and the image, and as yet no snapshot or daemon."""
+    with tempfile.TemporaryDirectory(prefix="forkd-py-") as directory:
         for name in ("blobs", "assets"):
-            shutil.copytree(assets / name, Path(folder, name), copy_function=link_or_copy)
+            shutil.copytree(assets / name, Path(directory, name), copy_function=link_or_copy)
             for template in assets.parent.glob(f"templates/{name}/*"):
-                if not Path(folder, name, template.name).exists():
-                    Path(folder, name, template.name).symlink_to(template)
-        settings = {"FORKD_DATA_DIR": folder, "FORKD_LISTEN": "127.0.0.1:0"}
+                if not Path(directory, name, template.name).exists():
+                    Path(directory, name, template.name).symlink_to(template)
+        settings = {"FORKD_DATA_DIR": directory, "FORKD_LISTEN": "127.0.0.1:0"}
         try:
             yield settings
         finally:
@@ -45,32 +45,32 @@ def new_data_folder(assets):
 
 @pytest.fixture(scope="session")
 def assets():
-    folder = required_folder("FORKD_TEST_ASSETS")
+    directory = required_directory("FORKD_TEST_ASSETS")
     # The devices of the backend netns lead to guests.
     if [name for _, name in socket.if_nameindex() if not name.startswith("forkd")] != ["lo"]:
         pytest.fail("these tests start daemons: run them with loopback alone, under .ci/offline")
     if not shutil.which("forkd"):
         pytest.fail("forkd is not on PATH: run `make build`, and put bin/ there")
-    return folder
+    return directory
 
 
 @pytest.fixture(scope="session")
 def wheelhouse():
-    return required_folder("FORKD_TEST_WHEELHOUSE")
+    return required_directory("FORKD_TEST_WHEELHOUSE")
 
 
 @pytest.fixture(scope="session")
-def npm_folder():
-    folder = required_folder("FORKD_TEST_NPM")
+def npm_directory():
+    directory = required_directory("FORKD_TEST_NPM")
     if int(run("node", "--print", "parseInt(process.versions.node)").stdout) < 20:
         pytest.skip("!!! NOT TESTED: E2B's package needs Node.js 20 or later !!!")
-    return folder
+    return directory
 
 
 @pytest.fixture(scope="session")
 def first_use(assets):
     """The shared daemon's settings, and what the script that caused it to start printed."""
-    with new_data_folder(assets) as settings:
+    with new_data_directory(assets) as settings:
         program = "import forkd; print(forkd.Sandbox('python').eval('6 * 7'))"
         yield settings, run_python("-c", program, FORKD_URL="", FORKD_TOKEN="", **settings)
 
@@ -102,8 +102,8 @@ def e2b_daemon(daemon, monkeypatch):
 
 
 @pytest.fixture
-def unused_data_folder(assets):
-    with new_data_folder(assets) as settings:
+def unused_data_directory(assets):
+    with new_data_directory(assets) as settings:
         yield settings
 
 

@@ -36,7 +36,7 @@ def check_file(path):
         assert digest_of(iter(lambda: file.read(MIB), b"")) == digest_of([BLOCK] * BLOCKS)
 
 
-def main(sb, folder, daemon_pid):
+def main(sb, directory, daemon_pid):
     sb.files.write("/tmp/block", BLOCK)
     sb.commands.start(["true"]).wait()
     pids = {"client": os.getpid(), "daemon": daemon_pid}
@@ -48,20 +48,20 @@ def main(sb, folder, daemon_pid):
     assert digest_of(chunk.data for chunk in repeat) == digest_of([BLOCK] * BLOCKS)
     assert (repeat.wait().exit_code, repeat.wait().truncated) == (0, False)
 
-    large = folder / "large"
+    large = directory / "large"
     with large.open("wb") as file:
         file.writelines([BLOCK] * BLOCKS)
     sb.files.upload(large, "/srv/data/large")
     large.unlink()
     check_file(sb.files.download("/srv/data/large", large))
     large.unlink()
-    check_file(sb.files.download("/srv/data", folder) / "large")
+    check_file(sb.files.download("/srv/data", directory) / "large")
     large.unlink()
 
     print(json.dumps({name: status_mib(pid, "VmHWM") - before[name] for name, pid in pids.items()}))
 
 
 if __name__ == "__main__":
-    flavour, folder, daemon_pid = sys.argv[1:]
+    flavour, directory, daemon_pid = sys.argv[1:]
     with async_api() if flavour == "async" else nullcontext(forkd) as api, api.Sandbox() as sandbox:
-        main(sandbox, Path(folder), int(daemon_pid))
+        main(sandbox, Path(directory), int(daemon_pid))

@@ -49,13 +49,13 @@ def test_the_same_inputs_are_built_once(api, tmp_path):
 @pytest.fixture
 def layout(tmp_path):
     """An OCI image that holds one file."""
-    folder = tmp_path / "layout"
-    (folder / "blobs/sha256").mkdir(parents=True)
+    directory = tmp_path / "layout"
+    (directory / "blobs/sha256").mkdir(parents=True)
 
     def blob(kind, content):
         data = content if isinstance(content, bytes) else json.dumps(content).encode()
         digest = hashlib.sha256(data).hexdigest()
-        (folder / "blobs/sha256" / digest).write_bytes(data)
+        (directory / "blobs/sha256" / digest).write_bytes(data)
         return {"mediaType": kind, "digest": f"sha256:{digest}", "size": len(data)}
 
     with io.BytesIO() as content:
@@ -69,9 +69,9 @@ def layout(tmp_path):
     config = blob("application/vnd.oci.image.config.v1+json", platform)
     manifest = {"schemaVersion": 2, "mediaType": MANIFEST_TYPE, "config": config, "layers": [layer]}
     index = {"schemaVersion": 2, "manifests": [blob(MANIFEST_TYPE, manifest)]}
-    (folder / "index.json").write_text(json.dumps(index))
-    (folder / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
-    return folder
+    (directory / "index.json").write_text(json.dumps(index))
+    (directory / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+    return directory
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def registry(layout):
 
 
 @pytest.mark.slow
-def test_an_image_from_a_folder_and_from_a_registry(layout, registry):
+def test_an_image_from_a_directory_and_from_a_registry(layout, registry):
     with pytest.raises(forkd.ControllerError, match="credentials"):
         Snapshot.build("pulled", image=f"{registry}/app")
     pulled = Snapshot.build("pulled", image=f"{registry}/app", registry_auth=AUTH)

@@ -70,7 +70,7 @@ def test_every_tab_shows_guest_text_as_text(page):
         press(page, "Diff", "tab")
         expect(page.locator("summary", has_text="/srv/a")).to_contain_text("added")
         page.get_by_label("Against").select_option(tag)
-        page.get_by_label("Folder").fill("/srv")
+        page.get_by_label("Directory").fill("/srv")
         press(page, "Compare")
         expect(page.locator(".sides code")).to_have_text(["same", "same", "old", MARKUP])
 

@@ -204,8 +204,8 @@ def test_a_refusal_names_its_cause(attempt, cause):
 
 
 @pytest.mark.slow
-def test_tenants_and_a_restart(unused_data_folder, monkeypatch):
-    for name, value in (unused_data_folder | {"FORKD_REQUIRE_KVM": "false"}).items():
+def test_tenants_and_a_restart(unused_data_directory, monkeypatch):
+    for name, value in (unused_data_directory | {"FORKD_REQUIRE_KVM": "false"}).items():
         monkeypatch.setenv(name, value)
     forkd.Sandbox().kill()  # which prepares the default snapshot
     admin = forkd.Controller()

@@ -22,9 +22,9 @@ forkd setup
 exec forkd serve"""
 
 
-def test_the_package_from_npm(e2b_daemon, npm_folder):
+def test_the_package_from_npm(e2b_daemon, npm_directory):
     script = (Path(__file__).parent / "e2b_scenario.mjs").read_text()
-    done = run("node", "--input-type=module", "--eval", script, cwd=npm_folder)
+    done = run("node", "--input-type=module", "--eval", script, cwd=npm_directory)
     assert done.stdout == "passed\n"
 
 

@@ -103,7 +103,7 @@ def test_refusals_name_their_cause(daemon):
         daemon.eval_code("sb-0", "#" * (17 << 20))
 
 
-def test_a_named_loopback_daemon_gets_the_data_folders_token(daemon):
+def test_a_named_loopback_daemon_gets_the_data_directories_token(daemon):
     assert [each["tag"] for each in Controller(daemon.base_url).list_snapshots()] == ["python"]
 
 

@@ -51,7 +51,7 @@ def copied(monkeypatch):
         (b"lib\n!lib/keep", "lib lib/.env lib/b.pyc"),
     ],
 )
-def test_a_folders_own_file(copied, content, left_out):
+def test_a_directories_own_file(copied, content, left_out):
     everything = copied("app")
     Path("app/.dockerignore").write_bytes(content)
     missing = set(everything) - set(copied("app"))

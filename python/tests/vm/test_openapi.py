@@ -19,9 +19,9 @@ NEED_A_MISSING_SANDBOX = "watch|proxy|kill-sandbox|update-sandbox|restart|remove
 
 @pytest.mark.slow
 def test_random_requests_get_no_5xx_and_only_documented_replies(
-    unused_data_folder, monkeypatch, tmp_path
+    unused_data_directory, monkeypatch, tmp_path
 ):
-    for name, value in (unused_data_folder | {"FORKD_REQUIRE_KVM": "false"}).items():
+    for name, value in (unused_data_directory | {"FORKD_REQUIRE_KVM": "false"}).items():
         monkeypatch.setenv(name, value)
     admin = Controller()
     Sandbox().kill()  # which prepares the default snapshot

@@ -12,7 +12,7 @@ from forkd import __version__
 from support import ROOT, python_blocks, run
 
 PURE_WHEEL = f"forkd-{__version__}-py3-none-any.whl"
-PROGRAMS = {folder.name for folder in (ROOT / "cmd").iterdir()}
+PROGRAMS = {directory.name for directory in (ROOT / "cmd").iterdir()}
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +34,12 @@ def checkout(tmp_path_factory):
 class Environment:
     """A new virtual environment, whose scripts see no other forkd on PATH."""
 
-    def __init__(self, folder, wheelhouse):
-        venv.create(folder, symlinks=True)
-        self.folder, self.wheelhouse = folder, wheelhouse
-        self.python = folder / "bin" / "python"
-        folders = (each for each in os.get_exec_path() if not Path(each, "forkd").exists())
-        self.path = os.pathsep.join(folders)
+    def __init__(self, directory, wheelhouse):
+        venv.create(directory, symlinks=True)
+        self.directory, self.wheelhouse = directory, wheelhouse
+        self.python = directory / "bin" / "python"
+        directories = (each for each in os.get_exec_path() if not Path(each, "forkd").exists())
+        self.path = os.pathsep.join(directories)
 
     def pip(self, *args, check=True, **variables):
         offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(self.wheelhouse)}
@@ -50,7 +50,7 @@ class Environment:
 
     def run(self, program, *, check=True, **variables):
         env = {"PATH": self.path, **variables}
-        return run(self.python, "-c", program, env=env, cwd=self.folder, check=check)
+        return run(self.python, "-c", program, env=env, cwd=self.directory, check=check)
 
 
 @pytest.fixture
@@ -63,32 +63,32 @@ def check_whole_installation(environment, settings):
     assert len(set(re.findall(r"\d+\.\d+", shown))) == 4, shown
     assert environment.run("import forkd; print(forkd.__version__)").stdout.strip() == __version__
     for name in PROGRAMS:
-        with (environment.folder / "bin" / name).open("rb") as program:
+        with (environment.directory / "bin" / name).open("rb") as program:
             assert program.read(4) == b"\x7fELF"
-    assert run(environment.folder / "bin/forkd", "version").stdout == f"forkd {__version__}\n"
+    assert run(environment.directory / "bin/forkd", "version").stdout == f"forkd {__version__}\n"
 
 
 def test_a_wheel_built_from_the_sdist_runs_the_readme(
-    checkout, environment, unused_data_folder, tmp_path
+    checkout, environment, unused_data_directory, tmp_path
 ):
     run(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", tmp_path, cwd=checkout)
     environment.pip("wheel", "--no-deps", "-w", tmp_path, *tmp_path.glob("*.tar.gz"))
     [wheel] = tmp_path.glob("*.whl")
     assert re.search(r"-py3-none-manylinux.*musllinux_1_1_x86_64\.whl$", wheel.name)
     environment.pip("install", wheel)
-    check_whole_installation(environment, unused_data_folder)
+    check_whole_installation(environment, unused_data_directory)
 
 
-def test_a_git_url_runs_the_readme(checkout, environment, unused_data_folder):
+def test_a_git_url_runs_the_readme(checkout, environment, unused_data_directory):
     environment.pip("install", f"git+{checkout.as_uri()}")
-    check_whole_installation(environment, unused_data_folder)
+    check_whole_installation(environment, unused_data_directory)
 
 
 @pytest.mark.slow
-def test_an_editable_install_runs_the_readme(checkout, environment, unused_data_folder):
+def test_an_editable_install_runs_the_readme(checkout, environment, unused_data_directory):
     environment.pip("install", "-e", checkout)
     assert str(checkout) in environment.run("import forkd; print(forkd.__file__)").stdout
-    check_whole_installation(environment, unused_data_folder)
+    check_whole_installation(environment, unused_data_directory)
 
 
 def build_wheel(checkout, target, prelude="", **variables):

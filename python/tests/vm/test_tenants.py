@@ -8,8 +8,8 @@ from support import eventually
 
 
 @pytest.mark.slow
-def test_a_tenant_works_within_its_quota(unused_data_folder, monkeypatch):
-    for name, value in (unused_data_folder | {"FORKD_REQUIRE_KVM": "false"}).items():
+def test_a_tenant_works_within_its_quota(unused_data_directory, monkeypatch):
+    for name, value in (unused_data_directory | {"FORKD_REQUIRE_KVM": "false"}).items():
         monkeypatch.setenv(name, value)
     admin = Controller()
     Sandbox().kill()  # which prepares the default snapshot

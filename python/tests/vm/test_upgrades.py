@@ -5,8 +5,8 @@ from pathlib import Path
 from support import run, run_python
 
 
-def test_the_first_sandbox_on_another_cpu_remakes_the_default_snapshot(unused_data_folder):
-    settings = unused_data_folder
+def test_the_first_sandbox_on_another_cpu_remakes_the_default_snapshot(unused_data_directory):
+    settings = unused_data_directory
     run("forkd", "setup", env={"PATH": os.environ["PATH"], **settings})
     [path] = Path(settings["FORKD_DATA_DIR"]).glob("snapshots/*/manifest.json")
     manifest = json.loads(path.read_text())

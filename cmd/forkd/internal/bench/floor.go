@@ -14,18 +14,18 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/plugins/hypervisor/bare"
 )
 
-// parallelism keeps every processor busy while some guests wait.
+// parallelism keeps every CPU busy while some guests wait.
 func parallelism() int { return 2 * runtime.GOMAXPROCS(0) }
 
 // floor is VMMs that this process starts itself, on the daemon's own snapshot. Their
-// folders and disks are made before the clock starts, and their guests are not renewed.
+// directories and disks are made before the clock starts, and their guests are not renewed.
 type floor struct {
 	restore bare.Restore
 	dir     string

@@ -47,7 +47,7 @@ type Series struct {
 	Unit   string   `json:"unit"`
 	Median float64  `json:"median"`
 	P99    *float64 `json:"p99"`
-	// CPUPerChildMS is the whole host's processor time, over all the samples.
+	// CPUPerChildMS is the whole host's CPU time, over all the samples.
 	CPUPerChildMS float64   `json:"cpu_ms_per_child,omitempty"`
 	Samples       []float64 `json:"samples"`
 

@@ -16,11 +16,11 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/cmd/forkd/internal/local"
-	"github.com/forkd/forkd/core/vm/cgroup"
-	"github.com/forkd/forkd/core/config/datadir"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/config/datadir"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/vm/cgroup"
 	"github.com/forkd/forkd/plugins/hypervisor/bare"
 )
 
@@ -32,7 +32,7 @@ const (
 	memoryLimitMiB = 1024
 )
 
-// rig is a data folder beside the user's, which shares its kernel and image, and a daemon on it.
+// rig is a data directory beside the user's, which shares its kernel and image, and a daemon on it.
 type rig struct {
 	Options
 	*client.Client
@@ -69,8 +69,8 @@ func (r *rig) open(ctx context.Context) (err error) {
 	if err := r.clear(); err != nil { // what a run that was killed has left
 		return err
 	}
-	for _, folder := range []string{"assets", "blobs", "bin"} {
-		if err := linkFiles(filepath.Join(r.Config.DataDir, folder), filepath.Join(r.data, folder)); err != nil {
+	for _, directory := range []string{"assets", "blobs", "bin"} {
+		if err := linkFiles(filepath.Join(r.Config.DataDir, directory), filepath.Join(r.data, directory)); err != nil {
 			return err
 		}
 	}

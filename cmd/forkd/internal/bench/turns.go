@@ -8,13 +8,13 @@ import (
 )
 
 const (
-	// tick is the unit of the kernel's counts of processor time.
+	// tick is the unit of the kernel's counts of CPU time.
 	tick = 10 * time.Millisecond
 	// The host is quiet when it has spent at most one tick of a quietWindow. One that never is gets quietPatience.
 	quietWindow, quietPatience = 6 * tick, time.Second
 )
 
-// busyTime is the processor time of the whole host so far.
+// busyTime is the CPU time of the whole host so far.
 func busyTime() time.Duration {
 	var user, nice, system, idle, waiting, interrupts, deferred time.Duration
 	text, _ := os.ReadFile("/proc/stat")

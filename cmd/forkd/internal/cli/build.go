@@ -26,7 +26,7 @@ var buildFlagNames = []string{"from", "vcpus", "mem-size-mib", "disk-mib", "env"
 func (f *buildFlags) bind(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	flags.StringVar(&f.request.From, "from", "", "a snapshot to add a layer to")
-	flags.IntVar(&f.vcpus, "vcpus", 0, "processors (default 1)")
+	flags.IntVar(&f.vcpus, "vcpus", 0, "CPUs (default 1)")
 	flags.Int64Var(&f.memoryMiB, "mem-size-mib", 0, "memory (default 512)")
 	flags.Int64Var(&f.diskMiB, "disk-mib", 0, "size of the private disk, which is sparse (default 10240)")
 	flags.StringArrayVarP(&f.env, "env", "e", nil, "set NAME=value, or pass on NAME from here")

@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/build/template"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 func followBuild(ctx context.Context, daemon connection, request api.SnapshotRequest) (api.Snapshot, error) {

@@ -18,7 +18,7 @@ func diffCommand() *cobra.Command {
 	var options api.DiffOptions
 	var namesOnly bool
 	cmd := &cobra.Command{
-		Use: "diff ID [FOLDER]", Short: "Print what a sandbox has changed on its disk, as a patch", Args: cobra.RangeArgs(1, 2),
+		Use: "diff ID [DIR]", Short: "Print what a sandbox has changed on its disk, as a patch", Args: cobra.RangeArgs(1, 2),
 		Example: "  forkd diff $id /srv/app | git apply",
 		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
 			options.Path = append(args, "")[1]
@@ -59,7 +59,7 @@ func printPatches(changes []api.Change) (incomplete error) {
 func mergeCommand() *cobra.Command {
 	var request api.MergeRequest
 	cmd := &cobra.Command{
-		Use: "merge ID ID [FOLDER]", Short: "Make in the first sandbox the changes that the second has made: all or none", Args: cobra.RangeArgs(2, 3),
+		Use: "merge ID ID [DIR]", Short: "Make in the first sandbox the changes that the second has made: all or none", Args: cobra.RangeArgs(2, 3),
 		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
 			request.From, request.Path = args[1], append(args, "")[2]
 			result, err := daemon.Merge(ctx, args[0], request)

@@ -11,9 +11,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/base/label"
 )
 
 func loadConfig(cmd *cobra.Command) (config.Config, error) {
@@ -32,11 +32,11 @@ func givenToken(cmd *cobra.Command) string { return flagOrEnv(cmd, "daemon-token
 // connection is the daemon that a command calls.
 type connection struct {
 	*client.Client
-	// prepare is nil unless the daemon is a local one whose data folder is ours to set up.
+	// prepare is nil unless the daemon is a local one whose data directory is ours to set up.
 	prepare func(context.Context, need) error
 }
 
-// need is what a call wants of the data folder.
+// need is what a call wants of the data directory.
 type need int
 
 const (
@@ -81,7 +81,7 @@ func runningDaemon(cmd *cobra.Command) (daemon *client.Client) {
 	return daemon
 }
 
-// clientOf sends the data folder's token to no other host.
+// clientOf sends the data directory's token to no other host.
 func clientOf(cmd *cobra.Command, cfg config.Config, address string) (*client.Client, error) {
 	token := givenToken(cmd)
 	if token == "" && isLoopbackURL(address) {

@@ -26,7 +26,7 @@ func fileCommands() []*cobra.Command { return []*cobra.Command{cpCommand(), volu
 func cpCommand() *cobra.Command {
 	var user string
 	cmd := copyCommand("sandbox", "ID", func(daemon connection, id string) client.Files { return daemon.Files(id, user) })
-	cmd.Short = "Copy a file or folder to, from or between sandboxes"
+	cmd.Short = "Copy a file or directory to, from or between sandboxes"
 	cmd.Example = "  forkd cp ./app $id:/srv/\n  forkd cp $id:/srv/app/report.pdf .\n  git archive HEAD | forkd cp - $id:/srv/app/"
 	cmd.Flags().StringVarP(&user, "user", "u", "", "whose rights and ownership apply in the sandbox (default: as for commands)")
 	return cmd
@@ -37,11 +37,11 @@ func copyCommand(kind, operand string, filesOf func(daemon connection, owner str
 	var quiet bool
 	cmd := &cobra.Command{
 		Use: "cp SOURCE TARGET",
-		Long: `Copy a file or folder. A path in a ` + kind + ` is written ` + operand + `:PATH.
+		Long: `Copy a file or directory. A path in a ` + kind + ` is written ` + operand + `:PATH.
 
-If TARGET is a folder or ends in a slash, SOURCE goes into it under its own name.
-SOURCE/. stands for a folder's contents. "-" is standard input or output, on which
-a folder travels as a tar.`,
+If TARGET is a directory or ends in a slash, SOURCE goes into it under its own name.
+SOURCE/. stands for a directory's contents. "-" is standard input or output, on which
+a directory travels as a tar.`,
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) != 2 || args[0] == "" || args[1] == "" {
 				return errors.New("give a source and a target")

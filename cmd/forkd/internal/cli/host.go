@@ -16,9 +16,9 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/cmd/forkd/internal/local"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/engine"
-	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 func hostCommands() []*cobra.Command {
@@ -44,7 +44,7 @@ func addListenFlag(cmd *cobra.Command) *cobra.Command {
 func setupCommand() *cobra.Command {
 	var downloadOnly bool
 	var templates []string
-	cmd := hostCommand("setup", "Prepare the data folder: VMM, kernel, image and the snapshot \"python\"", func(cmd *cobra.Command, cfg config.Config) error {
+	cmd := hostCommand("setup", "Prepare the data directory: VMM, kernel, image and the snapshot \"python\"", func(cmd *cobra.Command, cfg config.Config) error {
 		prepare, began := local.Setup, time.Now()
 		if downloadOnly {
 			prepare = local.Download
@@ -150,7 +150,7 @@ func doctorCommand() *cobra.Command {
 		}
 		return err
 	}))
-	cmd.Flags().BoolVar(&verify, "verify", false, "check the data folder against its records and hashes instead; the daemon must be stopped")
+	cmd.Flags().BoolVar(&verify, "verify", false, "check the data directory against its records and hashes instead; the daemon must be stopped")
 	cmd.Flags().BoolVar(&repair, "repair", false, "--verify, and set aside what keeps the daemon from working; it erases nothing")
 	return cmd
 }

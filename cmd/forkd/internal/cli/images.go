@@ -41,7 +41,7 @@ func buildCommand() *cobra.Command {
 	var file string
 	var dryRun bool
 	cmd := &cobra.Command{
-		Use: "build [FOLDER|FILE]", Short: "Build a snapshot from a template file, repeating only the steps that changed", Args: cobra.MaximumNArgs(1),
+		Use: "build [DIR|FILE]", Short: "Build a snapshot from a template file, repeating only the steps that changed", Args: cobra.MaximumNArgs(1),
 		Example: "  forkd build --tag app\n  forkd build -f ci/forkd.yaml",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if file != "" && len(args) > 0 {
@@ -75,7 +75,7 @@ func findTemplate(path string) (string, error) {
 			return filepath.Join(path, name), nil
 		}
 	}
-	return "", fmt.Errorf("the folder %s has no template (%s): write one, or name it with --file", path, strings.Join(template.FileNames, ", "))
+	return "", fmt.Errorf("the directory %s has no template (%s): write one, or name it with --file", path, strings.Join(template.FileNames, ", "))
 }
 
 func fromImageCommand() *cobra.Command {
@@ -83,7 +83,7 @@ func fromImageCommand() *cobra.Command {
 	var t template.Template
 	cmd := &cobra.Command{
 		Use: "from-image REFERENCE|LAYOUT|FILE --tag TAG", Args: cobra.ExactArgs(1),
-		Short:   "Make a snapshot of an OCI image: from a registry, a layout folder or a `docker save` file",
+		Short:   "Make a snapshot of an OCI image: from a registry, a layout directory or a `docker save` file",
 		Example: "  forkd from-image python:3.12-slim --tag py312\n  forkd from-image ./app.tar --tag app",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if t.Image = args[0]; t.Image == "" {
@@ -97,7 +97,7 @@ func fromImageCommand() *cobra.Command {
 	flags.StringVar(&t.ImageName, "image-name", "", "which image, if the layout or the file has several")
 	flags.StringSliceVar(&t.Packages, "extra", nil, "a Debian package to add")
 	flags.StringVar(&t.Warm, "warm", "", "Python to run in the warm interpreter")
-	flags.IntVar(&t.VCPUs, "vcpus", 0, "processors (default 1)")
+	flags.IntVar(&t.VCPUs, "vcpus", 0, "CPUs (default 1)")
 	flags.Int64Var(&t.MemoryMiB, "mem-size-mib", 0, "memory (default 512)")
 	flags.Int64Var(&t.DiskMiB, "disk-mib", 0, "size of the disk, which holds the image and is sparse (default 10240)")
 	flags.Int64Var(&t.DiskMiB, "size-mib", 0, "the same as --disk-mib")

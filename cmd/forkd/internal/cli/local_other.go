@@ -13,7 +13,7 @@ import (
 
 var errNotAHost = errors.New("sandboxes run on x86-64 Linux. Run `forkd start` on such a host, " +
 	"open a tunnel with `ssh -N -L 8889:127.0.0.1:8889 HOST`, " +
-	"and set FORKD_URL to http://127.0.0.1:8889 and FORKD_TOKEN to the file \"token\" in its data folder")
+	"and set FORKD_URL to http://127.0.0.1:8889 and FORKD_TOKEN to the file \"token\" in its data directory")
 
 func hostCommands() (commands []*cobra.Command) {
 	for _, verb := range []string{"setup", "serve", "start", "stop", "doctor", "bench"} {

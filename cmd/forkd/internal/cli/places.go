@@ -25,12 +25,12 @@ type place interface {
 	store(ctx context.Context, load cargo, content io.Reader) error
 }
 
-// cargo is a file, or a folder as a tar.
+// cargo is a file, or a directory as a tar.
 type cargo struct {
 	content io.ReadCloser
-	// name comes from the command line, never from a guest. It is empty for a folder's contents and for standard input.
-	name   string
-	folder bool
+	// name comes from the command line, never from a guest. It is empty for a directory's contents and for standard input.
+	name      string
+	directory bool
 	// mode and size are 0 if they are not known.
 	mode fs.FileMode
 	size int64
@@ -60,8 +60,8 @@ func (p guestPlace) open(ctx context.Context) (cargo, error) {
 	if err != nil {
 		return cargo{}, err
 	}
-	load := cargo{name: ownName(path.Base(p.path)), folder: entry.Type == api.TypeDir}
-	if load.folder {
+	load := cargo{name: ownName(path.Base(p.path)), directory: entry.Type == api.TypeDir}
+	if load.directory {
 		load.content, err = p.files.Archive(ctx, p.path)
 	} else {
 		load.mode, load.size = fs.FileMode(entry.Mode).Perm(), entry.Size
@@ -78,9 +78,9 @@ func (p guestPlace) store(ctx context.Context, load cargo, content io.Reader) er
 	target := p.path
 	if entry.Type == api.TypeDir || strings.HasSuffix(target, "/") {
 		target += "/" + load.name
-		load.folder = load.folder || load.name == ""
+		load.directory = load.directory || load.name == ""
 	}
-	if load.folder {
+	if load.directory {
 		return p.files.Extract(ctx, target, content)
 	}
 	return p.files.Write(ctx, target, load.mode, content)
@@ -93,8 +93,8 @@ func (p localPlace) open(ctx context.Context) (cargo, error) {
 	if err != nil {
 		return cargo{}, err
 	}
-	load := cargo{name: ownName(filepath.Base(string(p))), folder: info.IsDir()}
-	if load.folder {
+	load := cargo{name: ownName(filepath.Base(string(p))), directory: info.IsDir()}
+	if load.directory {
 		reader, writer := io.Pipe()
 		go func() {
 			buffered := bufio.NewWriterSize(writer, 64<<10)
@@ -118,14 +118,14 @@ func (p localPlace) store(_ context.Context, load cargo, content io.Reader) erro
 	into := (err == nil && info.IsDir()) || os.IsPathSeparator(target[len(target)-1])
 	mode := cmp.Or(load.mode, 0o600)
 	switch {
-	case into && load.folder:
-		return localfiles.StoreFolder(target, load.name, content, noteSkipped)
+	case into && load.directory:
+		return localfiles.StoreDir(target, load.name, content, noteSkipped)
 	case into:
 		return localfiles.StoreFile(target, load.name, mode, content)
-	case load.folder && err == nil:
-		return fmt.Errorf("%s exists, and is not a folder", target)
-	case load.folder:
-		return localfiles.StoreFolder(target, "", content, noteSkipped)
+	case load.directory && err == nil:
+		return fmt.Errorf("%s exists, and is not a directory", target)
+	case load.directory:
+		return localfiles.StoreDir(target, "", content, noteSkipped)
 	case err == nil && !info.Mode().IsRegular(): // such as /dev/null, which must not be replaced
 		file, err := os.OpenFile(target, os.O_WRONLY, 0)
 		if err != nil {
@@ -147,8 +147,8 @@ func (standardStreams) open(ctx context.Context) (cargo, error) {
 }
 
 func (standardStreams) store(_ context.Context, load cargo, content io.Reader) error {
-	if load.folder && isTerminal(os.Stdout) {
-		return usageError("a folder comes as a tar, which is not written to a terminal: redirect it, or name a folder")
+	if load.directory && isTerminal(os.Stdout) {
+		return usageError("a directory comes as a tar, which is not written to a terminal: redirect it, or name a directory")
 	}
 	_, err := io.Copy(os.Stdout, content)
 	return err

@@ -86,7 +86,7 @@ func newRoot() *cobra.Command {
 	}
 	flags := root.PersistentFlags()
 	flags.String("config", "", "configuration file (FORKD_CONFIG)")
-	flags.String("data-dir", "", "data folder (FORKD_DATA_DIR)")
+	flags.String("data-dir", "", "data directory (FORKD_DATA_DIR)")
 	flags.String("daemon-url", "", "the daemon to call, in place of a local one (FORKD_URL)")
 	flags.String("daemon-token", "", "its token (FORKD_TOKEN)")
 

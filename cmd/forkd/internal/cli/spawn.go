@@ -61,7 +61,7 @@ func (f *spawnFlags) bind(cmd *cobra.Command) {
 	flags.StringArrayVarP(&f.labels, "label", "l", nil, "give it the label key=value")
 	flags.BoolVar(&f.cold, "cold", false, "boot from the disk instead of restoring memory")
 	bindMemoryLimit(cmd, &f.memoryLimit)
-	flags.Float64Var(&f.cpuLimit, "cpu-limit", 0, "the most processors' worth of time that it may use, such as 0.5")
+	flags.Float64Var(&f.cpuLimit, "cpu-limit", 0, "the most CPUs' worth of time that it may use, such as 0.5")
 	bindWait(cmd, &f.wait)
 	flags.Float64Var(&f.diskRate, "disk-mib-per-sec", 0, "the most that it may read and write on its disk in a second")
 	flags.Int64Var(&f.diskIOPS, "disk-iops", 0, "the most reads and writes of its disk in a second")

@@ -62,7 +62,7 @@ func (f *grantFlags) bind(cmd *cobra.Command) {
 	flags.Var(&f.sandboxes, "max-sandboxes", "the most sandboxes that it may have running, or none")
 	flags.Var(&f.memory, "max-memory-mib", "the most guest memory of those together, or none")
 	flags.Var(&f.disk, "max-disk-mib", "the most that it may store, or none")
-	flags.Var(&f.cpu, "max-cpu", "the most processors of its sandboxes together, or none")
+	flags.Var(&f.cpu, "max-cpu", "the most CPUs of its sandboxes together, or none")
 	f.network.bind(cmd)
 }
 
@@ -222,7 +222,7 @@ func capacityCommand() *cobra.Command {
 			host, own := free.Host, free.Tenant
 			return printValue(cmd, free, strings.Join([]string{
 				fmt.Sprintf("host:  %s sandboxes, %d MiB of memory, %d MiB of disk", orAny(host.FreeSandboxes), host.FreeMemoryMiB, host.FreeDiskMiB),
-				fmt.Sprintf("quota: %s sandboxes, %s MiB of memory, %s MiB of disk, %s processors", orAny(own.FreeSandboxes), orAny(own.FreeMemoryMiB), orAny(own.FreeDiskMiB), orAny(own.FreeCPU)),
+				fmt.Sprintf("quota: %s sandboxes, %s MiB of memory, %s MiB of disk, %s CPUs", orAny(own.FreeSandboxes), orAny(own.FreeMemoryMiB), orAny(own.FreeDiskMiB), orAny(own.FreeCPU)),
 			}, "\n"))
 		}),
 	})

@@ -42,7 +42,7 @@ func openPack(path string) (*os.File, error) {
 		return os.Stdin, nil
 	}
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
-		return nil, fmt.Errorf("%s is a folder, not a pack", path)
+		return nil, fmt.Errorf("%s is a directory, not a pack", path)
 	}
 	return os.Open(path)
 }

@@ -14,11 +14,11 @@ import (
 	"regexp"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/config/document"
 	"github.com/forkd/forkd/core/build/template"
+	"github.com/forkd/forkd/core/config/document"
 )
 
-// source is a template, the file that it came from if any, and the folder that its paths start from.
+// source is a template, the file that it came from if any, and the directory that its paths start from.
 type source struct {
 	template.Template
 	file, dir string
@@ -26,9 +26,9 @@ type source struct {
 
 // buildDraft is a request that lacks the ids of its uploads.
 type buildDraft struct {
-	request api.SnapshotRequest
-	folder  *template.Folder
-	uploads []pendingUpload
+	request   api.SnapshotRequest
+	directory *template.Directory
+	uploads   []pendingUpload
 }
 
 type pendingUpload struct {
@@ -82,7 +82,7 @@ func (d *buildDraft) addImage(from source) error {
 	info, err := os.Stat(path)
 	if err == nil && info.IsDir() {
 		if _, err = os.Stat(filepath.Join(path, "index.json")); err != nil {
-			err = fmt.Errorf("the folder %s is not an OCI layout: it has no index.json", path)
+			err = fmt.Errorf("the directory %s is not an OCI layout: it has no index.json", path)
 		}
 	}
 	if from.Image == "" || (err != nil && !pathLike.MatchString(from.Image)) {
@@ -118,12 +118,12 @@ func (d *buildDraft) addSteps(from source) (err error) {
 			d.request.Steps = append(d.request.Steps, api.Step{Run: step.Run})
 			continue
 		}
-		if d.folder == nil {
-			if d.folder, err = template.OpenFolder(from.dir, from.Ignore); err != nil {
+		if d.directory == nil {
+			if d.directory, err = template.OpenDir(from.dir, from.Ignore); err != nil {
 				return err
 			}
 		}
-		archive, err := d.folder.Find(*step.Copy)
+		archive, err := d.directory.Find(*step.Copy)
 		if err != nil {
 			return document.Locate(from.file, err)
 		}
@@ -135,8 +135,8 @@ func (d *buildDraft) addSteps(from source) (err error) {
 }
 
 func (d *buildDraft) close() {
-	if d.folder != nil {
-		_ = d.folder.Close()
+	if d.directory != nil {
+		_ = d.directory.Close()
 	}
 }
 

@@ -15,7 +15,7 @@ import (
 
 func volumeCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "volume", Short: "Keep folders that sandboxes share, and that outlive them",
+		Use: "volume", Short: "Keep directories that sandboxes share, and that outlive them",
 		Example: "  forkd volume create data\n  forkd volume cp ./tables data:/\n  forkd run --volume data:/data -- ls /data",
 		// Without these two, a misspelt verb would print the help and succeed.
 		Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
@@ -27,7 +27,7 @@ func volumeCommand() *cobra.Command {
 		return daemon.CloneVolume(ctx, args[0], args[1])
 	})
 	cp := copyCommand("volume", "NAME", func(daemon connection, name string) client.Files { return daemon.VolumeFiles(name) })
-	cp.Short = "Copy a file or folder to, from or between volumes"
+	cp.Short = "Copy a file or directory to, from or between volumes"
 	cmd.AddCommand(create, clone, volumeListCommand(), cp, volumeDeleteCommand())
 	return cmd
 }
@@ -47,7 +47,7 @@ func makingVolume(use, short string, call func(context.Context, connection, []st
 
 func volumeListCommand() *cobra.Command {
 	return addJSONFlag(&cobra.Command{
-		Use: "ls [NAME[:PATH]]", Aliases: []string{"list"}, Short: "List volumes, or a folder in one", Args: cobra.MaximumNArgs(1),
+		Use: "ls [NAME[:PATH]]", Aliases: []string{"list"}, Short: "List volumes, or a directory in one", Args: cobra.MaximumNArgs(1),
 		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
 			if len(args) > 0 {
 				name, path, _ := strings.Cut(args[0], ":")
@@ -72,7 +72,7 @@ func volumeListCommand() *cobra.Command {
 
 func volumeDeleteCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: "rm NAME[:PATH]...", Aliases: []string{"delete"}, Short: "Erase volumes, or files and folders in them", Args: cobra.MinimumNArgs(1),
+		Use: "rm NAME[:PATH]...", Aliases: []string{"delete"}, Short: "Erase volumes, or files and directories in them", Args: cobra.MinimumNArgs(1),
 		RunE: withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, args []string) error {
 			return forEach(args, func(_ int, arg string) error {
 				if name, path, inside := strings.Cut(arg, ":"); inside {
@@ -91,7 +91,7 @@ func (*mountFlags) Type() string   { return "mount" }
 func (*mountFlags) String() string { return "" }
 
 func (f *mountFlags) bind(cmd *cobra.Command) {
-	cmd.Flags().VarP(f, "volume", "v", `mount a volume as NAME:PATH[:ro], or a folder of the daemon's host as /FOLDER:PATH[:ro]; "none" for a fork without any`)
+	cmd.Flags().VarP(f, "volume", "v", `mount a volume as NAME:PATH[:ro], or a directory of the daemon's host as /DIR:PATH[:ro]; "none" for a fork without any`)
 }
 
 func (f *mountFlags) Set(text string) error {

@@ -104,7 +104,7 @@ func (r *Repo) pipe(ctx context.Context, env []string, stdin io.Reader, stdout i
 type Guest struct {
 	*client.Client
 	Sandbox, User string
-	// Dir is the copy's folder, once there is one.
+	// Dir is the copy's directory, once there is one.
 	Dir string
 }
 

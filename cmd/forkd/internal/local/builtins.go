@@ -4,7 +4,6 @@ package local
 import (
 	"os"
 
-	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
@@ -12,6 +11,7 @@ import (
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/plugins/hypervisor/bare"
 	"github.com/forkd/forkd/plugins/hypervisor/firecracker"
 	"github.com/forkd/forkd/plugins/hypervisor/qemu"

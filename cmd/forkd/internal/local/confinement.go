@@ -6,9 +6,9 @@ import (
 	"log/slog"
 	"os"
 
-	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/backend"
 )
 
 func checkFilter(set *backend.Set) error {

@@ -9,14 +9,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/vm/backend"
-	"github.com/forkd/forkd/core/vm/cgroup"
-	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/host"
-	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/vm/backend"
+	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
 // Verdict is how one check came out.
@@ -64,7 +64,7 @@ func Diagnose(ctx context.Context, cfg config.Config) []Finding {
 	r.add("agent", agent, err, Fail)
 	formatter, err := image.FindFormatter()
 	r.add("mkfs.ext4", formatter, err, Fail)
-	r.add("data folder", cfg.DataDir, checkWritable(cfg.DataDir), Fail)
+	r.add("data directory", cfg.DataDir, checkWritable(cfg.DataDir), Fail)
 	if isSetUp(cfg) {
 		r.add("image", "the kernel and the image are built", nil, OK)
 	} else {
@@ -116,8 +116,8 @@ func (r *report) addDaemon(ctx context.Context, cfg config.Config) {
 	}
 }
 
-// nearestFolder returns dir, or its nearest ancestor that exists.
-func nearestFolder(dir string) string {
+// nearestDir returns dir, or its nearest ancestor that exists.
+func nearestDir(dir string) string {
 	for !fsutil.Exists(dir) && dir != filepath.Dir(dir) {
 		dir = filepath.Dir(dir)
 	}
@@ -125,21 +125,21 @@ func nearestFolder(dir string) string {
 }
 
 func checkWritable(dir string) error {
-	nearest := nearestFolder(dir)
+	nearest := nearestDir(dir)
 	if err := unix.Access(nearest+"/.", unix.W_OK|unix.X_OK); err != nil {
-		return errdefs.Invalid.Errorf("cannot write to %s (%w): choose another data folder with --data-dir or FORKD_DATA_DIR", nearest, err)
+		return errdefs.Invalid.Errorf("cannot write to %s (%w): choose another data directory with --data-dir or FORKD_DATA_DIR", nearest, err)
 	}
 	return nil
 }
 
-// probe starts the backends in a scratch folder, so that a running daemon's are not disturbed.
+// probe starts the backends in a scratch directory, so that a running daemon's are not disturbed.
 func probe(ctx context.Context, cfg config.Config, inspect func(*backend.Set)) error {
 	registry, err := newRegistry(cfg)
 	if err != nil {
 		return err
 	}
-	// On the data folder's file system if possible, since the storage backend reports on that.
-	scratch, err := os.MkdirTemp(nearestFolder(cfg.DataDir), ".forkd-probe-")
+	// On the data directory's file system if possible, since the storage backend reports on that.
+	scratch, err := os.MkdirTemp(nearestDir(cfg.DataDir), ".forkd-probe-")
 	if err != nil {
 		if scratch, err = os.MkdirTemp("", "forkd-probe-"); err != nil {
 			return err

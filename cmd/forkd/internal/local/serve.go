@@ -15,12 +15,12 @@ import (
 
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/bridge/rest"
-	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/vm/backend"
 )
 
 const (
@@ -46,7 +46,7 @@ func Serve(ctx context.Context, cfg config.Config) error {
 	if err != nil {
 		return err
 	}
-	claim, err := datadir.Take(cfg.DataDir)
+	claim, err := datadir.Acquire(cfg.DataDir)
 	if err != nil {
 		return err
 	}

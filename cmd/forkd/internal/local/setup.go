@@ -7,18 +7,18 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/vm/backend"
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/build"
+	"github.com/forkd/forkd/core/build/template"
 	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/base/fsutil"
-	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/base/label"
-	"github.com/forkd/forkd/core/build/template"
+	"github.com/forkd/forkd/core/vm/backend"
 )
 
 const buildingParent = "booting the parent and saving it as the snapshot " + label.DefaultTag
@@ -105,7 +105,7 @@ func fetchVMM(ctx context.Context, cfg config.Config, progress Progress) error {
 	return nil
 }
 
-// Setup is Download, and then makes the default snapshot: through the data folder's daemon if it has one.
+// Setup is Download, and then makes the default snapshot: through the data directory's daemon if it has one.
 func Setup(ctx context.Context, cfg config.Config, progress Progress, templates ...string) error {
 	if err := Download(ctx, cfg, progress, templates...); err != nil {
 		return err
@@ -134,7 +134,7 @@ func buildHere(ctx context.Context, cfg config.Config, progress Progress) error 
 	if err != nil {
 		return err
 	}
-	claim, err := datadir.Take(cfg.DataDir)
+	claim, err := datadir.Acquire(cfg.DataDir)
 	if err != nil {
 		return err
 	}

@@ -13,20 +13,20 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/config/datadir"
-	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 const (
-	// ExitBusy is the exit status of a daemon whose data folder another forkd has.
+	// ExitBusy is the exit status of a daemon whose data directory another forkd has.
 	ExitBusy = 75
 
 	logFile       = "daemon.log"
 	healthTimeout = 2 * time.Second
 	pollInterval  = 20 * time.Millisecond
 	busyInterval  = 500 * time.Millisecond
-	// startTimeout allows for a set-up that has the data folder.
+	// startTimeout allows for a set-up that has the data directory.
 	startTimeout = 10 * time.Minute
 )
 
@@ -36,7 +36,7 @@ type Progress func(line string)
 // Daemon is a local daemon that answers.
 type Daemon struct {
 	URL string `json:"url"`
-	// TokenFile is empty for a daemon of another data folder.
+	// TokenFile is empty for a daemon of another data directory.
 	TokenFile string `json:"token_file,omitempty"`
 	Pid       int    `json:"pid,omitempty"`
 }
@@ -52,7 +52,7 @@ func (d *Daemon) Client(token string) (*client.Client, error) {
 	return client.New(d.URL, token)
 }
 
-// Find returns the data folder's daemon, or nil. For a caller that has a token
+// Find returns the data directory's daemon, or nil. For a caller that has a token
 // of its own, any daemon on the configured address will do.
 func Find(ctx context.Context, cfg config.Config, haveToken bool) *Daemon {
 	// Whoever has taken a dead daemon's port must not be sent the token.
@@ -87,7 +87,7 @@ func answers(ctx context.Context, url string) bool {
 }
 
 // Start runs a daemon in the background, as `forkd serve` with serveArgs, and
-// waits for it. If another gets the data folder first, it returns that one.
+// waits for it. If another gets the data directory first, it returns that one.
 func Start(ctx context.Context, cfg config.Config, serveArgs []string, progress Progress) (*Daemon, error) {
 	if _, err := engineOptions(cfg); err != nil {
 		return nil, err
@@ -131,9 +131,9 @@ func startOnce(ctx context.Context, cfg config.Config, serveArgs []string) (*Dae
 	if err != nil {
 		return nil, err
 	}
-	newFolder := !fsutil.Exists(cfg.DataDir)
+	newDir := !fsutil.Exists(cfg.DataDir)
 	if err := os.MkdirAll(cfg.DataDir, 0o700); err != nil {
-		return nil, fmt.Errorf("creating the data folder: %w", err)
+		return nil, fmt.Errorf("creating the data directory: %w", err)
 	}
 	log, err := os.OpenFile(filepath.Join(cfg.DataDir, logFile), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
@@ -162,7 +162,7 @@ func startOnce(ctx context.Context, cfg config.Config, serveArgs []string) (*Dae
 			said, _ := io.ReadAll(io.NewSectionReader(log, logged, 1<<16))
 			if logged == 0 && cmd.ProcessState.ExitCode() != ExitBusy {
 				_ = os.Remove(log.Name())
-				if newFolder {
+				if newDir {
 					_ = os.Remove(cfg.DataDir)
 				}
 			}

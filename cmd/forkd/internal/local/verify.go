@@ -4,23 +4,23 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/base/fsutil"
 )
 
-// Verify reads the whole data folder, which no daemon may be using.
+// Verify reads the whole data directory, which no daemon may be using.
 func Verify(ctx context.Context, cfg config.Config, repair bool) ([]Finding, error) {
 	if !fsutil.Exists(cfg.DataDir) {
-		return nil, errdefs.NotFound.Errorf("there is no data folder at %s", cfg.DataDir)
+		return nil, errdefs.NotFound.Errorf("there is no data directory at %s", cfg.DataDir)
 	}
 	registry, err := newRegistry(cfg)
 	if err != nil {
 		return nil, err
 	}
-	claim, err := datadir.Take(cfg.DataDir)
+	claim, err := datadir.Acquire(cfg.DataDir)
 	if err != nil {
 		return nil, err
 	}

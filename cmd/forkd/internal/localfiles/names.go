@@ -1,4 +1,4 @@
-// Package localfiles is the client's side of copying: it packs a folder, and
+// Package localfiles is the client's side of copying: it packs a directory, and
 // stores what a guest sent. The guest chooses every name, so none is trusted.
 package localfiles
 

@@ -22,7 +22,7 @@ func Mode(info fs.FileInfo) fs.FileMode {
 	return 0o644
 }
 
-// Pack writes a tar of a folder's contents, with links as links.
+// Pack writes a tar of a directory's contents, with links as links.
 func Pack(dir string, output io.Writer, skipped Skipped) error {
 	dir, err := filepath.EvalSymlinks(dir)
 	if err != nil {
@@ -52,7 +52,7 @@ func Pack(dir string, output io.Writer, skipped Skipped) error {
 			}
 			header.Typeflag, header.Linkname = tar.TypeSymlink, filepath.ToSlash(target)
 		default:
-			skipped(name, "it is not a file, a folder or a symbolic link")
+			skipped(name, "it is not a file, a directory or a symbolic link")
 			return nil
 		}
 		return archive.WriteHeader(header)

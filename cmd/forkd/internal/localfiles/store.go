@@ -31,8 +31,8 @@ func StoreFile(dir, name string, mode fs.FileMode, content io.Reader) error {
 	return explain(root, name, storeFile(root, name, mode, time.Time{}, content))
 }
 
-// StoreFolder unpacks a tar from forkd's agent in the folder name of dir, or in dir itself if name is empty.
-func StoreFolder(dir, name string, archive io.Reader, skipped Skipped) error {
+// StoreDir unpacks a tar from forkd's agent in the directory name of dir, or in dir itself if name is empty.
+func StoreDir(dir, name string, archive io.Reader, skipped Skipped) error {
 	root, err := openRoot(dir)
 	if err != nil {
 		return err
@@ -42,7 +42,7 @@ func StoreFolder(dir, name string, archive io.Reader, skipped Skipped) error {
 		if err := checkName(name, onWindows); err != nil {
 			return err
 		}
-		if err := storeFolder(root, name, fs.ModePerm); err != nil {
+		if err := storeDir(root, name, fs.ModePerm); err != nil {
 			return explain(root, name, err)
 		}
 		if root, err = root.OpenRoot(name); err != nil {
@@ -50,8 +50,8 @@ func StoreFolder(dir, name string, archive io.Reader, skipped Skipped) error {
 		}
 		defer root.Close()
 	}
-	// folder is the last that was made or checked, as were its parents. So no link is on the way to an entry.
-	entries, folder := tar.NewReader(archive), "."
+	// directory is the last that was made or checked, as were its parents. So no link is on the way to an entry.
+	entries, directory := tar.NewReader(archive), "."
 	for {
 		header, err := entries.Next()
 		if errors.Is(err, io.EOF) {
@@ -66,11 +66,11 @@ func StoreFolder(dir, name string, archive io.Reader, skipped Skipped) error {
 				return fmt.Errorf("the sandbox sent %.300q, which is refused: %w", header.Name, err)
 			}
 		}
-		if parent := path.Dir(name); parent != "." && !strings.HasPrefix(folder+"/", parent+"/") {
-			return fmt.Errorf("the sandbox sent %.300q, but not the folder that it is in", header.Name)
+		if parent := path.Dir(name); parent != "." && !strings.HasPrefix(directory+"/", parent+"/") {
+			return fmt.Errorf("the sandbox sent %.300q, but not the directory that it is in", header.Name)
 		}
 		if header.Typeflag == tar.TypeDir {
-			folder = name
+			directory = name
 		}
 		if err := storeEntry(root, name, header, entries, skipped); err != nil {
 			return explain(root, name, err)
@@ -89,13 +89,13 @@ func storeEntry(root *os.Root, name string, header *tar.Header, content io.Reade
 	mode := fs.FileMode(header.Mode).Perm()
 	switch {
 	case header.Typeflag == tar.TypeDir:
-		return storeFolder(root, name, mode)
+		return storeDir(root, name, mode)
 	case header.Typeflag == tar.TypeReg:
 		return storeFile(root, name, mode, header.ModTime, content)
 	case header.Typeflag != tar.TypeSymlink:
-		skipped(name, "it is not a file, a folder or a symbolic link")
+		skipped(name, "it is not a file, a directory or a symbolic link")
 	case !staysInside(name, header.Linkname, onWindows):
-		skipped(name, fmt.Sprintf("it is a link to %.300s, outside the folder", header.Linkname))
+		skipped(name, fmt.Sprintf("it is a link to %.300s, outside the directory", header.Linkname))
 	default:
 		err := replace(root, name, func(draft string) error { return root.Symlink(filepath.FromSlash(header.Linkname), draft) })
 		if err == nil || !onWindows {
@@ -106,14 +106,14 @@ func storeEntry(root *os.Root, name string, header *tar.Header, content io.Reade
 	return nil
 }
 
-// storeFolder keeps a folder open to its owner, who will want to fill and remove it.
-func storeFolder(root *os.Root, name string, mode fs.FileMode) error {
+// storeDir keeps a directory open to its owner, who will want to fill and remove it.
+func storeDir(root *os.Root, name string, mode fs.FileMode) error {
 	err := root.Mkdir(name, mode|0o700)
 	if errors.Is(err, fs.ErrExist) {
 		if info, err := root.Lstat(name); err != nil || info.Mode().Type() == fs.ModeDir {
 			return err
 		}
-		return errors.New("it exists, and is not a folder")
+		return errors.New("it exists, and is not a directory")
 	}
 	return err
 }
@@ -135,7 +135,7 @@ func storeFile(root *os.Root, name string, mode fs.FileMode, modified time.Time,
 // replace gives name to what create has made under another. A link there is replaced, not followed.
 func replace(root *os.Root, name string, create func(draft string) error) error {
 	if info, err := root.Lstat(name); err == nil && info.IsDir() {
-		return errors.New("it is a folder")
+		return errors.New("it is a directory")
 	}
 	draft := path.Join(path.Dir(name), ".partial-"+rand.Text())
 	err := create(draft)

@@ -26,8 +26,8 @@ func archiveOf(t *testing.T, headers ...tar.Header) io.Reader {
 	return &archive
 }
 
-func file(name string) tar.Header   { return tar.Header{Name: name, Mode: 0o644} }
-func folder(name string) tar.Header { return tar.Header{Name: name + "/", Typeflag: tar.TypeDir} }
+func file(name string) tar.Header      { return tar.Header{Name: name, Mode: 0o644} }
+func directory(name string) tar.Header { return tar.Header{Name: name + "/", Typeflag: tar.TypeDir} }
 func link(name, target string) tar.Header {
 	return tar.Header{Name: name, Typeflag: tar.TypeSymlink, Linkname: target}
 }
@@ -40,22 +40,22 @@ func tree(t *testing.T, dir string) (names []string) {
 	return names[1:]
 }
 
-func TestADownloadStaysInItsFolder(t *testing.T) {
+func TestADownloadStaysInItsDirectory(t *testing.T) {
 	for name, entries := range map[string][]tar.Header{
-		"a step up":             {file("../outside/x")},
-		"a step up further in":  {folder("a"), file("a/../../outside/x")},
-		"an absolute name":      {file("/x")},
-		"through its own link":  {link("l", "../outside"), file("l/x")},
-		"through an older link": {file("older/x")},
-		"a folder over a link":  {folder("older"), file("older/x")},
-		"a link behind a link":  {link("here", "."), link("here/up", "..")},
-		"a link over a folder":  {folder("a"), link("a", "."), link("a/up", "..")},
+		"a step up":               {file("../outside/x")},
+		"a step up further in":    {directory("a"), file("a/../../outside/x")},
+		"an absolute name":        {file("/x")},
+		"through its own link":    {link("l", "../outside"), file("l/x")},
+		"through an older link":   {file("older/x")},
+		"a directory over a link": {directory("older"), file("older/x")},
+		"a link behind a link":    {link("here", "."), link("here/up", "..")},
+		"a link over a directory": {directory("a"), link("a", "."), link("a/up", "..")},
 	} {
 		t.Run(name, func(t *testing.T) {
 			dir := t.TempDir()
 			outside, target := dir+"/outside", dir+"/target"
 			require.NoError(t, errors.Join(os.Mkdir(outside, 0o755), os.Mkdir(target, 0o755), os.Symlink(outside, target+"/older")))
-			require.Error(t, StoreFolder(target, "", archiveOf(t, entries...), func(string, string) {}))
+			require.Error(t, StoreDir(target, "", archiveOf(t, entries...), func(string, string) {}))
 			assert.Empty(t, tree(t, outside))
 			assert.NotContains(t, tree(t, target), "up")
 		})
@@ -65,8 +65,8 @@ func TestADownloadStaysInItsFolder(t *testing.T) {
 func TestLinksThatLeadOutAndSpecialFilesAreLeftOut(t *testing.T) {
 	dir, setuid := t.TempDir(), tar.Header{Name: "setuid", Mode: 0o4700}
 	var skipped []string
-	require.NoError(t, StoreFolder(dir, "", archiveOf(t,
-		folder("a"), link("a/in", "../setuid"), link("a/out", "../.."), link("absolute", "/etc"), link("here", "."), link("late", "here/.."),
+	require.NoError(t, StoreDir(dir, "", archiveOf(t,
+		directory("a"), link("a/in", "../setuid"), link("a/out", "../.."), link("absolute", "/etc"), link("here", "."), link("late", "here/.."),
 		tar.Header{Name: "hard", Typeflag: tar.TypeLink, Linkname: "/etc/passwd"}, tar.Header{Name: "fifo", Typeflag: tar.TypeFifo}, setuid,
 	), func(name, _ string) { skipped = append(skipped, name) }))
 	assert.Equal(t, []string{"a/out", "absolute", "late", "hard", "fifo"}, skipped)

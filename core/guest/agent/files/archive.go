@@ -22,10 +22,10 @@ const (
 	maxMeasured  = 4 << 20
 )
 
-// kernelFolders are archived empty, unless one of them is asked for.
-var kernelFolders = []string{"/proc", "/sys", "/dev"}
+// kernelDirs are archived empty, unless one of them is asked for.
+var kernelDirs = []string{"/proc", "/sys", "/dev"}
 
-// Archive writes a tar of a folder's contents. A folder comes before what is in it.
+// Archive writes a tar of a directory's contents. A directory comes before what is in it.
 func Archive(ctx context.Context, dir string, output io.Writer) error {
 	archive := tar.NewWriter(output)
 	w := walker{ctx, func(header *tar.Header, content io.Reader) error {
@@ -71,7 +71,7 @@ func (w walker) visit(name, as string, info fs.FileInfo) (err error) {
 		return w.addFile(name, header)
 	case unix.S_IFDIR:
 		header.Typeflag, header.Name = tar.TypeDir, as+"/"
-		if err := w.add(header, nil); err != nil || slices.Contains(kernelFolders, name) {
+		if err := w.add(header, nil); err != nil || slices.Contains(kernelDirs, name) {
 			return err
 		}
 		return w.children(name, as+"/")

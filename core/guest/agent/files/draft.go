@@ -26,7 +26,7 @@ type draft struct {
 	name string
 }
 
-// newDraft starts a file in the folder dir, which must stay open. Errors call it label.
+// newDraft starts a file in the directory dir, which must stay open. Errors call it label.
 func newDraft(dir int, label string) (*draft, error) {
 	const flags = unix.O_RDWR | unix.O_CLOEXEC
 	d := &draft{dir: dir}
@@ -42,7 +42,7 @@ func newDraft(dir int, label string) (*draft, error) {
 	return d, nil
 }
 
-// publish names the file, in place of any but a folder.
+// publish names the file, in place of any but a directory.
 func (d *draft) publish(name string) error {
 	if d.name == "" {
 		link := func(name string) error {
@@ -73,7 +73,7 @@ func (d *draft) close() {
 
 func descriptorPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
-func openFolder(name string) (int, error) {
+func openDir(name string) (int, error) {
 	// Links are refused since callers have resolved them: one that is there now was put in meanwhile.
 	return unix.Openat2(unix.AT_FDCWD, name, &unix.OpenHow{
 		Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS,

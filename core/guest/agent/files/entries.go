@@ -28,7 +28,7 @@ func (x *extractor) addFile(at place, header *tar.Header, content io.Reader) err
 	return x.create(at, func() error { return file.publish(at.name) })
 }
 
-// create tries again after removing what is in the way. Only a layer may remove a folder.
+// create tries again after removing what is in the way. Only a layer may remove a directory.
 func (x *extractor) create(at place, attempt func() error) error {
 	err := attempt()
 	if !errors.Is(err, unix.EEXIST) && !errors.Is(err, unix.EISDIR) {
@@ -37,7 +37,7 @@ func (x *extractor) create(at place, attempt func() error) error {
 	x.parent.given = "" // the way there may have led through what goes now
 	if err = unix.Unlinkat(at.dir, at.name, 0); errors.Is(err, unix.EISDIR) {
 		if !x.Layer {
-			return refuse(unix.EEXIST, "%s is a folder", at.path)
+			return refuse(unix.EEXIST, "%s is a directory", at.path)
 		}
 		err = os.RemoveAll(at.path)
 	}
@@ -47,32 +47,32 @@ func (x *extractor) create(at place, attempt func() error) error {
 	return attempt()
 }
 
-func (x *extractor) addFolder(at place, name string, header *tar.Header) error {
-	mkdir := func() error { return unix.Mkdirat(at.dir, at.name, uint32(header.Mode)&folderMode|0o700) }
+func (x *extractor) addDir(at place, name string, header *tar.Header) error {
+	mkdir := func() error { return unix.Mkdirat(at.dir, at.name, uint32(header.Mode)&dirMode|0o700) }
 	err := mkdir()
 	if errors.Is(err, unix.EEXIST) {
 		if !x.Layer {
-			return x.requireFolder(name) // it is left as it is
+			return x.requireDir(name) // it is left as it is
 		}
-		if err = nil; !isFolder(at.path) {
+		if err = nil; !isDir(at.path) {
 			err = x.create(at, mkdir)
 		}
 	}
 	if err == nil {
-		x.unsettled = append(x.unsettled, unsettledFolder{at.path, header})
+		x.unsettled = append(x.unsettled, unsettledDir{at.path, header})
 	}
 	return err
 }
 
-func (x *extractor) requireFolder(name string) error {
+func (x *extractor) requireDir(name string) error {
 	dir, err := x.resolver.follow(name)
-	if err == nil && !isFolder(dir) {
-		return refuse(unix.EEXIST, "%s exists, and is not a folder", dir)
+	if err == nil && !isDir(dir) {
+		return refuse(unix.EEXIST, "%s exists, and is not a directory", dir)
 	}
 	return err
 }
 
-func isFolder(name string) bool {
+func isDir(name string) bool {
 	info, err := os.Lstat(name)
 	return err == nil && info.IsDir()
 }
@@ -95,7 +95,7 @@ func (x *extractor) addHardLink(at place, header *tar.Header) error {
 	} else if err != nil || source == at.path {
 		return err
 	}
-	parent, err := openFolder(dir)
+	parent, err := openDir(dir)
 	if err != nil {
 		return err
 	}

@@ -21,13 +21,13 @@ type ExtractOptions struct {
 	Layer bool
 }
 
-// Extract unpacks a tar in a folder, which it makes if need be, and writes nothing outside it.
+// Extract unpacks a tar in a directory, which it makes if need be, and writes nothing outside it.
 func Extract(dir string, archive io.Reader, options ExtractOptions) error {
 	input := bufio.NewReaderSize(archive, 64<<10)
 	entries := tar.NewReader(input)
 	header, err := entries.Next()
 	if err != nil && !errors.Is(err, io.EOF) {
-		return badArchive(err) // before the folder is made
+		return badArchive(err) // before the directory is made
 	}
 	x, openErr := newExtractor(dir, options)
 	if openErr != nil {
@@ -69,17 +69,17 @@ type place struct {
 type extractor struct {
 	ExtractOptions
 	resolver resolver
-	// parent is the last entry's folder, which most entries share.
+	// parent is the last entry's directory, which most entries share.
 	parent struct {
 		given, path string
 		fd          int
 	}
-	// unsettled are the nested folders that get their mode and time once their contents are in.
-	unsettled []unsettledFolder
+	// unsettled are the nested directories that get their mode and time once their contents are in.
+	unsettled []unsettledDir
 	written   pathSet
 }
 
-type unsettledFolder struct {
+type unsettledDir struct {
 	path   string
 	header *tar.Header
 }
@@ -92,7 +92,7 @@ func newExtractor(dir string, options ExtractOptions) (*extractor, error) {
 	options.KeepOwners = options.KeepOwners || options.Layer
 	x := &extractor{ExtractOptions: options, resolver: resolver{root: root, layer: options.Layer}, written: pathSet{}}
 	x.parent.given, x.parent.path = ".", root
-	if x.parent.fd, err = openFolder(root); err != nil {
+	if x.parent.fd, err = openDir(root); err != nil {
 		return nil, failed(dir, err)
 	}
 	return x, nil
@@ -149,7 +149,7 @@ func (x *extractor) addEntry(header *tar.Header, content io.Reader) error {
 	case tar.TypeReg, tar.TypeGNUSparse, tar.TypeCont:
 		return x.addFile(at, header, content)
 	case tar.TypeDir:
-		return x.addFolder(at, name, header)
+		return x.addDir(at, name, header)
 	case tar.TypeLink:
 		return x.addHardLink(at, header)
 	case tar.TypeSymlink:
@@ -172,7 +172,7 @@ func (x *extractor) locate(name string) (place, error) {
 		if err != nil {
 			return place{}, err
 		}
-		if x.parent.fd, err = openFolder(dir); err != nil {
+		if x.parent.fd, err = openDir(dir); err != nil {
 			return place{}, err
 		}
 		x.parent.given, x.parent.path = given, dir
@@ -180,7 +180,7 @@ func (x *extractor) locate(name string) (place, error) {
 	return place{dir: x.parent.fd, path: path.Join(x.parent.path, path.Base(name)), name: path.Base(name)}, nil
 }
 
-// settle finishes the folders that next is not in, or all if it is empty.
+// settle finishes the directories that next is not in, or all if it is empty.
 func (x *extractor) settle(next string) error {
 	for len(x.unsettled) > 0 {
 		last := x.unsettled[len(x.unsettled)-1]
@@ -188,7 +188,7 @@ func (x *extractor) settle(next string) error {
 			break
 		}
 		x.unsettled = x.unsettled[:len(x.unsettled)-1]
-		fd, err := openFolder(last.path)
+		fd, err := openDir(last.path)
 		if errors.Is(err, unix.ENOENT) {
 			continue
 		}

@@ -19,7 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// headerOf reads "folder/", "link -> target", "hard => target" or "file".
+// headerOf reads "directory/", "link -> target", "hard => target" or "file".
 func headerOf(entry string) tar.Header {
 	header := tar.Header{Name: entry, Typeflag: tar.TypeReg, Mode: 0o755, Uid: os.Getuid(), Gid: os.Getgid()}
 	if name, target, found := strings.Cut(entry, " -> "); found {
@@ -52,7 +52,7 @@ func archiveOf(t *testing.T, entries ...string) *bytes.Buffer {
 	return archiveOfHeaders(t, headers...)
 }
 
-// tree describes a folder in the words of headerOf.
+// tree describes a directory in the words of headerOf.
 func tree(t *testing.T, dir string) []string {
 	var entries []string
 	require.NoError(t, filepath.WalkDir(dir, func(name string, entry fs.DirEntry, err error) error {
@@ -69,17 +69,17 @@ func tree(t *testing.T, dir string) []string {
 
 func TestLayers(t *testing.T) {
 	for name, c := range map[string]struct{ lower, upper, want []string }{
-		"whiteouts":                      {[]string{"a/b/c", "a/d", "e"}, []string{"a/.wh.b", ".wh.e", ".wh.absent", "no/.wh.x"}, []string{"a/", "a/d"}},
-		"an opaque folder":               {[]string{"a/old", "b"}, []string{"a/", "a/.wh..wh..opq", "a/new"}, []string{"a/", "a/new", "b"}},
-		"an opaque marker that is last":  {[]string{"a/b/old", "a/c"}, []string{"a/b/new", "a/.wh..wh..opq"}, []string{"a/", "a/b/", "a/b/new"}},
-		"a whiteout of the layer's file": {nil, []string{"a", ".wh.a", ".wh..wh.plnk/1"}, []string{"a"}},
-		"a folder that comes again":      {[]string{"a/old"}, []string{"a/.wh.x", ".wh.a", "a/new"}, []string{"a/", "a/new"}},
-		"a file over a folder, and back": {[]string{"a/b", "c"}, []string{"a", "c/", "c/d"}, []string{"a", "c/", "c/d"}},
-		"a folder over a link":           {[]string{"real/", "a -> real"}, []string{"a/", "a/b"}, []string{"a/", "a/b", "real/"}},
-		"a link over the layer's folder": {nil, []string{"a/", "a/b", "a -> c", "a/d"}, []string{"a -> c", "c/", "c/d"}},
-		"an absolute link":               {[]string{"lib -> /usr/lib"}, []string{"/lib/x", "y => lib/x"}, []string{"lib -> /usr/lib", "usr/", "usr/lib/", "usr/lib/x", "y"}},
-		"a link above the root":          {[]string{"up -> ../../.."}, []string{"up/x"}, []string{"up -> ../../..", "x"}},
-		"a whiteout of a link":           {[]string{"a/b", "l -> a"}, []string{".wh.l"}, []string{"a/", "a/b"}},
+		"whiteouts":                         {[]string{"a/b/c", "a/d", "e"}, []string{"a/.wh.b", ".wh.e", ".wh.absent", "no/.wh.x"}, []string{"a/", "a/d"}},
+		"an opaque directory":               {[]string{"a/old", "b"}, []string{"a/", "a/.wh..wh..opq", "a/new"}, []string{"a/", "a/new", "b"}},
+		"an opaque marker that is last":     {[]string{"a/b/old", "a/c"}, []string{"a/b/new", "a/.wh..wh..opq"}, []string{"a/", "a/b/", "a/b/new"}},
+		"a whiteout of the layer's file":    {nil, []string{"a", ".wh.a", ".wh..wh.plnk/1"}, []string{"a"}},
+		"a directory that comes again":      {[]string{"a/old"}, []string{"a/.wh.x", ".wh.a", "a/new"}, []string{"a/", "a/new"}},
+		"a file over a directory, and back": {[]string{"a/b", "c"}, []string{"a", "c/", "c/d"}, []string{"a", "c/", "c/d"}},
+		"a directory over a link":           {[]string{"real/", "a -> real"}, []string{"a/", "a/b"}, []string{"a/", "a/b", "real/"}},
+		"a link over the layer's directory": {nil, []string{"a/", "a/b", "a -> c", "a/d"}, []string{"a -> c", "c/", "c/d"}},
+		"an absolute link":                  {[]string{"lib -> /usr/lib"}, []string{"/lib/x", "y => lib/x"}, []string{"lib -> /usr/lib", "usr/", "usr/lib/", "usr/lib/x", "y"}},
+		"a link above the root":             {[]string{"up -> ../../.."}, []string{"up/x"}, []string{"up -> ../../..", "x"}},
+		"a whiteout of a link":              {[]string{"a/b", "l -> a"}, []string{".wh.l"}, []string{"a/", "a/b"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			dir := t.TempDir()
@@ -148,7 +148,7 @@ func TestNoArchiveReachesOutside(t *testing.T) {
 	}
 }
 
-func TestAPlainArchiveDestroysNoFolder(t *testing.T) {
+func TestAPlainArchiveDestroysNoDirectory(t *testing.T) {
 	dir := t.TempDir()
 	require.NoError(t, Extract(dir, archiveOf(t, "a/b", "file", "inside -> "+dir+"/a"), ExtractOptions{}))
 	for _, entry := range []string{"a", "a -> b", "file/"} {

@@ -20,8 +20,8 @@ import (
 
 const (
 	// maxLinks is Linux's limit on the symbolic links in one path.
-	maxLinks   = 40
-	folderMode = 0o755
+	maxLinks = 40
+	dirMode  = 0o755
 )
 
 // refusal has the kind of an errno, in better words than the errno's.
@@ -76,7 +76,7 @@ func requireRegular(name string, info fs.FileInfo) error {
 	case 0:
 		return nil
 	case fs.ModeDir:
-		return refuse(unix.EISDIR, "%s is a folder, not a file", name)
+		return refuse(unix.EISDIR, "%s is a directory, not a file", name)
 	case fs.ModeNamedPipe:
 		kind = "a FIFO"
 	case fs.ModeSocket:
@@ -105,10 +105,10 @@ func Read(ctx context.Context, name string, output io.Writer) error {
 	return err
 }
 
-// Remove deletes a file, a link, or a folder with all in it.
+// Remove deletes a file, a link, or a directory with all in it.
 func Remove(name string) error {
 	if name == "/" {
-		return refuse(unix.EINVAL, "the root folder cannot be removed")
+		return refuse(unix.EINVAL, "the root directory cannot be removed")
 	}
 	if _, err := os.Lstat(name); err != nil {
 		return err
@@ -116,12 +116,12 @@ func Remove(name string) error {
 	return os.RemoveAll(name)
 }
 
-// Mkdir makes a folder and its parents. It may exist already.
+// Mkdir makes a directory and its parents. It may exist already.
 func Mkdir(name string) error {
 	if info, err := os.Stat(name); err == nil && !info.IsDir() {
-		return refuse(unix.EEXIST, "%s exists, and is not a folder", name)
+		return refuse(unix.EEXIST, "%s exists, and is not a directory", name)
 	}
-	return os.MkdirAll(name, folderMode)
+	return os.MkdirAll(name, dirMode)
 }
 
 // Move renames, also across file systems, and makes the new name's parents.
@@ -133,7 +133,7 @@ func Move(ctx context.Context, from, to string) error {
 	case from != to && within(to, from):
 		return refuse(unix.EINVAL, "%s cannot be moved into itself", from)
 	}
-	if err := os.MkdirAll(path.Dir(to), folderMode); err != nil {
+	if err := os.MkdirAll(path.Dir(to), dirMode); err != nil {
 		return err
 	}
 	if err = unix.Rename(from, to); errors.Is(err, unix.EXDEV) {

@@ -20,9 +20,9 @@ import (
 )
 
 const (
-	// sortedNames is how many names a listing holds in memory. A larger folder comes in sorted runs.
+	// sortedNames is how many names a listing holds in memory. A larger directory comes in sorted runs.
 	sortedNames = 50_000
-	// walkedNames is the same for a walk, which has a folder open on every level.
+	// walkedNames is the same for a walk, which has a directory open on every level.
 	walkedNames = 1024
 	knownOwners = 1024
 )
@@ -40,7 +40,7 @@ func Stat(name string, follow bool, detail string, output io.Writer) error {
 	return newDescriber(detail, output).describe(name, info)
 }
 
-// List writes an entry for each name in a folder.
+// List writes an entry for each name in a directory.
 func List(dir, detail string, output io.Writer) error {
 	d := newDescriber(detail, output)
 	return eachChild(dir, sortedNames, d.describe)
@@ -48,13 +48,13 @@ func List(dir, detail string, output io.Writer) error {
 
 // eachChild leaves out what vanishes while it runs.
 func eachChild(dir string, batch int, visit func(name string, info fs.FileInfo) error) error {
-	folder, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
+	directory, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return err
 	}
-	defer folder.Close()
+	defer directory.Close()
 	for {
-		names, err := folder.Readdirnames(batch)
+		names, err := directory.Readdirnames(batch)
 		if errors.Is(err, io.EOF) || errors.Is(err, fs.ErrNotExist) {
 			return nil
 		} else if err != nil {

@@ -14,25 +14,25 @@ import (
 var errShielded = errors.New("the path belongs to the running guest")
 
 var (
-	guestFolders = []string{"/proc", "/sys", "/dev", agentDir}
-	guestLinks   = []string{"/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/etc/machine-id"}
+	guestDirs  = []string{"/proc", "/sys", "/dev", agentDir}
+	guestLinks = []string{"/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/etc/machine-id"}
 )
 
 func shielded(name string) bool {
-	return slices.Contains(guestLinks, name) || slices.ContainsFunc(guestFolders, func(dir string) bool { return within(name, dir) })
+	return slices.Contains(guestLinks, name) || slices.ContainsFunc(guestDirs, func(dir string) bool { return within(name, dir) })
 }
 
 // resolver follows symbolic links itself, to know where a path leads before anything is written there.
 type resolver struct {
 	// root has no link in it. No result lies outside it.
 	root string
-	// create makes the folders that are missing.
+	// create makes the directories that are missing.
 	create bool
 	// layer reads links as if root were "/", and keeps out of what is shielded.
 	layer bool
 }
 
-// follow returns the path without links of the folder that name, taken from the root, leads to.
+// follow returns the path without links of the directory that name, taken from the root, leads to.
 func (r resolver) follow(name string) (string, error) {
 	top := "/"
 	if r.layer {
@@ -54,7 +54,7 @@ func (r resolver) follow(name string) (string, error) {
 		case errors.Is(err, unix.ENOENT) && !within(next, r.root):
 			return "", r.outside()
 		case errors.Is(err, unix.ENOENT) && r.create:
-			if err := makeFolder(next); err != nil {
+			if err := makeDir(next); err != nil {
 				return "", err
 			}
 			at = next
@@ -99,13 +99,13 @@ func (r resolver) followFile(name string) (string, error) {
 	return "", unix.ELOOP
 }
 
-func makeFolder(name string) error {
-	parent, err := openFolder(path.Dir(name))
+func makeDir(name string) error {
+	parent, err := openDir(path.Dir(name))
 	if err != nil {
 		return err
 	}
 	defer unix.Close(parent)
-	if err := unix.Mkdirat(parent, path.Base(name), folderMode); !errors.Is(err, unix.EEXIST) {
+	if err := unix.Mkdirat(parent, path.Base(name), dirMode); !errors.Is(err, unix.EEXIST) {
 		return err
 	}
 	return nil

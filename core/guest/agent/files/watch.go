@@ -31,9 +31,9 @@ type watcher struct {
 	inotify             int
 	root                string
 	recursive, detailed bool
-	// only is the path of the one file that is watched, through its folder, so that it may be replaced.
-	only    string
-	folders map[int]string
+	// only is the path of the one file that is watched, through its directory, so that it may be replaced.
+	only        string
+	directories map[int]string
 	// replacing is the cookie of a rename that puts an upload in an older file's place.
 	replacing uint32
 	output    *bufio.Writer
@@ -41,7 +41,7 @@ type watcher struct {
 	last *wire.FileEvent
 }
 
-// Watch writes an event for each change to a file, or in a folder, until ctx ends or the folder is gone.
+// Watch writes an event for each change to a file, or in a directory, until ctx ends or the directory is gone.
 // With flushes it is detailed, and answers each byte of them with READY, after all earlier events.
 func Watch(ctx context.Context, name string, recursive bool, flushes io.Reader, output *bufio.Writer) error {
 	info, err := os.Stat(name)
@@ -70,7 +70,7 @@ func Watch(ctx context.Context, name string, recursive bool, flushes io.Reader, 
 		}()
 	}
 
-	w := &watcher{inotify: fd, root: name, recursive: recursive, detailed: flushes != nil, folders: map[int]string{}, output: output}
+	w := &watcher{inotify: fd, root: name, recursive: recursive, detailed: flushes != nil, directories: map[int]string{}, output: output}
 	if !info.IsDir() {
 		if w.only, err = (resolver{root: "/"}).followFile(name); err != nil {
 			return failed(name, err)
@@ -119,14 +119,14 @@ func (w *watcher) either(plain, detailed wire.FileChange) wire.FileChange {
 	return plain
 }
 
-// add watches a folder. With announce, it also reports what came into it before that.
+// add watches a directory. With announce, it also reports what came into it before that.
 func (w *watcher) add(dir string, announce bool) error {
 	id, err := unix.InotifyAddWatch(w.inotify, dir, watchMask)
 	if errors.Is(err, unix.ENOSPC) {
-		return refuse(unix.E2BIG, "%s has more folders than the guest's fs.inotify.max_user_watches allows", w.root)
+		return refuse(unix.E2BIG, "%s has more directories than the guest's fs.inotify.max_user_watches allows", w.root)
 	}
 	if err == nil {
-		w.folders[id] = dir
+		w.directories[id] = dir
 	}
 	if err == nil && w.recursive {
 		err = eachChild(dir, walkedNames, func(name string, info fs.FileInfo) error {
@@ -141,7 +141,7 @@ func (w *watcher) add(dir string, announce bool) error {
 			return w.add(name, announce)
 		})
 	}
-	// Below the root, a folder may be gone again, or be another user's.
+	// Below the root, a directory may be gone again, or be another user's.
 	if dir != w.root && (errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.EACCES)) {
 		return nil
 	}
@@ -149,10 +149,10 @@ func (w *watcher) add(dir string, announce bool) error {
 }
 
 func (w *watcher) forget(dir string) {
-	for id, name := range w.folders {
+	for id, name := range w.directories {
 		if within(name, dir) {
 			_, _ = unix.InotifyRmWatch(w.inotify, uint32(id))
-			delete(w.folders, id)
+			delete(w.directories, id)
 		}
 	}
 }
@@ -175,16 +175,16 @@ func (w *watcher) handleAll(records []byte) error {
 
 func (w *watcher) handle(event unix.InotifyEvent, base string) error {
 	is := func(mask uint32) bool { return event.Mask&mask != 0 }
-	dir, known := w.folders[int(event.Wd)]
+	dir, known := w.directories[int(event.Wd)]
 	name := path.Join(dir, base)
 	switch {
 	case is(unix.IN_Q_OVERFLOW):
-		// New folders may be among what was lost.
+		// New directories may be among what was lost.
 		return errors.Join(w.add(w.root, false), w.report(wire.FileChange_FILE_CHANGE_OVERFLOW, ""))
 	case is(endings) && dir == w.root:
 		return errors.Join(w.report(wire.FileChange_FILE_CHANGE_REMOVED, dir), refuse(unix.ENOENT, "%s was removed or moved", dir))
 	case is(unix.IN_IGNORED):
-		delete(w.folders, int(event.Wd))
+		delete(w.directories, int(event.Wd))
 	case strings.HasPrefix(base, draftPrefix):
 		if is(unix.IN_MOVED_FROM) && strings.HasPrefix(base, replacementPrefix) {
 			w.replacing = event.Cookie

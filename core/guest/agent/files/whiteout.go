@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A layer removes the file NAME by having .wh.NAME, and all in a folder by having the opaque marker there.
+// A layer removes the file NAME by having .wh.NAME, and all in a directory by having the opaque marker there.
 const (
 	whiteoutPrefix = ".wh."
 	opaqueMarker   = ".wh..wh..opq"
@@ -62,9 +62,9 @@ func (x *extractor) hide(name string) error {
 	switch {
 	case shielded(name):
 		return nil
-	case !x.written.has(name) && name != "/etc" && name != "/run": // they have the agent's links and folder
+	case !x.written.has(name) && name != "/etc" && name != "/run": // they have the agent's links and directory
 		return os.RemoveAll(name)
-	case isFolder(name):
+	case isDir(name):
 		return x.hideChildren(name)
 	}
 	return nil

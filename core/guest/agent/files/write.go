@@ -31,7 +31,7 @@ func Write(name string, mode *uint32, content io.Reader) error {
 		if err := requireRegular(name, info); err != nil {
 			return err
 		}
-		// Replacing asks only for the folder's permission.
+		// Replacing asks only for the directory's permission.
 		if err := access(target, unix.W_OK); err != nil {
 			return failed(name, err)
 		}
@@ -50,7 +50,7 @@ func Write(name string, mode *uint32, content io.Reader) error {
 var errIrreplaceable = errors.New("the file must be written in place")
 
 func replace(target string, old *syscall.Stat_t, mode *uint32, content io.Reader) error {
-	dir, err := openFolder(path.Dir(target))
+	dir, err := openDir(path.Dir(target))
 	if err != nil {
 		return err
 	}

@@ -17,7 +17,7 @@ import (
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
-// apply touches the folder only once all the input has come, and takes back its steps if one fails.
+// apply touches the directory only once all the input has come, and takes back its steps if one fails.
 func (d Disk) apply(root string, edits []*wire.Edit, input io.Reader) error {
 	staging, err := os.MkdirTemp(cmp.Or(d.Staging, topOf(root)), ".forkd-draft-")
 	if err != nil {
@@ -119,7 +119,7 @@ func (j *journal) edit(name, staged string, edit *wire.Edit, hasWriter func(name
 	} else if !isAsExpected(found, edit.GetExpected()) {
 		return errChanged(name)
 	}
-	// No link may have taken the place of one of its folders.
+	// No link may have taken the place of one of its directories.
 	parent, err := open(path.Dir(name), unix.O_PATH|unix.O_DIRECTORY)
 	if err != nil {
 		return errChanged(path.Dir(name))

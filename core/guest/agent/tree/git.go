@@ -17,22 +17,22 @@ import (
 // maxGitFile bounds what is read of an index or a list of patterns.
 const maxGitFile = 64 << 20
 
-// repository is what git would know in one folder. The image need not have git.
+// repository is what git would know in one directory. The image need not have git.
 type repository struct {
 	rules ignore.Rules
-	// tracked returns the absolute names in the index, and their folders.
+	// tracked returns the absolute names in the index, and their directories.
 	tracked func() map[string]bool
-	// ignored is set below a folder that is opened only for its tracked files.
+	// ignored is set below a directory that is opened only for its tracked files.
 	ignored bool
 }
 
-// repositoryAbove has the rules of the repository that a folder lies in, if there is one.
-func repositoryAbove(folder string) repository {
+// repositoryAbove has the rules of the repository that a directory lies in, if there is one.
+func repositoryAbove(directory string) repository {
 	var above []string
-	for folder != "/" {
-		folder = path.Dir(folder)
-		above = append(above, folder)
-		if unix.Access(path.Join(folder, ".git"), unix.F_OK) != nil {
+	for directory != "/" {
+		directory = path.Dir(directory)
+		above = append(above, directory)
+		if unix.Access(path.Join(directory, ".git"), unix.F_OK) != nil {
 			continue
 		}
 		var repo repository
@@ -44,23 +44,25 @@ func repositoryAbove(folder string) repository {
 	return repository{}
 }
 
-func (r repository) enter(folder string, hasGit, hasRules bool) repository {
+func (r repository) enter(directory string, hasGit, hasRules bool) repository {
 	if hasGit {
-		own, common := gitFolders(folder)
+		own, common := gitDirs(directory)
 		r = repository{
-			rules:   ignore.Rules{}.With(folder, ignore.Lines(read(common+"/info/exclude"))),
-			tracked: sync.OnceValue(func() map[string]bool { return trackedIn(folder, read(own+"/index"), hashSize(read(common+"/config"))) }),
+			rules: ignore.Rules{}.With(directory, ignore.Lines(read(common+"/info/exclude"))),
+			tracked: sync.OnceValue(func() map[string]bool {
+				return trackedIn(directory, read(own+"/index"), hashSize(read(common+"/config")))
+			}),
 		}
 	}
 	if hasRules {
-		r.rules = r.rules.With(folder, ignore.Lines(read(path.Join(folder, ".gitignore"))))
+		r.rules = r.rules.With(directory, ignore.Lines(read(path.Join(directory, ".gitignore"))))
 	}
 	return r
 }
 
 // judge says whether to skip a name, and what holds below it. Git ignores no file that it tracks.
-func (r repository) judge(name string, isFolder bool) (below repository, skip bool) {
-	r.ignored = r.ignored || r.rules.Match(name, isFolder)
+func (r repository) judge(name string, isDir bool) (below repository, skip bool) {
+	r.ignored = r.ignored || r.rules.Match(name, isDir)
 	return r, r.ignored && (r.tracked == nil || !r.tracked()[name])
 }
 
@@ -78,8 +80,8 @@ func read(name string) []byte {
 	return text
 }
 
-// gitFolders follows the files with which a worktree or a submodule points at its data.
-func gitFolders(top string) (own, common string) {
+// gitDirs follows the files with which a worktree or a submodule points at its data.
+func gitDirs(top string) (own, common string) {
 	follow := func(from string, text []byte, otherwise string) string {
 		switch target := strings.TrimSpace(strings.TrimPrefix(string(text), "gitdir:")); {
 		case target == "":

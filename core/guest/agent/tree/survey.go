@@ -42,7 +42,7 @@ func (d Disk) survey(ctx context.Context, root string, op *wire.FileOp, output i
 	if err := unix.Statfs(root, &system); err != nil {
 		return err
 	} else if kindOf(entry) != unix.S_IFDIR {
-		return refusal{root + " is a file, and a diff or a merge takes a folder", unix.ENOTDIR}
+		return refusal{root + " is a file, and a diff or a merge takes a directory", unix.ENOTDIR}
 	} else if system.Type == unix.FUSE_SUPER_MAGIC || system.Blocks == 0 {
 		return refusal{root + " is a volume or the kernel's, and so in no snapshot", unix.EINVAL}
 	}
@@ -55,7 +55,7 @@ func (d Disk) survey(ctx context.Context, root string, op *wire.FileOp, output i
 		_, whole = d.history(above)
 	}
 	entry.Passed = wire.Passed_PASSED_NOT
-	return s.folder("", entry, repositoryAbove(root), whole)
+	return s.directory("", entry, repositoryAbove(root), whole)
 }
 
 // topOf returns the mount point that a path lies on.
@@ -68,14 +68,14 @@ func topOf(name string) string {
 	return name
 }
 
-// history says whether anything was ever written in a folder, and whether it is one of the image's under another name.
-func (d Disk) history(folder string) (written, moved bool) {
-	_, err := unix.Lgetxattr(d.Written+folder+"/.", "trusted.overlay.redirect", nil)
+// history says whether anything was ever written in a directory, and whether it is one of the image's under another name.
+func (d Disk) history(directory string) (written, moved bool) {
+	_, err := unix.Lgetxattr(d.Written+directory+"/.", "trusted.overlay.redirect", nil)
 	return !isAbsent(err), err == nil
 }
 
-// folder sends a folder and what is in it. With whole, the image's folders are opened too.
-func (s *surveyor) folder(name string, entry *wire.TreeEntry, repo repository, whole bool) error {
+// directory sends a directory and what is in it. With whole, the image's directories are opened too.
+func (s *surveyor) directory(name string, entry *wire.TreeEntry, repo repository, whole bool) error {
 	full := path.Join(s.root, name)
 	if whole = whole || s.deep[name]; !whole {
 		var written bool
@@ -105,16 +105,16 @@ func (s *surveyor) folder(name string, entry *wire.TreeEntry, repo repository, w
 }
 
 func (s *surveyor) visit(name string, entry *wire.TreeEntry, repo repository, whole bool) error {
-	isFolder := kindOf(entry) == unix.S_IFDIR
-	if err := s.ctx.Err(); err != nil || s.excluded.Match(name, isFolder) {
+	isDir := kindOf(entry) == unix.S_IFDIR
+	if err := s.ctx.Err(); err != nil || s.excluded.Match(name, isDir) {
 		return err
 	}
 	if entry.GetPassed() == wire.Passed_PASSED_NOT {
 		var skip bool
-		if repo, skip = repo.judge(path.Join(s.root, name), isFolder); skip && (!s.openIgnored || !s.named[name]) {
+		if repo, skip = repo.judge(path.Join(s.root, name), isDir); skip && (!s.openIgnored || !s.named[name]) {
 			entry.Passed = wire.Passed_PASSED_IGNORED
-		} else if isFolder {
-			return s.folder(name, entry, repo, whole)
+		} else if isDir {
+			return s.directory(name, entry, repo, whole)
 		} else if s.untimed {
 			entry.ChangedUnixNanos = time.Now().UnixNano()
 		}

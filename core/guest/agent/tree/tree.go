@@ -1,4 +1,4 @@
-// Package tree is the guest's part of a diff and a merge: it describes a folder, and changes it all at once.
+// Package tree is the guest's part of a diff and a merge: it describes a directory, and changes it all at once.
 // The host decides what differs. An error wraps the syscall.Errno that says what kind it is.
 package tree
 
@@ -21,7 +21,7 @@ import (
 
 // Disk is the guest's root file system.
 type Disk struct {
-	// Written is the upper half of its overlay. Without it every folder is opened.
+	// Written is the upper half of its overlay. Without it every directory is opened.
 	Written string
 	// Staging is where a merge's files wait. By default it is the top of their file system.
 	Staging string
@@ -32,9 +32,9 @@ func Handles(op *wire.FileOp) bool {
 	return op.GetAction() >= wire.FileAction_FILE_ACTION_SURVEY && op.GetAction() <= wire.FileAction_FILE_ACTION_APPLY
 }
 
-// Do carries out an operation on a folder, which need not exist.
-func (d Disk) Do(ctx context.Context, folder string, op *wire.FileOp, input io.Reader, output io.Writer) error {
-	root, err := resolve(folder)
+// Do carries out an operation on a directory, which need not exist.
+func (d Disk) Do(ctx context.Context, directory string, op *wire.FileOp, input io.Reader, output io.Writer) error {
+	root, err := resolve(directory)
 	if err != nil {
 		return err
 	}
@@ -134,7 +134,7 @@ func inspect(root, name string, output io.Writer) error {
 	return send(output, name, entry)
 }
 
-// examine is describe with a file's digest, or a folder's count of children.
+// examine is describe with a file's digest, or a directory's count of children.
 func examine(name string) (*wire.TreeEntry, error) {
 	entry, err := describe(name)
 	switch kindOf(entry) {

@@ -56,10 +56,10 @@ func (fs *fileSystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, from, to stri
 	})
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
-	folders := []uint64{in.Newdir, in.NodeId}
+	dirs := []uint64{in.Newdir, in.NodeId}
 	for i, entry := range answer.GetEntries() {
 		if n := fs.identities[identify(entry.GetAttr())]; n != nil {
-			n.parent, n.name = fs.nodes[folders[i]], string(entry.GetName())
+			n.parent, n.name = fs.nodes[dirs[i]], string(entry.GetName())
 		}
 	}
 	return status

@@ -11,9 +11,9 @@ import (
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
-// The kernel may keep a folder's name and a file's attributes for cacheTime, and
-// never a file's name or a folder's attributes. So every use of a path ends in a
-// call, which finds out if a folder on the way is stale. The kernel then looks again.
+// The kernel may keep a directory's name and a file's attributes for cacheTime, and
+// never a file's name or a directory's attributes. So every use of a path ends in a
+// call, which finds out if a directory on the way is stale. The kernel then looks again.
 const cacheTime = time.Second
 
 const blockSize = 128 << 10
@@ -59,7 +59,7 @@ type fileSystem struct {
 	nodes      map[uint64]*node
 	identities map[identity]*node
 	handles    map[uint64]*handle
-	// listEnds has, for an open folder, the offset at which it was found to end.
+	// listEnds has, for an open directory, the offset at which it was found to end.
 	listEnds map[uint64]uint64
 }
 
@@ -96,7 +96,7 @@ func (fs *fileSystem) ask(id uint64, call *wire.VolumeCall) (*wire.VolumeAnswer,
 	return answer, fuse.Status(answer.GetErrno())
 }
 
-// askEntry makes a call whose answer is the file that has a name in a folder.
+// askEntry makes a call whose answer is the file that has a name in a directory.
 func (fs *fileSystem) askEntry(header *fuse.InHeader, name string, call *wire.VolumeCall, out *fuse.EntryOut) fuse.Status {
 	call.Name = []byte(name)
 	answer, status := fs.ask(header.NodeId, call)

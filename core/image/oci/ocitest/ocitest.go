@@ -87,14 +87,14 @@ func Save(t testing.TB, images map[string]v1.Image) string {
 	return path
 }
 
-// Layout writes images by name as an OCI layout, and returns the folder.
+// Layout writes images by name as an OCI layout, and returns the directory.
 func Layout(t testing.TB, images map[string]v1.Image) string {
-	folder, err := layout.Write(t.TempDir(), empty.Index)
+	dir, err := layout.Write(t.TempDir(), empty.Index)
 	require.NoError(t, err)
 	for given, image := range images {
-		require.NoError(t, folder.AppendImage(image, layout.WithAnnotations(map[string]string{"org.opencontainers.image.ref.name": given})))
+		require.NoError(t, dir.AppendImage(image, layout.WithAnnotations(map[string]string{"org.opencontainers.image.ref.name": given})))
 	}
-	return string(folder)
+	return string(dir)
 }
 
 // Registry is one on loopback that wants credentials.

@@ -21,7 +21,7 @@ type User struct {
 // Cell is what is particular to one jail.
 type Cell struct {
 	User User
-	// Dir is the host's folder that becomes WorkDir.
+	// Dir is the host's directory that becomes WorkDir.
 	Dir   string
 	Files []File
 	// Network is the namespace to run in. Without one it gets an empty one.

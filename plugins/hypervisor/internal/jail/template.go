@@ -32,14 +32,14 @@ var libraries = []string{"/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local
 type Contents struct {
 	// Program comes with the host's libraries, unless it is static.
 	Program string
-	// Data are folders that it reads.
+	// Data are directories that it reads.
 	Data    []string
 	Devices []string
 	// Slots are the paths outside WorkDir at which single jails can be given a file.
 	Slots []string
 }
 
-// Prefix is the folder under which a program was installed, such as /usr.
+// Prefix is the directory under which a program was installed, such as /usr.
 func Prefix(program string) string { return filepath.Dir(filepath.Dir(resolved(program))) }
 
 func resolved(path string) string {
@@ -56,7 +56,7 @@ type Template struct {
 	program   string
 }
 
-// NewTemplate needs a folder to mount on, which does not change for anybody else.
+// NewTemplate needs a directory to mount on, which does not change for anybody else.
 func NewTemplate(scratch string, contents Contents) (*Template, error) {
 	if err := checkCapabilities(); err != nil {
 		return nil, err
@@ -105,7 +105,7 @@ func isStatic(program string) bool {
 	return !slices.ContainsFunc(file.Progs, func(segment *elf.Prog) bool { return segment.Type == elf.PT_INTERP })
 }
 
-// furnish makes every name before it mounts anything, so that none can land in a folder of the host's.
+// furnish makes every name before it mounts anything, so that none can land in a directory of the host's.
 func furnish(dir string, shown, slots, devices []string) error {
 	errs := []error{os.MkdirAll(dir+WorkDir, 0o755)}
 	for _, path := range shown {

@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	// jailDir is the one part of a VMM's folder that its jail holds.
+	// jailDir is the one part of a VMM's directory that its jail holds.
 	jailDir = "jail"
 	// These are paths in a jail. The log is at consoleSlot, since there is no /proc to lead there.
 	consoleSlot            = "/dev/stdout"
@@ -147,7 +147,7 @@ func (v *VMM) inJail(use func(namespace *os.File) error) error {
 	return use(namespace)
 }
 
-// Admit puts files of the VMM's folder in its jail, if it has one. It is for a VMM that has no guest yet.
+// Admit puts files of the VMM's directory in its jail, if it has one. It is for a VMM that has no guest yet.
 func (v *VMM) Admit(names []string) error {
 	if !v.Jailed() {
 		return nil

@@ -1,4 +1,4 @@
-// Package vmm is what the built-in hypervisors share: a VMM's folder, process
+// Package vmm is what the built-in hypervisors share: a VMM's directory, process
 // and record, and the contract's rules on repeated calls and adoption.
 package vmm
 
@@ -11,8 +11,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
@@ -20,7 +20,7 @@ import (
 )
 
 // Driver speaks to one kind of VMM. Calls for one VMM never overlap, and its
-// files are in its folder under their fixed names.
+// files are in its directory under their fixed names.
 type Driver interface {
 	// Probe is called once, before anything else.
 	Probe() (*hypervisor.Info, error)
@@ -142,7 +142,7 @@ func (s *server) Launch(ctx context.Context, request *hypervisor.LaunchRequest) 
 	case user.UID != 0 && !info.GetConfines():
 		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot put a VMM in a jail: %s", info.GetConfinementNote())
 	case rates.GetNetworkBytes() > 0 && !info.GetNetworkRates():
-		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot limit the rate of a network card")
+		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot limit the rate of a NIC")
 	}
 	defer s.locks.Lock(request.GetId())()
 	if launched, err := s.find(request.GetId()); err == nil {

@@ -7,11 +7,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
-// startingMark is in a VMM's folder while its process or its guest is being started.
+// startingMark is in a VMM's directory while its process or its guest is being started.
 const startingMark = "starting"
 
 // startOnce refuses to repeat a start that the plugin's death cut short. That may have

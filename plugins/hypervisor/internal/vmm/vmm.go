@@ -17,7 +17,7 @@ import (
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 )
 
-// The names of a VMM's files in its folder, which is its working directory.
+// The names of a VMM's files in its directory, which is its working directory.
 // They are the same for all, because a capture records them and reopens them as they are.
 const (
 	KernelFile    = "kernel"
@@ -56,7 +56,7 @@ type Rates struct {
 	NetworkBytes   int64 `json:"network_bytes,omitempty"`
 }
 
-// VMM is one instance's process and folder.
+// VMM is one instance's process and directory.
 type VMM struct {
 	record
 	id, recordPath string
@@ -87,7 +87,7 @@ func (v *VMM) HangUp() {
 	}
 }
 
-// Path returns the path of a file in the VMM's folder.
+// Path returns the path of a file in the VMM's directory.
 func (v *VMM) Path(name string) string { return filepath.Join(v.Dir, name) }
 
 // Pid returns the process's id.
@@ -104,7 +104,7 @@ func (v *VMM) save() error {
 	return os.Rename(v.recordPath+".new", v.recordPath)
 }
 
-// link gives each target its fixed name in the folder.
+// link gives each target its fixed name in the directory.
 func (v *VMM) link(targets map[string]string) error {
 	for name, target := range targets {
 		// QEMU would create a missing memory file, and run a guest on zeros.

@@ -6,22 +6,22 @@ import (
 	"path/filepath"
 	"sync"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/egress/policy"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/internal/idlock"
 )
 
-// Driver makes one backend's links. Each link has a folder, which outlives the helper.
+// Driver makes one backend's links. Each link has a directory, which outlives the helper.
 type Driver interface {
 	// Probe changes nothing on the host.
 	Probe() (*network.Info, error)
 	// Start is called before the first link, until it succeeds, by a helper that serves a daemon.
 	Start() error
 	Prepare(dir string) (Link, error)
-	// Adopt takes over the link that an earlier helper left in a folder.
+	// Adopt takes over the link that an earlier helper left in a directory.
 	Adopt(dir string) (Link, error)
 	// Stop undoes Start, also an earlier helper's. No link is left.
 	Stop()

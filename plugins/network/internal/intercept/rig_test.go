@@ -15,8 +15,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/forkd/forkd/core/plugin/network"
 	vault "github.com/forkd/forkd/core/egress/secret"
+	"github.com/forkd/forkd/core/plugin/network"
 )
 
 const value, otherValue = "sk-5fd1/c0ffee+77", "tok-0123456789"

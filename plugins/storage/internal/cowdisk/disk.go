@@ -1,6 +1,6 @@
 // Package cowdisk is a writable disk on top of a chain of layers, which it never copies.
 //
-// Writes go to a sparse overlay file, and a seal only starts the next overlay. A disk's folder holds:
+// Writes go to a sparse overlay file, and a seal only starts the next overlay. A disk's directory holds:
 //
 //	disk.json    its size, its chain, and the first overlay that the chain lacks
 //	N.data       overlay N
@@ -120,7 +120,7 @@ func (d *Disk) wholeBlocks(data []byte, offset int64) ([]byte, error) {
 	return blocks, errors.Join(d.read(blocks[:offset-from], from), d.read(blocks[end-from:], end))
 }
 
-// Close closes the files and the base, and leaves the folder.
+// Close closes the files and the base, and leaves the directory.
 func (d *Disk) Close() error {
 	d.syncMu.Lock()
 	defer d.syncMu.Unlock()

@@ -24,7 +24,7 @@ type overlay struct {
 	journal *journal
 	blocks  blockSet
 
-	// dirty is for the data, grown for the journal, and unlisted for the folder's entries.
+	// dirty is for the data, grown for the journal, and unlisted for the directory's entries.
 	dirty, grown, unlisted bool
 	// unqueued counts the bytes written since write-back was last started.
 	unqueued int

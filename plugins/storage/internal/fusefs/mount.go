@@ -1,6 +1,6 @@
-// Package fusefs shows computed files to other processes, in one flat FUSE folder.
+// Package fusefs shows computed files to other processes, in one flat FUSE directory.
 //
-// The serving process never opens anything in the folder: it could wait for itself.
+// The serving process never opens anything in the directory: it could wait for itself.
 package fusefs
 
 import (
@@ -23,7 +23,7 @@ const (
 	maxBackground = 256
 )
 
-// Mount is a mounted folder.
+// Mount is a mounted directory.
 type Mount struct {
 	dir    string
 	fs     *fileSystem
@@ -48,7 +48,7 @@ func New(dir string, find func(name string) File) (*Mount, error) {
 	m.server, err = fuse.NewServer(m.fs, dir, &fuse.MountOptions{
 		Name: "forkd", FsName: "forkd",
 		DirectMountStrict: os.Geteuid() == 0,
-		// For VMMs under uids of their own, whose jails hold single files. The folder above keeps all others out.
+		// For VMMs under uids of their own, whose jails hold single files. The directory above keeps all others out.
 		AllowOther:               os.Geteuid() == 0,
 		MaxReadAhead:             readAhead,
 		MaxBackground:            maxBackground,

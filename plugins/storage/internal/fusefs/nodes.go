@@ -132,7 +132,7 @@ func (*fileSystem) SetAttr(<-chan struct{}, *fuse.SetAttrIn, *fuse.AttrOut) fuse
 
 func (*fileSystem) OpenDir(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status { return fuse.OK }
 
-// ReadDir lists nothing, so that a backup of the data folder does not read every disk at its full size.
+// ReadDir lists nothing, so that a backup of the data directory does not read every disk at its full size.
 func (*fileSystem) ReadDir(<-chan struct{}, *fuse.ReadIn, *fuse.DirEntryList) fuse.Status {
 	return fuse.OK
 }

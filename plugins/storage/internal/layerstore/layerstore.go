@@ -21,11 +21,11 @@ type Store struct {
 	dir   string
 	locks idlock.Locks
 	cache layer.Cache
-	// standsAlone remembers, by folder, a check that costs a seek for each extent.
+	// standsAlone remembers, by directory, a check that costs a seek for each extent.
 	standsAlone sync.Map
 }
 
-// New returns the store of a data folder's layers.
+// New returns the store of a data directory's layers.
 func New(env plugin.Env) *Store { return &Store{dir: filepath.Join(env.DataDir, "layers")} }
 
 // Layers lists the ids of all layers.
@@ -36,10 +36,10 @@ func (s *Store) Open(ids []string) (layer.Chain, error) {
 	if err := plugin.CheckID(ids...); err != nil {
 		return nil, err
 	}
-	return s.cache.Chain(s.folders(ids)...)
+	return s.cache.Chain(s.directories(ids)...)
 }
 
-func (s *Store) folders(ids []string) []string {
+func (s *Store) directories(ids []string) []string {
 	dirs := make([]string, len(ids))
 	for i, id := range ids {
 		dirs[i] = filepath.Join(s.dir, id)
@@ -88,7 +88,7 @@ func (s *Store) LocateLayers(_ context.Context, request *storage.Chain) (*storag
 	if _, err := s.Open(request.GetLayers()); err != nil {
 		return nil, err
 	}
-	return &storage.Folders{Paths: s.folders(request.GetLayers())}, nil
+	return &storage.Folders{Paths: s.directories(request.GetLayers())}, nil
 }
 
 func (s *Store) RemoveLayer(_ context.Context, request *storage.Layer) (*storage.Done, error) {

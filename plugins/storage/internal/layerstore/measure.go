@@ -9,7 +9,7 @@ import (
 	"github.com/forkd/forkd/core/plugin/storage"
 )
 
-// MeasureDisks relies on each backend's keeping all of a disk in the folder disks/ID.
+// MeasureDisks relies on each backend's keeping all of a disk in the directory disks/ID.
 func (s *Store) MeasureDisks(_ context.Context, request *storage.MeasureRequest) (*storage.Sizes, error) {
 	if err := plugin.CheckID(request.GetIds()...); err != nil {
 		return nil, err

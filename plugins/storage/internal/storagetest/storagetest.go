@@ -38,7 +38,7 @@ func AddLayer(t testing.TB, client storage.StorageClient, dataDir, id string, si
 	must(t, err)
 }
 
-// XFS returns a folder on a new file system that has reflinks, or skips the test.
+// XFS returns a directory on a new file system that has reflinks, or skips the test.
 func XFS(t testing.TB) string {
 	const smallest = 320 << 20
 	image := filepath.Join(t.TempDir(), "xfs")
@@ -47,7 +47,7 @@ func XFS(t testing.TB) string {
 	return mount(t, "-o", "loop", image)
 }
 
-// Small returns a folder on a new file system of the given size, such as "1m", or skips the test.
+// Small returns a directory on a new file system of the given size, such as "1m", or skips the test.
 func Small(t testing.TB, size string) string {
 	return mount(t, "-t", "tmpfs", "-o", "size="+size, "tmpfs")
 }

@@ -14,9 +14,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/base/testenv/rig"
+	"github.com/forkd/forkd/core/config/datadir"
 )
 
 const nodeCount = 3
@@ -101,7 +101,7 @@ func startNode(dir string, number int, store *rig.Store, kubernetes *rig.Kuberne
 		"FORKD_DATA_DIR=" + n.dir, "FORKD_LISTEN=127.0.0.1:0", "FORKD_CLUSTER_LISTEN=127.0.0.1:" + rig.FreePort(),
 	})}
 	if err = errors.Join(err, testenv.LinkAssets(n.dir)); err == nil {
-		if fetched := filepath.Join(testenv.Assets(), "bin"); isFolder(fetched) { // with Firecracker in it
+		if fetched := filepath.Join(testenv.Assets(), "bin"); isDir(fetched) { // with Firecracker in it
 			err = os.Symlink(fetched, filepath.Join(n.dir, "bin"))
 		}
 	}
@@ -114,7 +114,7 @@ func startNode(dir string, number int, store *rig.Store, kubernetes *rig.Kuberne
 	return n, n.Start()
 }
 
-func isFolder(path string) bool {
+func isDir(path string) bool {
 	info, err := os.Stat(path)
 	return err == nil && info.IsDir()
 }

@@ -17,18 +17,18 @@ import (
 	"github.com/forkd/forkd/core/tenant"
 )
 
-// Hold keeps a snapshot even if its tag is deleted, and some layers even if
+// Ref keeps a snapshot even if its tag is deleted, and some layers even if
 // compaction replaces them. Sandboxes store theirs.
-type Hold struct {
+type Ref struct {
 	Snapshot string   `json:"snapshot,omitempty"`
 	Layers   []string `json:"layers,omitempty"`
 }
 
 // Hold returns what was taken when the manifest was handed out.
-func (m *Manifest) Hold() Hold { return Hold{Snapshot: m.ID, Layers: m.Layers} }
+func (m *Manifest) Hold() Ref { return Ref{Snapshot: m.ID, Layers: m.Layers} }
 
-// Take returns the caller's snapshot of a tag, or else the shared one, held. Release its Hold.
-func (c *Catalog) Take(ctx context.Context, tag string) (*Manifest, error) {
+// Acquire returns the caller's snapshot of a tag, or else the shared one, held. Release its Hold.
+func (c *Catalog) Acquire(ctx context.Context, tag string) (*Manifest, error) {
 	c.refresh(ctx, tag)
 	c.mu.Lock()
 	found, err := c.tagged(tenant.Caller(ctx), tag)
@@ -72,8 +72,8 @@ func (c *Catalog) Peek(ctx context.Context, tag string) *Manifest {
 	return nil
 }
 
-// TakeID is Take for a snapshot's id.
-func (c *Catalog) TakeID(id string) (*Manifest, error) {
+// AcquireID is Take for a snapshot's id.
+func (c *Catalog) AcquireID(id string) (*Manifest, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	found := c.byID[id]
@@ -95,7 +95,7 @@ func (c *Catalog) takeStep(key string) *Manifest {
 }
 
 // Retain takes holds again: on what is held already, or at start-up.
-func (c *Catalog) Retain(holds ...Hold) {
+func (c *Catalog) Retain(holds ...Ref) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, hold := range holds {
@@ -103,7 +103,7 @@ func (c *Catalog) Retain(holds ...Hold) {
 	}
 }
 
-func (c *Catalog) retain(hold Hold) {
+func (c *Catalog) retain(hold Ref) {
 	if found := c.byID[hold.Snapshot]; found != nil {
 		found.holders++
 	}
@@ -111,7 +111,7 @@ func (c *Catalog) retain(hold Hold) {
 }
 
 // Release ends holds, and removes what nothing needs any more.
-func (c *Catalog) Release(ctx context.Context, holds ...Hold) {
+func (c *Catalog) Release(ctx context.Context, holds ...Ref) {
 	var unused garbage
 	c.mu.Lock()
 	for _, hold := range holds {
@@ -172,8 +172,8 @@ func (c *Catalog) dropData(m *Manifest, unused *garbage) {
 // discard leaves what it cannot erase to the next Sweep.
 func (c *Catalog) discard(ctx context.Context, unused garbage) {
 	if c.Directory != nil && len(unused.snapshots) > 0 {
-		c.folders.Lock()
-		defer c.folders.Unlock()
+		c.directories.Lock()
+		defer c.directories.Unlock()
 		unused.snapshots = slices.DeleteFunc(unused.snapshots, c.isHere) // it was fetched again meanwhile
 	}
 	if err := c.erase(context.WithoutCancel(ctx), unused); err != nil {
@@ -185,10 +185,10 @@ func (c *Catalog) discard(ctx context.Context, unused garbage) {
 func (c *Catalog) erase(ctx context.Context, unused garbage) error {
 	var errs []error
 	for _, id := range unused.snapshots {
-		if err := os.RemoveAll(filepath.Join(c.folder(id), manifestFile)); err != nil {
+		if err := os.RemoveAll(filepath.Join(c.directory(id), manifestFile)); err != nil {
 			return err
 		}
-		errs = append(errs, os.RemoveAll(c.folder(id)))
+		errs = append(errs, os.RemoveAll(c.directory(id)))
 	}
 	for _, id := range unused.layers {
 		_, err := c.storage().RemoveLayer(ctx, &storage.Layer{Id: id})
@@ -202,9 +202,9 @@ func (c *Catalog) erase(ctx context.Context, unused garbage) error {
 
 // Sweep removes all that belongs to nobody, and starts the work in the background. It runs at start-up, before any draft.
 func (c *Catalog) Sweep(ctx context.Context) error {
-	ids, foldersErr := plugin.IDsIn(c.Dir)
+	ids, dirsErr := plugin.IDsIn(c.Dir)
 	stored, storedErr := c.storage().List(ctx, &storage.ListRequest{})
-	if err := errors.Join(foldersErr, storedErr); err != nil {
+	if err := errors.Join(dirsErr, storedErr); err != nil {
 		return err
 	}
 	if err := cmp.Or(c.resumeArrivals(ctx), c.arrivals.listenIfAsked()); err != nil {

@@ -2,16 +2,16 @@ package admission
 
 import "sync"
 
-// Spare is the right to keep a VM ready that nobody has asked for. It counts against
+// WarmReservation is the right to keep a VM ready that nobody has asked for. It counts against
 // the host and no quota, and is to be given up as soon as the Gate IsOverdrawn.
-type Spare struct {
-	gate    *Gate
+type WarmReservation struct {
+	gate    *Controller
 	bytes   int64
 	release sync.Once
 }
 
-// AdmitSpare returns nil if that would leave no room for the next caller, or somebody waits for room.
-func (g *Gate) AdmitSpare() *Spare {
+// AdmitWarm returns nil if that would leave no room for the next caller, or somebody waits for room.
+func (g *Controller) AdmitWarm() *WarmReservation {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	// Two for this one, since what it will occupy is not known yet.
@@ -19,24 +19,26 @@ func (g *Gate) AdmitSpare() *Spare {
 		return nil
 	}
 	g.spares++
-	return &Spare{gate: g}
+	return &WarmReservation{gate: g}
 }
 
 // IsOverdrawn reports whether seats have been granted in the place of spares.
-func (g *Gate) IsOverdrawn() bool {
+func (g *Controller) IsOverdrawn() bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return g.spares > 0 && g.options.Memory.ChildReserve > 0 && g.leftBySpares() < 0
 }
 
-func (g *Gate) spareCost() int64 { return g.spareBytes + int64(g.spares)*g.options.Memory.ChildReserve }
+func (g *Controller) spareCost() int64 {
+	return g.spareBytes + int64(g.spares)*g.options.Memory.ChildReserve
+}
 
-func (g *Gate) leftBySpares() int64 {
+func (g *Controller) leftBySpares() int64 {
 	return g.free() - int64(len(g.seats))*g.options.Memory.ChildReserve - g.spareCost()
 }
 
 // Occupy measures the VM, once, and returns its private memory.
-func (s *Spare) Occupy(pid int) (bytes int64) {
+func (s *WarmReservation) Occupy(pid int) (bytes int64) {
 	g := s.gate
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -46,7 +48,7 @@ func (s *Spare) Occupy(pid int) (bytes int64) {
 }
 
 // Release is safe to repeat.
-func (s *Spare) Release() {
+func (s *WarmReservation) Release() {
 	s.release.Do(func() {
 		g := s.gate
 		g.mu.Lock()

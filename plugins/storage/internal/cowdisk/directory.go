@@ -11,8 +11,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 const (

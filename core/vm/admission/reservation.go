@@ -11,14 +11,14 @@ import (
 type Use struct {
 	Sandboxes int
 	MemoryMiB int64
-	// MilliCPU is in thousandths of a processor, whose sums do not drift.
+	// MilliCPU is in thousandths of a CPU, whose sums do not drift.
 	MilliCPU int64
 }
 
-// MilliCPU converts a number of processors.
+// MilliCPU converts a number of CPUs.
 func MilliCPU(processors float64) int64 { return int64(math.Round(processors * 1000)) }
 
-// CPU is in processors.
+// CPU is in CPUs.
 func (u Use) CPU() float64 { return float64(u.MilliCPU) / 1000 }
 
 func (u Use) plus(each Use, count int) Use {
@@ -37,7 +37,7 @@ func (u Use) Covers(other Use) bool {
 }
 
 // CheckQuota looks only at what would grow, so that an owner whose quota was lowered can still shrink.
-func (g *Gate) CheckQuota(owner string, used, more Use) error {
+func (g *Controller) CheckQuota(owner string, used, more Use) error {
 	const over = "tenant %s has %v %s and asks for %v more, and its %s is %v"
 	switch quota, sum := g.options.Quota(owner), used.plus(more, 1); {
 	case more.Sandboxes > 0 && quota.Sandboxes != nil && sum.Sandboxes > *quota.Sandboxes:
@@ -45,14 +45,14 @@ func (g *Gate) CheckQuota(owner string, used, more Use) error {
 	case more.MemoryMiB > 0 && quota.MemoryMiB != nil && sum.MemoryMiB > *quota.MemoryMiB:
 		return errdefs.OverQuota.Errorf(over, owner, used.MemoryMiB, "MiB of memory", more.MemoryMiB, "max_memory_mib", *quota.MemoryMiB)
 	case more.MilliCPU > 0 && quota.CPU != nil && sum.MilliCPU > MilliCPU(*quota.CPU):
-		return errdefs.OverQuota.Errorf(over, owner, used.CPU(), "processors", more.CPU(), "max_cpu", *quota.CPU)
+		return errdefs.OverQuota.Errorf(over, owner, used.CPU(), "CPUs", more.CPU(), "max_cpu", *quota.CPU)
 	}
 	return nil
 }
 
-// Seat is the right to run one VM. The Gate's lock guards it.
-type Seat struct {
-	gate  *Gate
+// Reservation is the right to run one VM. The Gate's lock guards it.
+type Reservation struct {
+	gate  *Controller
 	owner string
 	use   Use
 	// pid is 0 until the VM is up.
@@ -61,8 +61,8 @@ type Seat struct {
 	measured time.Time
 }
 
-// Widen makes the seat fit a VM that is to replace its present one, if the quota allows. Occupy then settles it.
-func (s *Seat) Widen(next Use) error {
+// Grow makes the seat fit a VM that is to replace its present one, if the quota allows. Occupy then settles it.
+func (s *Reservation) Grow(next Use) error {
 	g := s.gate
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -74,13 +74,13 @@ func (s *Seat) Widen(next Use) error {
 	return err
 }
 
-func (s *Seat) resize(use Use) {
+func (s *Reservation) resize(use Use) {
 	a := s.gate.account(s.owner)
 	a.used, s.use = a.used.plus(s.use, -1).plus(use, 1), use
 }
 
 // Occupy says which VMM has the seat now, and what that counts for.
-func (s *Seat) Occupy(pid int, use Use) {
+func (s *Reservation) Occupy(pid int, use Use) {
 	g := s.gate
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -96,7 +96,7 @@ func (s *Seat) Occupy(pid int, use Use) {
 }
 
 // Release gives the seat up. It is safe to repeat, and on nil.
-func (s *Seat) Release() {
+func (s *Reservation) Release() {
 	if s == nil {
 		return
 	}

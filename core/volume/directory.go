@@ -17,9 +17,9 @@ import (
 // entryCost is what each name counts for, and the unit of a file's size.
 const entryCost = 4096
 
-// folder is what all users of a volume or a host folder have in common.
-type folder struct {
-	// Record is zero for a host folder, in which nothing is counted.
+// directory is what all users of a volume or a host directory have in common.
+type directory struct {
+	// Record is zero for a host directory, in which nothing is counted.
 	Record
 	dir     string
 	tenants *tenant.Registry
@@ -36,15 +36,15 @@ type folder struct {
 	grants []*grant
 }
 
-func (f *folder) isHost() bool { return f.ID == "" }
+func (f *directory) isHost() bool { return f.ID == "" }
 
-func (f *folder) locked(work func() error) error {
+func (f *directory) locked(work func() error) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return work()
 }
 
-func (f *folder) status() Status {
+func (f *directory) status() Status {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	sandboxes := []string{}
@@ -69,7 +69,7 @@ func contentCost(attr *wire.VolumeAttr) int64 {
 }
 
 // grow needs mu. It refuses what is past a limit, and never a negative amount.
-func (f *folder) grow(bytes int64) error {
+func (f *directory) grow(bytes int64) error {
 	switch {
 	case f.isHost():
 		return nil
@@ -89,7 +89,7 @@ func (f *folder) grow(bytes int64) error {
 }
 
 // count is grow for what has happened already.
-func (f *folder) count(bytes int64) {
+func (f *directory) count(bytes int64) {
 	if bytes != 0 && !f.isHost() && !f.erased {
 		f.used += bytes
 		f.tenants.CountDisk(f.Tenant, bytes)
@@ -97,7 +97,7 @@ func (f *folder) count(bytes int64) {
 }
 
 // hold needs mu. A file that has lost its name was written off then.
-func (f *folder) hold(attr *wire.VolumeAttr) {
+func (f *directory) hold(attr *wire.VolumeAttr) {
 	if f.open == nil {
 		f.open = map[uint64]int{}
 	}
@@ -107,7 +107,7 @@ func (f *folder) hold(attr *wire.VolumeAttr) {
 }
 
 // release closes a file that is held.
-func (f *folder) release(file *os.File, inode uint64) {
+func (f *directory) release(file *os.File, inode uint64) {
 	defer file.Close() // after the unlock, since freeing a large file takes long
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -120,7 +120,7 @@ func (f *folder) release(file *os.File, inode uint64) {
 }
 
 // unnamed needs mu, and takes a file as it was before it lost a name.
-func (f *folder) unnamed(attr *wire.VolumeAttr) {
+func (f *directory) unnamed(attr *wire.VolumeAttr) {
 	f.count(-entryCost)
 	if attr.GetLinks() == 1 && f.open[attr.GetInode()] == 0 {
 		f.count(-contentCost(attr))
@@ -128,7 +128,7 @@ func (f *folder) unnamed(attr *wire.VolumeAttr) {
 }
 
 // measure is for start-up.
-func (f *folder) measure() {
+func (f *directory) measure() {
 	total, seen := int64(entryCost), map[uint64]bool{}
 	top, err := os.Open(f.dir)
 	if err == nil {
@@ -150,7 +150,7 @@ func (f *folder) measure() {
 	f.count(total)
 }
 
-func (f *folder) erase() error {
+func (f *directory) erase() error {
 	f.mu.Lock()
 	f.count(-f.used)
 	f.erased = true
@@ -159,7 +159,7 @@ func (f *folder) erase() error {
 }
 
 // space is what df shows.
-func (f *folder) space() (total, free uint64, err error) {
+func (f *directory) space() (total, free uint64, err error) {
 	var disk unix.Statfs_t
 	if err := unix.Statfs(f.dir, &disk); err != nil {
 		return 0, 0, &fs.PathError{Op: "statfs", Path: f.dir, Err: err}

@@ -23,14 +23,14 @@ import (
 // ignoreFiles are tried in turn.
 var ignoreFiles = []string{".forkdignore", ".dockerignore"}
 
-// Folder is where a template's files are. Nothing outside it is read.
-type Folder struct {
+// Directory is where a template's files are. Nothing outside it is read.
+type Directory struct {
 	root   *os.Root
 	ignore *patternmatcher.PatternMatcher
 }
 
-// OpenFolder reads the folder's ignore file, and adds the patterns to it. Close the folder.
-func OpenFolder(dir string, patterns []string) (*Folder, error) {
+// OpenDir reads the directory's ignore file, and adds the patterns to it. Close the directory.
+func OpenDir(dir string, patterns []string) (*Directory, error) {
 	var text []byte
 	for _, name := range ignoreFiles {
 		var err error
@@ -45,7 +45,7 @@ func OpenFolder(dir string, patterns []string) (*Folder, error) {
 		return nil, err
 	}
 	root, err := os.OpenRoot(dir)
-	return &Folder{root, ignore}, err
+	return &Directory{root, ignore}, err
 }
 
 // ParseIgnore reads the text of an ignore file.
@@ -60,22 +60,22 @@ func ParseIgnore(text []byte) (matcher *patternmatcher.PatternMatcher, err error
 	return matcher, nil
 }
 
-// Close closes the folder.
-func (f *Folder) Close() error { return f.root.Close() }
+// Close closes the directory.
+func (f *Directory) Close() error { return f.root.Close() }
 
 // Archive is a copy that is ready to be sent.
 type Archive struct {
-	// To is the guest's folder in which to unpack it.
+	// To is the guest's directory in which to unpack it.
 	To string
 
-	folder *Folder
-	from   string
+	directory *Directory
+	from      string
 	// name is set for a single file.
 	name string
 }
 
 // Find returns a copy's archive. As in a Dockerfile, a file takes the name To unless that ends in a slash.
-func (f *Folder) Find(c Copy) (Archive, error) {
+func (f *Directory) Find(c Copy) (Archive, error) {
 	info, err := f.root.Stat(filepath.FromSlash(c.From))
 	if err != nil {
 		return Archive{}, document.ErrorAt(c.Line, "cannot copy %.200q: %w", c.From, errors.Unwrap(err))
@@ -83,11 +83,11 @@ func (f *Folder) Find(c Copy) (Archive, error) {
 	if ignored, _ := f.ignore.MatchesOrParentMatches(c.From); ignored && c.From != "." && (!info.IsDir() || !f.ignore.Exclusions()) {
 		return Archive{}, document.ErrorAt(c.Line, "cannot copy %.200q: it is among the files to ignore", c.From)
 	}
-	archive := Archive{To: c.To, folder: f, from: c.From}
+	archive := Archive{To: c.To, directory: f, from: c.From}
 	switch last := path.Base(c.To); {
 	case info.IsDir():
 	case !info.Mode().IsRegular():
-		return Archive{}, document.ErrorAt(c.Line, "cannot copy %.200q: it is neither a file nor a folder", c.From)
+		return Archive{}, document.ErrorAt(c.Line, "cannot copy %.200q: it is neither a file nor a directory", c.From)
 	case strings.HasSuffix(c.To, "/") || last == "." || last == "..":
 		archive.name = path.Base(c.From)
 	default:
@@ -98,7 +98,7 @@ func (f *Folder) Find(c Copy) (Archive, error) {
 
 // Write writes a tar with no times or owners, so that the same files always give the same bytes.
 func (a Archive) Write(w io.Writer) error {
-	out, files := tar.NewWriter(w), a.folder.root.FS()
+	out, files := tar.NewWriter(w), a.directory.root.FS()
 	err := fs.WalkDir(files, a.from, func(name string, entry fs.DirEntry, err error) error {
 		if err != nil {
 			return err
@@ -109,13 +109,13 @@ func (a Archive) Write(w io.Writer) error {
 			}
 			return writeEntry(out, files, name, a.name, entry)
 		}
-		ignored, err := a.folder.ignore.MatchesOrParentMatches(name)
+		ignored, err := a.directory.ignore.MatchesOrParentMatches(name)
 		switch {
 		case err != nil:
 			return err
 		case !ignored:
 			return writeEntry(out, files, name, strings.TrimPrefix(name, a.from+"/"), entry)
-		case entry.IsDir() && !a.folder.ignore.Exclusions():
+		case entry.IsDir() && !a.directory.ignore.Exclusions():
 			return fs.SkipDir
 		}
 		return nil
@@ -164,12 +164,12 @@ func writeEntry(out *tar.Writer, files fs.FS, name, as string, entry fs.DirEntry
 	return err
 }
 
-// WriteTree writes a tar of all that is in a folder.
+// WriteTree writes a tar of all that is in a directory.
 func WriteTree(w io.Writer, dir string) error {
 	root, err := os.OpenRoot(dir)
 	if err != nil {
 		return err
 	}
 	defer root.Close()
-	return Archive{folder: &Folder{root: root, ignore: &patternmatcher.PatternMatcher{}}, from: "."}.Write(w)
+	return Archive{directory: &Directory{root: root, ignore: &patternmatcher.PatternMatcher{}}, from: "."}.Write(w)
 }

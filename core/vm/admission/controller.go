@@ -24,13 +24,13 @@ type Options struct {
 	MaxQueued int
 }
 
-// Gate hands out a seat for each VM. Its lock is taken after any other but the tenants'.
-type Gate struct {
+// Controller hands out a seat for each VM. Its lock is taken after any other but the tenants'.
+type Controller struct {
 	options Options
 
 	mu       sync.Mutex
 	accounts map[string]*account
-	seats    map[*Seat]struct{}
+	seats    map[*Reservation]struct{}
 	// starting counts the seats whose VM is not up yet.
 	starting int
 	grants   uint64
@@ -59,15 +59,15 @@ type Request struct {
 
 type waiter struct {
 	Request
-	granted chan []*Seat
+	granted chan []*Reservation
 }
 
-// NewGate returns a gate with no seat taken.
-func NewGate(options Options) *Gate {
-	return &Gate{options: options, accounts: map[string]*account{}, seats: map[*Seat]struct{}{}}
+// NewController returns a gate with no seat taken.
+func NewController(options Options) *Controller {
+	return &Controller{options: options, accounts: map[string]*account{}, seats: map[*Reservation]struct{}{}}
 }
 
-func (g *Gate) account(owner string) *account {
+func (g *Controller) account(owner string) *account {
 	if g.accounts[owner] == nil {
 		g.accounts[owner] = &account{}
 	}
@@ -75,13 +75,13 @@ func (g *Gate) account(owner string) *account {
 }
 
 // Admit returns the seats, which the caller releases. A refusal is OverQuota, or Unavailable for a full host.
-func (g *Gate) Admit(ctx context.Context, request Request) ([]*Seat, error) {
+func (g *Controller) Admit(ctx context.Context, request Request) ([]*Reservation, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if request.Wait <= 0 || g.isHopeless(request) {
 		return g.admitNow(request)
 	}
-	a, w := g.account(request.Owner), &waiter{request, make(chan []*Seat, 1)}
+	a, w := g.account(request.Owner), &waiter{request, make(chan []*Reservation, 1)}
 	if len(a.queue) >= g.options.MaxQueued {
 		return nil, errdefs.OverQuota.Errorf("%d calls are waiting for room already, which is the limit (limits.queued)", len(a.queue))
 	}
@@ -89,7 +89,7 @@ func (g *Gate) Admit(ctx context.Context, request Request) ([]*Seat, error) {
 	g.dispatch()
 
 	g.mu.Unlock()
-	var seats []*Seat
+	var seats []*Reservation
 	select {
 	case seats = <-w.granted:
 	case <-ctx.Done():
@@ -117,14 +117,14 @@ func (g *Gate) Admit(ctx context.Context, request Request) ([]*Seat, error) {
 }
 
 // isHopeless reports whether a request would not fit even if nothing else ran.
-func (g *Gate) isHopeless(request Request) bool {
+func (g *Controller) isHopeless(request Request) bool {
 	return g.CheckQuota(request.Owner, Use{}, request.total()) != nil || !g.options.Memory.couldHold(request.Count)
 }
 
 func (r Request) total() Use { return Use{}.plus(r.Each, r.Count) }
 
 // admitNow leaves the room that an owner with a better claim is waiting for.
-func (g *Gate) admitNow(request Request) ([]*Seat, error) {
+func (g *Controller) admitNow(request Request) ([]*Reservation, error) {
 	if err := g.CheckQuota(request.Owner, g.account(request.Owner).used, request.total()); err != nil {
 		return nil, err
 	}
@@ -139,11 +139,13 @@ func (g *Gate) admitNow(request Request) ([]*Seat, error) {
 }
 
 // share is how many VMs an owner would have with the request granted.
-func (g *Gate) share(request Request) int { return g.account(request.Owner).seats + request.Count }
+func (g *Controller) share(request Request) int {
+	return g.account(request.Owner).seats + request.Count
+}
 
 // next returns whose turn it is: of the first in each owner's queue, the one with the smallest share.
 // So a flood never passes a modest owner, and a huge request holds up nobody who has less.
-func (g *Gate) next() (best *waiter) {
+func (g *Controller) next() (best *waiter) {
 	for owner, a := range g.accounts {
 		if len(a.queue) == 0 || g.CheckQuota(owner, a.used, a.queue[0].total()) != nil {
 			continue
@@ -158,7 +160,7 @@ func (g *Gate) next() (best *waiter) {
 	return best
 }
 
-func (g *Gate) dispatch() {
+func (g *Controller) dispatch() {
 	// What a starting VM will occupy is not known yet. Those who can wait allow it a second reserve.
 	for w := g.next(); w != nil && w.Count <= g.room()-g.starting; w = g.next() {
 		a := g.accounts[w.Owner]
@@ -181,20 +183,20 @@ func (g *Gate) dispatch() {
 	}
 }
 
-func (g *Gate) grant(request Request) []*Seat {
-	a, seats := g.account(request.Owner), make([]*Seat, request.Count)
+func (g *Controller) grant(request Request) []*Reservation {
+	a, seats := g.account(request.Owner), make([]*Reservation, request.Count)
 	g.grants++
 	a.used, a.seats, a.lastGrant = a.used.plus(request.Each, request.Count), a.seats+request.Count, g.grants
 	g.starting += request.Count
 	for i := range seats {
-		seats[i] = &Seat{gate: g, owner: request.Owner, use: request.Each}
+		seats[i] = &Reservation{gate: g, owner: request.Owner, use: request.Each}
 		g.seats[seats[i]] = struct{}{}
 	}
 	return seats
 }
 
 // Adopt gives a seat to a VM that runs already.
-func (g *Gate) Adopt(owner string, use Use) *Seat {
+func (g *Controller) Adopt(owner string, use Use) *Reservation {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return g.grant(Request{Owner: owner, Count: 1, Each: use})[0]
@@ -207,7 +209,7 @@ type Standing struct {
 }
 
 // Standing describes one owner.
-func (g *Gate) Standing(owner string) Standing {
+func (g *Controller) Standing(owner string) Standing {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if a := g.accounts[owner]; a != nil {

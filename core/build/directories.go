@@ -95,18 +95,18 @@ func (j *job) makeWorkdir(ctx context.Context, g *guest.Client) (err error) {
 			return err
 		}
 	}
-	if err := makeFolder(ctx, g, j.defaults.Dir, owner); err != nil {
+	if err := makeDir(ctx, g, j.defaults.Dir, owner); err != nil {
 		return fmt.Errorf("the working directory: %w", err)
 	}
 	j.hasWorkdir = true
 	return nil
 }
 
-// makeFolder leaves one that exists as it is.
-func makeFolder(ctx context.Context, g *guest.Client, name string, owner account) error {
+// makeDir leaves one that exists as it is.
+func makeDir(ctx context.Context, g *guest.Client, name string, owner account) error {
 	found, err := g.Stat(ctx, guest.Path{Name: name}, true)
 	if err == nil && found.GetMode()&syscall.S_IFMT != syscall.S_IFDIR {
-		return errdefs.Invalid.Errorf("%.200q is not a folder", name)
+		return errdefs.Invalid.Errorf("%.200q is not a directory", name)
 	}
 	if !errors.Is(err, errdefs.NotFound) {
 		return err

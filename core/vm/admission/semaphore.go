@@ -8,9 +8,9 @@ import (
 	"github.com/forkd/forkd/core/tenant"
 )
 
-// Turns bounds how much of some work is done at once. A free turn goes to the
+// FairSemaphore bounds how much of some work is done at once. A free turn goes to the
 // owner that has the fewest, and among equals to the one that has waited longest for one.
-type Turns struct {
+type FairSemaphore struct {
 	size, perTenant int
 
 	mu    sync.Mutex
@@ -25,13 +25,13 @@ type line struct {
 	waiting []chan struct{}
 }
 
-// NewTurns returns size turns, of which a tenant can hold perTenant and the administrator all.
-func NewTurns(size, perTenant int) *Turns {
-	return &Turns{size: size, perTenant: perTenant, held: map[string]int{}}
+// NewFairSemaphore returns size turns, of which a tenant can hold perTenant and the administrator all.
+func NewFairSemaphore(size, perTenant int) *FairSemaphore {
+	return &FairSemaphore{size: size, perTenant: perTenant, held: map[string]int{}}
 }
 
-// Take waits for a turn. done ends it, and is safe to repeat.
-func (t *Turns) Take(ctx context.Context, owner string) (done func(), err error) {
+// Acquire waits for a turn. done ends it, and is safe to repeat.
+func (t *FairSemaphore) Acquire(ctx context.Context, owner string) (done func(), err error) {
 	granted := make(chan struct{})
 	t.mu.Lock()
 	place := slices.IndexFunc(t.lines, func(l *line) bool { return l.owner == owner })
@@ -64,7 +64,7 @@ func (t *Turns) Take(ctx context.Context, owner string) (done func(), err error)
 	return nil, context.Cause(ctx)
 }
 
-func (t *Turns) giveBack(owner string) {
+func (t *FairSemaphore) giveBack(owner string) {
 	t.taken--
 	if t.held[owner]--; t.held[owner] == 0 {
 		delete(t.held, owner)
@@ -72,7 +72,7 @@ func (t *Turns) giveBack(owner string) {
 	t.dispatch()
 }
 
-func (t *Turns) dispatch() {
+func (t *FairSemaphore) dispatch() {
 	for {
 		t.lines = slices.DeleteFunc(t.lines, func(l *line) bool { return len(l.waiting) == 0 })
 		best := -1
@@ -93,19 +93,19 @@ func (t *Turns) dispatch() {
 	}
 }
 
-func (t *Turns) isOpen(owner string) bool {
+func (t *FairSemaphore) isOpen(owner string) bool {
 	return t.taken < t.size && (owner == tenant.Admin || t.held[owner] < t.perTenant)
 }
 
 // IsOpen reports whether an owner would get a turn at once.
-func (t *Turns) IsOpen(owner string) bool {
+func (t *FairSemaphore) IsOpen(owner string) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.isOpen(owner)
 }
 
 // Load returns how many turns are taken, and how many there are.
-func (t *Turns) Load() (taken, size int) {
+func (t *FairSemaphore) Load() (taken, size int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.taken, t.size
