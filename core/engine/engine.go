@@ -36,6 +36,8 @@ import (
 // Options are what an engine is made from.
 type Options struct {
 	Registry backend.Registry
+	// Backends, if set, are used in place of the registry's. The engine closes them.
+	Backends *backend.Set
 	// Agent is the path of forkd-agent.
 	Agent string
 	// Accept may refuse the backends, before anything is written to the data directory.
@@ -80,8 +82,10 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	if err != nil {
 		return err
 	}
-	if e.Backends, err = options.Registry.Start(ctx, inUse); err != nil {
-		return err
+	if e.Backends = options.Backends; e.Backends == nil {
+		if e.Backends, err = options.Registry.Start(ctx, inUse); err != nil {
+			return err
+		}
 	}
 	noJails := vm.CheckJails(e.Config, e.Backends)
 	if noJails != nil && e.Config.Jail != nil && *e.Config.Jail {

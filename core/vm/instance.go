@@ -44,7 +44,7 @@ type Instance struct {
 
 // attach connects to a VM that runs, and watches for its end.
 func (r *Runner) attach(vm *hypervisor.VM, restored bool) *Instance {
-	client := guest.Connect(vm.GetChannel(), vm.GetChannelKind() == hypervisor.ChannelKind_CHANNEL_KIND_VSOCK)
+	client := r.backends.ConnectGuest(vm)
 	inst := &Instance{ID: vm.GetId(), Pid: int(vm.GetPid()), Guest: client, runner: r}
 	inst.ended, inst.end = context.WithCancelCause(context.Background())
 	backends := r.backends

@@ -50,7 +50,7 @@ def check_file(daemon: Daemon, file: Path) -> None:
 
 
 def names_in(daemon: Daemon, directory: Path) -> list[str]:
-    """The paths in a directory that neither its own ignore file nor the working directory's names."""
+    """The paths in a directory, without what its ignore file or the working directory's names."""
     files = _found_in(daemon, directory, PurePosixPath()) + _found_in_cwd(daemon, directory)
     kept: list[str] = []
     level = [""]

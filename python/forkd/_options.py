@@ -27,7 +27,7 @@ class _MountPoint(TypedDict):
 
 
 class Mount(_MountPoint, total=False):
-    """The volume `name`, or for the administrator the directory `host_path`, at a guest's `path`."""
+    """The volume `name`, or the administrator's directory `host_path`, at a guest's `path`."""
 
     name: str
     host_path: StrPath

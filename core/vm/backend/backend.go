@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
@@ -130,6 +131,11 @@ func (s *Set) check(requireKVM *bool) error {
 		return errdefs.Unsupported.Errorf("require_kvm is set, and %s", offers.GetNote())
 	}
 	return nil
+}
+
+// ConnectGuest returns a client for the agent in a VM.
+func (s *Set) ConnectGuest(vm *hypervisor.VM) *guest.Client {
+	return guest.Connect(vm.GetChannel(), vm.GetChannelKind() == hypervisor.ChannelKind_CHANNEL_KIND_VSOCK)
 }
 
 // Emulated reports whether guests run without KVM, and so without a security boundary.

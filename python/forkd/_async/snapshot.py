@@ -49,7 +49,7 @@ class AsyncSnapshot(Tagged):
 
         The base is the snapshot `from_`, or an OCI `image`, or else the default image. An image
         is a registry's name, or the path of a `docker save` file or a layout directory. `copy` maps
-        local files and directories to their paths in the guest, without what a `.dockerignore` names.
+        local paths to their paths in the guest, without what a `.dockerignore` names.
         `steps` takes the place of `copy` and `run`, with commands and copies in any order.
         `on_log` gets the log as it is written.
         """
