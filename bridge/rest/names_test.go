@@ -2,7 +2,6 @@ package rest
 
 import (
 	"encoding/json"
-	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"testing"
@@ -20,7 +19,7 @@ func TestReleasedRoutesAndFieldsStay(t *testing.T) {
 	var document struct {
 		Paths map[string]map[string]struct {
 			OperationID string
-			Parameters  []struct{ Name string }
+			Parameters  []struct{ Name, In string }
 			Responses   map[string]any
 		}
 		Components struct {
@@ -32,13 +31,18 @@ func TestReleasedRoutesAndFieldsStay(t *testing.T) {
 	for path, operations := range document.Paths {
 		for method, operation := range operations {
 			route := method + " " + path
-			names = append(names, route+" is "+operation.OperationID)
 			for _, parameter := range operation.Parameters {
-				names = append(names, fmt.Sprint(route, " takes ", parameter.Name))
+				// The route shows the parameters of its path, and a header means the same on every route.
+				switch parameter.In {
+				case "query":
+					names = append(names, route+" takes "+parameter.Name)
+				case "header":
+					names = append(names, "header "+parameter.Name)
+				}
 			}
 			for status := range operation.Responses {
 				if status != "default" {
-					names = append(names, route+" answers "+status)
+					names = append(names, route+" is "+operation.OperationID+" and answers "+status)
 				}
 			}
 		}

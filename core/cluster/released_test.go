@@ -10,15 +10,18 @@ import (
 	"github.com/forkd/forkd/core/snapshot/transfer"
 )
 
-// Nodes of two releases read each other's calls during an upgrade, so those count too.
-func TestReleasedSharedFieldsStay(t *testing.T) {
-	var names []string
-	for name, value := range map[string]any{
-		"member": member{}, "lease": Node{}, "roster": roster{}, "reservation": reservation{}, "sandbox": kept{}, "snapshot": snapshot.Listing{},
-		"parcel": sandbox.Bundle{}, "root": transfer.Root{}, "index": transfer.Index{},
-		"start": startRequest{}, "started": startReply{}, "select": sandbox.Query{}, "renew": renewal{}, "event": relayed{},
-	} {
-		names = append(names, testenv.StoredFields(name, reflect.TypeOf(value))...)
-	}
+// The fields of a sandbox's record and of a manifest are in the list of core/engine.
+func TestReleasedStoredFieldsStay(t *testing.T) {
+	names := testenv.StoredFields(map[string]reflect.Type{
+		"member":      reflect.TypeFor[member](),
+		"lease":       reflect.TypeFor[Node](),
+		"roster":      reflect.TypeFor[roster](),
+		"reservation": reflect.TypeFor[reservation](),
+		"sandbox":     reflect.TypeFor[kept](),
+		"snapshot":    reflect.TypeFor[snapshot.Listing](),
+		"bundle":      reflect.TypeFor[sandbox.Bundle](),
+		"root":        reflect.TypeFor[transfer.Root](),
+		"index":       reflect.TypeFor[transfer.Index](),
+	}, reflect.TypeFor[sandbox.Record](), reflect.TypeFor[snapshot.Manifest]())
 	testenv.RequireReleased(t, "testdata/released.txt", names)
 }

@@ -4,6 +4,7 @@ import (
 	"compress/gzip"
 	"encoding/json"
 	"io"
+	"maps"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -27,11 +28,9 @@ var tables = map[string]reflect.Type{
 }
 
 func TestReleasedStoredFieldsStay(t *testing.T) {
-	names := append(testenv.StoredFields("manifest", reflect.TypeFor[snapshot.Manifest]()), testenv.StoredFields("layer", reflect.TypeFor[layer.Layer]())...)
-	for table, kind := range tables {
-		names = append(names, testenv.StoredFields(table, kind)...)
-	}
-	testenv.RequireReleased(t, "testdata/released.txt", names)
+	roots := map[string]reflect.Type{"manifest": reflect.TypeFor[snapshot.Manifest](), "layer": reflect.TypeFor[layer.Layer]()}
+	maps.Copy(roots, tables)
+	testenv.RequireReleased(t, "testdata/released.txt", testenv.StoredFields(roots))
 }
 
 func TestAStoreOfSchemaOneLosesNothing(t *testing.T) {

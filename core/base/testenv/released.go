@@ -1,13 +1,16 @@
 package testenv
 
 import (
+	"cmp"
 	"encoding/json"
+	"maps"
 	"os"
 	"path/filepath"
 	"reflect"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 )
 
 // RequireReleased fails if a name in the file is gone, or if one is not in it yet.
@@ -37,28 +40,41 @@ func RequireReleased(t testing.TB, file string, names []string) {
 	}
 }
 
-// StoredFields lists the leaves of a type's JSON.
-func StoredFields(path string, kind reflect.Type) (names []string) {
-	switch {
-	case kind.Implements(reflect.TypeFor[json.Marshaler]()):
-		return []string{path + " " + kind.Name()}
-	case kind.Kind() == reflect.Pointer:
-		return StoredFields(path, kind.Elem())
-	case kind.Kind() == reflect.Slice || kind.Kind() == reflect.Map:
-		return StoredFields(path+"[]", kind.Elem())
-	case kind.Kind() != reflect.Struct:
-		return []string{path + " " + kind.Kind().String()}
-	}
-	for field := range kind.Fields() {
-		switch name, _, _ := strings.Cut(field.Tag.Get("json"), ","); {
-		case name == "-" || !field.IsExported():
-		case name == "" && field.Anonymous:
-			names = append(names, StoredFields(path, field.Type)...)
-		case name == "":
-			names = append(names, StoredFields(path+"."+field.Name, field.Type)...)
-		default:
-			names = append(names, StoredFields(path+"."+name, field.Type)...)
+// StoredFields lists the JSON paths of each root, with the kind of value at each. No Go name appears in them.
+// It does not look inside a root that another root holds, nor inside the types that are listed elsewhere.
+func StoredFields(roots map[string]reflect.Type, elsewhere ...reflect.Type) (names []string) {
+	whole := slices.AppendSeq(elsewhere, maps.Values(roots))
+	var walk func(path string, kind reflect.Type)
+	walkFields := func(path string, kind reflect.Type) {
+		for field := range kind.Fields() {
+			switch name, _, _ := strings.Cut(field.Tag.Get("json"), ","); {
+			case name == "" && field.Anonymous:
+				walk(path, field.Type)
+			case name != "-" && field.IsExported():
+				walk(path+"."+cmp.Or(name, field.Name), field.Type)
+			}
 		}
+	}
+	walk = func(path string, kind reflect.Type) {
+		switch {
+		case kind.Kind() == reflect.Pointer:
+			walk(path, kind.Elem())
+		case slices.Contains(whole, kind):
+			names = append(names, path+" record")
+		case kind == reflect.TypeFor[time.Time]():
+			names = append(names, path+" time")
+		case kind.Implements(reflect.TypeFor[json.Marshaler]()):
+			names = append(names, path+" json")
+		case kind.Kind() == reflect.Slice || kind.Kind() == reflect.Map:
+			walk(path+"[]", kind.Elem())
+		case kind.Kind() == reflect.Struct:
+			walkFields(path, kind)
+		default:
+			names = append(names, path+" "+kind.Kind().String())
+		}
+	}
+	for name, kind := range roots {
+		walkFields(name, kind)
 	}
 	return names
 }

@@ -1,11 +1,13 @@
 import inspect
 import os
+import re
 from pathlib import Path
 
 import forkd
 
 MADE_BY_USERS = ("Sandbox", "AsyncSandbox", "Controller")
 RELEASED = Path(__file__).with_name("released.txt")
+ROOT = Path(__file__).parents[3]
 IS_RECORDING = bool(os.environ.get("FORKD_RECORD_NAMES"))  # each test runs without the variables
 
 
@@ -34,11 +36,25 @@ def names_in(name, value):
         yield from (f"{name}({each})" for each in described)
 
 
+def documented(names):
+    """Keeps the names of which the manual has every word, and one of each sync and async pair."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    words = {word for page in pages for word in re.findall(r"\w+", page.read_text())}
+    return {
+        name
+        for name in names
+        if not (name.startswith("Async") and "." in name and name.removeprefix("Async") in names)
+        # A member is shown on an instance, without the name of its class.
+        and set(re.findall(r"(?<=[.:])[a-z]\w*", name, re.IGNORECASE)) <= words
+    }
+
+
 def test_released_names_stay():
     present = {each for name in forkd.__all__ for each in names_in(name, getattr(forkd, name))}
     released = set(RELEASED.read_text().splitlines())
     assert not released - present, "users rely on these, which have gone or changed"
+    added = documented(present) - released
     if IS_RECORDING:
-        RELEASED.write_text("".join(f"{name}\n" for name in sorted(present)))
+        RELEASED.write_text("".join(f"{name}\n" for name in sorted(released | added)))
     else:
-        assert not present - released, "if these are meant for users, `make names` records them"
+        assert not added, "the docs show these, so `make names` must record them"
