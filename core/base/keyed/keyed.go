@@ -32,3 +32,9 @@ func (l *Locks) Lock(ctx context.Context, key string) (func(), error) {
 		}
 	}
 }
+
+// Acquire is Lock for work that is never cancelled.
+func (l *Locks) Acquire(key string) (unlock func()) {
+	unlock, _ = l.Lock(context.Background(), key)
+	return unlock
+}

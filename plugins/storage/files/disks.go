@@ -24,7 +24,7 @@ func (b *backend) sealPath(seal *storage.Seal) (string, error) {
 }
 
 func (b *backend) CreateDisk(_ context.Context, request *storage.CreateDiskRequest) (*storage.Disk, error) {
-	defer b.locks.Lock(request.GetId())()
+	defer b.locks.Acquire(request.GetId())()
 	disk := b.diskPath(request.GetId())
 	err := createOnce(disk, func(path string) error {
 		if len(request.GetChain()) == 0 && request.GetTemplate() != "" {
@@ -50,7 +50,7 @@ func (b *backend) SealDisk(_ context.Context, seal *storage.Seal) (*storage.Done
 	if err != nil {
 		return nil, err
 	}
-	defer b.locks.Lock(seal.GetId())()
+	defer b.locks.Acquire(seal.GetId())()
 	disk := b.diskPath(seal.GetId())
 	if !fsutil.Exists(disk) {
 		return nil, errdefs.NotFound.Errorf("instance %s has no disk", seal.GetId())
@@ -67,7 +67,7 @@ func (b *backend) ExportSeal(_ context.Context, request *storage.ExportSealReque
 	if err != nil {
 		return nil, err
 	}
-	defer b.locks.Lock(request.GetSeal().GetId())()
+	defer b.locks.Acquire(request.GetSeal().GetId())()
 	switch {
 	case fsutil.Exists(sealed):
 		err = os.Rename(sealed, request.GetPath())
@@ -98,6 +98,6 @@ func dropSeals(dir, except string) error {
 }
 
 func (b *backend) ReleaseDisk(_ context.Context, instance *storage.Instance) (*storage.Done, error) {
-	defer b.locks.Lock(instance.GetId())()
+	defer b.locks.Acquire(instance.GetId())()
 	return &storage.Done{}, os.RemoveAll(filepath.Join(b.disks, instance.GetId()))
 }

@@ -12,10 +12,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/storage"
-	"github.com/forkd/forkd/plugins/internal/idlock"
 	"github.com/forkd/forkd/plugins/storage/internal/layerstore"
 )
 
@@ -24,7 +24,7 @@ type backend struct {
 	disks    string
 	flats    *flatCache
 	reflinks func() bool
-	locks    idlock.Locks
+	locks    keyed.Locks
 }
 
 // New returns the backend.

@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/layer"
-	"github.com/forkd/forkd/plugins/internal/idlock"
 )
 
 const (
@@ -27,7 +27,7 @@ type flatCache struct {
 	dir   string
 	limit int
 	grace time.Duration
-	locks idlock.Locks
+	locks keyed.Locks
 	// cleared drops the files of an earlier run, which were never synced.
 	cleared sync.Once
 
@@ -47,7 +47,7 @@ func (c *flatCache) Find(top string) string {
 
 func (c *flatCache) Make(top string, chain layer.Chain) (string, error) {
 	c.cleared.Do(c.clear)
-	defer c.locks.Lock(top)()
+	defer c.locks.Acquire(top)()
 	path := filepath.Join(c.dir, top)
 	if err := createOnce(path, func(path string) error { return chain.Flatten(layer.Memory, path) }); err != nil {
 		return "", err
@@ -87,7 +87,7 @@ func (c *flatCache) evict() {
 }
 
 func (c *flatCache) remove(top string) error {
-	defer c.locks.Lock(top)()
+	defer c.locks.Acquire(top)()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	delete(c.lastUsed, top)

@@ -81,7 +81,7 @@ func (b *backend) findDisk(id string) (*disk, error) {
 	if d := b.loadedDisk(id); d != nil {
 		return d, nil
 	}
-	defer b.locks.Lock(id)()
+	defer b.locks.Acquire(id)()
 	return b.loadDisk(id)
 }
 
@@ -91,7 +91,7 @@ func (b *backend) CreateDisk(_ context.Context, request *storage.CreateDiskReque
 		return nil, err
 	}
 	id := request.GetId()
-	defer b.locks.Lock(id)()
+	defer b.locks.Acquire(id)()
 	var d *disk
 	if cowdisk.Exists(b.diskDir(id)) {
 		d, err = b.loadDisk(id)
@@ -144,7 +144,7 @@ func (b *backend) withDisk(seal *storage.Seal, call func(*disk) error) error {
 	if err := plugin.CheckID(seal.GetId(), seal.GetSeal()); err != nil {
 		return err
 	}
-	defer b.locks.Lock(seal.GetId())()
+	defer b.locks.Acquire(seal.GetId())()
 	d, err := b.loadDisk(seal.GetId())
 	if err != nil {
 		return err
@@ -203,7 +203,7 @@ func (b *backend) Wait(ctx context.Context, instance *storage.Instance) (*storag
 func (b *backend) ReleaseDisk(_ context.Context, instance *storage.Instance) (*storage.Done, error) {
 	id := instance.GetId()
 	defer b.forget(diskPrefix + id)
-	defer b.locks.Lock(id)()
+	defer b.locks.Acquire(id)()
 	b.mu.Lock()
 	d := b.disks[id]
 	delete(b.disks, id)

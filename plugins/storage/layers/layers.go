@@ -13,11 +13,11 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/storage"
-	"github.com/forkd/forkd/plugins/internal/idlock"
 	"github.com/forkd/forkd/plugins/storage/internal/fusefs"
 	"github.com/forkd/forkd/plugins/storage/internal/layerstore"
 )
@@ -34,7 +34,7 @@ type backend struct {
 	bases              *bases
 	views              *views
 	// locks are by instance.
-	locks idlock.Locks
+	locks keyed.Locks
 
 	mu    sync.Mutex
 	disks map[string]*disk

@@ -12,11 +12,11 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
-	"github.com/forkd/forkd/plugins/internal/idlock"
 )
 
 // Driver speaks to one kind of VMM. Calls for one VMM never overlap, and its
@@ -51,7 +51,7 @@ type server struct {
 	jails   jails
 	program program
 	// locks guard each VMM's fields, and are taken before mu.
-	locks idlock.Locks
+	locks keyed.Locks
 
 	mu   sync.Mutex
 	vmms map[string]*VMM
@@ -98,7 +98,7 @@ func (s *server) find(id string) (*VMM, error) {
 
 // with runs one step on a VMM, under its lock.
 func (s *server) with(id string, step func(*VMM) error) error {
-	defer s.locks.Lock(id)()
+	defer s.locks.Acquire(id)()
 	v, err := s.find(id)
 	if err != nil {
 		return err
@@ -144,7 +144,7 @@ func (s *server) Launch(ctx context.Context, request *hypervisor.LaunchRequest) 
 	case rates.GetNetworkBytes() > 0 && !info.GetNetworkRates():
 		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot limit the rate of a NIC")
 	}
-	defer s.locks.Lock(request.GetId())()
+	defer s.locks.Acquire(request.GetId())()
 	if launched, err := s.find(request.GetId()); err == nil {
 		return &hypervisor.Done{}, launched.checkStarted()
 	}

@@ -7,11 +7,11 @@ import (
 	"sync"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/network"
-	"github.com/forkd/forkd/plugins/internal/idlock"
 )
 
 // Driver makes one backend's links. Each link has a directory, which outlives the helper.
@@ -50,7 +50,7 @@ type server struct {
 	started  bool
 
 	// locks are taken before mu.
-	locks idlock.Locks
+	locks keyed.Locks
 
 	mu    sync.Mutex
 	links map[string]Link
@@ -107,7 +107,7 @@ func (s *server) find(id string, get func(dir string) (Link, error)) (Link, erro
 }
 
 func (s *server) Prepare(_ context.Context, instance *network.Instance) (*network.Link, error) {
-	defer s.locks.Lock(instance.GetId())()
+	defer s.locks.Acquire(instance.GetId())()
 	link, err := s.find(instance.GetId(), func(dir string) (Link, error) {
 		if fsutil.Exists(dir) {
 			if link, err := s.driver.Adopt(dir); err == nil {
@@ -130,7 +130,7 @@ func (s *server) Bind(ctx context.Context, request *network.PolicyRequest) (*net
 }
 
 func (s *server) SetPolicy(_ context.Context, request *network.PolicyRequest) (*network.Done, error) {
-	defer s.locks.Lock(request.GetId())()
+	defer s.locks.Acquire(request.GetId())()
 	link, err := s.find(request.GetId(), func(dir string) (Link, error) {
 		if !fsutil.Exists(dir) {
 			return nil, errdefs.NotFound.Errorf("instance %s has no link", request.GetId())
@@ -180,7 +180,7 @@ func (s *server) take(id string) Link {
 }
 
 func (s *server) Release(_ context.Context, instance *network.Instance) (*network.Done, error) {
-	defer s.locks.Lock(instance.GetId())()
+	defer s.locks.Acquire(instance.GetId())()
 	if link := s.take(instance.GetId()); link != nil {
 		link.Release()
 	}

@@ -8,18 +8,18 @@ import (
 	"sync"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/storage"
-	"github.com/forkd/forkd/plugins/internal/idlock"
 )
 
 // Store is embedded by a backend, which adds views and disks.
 type Store struct {
 	storage.UnimplementedStorageServer
 	dir   string
-	locks idlock.Locks
+	locks keyed.Locks
 	cache layer.Cache
 	// standsAlone remembers, by directory, a check that costs a seek for each extent.
 	standsAlone sync.Map
@@ -48,7 +48,7 @@ func (s *Store) directories(ids []string) []string {
 }
 
 func (s *Store) AddLayer(_ context.Context, request *storage.AddLayerRequest) (*storage.Done, error) {
-	defer s.locks.Lock(request.GetId())()
+	defer s.locks.Acquire(request.GetId())()
 	final := filepath.Join(s.dir, request.GetId())
 	if fsutil.Exists(final) {
 		return &storage.Done{}, fsutil.Sync(s.dir)
@@ -72,7 +72,7 @@ func (s *Store) PersistLayers(_ context.Context, request *storage.Chain) (*stora
 }
 
 func (s *Store) persist(id string) error {
-	defer s.locks.Lock(id)()
+	defer s.locks.Acquire(id)()
 	chain, err := s.Open([]string{id})
 	if err != nil {
 		return err
@@ -92,7 +92,7 @@ func (s *Store) LocateLayers(_ context.Context, request *storage.Chain) (*storag
 }
 
 func (s *Store) RemoveLayer(_ context.Context, request *storage.Layer) (*storage.Done, error) {
-	defer s.locks.Lock(request.GetId())()
+	defer s.locks.Acquire(request.GetId())()
 	dir := filepath.Join(s.dir, request.GetId())
 	defer s.cache.Forget(dir)
 	defer s.standsAlone.Delete(dir)
