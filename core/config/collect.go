@@ -38,7 +38,7 @@ func collect(root document.Node, directory string) (map[string]any, error) {
 
 func (c *collector) addTable(prefix string, parent document.Node) error {
 	for _, child := range parent.Children {
-		key := prefix + strings.ToLower(strings.TrimSpace(child.Key))
+		key := prefix + strings.ToLower(child.Key)
 		var err error
 		switch s, known := findSetting(key); {
 		case known:

@@ -94,6 +94,11 @@ func TestWrongValueNamesItsOrigin(t *testing.T) {
 	assert.ErrorIs(t, err, errdefs.Invalid)
 	assert.EqualError(t, err, `FORKD_LOG_LEVEL: log_level cannot be "loud": want debug, info, warn or error`)
 
+	t.Setenv("FORKD_DATA_DIR", `"/a"`)
+	_, err = Load("", nil)
+	assert.ErrorContains(t, err, `FORKD_DATA_DIR: data_dir has quotes as part of its value`)
+	t.Setenv("FORKD_DATA_DIR", "")
+
 	flags := pflag.NewFlagSet("serve", pflag.ContinueOnError)
 	flags.String("log-level", "", "")
 	require.NoError(t, flags.Set("log-level", "quiet"))

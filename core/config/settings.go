@@ -85,6 +85,9 @@ func single[T any](key, fallback string, parse func(string) (T, error), field fu
 		if text == "" {
 			return nil
 		}
+		if err := document.CheckUnquoted(key, text); err != nil {
+			return err
+		}
 		parsed, err := parse(text)
 		if err != nil {
 			return fmt.Errorf("%s cannot be %.200q: %w", key, text, err)
@@ -104,7 +107,7 @@ func textOf(value any) string {
 	if value == nil {
 		return ""
 	}
-	return document.Unquote(fmt.Sprint(value))
+	return strings.TrimSpace(fmt.Sprint(value))
 }
 
 func findSetting(key string) (setting, bool) {

@@ -22,15 +22,15 @@ func checkParser[T any](t *testing.T, parse func(string) (T, error), accepted ma
 
 func TestSizes(t *testing.T) {
 	checkParser(t, sizeFrom(1), map[string]int64{
-		"16M": 16 << 20, "16MB": 16 << 20, "16 mib": 16 << 20, "16Mi": 16 << 20, "2GiB": 2 << 30, "1.5k": 1536,
-		"512 bytes": 512, "16,777,216": 16 << 20, "16_777_216": 16 << 20, "0x1b": 27, "1e6": 1e6, "0100": 100,
-	}, "0", "-1", "M", "1.5", "1,5G", "1,500MB", "1.500MB", "16Mbit", "9999999T", "NaN", "1e999")
+		"16M": 16 << 20, "16MB": 16 << 20, "16 mib": 16 << 20, "2GiB": 2 << 30, "1.5k": 1536,
+		"512B": 512, "16_777_216": 16 << 20, "0.5G": 1 << 29, "1e6": 1e6, "0100": 100,
+	}, "0", "-1", "M", "1.5", "1,5G", "1,500MB", "1.500MB", "16Mbit", "9999999T", "NaN", "1e999", "16,777,216", "0x1b", "1.5B")
 	checkParser(t, sizeFrom(0), map[string]int64{"0": 0, "0MiB": 0}, "-1", "0x-1")
 }
 
 func TestCounts(t *testing.T) {
-	checkParser(t, countFrom(1), map[string]int{"1000": 1000, "1,000": 1000, "1 000": 1000, "1000.0": 1000, "+7": 7},
-		"0", "-1", "1.5", "1.000", "1k", "3000000000", "many")
+	checkParser(t, countFrom(1), map[string]int{"1000": 1000, "1_000": 1000, "1000.0": 1000, "+7": 7},
+		"0", "-1", "1.5", "1.000", "1,000", "NaN", "1k", "3000000000", "many")
 }
 
 func TestListenAddresses(t *testing.T) {

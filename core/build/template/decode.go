@@ -79,7 +79,7 @@ func readTable(what string, table document.Node, fields map[string]field) (map[s
 	}
 	lines := map[string]int{}
 	for _, child := range table.Children {
-		key := strings.ReplaceAll(strings.ToLower(strings.TrimSpace(child.Key)), "-", "_")
+		key := strings.ReplaceAll(strings.ToLower(child.Key), "-", "_")
 		if same, ok := sameKey[key]; ok {
 			key = same
 		}

@@ -26,9 +26,11 @@ func verbatim(into *string) field {
 // word reads a name or a path.
 func word(into *string) field {
 	return func(key string, n document.Node) error {
-		err := verbatim(into)(key, n)
-		*into = document.Unquote(*into)
-		return err
+		if err := document.CheckUnquoted(key, n.Text); err != nil {
+			return document.ErrorAt(n.Line, "%w", err)
+		}
+		n.Text = strings.TrimSpace(n.Text)
+		return verbatim(into)(key, n)
 	}
 }
 

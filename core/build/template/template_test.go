@@ -27,7 +27,7 @@ func save(t *testing.T, dir, name, content string) string {
 var sameTemplate = map[string]string{
 	"a.yaml": "tag: app\nvcpus: 2\nmemory: 512M\ndisk: 2GiB\nready_timeout: 90s\npackages: [jq, g++]\nenv:\n  Word: é\n  N: 010\n" +
 		"copy:\n  - {from: src/a, to: /app}\nrun:\n  - |\n    a\n    b\n",
-	"b.yaml": "Tag: “app”\nvcpus: '2'\nmemory_mib: \"512\"\ndisk: 2048 MB\nready-timeout: 90\npackages: jq, g++\nenv: [Word=é, N=010]\n" +
+	"b.yaml": "Tag: app\nvcpus: '2'\nmemory_mib: \"512\"\ndisk: 2048 MB\nready-timeout: 90\npackages: jq, g++\nenv: [Word=é, N=010]\n" +
 		"steps:\n  - copy: {from: '.\\src\\a', to: /app}\n  - \"a\\nb\\n\"\nwarm:\n",
 	"a.toml": "tag = 'app'\nvcpus = 2\nmemory = '0.5G'\ndisk = 2048\nready_timeout = '1m30s'\npackages = ['jq g++']\nenv.Word = 'é'\nenv.N = '010'\n" +
 		"[[steps]]\n[steps.copy]\nfrom = 'src/a'\nto = '/app'\n[[steps]]\nrun = '''\na\nb\n'''\n",
@@ -61,6 +61,7 @@ func TestMistakesHaveTheirLineAndCause(t *testing.T) {
 		"memory: 1G\nmemory_mib: 1":        "line 2: memory is set twice, first on line 1",
 		"\nmemory: lots":                   `line 2: memory cannot be "lots": want a size`,
 		"memory: 1.5":                      "want a size",
+		"workdir: “/a”":                    `line 1: workdir has quotes as part of its value`,
 		"vcpus: 0":                         "want a whole number",
 		"from: a\nimage: b":                "line 2: from and image exclude each other",
 		"run: a\nsteps: [b]":               "line 2: steps excludes copy and run",

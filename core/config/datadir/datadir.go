@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/config/document"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -50,7 +51,7 @@ func Acquire(dir string) (*Claim, error) {
 	return claim, nil
 }
 
-// Release unlocks the directory, and removes it if Take made it and nothing came of that.
+// Release unlocks the directory, and removes it if Acquire made it and nothing came of that.
 func (c *Claim) Release() {
 	_ = os.Remove(filepath.Join(c.Dir, addressFile))
 	if c.created {
@@ -106,7 +107,8 @@ func ReadToken(dir string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	token := strings.TrimSpace(strings.TrimPrefix(string(text), "\ufeff"))
+	text, _ = document.Text(text) // what is not text is refused below
+	token := strings.TrimSpace(string(text))
 	if len(token) < minToken || strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
 		return "", errdefs.Invalid.Errorf("%s must hold one word of at least %d ASCII characters; delete it to get a new token", path, minToken)
 	}

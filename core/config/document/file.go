@@ -1,5 +1,5 @@
-// Package document reads the YAML, TOML and JSON files that people write, however
-// they were saved, and keeps the line of each value. It runs on every system.
+// Package document reads the YAML, TOML and JSON files that people write, and keeps
+// the line of each value. It runs on every system.
 package document
 
 import (
@@ -9,7 +9,6 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 
 	"golang.org/x/text/encoding/unicode"
@@ -18,12 +17,6 @@ import (
 
 // MaxBytes is the size of the largest file.
 const MaxBytes = 1 << 20
-
-var (
-	// beforeValue matches a line's indent, key and separator.
-	beforeValue   = regexp.MustCompile(`(?m)^[\pZ\t]*["\w.-]*[\pZ\t]*[:=]?[\pZ\t]*`)
-	markdownFence = regexp.MustCompile("\\A```\\w*|(?m:^)```\\s*\\z")
-)
 
 // Viper's own decoders would drop a repeated JSON key, lose line numbers and
 // expand aliases before any limit could apply.
@@ -40,7 +33,7 @@ func Read(path string) (Node, error) {
 	return Parse(path, text)
 }
 
-// Parse reads clean text in the format that the end of its name gives. An empty one is Null.
+// Parse reads text in the format that the end of its name gives. An empty one is Null.
 func Parse(name string, text []byte) (Node, error) {
 	if len(bytes.TrimSpace(text)) == 0 {
 		return Node{}, nil
@@ -63,7 +56,7 @@ func Locate(path string, err error) error {
 	return nil
 }
 
-// ReadText returns a file as UTF-8 with plain line ends, however it was saved.
+// ReadText returns a file as UTF-8 with plain line ends.
 func ReadText(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
@@ -77,30 +70,15 @@ func ReadText(path string) ([]byte, error) {
 	return Text(data)
 }
 
-// Text is ReadText for a file's content.
+// Text is ReadText for a file's content. A byte-order mark names the encoding, which is otherwise UTF-8.
 func Text(data []byte) ([]byte, error) {
 	if len(data) > MaxBytes {
 		return nil, errors.New("the file may be at most 1 MiB")
 	}
-
-	// Without a byte order mark, UTF-16 shows in the zero half of its first character.
-	encoding := unicode.UTF8
-	if len(data) >= 2 && data[0] == 0 {
-		encoding = unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM)
-	} else if len(data) >= 2 && data[1] == 0 {
-		encoding = unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM)
-	}
 	// Bytes of other encodings become U+FFFD, which matters only outside comments.
-	text, _, err := transform.Bytes(unicode.BOMOverride(encoding.NewDecoder()), data)
-	if err != nil || bytes.IndexByte(text, 0) >= 0 {
-		return nil, errors.New("it is not UTF-8 or UTF-16 text")
+	text, _, err := transform.String(unicode.BOMOverride(unicode.UTF8.NewDecoder()), string(data))
+	if err != nil || strings.Contains(text, "\x00") {
+		return nil, errors.New("it is neither UTF-8 nor UTF-16 with a byte-order mark: save it as UTF-8")
 	}
-	return tidy(string(text)), nil
-}
-
-// tidy undoes what editors and web pages do to text, keeping every line's number.
-func tidy(text string) []byte {
-	text = strings.NewReplacer("\r\n", "\n", "\r", "\n", "\ufeff", "").Replace(text)
-	text = beforeValue.ReplaceAllStringFunc(text, func(start string) string { return strings.ReplaceAll(start, "\u00a0", " ") })
-	return []byte(markdownFence.ReplaceAllString(text, ""))
+	return []byte(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text)), nil
 }

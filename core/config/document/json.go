@@ -5,33 +5,16 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"strings"
 )
 
 func parseJSON(text []byte) (Node, error) {
 	p := jsonParser{decoder: json.NewDecoder(bytes.NewReader(text)), lines: lineCounter{text: text}}
 	// Only a pass over the whole text gives a mistake's true offset.
 	if syntax, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(text, new(json.RawMessage))); ok {
-		line := p.lines.lineAt(int(syntax.Offset) - 1)
-		if strings.Contains(syntax.Error(), "exceeded max depth") {
-			return Node{}, tooDeep(line)
-		}
-		return Node{}, ErrorAt(line, "invalid JSON: %w%s", syntax, jsonHint(text[:syntax.Offset]))
+		return Node{}, ErrorAt(p.lines.lineAt(int(syntax.Offset)-1), "invalid JSON: %w", syntax)
 	}
 	p.decoder.UseNumber()
 	return p.value(1)
-}
-
-// jsonHint names the usual cause, given the text up to and including the mistake.
-func jsonHint(text []byte) string {
-	last, before := text[len(text)-1], bytes.TrimSpace(text[:len(text)-1])
-	switch {
-	case last == '/' || last == '#':
-		return " (JSON has no comments; YAML and TOML do)"
-	case (last == '}' || last == ']') && bytes.HasSuffix(before, []byte(",")):
-		return " (remove the comma before it)"
-	}
-	return ""
 }
 
 type jsonParser struct {

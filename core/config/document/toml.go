@@ -34,10 +34,7 @@ func parseTOML(text []byte) (Node, error) {
 	}
 	if syntax, ok := errors.AsType[*unstable.ParserError](p.Error()); ok {
 		line := p.lines.lineAt(int(p.Range(syntax.Highlight).Offset))
-		if strings.Contains(syntax.Message, "nest") {
-			return Node{}, tooDeep(line)
-		}
-		return Node{}, ErrorAt(line, "invalid TOML: %s (a line is key = value, with text and sizes in straight quotes)", syntax.Message)
+		return Node{}, ErrorAt(line, "invalid TOML: %s", syntax.Message)
 	}
 	return root, p.Error()
 }

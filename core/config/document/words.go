@@ -1,6 +1,7 @@
 package document
 
 import (
+	"fmt"
 	"strings"
 	"unicode/utf8"
 
@@ -15,16 +16,13 @@ func (n Node) CheckEncoding(name string) error {
 	return nil
 }
 
-// Unquote drops what surrounds a value by accident: spaces, and the quotes that
-// an environment file or a word CPU leaves in it.
-func Unquote(text string) string {
-	text = strings.TrimSpace(text)
-	for _, quotes := range [][2]string{{`"`, `"`}, {"'", "'"}, {"“", "”"}, {"‘", "’"}} {
-		if rest, opened := strings.CutPrefix(text, quotes[0]); opened && strings.HasSuffix(rest, quotes[1]) {
-			return strings.TrimSpace(strings.TrimSuffix(rest, quotes[1]))
-		}
+// CheckUnquoted refuses the quotes that an environment file or a word processor leaves in a value.
+// Its error does not repeat the value, which may be a secret.
+func CheckUnquoted(name, text string) error {
+	if strings.IndexAny(text, `"'“‘`) == 0 {
+		return fmt.Errorf("%s has quotes as part of its value: remove them", name)
 	}
-	return text
+	return nil
 }
 
 // Nearest returns the known key that is most like an unknown one. It also

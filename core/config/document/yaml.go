@@ -4,14 +4,9 @@ import (
 	"bytes"
 	"errors"
 	"io"
-	"regexp"
-	"sort"
-	"strings"
 
 	"go.yaml.in/yaml/v3"
 )
-
-var yamlLocation = regexp.MustCompile(`^yaml: (line \d+: )?`)
 
 func parseYAML(text []byte) (Node, error) {
 	var root Node
@@ -21,7 +16,7 @@ func parseYAML(text []byte) (Node, error) {
 		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 			return root, nil
 		} else if err != nil {
-			return Node{}, explainYAML(text, err)
+			return Node{}, err
 		}
 		content, err := converter.convert(document.Content[0], 1)
 		switch {
@@ -33,40 +28,6 @@ func parseYAML(text []byte) (Node, error) {
 			return Node{}, ErrorAt(document.Line, "a second YAML document starts here: the file may hold only one")
 		}
 	}
-}
-
-func explainYAML(text []byte, err error) error {
-	message := yamlLocation.ReplaceAllString(err.Error(), "")
-	line := faultyLine(text, message)
-	if strings.Contains(message, "exceeded max depth") {
-		return tooDeep(line)
-	}
-	for number, content := range strings.Split(string(text), "\n") {
-		indent := content[:len(content)-len(strings.TrimLeft(content, " \t"))]
-		if number+1 == line && strings.Contains(indent, "\t") {
-			return ErrorAt(line, "invalid YAML: indent with spaces, not tabs")
-		}
-	}
-	return ErrorAt(line, "invalid YAML: %s", message)
-}
-
-// faultyLine finds the shortest run of leading lines that gives the message.
-// The library's own number is often absent, or that of the enclosing block.
-func faultyLine(text []byte, message string) int {
-	var ends []int
-	end := 0
-	for line := range bytes.Lines(text) {
-		end += len(line)
-		ends = append(ends, end)
-	}
-	return 1 + sort.Search(len(ends)-1, func(i int) bool {
-		decoder := yaml.NewDecoder(bytes.NewReader(text[:ends[i]]))
-		for {
-			if err := decoder.Decode(new(yaml.Node)); err != nil {
-				return strings.HasSuffix(err.Error(), message)
-			}
-		}
-	})
 }
 
 // yamlConverter expands aliases, but only to about the size that a file may have.

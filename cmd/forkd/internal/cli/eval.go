@@ -45,13 +45,14 @@ func evalCommand() *cobra.Command {
 	}))
 }
 
-// readCode takes a file from standard input as editors save it, with a byte-order mark or as UTF-16.
 func readCode(ctx context.Context, argument string) (string, error) {
 	if argument != "-" {
 		return argument, nil
 	}
-	code, err := readInput(ctx, transform.NewReader(os.Stdin, unicode.BOMOverride(transform.Nop)))
-	if err == nil && !utf8.Valid(code) {
+	code, err := readInput(ctx, maxInput+1)
+	if len(code) > maxInput {
+		err = fmt.Errorf("standard input is over the limit of %d MiB", maxInput>>20)
+	} else if err == nil && !utf8.Valid(code) {
 		err = errors.New("the code on standard input is not UTF-8: save it as that")
 	}
 	return string(code), err
@@ -71,22 +72,7 @@ func printEval(result api.EvalResult) {
 	}
 }
 
-// readInput gives way to Ctrl-C, which a plain read of a terminal would not.
-func readInput(ctx context.Context, source io.Reader) ([]byte, error) {
-	var input []byte
-	done := make(chan error, 1)
-	go func() {
-		var err error
-		input, err = io.ReadAll(io.LimitReader(source, maxInput+1))
-		done <- err
-	}()
-	select {
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	case err := <-done:
-		if len(input) > maxInput {
-			err = fmt.Errorf("standard input is over the limit of %d MiB", maxInput>>20)
-		}
-		return input, err
-	}
+// readInput returns up to limit bytes of standard input. A byte-order mark names its encoding.
+func readInput(ctx context.Context, limit int64) ([]byte, error) {
+	return io.ReadAll(io.LimitReader(transform.NewReader(interruptible(ctx, os.Stdin), unicode.BOMOverride(transform.Nop)), limit))
 }

@@ -2,8 +2,6 @@ package cli
 
 import (
 	"context"
-	"io"
-	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -40,11 +38,11 @@ func (f *loginFlags) credentials(ctx context.Context, reference string) (*api.Re
 		}
 		return new(api.RegistryAuth(saved)), nil
 	}
-	text, err := io.ReadAll(io.LimitReader(interruptible(ctx, os.Stdin), maxSecret+1))
+	text, err := readInput(ctx, maxSecret+1)
 	if err != nil {
 		return nil, err
 	}
-	secret := strings.TrimRight(strings.TrimPrefix(string(text), "\ufeff"), "\r\n")
+	secret := strings.TrimRight(string(text), "\r\n")
 	switch {
 	case secret == "" || len(text) > maxSecret:
 		return nil, usageError("standard input must have the registry's password or token, of at most 64 KiB")

@@ -6,11 +6,11 @@ import (
 	"errors"
 	"log/slog"
 	"net"
-	"os"
 	"sync"
 
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/config/document"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -107,16 +107,15 @@ type keyPair struct {
 
 // reload keeps the last good pair if it fails.
 func (k *keyPair) reload() error {
-	cert, certErr := os.ReadFile(k.certFile)
-	key, keyErr := os.ReadFile(k.keyFile)
-	if err := errors.Join(certErr, keyErr); err != nil {
-		return errdefs.Invalid.Errorf("reading tls_cert and tls_key: %w", err)
+	cert, certErr := document.ReadText(k.certFile)
+	key, keyErr := document.ReadText(k.keyFile)
+	if err := errors.Join(document.Locate(k.certFile, certErr), document.Locate(k.keyFile, keyErr)); err != nil {
+		return errdefs.Invalid.Errorf("reading tls_cert and tls_key, which are in PEM form: %w", err)
 	}
 	if k.parsed != nil && bytes.Equal(cert, k.cert) && bytes.Equal(key, k.key) {
 		return nil
 	}
-	mark := []byte("\ufeff")
-	parsed, err := tls.X509KeyPair(bytes.TrimPrefix(cert, mark), bytes.TrimPrefix(key, mark))
+	parsed, err := tls.X509KeyPair(cert, key)
 	if err != nil {
 		return errdefs.Invalid.Errorf("tls_cert %s and tls_key %s must be a certificate and its unencrypted key, in PEM form: %w", k.certFile, k.keyFile, err)
 	}
