@@ -6,11 +6,13 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 func TestEachSystemHasADefaultArchive(t *testing.T) {
 	if _, err := exec.LookPath("mmdebstrap"); err != nil {
-		t.Skip("SKIPPING: mmdebstrap is not installed")
+		testenv.Missing(t, "mmdebstrap is not installed")
 	}
 	for _, system := range []System{{ID: "debian", Suite: "trixie"}, {ID: "ubuntu", Suite: "noble"}} {
 		sources, err := system.sources(t.Context(), "", filepath.Join(t.TempDir(), "empty"))

@@ -51,7 +51,11 @@ func (b box) logDeath(t testing.TB) {
 
 func (d *daemon) spawnFrom(t testing.TB, tag string, options api.ChildOptions) []box {
 	t.Helper()
+	testenv.RequireVMs(t)
 	sandboxes, err := d.Spawn(within(t), api.SpawnRequest{SnapshotTag: tag, ChildOptions: options})
+	if err == nil {
+		d.reportBackends()
+	}
 	return d.own(t, sandboxes, err)
 }
 
@@ -184,9 +188,9 @@ func (b box) start(t testing.TB, script string) <-chan ending {
 	return ended
 }
 
-// rounds is how often to repeat something: in full only in `make test-all`.
+// rounds is how often to repeat something: in full only in `make test-all`, and outside the lab.
 func rounds(full int) int {
-	if !testenv.All() {
+	if !testenv.All() || testenv.InLab() {
 		return 3
 	}
 	return full

@@ -137,6 +137,7 @@ func TestLongChainsAreCompactedInTheBackground(t *testing.T) {
 }
 
 func TestBuildingOnASnapshot(t *testing.T) {
+	testenv.RequireVMs(t)
 	testenv.Slow(t)
 	build := func(request api.SnapshotRequest) box {
 		_, err := shared.CreateSnapshot(within(t), request)

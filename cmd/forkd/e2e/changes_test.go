@@ -46,7 +46,7 @@ func TestAForksChangesAreListedAndMerged(t *testing.T) {
 }
 
 func TestAMergeCountsFromTheLatestCommonPoint(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	root := shared.one(t)
 	root.sh(t, "mkdir /srv/app; seq 3 >/srv/app/text")
 	middle := root.fork(t, 1)[0]
@@ -98,7 +98,7 @@ del m`)
 }
 
 func TestDiffSeesWritesThatLeaveTheTimesAlone(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	parent := shared.one(t)
 	parent.sh(t, "echo old | tee /srv/restored /srv/exited /dev/shm/read-first")
 	parent.eval(t, `import mmap, os
@@ -118,7 +118,7 @@ os.read(ready[0], 1)`)
 }
 
 func TestDiffSeesChangesToTheImagesDirectories(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	b := shared.one(t)
 	untouched := b.fork(t, 1)[0]
 	b.sh(t, "rm -r /etc/skel; mv /etc/sudoers.d /opt/moved; echo >>/etc/apt/apt.conf.d/01autoremove; touch /usr/bin/make; mkdir /srv/empty; mkfifo /srv/fifo")
@@ -141,7 +141,7 @@ func TestDiffSeesChangesToTheImagesDirectories(t *testing.T) {
 }
 
 func TestAMergeCanBeRefusedOrUndone(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	first := shared.one(t)
 	first.sh(t, "mkdir /srv/app; seq 3 >/srv/app/text")
 	tag := first.branch(t)
@@ -169,7 +169,7 @@ func TestAMergeCanBeRefusedOrUndone(t *testing.T) {
 }
 
 func TestDiffReadsNoFileThatIsUnchanged(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	parent := shared.one(t)
 	parent.sh(t, "head -c 64M /dev/urandom >/srv/large; sync; echo 1 >/proc/sys/vm/drop_caches")
 	child := parent.fork(t, 1)[0]

@@ -6,7 +6,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -24,11 +23,8 @@ import (
 func requireRig(t testing.TB) {
 	t.Helper()
 	testenv.NotInLab(t)
-	if err := rig.Check(); err != nil && os.Getenv("CI") != "" {
-		t.Fatal(err)
-	} else if err != nil {
-		fmt.Printf("!!! SKIPPING %s: %v !!!\n", t.Name(), err)
-		t.SkipNow()
+	if err := rig.Check(); err != nil {
+		testenv.Missing(t, err)
 	}
 }
 

@@ -150,6 +150,7 @@ func TestDaemonThatCannotStartSaysWhyAndLeavesNothing(t *testing.T) {
 }
 
 func TestSecondDaemonOnOneDirectoryIsRefused(t *testing.T) {
+	testenv.RequireVMs(t)
 	second := shared.forkd("serve")
 	require.NotZero(t, second.status)
 	require.Contains(t, second.stderr, fmt.Sprintf("another daemon (pid %d", shared.process.Process.Pid))

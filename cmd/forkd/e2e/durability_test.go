@@ -100,7 +100,7 @@ func TestFilesDoNotDependOnSavedMemory(t *testing.T) {
 }
 
 func TestFilesAreFetchedFromMemoryThatWasNotFlushed(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d := newDaemon(t)
 	b := d.writesLate(t)
 	b.note(t, "one")
@@ -127,7 +127,7 @@ func TestFilesAreFetchedFromMemoryThatWasNotFlushed(t *testing.T) {
 }
 
 func TestGuestThatDoesNotFlushIsSavedWithAWarning(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	b := shared.one(t)
 	b.sh(t, "echo kept >/srv/synced; sync; (sleep 1; kill -STOP $PPID; echo the agent has stopped >/dev/console) &")
 	eventually(t, "the agent has stopped", func() bool {

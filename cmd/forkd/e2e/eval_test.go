@@ -117,6 +117,7 @@ Table()`)
 }
 
 func TestInterpreterIsReplacedWhenItIsLost(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	child := shared.spawnFrom(t, "python", api.ChildOptions{Env: map[string]string{"FROM": "spawn"}})[0]
 	requireFresh := func() {

@@ -160,7 +160,7 @@ func TestEmulatedKernelAvoidsTheInstructionThatQEMUGetsWrong(t *testing.T) {
 }
 
 func TestGuestIsAnOrdinaryDebian(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	child, route := shared.one(t), "default via 10.42.0.1 dev eth0"
 	if strings.Contains(shared.log(), "network=none") {
 		route = "" // so that a connection fails at once

@@ -63,7 +63,7 @@ func TestASandboxBecomesItsBestFork(t *testing.T) {
 }
 
 func TestExploringStopsEarlyAndLeavesNothing(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	b := shared.one(t)
 	result := shared.explore(t, 1, b.ID, "--timeout-secs", "1", "-c", ": >/srv/a; sleep 600")
 	require.Equal(t, []string{"timed_out"}, result.outcomes())
@@ -78,7 +78,7 @@ func TestExploringStopsEarlyAndLeavesNothing(t *testing.T) {
 }
 
 func TestOnlyTheWinnerGetsItsVolumesAndNetworkBack(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	mount := shared.newVolume(t)
 	b := shared.mounting(t, 1, mount)[0]
 	b.eval(t, "import os; opened = os.open('"+mount.Path+"/log', os.O_WRONLY | os.O_CREAT | os.O_APPEND)")
@@ -110,6 +110,7 @@ func shellInDir(t *testing.T) (dir string, sh func(script string) string) {
 }
 
 func TestEachAttemptInARepositoryComesBackAsABranch(t *testing.T) {
+	testenv.RequireVMs(t)
 	if testenv.InLab() {
 		t.Skip("what it adds to the other tests of exploring is on the client's side")
 	}

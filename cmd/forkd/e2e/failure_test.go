@@ -101,6 +101,7 @@ func TestBranchThatFailsAtEachStep(t *testing.T) {
 }
 
 func TestOtherChangesThatFailLeaveTheSandboxAsItWas(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	d, arm := newFaultyDaemon(t, "layers")
 	w, ctx := newWitness(t, d), within(t)
@@ -171,6 +172,7 @@ func TestBranchAfterTheDaemonWasKilled(t *testing.T) {
 }
 
 func TestDeadHelperFailsItsSandboxesAndLosesNoFile(t *testing.T) {
+	testenv.RequireVMs(t)
 	testenv.Slow(t)
 	helpers := map[string]string{"storage.layers": "FORKD_STORAGE=layers"}
 	if testenv.Hypervisor() == "firecracker" {

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"io/fs"
 	"os"
@@ -31,7 +32,8 @@ var (
 	scratch string
 	// prepared is a data directory with the snapshot "python", in which no daemon runs.
 	prepared string
-	shared   *daemon
+	// shared is nil where VMs cannot run. A test that uses it before it spawns starts with testenv.RequireVMs.
+	shared *daemon
 )
 
 func TestMain(m *testing.M) {
@@ -39,11 +41,9 @@ func TestMain(m *testing.M) {
 		serveFaulty(os.Args[2])
 		return
 	}
-	if err := testenv.Check(); errors.Is(err, testenv.ErrUnprepared) {
-		fmt.Println(err)
-		return
-	} else if err != nil {
-		panic(err)
+	// Each test then skips or fails by itself, in testenv.RequireVMs.
+	if flag.Parse(); testenv.Check() != nil || flag.Lookup("test.list").Value.String() != "" {
+		os.Exit(m.Run())
 	}
 	status, err := runTests(m)
 	if err != nil {
@@ -105,6 +105,7 @@ type daemon struct {
 
 // newDir returns a data directory of the test's own with the parent in it, and no daemon yet.
 func newDir(t testing.TB, env ...string) *daemon {
+	testenv.RequireVMs(t)
 	dir, err := os.MkdirTemp(scratch, "data-")
 	require.NoError(t, err)
 	require.NoError(t, cloneDir(prepared, dir))

@@ -62,7 +62,7 @@ server = subprocess.Popen('while read to </run/asked; do cat /srv/project/notes 
 }
 
 func TestHistoryHasEachOutcomeAndOutlastsTheDaemon(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d := newDaemon(t)
 	b := d.one(t)
 	b.execWith(t, api.ExecRequest{Args: api.Shell("exit 3")})
@@ -94,7 +94,7 @@ func TestHistoryHasEachOutcomeAndOutlastsTheDaemon(t *testing.T) {
 }
 
 func TestCheckpointsAreThinnedAndTheLogIsATree(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	id := shared.ok(t, "fork", "--checkpoints=4")
 	b := shared.own(t, []api.Sandbox{{ID: id}}, nil)[0]
 	for value := range 6 {

@@ -282,7 +282,8 @@ func TestManySpawnsAndKillsLeaveTheHostAsItWas(t *testing.T) {
 	requireRoot(t)
 	testenv.Slow(t)
 	const batch = 10
-	total, d := 200, newDir(t)
+	// Its uids are not those of the daemons that other passes run meanwhile.
+	total, d := 200, newDir(t, "FORKD_JAIL_FIRST_ID=1900000000")
 	if testenv.InLab() {
 		total, d.cgroup = batch, delegate(t)
 	} else if cgroups.Mode() == cgroups.Unified {

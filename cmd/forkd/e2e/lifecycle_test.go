@@ -115,7 +115,7 @@ func TestRestartBootsFromTheDisk(t *testing.T) {
 }
 
 func TestDeadlines(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d, ctx := newDaemon(t), within(t)
 	update := func(b box, patch api.SandboxPatch) api.Sandbox {
 		updated, err := d.Update(ctx, b.ID, patch)

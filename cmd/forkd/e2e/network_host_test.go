@@ -105,6 +105,7 @@ func (d *daemon) crash(t testing.TB) {
 }
 
 func TestNetworkThroughCrashes(t *testing.T) {
+	testenv.RequireVMs(t)
 	testenv.Slow(t)
 	for _, backend := range []string{"netns", "user"} {
 		t.Run(backend, func(t *testing.T) {

@@ -51,7 +51,7 @@ def greeted():
 `
 
 func TestAnAllowedNameDoesNotOpenItsNeighbours(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	onEachNetwork(t, func(t *testing.T, w *internet, d *daemon) {
 		const reset = "ECONNRESET"
 		address, served := w.server(t, "a.test", "b.test"), &echoServer{}

@@ -36,6 +36,7 @@ type scene struct {
 const privateAddress = "192.168.77.7"
 
 func TestNetwork(t *testing.T) {
+	testenv.RequireVMs(t)
 	onEachNetwork(t, func(t *testing.T, w *internet, d *daemon) {
 		s := scene{world: w, one: w.server(t, "one.test", "deep.below.one.test"), two: w.server(t, "two.test")}
 		s.web = w.website(t)

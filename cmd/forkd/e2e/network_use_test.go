@@ -79,6 +79,7 @@ func TestSnapshotsMoveBetweenNetworks(t *testing.T) {
 }
 
 func TestPlainUserForksAndFetches(t *testing.T) {
+	testenv.RequireVMs(t)
 	testenv.Slow(t)
 	const nobody = 65534
 	w := newInternet(t)

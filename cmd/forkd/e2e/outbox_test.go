@@ -76,7 +76,7 @@ forkd outbox message "from $FORKD_ATTEMPT"`)
 }
 
 func TestACrashOrARollbackReleasesNothingTwice(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	w := newInternet(t)
 	got, d := w.hooks(t), w.daemon(t, "FORKD_NETWORK=user")
 	b := d.one(t)
@@ -105,7 +105,7 @@ func TestOnlyThePatchThatPassesNotifies(t *testing.T) {
 	testenv.NotInLab(t)
 	python := filepath.Join(os.Getenv("FORKD_TEST_WHEELHOUSE"), "../bin/python")
 	if !filepath.IsAbs(python) {
-		t.Skip("SKIPPING THE EXAMPLE IN PYTHON: FORKD_TEST_WHEELHOUSE is not set")
+		testenv.Missing(t, "FORKD_TEST_WHEELHOUSE is not set")
 	}
 	w := newInternet(t)
 	got, d := w.hooks(t), w.daemon(t, "FORKD_NETWORK=user")

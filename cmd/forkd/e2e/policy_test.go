@@ -23,6 +23,7 @@ func (b box) reach(t testing.TB) string {
 const reachesBoth, reachesOne, reachesNone = "('ok', 'ok')", "('ok', 'unresolved')", "('unresolved', 'unresolved')"
 
 func TestPolicyFollowsItsSandbox(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	onEachNetwork(t, func(t *testing.T, w *internet, d *daemon) {
 		if strings.HasSuffix(t.Name(), "user") { // the backend has little part in this

@@ -33,7 +33,7 @@ func (d *daemon) withPool(t *testing.T, tag string, size int) {
 }
 
 func TestPooledChildrenAreTheirOwnMachinesAndGetTheirOptions(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d, canLimit := newLimitingDaemon(t, "FORKD_POOL_SIZE=2")
 	d.awaitPool(t, "python", 2)
 	listed, err := d.Sandboxes(within(t))

@@ -36,7 +36,7 @@ func (b box) requireApp(t testing.TB) {
 }
 
 func TestEveryBootRunsTheRecipe(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d := newDaemon(t)
 	d.buildApp(t)
 	b := d.childOf(t, "app")
@@ -145,6 +145,7 @@ func TestARemakeDoesNotLockATenantOut(t *testing.T) {
 }
 
 func TestPullRemakesASnapshotOfAnotherHost(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	d := newDaemon(t)
 	d.changeCPU(t)

@@ -72,6 +72,7 @@ func TestALostReplyRunsNothingTwice(t *testing.T) {
 }
 
 func TestKeysOutlastTheDaemon(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	d := newDaemon(t)
 	spawn := func() string {
@@ -134,6 +135,7 @@ func TestACancelledSpawnLeavesNoChild(t *testing.T) {
 }
 
 func TestAWithdrawnCallIsNotCarriedOutLater(t *testing.T) {
+	testenv.RequireVMs(t)
 	const body = `{"snapshot_tag":"python"}`
 	request, _ := http.NewRequestWithContext(within(t), http.MethodPost, shared.URL()+"/v1/sandboxes", strings.NewReader(body))
 	request.Header = shared.bearer()

@@ -54,7 +54,7 @@ func (d *daemon) requireRefusals(t *testing.T, refusals []refusal) {
 }
 
 func TestBadRequestsAreRefusedByName(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d := newDaemon(t, "FORKD_LIMITS_REQUEST_BYTES=1MiB")
 	child := d.one(t)
 	const spawn, build = "POST /v1/sandboxes", "POST /v1/snapshots"
@@ -118,6 +118,7 @@ func TestFullHostIsRefusedAtOnce(t *testing.T) {
 }
 
 func TestEveryRouteButHealthNeedsTheToken(t *testing.T) {
+	testenv.RequireVMs(t)
 	_, reply := shared.request(t, shared.token(), "GET /openapi.json", nil)
 	var document struct{ Paths map[string]map[string]any }
 	require.NoError(t, json.Unmarshal([]byte(reply), &document))
@@ -139,6 +140,7 @@ func TestEveryRouteButHealthNeedsTheToken(t *testing.T) {
 }
 
 func TestRepliesKeepTheRustForkdsShape(t *testing.T) {
+	testenv.RequireVMs(t)
 	fields := func(call, body string, status int) map[string]any {
 		response, reply := shared.request(t, shared.token(), call, strings.NewReader(body))
 		require.Equal(t, status, response.StatusCode, reply)

@@ -45,7 +45,7 @@ func TestSecretsManualsExamples(t *testing.T) {
 		cmd := exec.Command("sh", "-ec", example[2])
 		if example[1] == "python" {
 			if !filepath.IsAbs(python) {
-				t.Skip("SKIPPING THE EXAMPLE IN PYTHON: FORKD_TEST_WHEELHOUSE is not set")
+				testenv.Missing(t, "FORKD_TEST_WHEELHOUSE is not set")
 			}
 			cmd = exec.Command(python, "-B", "-c", example[2])
 		}

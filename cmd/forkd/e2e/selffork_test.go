@@ -38,7 +38,7 @@ if index:
 }
 
 func TestAGuestThatForksInALoopStopsAtItsLimit(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	b := shared.forking(t, 3)
 	result := b.execWith(t, api.ExecRequest{User: "user", Args: shell("while forkd fork; do :; done")})
 	require.Contains(t, result.Stderr, "forkd: self_fork_limit is 3, and this sandbox's family has used 3 of it")
@@ -51,7 +51,7 @@ func TestAGuestThatForksInALoopStopsAtItsLimit(t *testing.T) {
 }
 
 func TestForksFromInsideAreOffOrWithinTheQuota(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	const script = "python3 -c 'import forkd; forkd.fork(2)'"
 	d := newTenantDaemon(t).newTenant(t, "small", api.Quota{MaxSandboxes: new(2)})
 	b := d.forking(t, 2)
@@ -64,7 +64,7 @@ func TestForksFromInsideAreOffOrWithinTheQuota(t *testing.T) {
 }
 
 func TestAWaitOutlastsTheDaemonAndAPause(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d := newDaemon(t)
 	b := d.forking(t, 1)
 	script := "mkfifo /run/go; [ $(forkd fork) = 0 ] || forkd exit - </run/go; forkd wait >/run/part; mv /run/part /run/results"
@@ -80,7 +80,7 @@ func TestAWaitOutlastsTheDaemonAndAPause(t *testing.T) {
 }
 
 func TestAWaitWakesAPausedChild(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	b := shared.forking(t, 1)
 	b.eval(t, "import os, time\nif forkd.fork(1):\n    while not os.path.exists('/run/go'): time.sleep(0.1)\n    time.sleep(2); forkd.exit(7)")
 	child := shared.forkedFromInside(t)[0]

@@ -71,6 +71,7 @@ func requireRightClock(t *testing.T, b box) {
 }
 
 func TestClockIsRightInAChildOfAnOldSnapshot(t *testing.T) {
+	testenv.RequireVMs(t)
 	detail, err := shared.SnapshotInfo(within(t), "python")
 	require.NoError(t, err)
 	time.Sleep(time.Until(time.Unix(detail.CreatedAtUnix+5, 0)))
@@ -209,6 +210,7 @@ func TestFailedBuildNamesItsStepAndLeavesNothing(t *testing.T) {
 }
 
 func TestParentFromHostFilesWithoutPython(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	root := t.TempDir()
 	require.NoError(t, os.Mkdir(root+"/tree", 0o755))

@@ -220,6 +220,7 @@ func TestStreamMistakes(t *testing.T) {
 }
 
 func TestEvents(t *testing.T) {
+	testenv.RequireVMs(t)
 	events := make(chan string, 100)
 	ctx := within(t)
 	go func() {

@@ -78,7 +78,7 @@ func TestUpgradeOfQEMULosesNoFile(t *testing.T) {
 func TestDataDirectoryOfTheLastReleaseOpensWhole(t *testing.T) {
 	testenv.Slow(t)
 	if !fsutil.Exists(os.Getenv("FORKD_TEST_RELEASE") + "/forkd") {
-		t.Skip("it needs the last release, which `make test-all` builds if the clone has its commit")
+		testenv.Missing(t, "it needs the last release, which `make test-all` builds")
 	}
 	d, upgrade := newUpgradableDir(t)
 	d.program = os.Getenv("FORKD_TEST_RELEASE") + "/forkd"

@@ -150,15 +150,12 @@ func checkAppends(t *testing.T, mount api.Mount, writers []box) {
 }
 
 func TestEightSandboxesAppendToAVolumeWhileOthersFork(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t)
 	mount := shared.newVolume(t)
 	boxes := shared.mounting(t, 10, mount)
 	writers, forkers := boxes[:8], boxes[8:]
-	pause := 0.1
-	if testenv.InLab() {
-		pause = 2 // or they would leave the forks no time
-	}
-	startAppending(t, writers, pause)
+	startAppending(t, writers, 0.1)
 	for i, forker := range forkers {
 		forker.eval(t, "reading = open('/data/log', 'rb'); own = open('/data/forks', 'ab', buffering=0)")
 		child := forker.fork(t, 1)[0]

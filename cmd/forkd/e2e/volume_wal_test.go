@@ -9,6 +9,7 @@ import (
 )
 
 func TestSQLitesWALModeAdmitsOneSandboxAtATime(t *testing.T) {
+	testenv.NotInLab(t)
 	testenv.Slow(t) // SQLite retries for ten seconds
 	pair := shared.mounting(t, 2, shared.newVolume(t))
 	const connect = "import sqlite3; db = sqlite3.connect('/data/db', timeout=0, isolation_level=None)\n"

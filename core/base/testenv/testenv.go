@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 )
 
@@ -19,10 +20,10 @@ func Assets() string { return os.Getenv("FORKD_TEST_ASSETS") }
 func Program(name string) string { return filepath.Join(os.Getenv("FORKD_TEST_BIN"), name) }
 
 // ErrUnprepared means that the tests were not started by `make test`.
-var ErrUnprepared = errors.New("SKIPPING THE TESTS ON REAL VMS: they need what `make test` prepares")
+var ErrUnprepared = errors.New("it runs real VMs, and needs what `make test` prepares")
 
-// Check says why tests on real VMs cannot run, if so.
-func Check() error {
+// Check says why tests on real VMs cannot run, if so. It looks once, before any test has made interfaces of its own.
+var Check = sync.OnceValue(func() error {
 	if Assets() == "" || os.Getenv("FORKD_TEST_BIN") == "" {
 		return ErrUnprepared
 	}
@@ -34,13 +35,22 @@ func Check() error {
 		}
 	}
 	return err
+})
+
+// Missing ends a test that lacks something which `make test` installs. It fails there, and skips in a plain `go test`.
+func Missing(t testing.TB, reason any) {
+	t.Helper()
+	if os.Getenv("FORKD_TEST_STRICT") != "" {
+		t.Fatal(reason)
+	}
+	t.Skip(reason)
 }
 
-// RequireVMs skips the test if nothing was prepared, and fails it if it could reach a network.
+// RequireVMs ends the test if nothing was prepared, and fails it if it could reach a network.
 func RequireVMs(t testing.TB) {
 	t.Helper()
 	if err := Check(); errors.Is(err, ErrUnprepared) {
-		t.Skip(err)
+		Missing(t, err)
 	} else if err != nil {
 		t.Fatal(err)
 	}
@@ -86,6 +96,7 @@ func InLab() bool {
 // SlowInLab is Slow where all takes five times as long, for a test that has little to do with the hypervisor.
 func SlowInLab(t testing.TB) {
 	t.Helper()
+	RequireVMs(t)
 	if InLab() {
 		Slow(t)
 	}
@@ -122,6 +133,7 @@ func linkFiles(from, to string) error {
 // NotInLab is for a test that has nothing to do with the hypervisor, and would be slow there.
 func NotInLab(t testing.TB) {
 	t.Helper()
+	RequireVMs(t)
 	if InLab() {
 		t.Skip("the pass outside the lab covers it")
 	}

@@ -19,6 +19,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/forkd/forkd/core/base/testenv"
 )
 
 // recorder passes on each request as text.
@@ -228,7 +230,7 @@ func TestAServerThatTiredOfWaitingIsDialledAgain(t *testing.T) {
 // Python has verified like this since 3.13.
 func TestLeavesPassStrictVerification(t *testing.T) {
 	if _, err := exec.LookPath("openssl"); err != nil {
-		t.Skip("openssl is not installed")
+		testenv.Missing(t, "openssl is not installed")
 	}
 	r, name := rigFor(t, nil), strings.Repeat("a", 63)+".other.test"
 	roots := filepath.Join(t.TempDir(), "roots.pem")
