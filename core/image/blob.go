@@ -1,7 +1,6 @@
 package image
 
 import (
-	"bytes"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
@@ -16,13 +15,11 @@ import (
 
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/layer"
 )
 
-const (
-	// stagingPrefix starts the name of every unfinished file, fsutil's too.
-	stagingPrefix = ".partial-"
-	pageSize      = 4096
-)
+// stagingPrefix starts the name of every unfinished file, fsutil's too.
+const stagingPrefix = ".partial-"
 
 // Import copies a host file into the store. Runs of zeros take no space.
 func (s *Store) Import(ctx context.Context, path string) (Digest, error) {
@@ -38,10 +35,8 @@ func (s *Store) Import(ctx context.Context, path string) (Digest, error) {
 func (s *Store) put(ctx context.Context, source io.Reader) (Digest, error) {
 	return s.create(func(file *os.File) (Digest, error) {
 		hash := sha256.New()
-		if err := copySparse(file, io.TeeReader(contextReader{ctx, source}, hash)); err != nil {
-			return "", err
-		}
-		return digestOf(hash.Sum(nil)), nil
+		size, err := io.CopyBuffer(io.MultiWriter(hash, &layer.SparseWriter{File: file}), fsutil.Cancellable(ctx, source), make([]byte, 1<<20))
+		return digestOf(hash.Sum(nil)), errors.Join(err, file.Truncate(size))
 	})
 }
 
@@ -51,7 +46,8 @@ func (s *Store) putWritten(ctx context.Context, write func(*os.File) error) (Dig
 		if err := write(file); err != nil {
 			return "", err
 		}
-		return hashFile(ctx, file)
+		sum, err := fsutil.HashFile(ctx, file.Name())
+		return Digest(digestPrefix + sum), err
 	})
 }
 
@@ -70,14 +66,8 @@ func (s *Store) create(fill func(*os.File) (Digest, error)) (Digest, error) {
 	if err != nil {
 		return "", err
 	}
-	if err := s.install(file.Name(), digest); err != nil {
-		return "", err
-	}
-	return digest, nil
+	return digest, s.install(file.Name(), digest)
 }
-
-// Has reports whether the blob is in the store.
-func (s *Store) Has(d Digest) bool { return s.has(d) }
 
 // Adopt moves a file into the store, durably. The caller has verified that d is
 // its digest, and it is on the store's file system.
@@ -96,7 +86,7 @@ func (s *Store) Adopt(path string, d Digest) error {
 // install makes the file at path the blob d. It needs the lock for writing.
 func (s *Store) install(path string, d Digest) error {
 	// Keeping the old file keeps the page cache that running guests share.
-	if s.has(d) {
+	if s.Has(d) {
 		return os.Remove(path)
 	}
 	if err := os.Chmod(path, 0o444); err != nil {
@@ -116,63 +106,6 @@ func (s *Store) lockForWriting() (*os.File, error) {
 		return nil, fmt.Errorf("lock %s: %w", s.blobs, err)
 	}
 	return dir, nil
-}
-
-func copySparse(target *os.File, source io.Reader) error {
-	buffer := make([]byte, 256*pageSize)
-	var size int64
-	for {
-		// Not io.ReadFull, which would hide a decoder's io.ErrUnexpectedEOF.
-		var n int
-		var err error
-		for n < len(buffer) && err == nil {
-			var more int
-			more, err = source.Read(buffer[n:])
-			n += more
-		}
-		if err != nil && err != io.EOF {
-			return err
-		}
-		if err := writeNonZeroPages(target, buffer[:n], size); err != nil {
-			return err
-		}
-		size += int64(n)
-		if err == io.EOF {
-			return target.Truncate(size)
-		}
-	}
-}
-
-func writeNonZeroPages(target *os.File, data []byte, offset int64) error {
-	var zeros [pageSize]byte
-	isZero := func(at int) bool {
-		page := data[at:min(at+pageSize, len(data))]
-		return bytes.Equal(page, zeros[:len(page)])
-	}
-	for start := 0; start < len(data); {
-		end := start
-		for end < len(data) && !isZero(end) {
-			end = min(end+pageSize, len(data))
-		}
-		if _, err := target.WriteAt(data[start:end], offset+int64(start)); err != nil {
-			return err
-		}
-		start = end + pageSize
-	}
-	return nil
-}
-
-// hashFile hashes all of file and leaves it rewound.
-func hashFile(ctx context.Context, file *os.File) (Digest, error) {
-	if _, err := file.Seek(0, io.SeekStart); err != nil {
-		return "", err
-	}
-	hash := sha256.New()
-	if _, err := io.Copy(hash, contextReader{ctx, file}); err != nil {
-		return "", err
-	}
-	_, err := file.Seek(0, io.SeekStart)
-	return digestOf(hash.Sum(nil)), err
 }
 
 func digestOf(sum []byte) Digest { return Digest(digestPrefix + hex.EncodeToString(sum)) }
@@ -207,17 +140,4 @@ func release(c io.Closer) { _ = c.Close() }
 func discard(file *os.File) {
 	release(file)
 	_ = os.Remove(file.Name())
-}
-
-// contextReader makes a long copy stop when its context ends.
-type contextReader struct {
-	ctx    context.Context
-	source io.Reader
-}
-
-func (r contextReader) Read(p []byte) (int, error) {
-	if err := r.ctx.Err(); err != nil {
-		return 0, err
-	}
-	return r.source.Read(p)
 }

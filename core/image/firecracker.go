@@ -8,7 +8,6 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -17,6 +16,7 @@ import (
 	"strings"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/tarutil"
 )
 
 const (
@@ -133,20 +133,16 @@ func unpackPrograms(archive []byte) (map[string][]byte, error) {
 		wanted["release-"+firecrackerPlatform+"/"+name+"-"+firecrackerPlatform] = name
 	}
 	programs := map[string][]byte{}
-	entries := tar.NewReader(io.LimitReader(unpacked, maxUnpackedBytes))
-	for {
-		header, err := entries.Next()
-		if errors.Is(err, io.EOF) {
-			break
-		}
-		if err != nil {
-			return nil, err
-		}
+	err = tarutil.Each(io.LimitReader(unpacked, maxUnpackedBytes), func(header *tar.Header, content io.Reader) (err error) {
 		if name, ok := wanted[path.Clean(header.Name)]; ok && header.Typeflag == tar.TypeReg {
-			if programs[name], err = readAtMost(entries, maxProgramBytes); err != nil {
-				return nil, fmt.Errorf("%s: %w", name, err)
+			if programs[name], err = readAtMost(content, maxProgramBytes); err != nil {
+				return fmt.Errorf("%s: %w", name, err)
 			}
 		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
 	}
 	for _, name := range releasePrograms {
 		if len(programs[name]) == 0 {

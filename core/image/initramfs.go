@@ -3,6 +3,7 @@ package image
 import (
 	"bytes"
 	"context"
+	"crypto/sha256"
 	"fmt"
 	"io"
 
@@ -25,11 +26,12 @@ func (s *Store) Initramfs(ctx context.Context, k Kernel, agentPath string, modul
 		return "", fmt.Errorf("the guest agent: %w", err)
 	}
 	defer release(agent)
-	agentDigest, err := hashFile(ctx, agent)
+	program, err := io.ReadAll(agent)
 	if err != nil {
 		return "", err
 	}
-	inputs := []string{initramfsLayout, string(k.Modules), string(agentDigest)}
+	sum := sha256.Sum256(program)
+	inputs := []string{initramfsLayout, string(k.Modules), string(digestOf(sum[:]))}
 	for _, name := range modules {
 		inputs = append(inputs, moduleName(name))
 	}
@@ -39,10 +41,6 @@ func (s *Store) Initramfs(ctx context.Context, k Kernel, agentPath string, modul
 	}
 
 	ordered, err := s.loadOrder(ctx, k, modules)
-	if err != nil {
-		return "", err
-	}
-	program, err := io.ReadAll(agent)
 	if err != nil {
 		return "", err
 	}

@@ -3,14 +3,15 @@ package image
 import (
 	"archive/tar"
 	"bytes"
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path"
 	"strings"
 
+	"github.com/forkd/forkd/core/base/tarutil"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -73,35 +74,27 @@ type kernelContents struct {
 // split keeps the kernel in a tar stream of unpacked packages, and writes its
 // modules to an archive of their own.
 func (c *kernelContents) split(tree io.Reader, modules io.Writer) error {
-	in, out := tar.NewReader(tree), tar.NewWriter(modules)
-	for {
-		header, err := in.Next()
-		if errors.Is(err, io.EOF) {
-			break
-		}
-		if err != nil {
-			return err
-		}
+	out := tar.NewWriter(modules)
+	err := tarutil.Each(tree, func(header *tar.Header, content io.Reader) (err error) {
 		if header.Typeflag != tar.TypeReg {
-			continue
+			return nil
 		}
 		name := strings.TrimPrefix(path.Clean("/"+header.Name), "/usr")
 		if release, ok := strings.CutPrefix(name, "/boot/vmlinuz-"); ok {
 			c.release = release
-			c.bzImage, err = readAtMost(in, maxKernelBytes)
+			c.bzImage, err = readAtMost(content, maxKernelBytes)
 		} else if inside, ok := strings.CutPrefix(name, "/lib/modules/"); ok {
 			_, inside, _ = strings.Cut(inside, "/")
 			// No times or owners, so that one package always gives one digest.
-			if err = out.WriteHeader(&tar.Header{Name: inside, Size: header.Size, Mode: 0o644}); err == nil {
-				_, err = io.Copy(out, in)
-			}
+			err = tarutil.Write(out, &tar.Header{Name: inside, Size: header.Size, Mode: 0o644}, content)
 		}
 		if err != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}
-	}
-	if c.release == "" {
+		return nil
+	})
+	if err == nil && c.release == "" {
 		return fmt.Errorf("%s holds no /boot/vmlinuz-*", kernelPackage)
 	}
-	return out.Close()
+	return cmp.Or(err, out.Close())
 }

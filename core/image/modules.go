@@ -12,6 +12,8 @@ import (
 	"path"
 	"strings"
 
+	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/tarutil"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -42,7 +44,7 @@ func (s *Store) loadOrder(ctx context.Context, k Kernel, names []string) ([]modu
 	if len(names) == 0 {
 		return nil, nil
 	}
-	if !s.has(k.Modules) {
+	if !s.Has(k.Modules) {
 		return nil, errdefs.NotFound.Errorf("the modules of kernel %s are not in the data directory: run `forkd setup`", k.Release)
 	}
 	archive, err := os.Open(s.Path(k.Modules))
@@ -63,32 +65,21 @@ func (s *Store) loadOrder(ctx context.Context, k Kernel, names []string) ([]modu
 }
 
 func (m *moduleSet) index(archive *os.File) error {
-	entries := tar.NewReader(archive)
-	for {
-		header, err := entries.Next()
-		if errors.Is(err, io.EOF) {
-			return nil
-		}
-		if err != nil {
-			return err
-		}
+	return tarutil.Each(archive, func(header *tar.Header, content io.Reader) error {
 		switch {
 		case header.Name == "modules.builtin":
-			list, err := readAtMost(entries, maxModuleBytes)
-			if err != nil {
-				return err
-			}
+			list, err := readAtMost(content, maxModuleBytes)
 			for file := range strings.FieldsSeq(string(list)) {
 				m.settled[moduleName(file)] = true
 			}
+			return err
 		case strings.Contains(path.Base(header.Name), ".ko"):
 			offset, err := archive.Seek(0, io.SeekCurrent)
-			if err != nil {
-				return err
-			}
 			m.files[moduleName(header.Name)] = io.NewSectionReader(archive, offset, header.Size)
+			return err
 		}
-	}
+		return nil
+	})
 }
 
 func (m *moduleSet) pick(ctx context.Context, name string) error {
@@ -100,7 +91,7 @@ func (m *moduleSet) pick(ctx context.Context, name string) error {
 		return errdefs.Invalid.Errorf("kernel %s has no module %q", m.release, name)
 	}
 	m.settled[name] = true
-	code, needs, err := readModule(contextReader{ctx, file})
+	code, needs, err := readModule(fsutil.Cancellable(ctx, file))
 	if err != nil {
 		return fmt.Errorf("read module %s of kernel %s: %w", name, m.release, err)
 	}

@@ -1,6 +1,7 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -59,21 +60,13 @@ func (s *Store) removeBlobsExcept(ctx context.Context, keep []Digest) error {
 	for _, digest := range keep {
 		kept[digest] = true
 	}
-	entries, err := os.ReadDir(s.blobs)
-	if err != nil {
-		return err
-	}
-	for _, entry := range entries {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		if digest := Digest(digestPrefix + entry.Name()); digest.Validate() == nil && !kept[digest] {
-			if err := os.Remove(s.Path(digest)); err != nil {
-				return err
-			}
+	stored, err := s.Stored()
+	for _, digest := range stored {
+		if err = cmp.Or(err, ctx.Err()); err == nil && !kept[digest] {
+			err = os.Remove(s.Path(digest))
 		}
 	}
-	return nil
+	return err
 }
 
 func (s *Store) removeDanglingRecords() error {

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"path/filepath"
+	"slices"
 
 	"github.com/forkd/forkd/core/base/fsutil"
 )
@@ -43,7 +44,7 @@ func recordName(kind string, inputs ...string) string {
 // are there. Whatever is wrong with a record, building again mends it.
 func (s *Store) readRecord(name string) record {
 	var r record
-	if fsutil.ReadJSON(filepath.Join(s.assets, name), &r) != nil || r.Format != recordFormat || !s.has(r.blobs()...) {
+	if fsutil.ReadJSON(filepath.Join(s.assets, name), &r) != nil || r.Format != recordFormat || slices.ContainsFunc(r.blobs(), func(d Digest) bool { return !s.Has(d) }) {
 		return record{}
 	}
 	return r

@@ -95,13 +95,10 @@ func (s *Store) Path(d Digest) string {
 	return filepath.Join(s.blobs, strings.TrimPrefix(string(d), digestPrefix))
 }
 
-func (s *Store) has(digests ...Digest) bool {
-	for _, d := range digests {
-		if _, err := os.Stat(s.Path(d)); err != nil {
-			return false
-		}
-	}
-	return true
+// Has reports whether the blob is in the store.
+func (s *Store) Has(d Digest) bool {
+	_, err := os.Stat(s.Path(d))
+	return err == nil
 }
 
 // ensure returns what find finds, after running build if that is nothing.

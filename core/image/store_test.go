@@ -18,6 +18,8 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 )
 
+const pageSize = 4096
+
 func allocatedBytes(t *testing.T, path string) int64 {
 	t.Helper()
 	var stat syscall.Stat_t

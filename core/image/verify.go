@@ -2,6 +2,7 @@ package image
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -20,14 +21,11 @@ func (s *Store) Stored() (blobs []Digest, err error) {
 
 // Verify reads a blob, and says so if it does not have its digest.
 func (s *Store) Verify(ctx context.Context, d Digest) error {
-	file, err := os.Open(s.Path(d))
-	if err != nil {
+	sum, err := fsutil.HashFile(ctx, s.Path(d))
+	if errors.Is(err, os.ErrNotExist) {
 		return fmt.Errorf("a kernel or an image is missing: %w", err)
-	}
-	defer release(file)
-	found, err := hashFile(ctx, file)
-	if err == nil && found != d {
-		return fmt.Errorf("the kernel or image %s does not have its hash", file.Name())
+	} else if err == nil && Digest(digestPrefix+sum) != d {
+		return fmt.Errorf("the kernel or image %s does not have its hash", s.Path(d))
 	}
 	return err
 }

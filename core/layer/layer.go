@@ -7,6 +7,7 @@
 package layer
 
 import (
+	"context"
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/json"
@@ -120,21 +121,30 @@ func (l *Layer) Persist() (*Layer, error) {
 
 // Hash reads a part, and returns what its SHA256 should be.
 func (l *Layer) Hash(part Part) (string, error) {
+	hash := sha256.New()
+	err := l.WritePart(context.Background(), hash, part)
+	return fmt.Sprintf("%x", hash.Sum(nil)), err
+}
+
+// WritePart writes the bytes that a part's SHA256 covers.
+func (l *Layer) WritePart(ctx context.Context, w io.Writer, part Part) error {
 	file, err := os.Open(l.Path(part))
 	if err != nil {
-		return "", err
+		return err
 	}
 	defer file.Close()
-	hash, buffer := sha256.New(), make([]byte, 1<<20)
+	buffer := make([]byte, min(1<<20, pageSize+Total(l.Parts[part].Extents)))
 	for _, extent := range l.Parts[part].Extents {
-		_ = binary.Write(hash, binary.LittleEndian, extent)
-		if n, err := io.CopyBuffer(hash, io.NewSectionReader(file, extent.Offset, extent.Length), buffer); err != nil {
-			return "", err
+		if err := binary.Write(w, binary.LittleEndian, extent); err != nil {
+			return err
+		}
+		if n, err := io.CopyBuffer(w, fsutil.Cancellable(ctx, io.NewSectionReader(file, extent.Offset, extent.Length)), buffer); err != nil {
+			return err
 		} else if n < extent.Length {
-			return "", fmt.Errorf("%s ends before byte %d", file.Name(), extent.End())
+			return fmt.Errorf("%s is damaged: it ends before byte %d", file.Name(), extent.End())
 		}
 	}
-	return fmt.Sprintf("%x", hash.Sum(nil)), nil
+	return nil
 }
 
 func (c Content) check() error {
@@ -155,15 +165,14 @@ func (c Content) check() error {
 func Open(dir string) (*Layer, error) {
 	l := &Layer{Dir: dir}
 	name := filepath.Base(dir)
-	// A newer format may have changed any other field, so its number is looked at before the error.
 	err := fsutil.ReadJSON(filepath.Join(dir, IndexFile), l)
 	if errors.Is(err, os.ErrNotExist) {
 		return nil, errdefs.NotFound.Errorf("layer %s not found", name)
 	} else if err != nil && l.Format <= Format {
 		return nil, err
 	}
-	if l.Format != Format {
-		return nil, errdefs.Unsupported.Errorf("layer %s has format %d and this forkd reads %d: upgrade forkd", name, l.Format, Format)
+	if err := fsutil.CheckFormat("layer "+name, l.Format, Format); err != nil {
+		return nil, err
 	}
 	for _, part := range Parts {
 		info, err := os.Stat(l.Path(part))

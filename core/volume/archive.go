@@ -2,7 +2,6 @@ package volume
 
 import (
 	"archive/tar"
-	"bufio"
 	"context"
 	"errors"
 	"io"
@@ -15,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/base/tarutil"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -92,24 +92,18 @@ func (f Files) entries(ctx context.Context, dir string, add func(header *tar.Hea
 func (f Files) Archive(ctx context.Context, dir string, output io.Writer) error {
 	archive := tar.NewWriter(output)
 	err := f.entries(ctx, dir, func(header *tar.Header, content *os.File) error {
-		header.ModTime = header.ModTime.Truncate(time.Second) // the writer would round it into the future
-		if content == nil {
-			return archive.WriteHeader(header)
+		if content != nil {
+			info, err := content.Stat()
+			if err != nil {
+				return err
+			}
+			header.Size = info.Size()
 		}
-		info, err := content.Stat()
-		if err != nil {
-			return err
-		}
-		header.Size = info.Size()
-		if err := archive.WriteHeader(header); err != nil {
-			return err
-		}
-		if _, err = io.CopyN(archive, content, header.Size); errors.Is(err, io.EOF) {
-			return errdefs.Conflict.Errorf("%.300q shrank while it was being read", header.Name)
-		}
-		return err
+		return tarutil.Write(archive, header, content)
 	})
-	if err != nil {
+	if errors.Is(err, tarutil.ErrShrank) {
+		return errdefs.Conflict.Errorf("%w", err)
+	} else if err != nil {
 		return err
 	}
 	return archive.Close()
@@ -121,25 +115,11 @@ func (f Files) copyTo(ctx context.Context, clone Files) error {
 
 // Extract unpacks an uncompressed tar in a directory, which it makes if need be.
 func (f Files) Extract(dir string, archive io.Reader) error {
-	input := bufio.NewReaderSize(archive, 64<<10)
-	entries := tar.NewReader(input)
-	header, err := entries.Next()
-	if err == nil || errors.Is(err, io.EOF) {
-		if err := f.Mkdir(dir); err != nil {
-			return err
-		}
-	}
-	for err == nil {
-		if err = f.addEntry(dir, header, entries); err == nil {
-			header, err = entries.Next()
-		}
-	}
-	switch {
-	case errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, tar.ErrHeader), errors.Is(err, tar.ErrFieldTooLong):
-		return errdefs.Invalid.Errorf("the archive is damaged or cut short, or is not an uncompressed tar")
-	case errors.Is(err, io.EOF):
-		// The sender may know only at its very end whether all was well.
-		_, err = io.Copy(io.Discard, input)
+	err := tarutil.Unpack(archive, func() error { return f.Mkdir(dir) }, func(header *tar.Header, content io.Reader) error {
+		return f.addEntry(dir, header, content)
+	})
+	if errors.Is(err, tarutil.ErrMalformed) {
+		return errdefs.Invalid.Errorf("%w", err)
 	}
 	return err
 }

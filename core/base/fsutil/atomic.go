@@ -74,6 +74,21 @@ func WriteJSON(path string, value any) error {
 	return WriteFile(path, append(data, '\n'), 0o600)
 }
 
+// DraftSuffix ends the name of a file that ReplaceJSON has not finished.
+const DraftSuffix = ".new"
+
+// ReplaceJSON is WriteJSON without the syncs, for one writer: the file outlasts a process, but not a power cut.
+func ReplaceJSON(path string, value any) error {
+	data, err := json.Marshal(value)
+	if err == nil {
+		err = os.WriteFile(path+DraftSuffix, data, 0o600)
+	}
+	if err != nil {
+		return err
+	}
+	return os.Rename(path+DraftSuffix, path)
+}
+
 // ReadJSON decodes the file at path into value.
 func ReadJSON(path string, value any) error {
 	data, err := os.ReadFile(path)

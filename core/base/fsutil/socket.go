@@ -1,11 +1,13 @@
 package fsutil
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
 	"os"
 	"path/filepath"
+	"syscall"
 )
 
 // maxSocketPath is what fits in a sockaddr_un.
@@ -45,4 +47,14 @@ func withShortPath(path string, use func(short string) error) error {
 	}
 	defer dir.Close()
 	return use(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), filepath.Base(path)))
+}
+
+// WithDescriptor keeps the descriptor of a file or a socket valid, even if that is closed meanwhile.
+func WithDescriptor(file syscall.Conn, use func(fd int) error) error {
+	raw, err := file.SyscallConn()
+	if err != nil {
+		return err
+	}
+	closed := raw.Control(func(fd uintptr) { err = use(int(fd)) })
+	return cmp.Or(closed, err)
 }

@@ -1,12 +1,13 @@
 package host
 
 import (
-	"cmp"
 	"fmt"
 	"os"
 	"runtime"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 const ownNetworkNamespace = "/proc/thread-self/ns/net"
@@ -26,14 +27,9 @@ func NewNetworkNamespace() (namespace *os.File, err error) {
 // InNetworkNamespace runs work in a network namespace. The sockets, devices and
 // processes that it makes belong there; the goroutines that it starts do not.
 func InNetworkNamespace(namespace *os.File, work func() error) error {
-	// Not by Fd: if the file were closed meanwhile, its number could be another namespace's.
-	raw, err := namespace.SyscallConn()
-	if err != nil {
-		return err
-	}
-	return onBorrowedThread(func() (err error) {
-		closed := raw.Control(func(fd uintptr) { err = unix.Setns(int(fd), unix.CLONE_NEWNET) })
-		if err = cmp.Or(closed, err); err != nil {
+	return onBorrowedThread(func() error {
+		// Not by Fd: if the file were closed meanwhile, its number could be another namespace's.
+		if err := fsutil.WithDescriptor(namespace, func(fd int) error { return unix.Setns(fd, unix.CLONE_NEWNET) }); err != nil {
 			return fmt.Errorf("entering a network namespace: %w", err)
 		}
 		return work()

@@ -16,6 +16,7 @@ import (
 	"github.com/moby/patternmatcher"
 	"github.com/moby/patternmatcher/ignorefile"
 
+	"github.com/forkd/forkd/core/base/tarutil"
 	"github.com/forkd/forkd/core/config/document"
 	"github.com/forkd/forkd/core/errdefs"
 )
@@ -107,14 +108,14 @@ func (a Archive) Write(w io.Writer) error {
 			if entry.IsDir() {
 				return nil
 			}
-			return writeEntry(out, files, name, a.name, entry)
+			return a.directory.writeEntry(out, name, a.name, entry)
 		}
 		ignored, err := a.directory.ignore.MatchesOrParentMatches(name)
 		switch {
 		case err != nil:
 			return err
 		case !ignored:
-			return writeEntry(out, files, name, strings.TrimPrefix(name, a.from+"/"), entry)
+			return a.directory.writeEntry(out, name, strings.TrimPrefix(name, a.from+"/"), entry)
 		case entry.IsDir() && !a.directory.ignore.Exclusions():
 			return fs.SkipDir
 		}
@@ -126,7 +127,7 @@ func (a Archive) Write(w io.Writer) error {
 	return out.Close()
 }
 
-func writeEntry(out *tar.Writer, files fs.FS, name, as string, entry fs.DirEntry) error {
+func (f *Directory) writeEntry(out *tar.Writer, name, as string, entry fs.DirEntry) error {
 	info, err := entry.Info()
 	if err != nil {
 		return err
@@ -136,32 +137,10 @@ func writeEntry(out *tar.Writer, files fs.FS, name, as string, entry fs.DirEntry
 	if runtime.GOOS == "windows" {
 		header.Mode = 0o755
 	}
-	switch info.Mode().Type() {
-	case fs.ModeDir:
-		header.Typeflag, header.Name = tar.TypeDir, as+"/"
-		return out.WriteHeader(header)
-	case fs.ModeSymlink:
-		target, err := fs.ReadLink(files, name)
-		header.Typeflag, header.Linkname = tar.TypeSymlink, filepath.ToSlash(target)
-		return errors.Join(err, out.WriteHeader(header))
-	case 0:
-		header.Typeflag, header.Size = tar.TypeReg, info.Size()
-	default: // a socket or a pipe means nothing on another machine
-		return nil
-	}
-	file, err := files.Open(name)
-	if err != nil {
+	if err := tarutil.Add(out, header, f.root, name, info); !errors.Is(err, tarutil.ErrSpecial) {
 		return err
 	}
-	defer file.Close()
-	if err := out.WriteHeader(header); err != nil {
-		return err
-	}
-	written, err := io.Copy(out, file)
-	if errors.Is(err, tar.ErrWriteTooLong) || (err == nil && written != header.Size) {
-		return fmt.Errorf("%s changed while it was read", name)
-	}
-	return err
+	return nil // a socket or a pipe means nothing on another machine
 }
 
 // WriteTree writes a tar of all that is in a directory.

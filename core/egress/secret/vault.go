@@ -59,8 +59,8 @@ func (v *Vault) load(create bool) (*keys, error) {
 		}
 	case errors.Is(err, os.ErrNotExist):
 		err = v.lostKey()
-	case err == nil && k.Format != keyFormat:
-		err = errdefs.Unsupported.Errorf("%s has format %d and this forkd reads %d: upgrade forkd", v.path, k.Format, keyFormat)
+	case err == nil:
+		err = fsutil.CheckFormat(v.path, k.Format, keyFormat)
 	}
 	if err != nil {
 		return nil, err

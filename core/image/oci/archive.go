@@ -14,6 +14,7 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 
+	"github.com/forkd/forkd/core/base/tarutil"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -45,17 +46,14 @@ func OpenArchive(file *io.SectionReader, imageName string) (*Image, error) {
 }
 
 func (a archive) scan(file *io.SectionReader) error {
-	members := tar.NewReader(file)
-	for range maxMembers {
-		header, err := members.Next()
-		if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return err
+	members := 0
+	return tarutil.Each(file, func(header *tar.Header, _ io.Reader) error {
+		if members++; members >= maxMembers {
+			return errors.New("it has too many members")
 		}
 		member := path.Clean(header.Name)
 		if len(member)+len(header.Linkname) > 1024 { // no image has such a name
-			continue
+			return nil
 		}
 		switch offset, _ := file.Seek(0, io.SeekCurrent); header.Typeflag {
 		case tar.TypeReg:
@@ -65,8 +63,8 @@ func (a archive) scan(file *io.SectionReader) error {
 		case tar.TypeLink:
 			a.links[member] = path.Clean(header.Linkname)
 		}
-	}
-	return errors.New("it has too many members")
+		return nil
+	})
 }
 
 func (a archive) open(member string) (*io.SectionReader, error) {

@@ -14,6 +14,7 @@ import (
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
 
+	"github.com/forkd/forkd/core/base/tarutil"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -84,17 +85,11 @@ func damaged(err error) error {
 // Rewrite copies a tar, and lets edit change each entry. It makes their names
 // relative, and refuses one that leads out of the archive's root.
 func Rewrite(w io.Writer, source io.Reader, edit func(*tar.Header) error) error {
-	in, out := tar.NewReader(source), tar.NewWriter(w)
-	for {
-		header, err := in.Next()
-		if errors.Is(err, io.EOF) {
-			return out.Close()
-		} else if err != nil {
-			return err
-		}
+	out := tar.NewWriter(w)
+	err := tarutil.Each(source, func(header *tar.Header, content io.Reader) (err error) {
 		switch header.Typeflag {
 		case tar.TypeXGlobalHeader:
-			continue
+			return nil
 		case tar.TypeGNUSparse:
 			header.Typeflag = tar.TypeReg
 		case tar.TypeLink:
@@ -112,10 +107,13 @@ func Rewrite(w io.Writer, source io.Reader, edit func(*tar.Header) error) error 
 		if err := out.WriteHeader(header); err != nil {
 			return err
 		}
-		if _, err := io.Copy(out, in); err != nil {
-			return err
-		}
+		_, err = io.Copy(out, content)
+		return err
+	})
+	if err != nil {
+		return err
 	}
+	return out.Close()
 }
 
 func inside(name string) (string, error) {

@@ -3,7 +3,6 @@ package pack
 import (
 	"context"
 	"crypto/sha256"
-	"encoding/hex"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -11,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
 )
@@ -23,7 +23,10 @@ func describe(ctx context.Context, c Contents) (*header, error) {
 	}
 	h := &header{Format: Format, Manifest: entry{Size: int64(len(c.Manifest)), SHA256: fmt.Sprintf("%x", sha256.Sum256(c.Manifest))}}
 	var err error
-	if h.State, err = describeState(ctx, c.State); err != nil {
+	if h.State, err = describeFile(c.State); err == nil {
+		h.State.SHA256, err = fsutil.HashFile(ctx, c.State)
+	}
+	if err != nil {
 		return nil, err
 	}
 	for _, l := range c.Layers {
@@ -55,22 +58,6 @@ func describeFile(path string) (entry, error) {
 	}
 	data, err := layer.FileExtents(path)
 	return entry{Size: info.Size(), Space: spaceOf(data)}, err
-}
-
-func describeState(ctx context.Context, path string) (entry, error) {
-	state, err := describeFile(path)
-	if err != nil {
-		return entry{}, err
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return entry{}, err
-	}
-	defer file.Close()
-	hash := sha256.New()
-	err = copyExtent(ctx, hash, file, layer.Extent{Length: state.Size}, make([]byte, bufferSize))
-	state.SHA256 = hex.EncodeToString(hash.Sum(nil))
-	return state, err
 }
 
 func describeLayer(l *layer.Layer) (layerHeader, error) {

@@ -3,7 +3,6 @@ package pack
 import (
 	"context"
 	"encoding/binary"
-	"encoding/json"
 	"fmt"
 	"io"
 	"os"
@@ -107,9 +106,9 @@ func (r *Reader) extractBlobs(ctx context.Context, wanted map[image.Digest]strin
 }
 
 // store makes a synced file of size bytes from the next entry, which decode reads.
-func (r *Reader) store(name string, declared entry, path string, size int64, decode func(*sparseWriter) error) error {
+func (r *Reader) store(name string, declared entry, path string, size int64, decode func(*layer.SparseWriter) error) error {
 	return layer.Create(path, size, func(file *os.File) error {
-		target := &sparseWriter{file: file, name: name, space: declared.Space}
+		target := &layer.SparseWriter{File: &boundedFile{file: file, name: name, space: declared.Space}}
 		if err := r.archive.entry(name, declared, func() error { return decode(target) }); err != nil {
 			return err
 		}
@@ -118,7 +117,7 @@ func (r *Reader) store(name string, declared entry, path string, size int64, dec
 }
 
 func (r *Reader) extractFile(ctx context.Context, name string, declared entry, path string) error {
-	return r.store(name, declared, path, declared.Size, func(target *sparseWriter) error {
+	return r.store(name, declared, path, declared.Size, func(target *layer.SparseWriter) error {
 		return r.archive.copy(ctx, target, declared.Size)
 	})
 }
@@ -127,12 +126,12 @@ func (r *Reader) extractLayer(ctx context.Context, index int, dir string) (*laye
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return nil, err
 	}
-	l := &layer.Layer{Dir: dir, Format: layer.Format, Parts: map[layer.Part]layer.Content{}}
+	l := &layer.Layer{Dir: dir, Parts: map[layer.Part]layer.Content{}}
 	for _, part := range layer.Parts {
 		declared := r.header.Layers[index][part]
 		content := layer.Content{Size: declared.FullSize, SHA256: declared.SHA256}
-		err := r.store(partName(index, part), declared.entry, l.Path(part), content.Size, func(target *sparseWriter) (err error) {
-			content.Extents, err = r.readExtents(ctx, declared, target)
+		err := r.store(partName(index, part), declared.entry, l.Path(part), content.Size, func(target *layer.SparseWriter) (err error) {
+			content.Extents, err = r.readExtents(ctx, partName(index, part), declared, target)
 			return err
 		})
 		if err != nil {
@@ -141,14 +140,10 @@ func (r *Reader) extractLayer(ctx context.Context, index int, dir string) (*laye
 		l.Parts[part] = content
 	}
 	// Layer.Persist would read again what has just been verified and synced.
-	encoded, err := json.Marshal(l)
-	if err != nil {
-		return nil, err
-	}
-	return l, fsutil.WriteFile(filepath.Join(dir, layer.IndexFile), encoded, 0o600)
+	return layer.Declare(dir, l.Parts)
 }
 
-func (r *Reader) readExtents(ctx context.Context, declared partEntry, target *sparseWriter) ([]layer.Extent, error) {
+func (r *Reader) readExtents(ctx context.Context, name string, declared partEntry, target *layer.SparseWriter) ([]layer.Extent, error) {
 	var extents []layer.Extent
 	head, dataLeft := make([]byte, extentHeadSize), declared.Size-declared.Extents*extentHeadSize
 	for range declared.Extents {
@@ -156,18 +151,18 @@ func (r *Reader) readExtents(ctx context.Context, declared partEntry, target *sp
 			return nil, err
 		}
 		extent := layer.Extent{Offset: int64(binary.LittleEndian.Uint64(head)), Length: int64(binary.LittleEndian.Uint64(head[8:]))}
-		if extent.Offset < target.offset || extent.Length <= 0 || extent.Length > min(dataLeft, declared.FullSize-extent.Offset) {
+		if extent.Offset < target.Offset || extent.Length <= 0 || extent.Length > min(dataLeft, declared.FullSize-extent.Offset) {
 			return nil, errdefs.Invalid.Errorf("the pack's %s has a bad extent: %d bytes at %d are out of order or out of range",
-				target.name, extent.Length, extent.Offset)
+				name, extent.Length, extent.Offset)
 		}
-		target.offset = extent.Offset
+		target.Offset = extent.Offset
 		if err := r.archive.copy(ctx, target, extent.Length); err != nil {
 			return nil, err
 		}
 		extents, dataLeft = append(extents, extent), dataLeft-extent.Length
 	}
 	if dataLeft > 0 {
-		return nil, errdefs.Invalid.Errorf("the pack's %s has %d bytes that are in no extent", target.name, dataLeft)
+		return nil, errdefs.Invalid.Errorf("the pack's %s has %d bytes that are in no extent", name, dataLeft)
 	}
 	return extents, nil
 }

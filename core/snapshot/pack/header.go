@@ -19,6 +19,7 @@ import (
 	"encoding/json"
 	"fmt"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/layer"
@@ -100,7 +101,7 @@ func parseHeader(data []byte) (*header, error) {
 		return nil, badHeader("%.200s", err)
 	}
 	if version.Format > Format {
-		return nil, errdefs.Unsupported.Errorf("the pack has format %d and this forkd reads %d: upgrade forkd", version.Format, Format)
+		return nil, fsutil.CheckFormat("the pack", version.Format, Format)
 	}
 	h := &header{}
 	if err := json.Unmarshal(data, h); err != nil {

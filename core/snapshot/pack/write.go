@@ -4,16 +4,14 @@ import (
 	"archive/tar"
 	"context"
 	"crypto/sha256"
-	"encoding/binary"
 	"encoding/hex"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
-	"os"
 
 	"github.com/klauspost/compress/zstd"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/layer"
 )
 
@@ -33,7 +31,7 @@ func Write(ctx context.Context, w io.Writer, c Contents) error {
 	if err != nil {
 		return err
 	}
-	p := &packer{ctx: ctx, archive: tar.NewWriter(encoder), buffer: make([]byte, bufferSize)}
+	p := &packer{ctx: ctx, archive: tar.NewWriter(encoder)}
 	if err := p.addBytes(headerName, encoded); err != nil {
 		return err
 	}
@@ -49,7 +47,6 @@ func Write(ctx context.Context, w io.Writer, c Contents) error {
 type packer struct {
 	ctx     context.Context
 	archive *tar.Writer
-	buffer  []byte
 }
 
 func (p *packer) addContents(h *header, c Contents) error {
@@ -61,7 +58,8 @@ func (p *packer) addContents(h *header, c Contents) error {
 	}
 	for i, l := range c.Layers {
 		for _, part := range layer.Parts {
-			if err := p.addPart(partName(i, part), h.Layers[i][part].entry, l, part); err != nil {
+			encode := func(to io.Writer) error { return l.WritePart(p.ctx, to, part) }
+			if err := p.add(partName(i, part), h.Layers[i][part].entry, l.Path(part), encode); err != nil {
 				return err
 			}
 		}
@@ -88,59 +86,20 @@ func (p *packer) addBytes(name string, data []byte) error {
 }
 
 func (p *packer) addFile(name string, declared entry, path string) error {
-	return p.add(name, declared, path, func(to io.Writer, file *os.File) error {
-		return copyExtent(p.ctx, to, file, layer.Extent{Length: declared.Size}, p.buffer)
-	})
-}
-
-func (p *packer) addPart(name string, declared entry, l *layer.Layer, part layer.Part) error {
-	return p.add(name, declared, l.Path(part), func(to io.Writer, file *os.File) error {
-		for _, extent := range l.Parts[part].Extents {
-			if err := binary.Write(to, binary.LittleEndian, extent); err != nil {
-				return err
-			}
-			if err := copyExtent(p.ctx, to, file, extent, p.buffer); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
+	return p.add(name, declared, path, func(to io.Writer) error { return fsutil.CopyFile(p.ctx, to, path) })
 }
 
 // add writes the entry that encode makes of the file at path.
-func (p *packer) add(name string, declared entry, path string, encode func(io.Writer, *os.File) error) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
+func (p *packer) add(name string, declared entry, path string, encode func(io.Writer) error) error {
 	if err := p.begin(name, declared.Size); err != nil {
 		return err
 	}
 	hash := sha256.New()
-	if err := encode(io.MultiWriter(p.archive, hash), file); err != nil {
+	if err := encode(io.MultiWriter(p.archive, hash)); err != nil {
 		return err
 	}
 	if hex.EncodeToString(hash.Sum(nil)) != declared.SHA256 {
 		return fmt.Errorf("%s is damaged: its data no longer matches its SHA-256", path)
-	}
-	return nil
-}
-
-func copyExtent(ctx context.Context, to io.Writer, file *os.File, extent layer.Extent, buffer []byte) error {
-	for offset := extent.Offset; offset < extent.End(); offset += int64(len(buffer)) {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		chunk := buffer[:min(int64(len(buffer)), extent.End()-offset)]
-		if _, err := file.ReadAt(chunk, offset); errors.Is(err, io.EOF) {
-			return fmt.Errorf("%s is damaged: it ends before byte %d", file.Name(), extent.End())
-		} else if err != nil {
-			return err
-		}
-		if _, err := to.Write(chunk); err != nil {
-			return err
-		}
 	}
 	return nil
 }

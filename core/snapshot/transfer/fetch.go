@@ -2,10 +2,7 @@ package transfer
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
-	"fmt"
-	"io"
 	"os"
 	"slices"
 	"sort"
@@ -13,6 +10,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/layer"
 )
 
@@ -183,13 +181,4 @@ func (l Link) SetAside(ctx context.Context, file File, path string) {
 }
 
 // HashFile returns a file's SHA-256.
-func HashFile(path string) (string, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return "", err
-	}
-	defer file.Close()
-	sum := sha256.New()
-	_, err = io.Copy(sum, file)
-	return fmt.Sprintf("%x", sum.Sum(nil)), err
-}
+func HashFile(path string) (string, error) { return fsutil.HashFile(context.Background(), path) }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"sync/atomic"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/layer"
@@ -62,9 +63,8 @@ func (l Link) Root(ctx context.Context, o objstore.Object) (*Root, error) {
 
 func parseRoot(data []byte) (*Root, error) {
 	root := &Root{}
-	// A newer format may have changed any other field, so its number is looked at before the error.
 	if err := json.Unmarshal(data, root); root.Format > Format {
-		return nil, errdefs.Unsupported.Errorf("the stored snapshot has format %d and this forkd reads %d: upgrade forkd", root.Format, Format)
+		return nil, fsutil.CheckFormat("the stored snapshot", root.Format, Format)
 	} else if err != nil || root.Format != Format || len(root.Layers) == 0 {
 		return nil, errdefs.Invalid.Errorf("what the store has under that name is not a snapshot")
 	}

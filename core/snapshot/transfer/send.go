@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/snapshot/objstore"
@@ -30,23 +31,23 @@ type source struct {
 	isPart  bool
 }
 
-func wholeFile(path, sum string) (source, error) {
+func wholeFile(ctx context.Context, path, sum string) (source, error) {
 	info, err := os.Stat(path)
 	if err != nil {
 		return source{}, err
 	}
 	if sum == "" {
-		sum, err = HashFile(path)
+		sum, err = fsutil.HashFile(ctx, path)
 	}
 	return source{path: path, content: layer.Content{Size: info.Size(), SHA256: sum, Extents: []layer.Extent{{Length: info.Size()}}}}, err
 }
 
 // Send gives the store what it lacks of a snapshot, and returns the root and all that this needs.
 func (l Link) Send(ctx context.Context, c pack.Contents) (root objstore.Object, needed []objstore.Object, err error) {
-	state, err := wholeFile(c.State, "")
+	state, err := wholeFile(ctx, c.State, "")
 	sources, blobs := []source{state}, slices.Sorted(maps.Keys(c.Blobs))
 	for _, blob := range blobs {
-		file, fileErr := wholeFile(c.Blobs[blob], strings.TrimPrefix(string(blob), "sha256:"))
+		file, fileErr := wholeFile(ctx, c.Blobs[blob], strings.TrimPrefix(string(blob), "sha256:"))
 		sources, err = append(sources, file), errors.Join(err, fileErr)
 	}
 	if err != nil {

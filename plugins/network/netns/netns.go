@@ -10,7 +10,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin"
@@ -88,7 +90,7 @@ func (d *driver) Prepare(dir string) (gate.Link, error) {
 		return nil, fmt.Errorf("making a network slot: %w", err)
 	}
 	made := link{taken, d.stock}
-	if err := taken.save(dir); err != nil {
+	if err := fsutil.ReplaceJSON(filepath.Join(dir, recordName), taken.record); err != nil {
 		made.Release()
 		return nil, err
 	}

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/plugins/network/internal/gate"
 )
 
@@ -135,14 +136,13 @@ func (r *relays) deliver(guest gate.TCPStream) bool {
 }
 
 func originalDestination(conn *net.TCPConn) (netip.AddrPort, error) {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return netip.AddrPort{}, err
-	}
 	// The option is a sockaddr_in, which fits into this type's first field.
 	var option *unix.IPv6Mreq
-	controlErr := raw.Control(func(fd uintptr) { option, err = unix.GetsockoptIPv6Mreq(int(fd), unix.SOL_IP, unix.SO_ORIGINAL_DST) })
-	if err := errors.Join(controlErr, err); err != nil {
+	err := fsutil.WithDescriptor(conn, func(fd int) (err error) {
+		option, err = unix.GetsockoptIPv6Mreq(fd, unix.SOL_IP, unix.SO_ORIGINAL_DST)
+		return err
+	})
+	if err != nil {
 		return netip.AddrPort{}, err
 	}
 	return netip.AddrPortFrom(netip.AddrFrom4([4]byte(option.Multiaddr[4:8])), binary.BigEndian.Uint16(option.Multiaddr[2:4])), nil

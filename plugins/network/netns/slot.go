@@ -1,7 +1,6 @@
 package netns
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
@@ -121,14 +120,6 @@ func disableIPv6(device string) error {
 		return err
 	}
 	return nil
-}
-
-func (s *slot) save(dir string) error {
-	data, err := json.Marshal(s.record)
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(dir, recordName), data, 0o600)
 }
 
 // adoptSlot finds the namespace through the VMM that runs in it.

@@ -17,10 +17,10 @@ import (
 
 const sealPrefix = "seal-"
 
-func (b *backend) diskPath(id string) string { return filepath.Join(b.disks, id, "disk") }
+func (b *backend) diskPath(id string) string { return filepath.Join(b.DisksDir, id, "disk") }
 
 func (b *backend) sealPath(seal *storage.Seal) (string, error) {
-	return filepath.Join(b.disks, seal.GetId(), sealPrefix+seal.GetSeal()), plugin.CheckID(seal.GetId(), seal.GetSeal())
+	return filepath.Join(b.DisksDir, seal.GetId(), sealPrefix+seal.GetSeal()), plugin.CheckID(seal.GetId(), seal.GetSeal())
 }
 
 func (b *backend) CreateDisk(_ context.Context, request *storage.CreateDiskRequest) (*storage.Disk, error) {
@@ -37,7 +37,7 @@ func (b *backend) CreateDisk(_ context.Context, request *storage.CreateDiskReque
 		return chain.Flatten(layer.Disk, path)
 	})
 	if err == nil { // or a power cut could leave a file with holes where the copy was
-		err = errors.Join(fsutil.Sync(disk), fsutil.Sync(filepath.Dir(disk)), fsutil.Sync(b.disks))
+		err = errors.Join(fsutil.Sync(disk), fsutil.Sync(filepath.Dir(disk)), fsutil.Sync(b.DisksDir))
 	}
 	if err != nil {
 		return nil, errors.Join(err, os.RemoveAll(filepath.Dir(disk)))
@@ -99,5 +99,5 @@ func dropSeals(dir, except string) error {
 
 func (b *backend) ReleaseDisk(_ context.Context, instance *storage.Instance) (*storage.Done, error) {
 	defer b.locks.Acquire(instance.GetId())()
-	return &storage.Done{}, os.RemoveAll(filepath.Join(b.disks, instance.GetId()))
+	return &storage.Done{}, os.RemoveAll(filepath.Join(b.DisksDir, instance.GetId()))
 }

@@ -4,7 +4,6 @@ package files
 
 import (
 	"context"
-	"errors"
 	"os"
 	"path/filepath"
 	"sync"
@@ -21,7 +20,6 @@ import (
 
 type backend struct {
 	*layerstore.Store
-	disks    string
 	flats    *flatCache
 	reflinks func() bool
 	locks    keyed.Locks
@@ -31,7 +29,6 @@ type backend struct {
 func New(env plugin.Env) storage.StorageServer {
 	return &backend{
 		Store:    layerstore.New(env),
-		disks:    filepath.Join(env.DataDir, "disks"),
 		flats:    &flatCache{dir: env.StateDir, limit: maxFlats, grace: flatGrace},
 		reflinks: sync.OnceValue(func() bool { return hasReflinks(env.StateDir) }),
 	}
@@ -64,12 +61,6 @@ func (b *backend) RemoveLayer(ctx context.Context, request *storage.Layer) (*sto
 
 func (b *backend) ViewMemory(_ context.Context, request *storage.ViewMemoryRequest) (*memory.View, error) {
 	return b.View(request, b.flats)
-}
-
-func (b *backend) List(context.Context, *storage.ListRequest) (*storage.Holdings, error) {
-	layers, layersErr := b.Layers()
-	disks, disksErr := plugin.IDsIn(b.disks)
-	return &storage.Holdings{Layers: layers, Disks: disks}, errors.Join(layersErr, disksErr)
 }
 
 const partial = ".partial"

@@ -43,7 +43,7 @@ func (b *backend) anyDiskOpen() bool {
 	return false
 }
 
-func (b *backend) diskDir(id string) string { return filepath.Join(b.disksDir, id) }
+func (b *backend) diskDir(id string) string { return filepath.Join(b.DisksDir, id) }
 
 // loadedDisk returns nil if this helper has not met the disk.
 func (b *backend) loadedDisk(id string) *disk {

@@ -30,9 +30,9 @@ const (
 
 type backend struct {
 	*layerstore.Store
-	disksDir, mountDir string
-	bases              *bases
-	views              *views
+	mountDir string
+	bases    *bases
+	views    *views
 	// locks are by instance.
 	locks keyed.Locks
 
@@ -48,7 +48,6 @@ type backend struct {
 func New(env plugin.Env) storage.StorageServer {
 	b := &backend{
 		Store:    layerstore.New(env),
-		disksDir: filepath.Join(env.DataDir, "disks"),
 		mountDir: filepath.Join(env.StateDir, "mount"),
 		disks:    map[string]*disk{},
 	}
@@ -132,18 +131,12 @@ func (b *backend) RemoveLayer(ctx context.Context, request *storage.Layer) (*sto
 	return done, err
 }
 
-func (b *backend) List(context.Context, *storage.ListRequest) (*storage.Holdings, error) {
-	layers, layersErr := b.Layers()
-	disks, disksErr := plugin.IDsIn(b.disksDir)
-	return &storage.Holdings{Layers: layers, Disks: disks}, errors.Join(layersErr, disksErr)
-}
-
 // makeDisksDir is durable, so that a disk's flush need not look above that directory.
 func (b *backend) makeDisksDir() error {
-	if fsutil.Exists(b.disksDir) {
+	if fsutil.Exists(b.DisksDir) {
 		return nil
 	}
-	return errors.Join(os.MkdirAll(b.disksDir, 0o700), fsutil.Sync(filepath.Dir(b.disksDir)))
+	return errors.Join(os.MkdirAll(b.DisksDir, 0o700), fsutil.Sync(filepath.Dir(b.DisksDir)))
 }
 
 // Retire goes by disks alone, since every VMM that maps a view has a disk open too.

@@ -3,12 +3,12 @@ package localfiles
 import (
 	"archive/tar"
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"time"
+
+	"github.com/forkd/forkd/core/base/tarutil"
 )
 
 // Mode returns the permissions that a file should have in a guest. Windows has none to pass on.
@@ -28,6 +28,11 @@ func Pack(dir string, output io.Writer, skipped Skipped) error {
 	if err != nil {
 		return err
 	}
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
 	archive := tar.NewWriter(output)
 	err = filepath.WalkDir(dir, func(file string, entry fs.DirEntry, err error) error {
 		if err != nil || file == dir {
@@ -38,42 +43,16 @@ func Pack(dir string, output io.Writer, skipped Skipped) error {
 		if err := errors.Join(relErr, err); err != nil {
 			return err
 		}
-		header := &tar.Header{Name: filepath.ToSlash(name), Mode: int64(Mode(info)), ModTime: info.ModTime().Truncate(time.Second)}
-		switch info.Mode().Type() {
-		case 0:
-			header.Typeflag, header.Size = tar.TypeReg, info.Size()
-			return packFile(archive, header, file)
-		case fs.ModeDir:
-			header.Typeflag, header.Name = tar.TypeDir, header.Name+"/"
-		case fs.ModeSymlink:
-			target, err := os.Readlink(file)
-			if err != nil {
-				return err
-			}
-			header.Typeflag, header.Linkname = tar.TypeSymlink, filepath.ToSlash(target)
-		default:
-			skipped(name, "it is not a file, a directory or a symbolic link")
-			return nil
+		header := &tar.Header{Name: filepath.ToSlash(name), Mode: int64(Mode(info)), ModTime: info.ModTime()}
+		if err := tarutil.Add(archive, header, root, name, info); errors.Is(err, tarutil.ErrSpecial) {
+			skipped(name, err.Error())
+		} else if !errors.Is(err, tarutil.ErrGrew) {
+			return err
 		}
-		return archive.WriteHeader(header)
+		return nil
 	})
 	if err != nil {
 		return err
 	}
 	return archive.Close()
-}
-
-func packFile(archive *tar.Writer, header *tar.Header, name string) error {
-	file, err := os.Open(name)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	if err := archive.WriteHeader(header); err != nil {
-		return err
-	}
-	if _, err = io.CopyN(archive, file, header.Size); errors.Is(err, io.EOF) {
-		return fmt.Errorf("%s shrank while it was being read", name)
-	}
-	return err
 }

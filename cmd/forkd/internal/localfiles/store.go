@@ -13,6 +13,8 @@ import (
 	"path/filepath"
 	"strings"
 	"time"
+
+	"github.com/forkd/forkd/core/base/tarutil"
 )
 
 // Skipped is told of each entry that is left out, and why.
@@ -51,15 +53,8 @@ func StoreDir(dir, name string, archive io.Reader, skipped Skipped) error {
 		defer root.Close()
 	}
 	// directory is the last that was made or checked, as were its parents. So no link is on the way to an entry.
-	entries, directory := tar.NewReader(archive), "."
-	for {
-		header, err := entries.Next()
-		if errors.Is(err, io.EOF) {
-			_, err = io.Copy(io.Discard, archive)
-			return err
-		} else if err != nil {
-			return err
-		}
+	directory := "."
+	return tarutil.Unpack(archive, func() error { return nil }, func(header *tar.Header, content io.Reader) error {
 		name := strings.TrimSuffix(header.Name, "/")
 		for part := range strings.SplitSeq(name, "/") {
 			if err := checkName(part, onWindows); err != nil {
@@ -72,10 +67,8 @@ func StoreDir(dir, name string, archive io.Reader, skipped Skipped) error {
 		if header.Typeflag == tar.TypeDir {
 			directory = name
 		}
-		if err := storeEntry(root, name, header, entries, skipped); err != nil {
-			return explain(root, name, err)
-		}
-	}
+		return explain(root, name, storeEntry(root, name, header, content, skipped))
+	})
 }
 
 func openRoot(dir string) (*os.Root, error) {
@@ -93,7 +86,7 @@ func storeEntry(root *os.Root, name string, header *tar.Header, content io.Reade
 	case header.Typeflag == tar.TypeReg:
 		return storeFile(root, name, mode, header.ModTime, content)
 	case header.Typeflag != tar.TypeSymlink:
-		skipped(name, "it is not a file, a directory or a symbolic link")
+		skipped(name, tarutil.ErrSpecial.Error())
 	case !staysInside(name, header.Linkname, onWindows):
 		skipped(name, fmt.Sprintf("it is a link to %.300s, outside the directory", header.Linkname))
 	default:

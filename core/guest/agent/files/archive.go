@@ -110,7 +110,7 @@ func (w walker) addFile(name string, header *tar.Header) error {
 		if err != nil {
 			return err
 		} else if len(content) > maxMeasured {
-			return refuse(unix.EINVAL, "%s does not tell its size: read it on its own", name)
+			return Refuse(unix.EINVAL, "%s does not tell its size: read it on its own", name)
 		}
 		header.Size = int64(len(content))
 		return w.add(header, bytes.NewReader(content))
@@ -120,5 +120,5 @@ func (w walker) addFile(name string, header *tar.Header) error {
 	if err := w.add(header, content); err != nil || content.N == 0 {
 		return err
 	}
-	return refuse(unix.EBUSY, "%s shrank while it was being read", name)
+	return Refuse(unix.EBUSY, "%s shrank while it was being read", name)
 }

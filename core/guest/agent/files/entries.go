@@ -37,7 +37,7 @@ func (x *extractor) create(at place, attempt func() error) error {
 	x.parent.given = "" // the way there may have led through what goes now
 	if err = unix.Unlinkat(at.dir, at.name, 0); errors.Is(err, unix.EISDIR) {
 		if !x.Layer {
-			return refuse(unix.EEXIST, "%s is a directory", at.path)
+			return Refuse(unix.EEXIST, "%s is a directory", at.path)
 		}
 		err = os.RemoveAll(at.path)
 	}
@@ -67,7 +67,7 @@ func (x *extractor) addDir(at place, name string, header *tar.Header) error {
 func (x *extractor) requireDir(name string) error {
 	dir, err := x.resolver.follow(name)
 	if err == nil && !isDir(dir) {
-		return refuse(unix.EEXIST, "%s exists, and is not a directory", dir)
+		return Refuse(unix.EEXIST, "%s exists, and is not a directory", dir)
 	}
 	return err
 }
@@ -91,7 +91,7 @@ func (x *extractor) addHardLink(at place, header *tar.Header) error {
 		_, err = os.Lstat(source)
 	}
 	if errors.Is(err, unix.ENOENT) {
-		return refuse(unix.EINVAL, "it is a hard link to %.300q, which is missing", header.Linkname)
+		return Refuse(unix.EINVAL, "it is a hard link to %.300q, which is missing", header.Linkname)
 	} else if err != nil || source == at.path {
 		return err
 	}

@@ -2,7 +2,6 @@ package files
 
 import (
 	"archive/tar"
-	"bufio"
 	"errors"
 	"fmt"
 	"io"
@@ -11,6 +10,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/base/tarutil"
 )
 
 // ExtractOptions say how much of an archive to believe.
@@ -23,40 +24,14 @@ type ExtractOptions struct {
 
 // Extract unpacks a tar in a directory, which it makes if need be, and writes nothing outside it.
 func Extract(dir string, archive io.Reader, options ExtractOptions) error {
-	input := bufio.NewReaderSize(archive, 64<<10)
-	entries := tar.NewReader(input)
-	header, err := entries.Next()
-	if err != nil && !errors.Is(err, io.EOF) {
-		return badArchive(err) // before the directory is made
-	}
-	x, openErr := newExtractor(dir, options)
-	if openErr != nil {
-		return openErr
-	}
+	x := &extractor{ExtractOptions: options}
 	defer x.close()
-	for ; err == nil; header, err = entries.Next() {
-		if err := x.add(header, entries); err != nil {
-			return badArchive(err)
-		}
-	}
-	if !errors.Is(err, io.EOF) {
-		return badArchive(err)
-	}
-	// The sender may know only at its very end whether all was well.
-	if _, err := pour(io.Discard, input); err != nil {
+	if err := tarutil.Unpack(archive, func() error { return x.open(dir) }, x.add); errors.Is(err, tarutil.ErrMalformed) {
+		return Refuse(unix.EINVAL, "%v", err)
+	} else if err != nil {
 		return err
 	}
 	return x.settle("")
-}
-
-func badArchive(err error) error {
-	switch {
-	case errors.Is(err, io.ErrUnexpectedEOF):
-		return refuse(unix.EINVAL, "the archive is cut short, or is not an uncompressed tar")
-	case errors.Is(err, tar.ErrHeader), errors.Is(err, tar.ErrFieldTooLong):
-		return refuse(unix.EINVAL, "the archive is damaged, or is not an uncompressed tar")
-	}
-	return err
 }
 
 // place is where an entry goes.
@@ -84,18 +59,18 @@ type unsettledDir struct {
 	header *tar.Header
 }
 
-func newExtractor(dir string, options ExtractOptions) (*extractor, error) {
+// open makes the directory to unpack in.
+func (x *extractor) open(dir string) error {
 	root, err := resolver{root: "/", create: true}.follow(dir)
+	if err == nil {
+		x.parent.fd, err = openDir(root)
+	}
 	if err != nil {
-		return nil, failed(dir, err)
+		return failed(dir, err)
 	}
-	options.KeepOwners = options.KeepOwners || options.Layer
-	x := &extractor{ExtractOptions: options, resolver: resolver{root: root, layer: options.Layer}, written: pathSet{}}
+	x.KeepOwners, x.resolver, x.written = x.KeepOwners || x.Layer, resolver{root: root, layer: x.Layer}, pathSet{}
 	x.parent.given, x.parent.path = ".", root
-	if x.parent.fd, err = openDir(root); err != nil {
-		return nil, failed(dir, err)
-	}
-	return x, nil
+	return nil
 }
 
 func (x *extractor) close() {
@@ -108,7 +83,7 @@ func (x *extractor) close() {
 // entryName drops a leading slash, as tar does.
 func entryName(name string) (string, error) {
 	if slices.Contains(strings.Split(name, "/"), "..") {
-		return "", refuse(unix.EINVAL, `its path has ".." in it`)
+		return "", Refuse(unix.EINVAL, `its path has ".." in it`)
 	}
 	return path.Clean(strings.TrimLeft(name, "/")), nil
 }
@@ -118,7 +93,7 @@ func (x *extractor) add(header *tar.Header, content io.Reader) error {
 	err := x.addEntry(header, content)
 	if errors.Is(err, errShielded) {
 		return nil
-	} else if _, ok := errors.AsType[refusal](err); ok {
+	} else if _, ok := errors.AsType[Refusal](err); ok {
 		return fmt.Errorf("the archive's entry %.300q is refused: %w", header.Name, err)
 	}
 	return failed(path.Join(x.resolver.root, header.Name), err)
@@ -159,7 +134,7 @@ func (x *extractor) addEntry(header *tar.Header, content io.Reader) error {
 		device := unix.Mkdev(uint32(header.Devmajor), uint32(header.Devminor))
 		return x.addNode(at, header, func() error { return unix.Mknodat(at.dir, at.name, kind, int(device)) })
 	}
-	return refuse(unix.EINVAL, "its type %q is unknown", header.Typeflag)
+	return Refuse(unix.EINVAL, "its type %q is unknown", header.Typeflag)
 }
 
 // locate makes an entry's parents. The result is good until the next call.

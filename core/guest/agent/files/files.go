@@ -24,17 +24,18 @@ const (
 	dirMode  = 0o755
 )
 
-// refusal has the kind of an errno, in better words than the errno's.
-type refusal struct {
+// Refusal has the kind of an errno, in better words than the errno's.
+type Refusal struct {
 	text  string
 	errno unix.Errno
 }
 
-func (r refusal) Error() string { return r.text }
-func (r refusal) Unwrap() error { return r.errno }
+func (r Refusal) Error() string { return r.text }
+func (r Refusal) Unwrap() error { return r.errno }
 
-func refuse(errno unix.Errno, format string, args ...any) error {
-	return refusal{fmt.Sprintf(format, args...), errno}
+// Refuse makes a Refusal.
+func Refuse(errno unix.Errno, format string, args ...any) error {
+	return Refusal{fmt.Sprintf(format, args...), errno}
 }
 
 // failed names the user's path in place of whatever the system call was given.
@@ -76,13 +77,13 @@ func requireRegular(name string, info fs.FileInfo) error {
 	case 0:
 		return nil
 	case fs.ModeDir:
-		return refuse(unix.EISDIR, "%s is a directory, not a file", name)
+		return Refuse(unix.EISDIR, "%s is a directory, not a file", name)
 	case fs.ModeNamedPipe:
 		kind = "a FIFO"
 	case fs.ModeSocket:
 		kind = "a socket"
 	}
-	return refuse(unix.EINVAL, "%s is %s, not a regular file", name, kind)
+	return Refuse(unix.EINVAL, "%s is %s, not a regular file", name, kind)
 }
 
 // Read copies a regular file to its end, whatever size it claims.
@@ -108,7 +109,7 @@ func Read(ctx context.Context, name string, output io.Writer) error {
 // Remove deletes a file, a link, or a directory with all in it.
 func Remove(name string) error {
 	if name == "/" {
-		return refuse(unix.EINVAL, "the root directory cannot be removed")
+		return Refuse(unix.EINVAL, "the root directory cannot be removed")
 	}
 	if _, err := os.Lstat(name); err != nil {
 		return err
@@ -119,7 +120,7 @@ func Remove(name string) error {
 // Mkdir makes a directory and its parents. It may exist already.
 func Mkdir(name string) error {
 	if info, err := os.Stat(name); err == nil && !info.IsDir() {
-		return refuse(unix.EEXIST, "%s exists, and is not a directory", name)
+		return Refuse(unix.EEXIST, "%s exists, and is not a directory", name)
 	}
 	return os.MkdirAll(name, dirMode)
 }
@@ -131,7 +132,7 @@ func Move(ctx context.Context, from, to string) error {
 	case err != nil:
 		return err
 	case from != to && within(to, from):
-		return refuse(unix.EINVAL, "%s cannot be moved into itself", from)
+		return Refuse(unix.EINVAL, "%s cannot be moved into itself", from)
 	}
 	if err := os.MkdirAll(path.Dir(to), dirMode); err != nil {
 		return err
@@ -147,8 +148,8 @@ func moveByCopy(ctx context.Context, from, to string, info fs.FileInfo) error {
 	if err := access(path.Dir(from), unix.W_OK); err != nil {
 		return failed(from, err)
 	}
-	x, err := newExtractor(path.Dir(to), ExtractOptions{KeepOwners: os.Geteuid() == 0})
-	if err != nil {
+	x := &extractor{ExtractOptions: ExtractOptions{KeepOwners: os.Geteuid() == 0}}
+	if err := x.open(path.Dir(to)); err != nil {
 		return err
 	}
 	defer x.close()

@@ -76,7 +76,7 @@ func (r resolver) follow(name string) (string, error) {
 }
 
 func (r resolver) outside() error {
-	return refuse(unix.EINVAL, "a symbolic link leads out of %s", r.root)
+	return Refuse(unix.EINVAL, "a symbolic link leads out of %s", r.root)
 }
 
 // followFile is follow for a file, which need not exist. The root must be "/".

@@ -50,7 +50,7 @@ func Watch(ctx context.Context, name string, recursive bool, flushes io.Reader, 
 	}
 	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
 	if errors.Is(err, unix.EMFILE) {
-		return refuse(unix.E2BIG, "the guest has as many watches as its fs.inotify.max_user_instances allows")
+		return Refuse(unix.E2BIG, "the guest has as many watches as its fs.inotify.max_user_instances allows")
 	} else if err != nil {
 		return err
 	}
@@ -123,7 +123,7 @@ func (w *watcher) either(plain, detailed wire.FileChange) wire.FileChange {
 func (w *watcher) add(dir string, announce bool) error {
 	id, err := unix.InotifyAddWatch(w.inotify, dir, watchMask)
 	if errors.Is(err, unix.ENOSPC) {
-		return refuse(unix.E2BIG, "%s has more directories than the guest's fs.inotify.max_user_watches allows", w.root)
+		return Refuse(unix.E2BIG, "%s has more directories than the guest's fs.inotify.max_user_watches allows", w.root)
 	}
 	if err == nil {
 		w.directories[id] = dir
@@ -182,7 +182,7 @@ func (w *watcher) handle(event unix.InotifyEvent, base string) error {
 		// New directories may be among what was lost.
 		return errors.Join(w.add(w.root, false), w.report(wire.FileChange_FILE_CHANGE_OVERFLOW, ""))
 	case is(endings) && dir == w.root:
-		return errors.Join(w.report(wire.FileChange_FILE_CHANGE_REMOVED, dir), refuse(unix.ENOENT, "%s was removed or moved", dir))
+		return errors.Join(w.report(wire.FileChange_FILE_CHANGE_REMOVED, dir), Refuse(unix.ENOENT, "%s was removed or moved", dir))
 	case is(unix.IN_IGNORED):
 		delete(w.directories, int(event.Wd))
 	case strings.HasPrefix(base, draftPrefix):

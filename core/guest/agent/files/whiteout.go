@@ -40,7 +40,7 @@ func (x *extractor) whiteout(name string) error {
 	case strings.Contains("/"+parent, "/"+whiteoutPrefix):
 		return nil // the notes of aufs
 	case hidden == "" || hidden == "." || hidden == "..":
-		return refuse(unix.EINVAL, "it is a whiteout of no name")
+		return Refuse(unix.EINVAL, "it is a whiteout of no name")
 	}
 	dir, err := x.resolver.follow(parent)
 	if err == nil {

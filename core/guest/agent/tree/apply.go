@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/guest/agent/files"
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
@@ -49,7 +50,7 @@ func (d Disk) apply(root string, edits []*wire.Edit, input io.Reader) error {
 
 // at names the user's file in place of a staged one.
 func at(name string, err error) error {
-	if errno, ok := errors.AsType[unix.Errno](err); ok && !errors.As(err, new(refusal)) {
+	if errno, ok := errors.AsType[unix.Errno](err); ok && !errors.As(err, new(files.Refusal)) {
 		return &fs.PathError{Op: "merge", Path: name, Err: errno}
 	}
 	return err

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/guest/agent/files"
 	"github.com/forkd/forkd/core/guest/ignore"
 	"github.com/forkd/forkd/core/guest/wire"
 )
@@ -42,9 +43,9 @@ func (d Disk) survey(ctx context.Context, root string, op *wire.FileOp, output i
 	if err := unix.Statfs(root, &system); err != nil {
 		return err
 	} else if kindOf(entry) != unix.S_IFDIR {
-		return refusal{root + " is a file, and a diff or a merge takes a directory", unix.ENOTDIR}
+		return files.Refuse(unix.ENOTDIR, "%s is a file, and a diff or a merge takes a directory", root)
 	} else if system.Type == unix.FUSE_SUPER_MAGIC || system.Blocks == 0 {
-		return refusal{root + " is a volume or the kernel's, and so in no snapshot", unix.EINVAL}
+		return files.Refuse(unix.EINVAL, "%s is a volume or the kernel's, and so in no snapshot", root)
 	}
 	s := surveyor{
 		Disk: d, ctx: ctx, root: root, output: output, excluded: ignore.Excluding(op.GetExclude()),

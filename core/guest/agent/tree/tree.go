@@ -6,7 +6,6 @@ import (
 	"context"
 	"crypto/sha256"
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -16,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/encoding/protodelim"
 
+	"github.com/forkd/forkd/core/guest/agent/files"
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
@@ -171,14 +171,6 @@ func copyFile(output io.Writer, name string) (int64, error) {
 	return io.Copy(output, io.LimitReader(file, info.Size()))
 }
 
-type refusal struct {
-	text  string
-	errno unix.Errno
-}
-
-func (r refusal) Error() string { return r.text }
-func (r refusal) Unwrap() error { return r.errno }
-
 func errChanged(name string) error {
-	return refusal{fmt.Sprintf("%s changed meanwhile, so nothing was done", name), unix.EBUSY}
+	return files.Refuse(unix.EBUSY, "%s changed meanwhile, so nothing was done", name)
 }

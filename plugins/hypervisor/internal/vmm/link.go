@@ -1,10 +1,10 @@
 package vmm
 
 import (
-	"encoding/json"
 	"fmt"
 	"os"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
@@ -59,9 +59,5 @@ func (v *VMM) OfferOwnTap(name string) error {
 	if err != nil {
 		return err
 	}
-	data, err := json.Marshal(network.OwnTap{Pid: v.Pid(), Namespace: namespace, Name: name})
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(v.Link.Endpoint, data, 0o600)
+	return fsutil.ReplaceJSON(v.Link.Endpoint, network.OwnTap{Pid: v.Pid(), Namespace: namespace, Name: name})
 }

@@ -256,7 +256,7 @@ func (s *server) stop(ctx context.Context, v *VMM) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.vmms, v.id)
-	return errors.Join(os.RemoveAll(v.recordPath+".new"), os.RemoveAll(v.recordPath))
+	return errors.Join(os.RemoveAll(v.recordPath+fsutil.DraftSuffix), os.RemoveAll(v.recordPath))
 }
 
 func (s *server) List(ctx context.Context, _ *hypervisor.ListRequest) (*hypervisor.VMs, error) {

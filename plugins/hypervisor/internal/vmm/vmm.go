@@ -2,7 +2,6 @@ package vmm
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -13,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 )
@@ -93,16 +93,7 @@ func (v *VMM) Path(name string) string { return filepath.Join(v.Dir, name) }
 // Pid returns the process's id.
 func (v *VMM) Pid() int { return v.Process.Pid }
 
-func (v *VMM) save() error {
-	data, err := json.Marshal(v.record)
-	if err != nil {
-		return err
-	}
-	if err := os.WriteFile(v.recordPath+".new", data, 0o600); err != nil {
-		return err
-	}
-	return os.Rename(v.recordPath+".new", v.recordPath)
-}
+func (v *VMM) save() error { return fsutil.ReplaceJSON(v.recordPath, v.record) }
 
 // link gives each target its fixed name in the directory.
 func (v *VMM) link(targets map[string]string) error {

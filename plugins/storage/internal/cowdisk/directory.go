@@ -3,7 +3,6 @@ package cowdisk
 import (
 	"bytes"
 	"cmp"
-	"encoding/json"
 	"errors"
 	"os"
 	"path/filepath"
@@ -12,7 +11,6 @@ import (
 	"strings"
 
 	"github.com/forkd/forkd/core/base/fsutil"
-	"github.com/forkd/forkd/core/errdefs"
 )
 
 const (
@@ -56,15 +54,7 @@ func (d *Disk) create(chain []string, template string) error {
 		}
 		d.overlays = append(d.overlays, copied)
 	}
-	content, err := json.Marshal(record{Format: format, Size: d.size, Chain: chain})
-	if err != nil {
-		return err
-	}
-	path := filepath.Join(d.dir, recordFile)
-	if err := os.WriteFile(path+".partial", content, 0o600); err != nil {
-		return err
-	}
-	return os.Rename(path+".partial", path)
+	return fsutil.ReplaceJSON(filepath.Join(d.dir, recordFile), record{Format: format, Size: d.size, Chain: chain})
 }
 
 // Load opens a disk that an earlier process left, however that ended.
@@ -73,8 +63,8 @@ func Load(dir string, openBase func(chain []string) (Base, error)) (*Disk, error
 	if err := fsutil.ReadJSON(filepath.Join(dir, recordFile), &stored); err != nil {
 		return nil, err
 	}
-	if stored.Format != format {
-		return nil, errdefs.Unsupported.Errorf("disk %s has format %d and this forkd reads %d: upgrade forkd", filepath.Base(dir), stored.Format, format)
+	if err := fsutil.CheckFormat("disk "+filepath.Base(dir), stored.Format, format); err != nil {
+		return nil, err
 	}
 	base, err := openBase(stored.Chain)
 	if err != nil {

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/layer"
 )
 
@@ -90,7 +91,7 @@ func (o *overlay) write(data []byte, offset int64) error {
 	if o.unqueued += len(data); o.unqueued >= writeBehind {
 		o.unqueued = 0
 		go func() {
-			_ = withDescriptor(o.data, func(fd int) error { return unix.SyncFileRange(fd, 0, 0, unix.SYNC_FILE_RANGE_WRITE) })
+			_ = fsutil.WithDescriptor(o.data, func(fd int) error { return unix.SyncFileRange(fd, 0, 0, unix.SYNC_FILE_RANGE_WRITE) })
 		}()
 	}
 	return o.note(layer.Extent{Offset: offset, Length: int64(len(data))})
@@ -110,14 +111,3 @@ func (o *overlay) note(written layer.Extent) error {
 }
 
 func (o *overlay) close() error { return errors.Join(o.data.Close(), o.journal.file.Close()) }
-
-// withDescriptor keeps the descriptor valid, even if the file is closed meanwhile.
-func withDescriptor(file *os.File, use func(fd int) error) error {
-	raw, err := file.SyscallConn()
-	if err != nil {
-		return err
-	}
-	var useErr error
-	err = raw.Control(func(fd uintptr) { useErr = use(int(fd)) })
-	return errors.Join(err, useErr)
-}

@@ -39,7 +39,7 @@ func (d *Disk) syncOverlay(o *overlay) error {
 		err = o.journal.append(syncMark, entries)
 		d.mu.Unlock()
 		if err == nil {
-			err = withDescriptor(o.journal.file, unix.Fdatasync)
+			err = fsutil.WithDescriptor(o.journal.file, unix.Fdatasync)
 		}
 	}
 	if err != nil {
@@ -64,7 +64,7 @@ func (d *Disk) syncData(o *overlay) error {
 		syncPath(d.dir)
 	}
 	if o.syncErr == nil {
-		o.syncErr = withDescriptor(o.data, unix.Fdatasync)
+		o.syncErr = fsutil.WithDescriptor(o.data, unix.Fdatasync)
 	}
 	if err := errors.Join(o.syncErr, group.Wait()); err != nil {
 		return err

@@ -3,6 +3,7 @@ package layerstore
 
 import (
 	"context"
+	"errors"
 	"os"
 	"path/filepath"
 	"sync"
@@ -18,6 +19,9 @@ import (
 // Store is embedded by a backend, which adds views and disks.
 type Store struct {
 	storage.UnimplementedStorageServer
+	// DisksDir has a directory for each disk, which holds all of it.
+	DisksDir string
+
 	dir   string
 	locks keyed.Locks
 	cache layer.Cache
@@ -26,10 +30,26 @@ type Store struct {
 }
 
 // New returns the store of a data directory's layers.
-func New(env plugin.Env) *Store { return &Store{dir: filepath.Join(env.DataDir, "layers")} }
+func New(env plugin.Env) *Store {
+	return &Store{DisksDir: filepath.Join(env.DataDir, "disks"), dir: filepath.Join(env.DataDir, "layers")}
+}
 
-// Layers lists the ids of all layers.
-func (s *Store) Layers() ([]string, error) { return plugin.IDsIn(s.dir) }
+func (s *Store) List(context.Context, *storage.ListRequest) (*storage.Holdings, error) {
+	layers, layersErr := plugin.IDsIn(s.dir)
+	disks, disksErr := plugin.IDsIn(s.DisksDir)
+	return &storage.Holdings{Layers: layers, Disks: disks}, errors.Join(layersErr, disksErr)
+}
+
+func (s *Store) MeasureDisks(_ context.Context, request *storage.MeasureRequest) (*storage.Sizes, error) {
+	if err := plugin.CheckID(request.GetIds()...); err != nil {
+		return nil, err
+	}
+	sizes := &storage.Sizes{Bytes: map[string]int64{}}
+	for _, id := range request.GetIds() {
+		sizes.Bytes[id] = fsutil.Allocated(filepath.Join(s.DisksDir, id))
+	}
+	return sizes, nil
+}
 
 // Open returns the layers of a chain.
 func (s *Store) Open(ids []string) (layer.Chain, error) {
