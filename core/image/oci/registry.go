@@ -15,6 +15,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 
+	"github.com/forkd/forkd/core/base/stall"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -68,7 +69,7 @@ func pullOver(ctx context.Context, network http.RoundTripper, reference string, 
 		return nil, err
 	}
 	image, err := pull(parsed, remote.WithContext(ctx), remote.WithAuth(credentials.authenticator()),
-		remote.WithPlatform(platform), remote.WithTransport(watchedTransport{network}), remote.WithUserAgent("forkd"))
+		remote.WithPlatform(platform), remote.WithTransport(stall.Transport{Network: network, Timeout: stallTimeout}), remote.WithUserAgent("forkd"))
 	if err != nil {
 		return nil, fmt.Errorf("the image %s: %w", reference, explain(err))
 	}
@@ -147,42 +148,4 @@ func explain(err error) error {
 		return errdefs.NotFound.Errorf("the registry does not have it: %.300s", err.Error())
 	}
 	return errdefs.Unavailable.Errorf("the registry: %.500s", err.Error())
-}
-
-// watchedTransport gives up on a registry that stays silent while it is waited for.
-type watchedTransport struct{ network http.RoundTripper }
-
-func (t watchedTransport) RoundTrip(request *http.Request) (*http.Response, error) {
-	ctx, cancel := context.WithCancelCause(request.Context())
-	stalled := errdefs.Unavailable.Errorf("the registry sent nothing for %s", stallTimeout)
-	watchdog := time.AfterFunc(stallTimeout, func() { cancel(stalled) })
-	defer watchdog.Stop()
-	response, err := t.network.RoundTrip(request.WithContext(ctx))
-	if err != nil {
-		cancel(nil)
-		return nil, err
-	}
-	response.Body = &watchedBody{response.Body, watchdog, cancel}
-	return response, nil
-}
-
-type watchedBody struct {
-	body     io.ReadCloser
-	watchdog *time.Timer
-	cancel   context.CancelCauseFunc
-}
-
-func (b *watchedBody) Read(p []byte) (int, error) {
-	b.watchdog.Reset(stallTimeout)
-	defer b.watchdog.Stop()
-	n, err := b.body.Read(p)
-	if err != nil && !errors.Is(err, io.EOF) {
-		err = errdefs.Unavailable.Errorf("the download broke off: %w", err)
-	}
-	return n, err
-}
-
-func (b *watchedBody) Close() error {
-	defer b.cancel(nil)
-	return b.body.Close()
 }
