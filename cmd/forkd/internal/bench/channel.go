@@ -12,6 +12,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/cmd/forkd/internal/local"
 	"github.com/forkd/forkd/core/guest"
 )
 
@@ -37,7 +38,7 @@ func (r *rig) withBareChannel(ctx context.Context, use func(net.Conn) error) err
 		ctx, cancel := context.WithTimeout(ctx, bareTimeout)
 		defer cancel()
 		var conn net.Conn
-		err := await(ctx, func() (echoes bool, _ error) {
+		err := local.Poll(ctx, func() (echoes bool, _ error) {
 			var refused error
 			if conn, refused = guest.SocketDialer(f.vms[0].Channel, f.vms[0].Vsock, barePort)(ctx); refused != nil {
 				return false, nil //nolint:nilerr // it does not listen yet

@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -114,7 +113,7 @@ func (r *rig) serve(ctx context.Context) error {
 		exited(fmt.Errorf("the benchmark's daemon has ended: %s", strings.TrimSpace(string(said))))
 	}()
 	var address datadir.Address
-	if err := await(ctx, func() (bool, error) { address, err = datadir.ReadAddress(r.data); return err == nil, nil }); err != nil {
+	if err := local.Poll(ctx, func() (bool, error) { address, err = datadir.ReadAddress(r.data); return err == nil, nil }); err != nil {
 		return err
 	}
 	token, err := datadir.ReadToken(r.data)
@@ -215,18 +214,4 @@ func (r *rig) kill(ctx context.Context, children []api.Sandbox) error {
 func (r *rig) killAll(ctx context.Context) error {
 	left, err := r.Sandboxes(context.WithoutCancel(ctx))
 	return errors.Join(err, r.kill(ctx, left))
-}
-
-// await is for outside the timed parts.
-func await(ctx context.Context, ready func() (bool, error)) error {
-	for {
-		if done, err := ready(); done || err != nil {
-			return err
-		}
-		select {
-		case <-time.After(20 * time.Millisecond):
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
-	}
 }

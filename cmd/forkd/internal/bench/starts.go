@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/cmd/forkd/internal/local"
 	"github.com/forkd/forkd/core/base/fsutil"
 )
 
@@ -46,7 +47,7 @@ func (r *rig) pooledTurn(ctx context.Context, series *Series) func() error {
 		if _, err := r.SetPoolSize(ctx, parent, 1); err != nil {
 			return err
 		}
-		err := await(ctx, func() (bool, error) {
+		err := local.Poll(ctx, func() (bool, error) {
 			pools, err := r.Pools(ctx)
 			if err == nil && pools[0].Warning != "" {
 				err = errors.New(pools[0].Warning)
@@ -65,7 +66,7 @@ func (r *rig) pooledTurn(ctx context.Context, series *Series) func() error {
 		if _, ended := r.SetPoolSize(ctx, parent, 0); err != nil || ended != nil {
 			return errors.Join(err, ended)
 		}
-		return await(ctx, func() (bool, error) {
+		return local.Poll(ctx, func() (bool, error) {
 			instances, err := fsutil.Names(filepath.Join(r.data, "instances"))
 			return len(instances) == 0, err
 		})

@@ -58,15 +58,13 @@ func branchCommand() *cobra.Command {
 }
 
 // changeCommand completes a command that changes one sandbox, and prints nothing without --json.
-func changeCommand(cmd *cobra.Command, change func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error)) *cobra.Command {
-	cmd.RunE = withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-		changed, err := change(ctx, daemon, args)
-		if warn(changed.ID, changed.Warning); err != nil || !wantsJSON(cmd) {
-			return err
+func changeCommand(cmd *cobra.Command, change daemonCall[api.Sandbox]) *cobra.Command {
+	return printing(cmd, change, func(changed api.Sandbox) error {
+		if warn(changed.ID, changed.Warning); !wantsJSON(cmd) {
+			return nil
 		}
 		return printJSON(changed)
 	})
-	return addJSONFlag(cmd)
 }
 
 func rollbackCommand() *cobra.Command {

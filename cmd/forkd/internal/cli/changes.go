@@ -20,21 +20,19 @@ func diffCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "diff ID [DIR]", Short: "Print what a sandbox has changed on its disk, as a patch", Args: cobra.RangeArgs(1, 2),
 		Example: "  forkd diff $id /srv/app | git apply",
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-			options.Path = append(args, "")[1]
-			changes, err := daemon.Diff(ctx, args[0], options)
-			if err != nil {
-				return err
-			} else if namesOnly || wantsJSON(cmd) {
-				return printChanges(cmd, changes)
-			}
-			return printPatches(changes)
-		}),
 	}
 	cmd.Flags().StringVar(&options.Against, "against", "", "a sandbox's id or a tag (default: where it was spawned or forked)")
 	cmd.Flags().StringArrayVar(&options.Exclude, "exclude", nil, excludeUsage)
 	cmd.Flags().BoolVar(&namesOnly, "name-status", false, "list the files, with no patches")
-	return addJSONFlag(cmd)
+	return printing(cmd, func(ctx context.Context, daemon connection, args []string) ([]api.Change, error) {
+		options.Path = append(args, "")[1]
+		return daemon.Diff(ctx, args[0], options)
+	}, func(changes []api.Change) error {
+		if namesOnly || wantsJSON(cmd) {
+			return printChanges(cmd, changes)
+		}
+		return printPatches(changes)
+	})
 }
 
 func printChanges(cmd *cobra.Command, changes []api.Change) error {

@@ -21,8 +21,6 @@ import (
 // progressDelay spares a short copy the flicker of a bar.
 const progressDelay = 300 * time.Millisecond
 
-func fileCommands() []*cobra.Command { return []*cobra.Command{cpCommand(), volumeCommand()} }
-
 func cpCommand() *cobra.Command {
 	var user string
 	cmd := copyCommand("sandbox", "ID", func(daemon connection, id string) client.Files { return daemon.Files(id, user) })
@@ -87,15 +85,19 @@ func copyBetween(ctx context.Context, from, to place, showProgress bool) error {
 	if err != nil {
 		return err
 	}
-	defer load.content.Close()
-	source := &sourceReader{Reader: load.content, count: func(int) {}}
+	return consume(load.content, load.size, showProgress, func(content io.Reader) error { return to.store(ctx, load, content) })
+}
+
+// consume lets use read content, and closes that. If the reading fails it says why, since use knows only that its input did.
+func consume(content io.ReadCloser, size int64, showProgress bool, use func(io.Reader) error) error {
+	defer content.Close()
+	source := &sourceReader{Reader: content, count: func(int) {}}
 	if showProgress {
 		var done func()
-		source.count, done = progressBar(load.size)
+		source.count, done = progressBar(size)
 		defer done()
 	}
-	err = to.store(ctx, load, source)
-	// The target knows only that its input failed.
+	err := use(source)
 	if failure := source.failure.Load(); err != nil && failure != nil {
 		if err = *failure; errors.Is(err, io.ErrUnexpectedEOF) {
 			return errors.New("the download broke off, as a file could not be read or the sandbox is gone; the daemon's log says which")

@@ -14,10 +14,6 @@ import (
 	"github.com/forkd/forkd/core/build/template"
 )
 
-func imageCommands() []*cobra.Command {
-	return []*cobra.Command{buildCommand(), fromImageCommand(), buildLogCommand()}
-}
-
 // templateFlags are those that build and from-image share.
 type templateFlags struct {
 	tag, kernel string
@@ -108,16 +104,10 @@ func fromImageCommand() *cobra.Command {
 }
 
 func buildLogCommand() *cobra.Command {
-	return addJSONFlag(&cobra.Command{
-		Use: "build-log TAG", Short: "Follow the log of a tag's latest build", Args: cobra.ExactArgs(1),
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-			built, err := daemon.FollowBuild(ctx, args[0], buildLog{})
-			if err != nil {
-				return err
-			}
-			return printValue(cmd, built, built.Tag)
-		}),
-	})
+	cmd := &cobra.Command{Use: "build-log TAG", Short: "Follow the log of a tag's latest build", Args: cobra.ExactArgs(1)}
+	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Snapshot, error) {
+		return daemon.FollowBuild(ctx, args[0], buildLog{})
+	}, tagOf)
 }
 
 func (f *templateFlags) build(cmd *cobra.Command, from source) error {

@@ -12,38 +12,29 @@ import (
 )
 
 func nodesCommand() *cobra.Command {
-	return addJSONFlag(&cobra.Command{
-		Use: "nodes", Short: "List a cluster's nodes", Args: cobra.NoArgs,
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, _ []string) error {
-			nodes, err := daemon.Nodes(ctx)
-			if err != nil {
-				return err
-			}
-			return printTable(cmd, nodes, "NAME STATE RUNNING ROOM CACHED ADDRESS CPU", func(n api.Node) []any {
-				room := "any"
-				if n.FreeSandboxes != nil {
-					room = fmt.Sprint(*n.FreeSandboxes)
-				}
-				return []any{n.Name, n.State, n.Running, room, n.Cached, n.Address, n.CPU}
-			})
-		}),
+	cmd := &cobra.Command{Use: "nodes", Short: "List a cluster's nodes", Args: cobra.NoArgs}
+	return tableCommand(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Node, error) {
+		return daemon.Nodes(ctx)
+	}, "NAME STATE RUNNING ROOM CACHED ADDRESS CPU", func(n api.Node) []any {
+		room := "any"
+		if n.FreeSandboxes != nil {
+			room = fmt.Sprint(*n.FreeSandboxes)
+		}
+		return []any{n.Name, n.State, n.Running, room, n.Cached, n.Address, n.CPU}
 	})
 }
 
 func drainCommand() *cobra.Command {
 	var request api.DrainRequest
-	cmd := &cobra.Command{
-		Use: "drain", Short: "Hand the sandboxes of the node that answers to other nodes, and print their ids", Args: cobra.NoArgs,
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, _ []string) error {
-			drained, err := daemon.Drain(ctx, request)
-			if err != nil {
-				return err
-			} else if len(drained.Stayed) > 0 {
-				note("these cannot move, and stay here: " + strings.Join(drained.Stayed, ", "))
-			}
-			return printValue(cmd, drained, strings.Join(slices.Sorted(slices.Values(drained.Moved)), "\n"))
-		}),
-	}
+	cmd := &cobra.Command{Use: "drain", Short: "Hand the sandboxes of the node that answers to other nodes, and print their ids", Args: cobra.NoArgs}
 	cmd.Flags().BoolVar(&request.IfCordoned, "if-cordoned", false, "do nothing unless Kubernetes has cordoned the node")
-	return addJSONFlag(cmd)
+	return valueCommand(cmd, func(ctx context.Context, daemon connection, _ []string) (api.DrainResult, error) {
+		drained, err := daemon.Drain(ctx, request)
+		if len(drained.Stayed) > 0 {
+			note("these cannot move, and stay here: " + strings.Join(drained.Stayed, ", "))
+		}
+		return drained, err
+	}, func(drained api.DrainResult) string {
+		return strings.Join(slices.Sorted(slices.Values(drained.Moved)), "\n")
+	})
 }

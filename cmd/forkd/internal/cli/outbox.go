@@ -15,23 +15,16 @@ func outboxCommand() *cobra.Command {
 	var release bool
 	cmd := &cobra.Command{
 		Use: "outbox ID", Short: "List the actions that a sandbox has queued or released, or release them", Args: cobra.ExactArgs(1),
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) (err error) {
-			var items []api.OutboxItem
-			if release || len(request.Resend) > 0 {
-				items, err = daemon.ReleaseOutbox(ctx, args[0], request)
-			} else {
-				items, err = daemon.Outbox(ctx, args[0])
-			}
-			if err != nil {
-				return err
-			}
-			return printOutbox(cmd, items)
-		}),
 	}
 	cmd.Flags().BoolVar(&release, "release", false, "carry out those that are queued")
 	cmd.Flags().StringArrayVar(&request.Resend, "resend", nil, "send the released item of this key again")
 	cmd.MarkFlagsMutuallyExclusive("release", "resend")
-	return addJSONFlag(cmd)
+	return printing(cmd, func(ctx context.Context, daemon connection, args []string) ([]api.OutboxItem, error) {
+		if release || len(request.Resend) > 0 {
+			return daemon.ReleaseOutbox(ctx, args[0], request)
+		}
+		return daemon.Outbox(ctx, args[0])
+	}, func(items []api.OutboxItem) error { return printOutbox(cmd, items) })
 }
 
 func printOutbox(cmd *cobra.Command, items []api.OutboxItem) error {

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"bufio"
 	"cmp"
 	"context"
 	"errors"
@@ -95,12 +94,7 @@ func (p localPlace) open(ctx context.Context) (cargo, error) {
 	}
 	load := cargo{name: ownName(filepath.Base(string(p))), directory: info.IsDir()}
 	if load.directory {
-		reader, writer := io.Pipe()
-		go func() {
-			buffered := bufio.NewWriterSize(writer, 64<<10)
-			writer.CloseWithError(cmp.Or(localfiles.Pack(string(p), buffered, noteSkipped), buffered.Flush()))
-		}()
-		load.content = reader
+		load.content = piped(func(w io.Writer) error { return localfiles.Pack(string(p), w, noteSkipped) })
 		return load, nil
 	}
 	file, err := os.Open(string(p))

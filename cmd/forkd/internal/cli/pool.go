@@ -11,7 +11,7 @@ import (
 )
 
 func poolCommand() *cobra.Command {
-	return addJSONFlag(&cobra.Command{
+	cmd := &cobra.Command{
 		Use: "pool [TAG SIZE]", Short: "List the warm pools, or say how many children of a snapshot to keep ready",
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) != 0 && len(args) != 2 {
@@ -19,21 +19,17 @@ func poolCommand() *cobra.Command {
 			}
 			return nil
 		},
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-			if len(args) > 0 {
-				size, err := strconv.Atoi(args[1])
-				if err != nil {
-					return usageError("the size %.40q is not a whole number", args[1])
-				}
-				if _, err := daemon.SetPoolSize(ctx, args[0], size); err != nil {
-					return err
-				}
-			}
-			pools, err := daemon.Pools(ctx)
+	}
+	return tableCommand(cmd, func(ctx context.Context, daemon connection, args []string) ([]api.Pool, error) {
+		if len(args) > 0 {
+			size, err := strconv.Atoi(args[1])
 			if err != nil {
-				return err
+				return nil, usageError("the size %.40q is not a whole number", args[1])
 			}
-			return printTable(cmd, pools, "TAG SIZE READY WARNING", func(p api.Pool) []any { return []any{p.Tag, p.Size, p.Ready, p.Warning} })
-		}),
-	})
+			if _, err := daemon.SetPoolSize(ctx, args[0], size); err != nil {
+				return nil, err
+			}
+		}
+		return daemon.Pools(ctx)
+	}, "TAG SIZE READY WARNING", func(p api.Pool) []any { return []any{p.Tag, p.Size, p.Ready, p.Warning} })
 }

@@ -13,21 +13,15 @@ import (
 )
 
 func psCommand() *cobra.Command {
-	return addJSONFlag(&cobra.Command{
-		Use: "ps ID", Short: "List a sandbox's processes, and the last that ended", Args: cobra.ExactArgs(1),
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-			processes, err := daemon.Processes(ctx, args[0])
-			if err != nil {
-				return err
-			}
-			return printTable(cmd, processes, "PROCESS PID KIND STATE AGE COMMAND", func(p api.Process) []any {
-				state := "running"
-				if p.Exit != nil {
-					state = fmt.Sprint("exited ", p.Exit.ExitCode)
-				}
-				return []any{p.ID, p.Pid, p.Kind, state, age(int64(p.StartedAtUnix)), fmt.Sprintf("%.80s", strings.Join(p.Args, " "))}
-			})
-		}),
+	cmd := &cobra.Command{Use: "ps ID", Short: "List a sandbox's processes, and the last that ended", Args: cobra.ExactArgs(1)}
+	return tableCommand(cmd, func(ctx context.Context, daemon connection, args []string) ([]api.Process, error) {
+		return daemon.Processes(ctx, args[0])
+	}, "PROCESS PID KIND STATE AGE COMMAND", func(p api.Process) []any {
+		state := "running"
+		if p.Exit != nil {
+			state = fmt.Sprint("exited ", p.Exit.ExitCode)
+		}
+		return []any{p.ID, p.Pid, p.Kind, state, age(int64(p.StartedAtUnix)), fmt.Sprintf("%.80s", strings.Join(p.Args, " "))}
 	})
 }
 

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
-	"slices"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -99,8 +98,8 @@ func newRoot() *cobra.Command {
 	}
 	group("Sandboxes", passingOnStatus(runCommand()), forkCommand(), passingOnStatus(execCommand()), evalCommand(), passingOnStatus(shellCommand()),
 		attachCommand(), psCommand(), pingCommand(), lsCommand(), eventsCommand(), setCommand(), killCommand())
-	group("Files and network", slices.Concat(fileCommands(), []*cobra.Command{forwardCommand()}, networkCommands())...)
-	group("Images", imageCommands()...)
+	group("Files and network", cpCommand(), volumeCommand(), forwardCommand(), denialsCommand())
+	group("Images", buildCommand(), fromImageCommand(), buildLogCommand())
 	group("Branching", branchCommand(), rollbackCommand(), pauseCommand(), resumeCommand(), restartCommand(), workspaceCommand())
 	group("Exploring", exploreCommand(), adoptCommand(), diffCommand(), mergeCommand(), outboxCommand(), logCommand(), undoCommand(), uiCommand(), mcpCommand())
 	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotDiffCommand(), snapshotInfoCommand(), snapshotCompactCommand(),

@@ -17,23 +17,16 @@ import (
 
 func imagesCommand() *cobra.Command {
 	var labels []string
-	cmd := &cobra.Command{
-		Use: "images", Short: "List snapshots", Args: cobra.NoArgs,
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, _ []string) error {
-			snapshots, err := daemon.Snapshots(ctx, labels...)
-			if err != nil {
-				return err
-			}
-			return printTable(cmd, snapshots, "TAG STATUS HYPERVISOR VCPUS MEMORY AGE LABELS NOTE", func(s api.Snapshot) []any {
-				if s.Stale {
-					s.Warning = cmp.Or(s.Warning, "the next spawn remakes it for this host")
-				}
-				return []any{s.Tag, s.Status, s.Hypervisor, s.VCPUs, fmt.Sprint(s.MemoryMiB, " MiB"), age(s.CreatedAtUnix), formatLabels(s.Labels), s.Warning}
-			})
-		}),
-	}
+	cmd := &cobra.Command{Use: "images", Short: "List snapshots", Args: cobra.NoArgs}
 	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "only those with the label key=value")
-	return addJSONFlag(cmd)
+	return tableCommand(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Snapshot, error) {
+		return daemon.Snapshots(ctx, labels...)
+	}, "TAG STATUS HYPERVISOR VCPUS MEMORY AGE LABELS NOTE", func(s api.Snapshot) []any {
+		if s.Stale {
+			s.Warning = cmp.Or(s.Warning, "the next spawn remakes it for this host")
+		}
+		return []any{s.Tag, s.Status, s.Hypervisor, s.VCPUs, fmt.Sprint(s.MemoryMiB, " MiB"), age(s.CreatedAtUnix), formatLabels(s.Labels), s.Warning}
+	})
 }
 
 // hasSnapshot also refuses a malformed tag.
@@ -46,16 +39,10 @@ func hasSnapshot(ctx context.Context, daemon connection, tag string) (bool, erro
 }
 
 func snapshotInfoCommand() *cobra.Command {
-	return addJSONFlag(&cobra.Command{
-		Use: "snapshot-info TAG", Short: "Show a snapshot's sizes and its place in a chain", Args: cobra.ExactArgs(1),
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-			detail, err := daemon.SnapshotInfo(ctx, args[0])
-			if err != nil {
-				return err
-			}
-			return printValue(cmd, detail, formatDetail(detail))
-		}),
-	})
+	cmd := &cobra.Command{Use: "snapshot-info TAG", Short: "Show a snapshot's sizes and its place in a chain", Args: cobra.ExactArgs(1)}
+	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.SnapshotDetail, error) {
+		return daemon.SnapshotInfo(ctx, args[0])
+	}, formatDetail)
 }
 
 func formatDetail(detail api.SnapshotDetail) string {
@@ -75,20 +62,13 @@ func formatDetail(detail api.SnapshotDetail) string {
 
 func snapshotCompactCommand() *cobra.Command {
 	var from, to string
-	cmd := &cobra.Command{
-		Use: "snapshot-compact --from TAG --to TAG", Short: "Copy a snapshot to one that has no chain", Args: cobra.NoArgs,
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, _ []string) error {
-			flat, err := daemon.Compact(ctx, from, to)
-			if err != nil {
-				return err
-			}
-			return printValue(cmd, flat, flat.Tag)
-		}),
-	}
+	cmd := &cobra.Command{Use: "snapshot-compact --from TAG --to TAG", Short: "Copy a snapshot to one that has no chain", Args: cobra.NoArgs}
 	cmd.Flags().StringVar(&from, "from", "", "the snapshot to copy")
 	cmd.Flags().StringVar(&to, "to", "", "the copy's name")
 	requireFlags(cmd, "from", "to")
-	return addJSONFlag(cmd)
+	return valueCommand(cmd, func(ctx context.Context, daemon connection, _ []string) (api.Snapshot, error) {
+		return daemon.Compact(ctx, from, to)
+	}, tagOf)
 }
 
 func rmiCommand() *cobra.Command {
@@ -138,3 +118,5 @@ func printTags(cmd *cobra.Command, tags []string) error {
 	}
 	return printValue(cmd, append([]string{}, tags...), strings.Join(tags, "\n"))
 }
+
+func tagOf(snapshot api.Snapshot) string { return snapshot.Tag }

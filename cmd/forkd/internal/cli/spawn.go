@@ -125,22 +125,15 @@ func forkCommand() *cobra.Command {
 			}
 			return cobra.MaximumNArgs(1)(cmd, args)
 		},
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) (err error) {
-			var children []api.Sandbox
-			if len(args) == 0 {
-				children, err = flags.spawn(ctx, daemon, count)
-			} else {
-				children, err = flags.fork(ctx, daemon, args[0], step, count)
-			}
-			if err != nil {
-				return err
-			}
-			return printValue(cmd, children, strings.Join(idsOf(children), "\n"))
-		}),
 	}
 	flags.bind(cmd)
 	cmd.Flags().IntVarP(&count, "n", "n", 1, "how many")
 	cmd.Flags().IntVar(&step, "at", 0, "start from the checkpoint before this `step` of its history")
 	ignoreValues(cmd, "settle-secs")
-	return addJSONFlag(cmd)
+	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) ([]api.Sandbox, error) {
+		if len(args) == 0 {
+			return flags.spawn(ctx, daemon, count)
+		}
+		return flags.fork(ctx, daemon, args[0], step, count)
+	}, func(children []api.Sandbox) string { return strings.Join(idsOf(children), "\n") })
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -15,17 +14,13 @@ import (
 const shownOnce = "keep this token: it is not shown again"
 
 func tenantCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "tenant", Short: "Manage the daemon's customers: their tokens, quotas and shared snapshots",
-		Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
-	}
-	cmd.AddCommand(tenantCreateCommand(), tenantSetCommand(), tenantListCommand(), tenantDeleteCommand(),
+	cmd := &cobra.Command{Use: "tenant", Short: "Manage the daemon's customers: their tokens, quotas and shared snapshots"}
+	return parentCommand(cmd, tenantCreateCommand(), tenantSetCommand(), tenantListCommand(), tenantDeleteCommand(),
 		tokenCommand("token NAME", "Give a tenant another token, and print it", false),
 		tokenCommand("rotate NAME", "Replace all a tenant's tokens with a new one, and print it", true),
 		tokensCommand(), revokeCommand(),
 		shareCommand("share TAG...", "Let every tenant use snapshots, read-only", true),
 		shareCommand("unshare TAG...", "Make snapshots private again", false))
-	return cmd
 }
 
 // limitFlag is a quota: a number, or "none".
@@ -137,20 +132,14 @@ func outOf[T any](used T, limit *T) string {
 }
 
 func tenantListCommand() *cobra.Command {
-	return addJSONFlag(&cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "List tenants, with their usage and quotas", Args: cobra.NoArgs,
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, _ []string) error {
-			tenants, err := daemon.Tenants(ctx)
-			if err != nil {
-				return err
-			}
-			return printTable(cmd, tenants, "NAME RUNNING PAUSED QUEUED MEMORY_MIB CPU DISK_MIB TOKENS AGE", func(t api.Tenant) []any {
-				return []any{
-					t.Name, outOf(t.Usage.Sandboxes, t.MaxSandboxes), t.Usage.Paused, t.Usage.Queued, outOf(t.Usage.MemoryMiB, t.MaxMemoryMiB),
-					outOf(t.Usage.CPU, t.MaxCPU), outOf(t.Usage.DiskBytes>>20, t.MaxDiskMiB), len(t.Tokens), age(t.CreatedAtUnix),
-				}
-			})
-		}),
+	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List tenants, with their usage and quotas", Args: cobra.NoArgs}
+	return tableCommand(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Tenant, error) {
+		return daemon.Tenants(ctx)
+	}, "NAME RUNNING PAUSED QUEUED MEMORY_MIB CPU DISK_MIB TOKENS AGE", func(t api.Tenant) []any {
+		return []any{
+			t.Name, outOf(t.Usage.Sandboxes, t.MaxSandboxes), t.Usage.Paused, t.Usage.Queued, outOf(t.Usage.MemoryMiB, t.MaxMemoryMiB),
+			outOf(t.Usage.CPU, t.MaxCPU), outOf(t.Usage.DiskBytes>>20, t.MaxDiskMiB), len(t.Tokens), age(t.CreatedAtUnix),
+		}
 	})
 }
 
@@ -164,30 +153,21 @@ func tenantDeleteCommand() *cobra.Command {
 }
 
 func tokenCommand(use, short string, revokeOthers bool) *cobra.Command {
-	return addJSONFlag(&cobra.Command{
-		Use: use, Short: short, Args: cobra.ExactArgs(1),
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-			issued, err := daemon.IssueToken(ctx, args[0], api.TokenRequest{RevokeOthers: revokeOthers})
-			if err != nil {
-				return err
-			}
-			note(shownOnce)
-			return printValue(cmd, issued, issued.Token)
-		}),
+	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.ExactArgs(1)}
+	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Token, error) {
+		return daemon.IssueToken(ctx, args[0], api.TokenRequest{RevokeOthers: revokeOthers})
+	}, func(issued api.Token) string {
+		note(shownOnce)
+		return issued.Token
 	})
 }
 
 func tokensCommand() *cobra.Command {
-	return addJSONFlag(&cobra.Command{
-		Use: "tokens NAME", Short: "List the ids of a tenant's tokens", Args: cobra.ExactArgs(1),
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-			found, err := daemon.Tenant(ctx, args[0])
-			if err != nil {
-				return err
-			}
-			return printTable(cmd, found.Tokens, "TOKEN_ID AGE", func(t api.Token) []any { return []any{t.ID, age(t.CreatedAtUnix)} })
-		}),
-	})
+	cmd := &cobra.Command{Use: "tokens NAME", Short: "List the ids of a tenant's tokens", Args: cobra.ExactArgs(1)}
+	return tableCommand(cmd, func(ctx context.Context, daemon connection, args []string) ([]api.Token, error) {
+		found, err := daemon.Tenant(ctx, args[0])
+		return found.Tokens, err
+	}, "TOKEN_ID AGE", func(t api.Token) []any { return []any{t.ID, age(t.CreatedAtUnix)} })
 }
 
 func revokeCommand() *cobra.Command {
@@ -212,19 +192,13 @@ func shareCommand(use, short string, shared bool) *cobra.Command {
 }
 
 func capacityCommand() *cobra.Command {
-	return addJSONFlag(&cobra.Command{
-		Use: "capacity", Short: "Say what is free, on the host and within your quota", Args: cobra.NoArgs,
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, _ []string) error {
-			free, err := daemon.Capacity(ctx)
-			if err != nil {
-				return err
-			}
-			host, own := free.Host, free.Tenant
-			return printValue(cmd, free, strings.Join([]string{
-				fmt.Sprintf("host:  %s sandboxes, %d MiB of memory, %d MiB of disk", orAny(host.FreeSandboxes), host.FreeMemoryMiB, host.FreeDiskMiB),
-				fmt.Sprintf("quota: %s sandboxes, %s MiB of memory, %s MiB of disk, %s CPUs", orAny(own.FreeSandboxes), orAny(own.FreeMemoryMiB), orAny(own.FreeDiskMiB), orAny(own.FreeCPU)),
-			}, "\n"))
-		}),
+	cmd := &cobra.Command{Use: "capacity", Short: "Say what is free, on the host and within your quota", Args: cobra.NoArgs}
+	return valueCommand(cmd, func(ctx context.Context, daemon connection, _ []string) (api.Capacity, error) {
+		return daemon.Capacity(ctx)
+	}, func(free api.Capacity) string {
+		host, own := free.Host, free.Tenant
+		return fmt.Sprintf("host:  %s sandboxes, %d MiB of memory, %d MiB of disk\n", orAny(host.FreeSandboxes), host.FreeMemoryMiB, host.FreeDiskMiB) +
+			fmt.Sprintf("quota: %s sandboxes, %s MiB of memory, %s MiB of disk, %s CPUs", orAny(own.FreeSandboxes), orAny(own.FreeMemoryMiB), orAny(own.FreeDiskMiB), orAny(own.FreeCPU))
 	})
 }
 

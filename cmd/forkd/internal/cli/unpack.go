@@ -8,30 +8,25 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 )
 
 func unpackCommand() *cobra.Command {
 	var options client.UnpackOptions
-	cmd := &cobra.Command{
-		Use: "unpack PATH", Short: "Add the snapshot in a pack, and print its tag; with PATH as -, from standard input", Args: cobra.ExactArgs(1),
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-			file, err := openPack(args[0])
-			if err != nil {
-				return err
-			}
-			defer file.Close()
-			added, err := daemon.Unpack(ctx, interruptible(ctx, file), options)
-			if err != nil {
-				return err
-			}
-			warn(added.Tag, added.Warning)
-			return printValue(cmd, added, added.Tag)
-		}),
-	}
+	cmd := &cobra.Command{Use: "unpack PATH", Short: "Add the snapshot in a pack, and print its tag; with PATH as -, from standard input", Args: cobra.ExactArgs(1)}
 	cmd.Flags().StringVar(&options.Tag, "tag", "", "the snapshot's name (default: the one in the pack)")
 	cmd.Flags().BoolVar(&options.Replace, "force", false, "replace a snapshot of that name, once the pack has proved good")
-	return addJSONFlag(cmd)
+	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Snapshot, error) {
+		file, err := openPack(args[0])
+		if err != nil {
+			return api.Snapshot{}, err
+		}
+		defer file.Close()
+		added, err := daemon.Unpack(ctx, interruptible(ctx, file), options)
+		warn(added.Tag, added.Warning)
+		return added, err
+	}, tagOf)
 }
 
 func openPack(path string) (*os.File, error) {

@@ -145,37 +145,30 @@ type sendFunc func(context.Context, io.Reader) (id string, err error)
 // complete streams each upload to send.
 func (d *buildDraft) complete(ctx context.Context, send sendFunc) (api.SnapshotRequest, error) {
 	for _, upload := range d.uploads {
-		if err := upload.stream(ctx, send); err != nil {
+		err := consume(piped(upload.write), upload.size, isTerminal(os.Stderr), func(archive io.Reader) error {
+			id, err := send(ctx, archive)
+			upload.sent(id)
+			return err
+		})
+		if err != nil {
 			return d.request, err
 		}
 	}
 	return d.request, nil
 }
 
-func (u pendingUpload) stream(ctx context.Context, send sendFunc) error {
+// piped is a reader of what write writes.
+func piped(write func(io.Writer) error) io.ReadCloser {
 	reader, writer := io.Pipe()
-	defer reader.Close()
 	go func() {
 		buffered := bufio.NewWriterSize(writer, 256<<10)
-		err := u.write(buffered)
+		err := write(buffered)
 		if err == nil {
 			err = buffered.Flush()
 		}
 		writer.CloseWithError(err)
 	}()
-	archive := &sourceReader{Reader: reader, count: func(int) {}}
-	if isTerminal(os.Stderr) {
-		var done func()
-		archive.count, done = progressBar(u.size)
-		defer done()
-	}
-	id, err := send(ctx, archive)
-	// Trouble with a file would otherwise pass for the daemon's.
-	if failure := archive.failure.Load(); failure != nil {
-		return *failure
-	}
-	u.sent(id)
-	return err
+	return reader
 }
 
 func digestOnly(ctx context.Context, archive io.Reader) (string, error) {

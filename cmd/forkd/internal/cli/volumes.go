@@ -17,8 +17,6 @@ func volumeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "volume", Short: "Keep directories that sandboxes share, and that outlive them",
 		Example: "  forkd volume create data\n  forkd volume cp ./tables data:/\n  forkd run --volume data:/data -- ls /data",
-		// Without these two, a misspelt verb would print the help and succeed.
-		Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	create := makingVolume("create NAME", "Make an empty volume", func(ctx context.Context, daemon connection, args []string) (api.Volume, error) {
 		return daemon.CreateVolume(ctx, args[0])
@@ -28,21 +26,12 @@ func volumeCommand() *cobra.Command {
 	})
 	cp := copyCommand("volume", "NAME", func(daemon connection, name string) client.Files { return daemon.VolumeFiles(name) })
 	cp.Short = "Copy a file or directory to, from or between volumes"
-	cmd.AddCommand(create, clone, volumeListCommand(), cp, volumeDeleteCommand())
-	return cmd
+	return parentCommand(cmd, create, clone, volumeListCommand(), cp, volumeDeleteCommand())
 }
 
-func makingVolume(use, short string, call func(context.Context, connection, []string) (api.Volume, error)) *cobra.Command {
-	return addJSONFlag(&cobra.Command{
-		Use: use, Short: short, Args: cobra.ExactArgs(strings.Count(use, " ")),
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-			volume, err := call(ctx, daemon, args)
-			if err != nil {
-				return err
-			}
-			return printValue(cmd, volume, volume.Name)
-		}),
-	})
+func makingVolume(use, short string, call daemonCall[api.Volume]) *cobra.Command {
+	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.ExactArgs(strings.Count(use, " "))}
+	return valueCommand(cmd, call, func(volume api.Volume) string { return volume.Name })
 }
 
 func volumeListCommand() *cobra.Command {

@@ -10,11 +10,7 @@ import (
 )
 
 func workspaceCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "workspace", Short: "Keep a sandbox under a name, put it away and bring it back",
-		// Without these two, a misspelt verb would print the help and succeed.
-		Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
-	}
+	cmd := &cobra.Command{Use: "workspace", Short: "Keep a sandbox under a name, put it away and bring it back"}
 	suspend := onWorkspace("suspend NAME", "Save its sandbox and kill that, and print the saved tag",
 		func(ctx context.Context, daemon connection, name string) (api.Workspace, error) {
 			return daemon.SuspendWorkspace(ctx, name)
@@ -24,22 +20,15 @@ func workspaceCommand() *cobra.Command {
 		func(ctx context.Context, daemon connection, name string) (api.Workspace, error) {
 			return daemon.ResumeWorkspace(ctx, name)
 		})
-	cmd.AddCommand(workspaceCreateCommand(), suspend, resume, workspaceListCommand(), workspaceDeleteCommand())
-	return cmd
+	return parentCommand(cmd, workspaceCreateCommand(), suspend, resume, workspaceListCommand(), workspaceDeleteCommand())
 }
 
 // onWorkspace makes a command that prints where the workspace then is: in a sandbox, or in a snapshot.
 func onWorkspace(use, short string, call func(ctx context.Context, daemon connection, name string) (api.Workspace, error)) *cobra.Command {
-	return addJSONFlag(&cobra.Command{
-		Use: use, Short: short, Args: cobra.ExactArgs(1),
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-			workspace, err := call(ctx, daemon, args[0])
-			if err != nil {
-				return err
-			}
-			return printValue(cmd, workspace, cmp.Or(workspace.LiveSandboxID, workspace.CurrentStateTag))
-		}),
-	})
+	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.ExactArgs(1)}
+	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Workspace, error) {
+		return call(ctx, daemon, args[0])
+	}, func(w api.Workspace) string { return cmp.Or(w.LiveSandboxID, w.CurrentStateTag) })
 }
 
 func workspaceCreateCommand() *cobra.Command {
@@ -57,17 +46,11 @@ func workspaceCreateCommand() *cobra.Command {
 }
 
 func workspaceListCommand() *cobra.Command {
-	return addJSONFlag(&cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "List workspaces", Args: cobra.NoArgs,
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, _ []string) error {
-			workspaces, err := daemon.Workspaces(ctx)
-			if err != nil {
-				return err
-			}
-			return printTable(cmd, workspaces, "NAME STATUS SNAPSHOT SANDBOX SAVED AGE", func(w api.Workspace) []any {
-				return []any{w.Name, w.Status, w.SourceSnapshotTag, cmp.Or(w.LiveSandboxID, "-"), cmp.Or(w.CurrentStateTag, "-"), age(w.CreatedAtUnix)}
-			})
-		}),
+	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List workspaces", Args: cobra.NoArgs}
+	return tableCommand(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Workspace, error) {
+		return daemon.Workspaces(ctx)
+	}, "NAME STATUS SNAPSHOT SANDBOX SAVED AGE", func(w api.Workspace) []any {
+		return []any{w.Name, w.Status, w.SourceSnapshotTag, cmp.Or(w.LiveSandboxID, "-"), cmp.Or(w.CurrentStateTag, "-"), age(w.CreatedAtUnix)}
 	})
 }
 

@@ -173,12 +173,18 @@ func startOnce(ctx context.Context, cfg config.Config, serveArgs []string) (*Dae
 
 // AwaitExit returns once a daemon that was told to stop has ended.
 func (d *Daemon) AwaitExit(ctx context.Context) error {
-	for isAlive(d.Pid) || (d.Pid == 0 && answers(ctx, d.URL)) {
-		if err := sleep(ctx, pollInterval); err != nil {
+	return Poll(ctx, func() (bool, error) { return !isAlive(d.Pid) && (d.Pid != 0 || !answers(ctx, d.URL)), nil })
+}
+
+// Poll asks ready until it says yes or fails, or until ctx ends.
+func Poll(ctx context.Context, ready func() (bool, error)) error {
+	for {
+		if done, err := ready(); done || err != nil {
+			return err
+		} else if err := sleep(ctx, pollInterval); err != nil {
 			return err
 		}
 	}
-	return nil
 }
 
 func sleep(ctx context.Context, duration time.Duration) error {
