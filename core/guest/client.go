@@ -60,15 +60,7 @@ func NewClient(dial Dialer) *Client {
 }
 
 // Close ends the connection. Calls in flight and later ones fail with cause.
-func (c *Client) Close(cause error) {
-	c.close(cause)
-	// Not waited for: a snapshot may have the turn, and then there is no connection.
-	go func() {
-		c.turn <- struct{}{}
-		c.hangUp(cause)
-		<-c.turn
-	}()
-}
+func (c *Client) Close(cause error) { c.close(cause) }
 
 // Suspend hangs up and holds calls back until resume is called. A snapshot
 // needs this: it resets the guest's side of the channel without telling the host.
@@ -84,18 +76,13 @@ func (c *Client) Suspend(ctx context.Context) (resume func(), err error) {
 	}
 	select {
 	case c.turn <- struct{}{}:
-		c.hangUp(errors.New("suspended for a snapshot"))
+		if c.session != nil {
+			c.session.close(errors.New("suspended for a snapshot"))
+		}
 		return func() { end(); <-c.turn }, nil
 	case <-ctx.Done():
 		end()
 		return nil, context.Cause(ctx)
-	}
-}
-
-func (c *Client) hangUp(cause error) {
-	if c.session != nil {
-		c.session.close(cause)
-		c.session = nil
 	}
 }
 
@@ -164,7 +151,7 @@ func (c *Client) tryConnect(ctx context.Context) (opened *session, err error) {
 	defer func(began time.Time) { slog.Debug("guest greeting", "took", time.Since(began)) }(time.Now())
 	conn, err := c.dial(ctx)
 	if err == nil {
-		c.session, err = openSession(ctx, conn)
+		c.session, err = openSession(ctx, c.closed, conn)
 	}
 	return c.session, err
 }

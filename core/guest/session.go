@@ -31,8 +31,8 @@ type session struct {
 	muted   bool
 }
 
-// openSession greets the agent on conn, which it owns from here on.
-func openSession(ctx context.Context, conn net.Conn) (*session, error) {
+// openSession greets the agent on conn, which it owns from here on. The session ends with lifetime at the latest.
+func openSession(ctx, lifetime context.Context, conn net.Conn) (*session, error) {
 	s := &session{
 		conn:    conn,
 		number:  newID(),
@@ -50,6 +50,8 @@ func openSession(ctx context.Context, conn net.Conn) (*session, error) {
 		return nil, err
 	}
 	s.ended, s.end = context.WithCancelCause(context.Background())
+	unwatch := context.AfterFunc(lifetime, func() { s.close(context.Cause(lifetime)) })
+	context.AfterFunc(s.ended, func() { unwatch() })
 	go s.receive(reader)
 	go s.send()
 	return s, nil
