@@ -48,6 +48,8 @@ type Set struct {
 	Memory     Backend[memory.MemoryClient, memory.Info]
 	Storage    Backend[storage.StorageClient, storage.Info]
 	Network    Backend[network.NetworkClient, network.Info]
+	// DialGuest, if set, opens a guest's channel in place of its VMM's socket.
+	DialGuest func(*hypervisor.VM) guest.Dialer
 }
 
 // Start runs and probes the backends. If inUse is not nil, it names those that
@@ -135,6 +137,9 @@ func (s *Set) check(requireKVM *bool) error {
 
 // ConnectGuest returns a client for the agent in a VM.
 func (s *Set) ConnectGuest(vm *hypervisor.VM) *guest.Client {
+	if s.DialGuest != nil {
+		return guest.NewClient(s.DialGuest(vm))
+	}
 	return guest.Connect(vm.GetChannel(), vm.GetChannelKind() == hypervisor.ChannelKind_CHANNEL_KIND_VSOCK)
 }
 

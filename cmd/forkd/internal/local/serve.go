@@ -85,7 +85,7 @@ func Serve(ctx context.Context, cfg config.Config) error {
 	if e.Cluster != nil {
 		serving = append(serving, tls.NewListener(listeners.peers, e.Cluster.TLS()))
 	}
-	return serveHTTP(ctx, serving, rest.Options{Engine: e, Token: token})
+	return ServeAPI(ctx, serving, rest.Options{Engine: e, Token: token})
 }
 
 func listen(address string) (net.Listener, error) {
@@ -132,8 +132,9 @@ func logStart(e *engine.Engine, url string) {
 		"memory", backends.Memory.Name, "storage", backends.Storage.Name, "network", backends.Network.Name)
 }
 
-// serveHTTP returns only when no handler runs any more, so that the engine can be closed.
-func serveHTTP(ctx context.Context, listeners []net.Listener, options rest.Options) error {
+// ServeAPI serves until ctx ends or a client stops it. It returns only when no handler runs any more,
+// so that the engine can be closed.
+func ServeAPI(ctx context.Context, listeners []net.Listener, options rest.Options) error {
 	ctx, options.Stop = context.WithCancel(ctx)
 	defer options.Stop()
 	lifetime, end := context.WithCancelCause(context.WithoutCancel(ctx))
