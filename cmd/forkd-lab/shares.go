@@ -17,7 +17,7 @@ import (
 const (
 	// maxShares keeps the disks' names to one letter.
 	maxShares = 20
-	// spareBytes is room to write in each share. It is sparse.
+	// spareBytes is space to write in each share. It is sparse.
 	spareBytes  = 32 << 30
 	spareInodes = 200_000
 )

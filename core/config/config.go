@@ -87,7 +87,7 @@ type Limits struct {
 	HostReserveBytes int64
 	// MemoryBytes bounds the private memory and the reserves of all children. 0 leaves that to the host.
 	MemoryBytes int64
-	// Queued is the most calls of one tenant that may wait for room.
+	// Queued is the most calls of one tenant that may wait for capacity.
 	Queued int
 	// OpenCalls is for each tenant.
 	OpenCalls int

@@ -32,14 +32,14 @@ func (s *Store) ImportKernel(ctx context.Context, path string) (Digest, error) {
 		return "", err
 	}
 	defer release(file)
-	head := make([]byte, bootHeaderEnd)
-	if _, err := file.ReadAt(head, 0); err != nil && !errors.Is(err, io.EOF) {
+	header := make([]byte, bootHeaderEnd)
+	if _, err := file.ReadAt(header, 0); err != nil && !errors.Is(err, io.EOF) {
 		return "", err
 	}
-	if isELF(head) {
+	if isELF(header) {
 		return s.put(ctx, file)
 	}
-	if !isBzImage(head) {
+	if !isBzImage(header) {
 		return "", errdefs.Invalid.Errorf("%q is not a kernel: it is neither an ELF file nor a bzImage", path)
 	}
 	bzImage, err := readAtMost(file, maxKernelBytes)

@@ -41,7 +41,7 @@ func recordName(kind string, inputs ...string) string {
 }
 
 // readRecord returns the empty record unless the named one and all its blobs
-// are there. Whatever is wrong with a record, building again mends it.
+// are there. Whatever is wrong with a record, building again fixes it.
 func (s *Store) readRecord(name string) record {
 	var r record
 	if fsutil.ReadJSON(filepath.Join(s.assets, name), &r) != nil || r.Format != recordFormat || slices.ContainsFunc(r.blobs(), func(d Digest) bool { return !s.Has(d) }) {

@@ -31,7 +31,7 @@ func readLink(dir *os.File, name string) (string, error) {
 func (t *tree) add(at place, work func() error) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if _, err := statAt(at.dir, at.name); err == nil { // which needs no room
+	if _, err := statAt(at.dir, at.name); err == nil { // which needs no space
 		return unix.EEXIST
 	}
 	if err := t.grow(entryCost); err != nil {

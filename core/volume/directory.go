@@ -55,7 +55,7 @@ func (f *directory) status() Status {
 	return Status{Record: f.Record, Bytes: f.used, Sandboxes: slices.Compact(sandboxes)}
 }
 
-// cost counts holes too, so that filling one needs no room.
+// cost counts holes too, so that filling one needs no space.
 func cost[Size int64 | uint64](size Size) int64 {
 	const beyondAnyLimit = 1 << 60
 	return (int64(min(size, beyondAnyLimit)) + entryCost - 1) / entryCost * entryCost

@@ -134,7 +134,7 @@ type sighting struct {
 func (s *sightings) add(file *os.File, id fileID) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// Each has its own time, since a deleted file takes room that is not counted.
+	// Each has its own time, since a deleted file takes space that is not counted.
 	added := &sighting{handle: handle{file, id}}
 	added.timer = time.AfterFunc(sightingTime, func() {
 		s.mu.Lock()

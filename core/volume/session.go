@@ -190,11 +190,11 @@ func (s *session) serve(calls *wire.VolumeCalls) {
 		s.reset(calls.GetServer())
 	}
 	s.answers, s.journal.Done = nil, nil
-	room := 2 * wire.MaxVolumeData
+	left := 2 * wire.MaxVolumeData
 	for _, call := range calls.GetCalls() {
 		answer := s.answer(call)
 		s.answers = append(s.answers, answer)
-		if room -= len(answer.GetData()); room <= 0 {
+		if left -= len(answer.GetData()); left <= 0 {
 			break // the others come again
 		}
 	}

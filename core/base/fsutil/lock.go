@@ -30,7 +30,7 @@ func TryLock(path string) (*os.File, error) {
 	return file, nil
 }
 
-// Lock is TryLock that waits for its turn.
+// Lock is TryLock that waits.
 func Lock(ctx context.Context, path string) (*os.File, error) {
 	for {
 		file, err := TryLock(path)

@@ -142,7 +142,7 @@ func mountRoot() error {
 	if err := growToFill(privateDir, private); err != nil {
 		log.Printf("growing the private disk: %v", err) // it still has its old size
 	}
-	// Only now: under it, growing would write out every new inode table, a 64th of the new room.
+	// Only now: under it, growing would write out every new inode table, a 64th of the new space.
 	if err := mountAll(mount{private, privateDir, "", unix.MS_REMOUNT | unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"}); err != nil {
 		return err
 	}

@@ -17,15 +17,15 @@ const interruptGrace = 2 * time.Second
 // starts a fresh process when there is none.
 type interpreter struct {
 	launcher *launcher
-	// turn is held by the job that runs. Go's channels serve waiters in order.
-	turn chan struct{}
+	// slot is held by the job that runs. Go's channels serve waiters in order.
+	slot chan struct{}
 
 	mu     sync.Mutex
 	python *python
 }
 
 func newInterpreter(launcher *launcher) *interpreter {
-	return &interpreter{launcher: launcher, turn: make(chan struct{}, 1)}
+	return &interpreter{launcher: launcher, slot: make(chan struct{}, 1)}
 }
 
 func (in *interpreter) current() *python {
@@ -56,8 +56,8 @@ func (in *interpreter) renew(kind renewalKind) {
 
 func (in *interpreter) eval(j *job, request *wire.Start) {
 	select {
-	case in.turn <- struct{}{}:
-		defer func() { <-in.turn }()
+	case in.slot <- struct{}{}:
+		defer func() { <-in.slot }()
 	case <-j.stopped:
 		j.finish(&wire.Exit{Code: 1, TimedOut: true, Failure: "TimeoutError: the interpreter was still busy with earlier code"})
 		return

@@ -37,9 +37,9 @@ type job struct {
 	// The chunks cover the offsets from first to end.
 	first, end uint64
 	exit       *wire.Exit
-	// unattended output has no reader, so it is dropped and never holds up its writer.
-	unattended bool
-	// ending gives room to the last of the output, so that no reader holds up the job's end.
+	// abandoned output has no reader, so it is dropped and never holds up its writer.
+	abandoned bool
+	// ending lifts the limit for the last of the output, so that no reader holds up the job's end.
 	ending bool
 	// What Control acts on. They are set before launched is closed.
 	pid      int
@@ -75,7 +75,7 @@ func (j *job) stop(timedOut bool) {
 func (j *job) abandon() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.unattended = true
+	j.abandoned = true
 	j.dropBefore(j.end)
 }
 
@@ -102,10 +102,10 @@ func (j *job) write(stream wire.Stream, data []byte) {
 		j.awaitReaders()
 		defer j.forgetOldest()
 	}
-	for j.kept == nil && (j.end-j.first >= maxBuffered || len(j.chunks) >= 2*maxChunks) && j.exit == nil && !j.unattended {
+	for j.kept == nil && (j.end-j.first >= maxBuffered || len(j.chunks) >= 2*maxChunks) && j.exit == nil && !j.abandoned {
 		j.changed.Wait()
 	}
-	if j.exit != nil || j.unattended || len(data) == 0 {
+	if j.exit != nil || j.abandoned || len(data) == 0 {
 		return
 	}
 	if last := len(j.chunks) - 1; last >= 0 && j.chunks[last].Stream == stream && len(j.chunks[last].Data) < pipeReadSize {
@@ -160,7 +160,7 @@ func (j *job) read(offset uint64, batch bool) *wire.Output {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.dropBefore(offset)
-	for j.exit == nil && !j.unattended && j.end < offset+wanted && len(j.chunks) < maxChunks {
+	for j.exit == nil && !j.abandoned && j.end < offset+wanted && len(j.chunks) < maxChunks {
 		j.changed.Wait()
 	}
 	return j.outputFrom(j.first)
@@ -176,15 +176,15 @@ func (j *job) outputFrom(offset uint64) *wire.Output {
 		at -= uint64(len(j.chunks[index].Data))
 	}
 	output := &wire.Output{Offset: offset}
-	skip, room := int(offset-at), wire.MaxData
+	skip, left := int(offset-at), wire.MaxData
 	for _, chunk := range j.chunks[index:min(len(j.chunks), index+maxChunks)] {
-		if size := min(len(chunk.Data)-skip, room); size > 0 {
+		if size := min(len(chunk.Data)-skip, left); size > 0 {
 			output.Chunks = append(output.Chunks, &wire.Chunk{Stream: chunk.Stream, Data: chunk.Data[skip : skip+size]})
-			room -= size
+			left -= size
 		}
 		skip = 0
 	}
-	if offset+uint64(wire.MaxData-room) == j.end {
+	if offset+uint64(wire.MaxData-left) == j.end {
 		output.Exit = j.exit
 	}
 	return output

@@ -10,9 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Every guest has the same card and address. Each has a link of its own, so they never meet.
+// Every guest has the same NIC and address. Each has a link of its own, so they never meet.
 const (
-	cardName     = "eth0"
+	nicName      = "eth0"
 	guestAddress = "10.42.0.2/24"
 	gateway      = "10.42.0.1"
 )
@@ -25,20 +25,20 @@ func configureNetwork() error {
 	if err != nil {
 		return fmt.Errorf("bringing up lo: %w", err)
 	}
-	card, err := netlink.LinkByName(cardName)
+	nic, err := netlink.LinkByName(nicName)
 	if errors.As(err, new(netlink.LinkNotFoundError)) {
-		return nil // a machine without a card, such as the lab
+		return nil // a machine without a NIC, such as the lab
 	} else if err != nil {
 		return err
 	}
 	// Router solicitations would keep waking an idle guest. The file is absent without IPv6.
-	_ = os.WriteFile("/proc/sys/net/ipv6/conf/"+cardName+"/disable_ipv6", []byte("1"), 0)
+	_ = os.WriteFile("/proc/sys/net/ipv6/conf/"+nicName+"/disable_ipv6", []byte("1"), 0)
 	address, err := netlink.ParseAddr(guestAddress)
 	if err == nil {
-		err = errors.Join(netlink.AddrAdd(card, address), netlink.LinkSetUp(card))
+		err = errors.Join(netlink.AddrAdd(nic, address), netlink.LinkSetUp(nic))
 	}
 	if err != nil {
-		return fmt.Errorf("configuring %s: %w", cardName, err)
+		return fmt.Errorf("configuring %s: %w", nicName, err)
 	}
 	return nil
 }

@@ -20,10 +20,10 @@ const (
 )
 
 func shorten(args []string) (short []string) {
-	for room := describedArgs; len(short) < len(args) && room > 0; {
+	for left := describedArgs; len(short) < len(args) && left > 0; {
 		arg := args[len(short)]
-		short = append(short, strings.Clone(strings.ToValidUTF8(arg[:min(len(arg), room)], "")))
-		room -= len(arg) + 3 // with what it takes to encode
+		short = append(short, strings.Clone(strings.ToValidUTF8(arg[:min(len(arg), left)], "")))
+		left -= len(arg) + 3 // with what it takes to encode
 	}
 	return short
 }
@@ -45,7 +45,7 @@ func describeAll(jobs ...*job) *wire.Reply_Processes {
 func (s *server) processes() (jobs []*job) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	_ = s.makeRoom()
+	_ = s.evictEnded()
 	for _, j := range s.jobs {
 		if j.kept != nil {
 			jobs = append(jobs, j)
@@ -55,8 +55,8 @@ func (s *server) processes() (jobs []*job) {
 	return jobs
 }
 
-// makeRoom forgets the processes that ended longest ago, and says if there is no room for another. It needs mu.
-func (s *server) makeRoom() error {
+// evictEnded forgets the processes that ended longest ago, and fails if no more may run. It needs mu.
+func (s *server) evictEnded() error {
 	var ended []*job
 	running := 0
 	for _, j := range s.jobs {
@@ -69,7 +69,7 @@ func (s *server) makeRoom() error {
 		j.mu.Unlock()
 	}
 	slices.SortFunc(ended, func(a, b *job) int { return b.kept.endedAt.Compare(a.kept.endedAt) })
-	room := uint64(maxEndedBytes)
+	left := uint64(maxEndedBytes)
 	for i, j := range ended {
 		j.mu.Lock()
 		switch {
@@ -77,9 +77,9 @@ func (s *server) makeRoom() error {
 		case i >= maxEnded:
 			delete(s.jobs, j.kept.id)
 		default:
-			size := min(j.end-j.first, room)
+			size := min(j.end-j.first, left)
 			j.dropBefore(j.end - size)
-			room -= size
+			left -= size
 		}
 		j.mu.Unlock()
 	}
@@ -166,5 +166,5 @@ func (s *server) isBusy(interpreter *wire.Pong) bool {
 		}
 		j.mu.Unlock()
 	}
-	return len(s.interpreter.turn) > 0 || populatedGroups() > expected
+	return len(s.interpreter.slot) > 0 || populatedGroups() > expected
 }

@@ -156,7 +156,7 @@ func (s *server) dispatch(request *wire.Request, reply *wire.Reply) error {
 	case *wire.Request_Outbox:
 		reply.Result = &wire.Reply_Queued{Queued: s.desk.Outbox(op.Outbox)}
 	case *wire.Request_Attend:
-		reply.Result = &wire.Reply_Asks{Asks: s.desk.Attend(op.Attend)}
+		reply.Result = &wire.Reply_Asks{Asks: s.desk.ServeAsks(op.Attend)}
 	default:
 		return errTooOld
 	}
@@ -188,7 +188,7 @@ func (s *server) renew(request *wire.Renew) error {
 	if !request.GetHasVolumes() && s.volumes.drop() {
 		s.launcher.indirect.Store(false)
 	}
-	s.desk.SetAttended(request.GetAttended())
+	s.desk.SetServed(request.GetAttended())
 	s.renewProcesses(request)
 	if !request.GetKeepJobs() {
 		// Jobs in flight run on in a child, but their results go to the source's caller.
@@ -221,7 +221,7 @@ func (s *server) start(request *wire.Start) (*job, error) {
 		return nil, errUnknownJob
 	}
 	if request.GetKeep() != wire.Keep_KEEP_NONE {
-		if err := s.makeRoom(); err != nil {
+		if err := s.evictEnded(); err != nil {
 			return nil, err
 		}
 	}

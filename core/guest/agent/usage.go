@@ -16,9 +16,9 @@ import (
 const usageWindow = 200 * time.Millisecond
 
 func measureUsage() (*wire.Usage, error) {
-	busyBefore, allBefore := processorTicks()
+	busyBefore, allBefore := cpuTicks()
 	time.Sleep(usageWindow)
-	busy, all := processorTicks()
+	busy, all := cpuTicks()
 	var disk unix.Statfs_t
 	text, err := os.ReadFile("/proc/meminfo")
 	err = errors.Join(err, unix.Statfs("/", &disk))
@@ -36,7 +36,7 @@ func measureUsage() (*wire.Usage, error) {
 	}, err
 }
 
-func processorTicks() (busy, all uint64) {
+func cpuTicks() (busy, all uint64) {
 	const idle, waiting = 4, 5
 	text, _ := os.ReadFile("/proc/stat")
 	first, _, _ := strings.Cut(string(text), "\n")

@@ -53,10 +53,10 @@ func (l Layer) WriteTar(w io.Writer, limit int64) error {
 	}
 	hash, bounded := sha256.New(), &io.LimitedReader{R: plain, N: limit + 1}
 	source := io.TeeReader(bounded, hash)
-	room := limit
+	left := limit
 	err = Rewrite(w, source, func(header *tar.Header) error {
 		// A sparse entry is larger than its part of the stream.
-		if room -= header.Size; room < 0 {
+		if left -= header.Size; left < 0 {
 			return errdefs.TooLarge.Errorf("%w", ErrTooLarge)
 		}
 		return nil

@@ -1,4 +1,4 @@
-// The network contract: give each instance's card a link, and decide where it leads.
+// The network contract: give each instance's NIC a link, and decide where it leads.
 //
 // Every guest has the same MAC and address, so links must be kept apart. plugin.go has the addresses.
 
@@ -29,11 +29,11 @@ type LinkKind int32
 
 const (
 	LinkKind_LINK_KIND_UNSPECIFIED LinkKind = 0
-	// The card leads nowhere. The hypervisor provides that as it can.
+	// The NIC leads nowhere. The hypervisor provides that as it can.
 	LinkKind_LINK_KIND_ISOLATED LinkKind = 1
 	// A tap device in a network namespace, which the VMM is started in.
 	LinkKind_LINK_KIND_TAP LinkKind = 2
-	// The backend handles the card's frames itself. Before the guest runs, the
+	// The backend handles the NIC's frames itself. Before the guest runs, the
 	// hypervisor puts one of two things at the link's endpoint: a listening Unix
 	// stream socket, on which each frame follows its length in four big-endian
 	// bytes, or a file that describes a tap (OwnTap in plugin.go).
@@ -122,7 +122,7 @@ func (*ProbeRequest) Descriptor() ([]byte, []int) {
 type Info struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	LinkKind LinkKind               `protobuf:"varint,1,opt,name=link_kind,json=linkKind,proto3,enum=forkd.network.v1.LinkKind" json:"link_kind,omitempty"`
-	// What may keep guests from the network on this host, and how to mend it.
+	// What may keep guests from the network on this host, and how to fix it.
 	Warning       string `protobuf:"bytes,2,opt,name=warning,proto3" json:"warning,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

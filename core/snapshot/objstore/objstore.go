@@ -42,7 +42,7 @@ func (o Object) Check() error {
 	return nil
 }
 
-// backend makes one attempt at each call. A failure that another may mend is Unavailable.
+// backend makes one attempt at each call. A failure that another may fix is Unavailable.
 type backend interface {
 	has(ctx context.Context, o Object) (bool, error)
 	put(ctx context.Context, o Object, data []byte) error
@@ -104,7 +104,7 @@ func retry[T any](ctx context.Context, s *Store, attempt func(context.Context) (
 }
 
 // ErrDamaged is wrapped by the error for an object that is missing, or is not what its name says.
-var ErrDamaged = errors.New("pushing it again with verify mends that")
+var ErrDamaged = errors.New("pushing it again with verify fixes that")
 
 func damaged(o Object, how string) error {
 	return errdefs.Conflict.Errorf("the chunk %s %s; %w", o.SHA256, how, ErrDamaged)

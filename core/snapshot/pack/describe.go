@@ -73,7 +73,7 @@ func describeLayer(l *layer.Layer) (layerHeader, error) {
 		}
 		holes, count := layer.Subtract(content.Extents, data), int64(len(content.Extents))
 		parts[part] = partEntry{FullSize: content.Size, Extents: count, entry: entry{
-			Size:   count*extentHeadSize + layer.Total(content.Extents),
+			Size:   count*extentPrefixSize + layer.Total(content.Extents),
 			SHA256: content.SHA256,
 			Space:  spaceOf(layer.Subtract(content.Extents, holes)),
 		}}

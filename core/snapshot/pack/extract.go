@@ -17,7 +17,7 @@ import (
 	"github.com/forkd/forkd/core/layer"
 )
 
-// The room for a layer's directory and index, and for each extent in the index.
+// The space for a layer's directory and index, and for each extent in the index.
 const (
 	layerOverhead  = 2 * pageSize
 	extentOverhead = 32
@@ -33,7 +33,7 @@ func (r *Reader) Extract(ctx context.Context, dir string, have func(image.Digest
 			c.Blobs[blob.digest()] = filepath.Join(dir, fmt.Sprintf("blob-%d", i))
 		}
 	}
-	if err := checkRoom(dir, r.Space(have)); err != nil {
+	if err := checkSpace(dir, r.Space(have)); err != nil {
 		return Contents{}, err
 	}
 	if err := r.extractFile(ctx, stateName, r.header.State, c.State); err != nil {
@@ -78,7 +78,7 @@ func (r *Reader) Space(have func(image.Digest) bool) int64 {
 	return total
 }
 
-func checkRoom(dir string, needed int64) error {
+func checkSpace(dir string, needed int64) error {
 	var stat unix.Statfs_t
 	if err := unix.Statfs(dir, &stat); err != nil {
 		return &os.PathError{Op: "statfs", Path: dir, Err: err}
@@ -145,12 +145,12 @@ func (r *Reader) extractLayer(ctx context.Context, index int, dir string) (*laye
 
 func (r *Reader) readExtents(ctx context.Context, name string, declared partEntry, target *layer.SparseWriter) ([]layer.Extent, error) {
 	var extents []layer.Extent
-	head, dataLeft := make([]byte, extentHeadSize), declared.Size-declared.Extents*extentHeadSize
+	prefix, dataLeft := make([]byte, extentPrefixSize), declared.Size-declared.Extents*extentPrefixSize
 	for range declared.Extents {
-		if err := r.archive.fill(head); err != nil {
+		if err := r.archive.fill(prefix); err != nil {
 			return nil, err
 		}
-		extent := layer.Extent{Offset: int64(binary.LittleEndian.Uint64(head)), Length: int64(binary.LittleEndian.Uint64(head[8:]))}
+		extent := layer.Extent{Offset: int64(binary.LittleEndian.Uint64(prefix)), Length: int64(binary.LittleEndian.Uint64(prefix[8:]))}
 		if extent.Offset < target.Offset || extent.Length <= 0 || extent.Length > min(dataLeft, declared.FullSize-extent.Offset) {
 			return nil, errdefs.Invalid.Errorf("the pack's %s has a bad extent: %d bytes at %d are out of order or out of range",
 				name, extent.Length, extent.Offset)

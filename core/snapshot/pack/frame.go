@@ -12,9 +12,9 @@ import (
 )
 
 const (
-	blockHeadSize = 3
-	checksumSize  = 4
-	runLengthType = 1
+	blockHeaderSize = 3
+	checksumSize    = 4
+	runLengthType   = 1
 )
 
 var (
@@ -46,12 +46,12 @@ func openFrame(source io.Reader) (*frameReader, error) {
 	if len(start) == 0 || !bytes.HasPrefix(zstdMagic, start[:min(len(start), len(zstdMagic))]) {
 		return nil, errdefs.Invalid.Errorf("this is not a pack: it is not compressed with zstd")
 	}
-	var head zstd.Header
-	if err := head.Decode(start); err != nil {
+	var prefix zstd.Header
+	if err := prefix.Decode(start); err != nil {
 		return nil, f.explain(err)
 	}
-	f.left = head.HeaderSize
-	if head.HasCheckSum {
+	f.left = prefix.HeaderSize
+	if prefix.HasCheckSum {
 		f.checksum = checksumSize
 	}
 	return f, nil
@@ -76,16 +76,16 @@ func (f *frameReader) Read(p []byte) (int, error) {
 }
 
 func (f *frameReader) enterBlock() error {
-	head, err := f.source.Peek(blockHeadSize)
+	prefix, err := f.source.Peek(blockHeaderSize)
 	if err != nil {
 		return err
 	}
-	bits := int(head[0]) | int(head[1])<<8 | int(head[2])<<16
+	bits := int(prefix[0]) | int(prefix[1])<<8 | int(prefix[2])<<16
 	size := bits >> 3
 	if bits>>1&3 == runLengthType {
 		size = 1
 	}
-	f.left, f.lastSeen = blockHeadSize+size, bits&1 == 1
+	f.left, f.lastSeen = blockHeaderSize+size, bits&1 == 1
 	if f.lastSeen {
 		f.left += f.checksum
 	}

@@ -35,9 +35,9 @@ const (
 	blobsDir     = "blobs"
 	digestPrefix = "sha256:"
 
-	extentHeadSize = 16
-	pageSize       = 4096
-	bufferSize     = 1 << 20
+	extentPrefixSize = 16
+	pageSize         = 4096
+	bufferSize       = 1 << 20
 )
 
 // The limits bound a reader's memory, and keep sums of sizes from overflowing.
@@ -161,7 +161,7 @@ func (h *header) checkLayers() error {
 			if err := declared.check(name); err != nil {
 				return err
 			}
-			data := declared.Size - declared.Extents*extentHeadSize
+			data := declared.Size - declared.Extents*extentPrefixSize
 			switch {
 			case declared.FullSize > maxFileSize:
 				return overLimit("bytes a file", maxFileSize)

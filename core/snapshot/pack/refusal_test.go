@@ -83,7 +83,7 @@ func TestBadHeadersAreRefused(t *testing.T) {
 		"no full size":      {misfit, editBaseMemory(func(p *partEntry) { p.FullSize = 0 })},
 		"overfull":          {misfit, editBaseMemory(func(p *partEntry) { p.Size += memorySize })},
 		"negative extents":  {misfit, editBaseMemory(func(p *partEntry) { p.Extents = math.MinInt64 })},
-		"empty extents":     {misfit, editBaseMemory(func(p *partEntry) { p.Extents = p.Size / extentHeadSize })},
+		"empty extents":     {misfit, editBaseMemory(func(p *partEntry) { p.Extents = p.Size / extentPrefixSize })},
 	})
 }
 
@@ -97,7 +97,7 @@ func TestLimitsAreNamed(t *testing.T) {
 		"space":     {"bytes a file", func(d *draft) { d.State.Space = math.MaxInt64 }},
 		"full size": {"bytes a file", editBaseMemory(func(p *partEntry) { p.FullSize = math.MaxInt64 })},
 		"extents, in all": {"4194304 extents", editBaseMemory(func(p *partEntry) {
-			p.Extents, p.Size, p.FullSize = maxExtents, maxExtents*(extentHeadSize+1), maxExtents
+			p.Extents, p.Size, p.FullSize = maxExtents, maxExtents*(extentPrefixSize+1), maxExtents
 		})},
 	})
 	// A frame's header that asks for a window of 1 GiB, and one empty block.

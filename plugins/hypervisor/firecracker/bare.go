@@ -24,7 +24,7 @@ const bareTimeout = time.Minute
 
 type bareDriver struct {
 	*driver
-	// taps is the one namespace of all the VMMs' taps, since a snapshot's card needs one. Only root can make it.
+	// taps is the one namespace of all the VMMs' taps, since a snapshot's NIC needs one. Only root can make it.
 	taps  *os.File
 	count atomic.Int64
 }

@@ -28,8 +28,8 @@ const (
 type staging struct {
 	paths         map[string]string
 	state, memory *os.File
-	// room is the most private memory that the VMM may have, of which its changed pages are part.
-	room int64
+	// capacity is the most private memory that the VMM may have, of which its changed pages are part.
+	capacity int64
 }
 
 var canStage = sync.OnceValue(func() bool {
@@ -44,7 +44,7 @@ func stageInMemory(v *vmm.VMM) *staging {
 	}
 	free, _ := fsutil.FreeSpace(stagingDir)
 	available, _ := host.HeadroomOf(v.Pid()) // the files count against its memory limit
-	s := &staging{room: min(maxStaged, free/4, available/4) - stagedBeyond}
+	s := &staging{capacity: min(maxStaged, free/4, available/4) - stagedBeyond}
 	if !s.fits(v) {
 		return nil
 	}
@@ -65,7 +65,7 @@ func stageInMemory(v *vmm.VMM) *staging {
 	return s
 }
 
-func (s *staging) fits(v *vmm.VMM) bool { return host.WrittenMemory(v.Pid()) <= s.room }
+func (s *staging) fits(v *vmm.VMM) bool { return host.WrittenMemory(v.Pid()) <= s.capacity }
 
 func (s *staging) close() {
 	if s != nil {

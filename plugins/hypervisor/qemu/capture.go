@@ -61,17 +61,17 @@ func (*driver) Resume(ctx context.Context, v *vmm.VMM) error {
 
 func (*driver) PrepareCapture(_ context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest) (vmm.Capture, error) {
 	paths, err := v.Lend(map[string]string{vmm.StateFile: request.GetState()})
-	var room []byte
+	var buffer []byte
 	if !request.GetFull() {
-		room = roomForWrittenPages(v)
+		buffer = bufferForWrittenPages(v)
 	}
 	return func(ctx context.Context) ([]layer.Extent, error) {
-		return capture(ctx, v, request, paths[vmm.StateFile], room)
+		return capture(ctx, v, request, paths[vmm.StateFile], buffer)
 	}, err
 }
 
-// roomForWrittenPages is touched already, since a page fault costs more than a page's copy.
-func roomForWrittenPages(v *vmm.VMM) []byte {
+// bufferForWrittenPages is touched already, since a page fault costs more than a page's copy.
+func bufferForWrittenPages(v *vmm.VMM) []byte {
 	memory, err := mappingOf(v)
 	if err != nil {
 		return nil
@@ -79,16 +79,16 @@ func roomForWrittenPages(v *vmm.VMM) []byte {
 	extents, _ := memory.writtenPages()
 	const untilThePause = 256 << 10
 	if size := layer.Total(extents); size <= maxHeld {
-		room := make([]byte, size+untilThePause)
-		for at := 0; at < len(room); at += pageSize {
-			room[at] = 1
+		buffer := make([]byte, size+untilThePause)
+		for at := 0; at < len(buffer); at += pageSize {
+			buffer[at] = 1
 		}
-		return room
+		return buffer
 	}
 	return nil
 }
 
-func capture(ctx context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest, state string, room []byte) (extents []layer.Extent, err error) {
+func capture(ctx context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest, state string, buffer []byte) (extents []layer.Extent, err error) {
 	err = withMonitor(ctx, v, func(m *monitor) error {
 		if m.paused == nil { // then it was paused, if at all, on an earlier connection
 			if running, err := m.running(); err != nil {
@@ -103,7 +103,7 @@ func capture(ctx context.Context, v *vmm.VMM, request *hypervisor.CaptureRequest
 		copied := make(chan error, 1)
 		go func() {
 			var err error
-			extents, err = m.paused.capture(v, request.GetMemory(), request.GetFull(), room)
+			extents, err = m.paused.capture(v, request.GetMemory(), request.GetFull(), buffer)
 			copied <- err
 		}()
 		return errors.Join(m.saveDevices(state), <-copied)
@@ -118,7 +118,7 @@ func (m *monitor) saveDevices(path string) error {
 
 // capture saves the pages that are no longer those of the mapped file. They
 // count from the boot or load, patches included, and not from the last capture.
-func (m mapping) capture(v *vmm.VMM, path string, full bool, room []byte) ([]layer.Extent, error) {
+func (m mapping) capture(v *vmm.VMM, path string, full bool, buffer []byte) ([]layer.Extent, error) {
 	extents, err := m.writtenPages()
 	if err != nil {
 		return nil, err
@@ -131,7 +131,7 @@ func (m mapping) capture(v *vmm.VMM, path string, full bool, room []byte) ([]lay
 		extents = layer.Union(extents, inherited)
 	}
 	if size := layer.Total(extents); size <= maxHeld {
-		held := slices.Grow(room[:0], int(size))[:size]
+		held := slices.Grow(buffer[:0], int(size))[:size]
 		v.Unwritten = func(path string) error {
 			return layer.Create(path, m.size, func(target *os.File) error { return scatter(target, extents, held) })
 		}

@@ -29,7 +29,7 @@ func netdevFor(link vmm.Link, files []*os.File) (string, []*os.File, error) {
 	const firstFile = 3
 	switch link.Kind {
 	case network.LinkKind_LINK_KIND_TAP:
-		// With a header on its frames, the card would offer offloads, and its snapshots would load on a tap alone.
+		// With a header on its frames, the NIC would offer offloads, and its snapshots would load on a tap alone.
 		tap, err := link.OpenTap()
 		return fmt.Sprint("tap,fd=", firstFile+len(files)), append(files, tap), err
 	case network.LinkKind_LINK_KIND_ENDPOINT:

@@ -121,17 +121,17 @@ func scatter(target *os.File, extents []layer.Extent, data []byte) error {
 func batches(extents []layer.Extent, limit int64) iter.Seq[[]layer.Extent] {
 	return func(yield func([]layer.Extent) bool) {
 		var batch []layer.Extent
-		room := limit
+		left := limit
 		for _, extent := range extents {
 			for extent.Length > 0 {
-				taken := min(extent.Length, room)
+				taken := min(extent.Length, left)
 				batch = append(batch, layer.Extent{Offset: extent.Offset, Length: taken})
 				extent = layer.Extent{Offset: extent.Offset + taken, Length: extent.Length - taken}
-				if room -= taken; room == 0 {
+				if left -= taken; left == 0 {
 					if !yield(batch) {
 						return
 					}
-					batch, room = nil, limit
+					batch, left = nil, limit
 				}
 			}
 		}

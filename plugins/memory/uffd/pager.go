@@ -30,10 +30,10 @@ var (
 
 // pager fills one VMM's memory. It belongs to one goroutine.
 type pager struct {
-	fd       *faultFD
-	regions  regions
-	view     *view
-	arrivals *arrivals
+	fd         *faultFD
+	regions    regions
+	view       *view
+	lazyLayers *lazyLayers
 	// present pages need no read-ahead. removed pages were given up by the guest, and are zeros from then on.
 	present, removed pageSet
 	// faults and preload are the pages still to fill, of which faults come first.
@@ -44,7 +44,7 @@ type pager struct {
 }
 
 func newPager(held context.Context, fd *faultFD, regions regions, view *view, sets *workingSets) *pager {
-	p := &pager{fd: fd, regions: regions, view: view, arrivals: newArrivals(held, view), present: newPageSet(view.pageCount()), removed: newPageSet(view.pageCount())}
+	p := &pager{fd: fd, regions: regions, view: view, lazyLayers: newLazyLayers(held, view), present: newPageSet(view.pageCount()), removed: newPageSet(view.pageCount())}
 	if p.preload, p.recording = sets.begin(view); p.recording.active() {
 		fd.setDeadline(time.Now().Add(sets.recordFor))
 	}
@@ -163,7 +163,7 @@ func (p *pager) fillAbsent(region region, pages span, fill func(span) error) err
 }
 
 func (p *pager) copyIn(region region, pages span) error {
-	if err := p.arrivals.await(pages); err != nil {
+	if err := p.lazyLayers.await(pages); err != nil {
 		return err
 	}
 	buffer := buffers.Get().(*[maxReadAhead * pageSize]byte)

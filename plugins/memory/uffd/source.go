@@ -71,7 +71,7 @@ func listen(path string) (net.Listener, error) {
 func serve(held context.Context, faults *faultFD, regions regions, view *view, sets *workingSets) error {
 	defer context.AfterFunc(held, faults.close)()
 	pager := newPager(held, faults, regions, view, sets)
-	defer pager.arrivals.close()
+	defer pager.lazyLayers.close()
 	err := pager.run()
 	if held.Err() != nil || errors.Is(err, unix.ESRCH) {
 		pager.recording.finish()

@@ -23,14 +23,14 @@ type view struct {
 	files  []string
 	reader *layer.Reader
 	users  int
-	// arriving are the files whose pages must be asked for at the socket.
-	arriving      []string
-	arrivalSocket string
+	// lazyFiles are the files whose pages must be asked for at the socket.
+	lazyFiles   []string
+	fetchSocket string
 }
 
 func openView(request *memory.View) (*view, error) {
 	v := &view{name: request.GetName(), size: request.GetSize(), pieces: memory.DecodePieces(request.GetPieces())}
-	v.arriving, v.arrivalSocket = request.GetArriving(), request.GetArrivalSocket()
+	v.lazyFiles, v.fetchSocket = request.GetArriving(), request.GetArrivalSocket()
 	if v.size <= 0 || v.size > maxViewSize || v.size%pageSize != 0 {
 		return nil, errdefs.Invalid.Errorf("a guest cannot have %d bytes of memory", v.size)
 	}

@@ -21,21 +21,21 @@ import (
 
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/egress/policy"
-	"github.com/forkd/forkd/plugins/network/internal/gate"
+	"github.com/forkd/forkd/plugins/network/internal/firewall"
 )
 
 // maxWaiting is how many first packets of one guest may wait for a verdict. More are dropped.
 // Those of relayed connections wait for their servers, and must leave room for the others.
-const maxWaiting = gate.MaxPasses + 256
+const maxWaiting = firewall.MaxPasses + 256
 
 // enforcer is the helper's presence in a slot. Without one, the slot carries nothing.
 type enforcer struct {
-	gate   *gate.Gate
-	inside *os.File
-	rules  nft
-	queue  *nfqueue.Nfqueue
-	quota  *quota
-	relays relays
+	firewall *firewall.Firewall
+	inside   *os.File
+	rules    nft
+	queue    *nfqueue.Nfqueue
+	quota    *quota
+	relays   relays
 	// sockets are closed with it.
 	sockets []io.Closer
 	stop    context.CancelFunc
@@ -49,10 +49,10 @@ type enforcer struct {
 	admittedAny bool
 }
 
-func newEnforcer(outside *gate.Host, namespace *os.File) (*enforcer, error) {
+func newEnforcer(outside *firewall.Host, namespace *os.File) (*enforcer, error) {
 	ctx, stop := context.WithCancel(context.Background())
-	e := &enforcer{gate: gate.New(outside), inside: namespace, stop: stop, closed: closedRanges(&policy.Policy{})}
-	e.relays.gate, e.relays.pending = e.gate, map[attempt]*arrival{}
+	e := &enforcer{firewall: firewall.New(outside), inside: namespace, stop: stop, closed: closedRanges(&policy.Policy{})}
+	e.relays.firewall, e.relays.pending = e.firewall, map[attempt]*pendingConn{}
 	e.close = sync.OnceFunc(e.leave)
 	err := host.InNetworkNamespace(namespace, func() error {
 		// What was admitted before must not flow again when the lease is back.
@@ -80,7 +80,7 @@ func newEnforcer(outside *gate.Host, namespace *os.File) (*enforcer, error) {
 }
 
 func (e *enforcer) leave() {
-	e.gate.Close()
+	e.firewall.Close()
 	e.stop()
 	for _, socket := range e.sockets {
 		socket.Close()
@@ -88,7 +88,7 @@ func (e *enforcer) leave() {
 	e.rules.close()
 }
 
-func (e *enforcer) Gate() *gate.Gate { return e.gate }
+func (e *enforcer) Firewall() *firewall.Firewall { return e.firewall }
 
 // lacksQueue is set on a kernel that has the queue only as a target of iptables.
 var lacksQueue atomic.Bool
@@ -150,19 +150,19 @@ func (e *enforcer) judge(packet nfqueue.Attribute) int {
 	id, mark := *packet.PacketID, uint32(markDenied)
 	verdict := func(mark uint32) { _ = e.queue.SetVerdictWithOption(id, nfqueue.NfAccept, nfqueue.WithMark(mark)) }
 	if flow, ok := startedFlow(*packet.Payload); ok && e.quota.spent() {
-		e.gate.TurnAway(flow)
+		e.firewall.DenyOverLimit(flow)
 	} else if ok {
-		switch e.gate.Admit(flow) {
-		case gate.Allow:
+		switch e.firewall.Admit(flow) {
+		case firewall.Allow:
 			mark, e.admittedAny = markAllowed, true
-		case gate.Intercept:
+		case firewall.Intercept:
 			e.admittedAny = true
 			ip := header.IPv4(*packet.Payload)
 			if !e.relays.begin(attempt{header.TCP(ip[ip.HeaderLength():]).SourcePort(), flow.Destination}, verdict) {
 				_ = e.queue.SetVerdict(id, nfqueue.NfDrop)
 			}
 			return 0
-		case gate.Deny:
+		case firewall.Deny:
 		}
 	}
 	verdict(mark)
@@ -170,7 +170,7 @@ func (e *enforcer) judge(packet nfqueue.Attribute) int {
 }
 
 func (e *enforcer) listen() error {
-	resolver := netip.AddrPortFrom(gate.Gateway, gate.DNSPort)
+	resolver := netip.AddrPortFrom(firewall.Gateway, firewall.DNSPort)
 	packets, err := net.ListenUDP("udp4", net.UDPAddrFromAddrPort(resolver))
 	if err != nil {
 		return err
@@ -181,12 +181,12 @@ func (e *enforcer) listen() error {
 		return err
 	}
 	e.sockets = append(e.sockets, streams)
-	intercepted, err := net.ListenTCP("tcp4", net.TCPAddrFromAddrPort(netip.AddrPortFrom(gate.Gateway, proxyPort)))
+	intercepted, err := net.ListenTCP("tcp4", net.TCPAddrFromAddrPort(netip.AddrPortFrom(firewall.Gateway, proxyPort)))
 	if err != nil {
 		return err
 	}
 	e.sockets = append(e.sockets, intercepted)
-	e.gate.ServeDNS(packets, streams)
+	e.firewall.ServeDNS(packets, streams)
 	go e.relays.serve(intercepted)
 	return nil
 }
@@ -206,5 +206,5 @@ func (e *enforcer) Enforce(policy *policy.Policy) error {
 	if !e.admittedAny {
 		return nil
 	}
-	return endFlows(e.inside, e.gate)
+	return endFlows(e.inside, e.firewall)
 }

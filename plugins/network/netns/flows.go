@@ -15,60 +15,60 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/forkd/forkd/core/base/host"
-	"github.com/forkd/forkd/plugins/network/internal/gate"
+	"github.com/forkd/forkd/plugins/network/internal/firewall"
 )
 
-// startedFlow reads the head of a packet that belongs to no known flow. It reports
+// startedFlow reads the headers of a packet that belongs to no known flow. It reports
 // false for one that starts none, such as the middle of a connection from before a fork.
-func startedFlow(packet header.IPv4) (gate.Flow, bool) {
+func startedFlow(packet header.IPv4) (firewall.Flow, bool) {
 	if len(packet) < header.IPv4MinimumSize || len(packet) < int(packet.HeaderLength()) {
-		return gate.Flow{}, false
+		return firewall.Flow{}, false
 	}
 	var port uint16
 	switch rest := []byte(packet[packet.HeaderLength():]); packet.Protocol() {
 	case unix.IPPROTO_TCP:
 		if len(rest) < header.TCPMinimumSize || header.TCP(rest).Flags()&(header.TCPFlagSyn|header.TCPFlagAck) != header.TCPFlagSyn {
-			return gate.Flow{}, false
+			return firewall.Flow{}, false
 		}
 		port = header.TCP(rest).DestinationPort()
 	case unix.IPPROTO_UDP:
 		if len(rest) < header.UDPMinimumSize {
-			return gate.Flow{}, false
+			return firewall.Flow{}, false
 		}
 		port = header.UDP(rest).DestinationPort()
 	case unix.IPPROTO_ICMP:
 		if len(rest) < header.ICMPv4MinimumSize || header.ICMPv4(rest).Type() != header.ICMPv4Echo {
-			return gate.Flow{}, false
+			return firewall.Flow{}, false
 		}
 	}
 	return flowTo(packet.Protocol(), packet.DestinationAddressSlice(), port), true
 }
 
-func flowTo(protocol uint8, ip net.IP, port uint16) gate.Flow {
+func flowTo(protocol uint8, ip net.IP, port uint16) firewall.Flow {
 	address, _ := netip.AddrFromSlice(ip.To4())
-	flow := gate.Flow{Destination: netip.AddrPortFrom(address, port)}
+	flow := firewall.Flow{Destination: netip.AddrPortFrom(address, port)}
 	switch protocol {
 	case unix.IPPROTO_TCP:
-		flow.Protocol = gate.TCP
+		flow.Protocol = firewall.TCP
 	case unix.IPPROTO_UDP:
-		flow.Protocol = gate.UDP
+		flow.Protocol = firewall.UDP
 	case unix.IPPROTO_ICMP:
-		flow.Protocol = gate.ICMP
+		flow.Protocol = firewall.ICMP
 	default:
 		flow.Protocol = strconv.Itoa(int(protocol))
 	}
 	return flow
 }
 
-// endFlows ends the flows of a namespace that the gate no longer allows.
-func endFlows(namespace *os.File, g *gate.Gate) error {
+// endFlows ends the flows of a namespace that the firewall no longer allows.
+func endFlows(namespace *os.File, fw *firewall.Firewall) error {
 	err := host.InNetworkNamespace(namespace, func() error {
 		ended, err := forgetMatching(func(tracked *netlink.ConntrackFlow) bool {
 			// Deciding may use the host's routes and resolver, which this thread cannot see.
 			verdict := make(chan bool)
 			go func() {
-				relayed := tracked.Reverse.SrcIP.Equal(gate.Gateway.AsSlice())
-				verdict <- !g.Allows(flowTo(tracked.Forward.Protocol, tracked.Forward.DstIP, tracked.Forward.DstPort), relayed)
+				relayed := tracked.Reverse.SrcIP.Equal(firewall.Gateway.AsSlice())
+				verdict <- !fw.Allows(flowTo(tracked.Forward.Protocol, tracked.Forward.DstIP, tracked.Forward.DstPort), relayed)
 			}()
 			return <-verdict
 		})

@@ -17,23 +17,23 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/network"
-	"github.com/forkd/forkd/plugins/network/internal/gate"
+	"github.com/forkd/forkd/plugins/network/internal/firewall"
 )
 
 type driver struct {
-	outside *gate.Host
+	outside *firewall.Host
 	// owner tells this data directory's table and devices from those of other daemons.
 	owner owner
 	// addresses is the setting "range".
 	addresses string
 
-	firewall *firewall
-	stock    *stock
+	hostRules *hostRules
+	stock     *stock
 }
 
 // New returns the backend, for ServeDetached. The setting "range" is the CIDR from which slots take their addresses.
 func New(env plugin.Env) network.NetworkServer {
-	return gate.NewServer(env, func(outside *gate.Host) gate.Driver {
+	return firewall.NewServer(env, func(outside *firewall.Host) firewall.Driver {
 		return &driver{outside: outside, owner: ownerOf(env.StateDir), addresses: env.Settings["range"]}
 	})
 }
@@ -76,7 +76,7 @@ func (d *driver) Start() error {
 	if err != nil {
 		return err
 	}
-	if d.firewall, err = startFirewall(d.owner); err != nil {
+	if d.hostRules, err = startHostRules(d.owner); err != nil {
 		uplinks.close()
 		return fmt.Errorf("setting up NAT on the host: %w", err)
 	}
@@ -84,7 +84,7 @@ func (d *driver) Start() error {
 	return nil
 }
 
-func (d *driver) Prepare(dir string) (gate.Link, error) {
+func (d *driver) Prepare(dir string) (firewall.Link, error) {
 	taken, err := d.stock.take()
 	if err != nil {
 		return nil, fmt.Errorf("making a network slot: %w", err)
@@ -97,7 +97,7 @@ func (d *driver) Prepare(dir string) (gate.Link, error) {
 	return made, nil
 }
 
-func (d *driver) Adopt(dir string) (gate.Link, error) {
+func (d *driver) Adopt(dir string) (firewall.Link, error) {
 	adopted, err := adoptSlot(d.outside, d.stock.uplinks, dir)
 	if errors.Is(err, os.ErrNotExist) {
 		return nil, errdefs.NotFound.Errorf("its network slot is gone: %w", err)
@@ -110,7 +110,7 @@ func (d *driver) Adopt(dir string) (gate.Link, error) {
 func (d *driver) Stop() {
 	if d.stock != nil {
 		d.stock.close()
-		d.firewall.stop()
+		d.hostRules.stop()
 	}
 	if os.Geteuid() == 0 {
 		removeRules(d.owner)
@@ -136,6 +136,6 @@ func (l link) Abandon() {
 }
 
 func (l link) Release() {
-	l.Gate().Close()
+	l.Firewall().Close()
 	l.stock.giveBack(l.slot)
 }

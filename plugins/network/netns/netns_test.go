@@ -19,7 +19,7 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin/conformance"
 	"github.com/forkd/forkd/core/plugin/network"
-	"github.com/forkd/forkd/plugins/network/internal/gate"
+	"github.com/forkd/forkd/plugins/network/internal/firewall"
 )
 
 func TestMain(m *testing.M) { conformance.Main(m, func() { network.Kind.ServeDetached(New) }) }
@@ -59,7 +59,7 @@ func scratchSlot(t *testing.T) (s *slot) {
 		uplinks, err := openUplinks("test", "")
 		if err == nil {
 			defer uplinks.close()
-			s, err = newSlot(&gate.Host{}, uplinks)
+			s, err = newSlot(&firewall.Host{}, uplinks)
 		}
 		return err
 	}))
@@ -98,7 +98,7 @@ func TestQuotaCountsTheSlotsOwnFlows(t *testing.T) {
 	q := quota{count: s.quota.count, limit: 2}
 	track := func(port uint16) {
 		require.NoError(t, host.InNetworkNamespace(s.namespace, func() error {
-			guest, server := gate.Guest.AsSlice(), net.IP{203, 0, 113, 7}
+			guest, server := firewall.Guest.AsSlice(), net.IP{203, 0, 113, 7}
 			return netlink.ConntrackCreate(netlink.ConntrackTable, unix.AF_INET, &netlink.ConntrackFlow{
 				FamilyType: unix.AF_INET, TimeOut: 600,
 				Forward: netlink.IPTuple{Protocol: unix.IPPROTO_UDP, SrcIP: guest, DstIP: server, SrcPort: 1, DstPort: port},

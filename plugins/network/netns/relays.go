@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/base/fsutil"
-	"github.com/forkd/forkd/plugins/network/internal/gate"
+	"github.com/forkd/forkd/plugins/network/internal/firewall"
 )
 
 // handshakeTimeout is how long a guest has to finish a connection that its server has taken.
@@ -22,10 +22,10 @@ const handshakeTimeout = 30 * time.Second
 // guest's SYN waits in the kernel until the server has answered, so that
 // connect fails in the guest if it fails on the host.
 type relays struct {
-	gate *gate.Gate
+	firewall *firewall.Firewall
 
 	mu      sync.Mutex
-	pending map[attempt]*arrival
+	pending map[attempt]*pendingConn
 }
 
 // attempt is a connection that the guest has begun.
@@ -34,11 +34,11 @@ type attempt struct {
 	destination netip.AddrPort
 }
 
-// arrival is where a relay gets the guest's end.
-type arrival struct {
+// pendingConn is where a relay gets the guest's end.
+type pendingConn struct {
 	// expected is set once the SYN has been let through.
 	expected bool
-	conn     chan gate.TCPStream
+	conn     chan firewall.TCPStream
 }
 
 // begin calls verdict once, with the mark for the SYN. It reports false, and does nothing, for a SYN that is a repeat.
@@ -48,16 +48,16 @@ func (r *relays) begin(a attempt, verdict func(mark uint32)) bool {
 	if r.pending[a] != nil {
 		return false
 	}
-	waiting := &arrival{conn: make(chan gate.TCPStream, 1)}
+	waiting := &pendingConn{conn: make(chan firewall.TCPStream, 1)}
 	r.pending[a] = waiting
 	go r.relay(a, waiting, verdict)
 	return true
 }
 
-func (r *relays) relay(a attempt, waiting *arrival, verdict func(mark uint32)) {
-	if pass := r.gate.Open(gate.Flow{Protocol: gate.TCP, Destination: a.destination}); pass != nil {
+func (r *relays) relay(a attempt, waiting *pendingConn, verdict func(mark uint32)) {
+	if pass := r.firewall.Open(firewall.Flow{Protocol: firewall.TCP, Destination: a.destination}); pass != nil {
 		defer pass.Close()
-		pass.Relay(func() (gate.Stream, error) {
+		pass.Relay(func() (firewall.Stream, error) {
 			r.mu.Lock()
 			waiting.expected = true
 			r.mu.Unlock()
@@ -79,7 +79,7 @@ func (r *relays) relay(a attempt, waiting *arrival, verdict func(mark uint32)) {
 	}
 }
 
-func (r *relays) forget(a attempt, waiting *arrival) {
+func (r *relays) forget(a attempt, waiting *pendingConn) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.pending[a] == waiting {
@@ -100,13 +100,13 @@ func (r *relays) serve(listener *net.TCPListener) {
 			time.Sleep(100 * time.Millisecond) // out of descriptors
 			continue
 		}
-		if guest := (gate.TCPStream{TCPConn: conn}); !r.deliver(guest) {
+		if guest := (firewall.TCPStream{TCPConn: conn}); !r.deliver(guest) {
 			guest.Reset()
 		}
 	}
 }
 
-func (r *relays) deliver(guest gate.TCPStream) bool {
+func (r *relays) deliver(guest firewall.TCPStream) bool {
 	destination, err := originalDestination(guest.TCPConn)
 	source, ok := guest.RemoteAddr().(*net.TCPAddr)
 	if err != nil || !ok {

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/egress/policy"
-	"github.com/forkd/forkd/plugins/network/internal/gate"
+	"github.com/forkd/forkd/plugins/network/internal/firewall"
 )
 
 // The marks of a packet in a slot. The helper gives one of the first three as its verdict.
@@ -54,7 +54,7 @@ func slotChains(queue expr.Any) []chain {
 	return []chain{
 		{privateChain, privateRules(&policy.Policy{})},
 		hooked(slotTable, "ask", filter, nftables.ChainHookPrerouting, afterTracking,
-			then(drop, fromGuest, address(sourceOffset, expr.CmpOpNeq, netip.PrefixFrom(gate.Guest, 32))),
+			then(drop, fromGuest, address(sourceOffset, expr.CmpOpNeq, netip.PrefixFrom(firewall.Guest, 32))),
 			then(accept, admitted),
 			then(drop, tracked(expr.CtKeySTATE, expr.CtStateBitINVALID)),
 			then(queue, fromGuest),
@@ -92,7 +92,7 @@ func closedRanges(egress *policy.Policy) []netip.Prefix {
 
 // privateRules are a second line: they hold even if the helper's verdict is wrong.
 func privateRules(egress *policy.Policy) []rule {
-	rules := []rule{then(accept, address(destinationOffset, expr.CmpOpEq, netip.PrefixFrom(gate.Gateway, 32)))}
+	rules := []rule{then(accept, address(destinationOffset, expr.CmpOpEq, netip.PrefixFrom(firewall.Gateway, 32)))}
 	for _, closed := range closedRanges(egress) {
 		rules = append(rules, then(drop, address(destinationOffset, expr.CmpOpEq, closed)))
 	}

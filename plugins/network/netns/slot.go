@@ -15,7 +15,7 @@ import (
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/plugin/network"
-	"github.com/forkd/forkd/plugins/network/internal/gate"
+	"github.com/forkd/forkd/plugins/network/internal/firewall"
 )
 
 const (
@@ -45,7 +45,7 @@ type record struct {
 	Uplink uplink `json:"uplink"`
 }
 
-func newSlot(outside *gate.Host, uplinks *uplinks) (*slot, error) {
+func newSlot(outside *firewall.Host, uplinks *uplinks) (*slot, error) {
 	namespace, err := host.NewNetworkNamespace()
 	if err != nil {
 		return nil, err
@@ -94,11 +94,11 @@ func (s *slot) furnish() (err error) {
 			// Every denial is answered.
 			sysctl("ipv4/icmp_ratemask", "0"),
 			inside.LinkSetHardwareAddr(tap, gatewayMAC),
-			inside.AddrAdd(tap, &netlink.Addr{IPNet: alone(gate.Gateway), Peer: alone(gate.Guest)}),
+			inside.AddrAdd(tap, &netlink.Addr{IPNet: alone(firewall.Gateway), Peer: alone(firewall.Guest)}),
 			inside.AddrAdd(exit, &netlink.Addr{IPNet: alone(s.Uplink.Address)}),
 			inside.LinkSetUp(tap),
 			inside.LinkSetUp(exit),
-			inside.NeighSet(neighbour(tap, gate.Guest, guestMAC)),
+			inside.NeighSet(neighbour(tap, firewall.Guest, guestMAC)),
 			inside.NeighSet(neighbour(exit, hop, s.Uplink.MAC)),
 			inside.RouteAdd(&netlink.Route{LinkIndex: exit.Attrs().Index, Gw: hop.AsSlice(), Flags: unix.RTNH_F_ONLINK}),
 		)
@@ -123,7 +123,7 @@ func disableIPv6(device string) error {
 }
 
 // adoptSlot finds the namespace through the VMM that runs in it.
-func adoptSlot(outside *gate.Host, uplinks *uplinks, dir string) (*slot, error) {
+func adoptSlot(outside *firewall.Host, uplinks *uplinks, dir string) (*slot, error) {
 	s := &slot{uplinks: uplinks}
 	if err := fsutil.ReadJSON(filepath.Join(dir, recordName), &s.record); err != nil {
 		return nil, err
@@ -152,14 +152,14 @@ func adoptSlot(outside *gate.Host, uplinks *uplinks, dir string) (*slot, error) 
 }
 
 // reset makes the slot as good as new, for another guest.
-func (s *slot) reset(outside *gate.Host) error {
+func (s *slot) reset(outside *firewall.Host) error {
 	s.close()
 	if err := s.uplinks.find(s.Uplink); err != nil {
 		return err
 	}
-	renewed, err := newEnforcer(outside, s.namespace)
+	fresh, err := newEnforcer(outside, s.namespace)
 	if err == nil {
-		s.enforcer = renewed
+		s.enforcer = fresh
 	}
 	return err
 }

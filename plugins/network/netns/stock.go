@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/forkd/forkd/plugins/network/internal/gate"
+	"github.com/forkd/forkd/plugins/network/internal/firewall"
 )
 
 const (
@@ -22,7 +22,7 @@ const (
 // stock keeps a few slots ready. It prefers its oldest ones, so that a host
 // whose sandboxes have all gone has the very devices that it had before.
 type stock struct {
-	outside *gate.Host
+	outside *firewall.Host
 	uplinks *uplinks
 	// working counts what runs in the background.
 	working sync.WaitGroup
@@ -34,7 +34,7 @@ type stock struct {
 	closed bool
 }
 
-func newStock(outside *gate.Host, uplinks *uplinks) *stock {
+func newStock(outside *firewall.Host, uplinks *uplinks) *stock {
 	s := &stock{outside: outside, uplinks: uplinks}
 	s.mu.Lock()
 	defer s.mu.Unlock()

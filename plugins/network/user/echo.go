@@ -12,7 +12,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/checksum"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
-	"github.com/forkd/forkd/plugins/network/internal/gate"
+	"github.com/forkd/forkd/plugins/network/internal/firewall"
 )
 
 const echoTimeout = 5 * time.Second
@@ -35,7 +35,7 @@ func (s *guestStack) forwardEcho(packet header.IPv4) {
 		return
 	}
 	server := packet.DestinationAddress()
-	pass := s.gate.Open(flowTo(gate.ICMP, server, 0))
+	pass := s.firewall.Open(flowTo(firewall.ICMP, server, 0))
 	if pass == nil {
 		return
 	}
@@ -43,13 +43,13 @@ func (s *guestStack) forwardEcho(packet header.IPv4) {
 	go func() {
 		defer pass.Close()
 		if ping(pass, server.AsSlice(), request) {
-			_ = s.WritePacketToRemote(nic, guestMAC, header.IPv4ProtocolNumber, buffer.MakeWithData(echoReply(server, request)))
+			_ = s.WritePacketToRemote(nicID, guestMAC, header.IPv4ProtocolNumber, buffer.MakeWithData(echoReply(server, request)))
 		}
 	}()
 }
 
 // ping reports whether the server answered.
-func ping(pass *gate.Pass, server net.IP, request header.ICMPv4) bool {
+func ping(pass *firewall.Pass, server net.IP, request header.ICMPv4) bool {
 	socket, raw, err := openPingSocket()
 	if err != nil {
 		return false

@@ -14,7 +14,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/udp"
 	"gvisor.dev/gvisor/pkg/waiter"
 
-	"github.com/forkd/forkd/plugins/network/internal/gate"
+	"github.com/forkd/forkd/plugins/network/internal/firewall"
 )
 
 const (
@@ -25,14 +25,14 @@ const (
 
 // forwardTCP resets a connection that is denied, or that the server does not take.
 func (s *guestStack) forwardTCP(request *tcp.ForwarderRequest) {
-	pass := s.gate.Open(flowTo(gate.TCP, request.ID().LocalAddress, request.ID().LocalPort))
+	pass := s.firewall.Open(flowTo(firewall.TCP, request.ID().LocalAddress, request.ID().LocalPort))
 	if pass == nil {
 		request.Complete(true)
 		return
 	}
 	defer pass.Close()
 	var endpoint tcpip.Endpoint
-	pass.Relay(func() (gate.Stream, error) {
+	pass.Relay(func() (firewall.Stream, error) {
 		var events waiter.Queue
 		var err tcpip.Error
 		if endpoint, err = request.CreateEndpoint(&events); err != nil {
@@ -61,7 +61,7 @@ func (s stream) Reset() { s.endpoint.Abort() }
 
 // forwardUDP takes the first datagram of a flow. If it reports false, the stack answers that the port is unreachable.
 func (s *guestStack) forwardUDP(id stack.TransportEndpointID, packet *stack.PacketBuffer) (taken bool) {
-	pass := s.gate.Open(flowTo(gate.UDP, id.LocalAddress, id.LocalPort))
+	pass := s.firewall.Open(flowTo(firewall.UDP, id.LocalAddress, id.LocalPort))
 	if pass == nil {
 		return false
 	}
@@ -84,7 +84,7 @@ func (s *guestStack) forwardUDP(id stack.TransportEndpointID, packet *stack.Pack
 	return taken
 }
 
-func relayDatagrams(pass *gate.Pass, guest, server net.Conn) {
+func relayDatagrams(pass *firewall.Pass, guest, server net.Conn) {
 	pass.OnEnd(func() {
 		guest.Close()
 		server.Close()

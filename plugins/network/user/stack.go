@@ -20,12 +20,12 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/udp"
 
 	"github.com/forkd/forkd/core/plugin/network"
-	"github.com/forkd/forkd/plugins/network/internal/gate"
+	"github.com/forkd/forkd/plugins/network/internal/firewall"
 )
 
 const (
-	nic = 1
-	mtu = 1500
+	nicID = 1
+	mtu   = 1500
 	// queuedFrames may wait for the guest. More are dropped.
 	queuedFrames = 1024
 	// window bounds what each connection buffers in each direction.
@@ -33,7 +33,7 @@ const (
 )
 
 var (
-	guest, gateway = tcpip.AddrFrom4(gate.Guest.As4()), tcpip.AddrFrom4(gate.Gateway.As4())
+	guest, gateway = tcpip.AddrFrom4(firewall.Guest.As4()), tcpip.AddrFrom4(firewall.Gateway.As4())
 	guestMAC, _    = tcpip.ParseMACAddress(network.GuestMAC)
 	gatewayMAC, _  = tcpip.ParseMACAddress(network.GatewayMAC)
 )
@@ -41,20 +41,20 @@ var (
 // guestStack stands for the whole network, as one guest sees it.
 type guestStack struct {
 	*stack.Stack
-	gate   *gate.Gate
-	card   wire
-	frames *channel.Endpoint
+	firewall *firewall.Firewall
+	nic      wire
+	frames   *channel.Endpoint
 }
 
-func newGuestStack(g *gate.Gate, card wire) (*guestStack, error) {
-	s := &guestStack{gate: g, card: card, frames: channel.New(queuedFrames, mtu+header.EthernetMinimumSize, gatewayMAC)}
-	// A card with offloads leaves the checksums open, and nothing can damage a frame on this wire.
+func newGuestStack(fw *firewall.Firewall, nic wire) (*guestStack, error) {
+	s := &guestStack{firewall: fw, nic: nic, frames: channel.New(queuedFrames, mtu+header.EthernetMinimumSize, gatewayMAC)}
+	// A NIC with offloads leaves the checksums open, and nothing can damage a frame on this wire.
 	s.frames.LinkEPCapabilities = stack.CapabilityRXChecksumOffload
 	s.Stack = stack.New(stack.Options{
 		NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol, arp.NewProtocol},
 		TransportProtocols: []stack.TransportProtocolFactory{tcp.NewProtocol, udp.NewProtocol, icmp.NewProtocol4},
 	})
-	s.SetTransportProtocolHandler(tcp.ProtocolNumber, tcp.NewForwarder(s.Stack, window, gate.MaxPasses, s.forwardTCP).HandlePacket)
+	s.SetTransportProtocolHandler(tcp.ProtocolNumber, tcp.NewForwarder(s.Stack, window, firewall.MaxPasses, s.forwardTCP).HandlePacket)
 	s.SetTransportProtocolHandler(udp.ProtocolNumber, s.forwardUDP)
 	if err := errors.Join(s.configure(), s.serveDNS()); err != nil {
 		s.Destroy()
@@ -72,36 +72,36 @@ func (s *guestStack) configure() (err error) {
 		s.SetTransportProtocolOption(tcp.ProtocolNumber, &tcpip.TCPReceiveBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: window, Max: window}),
 		// No segment lingers on this wire, and a connection that waits would be one that no pass counts.
 		s.SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPTimeWaitTimeoutOption(0))),
-		s.CreateNIC(nic, ethernet.New(s.frames)),
-		s.AddProtocolAddress(nic, tcpip.ProtocolAddress{Protocol: ipv4.ProtocolNumber, AddressWithPrefix: gateway.WithPrefix()}, stack.AddressProperties{}),
-		s.AddStaticNeighbor(nic, ipv4.ProtocolNumber, guest, guestMAC),
+		s.CreateNIC(nicID, ethernet.New(s.frames)),
+		s.AddProtocolAddress(nicID, tcpip.ProtocolAddress{Protocol: ipv4.ProtocolNumber, AddressWithPrefix: gateway.WithPrefix()}, stack.AddressProperties{}),
+		s.AddStaticNeighbor(nicID, ipv4.ProtocolNumber, guest, guestMAC),
 		// It takes packets for any address, and answers from that address.
-		s.SetPromiscuousMode(nic, true),
-		s.SetSpoofing(nic, true),
+		s.SetPromiscuousMode(nicID, true),
+		s.SetSpoofing(nicID, true),
 	} {
 		if failure != nil {
 			err = errors.Join(err, errors.New(failure.String()))
 		}
 	}
-	s.SetRouteTable([]tcpip.Route{{Destination: header.IPv4EmptySubnet, NIC: nic}})
+	s.SetRouteTable([]tcpip.Route{{Destination: header.IPv4EmptySubnet, NIC: nicID}})
 	return err
 }
 
 func (s *guestStack) serveDNS() error {
-	resolver := tcpip.FullAddress{NIC: nic, Addr: gateway, Port: gate.DNSPort}
+	resolver := tcpip.FullAddress{NIC: nicID, Addr: gateway, Port: firewall.DNSPort}
 	packets, err := gonet.DialUDP(s.Stack, &resolver, nil, ipv4.ProtocolNumber)
 	if err != nil {
 		return err
 	}
 	streams, err := gonet.ListenTCP(s.Stack, resolver, ipv4.ProtocolNumber)
 	if err == nil {
-		s.gate.ServeDNS(packets, streams)
+		s.firewall.ServeDNS(packets, streams)
 	}
 	return err
 }
 
 func (s *guestStack) close() {
-	s.card.Close()
+	s.nic.Close()
 	s.Destroy()
 	s.frames.Close()
 }
@@ -109,7 +109,7 @@ func (s *guestStack) close() {
 func (s *guestStack) receive() {
 	frame := make([]byte, maxFrame)
 	for {
-		size, err := s.card.Read(frame)
+		size, err := s.nic.Read(frame)
 		if err != nil {
 			return
 		}
@@ -145,13 +145,13 @@ func (s *guestStack) screen(frame header.Ethernet) bool {
 		}
 		s.forwardEcho(packet)
 	default:
-		s.gate.Admit(flowTo(fmt.Sprint(packet.Protocol()), packet.DestinationAddress(), 0))
+		s.firewall.Admit(flowTo(fmt.Sprint(packet.Protocol()), packet.DestinationAddress(), 0))
 	}
 	return false
 }
 
-func flowTo(protocol string, address tcpip.Address, port uint16) gate.Flow {
-	return gate.Flow{Protocol: protocol, Destination: netip.AddrPortFrom(netip.AddrFrom4(address.As4()), port)}
+func flowTo(protocol string, address tcpip.Address, port uint16) firewall.Flow {
+	return firewall.Flow{Protocol: protocol, Destination: netip.AddrPortFrom(netip.AddrFrom4(address.As4()), port)}
 }
 
 func (s *guestStack) send() {
@@ -162,7 +162,7 @@ func (s *guestStack) send() {
 		}
 		frame := packet.ToView()
 		packet.DecRef()
-		_, _ = s.card.Write(frame.AsSlice()) // a wire may lose frames
+		_, _ = s.nic.Write(frame.AsSlice()) // a wire may lose frames
 		frame.Release()
 	}
 }

@@ -12,14 +12,14 @@ import (
 	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/network"
-	"github.com/forkd/forkd/plugins/network/internal/gate"
+	"github.com/forkd/forkd/plugins/network/internal/firewall"
 )
 
-type driver struct{ outside *gate.Host }
+type driver struct{ outside *firewall.Host }
 
 // New returns the backend, for ServeDetached.
 func New(env plugin.Env) network.NetworkServer {
-	return gate.NewServer(env, func(outside *gate.Host) gate.Driver { return driver{outside} })
+	return firewall.NewServer(env, func(outside *firewall.Host) firewall.Driver { return driver{outside} })
 }
 
 func (driver) Probe() (*network.Info, error) {
@@ -36,27 +36,27 @@ func (driver) Start() error { return nil }
 
 func (driver) Stop() {}
 
-func (d driver) Prepare(dir string) (gate.Link, error) {
-	return &link{gate: gate.New(d.outside), endpoint: filepath.Join(dir, "endpoint")}, nil
+func (d driver) Prepare(dir string) (firewall.Link, error) {
+	return &link{firewall: firewall.New(d.outside), endpoint: filepath.Join(dir, "endpoint")}, nil
 }
 
 // Adopt has nothing to find but the endpoint, which belongs to the VMM.
-func (d driver) Adopt(dir string) (gate.Link, error) { return d.Prepare(dir) }
+func (d driver) Adopt(dir string) (firewall.Link, error) { return d.Prepare(dir) }
 
 type link struct {
-	gate     *gate.Gate
+	firewall *firewall.Firewall
 	endpoint string
 	// stack is nil until the link is bound. Until then the VMM drops the guest's frames.
 	stack *guestStack
 }
 
-func (l *link) Gate() *gate.Gate { return l.gate }
+func (l *link) Firewall() *firewall.Firewall { return l.firewall }
 
 func (l *link) Describe() *network.Link {
 	return &network.Link{Kind: network.LinkKind_LINK_KIND_ENDPOINT, Endpoint: l.endpoint}
 }
 
-// Enforce need end no flow: each has a pass from the gate.
+// Enforce need end no flow: each has a pass from the firewall.
 func (l *link) Enforce(*policy.Policy) error {
 	if l.stack != nil {
 		return nil
@@ -64,12 +64,12 @@ func (l *link) Enforce(*policy.Policy) error {
 	if _, err := os.Stat(l.endpoint); errors.Is(err, os.ErrNotExist) {
 		return nil // it has no VMM yet, and so nothing to carry
 	}
-	card, err := openWire(l.endpoint)
+	nic, err := openWire(l.endpoint)
 	if err != nil {
 		return fmt.Errorf("reaching the guest's NIC: %w", err)
 	}
-	if l.stack, err = newGuestStack(l.gate, card); err != nil {
-		card.Close()
+	if l.stack, err = newGuestStack(l.firewall, nic); err != nil {
+		nic.Close()
 	}
 	return err
 }
@@ -77,7 +77,7 @@ func (l *link) Enforce(*policy.Policy) error {
 func (l *link) Abandon() { l.Release() }
 
 func (l *link) Release() {
-	l.gate.Close()
+	l.firewall.Close()
 	if l.stack != nil {
 		go l.stack.close()
 	}

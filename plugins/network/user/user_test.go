@@ -22,14 +22,14 @@ func TestMain(m *testing.M) { conformance.Main(m, func() { network.Kind.ServeDet
 func TestConformance(t *testing.T) { conformance.Network(t, conformance.Self(t)) }
 
 func TestStreamDropsAFrameThatIsTooLong(t *testing.T) {
-	card := &streamWire{in: bufio.NewReader(bytes.NewReader([]byte("\x00\x00\x00\x05large\x00\x00\x00\x02ok\x00\x00\x00\x02c")))}
+	nic := &streamWire{in: bufio.NewReader(bytes.NewReader([]byte("\x00\x00\x00\x05large\x00\x00\x00\x02ok\x00\x00\x00\x02c")))}
 	frame := make([]byte, 4)
 	for _, wanted := range []string{"", "ok"} {
-		size, err := card.Read(frame)
+		size, err := nic.Read(frame)
 		require.NoError(t, err)
 		require.Equal(t, wanted, string(frame[:size]))
 	}
-	_, err := card.Read(frame)
+	_, err := nic.Read(frame)
 	require.ErrorIs(t, err, io.ErrUnexpectedEOF)
 }
 
@@ -49,13 +49,13 @@ func TestWireIntoAUserNamespace(t *testing.T) {
 
 	_, err = openTap(network.OwnTap{Pid: vmm.Process.Pid, Namespace: inode + 1, Name: "lo"})
 	require.ErrorIs(t, err, os.ErrNotExist, "another process with the VMM's pid")
-	card, err := openTap(network.OwnTap{Pid: vmm.Process.Pid, Namespace: inode, Name: "lo"})
+	nic, err := openTap(network.OwnTap{Pid: vmm.Process.Pid, Namespace: inode, Name: "lo"})
 	require.NoError(t, err)
-	defer card.Close()
+	defer nic.Close()
 	sent, received := bytes.Repeat([]byte{0x88}, 60), make([]byte, maxFrame)
-	_, err = card.Write(sent)
+	_, err = nic.Write(sent)
 	require.NoError(t, err)
-	size, err := card.Read(received)
+	size, err := nic.Read(received)
 	require.NoError(t, err)
 	require.Equal(t, sent, received[:size])
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/forkd/forkd/core/plugin/network"
 )
 
-// maxFrame holds the largest segment that a card with offloads hands over.
+// maxFrame holds the largest segment that a NIC with offloads hands over.
 const maxFrame = 1<<16 + 64
 
 // wire carries a guest's Ethernet frames: one for each Read and each Write.
@@ -52,7 +52,7 @@ func (w *streamWire) Read(frame []byte) (int, error) {
 		return 0, err
 	}
 	size := int(binary.BigEndian.Uint32(prefix[:]))
-	if size > len(frame) { // it is dropped, as a card would
+	if size > len(frame) { // it is dropped, as a NIC would
 		_, err := w.in.Discard(size)
 		return 0, err
 	}

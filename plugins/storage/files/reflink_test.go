@@ -56,7 +56,7 @@ func TestReflinksShareBlocks(t *testing.T) {
 		require.NoError(t, err)
 		require.True(t, bytes.Equal(content, copied), path)
 	}
-	require.Less(t, before-freeBytes(t, spec.DataDir), int64(size/8), "three copies took room of their own")
+	require.Less(t, before-freeBytes(t, spec.DataDir), int64(size/8), "three copies took space of their own")
 }
 
 func freeBytes(t *testing.T, dir string) int64 {

@@ -1,4 +1,4 @@
-// Package bench is `forkd bench`. It runs a daemon of its own, and has forkd take turns with its baselines.
+// Package bench is `forkd bench`. It runs a daemon of its own, and has forkd alternate with its baselines.
 package bench
 
 import (

@@ -67,7 +67,7 @@ func echo(conn net.Conn) error {
 	return err
 }
 
-// rate is a turn of work that moves streamedMiB.
+// rate is a trial that moves streamedMiB.
 func rate(series *Series, move func() (int64, error)) func() error {
 	return func() error {
 		settle()
@@ -94,7 +94,7 @@ func (r *rig) measureStreams(ctx context.Context) error {
 		return err
 	}
 	err = r.withBareChannel(ctx, func(conn net.Conn) error {
-		return takeTurns(ctx, max(r.fewSamples(), r.Samples/3),
+		return alternate(ctx, max(r.fewSamples(), r.Samples/3),
 			rate(bareOut, func() (int64, error) {
 				if _, err := conn.Write(bytes.Repeat([]byte("s"), blocks)); err != nil {
 					return 0, err

@@ -33,7 +33,7 @@ func (r *rig) measureEval(ctx context.Context) error {
 	p := &r.report
 	web, channel, eval := p.timing("bare HTTP round trip"), p.timing("bare round trip to the guest"), p.timing("warm eval from Python")
 	err = r.withBareChannel(ctx, func(conn net.Conn) error {
-		return takeTurns(ctx, r.fewSamples(), func() error { return r.timeInPython(ctx, warmEvalScript, child[0].ID, eval, web) }, func() error {
+		return alternate(ctx, r.fewSamples(), func() error { return r.timeInPython(ctx, warmEvalScript, child[0].ID, eval, web) }, func() error {
 			for i := range warmUp + timedCalls {
 				began := time.Now()
 				if err := echo(conn); err != nil {
@@ -74,7 +74,7 @@ func (r *rig) canImport(ctx context.Context, name, modules string) bool {
 	return err == nil
 }
 
-// timeInPython runs a script that has two calls take turns.
+// timeInPython runs a script that has two calls alternate.
 func (r *rig) timeInPython(ctx context.Context, script, id string, first, second *Series) error {
 	token, err := datadir.ReadToken(r.data)
 	if err != nil {
@@ -83,17 +83,17 @@ func (r *rig) timeInPython(ctx context.Context, script, id string, first, second
 	var said bytes.Buffer
 	cmd := exec.CommandContext(ctx, r.Python, "-c", script, id, fmt.Sprint(warmUp+timedCalls))
 	cmd.Env, cmd.Stderr = slices.Concat(os.Environ(), r.E2BEnv(), []string{"E2B_DEBUG=", "FORKD_URL=" + r.URL(), "FORKD_TOKEN=" + token}), &said
-	var turns [warmUp + timedCalls][2]float64
+	var trials [warmUp + timedCalls][2]float64
 	output, err := cmd.Output()
 	if err == nil {
-		err = json.Unmarshal(output, &turns)
+		err = json.Unmarshal(output, &trials)
 	}
 	if err != nil {
 		return fmt.Errorf("%s: %w: %s", r.Python, err, &said)
 	}
-	for _, turn := range turns[warmUp:] {
-		first.add(turn[0])
-		second.add(turn[1])
+	for _, trial := range trials[warmUp:] {
+		first.add(trial[0])
+		second.add(trial[1])
 	}
 	return nil
 }

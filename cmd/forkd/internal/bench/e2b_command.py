@@ -19,11 +19,11 @@ def milliseconds(call: Callable[[], object]) -> float:
     return (time.perf_counter() - began) * 1000
 
 
-turns = [
+rounds = [
     (
         milliseconds(lambda: theirs.commands.run(LOGIN_SHELL[-1])),
         milliseconds(lambda: ours.commands.run(LOGIN_SHELL, user="user")),
     )
     for _ in range(int(sys.argv[2]))
 ]
-json.dump(turns, sys.stdout)
+json.dump(rounds, sys.stdout)

@@ -14,7 +14,7 @@ const attempts = 8
 // measureExploring runs both until their children are gone, since an exploration does.
 func (r *rig) measureExploring(ctx context.Context) error {
 	fork, explore := r.report.timing(fmt.Sprint("fork and kill of ", attempts)), r.report.timing(fmt.Sprint("explore of ", attempts))
-	turn := func(series *Series, work func(source string) error) func() error {
+	trial := func(series *Series, work func(source string) error) func() error {
 		return func() error {
 			source, err := r.warmChildren(ctx, 1)
 			if err == nil {
@@ -23,10 +23,10 @@ func (r *rig) measureExploring(ctx context.Context) error {
 			return errors.Join(err, r.kill(ctx, source))
 		}
 	}
-	err := takeTurns(ctx, r.fewSamples(), turn(fork, func(source string) error {
+	err := alternate(ctx, r.fewSamples(), trial(fork, func(source string) error {
 		children, err := r.Fork(ctx, source, api.ChildOptions{N: new(attempts)})
 		return errors.Join(err, r.answered(ctx, children), r.kill(ctx, children))
-	}), turn(explore, func(source string) error {
+	}), trial(explore, func(source string) error {
 		result, err := r.Explore(ctx, source, client.Exploration{Count: attempts, Try: func(ctx context.Context, _ int, child string) (float64, string, error) {
 			return 1, "", r.eval(ctx, child, firstResult)
 		}})
@@ -52,7 +52,7 @@ func (r *rig) measureCheckpoints(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	turn := func(series *Series, id string) func() error {
+	trial := func(series *Series, id string) func() error {
 		return func() error {
 			return series.time(1, func() error {
 				_, err := r.Exec(ctx, id, api.ExecRequest{Args: []string{"true"}})
@@ -60,5 +60,5 @@ func (r *rig) measureCheckpoints(ctx context.Context) error {
 			})
 		}
 	}
-	return takeTurns(ctx, r.Samples, turn(r.report.timing("command"), children[0].ID), turn(r.report.timing("command with a checkpoint"), children[1].ID))
+	return alternate(ctx, r.Samples, trial(r.report.timing("command"), children[0].ID), trial(r.report.timing("command with a checkpoint"), children[1].ID))
 }

@@ -113,7 +113,7 @@ func (f *floor) pids() (pids []int) {
 func (f *floor) close() {
 	for i, vm := range f.vms {
 		if vm != nil {
-			f.clients[i].Close(errors.New("the turn is over"))
+			f.clients[i].Close(errors.New("the trial is over"))
 			vm.Stop()
 		}
 	}

@@ -33,7 +33,7 @@ func guestPages(pid int, guestMiB int64) (bytes int64) {
 	return bytes
 }
 
-func processorTime(pid int) (total time.Duration) {
+func cpuTime(pid int) (total time.Duration) {
 	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", pid))
 	for _, path := range threads {
 		var running time.Duration
@@ -64,11 +64,11 @@ func (r *rig) measureFootprint(ctx context.Context) error {
 		time.Sleep(idleDelay)
 		before, began := make([]time.Duration, len(pids)), time.Now()
 		for i, pid := range pids {
-			before[i] = processorTime(pid)
+			before[i] = cpuTime(pid)
 		}
 		time.Sleep(idleWindow)
 		for i, pid := range pids {
-			f.idle.add(100 * (processorTime(pid) - before[i]).Seconds() / time.Since(began).Seconds())
+			f.idle.add(100 * (cpuTime(pid) - before[i]).Seconds() / time.Since(began).Seconds())
 		}
 		for _, pid := range pids {
 			f.guest.add(mebibytes(guestPages(pid, p.GuestMiB)))

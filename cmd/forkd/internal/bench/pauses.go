@@ -24,7 +24,7 @@ func (r *rig) measurePauses(ctx context.Context) error {
 		}
 		p, size := &r.report, fmt.Sprintf(" at %d MiB", mebibytes)
 		floor, diff := p.timing("bare pause"+size), p.timing("diff pause"+size)
-		if err := takeTurns(ctx, r.Samples, r.barePauseTurn(ctx, floor, tag), r.pauseTurn(ctx, tag, api.ModeDiff, map[int]*Series{1: diff})); err != nil {
+		if err := alternate(ctx, r.Samples, r.barePauseTrial(ctx, floor, tag), r.pauseTrial(ctx, tag, api.ModeDiff, map[int]*Series{1: diff})); err != nil {
 			return err
 		}
 		p.atMost("diff pause / bare pause"+size, diff.Median/floor.Median, 1.15)
@@ -40,8 +40,8 @@ func (r *rig) measurePauses(ctx context.Context) error {
 func (r *rig) measureOtherPauses(ctx context.Context, tag string) error {
 	p := &r.report
 	full, first, later := p.timing("full pause"), p.timing("first diff pause"), p.timing(fmt.Sprintf("%dth diff pause", laterBranch))
-	err := takeTurns(ctx, max(r.fewSamples(), r.Samples/2),
-		r.pauseTurn(ctx, tag, api.ModeFull, map[int]*Series{1: full}), r.pauseTurn(ctx, tag, api.ModeDiff, map[int]*Series{1: first, laterBranch: later}))
+	err := alternate(ctx, max(r.fewSamples(), r.Samples/2),
+		r.pauseTrial(ctx, tag, api.ModeFull, map[int]*Series{1: full}), r.pauseTrial(ctx, tag, api.ModeDiff, map[int]*Series{1: first, laterBranch: later}))
 	if err != nil {
 		return err
 	}
@@ -52,8 +52,8 @@ func (r *rig) measureOtherPauses(ctx context.Context, tag string) error {
 	return nil
 }
 
-// pauseTurn branches one child until each of the series has had its branch. The guest computes a result before each.
-func (r *rig) pauseTurn(ctx context.Context, tag, mode string, series map[int]*Series) func() error {
+// pauseTrial branches one child until each of the series has had its branch. The guest computes a result before each.
+func (r *rig) pauseTrial(ctx context.Context, tag, mode string, series map[int]*Series) func() error {
 	return func() error {
 		source, err := r.spawn(ctx, tag, 1)
 		for count, left := 1, len(series); err == nil && left > 0; count++ {
@@ -77,7 +77,7 @@ func (r *rig) pauseTurn(ctx context.Context, tag, mode string, series map[int]*S
 	}
 }
 
-func (r *rig) barePauseTurn(ctx context.Context, series *Series, tag string) func() error {
+func (r *rig) barePauseTrial(ctx context.Context, series *Series, tag string) func() error {
 	return func() error {
 		inMemory, err := os.MkdirTemp("/dev/shm", "forkd-bench-")
 		if err != nil {

@@ -26,7 +26,7 @@ func TestATargetIsJudgedInItsOwnDirection(t *testing.T) {
 
 func TestTurnsRotate(t *testing.T) {
 	var order string
-	turn := func(name string) func() error { return func() error { order += name; return nil } }
-	require.NoError(t, takeTurns(t.Context(), 3, turn("a"), turn("b"), turn("c")))
+	trial := func(name string) func() error { return func() error { order += name; return nil } }
+	require.NoError(t, alternate(t.Context(), 3, trial("a"), trial("b"), trial("c")))
 	require.Equal(t, "abcbcacab", order)
 }

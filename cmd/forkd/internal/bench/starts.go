@@ -12,8 +12,8 @@ import (
 	"github.com/forkd/forkd/core/base/fsutil"
 )
 
-// childrenTurn times from the call that starts children until all have answered.
-func (r *rig) childrenTurn(ctx context.Context, series *Series, count int, start func() ([]api.Sandbox, error)) func() error {
+// childrenTrial times from the call that starts children until all have answered.
+func (r *rig) childrenTrial(ctx context.Context, series *Series, count int, start func() ([]api.Sandbox, error)) func() error {
 	return func() error {
 		var children []api.Sandbox
 		err := series.time(count, func() (err error) {
@@ -26,11 +26,11 @@ func (r *rig) childrenTurn(ctx context.Context, series *Series, count int, start
 	}
 }
 
-func (r *rig) spawnTurn(ctx context.Context, series *Series, tag string, count int) func() error {
-	return r.childrenTurn(ctx, series, count, func() ([]api.Sandbox, error) { return r.spawn(ctx, tag, count) })
+func (r *rig) spawnTrial(ctx context.Context, series *Series, tag string, count int) func() error {
+	return r.childrenTrial(ctx, series, count, func() ([]api.Sandbox, error) { return r.spawn(ctx, tag, count) })
 }
 
-func (r *rig) floorTurn(ctx context.Context, series *Series, count int) func() error {
+func (r *rig) floorTrial(ctx context.Context, series *Series, count int) func() error {
 	return func() error {
 		f, err := r.newFloor(ctx, parent, count, false)
 		defer f.close()
@@ -41,8 +41,8 @@ func (r *rig) floorTurn(ctx context.Context, series *Series, count int) func() e
 	}
 }
 
-// pooledTurn has a pool only while it lasts, so that nothing is prepared ahead for the others.
-func (r *rig) pooledTurn(ctx context.Context, series *Series) func() error {
+// pooledTrial has a pool only while it lasts, so that nothing is prepared ahead for the others.
+func (r *rig) pooledTrial(ctx context.Context, series *Series) func() error {
 	return func() error {
 		if _, err := r.SetPoolSize(ctx, parent, 1); err != nil {
 			return err
@@ -55,7 +55,7 @@ func (r *rig) pooledTurn(ctx context.Context, series *Series) func() error {
 			return err == nil && pools[0].Ready > 0, err
 		})
 		if err == nil {
-			err = r.childrenTurn(ctx, series, 1, func() ([]api.Sandbox, error) {
+			err = r.childrenTrial(ctx, series, 1, func() ([]api.Sandbox, error) {
 				children, err := r.spawn(ctx, parent, 1)
 				if err == nil && !children[0].Pooled {
 					err = errors.New("the child did not come from the pool")
@@ -76,7 +76,7 @@ func (r *rig) pooledTurn(ctx context.Context, series *Series) func() error {
 func (r *rig) measureSpawn(ctx context.Context) error {
 	p := &r.report
 	cold, floor, spawn, pooled := p.timing("cold boot"), p.timing("floor"), p.timing("spawn"), p.timing("spawn from the pool")
-	boot := r.childrenTurn(ctx, cold, 1, func() ([]api.Sandbox, error) {
+	boot := r.childrenTrial(ctx, cold, 1, func() ([]api.Sandbox, error) {
 		options := r.child
 		options.Cold = true
 		return r.Spawn(ctx, api.SpawnRequest{SnapshotTag: parent, ChildOptions: options})
@@ -87,7 +87,7 @@ func (r *rig) measureSpawn(ctx context.Context) error {
 		}
 		return nil
 	}
-	if err := takeTurns(ctx, r.Samples, r.floorTurn(ctx, floor, 1), r.spawnTurn(ctx, spawn, parent, 1), r.pooledTurn(ctx, pooled), nowAndThen); err != nil {
+	if err := alternate(ctx, r.Samples, r.floorTrial(ctx, floor, 1), r.spawnTrial(ctx, spawn, parent, 1), r.pooledTrial(ctx, pooled), nowAndThen); err != nil {
 		return err
 	}
 	p.atMost("spawn / floor", spawn.Median/floor.Median, 1.15)
@@ -98,14 +98,14 @@ func (r *rig) measureSpawn(ctx context.Context) error {
 
 func (r *rig) measureFork(ctx context.Context) error {
 	spawn, fork := r.report.timing("spawn, beside the fork"), r.report.timing("fork of a running sandbox")
-	forkTurn := func() error {
+	forkTrial := func() error {
 		source, err := r.warmChildren(ctx, 1)
 		if err == nil {
-			err = r.childrenTurn(ctx, fork, 1, func() ([]api.Sandbox, error) { return r.Fork(ctx, source[0].ID, r.child) })()
+			err = r.childrenTrial(ctx, fork, 1, func() ([]api.Sandbox, error) { return r.Fork(ctx, source[0].ID, r.child) })()
 		}
 		return errors.Join(err, r.kill(ctx, source))
 	}
-	if err := takeTurns(ctx, r.Samples, r.spawnTurn(ctx, spawn, parent, 1), forkTurn); err != nil {
+	if err := alternate(ctx, r.Samples, r.spawnTrial(ctx, spawn, parent, 1), forkTrial); err != nil {
 		return err
 	}
 	r.report.atMost("fork / spawn", fork.Median/spawn.Median, 1.5)
@@ -130,10 +130,10 @@ func (r *rig) measureDepth(ctx context.Context) error {
 	}
 	p, name := &r.report, fmt.Sprint("spawn at depth ", r.Depth)
 	first, shallow, deep := p.timing("first "+name), p.timing("spawn at depth 0"), p.timing(name)
-	if err := r.spawnTurn(ctx, first, tag, 1)(); err != nil {
+	if err := r.spawnTrial(ctx, first, tag, 1)(); err != nil {
 		return err
 	}
-	if err := takeTurns(ctx, r.Samples, r.spawnTurn(ctx, shallow, parent, 1), r.spawnTurn(ctx, deep, tag, 1)); err != nil {
+	if err := alternate(ctx, r.Samples, r.spawnTrial(ctx, shallow, parent, 1), r.spawnTrial(ctx, deep, tag, 1)); err != nil {
 		return err
 	}
 	p.atMost(name+" / depth 0", deep.Median/shallow.Median, 1.1)
@@ -150,7 +150,7 @@ func (r *rig) measureBatches(ctx context.Context) error {
 	}
 	var counts []int
 	var floors, spawns []*Series
-	var turns []func() error
+	var trials []func() error
 	for _, count := range slices.Compact(slices.Sorted(slices.Values(r.Children))) {
 		if int64(count)*childMiB > capacity.Host.FreeMemoryMiB {
 			r.report.note("%d children do not fit in this host's memory.", count)
@@ -158,9 +158,9 @@ func (r *rig) measureBatches(ctx context.Context) error {
 		}
 		floor, spawn := r.report.timing(fmt.Sprint("floor of ", count)), r.report.timing(fmt.Sprint("spawn of ", count))
 		counts, floors, spawns = append(counts, count), append(floors, floor), append(spawns, spawn)
-		turns = append(turns, r.floorTurn(ctx, floor, count), r.spawnTurn(ctx, spawn, parent, count))
+		trials = append(trials, r.floorTrial(ctx, floor, count), r.spawnTrial(ctx, spawn, parent, count))
 	}
-	if err := takeTurns(ctx, r.fewSamples(), turns...); err != nil {
+	if err := alternate(ctx, r.fewSamples(), trials...); err != nil {
 		return err
 	}
 	over := func(i int) float64 { return spawns[i].Median / floors[i].Median }

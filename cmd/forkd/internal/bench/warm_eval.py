@@ -24,8 +24,8 @@ def milliseconds(call: Callable[[], object]) -> float:
     return (time.perf_counter() - began) * 1000
 
 
-turns = [
+rounds = [
     (milliseconds(lambda: sandbox.eval("1")), milliseconds(round_trip))
     for _ in range(int(sys.argv[2]))
 ]
-json.dump(turns, sys.stdout)
+json.dump(rounds, sys.stdout)

@@ -42,7 +42,7 @@ func benchCommand() *cobra.Command {
 	}))
 	flags := cmd.Flags()
 	flags.StringSliceVar(&options.Only, "only", nil, "run only these: "+strings.Join(bench.Names(), ", "))
-	flags.IntVar(&options.Samples, "samples", 15, "turns of each quick case; slow ones take a fifth, and a p99 needs 100")
+	flags.IntVar(&options.Samples, "samples", 15, "rounds of each quick case; slow ones take a fifth, and a p99 needs 100")
 	flags.IntSliceVar(&options.Children, "children", []int{30, 100, 300}, "sizes of the batches")
 	flags.IntVar(&options.Depth, "depth", 50, "length of the chain")
 	flags.Int64SliceVar(&options.PauseMiB, "pause-mib", []int64{512, 4096}, "sizes of the guests whose pauses are measured")

@@ -10,7 +10,9 @@ import (
 )
 
 func denialsCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "denials ID", Short: "List what a sandbox's network policy has refused lately", Args: cobra.ExactArgs(1)}
+	cmd := &cobra.Command{
+		Use: "denials ID", Short: "List what a sandbox's network policy has refused lately", Args: cobra.ExactArgs(1),
+	}
 	return tableCommand(cmd, func(ctx context.Context, daemon connection, args []string) ([]api.Denial, error) {
 		return daemon.Denials(ctx, args[0])
 	}, "AGE PROTOCOL DESTINATION NAME COUNT REASON", func(d api.Denial) []any {

@@ -72,7 +72,7 @@ func (f *execFlags) run(ctx context.Context, daemon connection, id string, args 
 		_, err := fmt.Println(process.ID)
 		return err
 	}
-	exit, err := attend(ctx, process, f.stdin)
+	exit, err := attach(ctx, process, f.stdin)
 	if err != nil {
 		stopping, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
 		defer cancel()

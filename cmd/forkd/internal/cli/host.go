@@ -134,7 +134,7 @@ func stopCommand() *cobra.Command {
 
 func doctorCommand() *cobra.Command {
 	var verify, repair bool
-	cmd := addJSONFlag(hostCommand("doctor", "Say what works on this host, and how to mend the rest", func(cmd *cobra.Command, cfg config.Config) error {
+	cmd := addJSONFlag(hostCommand("doctor", "Say what works on this host, and how to fix the rest", func(cmd *cobra.Command, cfg config.Config) error {
 		var findings []local.Finding
 		var err error
 		if !verify && !repair {

@@ -12,21 +12,25 @@ import (
 )
 
 func nodesCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "nodes", Short: "List a cluster's nodes", Args: cobra.NoArgs}
+	cmd := &cobra.Command{
+		Use: "nodes", Short: "List a cluster's nodes", Args: cobra.NoArgs,
+	}
 	return tableCommand(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Node, error) {
 		return daemon.Nodes(ctx)
 	}, "NAME STATE RUNNING ROOM CACHED ADDRESS CPU", func(n api.Node) []any {
-		room := "any"
+		capacity := "any"
 		if n.FreeSandboxes != nil {
-			room = fmt.Sprint(*n.FreeSandboxes)
+			capacity = fmt.Sprint(*n.FreeSandboxes)
 		}
-		return []any{n.Name, n.State, n.Running, room, n.Cached, n.Address, n.CPU}
+		return []any{n.Name, n.State, n.Running, capacity, n.Cached, n.Address, n.CPU}
 	})
 }
 
 func drainCommand() *cobra.Command {
 	var request api.DrainRequest
-	cmd := &cobra.Command{Use: "drain", Short: "Hand the sandboxes of the node that answers to other nodes, and print their ids", Args: cobra.NoArgs}
+	cmd := &cobra.Command{
+		Use: "drain", Short: "Hand the sandboxes of the node that answers to other nodes, and print their ids", Args: cobra.NoArgs,
+	}
 	cmd.Flags().BoolVar(&request.IfCordoned, "if-cordoned", false, "do nothing unless Kubernetes has cordoned the node")
 	return valueCommand(cmd, func(ctx context.Context, daemon connection, _ []string) (api.DrainResult, error) {
 		drained, err := daemon.Drain(ctx, request)

@@ -13,7 +13,9 @@ import (
 )
 
 func psCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "ps ID", Short: "List a sandbox's processes, and the last that ended", Args: cobra.ExactArgs(1)}
+	cmd := &cobra.Command{
+		Use: "ps ID", Short: "List a sandbox's processes, and the last that ended", Args: cobra.ExactArgs(1),
+	}
 	return tableCommand(cmd, func(ctx context.Context, daemon connection, args []string) ([]api.Process, error) {
 		return daemon.Processes(ctx, args[0])
 	}, "PROCESS PID KIND STATE AGE COMMAND", func(p api.Process) []any {
@@ -37,7 +39,7 @@ func attachCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			exit, err := attend(ctx, process, stdin)
+			exit, err := attach(ctx, process, stdin)
 			if err != nil {
 				return err
 			}

@@ -17,7 +17,9 @@ import (
 
 func imagesCommand() *cobra.Command {
 	var labels []string
-	cmd := &cobra.Command{Use: "images", Short: "List snapshots", Args: cobra.NoArgs}
+	cmd := &cobra.Command{
+		Use: "images", Short: "List snapshots", Args: cobra.NoArgs,
+	}
 	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "only those with the label key=value")
 	return tableCommand(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Snapshot, error) {
 		return daemon.Snapshots(ctx, labels...)
@@ -39,7 +41,9 @@ func hasSnapshot(ctx context.Context, daemon connection, tag string) (bool, erro
 }
 
 func snapshotInfoCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "snapshot-info TAG", Short: "Show a snapshot's sizes and its place in a chain", Args: cobra.ExactArgs(1)}
+	cmd := &cobra.Command{
+		Use: "snapshot-info TAG", Short: "Show a snapshot's sizes and its place in a chain", Args: cobra.ExactArgs(1),
+	}
 	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.SnapshotDetail, error) {
 		return daemon.SnapshotInfo(ctx, args[0])
 	}, formatDetail)
@@ -62,7 +66,9 @@ func formatDetail(detail api.SnapshotDetail) string {
 
 func snapshotCompactCommand() *cobra.Command {
 	var from, to string
-	cmd := &cobra.Command{Use: "snapshot-compact --from TAG --to TAG", Short: "Copy a snapshot to one that has no chain", Args: cobra.NoArgs}
+	cmd := &cobra.Command{
+		Use: "snapshot-compact --from TAG --to TAG", Short: "Copy a snapshot to one that has no chain", Args: cobra.NoArgs,
+	}
 	cmd.Flags().StringVar(&from, "from", "", "the snapshot to copy")
 	cmd.Flags().StringVar(&to, "to", "", "the copy's name")
 	requireFlags(cmd, "from", "to")

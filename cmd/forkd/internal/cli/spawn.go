@@ -25,7 +25,7 @@ func bindMemoryLimit(cmd *cobra.Command, mebibytes *int64) {
 }
 
 func bindWait(cmd *cobra.Command, wait *optionalSecs) {
-	cmd.Flags().Var(wait, "wait-secs", "queue for this long if the quota or the host has no room")
+	cmd.Flags().Var(wait, "wait-secs", "queue for this long if the quota or the host has no capacity")
 }
 
 // lifetimeFlags say when a sandbox is killed or paused.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -14,7 +15,9 @@ import (
 const shownOnce = "keep this token: it is not shown again"
 
 func tenantCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "tenant", Short: "Manage the daemon's customers: their tokens, quotas and shared snapshots"}
+	cmd := &cobra.Command{
+		Use: "tenant", Short: "Manage the daemon's customers: their tokens, quotas and shared snapshots",
+	}
 	return parentCommand(cmd, tenantCreateCommand(), tenantSetCommand(), tenantListCommand(), tenantDeleteCommand(),
 		tokenCommand("token NAME", "Give a tenant another token, and print it", false),
 		tokenCommand("rotate NAME", "Replace all a tenant's tokens with a new one, and print it", true),
@@ -132,7 +135,9 @@ func outOf[T any](used T, limit *T) string {
 }
 
 func tenantListCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List tenants, with their usage and quotas", Args: cobra.NoArgs}
+	cmd := &cobra.Command{
+		Use: "list", Aliases: []string{"ls"}, Short: "List tenants, with their usage and quotas", Args: cobra.NoArgs,
+	}
 	return tableCommand(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Tenant, error) {
 		return daemon.Tenants(ctx)
 	}, "NAME RUNNING PAUSED QUEUED MEMORY_MIB CPU DISK_MIB TOKENS AGE", func(t api.Tenant) []any {
@@ -153,7 +158,9 @@ func tenantDeleteCommand() *cobra.Command {
 }
 
 func tokenCommand(use, short string, revokeOthers bool) *cobra.Command {
-	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.ExactArgs(1)}
+	cmd := &cobra.Command{
+		Use: use, Short: short, Args: cobra.ExactArgs(1),
+	}
 	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Token, error) {
 		return daemon.IssueToken(ctx, args[0], api.TokenRequest{RevokeOthers: revokeOthers})
 	}, func(issued api.Token) string {
@@ -163,7 +170,9 @@ func tokenCommand(use, short string, revokeOthers bool) *cobra.Command {
 }
 
 func tokensCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "tokens NAME", Short: "List the ids of a tenant's tokens", Args: cobra.ExactArgs(1)}
+	cmd := &cobra.Command{
+		Use: "tokens NAME", Short: "List the ids of a tenant's tokens", Args: cobra.ExactArgs(1),
+	}
 	return tableCommand(cmd, func(ctx context.Context, daemon connection, args []string) ([]api.Token, error) {
 		found, err := daemon.Tenant(ctx, args[0])
 		return found.Tokens, err
@@ -192,13 +201,17 @@ func shareCommand(use, short string, shared bool) *cobra.Command {
 }
 
 func capacityCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "capacity", Short: "Say what is free, on the host and within your quota", Args: cobra.NoArgs}
+	cmd := &cobra.Command{
+		Use: "capacity", Short: "Say what is free, on the host and within your quota", Args: cobra.NoArgs,
+	}
 	return valueCommand(cmd, func(ctx context.Context, daemon connection, _ []string) (api.Capacity, error) {
 		return daemon.Capacity(ctx)
 	}, func(free api.Capacity) string {
 		host, own := free.Host, free.Tenant
-		return fmt.Sprintf("host:  %s sandboxes, %d MiB of memory, %d MiB of disk\n", orAny(host.FreeSandboxes), host.FreeMemoryMiB, host.FreeDiskMiB) +
-			fmt.Sprintf("quota: %s sandboxes, %s MiB of memory, %s MiB of disk, %s CPUs", orAny(own.FreeSandboxes), orAny(own.FreeMemoryMiB), orAny(own.FreeDiskMiB), orAny(own.FreeCPU))
+		return strings.Join([]string{
+			fmt.Sprintf("host:  %s sandboxes, %d MiB of memory, %d MiB of disk", orAny(host.FreeSandboxes), host.FreeMemoryMiB, host.FreeDiskMiB),
+			fmt.Sprintf("quota: %s sandboxes, %s MiB of memory, %s MiB of disk, %s CPUs", orAny(own.FreeSandboxes), orAny(own.FreeMemoryMiB), orAny(own.FreeDiskMiB), orAny(own.FreeCPU)),
+		}, "\n")
 	})
 }
 

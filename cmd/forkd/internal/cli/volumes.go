@@ -30,7 +30,9 @@ func volumeCommand() *cobra.Command {
 }
 
 func makingVolume(use, short string, call daemonCall[api.Volume]) *cobra.Command {
-	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.ExactArgs(strings.Count(use, " "))}
+	cmd := &cobra.Command{
+		Use: use, Short: short, Args: cobra.ExactArgs(strings.Count(use, " ")),
+	}
 	return valueCommand(cmd, call, func(volume api.Volume) string { return volume.Name })
 }
 

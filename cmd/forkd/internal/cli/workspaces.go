@@ -10,7 +10,9 @@ import (
 )
 
 func workspaceCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "workspace", Short: "Keep a sandbox under a name, put it away and bring it back"}
+	cmd := &cobra.Command{
+		Use: "workspace", Short: "Keep a sandbox under a name, put it away and bring it back",
+	}
 	suspend := onWorkspace("suspend NAME", "Save its sandbox and kill that, and print the saved tag",
 		func(ctx context.Context, daemon connection, name string) (api.Workspace, error) {
 			return daemon.SuspendWorkspace(ctx, name)
@@ -25,7 +27,9 @@ func workspaceCommand() *cobra.Command {
 
 // onWorkspace makes a command that prints where the workspace then is: in a sandbox, or in a snapshot.
 func onWorkspace(use, short string, call func(ctx context.Context, daemon connection, name string) (api.Workspace, error)) *cobra.Command {
-	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.ExactArgs(1)}
+	cmd := &cobra.Command{
+		Use: use, Short: short, Args: cobra.ExactArgs(1),
+	}
 	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Workspace, error) {
 		return call(ctx, daemon, args[0])
 	}, func(w api.Workspace) string { return cmp.Or(w.LiveSandboxID, w.CurrentStateTag) })
@@ -46,7 +50,9 @@ func workspaceCreateCommand() *cobra.Command {
 }
 
 func workspaceListCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List workspaces", Args: cobra.NoArgs}
+	cmd := &cobra.Command{
+		Use: "list", Aliases: []string{"ls"}, Short: "List workspaces", Args: cobra.NoArgs,
+	}
 	return tableCommand(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Workspace, error) {
 		return daemon.Workspaces(ctx)
 	}, "NAME STATUS SNAPSHOT SANDBOX SAVED AGE", func(w api.Workspace) []any {

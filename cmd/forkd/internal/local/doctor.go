@@ -33,7 +33,7 @@ const (
 type Finding struct {
 	Check   string  `json:"check"`
 	Verdict Verdict `json:"status"`
-	// Detail says how to mend what is wrong.
+	// Detail says how to fix what is wrong.
 	Detail string `json:"detail"`
 }
 

@@ -60,11 +60,11 @@ func attributeNames(name, prefix string) (names []string) {
 
 // attributesOf leaves out those that are not text, or do not fit.
 func attributesOf(name, prefix string) map[string]string {
-	attributes, room := map[string]string{}, maxAttributeBytes
+	attributes, left := map[string]string{}, maxAttributeBytes
 	for _, each := range attributeNames(name, prefix) {
 		value, key := make([]byte, maxAttributeBytes), strings.TrimPrefix(each, prefix)
-		if size, err := unix.Getxattr(name, each, value); err == nil && len(key)+size <= room && utf8.ValidString(key+" "+string(value[:size])) {
-			attributes[key], room = string(value[:size]), room-len(key)-size
+		if size, err := unix.Getxattr(name, each, value); err == nil && len(key)+size <= left && utf8.ValidString(key+" "+string(value[:size])) {
+			attributes[key], left = string(value[:size]), left-len(key)-size
 		}
 	}
 	return attributes

@@ -21,10 +21,10 @@ import (
 )
 
 const (
-	arrivals   = unix.IN_CREATE | unix.IN_MOVED_TO
-	departures = unix.IN_DELETE | unix.IN_MOVED_FROM
-	endings    = unix.IN_DELETE_SELF | unix.IN_MOVE_SELF | unix.IN_UNMOUNT
-	watchMask  = arrivals | departures | endings | unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_EXCL_UNLINK | unix.IN_ONLYDIR
+	additions = unix.IN_CREATE | unix.IN_MOVED_TO
+	removals  = unix.IN_DELETE | unix.IN_MOVED_FROM
+	endings   = unix.IN_DELETE_SELF | unix.IN_MOVE_SELF | unix.IN_UNMOUNT
+	watchMask = additions | removals | endings | unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_EXCL_UNLINK | unix.IN_ONLYDIR
 )
 
 type watcher struct {
@@ -203,7 +203,7 @@ func (w *watcher) handle(event unix.InotifyEvent, base string) error {
 		return w.report(w.either(wire.FileChange_FILE_CHANGE_REMOVED, wire.FileChange_FILE_CHANGE_MOVED_AWAY), name)
 	case is(unix.IN_DELETE):
 		return w.report(wire.FileChange_FILE_CHANGE_REMOVED, name)
-	case is(arrivals):
+	case is(additions):
 		if err := w.report(wire.FileChange_FILE_CHANGE_CREATED, name); err != nil || !is(unix.IN_ISDIR) || !w.recursive {
 			return err
 		}

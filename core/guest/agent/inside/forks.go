@@ -20,8 +20,8 @@ const (
 
 // family is the guest's place among its forks. The Desk's lock guards it.
 type family struct {
-	attended bool
-	asks     []*ask
+	served bool
+	asks   []*ask
 	// polls counts the host's waits, of which only the last has a listener.
 	polls int
 	// children have not been waited for.
@@ -44,7 +44,7 @@ type ask struct {
 
 // post needs the lock.
 func (d *Desk) post(question *wire.Ask) (*ask, error) {
-	if !d.attended {
+	if !d.served {
 		return nil, errors.New(offText)
 	} else if len(d.asks) >= wire.MaxAsks-1 && question.GetExit() == nil {
 		return nil, fmt.Errorf("%d forks and waits are under way, which is the limit", len(d.asks))
@@ -65,17 +65,17 @@ func (d *Desk) settle(answer *wire.Answer) {
 	}
 }
 
-// SetAttended says whether the host will come for the asks. If not, those in a snapshot are refused.
-func (d *Desk) SetAttended(attended bool) {
+// SetServed says whether the host will come for the asks. If not, those in a snapshot are refused.
+func (d *Desk) SetServed(served bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for d.attended = attended; !attended && len(d.asks) > 0; {
+	for d.served = served; !served && len(d.asks) > 0; {
 		d.settle(&wire.Answer{Ask: d.asks[0].GetId(), Error: offText})
 	}
 }
 
-// Attend answers the host's request of that name.
-func (d *Desk) Attend(request *wire.Attend) *wire.Asks {
+// ServeAsks answers the host's request Attend.
+func (d *Desk) ServeAsks(request *wire.Attend) *wire.Asks {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, answer := range request.GetAnswers() {
@@ -85,7 +85,7 @@ func (d *Desk) Attend(request *wire.Attend) *wire.Asks {
 	if !request.GetWait() {
 		return asks
 	}
-	d.attended, d.polls = true, d.polls+1
+	d.served, d.polls = true, d.polls+1
 	d.changed.Broadcast()
 	for poll := d.polls; poll == d.polls; d.changed.Wait() {
 		if !slices.EqualFunc(d.asks, request.GetKnown(), func(a *ask, id uint64) bool { return a.GetId() == id }) {

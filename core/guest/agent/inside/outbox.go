@@ -29,9 +29,9 @@ func (d *Desk) Outbox(request *wire.Outbox) *wire.Queued {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.queue = slices.DeleteFunc(d.queue, func(item *wire.OutboxItem) bool { return slices.Contains(request.GetTaken(), item.GetKey()) })
-	queued, room := &wire.Queued{}, wire.MaxData
+	queued, left := &wire.Queued{}, wire.MaxData
 	for _, item := range d.queue[min(int(request.GetSkip()), len(d.queue)):] {
-		if room -= proto.Size(item); room < 0 {
+		if left -= proto.Size(item); left < 0 {
 			queued.More = true
 			break
 		}

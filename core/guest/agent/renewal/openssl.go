@@ -24,8 +24,8 @@ type drbgTail struct {
 
 const (
 	tailWords = int(unsafe.Sizeof(drbgTail{}) / wordSize)
-	// headWords is the most that come before the tail.
-	headWords = 24
+	// leadingWords is the most that come before the tail.
+	leadingWords = 24
 )
 
 // isSeeded is strict, since what passes is written to.
@@ -100,17 +100,17 @@ func (lib *openSSL) findPrimary(p *process) (primary address) {
 }
 
 func (lib *openSSL) searchStack(p *process, stack address) address {
-	var head [2]address // an int that counts the items, and their array
-	var room [32]address
-	if !read(p, stack, head[:]) {
+	var fields [2]address // an int that counts the items, and their array
+	var buffer [32]address
+	if !read(p, stack, fields[:]) {
 		return 0
 	}
-	items := room[:min(int(uint32(head[0])), len(room))]
-	if !read(p, head[1], items) {
+	items := buffer[:min(int(uint32(fields[0])), len(buffer))]
+	if !read(p, fields[1], items) {
 		return 0
 	}
 	for i, item := range items {
-		if primary := lib.follow(p, head[1]+address(i)*wordSize, item); primary != 0 {
+		if primary := lib.follow(p, fields[1]+address(i)*wordSize, item); primary != 0 {
 			return primary
 		}
 	}
@@ -122,15 +122,15 @@ func (lib *openSSL) follow(p *process, place, pointer address) (primary address)
 	if !mayPoint(pointer) || lib.ruledOut[place] == pointer {
 		return 0
 	}
-	var head [3]address    // a lock, and then a parent and a type, or a seed source and the primary
+	var fields [3]address  // a lock, and then a parent and a type, or a seed source and the primary
 	var context [2]address // an EVP_RAND_CTX: its method, and the provider's generator
 	switch {
-	case !read(p, pointer, head[:]) || !mayPoint(head[0]):
-	case head[2] == 0: // it may get a primary yet
+	case !read(p, pointer, fields[:]) || !mayPoint(fields[0]):
+	case fields[2] == 0: // it may get a primary yet
 		return 0
-	case mayPoint(head[2]) && read(p, head[2], context[:]):
+	case mayPoint(fields[2]) && read(p, fields[2], context[:]):
 		primary = p.tailOf(context[1])
-	case head[1] == 0:
+	case fields[1] == 0:
 		primary = p.tailOf(pointer)
 	}
 	if primary == 0 {
@@ -140,7 +140,7 @@ func (lib *openSSL) follow(p *process, place, pointer address) (primary address)
 }
 
 func (p *process) tailOf(drbg address) address {
-	var words [headWords + tailWords]address
+	var words [leadingWords + tailWords]address
 	// A generator at the very end of the heap is shorter than this.
 	size := len(words)
 	if !read(p, drbg, words[:]) {

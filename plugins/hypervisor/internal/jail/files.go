@@ -58,14 +58,14 @@ func (f File) permit(user User) error {
 	return err
 }
 
-// parcel is files as mounts that are attached nowhere yet, which can be carried into another namespace.
-type parcel struct {
+// mountBundle is files as mounts that are attached nowhere yet, which can be carried into another namespace.
+type mountBundle struct {
 	files  []File
 	mounts []int
 }
 
-func pack(user User, files []File) (*parcel, error) {
-	p := &parcel{files: files}
+func pack(user User, files []File) (*mountBundle, error) {
+	p := &mountBundle{files: files}
 	for _, file := range files {
 		var mount int
 		err := file.permit(user)
@@ -81,14 +81,14 @@ func pack(user User, files []File) (*parcel, error) {
 	return p, nil
 }
 
-func (p *parcel) close() {
+func (p *mountBundle) close() {
 	for _, mount := range p.mounts {
 		unix.Close(mount)
 	}
 }
 
 // unpack is for a thread in the jail's namespace.
-func (p *parcel) unpack() error {
+func (p *mountBundle) unpack() error {
 	for i, file := range p.files {
 		target := root + file.Target
 		_ = unix.Mknod(target, unix.S_IFREG, 0) // one in WorkDir; the template has the others

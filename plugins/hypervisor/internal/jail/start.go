@@ -61,7 +61,7 @@ func (t *Template) Start(cell Cell, args []string, process syscall.ProcAttr) (pi
 }
 
 // build puts the calling thread in a new jail, all but its uid and root.
-func (t *Template) build(cell Cell, files *parcel) (err error) {
+func (t *Template) build(cell Cell, files *mountBundle) (err error) {
 	if cell.Network != nil {
 		err = unix.Setns(int(cell.Network.Fd()), unix.CLONE_NEWNET)
 	} else {

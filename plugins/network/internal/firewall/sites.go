@@ -1,4 +1,4 @@
-package gate
+package firewall
 
 import (
 	"net/netip"
@@ -45,7 +45,7 @@ func (p *Pass) permit(asked string) bool {
 	name, _ := policy.Canonical(asked)
 	// Noted first, so that a policy which comes meanwhile judges it too.
 	known := p.note(name)
-	current := p.gate.rules.Load()
+	current := p.firewall.rules.Load()
 	if current == nil {
 		return false
 	}
@@ -55,7 +55,7 @@ func (p *Pass) permit(asked string) bool {
 		reason = "not an address of that name"
 	}
 	if reason != "" {
-		p.gate.denials.addFlow(p.flow, []string{name}, reason)
+		p.firewall.denials.addFlow(p.flow, []string{name}, reason)
 	}
 	return reason == ""
 }
@@ -72,14 +72,14 @@ func (p *Pass) note(name string) (known bool) {
 
 func (p *Pass) leadsHere(current *rules, name string) bool {
 	address := p.flow.Destination.Addr()
-	return slices.Contains(p.gate.namesOf(current, address), name) ||
-		len(resolveAll(p.valid, p.gate.host, []string{name})[address]) > 0
+	return slices.Contains(p.firewall.namesOf(current, address), name) ||
+		len(resolveAll(p.valid, p.firewall.host, []string{name})[address]) > 0
 }
 
 // defaultHost is the name that opened the connection, if it took one.
 func (p *Pass) defaultHost() string {
-	if current := p.gate.rules.Load(); current != nil && needsName(current.policy, p.flow.Destination) {
-		if open := openNames(current.policy, p.flow.Destination, p.gate.namesOf(current, p.flow.Destination.Addr())); len(open) > 0 {
+	if current := p.firewall.rules.Load(); current != nil && needsName(current.policy, p.flow.Destination) {
+		if open := openNames(current.policy, p.flow.Destination, p.firewall.namesOf(current, p.flow.Destination.Addr())); len(open) > 0 {
 			return open[len(open)-1]
 		}
 	}
@@ -88,7 +88,7 @@ func (p *Pass) defaultHost() string {
 
 // survives reports whether the flow may go on under rules that have just come into force.
 func (p *Pass) survives(next *rules) bool {
-	if proxy := p.proxy.Load(); proxy != nil && proxy != next.proxy || !p.gate.Allows(p.flow, p.inspected.Load()) {
+	if proxy := p.proxy.Load(); proxy != nil && proxy != next.proxy || !p.firewall.Allows(p.flow, p.inspected.Load()) {
 		return false
 	}
 	p.mu.Lock()

@@ -1,7 +1,7 @@
-// Package gate is what the backends netns and user share: each link's policy,
+// Package firewall is what the backends netns and user share: each link's policy,
 // resolver, secrets and denials, and the contract's rules on repeated calls.
-// A backend moves the packets, and asks the link's Gate about each new flow.
-package gate
+// A backend moves the packets, and asks the link's Firewall about each new flow.
+package firewall
 
 import (
 	"context"
@@ -40,13 +40,13 @@ const (
 	Intercept
 )
 
-// Gate decides for one link. It denies everything until it has a policy.
-type Gate struct {
+// Firewall decides for one link. It denies everything until it has a policy.
+type Firewall struct {
 	host    *Host
 	rules   atomic.Pointer[rules]
 	names   nameTable
 	denials denialLog
-	// open ends when the gate is closed.
+	// open ends when the firewall is closed.
 	open  context.Context
 	close context.CancelFunc
 
@@ -63,21 +63,21 @@ type rules struct {
 	listed  *listedHosts
 }
 
-// New returns a gate without a policy.
-func New(host *Host) *Gate {
-	g := &Gate{host: host, passes: map[*Pass]struct{}{}}
-	g.open, g.close = context.WithCancel(context.Background())
-	return g
+// New returns a firewall without a policy.
+func New(host *Host) *Firewall {
+	fw := &Firewall{host: host, passes: map[*Pass]struct{}{}}
+	fw.open, fw.close = context.WithCancel(context.Background())
+	return fw
 }
 
-// Close ends all that the gate serves.
-func (g *Gate) Close() {
-	g.rules.Store(nil)
-	g.close()
+// Close ends all that the firewall serves.
+func (fw *Firewall) Close() {
+	fw.rules.Store(nil)
+	fw.close()
 }
 
 // compile keeps the proxy if the secrets have not changed, and with it their connections.
-func (g *Gate) compile(request *network.PolicyRequest) (*rules, error) {
+func (fw *Firewall) compile(request *network.PolicyRequest) (*rules, error) {
 	given := request.GetPolicy()
 	egress, err := policy.Parse(given.GetRestricted(), given.GetAllow(), given.GetDeny())
 	if err != nil {
@@ -90,7 +90,7 @@ func (g *Gate) compile(request *network.PolicyRequest) (*rules, error) {
 		policy: egress, listed: listHosts(egress, request.GetSecrets()),
 		secrets: &network.PolicyRequest{Secrets: request.GetSecrets(), Authority: request.GetAuthority()},
 	}
-	if old := g.rules.Load(); old != nil && proto.Equal(old.secrets, next.secrets) {
+	if old := fw.rules.Load(); old != nil && proto.Equal(old.secrets, next.secrets) {
 		next.proxy = old.proxy
 	} else if len(request.GetSecrets()) > 0 {
 		next.proxy, err = intercept.New(request.GetAuthority(), request.GetSecrets())
@@ -99,9 +99,9 @@ func (g *Gate) compile(request *network.PolicyRequest) (*rules, error) {
 }
 
 // adopt puts rules in force, and ends the passes that they deny or whose secrets they replace.
-func (g *Gate) adopt(next *rules) {
-	g.rules.Store(next)
-	for _, pass := range g.held() {
+func (fw *Firewall) adopt(next *rules) {
+	fw.rules.Store(next)
+	for _, pass := range fw.held() {
 		if !pass.survives(next) {
 			pass.Close()
 		}
@@ -110,15 +110,15 @@ func (g *Gate) adopt(next *rules) {
 
 // Allows reports whether an open flow may go on, and logs nothing. A connection to
 // a web port that was not inspected may be for any site, so no name keeps it open.
-func (g *Gate) Allows(flow Flow, inspected bool) bool {
-	current := g.rules.Load()
-	_, reason := g.decide(current, flow, inspected)
+func (fw *Firewall) Allows(flow Flow, inspected bool) bool {
+	current := fw.rules.Load()
+	_, reason := fw.decide(current, flow, inspected)
 	return reason == "" && (inspected || !flow.onWebPort() || !needsName(current.policy, flow.Destination))
 }
 
 // Admit judges a new flow, and logs a denial. It may have to wait for the host's resolver.
-func (g *Gate) Admit(flow Flow) Verdict {
-	switch plan, ok := g.admit(g.rules.Load(), flow); {
+func (fw *Firewall) Admit(flow Flow) Verdict {
+	switch plan, ok := fw.admit(fw.rules.Load(), flow); {
 	case !ok:
 		return Deny
 	case plan.inspect:
@@ -127,8 +127,8 @@ func (g *Gate) Admit(flow Flow) Verdict {
 	return Allow
 }
 
-// TurnAway logs the denial of a flow for which the guest has no room left.
-func (g *Gate) TurnAway(flow Flow) { g.denials.addFlow(flow, nil, "too many connections") }
+// DenyOverLimit logs the denial of a flow that is over the guest's limit.
+func (fw *Firewall) DenyOverLimit(flow Flow) { fw.denials.addFlow(flow, nil, "too many connections") }
 
 // plan is how an admitted flow is carried. One that has a proxy is also inspected.
 type plan struct {
@@ -136,10 +136,10 @@ type plan struct {
 	proxy   *intercept.Proxy
 }
 
-func (g *Gate) admit(current *rules, flow Flow) (_ plan, ok bool) {
-	names, reason := g.decide(current, flow, true)
+func (fw *Firewall) admit(current *rules, flow Flow) (_ plan, ok bool) {
+	names, reason := fw.decide(current, flow, true)
 	if reason != "" {
-		g.denials.addFlow(flow, names, reason)
+		fw.denials.addFlow(flow, names, reason)
 		return plan{}, false
 	}
 	if flow.Protocol != TCP || flow.Destination.Addr() == Gateway {
@@ -153,7 +153,7 @@ func (g *Gate) admit(current *rules, flow Flow) (_ plan, ok bool) {
 }
 
 // decide returns the names of the flow's address, and why it is denied if it is.
-func (g *Gate) decide(current *rules, flow Flow, canInspect bool) (names []string, reason string) {
+func (fw *Firewall) decide(current *rules, flow Flow, canInspect bool) (names []string, reason string) {
 	address := flow.Destination.Addr()
 	switch {
 	case current == nil:
@@ -163,14 +163,14 @@ func (g *Gate) decide(current *rules, flow Flow, canInspect bool) (names []strin
 	case address == Gateway && (flow.Protocol == ICMP || flow.Destination.Port() == DNSPort):
 		return nil, ""
 	}
-	names = g.namesOf(current, address)
+	names = fw.namesOf(current, address)
 	// Inspection tells a denied site from the others at its address.
 	if canInspect && flow.Protocol == TCP && flow.onWebPort() {
 		if open := openNames(current.policy, flow.Destination, names); len(open) > 0 {
 			names = open
 		}
 	}
-	reason = refusal(current.policy, flow.Destination, names, g.host.owns)
+	reason = refusal(current.policy, flow.Destination, names, fw.host.owns)
 	// Clients fall back to TCP, where the host can be read.
 	if reason == "" && flow.Protocol == UDP && flow.onWebPort() && needsName(current.policy, flow.Destination) {
 		reason = "a name does not open QUIC"
@@ -178,9 +178,9 @@ func (g *Gate) decide(current *rules, flow Flow, canInspect bool) (names []strin
 	return names, reason
 }
 
-func (g *Gate) namesOf(current *rules, address netip.Addr) []string {
-	if names := g.names.of(address); len(names) > 0 {
+func (fw *Firewall) namesOf(current *rules, address netip.Addr) []string {
+	if names := fw.names.of(address); len(names) > 0 {
 		return names
 	}
-	return current.listed.at(g.open, g.host, address)
+	return current.listed.at(fw.open, fw.host, address)
 }

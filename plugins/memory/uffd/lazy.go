@@ -16,8 +16,8 @@ import (
 // askAgainAfter is for a daemon or a store that is away. The guest waits meanwhile.
 const askAgainAfter = 200 * time.Millisecond
 
-// arrivals asks the daemon for the pages that it may not have fetched yet. It belongs to one pager.
-type arrivals struct {
+// lazyLayers asks the daemon for the pages that it may not have fetched yet. It belongs to one pager.
+type lazyLayers struct {
 	held    context.Context
 	view    *view
 	pending map[string]bool
@@ -27,16 +27,16 @@ type arrivals struct {
 	unwatch func() bool
 }
 
-func newArrivals(held context.Context, v *view) *arrivals {
-	a := &arrivals{held: held, view: v, pending: map[string]bool{}}
-	for _, path := range v.arriving {
+func newLazyLayers(held context.Context, v *view) *lazyLayers {
+	a := &lazyLayers{held: held, view: v, pending: map[string]bool{}}
+	for _, path := range v.lazyFiles {
 		a.pending[path] = true
 	}
 	return a
 }
 
 // await returns once the pages can be read from the view.
-func (a *arrivals) await(pages span) error {
+func (a *lazyLayers) await(pages span) error {
 	if len(a.pending) == 0 {
 		return nil
 	}
@@ -54,7 +54,7 @@ func (a *arrivals) await(pages span) error {
 	return nil
 }
 
-func (a *arrivals) insist(ask memory.ArrivalAsk) error {
+func (a *lazyLayers) insist(ask memory.ArrivalAsk) error {
 	for {
 		switch answer, err := a.exchange(ask); {
 		case err != nil:
@@ -77,9 +77,9 @@ func (a *arrivals) insist(ask memory.ArrivalAsk) error {
 	}
 }
 
-func (a *arrivals) exchange(ask memory.ArrivalAsk) (answer memory.ArrivalAnswer, err error) {
+func (a *lazyLayers) exchange(ask memory.ArrivalAsk) (answer memory.ArrivalAnswer, err error) {
 	if a.conn == nil {
-		conn, err := fsutil.DialUnix(a.held, a.view.arrivalSocket)
+		conn, err := fsutil.DialUnix(a.held, a.view.fetchSocket)
 		if err != nil {
 			return answer, err
 		}
@@ -91,7 +91,7 @@ func (a *arrivals) exchange(ask memory.ArrivalAsk) (answer memory.ArrivalAnswer,
 	return answer, err
 }
 
-func (a *arrivals) close() {
+func (a *lazyLayers) close() {
 	if a.conn != nil {
 		a.unwatch()
 		a.conn.Close()

@@ -16,9 +16,9 @@ import (
 // repairInterval is how soon guests get their network back after the host's firewall was reloaded.
 const repairInterval = 2 * time.Second
 
-// firewall keeps what slots need of the host's rules. None of it enforces a
+// hostRules keeps what slots need of the host's rules. None of it enforces a
 // policy, so whoever removes it can only cut guests off.
-type firewall struct {
+type hostRules struct {
 	owner      owner
 	forwarding forwarding
 	// stopping is received from only between repairs.
@@ -28,15 +28,15 @@ type firewall struct {
 	failing bool
 }
 
-func startFirewall(owner owner) (*firewall, error) {
-	f := &firewall{owner: owner, forwarding: forwarding{owner: owner}, stopping: make(chan struct{})}
-	if err := errors.Join(withNFT(f.ensureTable), withNFT(f.forwarding.ensure)); err != nil {
-		f.forwarding.leave()
+func startHostRules(owner owner) (*hostRules, error) {
+	h := &hostRules{owner: owner, forwarding: forwarding{owner: owner}, stopping: make(chan struct{})}
+	if err := errors.Join(withNFT(h.ensureTable), withNFT(h.forwarding.ensure)); err != nil {
+		h.forwarding.leave()
 		return nil, err
 	}
-	f.repair()
-	go f.keep()
-	return f, nil
+	h.repair()
+	go h.keep()
+	return h, nil
 }
 
 // withNFT uses a new connection, so that no failure leaves answers in one that is used again.
@@ -49,72 +49,72 @@ func withNFT(work func(nft) error) error {
 	return work(host)
 }
 
-func (f *firewall) keep() {
+func (h *hostRules) keep() {
 	for {
 		select {
-		case <-f.stopping:
+		case <-h.stopping:
 			return
 		case <-time.After(repairInterval):
-			f.repair()
+			h.repair()
 		}
 	}
 }
 
-func (f *firewall) stop() {
-	f.stopping <- struct{}{}
-	f.forwarding.leave()
+func (h *hostRules) stop() {
+	h.stopping <- struct{}{}
+	h.forwarding.leave()
 }
 
 // repair looks at the host's rules only if they have changed, since there may be many thousands.
-func (f *firewall) repair() {
+func (h *hostRules) repair() {
 	err := withNFT(func(host nft) error {
 		generation, err := host.generation()
-		if err != nil || generation == f.checked {
+		if err != nil || generation == h.checked {
 			return err
 		}
-		if err = errors.Join(f.ensureTable(host), f.ensurePassage(host)); err == nil {
-			f.checked = generation
+		if err = errors.Join(h.ensureTable(host), h.ensurePassage(host)); err == nil {
+			h.checked = generation
 		}
 		return err
 	})
-	err = errors.Join(err, withNFT(f.forwarding.ensure))
-	if err != nil && !f.failing {
+	err = errors.Join(err, withNFT(h.forwarding.ensure))
+	if err != nil && !h.failing {
 		slog.Warn("the host's firewall may keep guests from the network", "error", err)
 	}
-	f.failing = err != nil
+	h.failing = err != nil
 }
 
 func (o owner) hostTable() *nftables.Table {
 	return &nftables.Table{Name: o.table(), Family: nftables.TableFamilyIPv4}
 }
 
-func (f *firewall) ensureTable(host nft) error {
-	nat := hooked(f.owner.hostTable(), "leave", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource)
-	if found, err := host.commented(nat.Chain, f.owner.table()); err == nil && len(found) > 0 {
+func (h *hostRules) ensureTable(host nft) error {
+	nat := hooked(h.owner.hostTable(), "leave", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource)
+	if found, err := host.commented(nat.Chain, h.owner.table()); err == nil && len(found) > 0 {
 		return nil
 	}
 	replaceTable(host.Conn, nat.Table)
-	f.add(host, host.AddChain(nat.Chain), then(&expr.Masq{}, device(expr.MetaKeyIIFNAME, f.owner.devices())))
+	h.add(host, host.AddChain(nat.Chain), then(&expr.Masq{}, device(expr.MetaKeyIIFNAME, h.owner.devices())))
 	return host.Flush()
 }
 
-func (f *firewall) add(host nft, chain *nftables.Chain, statements rule) {
-	host.AddRule(&nftables.Rule{Table: chain.Table, Chain: chain, Exprs: statements, UserData: commentData(f.owner.table())})
+func (h *hostRules) add(host nft, chain *nftables.Chain, statements rule) {
+	host.AddRule(&nftables.Rule{Table: chain.Table, Chain: chain, Exprs: statements, UserData: commentData(h.owner.table())})
 }
 
 // ensurePassage copes with chains whose policy is drop, which no other table can
 // overrule. Two rules go at the end of each, so all of its own still come first.
 // They use only what iptables can list.
-func (f *firewall) ensurePassage(host nft) error {
+func (h *hostRules) ensurePassage(host nft) error {
 	chains, err := forwardChains(host)
 	for _, chain := range chains {
 		if chain.Policy == nil || *chain.Policy != nftables.ChainPolicyDrop {
 			continue
 		}
-		found, failure := host.commented(chain, f.owner.table())
+		found, failure := host.commented(chain, h.owner.table())
 		if failure == nil && len(found) == 0 {
-			f.add(host, chain, then(accept, device(expr.MetaKeyIIFNAME, f.owner.devices())))
-			f.add(host, chain, then(accept, device(expr.MetaKeyOIFNAME, f.owner.devices())))
+			h.add(host, chain, then(accept, device(expr.MetaKeyIIFNAME, h.owner.devices())))
+			h.add(host, chain, then(accept, device(expr.MetaKeyOIFNAME, h.owner.devices())))
 			failure = host.Flush()
 		}
 		if failure != nil {

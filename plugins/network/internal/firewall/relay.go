@@ -1,4 +1,4 @@
-package gate
+package firewall
 
 import (
 	"io"

@@ -1,4 +1,4 @@
-package gate
+package firewall
 
 import (
 	"context"
@@ -29,13 +29,13 @@ type Driver interface {
 
 // Link is one guest's. Calls to it never overlap.
 type Link interface {
-	Gate() *Gate
+	Firewall() *Firewall
 	Describe() *network.Link
-	// Enforce follows each change of the gate's policy.
+	// Enforce follows each change of the firewall's policy.
 	Enforce(*policy.Policy) error
-	// Abandon closes the gate, and leaves the link as the helper's death would, to be adopted.
+	// Abandon closes the firewall, and leaves the link as the helper's death would, to be adopted.
 	Abandon()
-	// Release closes the gate and frees the link, without waiting for the kernel.
+	// Release closes the firewall and frees the link, without waiting for the kernel.
 	Release()
 }
 
@@ -140,11 +140,11 @@ func (s *server) SetPolicy(_ context.Context, request *network.PolicyRequest) (*
 	if err != nil {
 		return nil, err
 	}
-	next, err := link.Gate().compile(request)
+	next, err := link.Firewall().compile(request)
 	if err != nil {
 		return nil, err
 	}
-	link.Gate().adopt(next)
+	link.Firewall().adopt(next)
 	if err := link.Enforce(next.policy); err != nil {
 		// Half a policy is none: the link stays closed until it is bound again.
 		s.take(request.GetId()).Abandon()
@@ -154,9 +154,9 @@ func (s *server) SetPolicy(_ context.Context, request *network.PolicyRequest) (*
 }
 
 func (s *server) Wait(ctx context.Context, instance *network.Instance) (*network.Done, error) {
-	if link := s.known(instance.GetId()); link != nil && link.Gate().rules.Load() != nil {
+	if link := s.known(instance.GetId()); link != nil && link.Firewall().rules.Load() != nil {
 		select {
-		case <-link.Gate().open.Done():
+		case <-link.Firewall().open.Done():
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		}
@@ -166,7 +166,7 @@ func (s *server) Wait(ctx context.Context, instance *network.Instance) (*network
 
 func (s *server) Denials(_ context.Context, instance *network.Instance) (*network.DenialList, error) {
 	if link := s.known(instance.GetId()); link != nil {
-		return link.Gate().denials.list(), nil
+		return link.Firewall().denials.list(), nil
 	}
 	return &network.DenialList{}, nil
 }

@@ -1,4 +1,4 @@
-package gate
+package firewall
 
 import (
 	"net/netip"
@@ -12,19 +12,19 @@ import (
 
 var shared = netip.MustParseAddr("203.0.113.7")
 
-// sharedGate's guest has resolved two names to one address.
-func sharedGate(t *testing.T, allow, deny []string) *Gate {
-	g := New(&Host{})
-	g.names.add(shared, "a.test")
-	g.names.add(shared, "x.wild.test")
-	setPolicy(t, g, allow, deny)
-	return g
+// sharedFirewall's guest has resolved two names to one address.
+func sharedFirewall(t *testing.T, allow, deny []string) *Firewall {
+	fw := New(&Host{})
+	fw.names.add(shared, "a.test")
+	fw.names.add(shared, "x.wild.test")
+	setPolicy(t, fw, allow, deny)
+	return fw
 }
 
-func setPolicy(t *testing.T, g *Gate, allow, deny []string) {
-	next, err := g.compile(&network.PolicyRequest{Policy: &network.Policy{Restricted: allow != nil, Allow: allow, Deny: deny}})
+func setPolicy(t *testing.T, fw *Firewall, allow, deny []string) {
+	next, err := fw.compile(&network.PolicyRequest{Policy: &network.Policy{Restricted: allow != nil, Allow: allow, Deny: deny}})
 	require.NoError(t, err)
-	g.adopt(next)
+	fw.adopt(next)
 }
 
 func toShared(protocol string, port uint16) Flow {
@@ -51,7 +51,7 @@ func TestOnlyNamesTakeAFlowOffTheFastPath(t *testing.T) {
 		{[]string{"a.test"}, nil, toShared(UDP, 443), Deny},
 		{[]string{"a.test"}, nil, Flow{TCP, netip.AddrPortFrom(Gateway, DNSPort)}, Allow},
 	} {
-		assert.Equal(t, c.want, sharedGate(t, c.allow, c.deny).Admit(c.flow), "%+v", c)
+		assert.Equal(t, c.want, sharedFirewall(t, c.allow, c.deny).Admit(c.flow), "%+v", c)
 	}
 }
 
@@ -74,10 +74,10 @@ func TestWhichSitesAConnectionMayAskFor(t *testing.T) {
 		{nil, []string{"a.test"}, "x.wild.test", ""},
 		{nil, []string{"b.test"}, "", ""},
 	} {
-		g := sharedGate(t, c.allow, c.deny)
-		assert.Equal(t, c.reason == "", g.Open(toShared(TCP, 443)).permit(c.name), "%+v", c)
+		fw := sharedFirewall(t, c.allow, c.deny)
+		assert.Equal(t, c.reason == "", fw.Open(toShared(TCP, 443)).permit(c.name), "%+v", c)
 		reason := ""
-		for _, denial := range g.denials.list().GetDenials() {
+		for _, denial := range fw.denials.list().GetDenials() {
 			reason += denial.GetReason()
 		}
 		assert.Equal(t, c.reason, reason, "%+v", c)
@@ -85,14 +85,14 @@ func TestWhichSitesAConnectionMayAskFor(t *testing.T) {
 }
 
 func TestANewPolicyJudgesTheSitesOfOpenConnections(t *testing.T) {
-	g := sharedGate(t, nil, nil)
-	unread, ssh := g.Open(toShared(TCP, 443)), g.Open(toShared(TCP, 22))
-	setPolicy(t, g, nil, []string{"b.test"})
-	require.ElementsMatch(t, []*Pass{unread, ssh}, g.held())
-	setPolicy(t, g, []string{"*.test"}, nil)
-	kept, ended := g.Open(toShared(TCP, 443)), g.Open(toShared(TCP, 443))
+	fw := sharedFirewall(t, nil, nil)
+	unread, ssh := fw.Open(toShared(TCP, 443)), fw.Open(toShared(TCP, 22))
+	setPolicy(t, fw, nil, []string{"b.test"})
+	require.ElementsMatch(t, []*Pass{unread, ssh}, fw.held())
+	setPolicy(t, fw, []string{"*.test"}, nil)
+	kept, ended := fw.Open(toShared(TCP, 443)), fw.Open(toShared(TCP, 443))
 	require.True(t, kept.permit("a.test") && ended.permit("x.wild.test"))
-	setPolicy(t, g, []string{"a.test"}, nil)
-	require.ElementsMatch(t, []*Pass{ssh, kept}, g.held())
+	setPolicy(t, fw, []string{"a.test"}, nil)
+	require.ElementsMatch(t, []*Pass{ssh, kept}, fw.held())
 	require.False(t, kept.permit("x.wild.test"))
 }

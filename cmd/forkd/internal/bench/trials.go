@@ -22,7 +22,7 @@ func busyTime() time.Duration {
 	return (user + nice + system + interrupts + deferred) * tick
 }
 
-// settle keeps one turn's clean-up out of the next one's time.
+// settle keeps one trial's clean-up out of the next one's time.
 func settle() {
 	for began := time.Now(); time.Since(began) < quietPatience; {
 		before := busyTime()
@@ -47,14 +47,14 @@ func (s *Series) time(children int, work func() error) error {
 
 func milliseconds(d time.Duration) float64 { return d.Seconds() * 1000 }
 
-// takeTurns runs each once in every round, and starts each round with the next, so that none always follows another.
-func takeTurns(ctx context.Context, rounds int, turns ...func() error) error {
+// alternate runs each once in every round, and starts each round with the next, so that none always follows another.
+func alternate(ctx context.Context, rounds int, trials ...func() error) error {
 	for round := range rounds {
-		for i := range turns {
+		for i := range trials {
 			if err := context.Cause(ctx); err != nil {
 				return err
 			}
-			if err := turns[(round+i)%len(turns)](); err != nil {
+			if err := trials[(round+i)%len(trials)](); err != nil {
 				return err
 			}
 		}

@@ -1,4 +1,4 @@
-package gate
+package firewall
 
 import (
 	"context"
@@ -17,13 +17,13 @@ const (
 	maxDNSConnections = 16
 )
 
-// ServeDNS answers the guest on two sockets at the gateway's port 53, and closes them with the gate.
-func (g *Gate) ServeDNS(packets net.PacketConn, streams net.Listener) {
-	turns := make(chan struct{}, maxQueries)
+// ServeDNS answers the guest on two sockets at the gateway's port 53, and closes them with the firewall.
+func (fw *Firewall) ServeDNS(packets net.PacketConn, streams net.Listener) {
+	slots := make(chan struct{}, maxQueries)
 	handler := dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
 		select {
-		case turns <- struct{}{}:
-			defer func() { <-turns }()
+		case slots <- struct{}{}:
+			defer func() { <-slots }()
 		default:
 			return // the guest asks again
 		}
@@ -32,7 +32,7 @@ func (g *Gate) ServeDNS(packets net.PacketConn, streams net.Listener) {
 		}
 		reply := new(dns.Msg).SetReply(query)
 		reply.RecursionAvailable, reply.Compress = true, true
-		reply.Rcode, reply.Answer = g.resolve(query.Question[0])
+		reply.Rcode, reply.Answer = fw.resolve(query.Question[0])
 		if w.LocalAddr().Network() == UDP {
 			reply.Truncate(dns.MinMsgSize)
 		}
@@ -44,29 +44,29 @@ func (g *Gate) ServeDNS(packets net.PacketConn, streams net.Listener) {
 	} {
 		go func() { _ = server.ActivateAndServe() }()
 	}
-	context.AfterFunc(g.open, func() {
+	context.AfterFunc(fw.open, func() {
 		packets.Close()
 		streams.Close()
 	})
 }
 
-func (g *Gate) resolve(question dns.Question) (code int, answers []dns.RR) {
-	current := g.rules.Load()
+func (fw *Firewall) resolve(question dns.Question) (code int, answers []dns.RR) {
+	current := fw.rules.Load()
 	if current == nil {
 		return dns.RcodeServerFailure, nil
 	}
 	egress, name := current.policy, strings.ToLower(question.Name)
 	switch {
 	case !egress.Resolves(name):
-		g.denials.addLookup(name, whyUnresolved(egress, name))
+		fw.denials.addLookup(name, whyUnresolved(egress, name))
 		return dns.RcodeNameError, nil
 	case question.Qclass != dns.ClassINET || question.Qtype == dns.TypeAAAA:
 		return dns.RcodeSuccess, nil
 	case egress.Restricted && question.Qtype != dns.TypeA:
-		g.denials.addLookup(name, "only addresses are looked up under allow")
+		fw.denials.addLookup(name, "only addresses are looked up under allow")
 		return dns.RcodeSuccess, nil
 	}
-	reply, err := g.host.ask(g.open, name, question.Qtype)
+	reply, err := fw.host.ask(fw.open, name, question.Qtype)
 	if err != nil {
 		return dns.RcodeServerFailure, nil
 	}
@@ -74,12 +74,12 @@ func (g *Gate) resolve(question dns.Question) (code int, answers []dns.RR) {
 	denials := policy.Policy{Deny: egress.Deny}
 	for _, record := range reply.Answer {
 		if alias, ok := record.(*dns.CNAME); ok && !denials.Resolves(alias.Target) {
-			g.denials.addLookup(name, "an alias of a denied name")
+			fw.denials.addLookup(name, "an alias of a denied name")
 			return dns.RcodeNameError, nil
 		}
 	}
 	for _, address := range addressesIn(reply) {
-		g.names.add(address, strings.TrimSuffix(name, "."))
+		fw.names.add(address, strings.TrimSuffix(name, "."))
 	}
 	return reply.Rcode, reply.Answer
 }

@@ -1,4 +1,4 @@
-package gate
+package firewall
 
 import (
 	"context"
@@ -19,11 +19,11 @@ const dialTimeout = 30 * time.Second
 
 // Pass lets the helper carry one flow, until it is closed or a new policy denies the flow.
 type Pass struct {
-	gate  *Gate
-	flow  Flow
-	proxy atomic.Pointer[intercept.Proxy]
-	valid context.Context
-	end   context.CancelFunc
+	firewall *Firewall
+	flow     Flow
+	proxy    atomic.Pointer[intercept.Proxy]
+	valid    context.Context
+	end      context.CancelFunc
 	// inspected is set if the hosts that the guest asks for are read.
 	inspected atomic.Bool
 
@@ -33,18 +33,18 @@ type Pass struct {
 }
 
 // Open is Admit for a flow that the helper carries. It returns nil for one that is denied.
-func (g *Gate) Open(flow Flow) *Pass {
-	pass := &Pass{gate: g, flow: flow}
-	pass.valid, pass.end = context.WithCancel(g.open)
+func (fw *Firewall) Open(flow Flow) *Pass {
+	pass := &Pass{firewall: fw, flow: flow}
+	pass.valid, pass.end = context.WithCancel(fw.open)
 	pass.inspected.Store(true) // it has carried nothing unread
-	if !g.hold(pass) {
-		g.TurnAway(flow)
+	if !fw.hold(pass) {
+		fw.DenyOverLimit(flow)
 		pass.Close()
 		return nil
 	}
 	// Rules that come meanwhile may look at the pass before it has its plan.
-	for current := g.rules.Load(); ; {
-		plan, ok := g.admit(current, flow)
+	for current := fw.rules.Load(); ; {
+		plan, ok := fw.admit(current, flow)
 		if !ok {
 			pass.Close()
 			return nil
@@ -52,34 +52,34 @@ func (g *Gate) Open(flow Flow) *Pass {
 		pass.proxy.Store(plan.proxy)
 		pass.inspected.Store(plan.inspect)
 		decided := current
-		if current = g.rules.Load(); current == decided {
+		if current = fw.rules.Load(); current == decided {
 			return pass
 		}
 	}
 }
 
-func (g *Gate) hold(pass *Pass) bool {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if len(g.passes) >= MaxPasses {
+func (fw *Firewall) hold(pass *Pass) bool {
+	fw.mu.Lock()
+	defer fw.mu.Unlock()
+	if len(fw.passes) >= MaxPasses {
 		return false
 	}
-	g.passes[pass] = struct{}{}
+	fw.passes[pass] = struct{}{}
 	return true
 }
 
-func (g *Gate) held() []*Pass {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return slices.Collect(maps.Keys(g.passes))
+func (fw *Firewall) held() []*Pass {
+	fw.mu.Lock()
+	defer fw.mu.Unlock()
+	return slices.Collect(maps.Keys(fw.passes))
 }
 
 // Close gives the pass back.
 func (p *Pass) Close() {
 	p.end()
-	p.gate.mu.Lock()
-	defer p.gate.mu.Unlock()
-	delete(p.gate.passes, p)
+	p.firewall.mu.Lock()
+	defer p.firewall.mu.Unlock()
+	delete(p.firewall.passes, p)
 }
 
 // OnEnd calls end when the pass has ended, unless stop is called first.

@@ -1,4 +1,4 @@
-package gate
+package firewall
 
 import (
 	"fmt"
@@ -52,25 +52,25 @@ func TestRefusal(t *testing.T) {
 	}
 }
 
-func bound(t *testing.T, g *Gate, allow ...string) {
-	next, err := g.compile(&network.PolicyRequest{Policy: &network.Policy{Restricted: true, Allow: allow}})
+func bound(t *testing.T, fw *Firewall, allow ...string) {
+	next, err := fw.compile(&network.PolicyRequest{Policy: &network.Policy{Restricted: true, Allow: allow}})
 	require.NoError(t, err)
-	g.adopt(next)
+	fw.adopt(next)
 }
 
 func tcpTo(port uint16) Flow {
 	return Flow{TCP, netip.AddrPortFrom(netip.MustParseAddr("192.168.77.7"), port)}
 }
 
-func TestGateIsClosedWithoutAPolicy(t *testing.T) {
-	g := New(&Host{})
-	require.Equal(t, Deny, g.Admit(tcpTo(1)))
-	require.Equal(t, Deny, g.Admit(Flow{UDP, netip.AddrPortFrom(Gateway, DNSPort)}))
-	bound(t, g, "192.168.77.7")
-	require.Equal(t, Allow, g.Admit(tcpTo(1)))
-	require.Equal(t, Deny, g.Admit(Flow{"47", tcpTo(0).Destination}))
-	g.Close()
-	require.Equal(t, Deny, g.Admit(tcpTo(1)))
+func TestFirewallIsClosedWithoutAPolicy(t *testing.T) {
+	fw := New(&Host{})
+	require.Equal(t, Deny, fw.Admit(tcpTo(1)))
+	require.Equal(t, Deny, fw.Admit(Flow{UDP, netip.AddrPortFrom(Gateway, DNSPort)}))
+	bound(t, fw, "192.168.77.7")
+	require.Equal(t, Allow, fw.Admit(tcpTo(1)))
+	require.Equal(t, Deny, fw.Admit(Flow{"47", tcpTo(0).Destination}))
+	fw.Close()
+	require.Equal(t, Deny, fw.Admit(tcpTo(1)))
 }
 
 func TestWhatCannotBeReachedCannotBeAllowed(t *testing.T) {
@@ -84,41 +84,41 @@ func TestWhatCannotBeReachedCannotBeAllowed(t *testing.T) {
 }
 
 func TestPassesAreBoundedAndEndWithTheirPermission(t *testing.T) {
-	g := New(&Host{})
-	bound(t, g, "192.168.77.7")
-	kept := g.Open(tcpTo(1))
+	fw := New(&Host{})
+	bound(t, fw, "192.168.77.7")
+	kept := fw.Open(tcpTo(1))
 	for range MaxPasses - 1 {
-		require.NotNil(t, g.Open(tcpTo(2)))
+		require.NotNil(t, fw.Open(tcpTo(2)))
 	}
-	require.Nil(t, g.Open(tcpTo(1)))
-	require.Equal(t, "too many connections", g.denials.list().GetDenials()[0].GetReason())
-	bound(t, g, "192.168.77.7:1")
-	require.Equal(t, []*Pass{kept}, g.held())
-	g.Close()
+	require.Nil(t, fw.Open(tcpTo(1)))
+	require.Equal(t, "too many connections", fw.denials.list().GetDenials()[0].GetReason())
+	bound(t, fw, "192.168.77.7:1")
+	require.Equal(t, []*Pass{kept}, fw.held())
+	fw.Close()
 	require.Error(t, kept.valid.Err())
 }
 
 func TestDenialsAreCountedAndBounded(t *testing.T) {
-	g := New(&Host{})
-	bound(t, g)
+	fw := New(&Host{})
+	bound(t, fw)
 	for port := range uint16(2 * maxDenials) {
-		g.Admit(tcpTo(port + 2))
-		g.Admit(tcpTo(1))
+		fw.Admit(tcpTo(port + 2))
+		fw.Admit(tcpTo(1))
 	}
-	denials := g.denials.list().GetDenials()
+	denials := fw.denials.list().GetDenials()
 	require.Len(t, denials, maxDenials)
 	last := denials[maxDenials-1]
 	require.Equal(t, []any{"192.168.77.7:1", int64(2 * maxDenials)}, []any{last.GetDestination(), last.GetCount()})
 }
 
 func TestAnOddNameIsDeniedAndLoggedAsText(t *testing.T) {
-	g := New(&Host{})
-	bound(t, g, "*.test")
+	fw := New(&Host{})
+	bound(t, fw, "*.test")
 	name, _, err := dns.UnpackDomainName([]byte("\x04\x1b[2J\x04test\x00"), 0)
 	require.NoError(t, err)
-	code, _ := g.resolve(dns.Question{Name: name, Qtype: dns.TypeA, Qclass: dns.ClassINET})
+	code, _ := fw.resolve(dns.Question{Name: name, Qtype: dns.TypeA, Qclass: dns.ClassINET})
 	require.Equal(t, dns.RcodeNameError, code)
-	require.Equal(t, `\027[2j.test`, g.denials.list().GetDenials()[0].GetName())
+	require.Equal(t, `\027[2j.test`, fw.denials.list().GetDenials()[0].GetName())
 }
 
 func TestNamesAreBounded(t *testing.T) {

@@ -25,8 +25,8 @@ const (
 	exitBrokenPipe = signalStatus + 13
 )
 
-// attend joins a process to forkd's own streams until it ends.
-func attend(ctx context.Context, process *client.Process, stdin bool) (api.ProcessExit, error) {
+// attach joins a process to forkd's own streams until it ends.
+func attach(ctx context.Context, process *client.Process, stdin bool) (api.ProcessExit, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	signal.Ignore(syscall.SIGPIPE) // as with `| head`, which must not skip the clean-up
