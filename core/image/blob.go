@@ -15,7 +15,6 @@ import (
 
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/layer"
 )
 
 // stagingPrefix starts the name of every unfinished file, fsutil's too.
@@ -35,7 +34,7 @@ func (s *Store) Import(ctx context.Context, path string) (Digest, error) {
 func (s *Store) put(ctx context.Context, source io.Reader) (Digest, error) {
 	return s.create(func(file *os.File) (Digest, error) {
 		hash := sha256.New()
-		size, err := io.CopyBuffer(io.MultiWriter(hash, &layer.SparseWriter{File: file}), fsutil.Cancellable(ctx, source), make([]byte, 1<<20))
+		size, err := io.CopyBuffer(io.MultiWriter(hash, &fsutil.SparseWriter{File: file}), fsutil.Cancellable(ctx, source), make([]byte, 1<<20))
 		return digestOf(hash.Sum(nil)), errors.Join(err, file.Truncate(size))
 	})
 }

@@ -106,9 +106,9 @@ func (r *Reader) extractBlobs(ctx context.Context, wanted map[image.Digest]strin
 }
 
 // store makes a synced file of size bytes from the next entry, which decode reads.
-func (r *Reader) store(name string, declared entry, path string, size int64, decode func(*layer.SparseWriter) error) error {
+func (r *Reader) store(name string, declared entry, path string, size int64, decode func(*fsutil.SparseWriter) error) error {
 	return layer.Create(path, size, func(file *os.File) error {
-		target := &layer.SparseWriter{File: &boundedFile{file: file, name: name, space: declared.Space}}
+		target := &fsutil.SparseWriter{File: &boundedFile{file: file, name: name, space: declared.Space}}
 		if err := r.archive.entry(name, declared, func() error { return decode(target) }); err != nil {
 			return err
 		}
@@ -117,7 +117,7 @@ func (r *Reader) store(name string, declared entry, path string, size int64, dec
 }
 
 func (r *Reader) extractFile(ctx context.Context, name string, declared entry, path string) error {
-	return r.store(name, declared, path, declared.Size, func(target *layer.SparseWriter) error {
+	return r.store(name, declared, path, declared.Size, func(target *fsutil.SparseWriter) error {
 		return r.archive.copy(ctx, target, declared.Size)
 	})
 }
@@ -130,7 +130,7 @@ func (r *Reader) extractLayer(ctx context.Context, index int, dir string) (*laye
 	for _, part := range layer.Parts {
 		declared := r.header.Layers[index][part]
 		content := layer.Content{Size: declared.FullSize, SHA256: declared.SHA256}
-		err := r.store(partName(index, part), declared.entry, l.Path(part), content.Size, func(target *layer.SparseWriter) (err error) {
+		err := r.store(partName(index, part), declared.entry, l.Path(part), content.Size, func(target *fsutil.SparseWriter) (err error) {
 			content.Extents, err = r.readExtents(ctx, partName(index, part), declared, target)
 			return err
 		})
@@ -143,7 +143,7 @@ func (r *Reader) extractLayer(ctx context.Context, index int, dir string) (*laye
 	return layer.Declare(dir, l.Parts)
 }
 
-func (r *Reader) readExtents(ctx context.Context, name string, declared partEntry, target *layer.SparseWriter) ([]layer.Extent, error) {
+func (r *Reader) readExtents(ctx context.Context, name string, declared partEntry, target *fsutil.SparseWriter) ([]layer.Extent, error) {
 	var extents []layer.Extent
 	prefix, dataLeft := make([]byte, extentPrefixSize), declared.Size-declared.Extents*extentPrefixSize
 	for range declared.Extents {

@@ -131,7 +131,7 @@ func TestAFullDiskKeepsItsClass(t *testing.T) {
 	r := open(t, bytes.NewReader(packed(t, c)))
 	state := r.header.State
 	err = r.archive.entry(stateName, state, func() error {
-		return r.archive.copy(t.Context(), &layer.SparseWriter{File: full}, state.Size)
+		return r.archive.copy(t.Context(), &fsutil.SparseWriter{File: full}, state.Size)
 	})
 	assert.Equal(t, errdefs.DiskFull, errdefs.ClassOf(err))
 }

@@ -1,9 +1,11 @@
-package layer
+package fsutil
 
 import (
 	"bytes"
 	"io"
 )
+
+const pageSize = 4096
 
 var zeroPage [pageSize]byte
 
