@@ -2,7 +2,7 @@
 
     python evaluate.py [TASKS]
 
-TASKS has one JSON object a line, with the texts `id`, `solution` and `test`.
+TASKS is UTF-8 and has one JSON object a line, with the texts `id`, `solution` and `test`.
 """
 
 from __future__ import annotations
@@ -26,10 +26,8 @@ class Task(NamedTuple):
 
 
 def read_tasks(path: Path) -> list[Task]:
-    content = path.read_bytes()
-    text = content.decode(json.detect_encoding(content))  # Windows tools write UTF-16, or a BOM
     tasks = []
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for number, line in enumerate(path.read_text("utf-8-sig").split("\n"), 1):
         if not line.strip():
             continue
         try:

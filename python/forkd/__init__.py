@@ -53,12 +53,11 @@ from forkd._results import Chunk, CommandResult, EvalResult, Output
 from forkd._sync.commands import Commands
 from forkd._sync.feed import Feed
 from forkd._sync.files import Files
-from forkd._sync.group import SandboxGroup
 from forkd._sync.outbox import Outbox
 from forkd._sync.ports import Ports
 from forkd._sync.process import Evaluation, Process
 from forkd._sync.process_group import ProcessGroup
-from forkd._sync.sandbox import Sandbox
+from forkd._sync.sandbox import Sandbox, SandboxGroup
 from forkd._sync.snapshot import Snapshot
 from forkd._sync.volume import Volume
 from forkd._version import __version__
@@ -68,12 +67,11 @@ if TYPE_CHECKING:
     from forkd._async.commands import AsyncCommands
     from forkd._async.feed import AsyncFeed
     from forkd._async.files import AsyncFiles
-    from forkd._async.group import AsyncSandboxGroup
     from forkd._async.outbox import AsyncOutbox
     from forkd._async.ports import AsyncPorts
     from forkd._async.process import AsyncEvaluation, AsyncProcess
     from forkd._async.process_group import AsyncProcessGroup
-    from forkd._async.sandbox import AsyncSandbox
+    from forkd._async.sandbox import AsyncSandbox, AsyncSandboxGroup
     from forkd._async.snapshot import AsyncSnapshot
     from forkd._async.volume import AsyncVolume
 else:

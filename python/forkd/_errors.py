@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.error import URLError
 
-if TYPE_CHECKING:
-    from forkd._results import CommandResult, EvalResult
+from forkd._results import CommandResult, EvalResult
 
 _MAX_QUOTED_BODY = 300
 _MAX_QUOTED_STDERR = 1000
@@ -177,7 +176,7 @@ class OverQuotaError(ControllerError):
 
 
 class DiskFullError(ControllerError):
-    """The host has no room for what was written."""
+    """The host has no space for what was written."""
 
 
 class RolledBackError(ControllerError):
@@ -248,50 +247,33 @@ _LOCAL_CLASS_OF: dict[type[OSError], type[LocalFileError]] = {
     NotADirectoryError: LocalNotADirectoryError,
     FileExistsError: LocalFileExistsError,
 }
-_CLASS_OF_CODE: dict[str | None, type[ControllerError]] = {
-    "invalid": InvalidRequestError,
-    "unauthorized": UnauthorizedError,
-    "forbidden": ForbiddenError,
-    "not_found": NotFoundError,
-    "conflict": ConflictError,
-    "too_large": TooLargeError,
-    "unsupported": UnsupportedError,
-    "unavailable": UnavailableError,
-    "over_quota": OverQuotaError,
-    "disk_full": DiskFullError,
-    "rolled_back": RolledBackError,
-    "internal": InternalError,
-}
-_STATUS_OF_CODE: dict[str | None, int] = {
-    "invalid": 400,
-    "unauthorized": 401,
-    "forbidden": 403,
-    "not_found": 404,
-    "conflict": 409,
-    "too_large": 413,
-    "unsupported": 400,
-    "unavailable": 503,
-    "over_quota": 429,
-    "disk_full": 507,
-    "rolled_back": 409,
+# With the status that REST gives it.
+_CLASS_OF_CODE: dict[str | None, tuple[type[ControllerError], int]] = {
+    "invalid": (InvalidRequestError, 400),
+    "unauthorized": (UnauthorizedError, 401),
+    "forbidden": (ForbiddenError, 403),
+    "not_found": (NotFoundError, 404),
+    "conflict": (ConflictError, 409),
+    "too_large": (TooLargeError, 413),
+    "unsupported": (UnsupportedError, 400),
+    "unavailable": (UnavailableError, 503),
+    "over_quota": (OverQuotaError, 429),
+    "disk_full": (DiskFullError, 507),
+    "rolled_back": (RolledBackError, 409),
+    "internal": (InternalError, 500),
 }
 
 
-def refusal(status: int, body: Any, url: str) -> ControllerError:
-    """Make the exception for a reply that is not a success."""
-    of_code = _CLASS_OF_CODE.get(_text_field(body, "code"), ControllerError)
-    return _CLASS_OF_ERRNO.get(_text_field(body, "errno"), of_code)(status, body, url)
+def refusal(status: int | None, body: Any, url: str) -> ControllerError:
+    """Make the exception for a failure. One within a stream has no status of its own."""
+    kind, usual_status = _CLASS_OF_CODE.get(_text_field(body, "code"), (ControllerError, 500))
+    return _CLASS_OF_ERRNO.get(_text_field(body, "errno"), kind)(status or usual_status, body, url)
 
 
 def local_failure(error: OSError, path: str) -> LocalFileError:
     """Make our exception of the same kind as the system's."""
     kind = _LOCAL_CLASS_OF.get(type(error), LocalFileError)
     return kind(error.errno, error.strerror or str(error), path)
-
-
-def late_refusal(body: Any, url: str) -> ControllerError:
-    """Make the exception for an error within a stream, with the status that REST gives it."""
-    return refusal(_STATUS_OF_CODE.get(_text_field(body, "code"), 500), body, url)
 
 
 def _text_field(body: Any, name: str) -> str | None:

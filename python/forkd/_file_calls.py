@@ -7,23 +7,19 @@ from base64 import b64decode
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import urlencode
 
-from forkd._calls import StrPath, given, sandbox_path
-from forkd._errors import GuestFileNotFoundError, NotFoundError, UsageError
+from forkd._calls import StrPath, given
+from forkd._errors import UsageError
 from forkd._records import FileEvent, FileInfo, from_json
-from forkd._volume_calls import volume_path
 from forkd._wire import Call, Json
-
-OwnerKind = Literal["sandbox", "volume"]
 
 
 class FileCalls:
-    def __init__(self, kind: OwnerKind, owner: str, user: str | None) -> None:
-        self._kind = kind
-        self._owner = owner
-        self._base = volume_path(owner) if kind == "volume" else sandbox_path(owner)
+    def __init__(self, base: str, user: str | None) -> None:
+        """`base` is the path of a sandbox or a volume."""
+        self._base = base
         self._user = user
 
     def read(self, path: StrPath) -> Call[None]:
@@ -59,19 +55,10 @@ class FileCalls:
         return self._post("/files/move", {"from": guest_path(source), "to": guest_path(target)})
 
     def watch(self, path: StrPath, recursive: bool, silence: float | None) -> Call[None]:
-        if self._kind == "volume":
+        if self._base.startswith("/v1/volumes/"):
             raise UsageError("a volume's files cannot be watched")
         call = self._call("GET", "/files/watch", path, recursive="true" if recursive else None)
         return replace(call, silence=silence)
-
-    def __enter__(self) -> FileCalls:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Tell a missing file from a missing sandbox or volume, which have the same code."""
-        gone = f"{self._kind} {self._owner} not found"
-        if isinstance(error, NotFoundError) and not str(error).startswith(gone):
-            raise GuestFileNotFoundError(error.status, error.body, error.url) from None
 
     def _call(self, method: str, route: str, path: StrPath, **fields: str | None) -> Call[Any]:
         pairs = given({"path": guest_path(path), "user": self._user, **fields})

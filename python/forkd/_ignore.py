@@ -7,14 +7,16 @@ content of what is left out.
 from __future__ import annotations
 
 import os
+from base64 import b64encode
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path, PurePosixPath
 
-from forkd import _calls
 from forkd._daemon import Daemon
 from forkd._errors import InvalidRequestError, UsageError
-from forkd._local_files import naming
+from forkd._local_files import is_real_directory, listing, naming
 from forkd._sync.client import Client
+from forkd._wire import Call
 
 _NAMES = (".forkdignore", ".dockerignore")
 _PATHS_IN_A_CALL = 1000
@@ -28,6 +30,7 @@ class _IgnoreFile:
     content: bytes
     # The path of what is copied, from this file's directory.
     source: PurePosixPath
+    # Whether an ignored directory may hold what is not ignored.
     has_exceptions: bool = False
 
     def ignored(self, names: list[str]) -> set[str]:
@@ -35,7 +38,13 @@ class _IgnoreFile:
         found: set[str] = set()
         for first in range(0, len(names), _PATHS_IN_A_CALL):
             batch = names[first : first + _PATHS_IN_A_CALL]
-            call = _calls.match_ignored(self.content, (str(self.source / each) for each in batch))
+            paths = [
+                os.fsencode(str(self.source / each)).decode(errors="replace") for each in batch
+            ]
+            body = {"file": b64encode(self.content).decode(), "paths": paths}
+            call = Call("POST", "/v1/uploads/ignored", body).then(
+                itemgetter("ignored", "exceptions")
+            )
             try:
                 verdicts, self.has_exceptions = self.client.send(call)
             except InvalidRequestError as error:
@@ -44,17 +53,12 @@ class _IgnoreFile:
         return found
 
 
-def check_file(daemon: Daemon, file: Path) -> None:
-    """Refuse a file that is ignored."""
-    _found_in_cwd(daemon, file)
-
-
 def names_in(daemon: Daemon, directory: Path) -> list[str]:
     """The paths in a directory, without what its ignore file or the working directory's names."""
-    files = _found_in(daemon, directory, PurePosixPath()) + _found_in_cwd(daemon, directory)
+    files = _found_in(daemon, directory, PurePosixPath()) + found_in_cwd(daemon, directory)
     kept: list[str] = []
     level = [""]
-    while names := [parent + name for parent in level for name in _listing(directory / parent)]:
+    while names := [parent + name for parent in level for name in listing(directory / parent)]:
         left_out: set[str] = set()
         unvisited: set[str] = set()
         for file in files:
@@ -63,13 +67,15 @@ def names_in(daemon: Daemon, directory: Path) -> list[str]:
                 unvisited |= ignored
         kept += [name for name in names if name not in left_out]
         level = [
-            f"{name}/" for name in names if name not in unvisited and _is_dir(directory / name)
+            f"{name}/"
+            for name in names
+            if name not in unvisited and is_real_directory(directory / name)
         ]
     return kept
 
 
-def _found_in_cwd(daemon: Daemon, source: Path) -> list[_IgnoreFile]:
-    """It counts for a relative path below it, as a template's does for the template's copies."""
+def found_in_cwd(daemon: Daemon, source: Path) -> list[_IgnoreFile]:
+    """The working directory's file counts for a relative path below it, and may refuse it."""
     inside = PurePosixPath(Path(os.path.normpath(source)).as_posix())
     if source.anchor or inside.parts[:1] in ((), ("..",)):
         return []
@@ -89,12 +95,3 @@ def _found_in(daemon: Daemon, directory: Path, source: PurePosixPath) -> list[_I
                     content = file.read(_MAX_FILE_BYTES + 1)  # enough for the daemon to refuse it
                 return [_IgnoreFile(Client(daemon), path, content, source)]
     return []
-
-
-def _listing(directory: Path) -> list[str]:
-    with naming(directory):
-        return os.listdir(directory)
-
-
-def _is_dir(path: Path) -> bool:
-    return not os.path.islink(path) and os.path.isdir(path)

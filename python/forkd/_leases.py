@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from operator import itemgetter
 
 from forkd import _calls
 from forkd._daemon import Daemon
@@ -38,11 +39,12 @@ class _Holder:
             with _lock:
                 ids = [each for each, lease in self.lease_of.items() if lease]
             for first in range(0, len(ids), _IDS_IN_A_CALL):
+                body = {"ids": ids[first : first + _IDS_IN_A_CALL]}
+                call = Call("POST", "/v1/sandboxes/renew", body).then(itemgetter("missing"))
                 try:
-                    missing = self.send(_calls.renew(ids[first : first + _IDS_IN_A_CALL]), interval)
+                    release(self.send(call, interval) or ())
                 except ForkdError:  # there are more rounds before a lease lapses
                     break
-                release(missing)
 
     def _wait_from(self, began: float) -> float | None:
         """Wait until a round is due, and return the interval; or retire if nothing is held."""

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from forkd import _calls
 from forkd._endpoint import DEFAULT_URL, Endpoint, read_token
 from forkd._errors import DaemonConnectionError, ForkdError, SetupError
 from forkd._program import find_program, run_program
 from forkd._sync import transport
+from forkd._wire import Call
 
 _PREFIX = "FORKD_"
 _HEALTH_TIMEOUT_SECS = 2
@@ -84,7 +84,7 @@ def _tunnelled_endpoint(token: str | None) -> Endpoint:
     if not token:
         raise DaemonConnectionError(_NO_DAEMON)
     try:
-        transport.send(Endpoint(DEFAULT_URL), _calls.health(), _HEALTH_TIMEOUT_SECS)
+        transport.send(Endpoint(DEFAULT_URL), Call("GET", "/healthz"), _HEALTH_TIMEOUT_SECS)
     except ForkdError as error:
         raise DaemonConnectionError(_NO_DAEMON) from error
     return Endpoint(DEFAULT_URL, token)

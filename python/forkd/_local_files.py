@@ -68,6 +68,15 @@ def partial_name(target: Path) -> Path:
     return target.with_name(f".partial-{os.urandom(8).hex()}")
 
 
+def listing(directory: Path) -> list[str]:
+    with naming(directory):
+        return sorted(os.listdir(directory))
+
+
+def is_real_directory(path: Path) -> bool:
+    return not os.path.islink(path) and os.path.isdir(path)
+
+
 @contextmanager
 def naming(path: StrPath) -> Iterator[None]:
     """Turn the system's errors into ours, with the name that the caller knows."""

@@ -31,16 +31,16 @@ class Kept:
         self.is_cut = False
 
     def add(self, data: bytes) -> None:
-        room = MAX_KEPT_BYTES - len(self.data)
-        self.data += data[:room]
-        self.is_cut |= len(data) > room
+        free = MAX_KEPT_BYTES - len(self.data)
+        self.data += data[:free]
+        self.is_cut |= len(data) > free
 
     def text(self) -> str:
         return self.data.decode(errors="replace")
 
 
 class Reader:
-    """`offset` is where to resume. `backlog` is what has come and has not been handed out."""
+    """`offset` is where to resume. `backlog` is what has come and has not been taken."""
 
     def __init__(self, is_code: bool) -> None:
         self.offset = 0

@@ -1,13 +1,12 @@
-"""The routes that run commands and code, each as a function that builds a Call. No I/O."""
+"""The requests that run commands and code, and their results. No I/O."""
 
 from __future__ import annotations
 
-import signal
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from forkd._calls import Command, StrPath, given, sandbox_path, segment
+from forkd._calls import Command, StrPath, given, sandbox_path
 from forkd._errors import UsageError
 from forkd._records import ProcessInfo, from_json
 from forkd._results import CommandResult, EvalResult, Output
@@ -49,19 +48,9 @@ def command_result(ending: Json, stdout: bytes, stderr: bytes) -> CommandResult:
     return result
 
 
-def run_code(sandbox_id: str, code: str, timeout: float) -> Call[EvalResult]:
-    return evaluate(sandbox_id, code, timeout).then(eval_result)
-
-
 def eval_result(reply: Json) -> EvalResult:
     outputs = [Output(each) for each in reply.get("outputs") or ()]
     return from_json(EvalResult, reply | {"outputs": outputs})
-
-
-def start(sandbox_id: str, **fields: Any) -> Call[ProcessInfo]:
-    body = given(fields)
-    call: Call[Json] = Call("POST", _processes(sandbox_id), body, long=True, is_repeatable=True)
-    return call.then(_info_of)
 
 
 def terminal(size: bool | tuple[int, int]) -> Json | None:
@@ -75,55 +64,9 @@ def terminal(size: bool | tuple[int, int]) -> Json | None:
     raise UsageError(f"pty is {size!r:.60}, and must be True or (cols, rows)")
 
 
-def list_processes(sandbox_id: str) -> Call[list[ProcessInfo]]:
-    call: Call[list[Json]] = Call("GET", _processes(sandbox_id), long=True)
-    return call.then(lambda replies: [_info_of(reply) for reply in replies])
-
-
-def find(sandbox_id: str, process_id: str) -> Call[ProcessInfo]:
-    call: Call[Json] = Call("GET", f"{_processes(sandbox_id)}/{segment(process_id)}", long=True)
-    return call.then(_info_of)
-
-
-class ProcessCalls:
-    """The routes of one process. Each fails once its sandbox has been rolled back."""
-
-    def __init__(self, sandbox_id: str, process: ProcessInfo) -> None:
-        self._path = f"{_processes(sandbox_id)}/{segment(process.id)}"
-        self._epoch = process.epoch
-
-    def info(self) -> Call[ProcessInfo]:
-        return self._call("GET").then(_info_of)
-
-    def input(self, data: bytes, close: bool, offset: int | None) -> Call[tuple[int, bool]]:
-        """The reply is how much it has taken in all, and whether it takes no more."""
-        body = given({"data": b64encode(data).decode(), "close": close, "offset": offset})
-        call = self._call("POST", "/input", body)
-        return call.then(lambda reply: (int(reply["offset"]), bool(reply.get("closed"))))
-
-    def signal(self, which: str | int) -> Call[Json]:
-        # By name where possible, since macOS numbers some differently.
-        which = which.name if isinstance(which, signal.Signals) else which
-        which = which.upper().removeprefix("SIG") if isinstance(which, str) else which
-        return self._call("POST", "/signal", {"signal": which})
-
-    def resize(self, cols: int, rows: int) -> Call[Json]:
-        return self._call("POST", "/resize", {"cols": cols, "rows": rows})
-
-    def kill(self) -> Call[Json]:
-        return self._call("DELETE")
-
-    def _call(self, method: str, action: str = "", body: Json | None = None) -> Call[Json]:
-        return Call(method, f"{self._path}{action}?epoch={self._epoch}", body, long=True)
-
-
-def _info_of(reply: Mapping[str, Any]) -> ProcessInfo:
+def process_info(reply: Mapping[str, Any]) -> ProcessInfo:
     ending = reply.get("exit") or {}
     return from_json(ProcessInfo, {**reply, "exit_code": ending.get("exit_code")})
-
-
-def _processes(sandbox_id: str) -> str:
-    return sandbox_path(sandbox_id) + "/processes"
 
 
 def _listed(args: Sequence[StrPath]) -> list[StrPath]:

@@ -175,11 +175,11 @@ class Event:
     snapshot: dict[str, Any] | None = None
 
 
-Result = TypeVar("Result", bound="DataclassInstance")
+Record = TypeVar("Record", bound="DataclassInstance")
 
 
-def from_json(kind: type[Result], reply: Mapping[str, Any]) -> Result:
-    """Fill a result, leaving out the fields that a newer daemon has added."""
+def from_json(kind: type[Record], reply: Mapping[str, Any]) -> Record:
+    """Fill a record, leaving out the fields that a newer daemon has added."""
     # Go writes an empty list or map as null.
     return kind(
         **{

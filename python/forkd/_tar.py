@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from forkd._errors import LocalFileError
-from forkd._local_files import CHUNK_BYTES, naming
+from forkd._local_files import CHUNK_BYTES, is_real_directory, listing, naming
 
 _END = bytes(2 * tarfile.BLOCKSIZE)
 
@@ -33,12 +33,10 @@ def of_file(file: Path, name: str) -> Iterator[bytes]:
 
 
 def _walk(directory: Path, prefix: str) -> Iterator[tuple[Path, str]]:
-    with naming(directory):
-        names = sorted(os.listdir(directory))
-    for name in names:
+    for name in listing(directory):
         path = directory / name
         yield path, prefix + name
-        if not os.path.islink(path) and os.path.isdir(path):
+        if is_real_directory(path):
             yield from _walk(path, f"{prefix}{name}/")
 
 

@@ -12,7 +12,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
-from typing import IO
 
 from forkd import _calls, _ignore, _local_files, _tar, _untar
 from forkd._calls import StrPath
@@ -21,22 +20,20 @@ from forkd._errors import UsageError
 from forkd._file_calls import FileCalls, guest_path
 from forkd._records import FileInfo
 from forkd._sync.client import Client
-from forkd._wire import Call, Json
+from forkd._wire import Call, Json, Reply
 
 
-def write(
-    daemon: Daemon, calls: FileCalls, path: StrPath, file: IO[bytes] | IO[str], mode: int | None
-) -> None:
-    Client(daemon).send(calls.write(path, _local_files.chunks_of(file), mode))
+def send(daemon: Daemon, call: Call[Reply]) -> Reply:
+    return Client(daemon).send(call)
 
 
 def upload(daemon: Daemon, calls: FileCalls, source: Path, target: StrPath) -> None:
     status = _status_of(source)
     if stat.S_ISDIR(status.st_mode):
-        Client(daemon).send(calls.write_directory(target, _tar.of_directory(source, times=True)))
+        send(daemon, calls.write_directory(target, _tar.of_directory(source, times=True)))
         return
     with _local_files.reading(source) as chunks:
-        Client(daemon).send(calls.write(_named(target, source), chunks, _tar.mode_of(status)))
+        send(daemon, calls.write(_named(target, source), chunks, _tar.mode_of(status)))
 
 
 def download(
@@ -92,10 +89,10 @@ def upload_copies(daemon: Daemon, copies: Mapping[StrPath, StrPath]) -> list[Jso
         if stat.S_ISDIR(status.st_mode):
             directory, tar = guest_path(to), _tar.of_names(source, _ignore.names_in(daemon, source))
         else:
-            _ignore.check_file(daemon, source)
+            _ignore.found_in_cwd(daemon, source)  # which refuses a file that is ignored
             directory, name = posixpath.split(_named(to, source))
             tar = _tar.of_file(source, name)
-        steps.append({"upload": Client(daemon).send(_calls.upload(tar)), "to": directory or "."})
+        steps.append({"upload": send(daemon, _calls.upload(tar)), "to": directory or "."})
     return steps
 
 
@@ -114,9 +111,9 @@ def upload_steps(daemon: Daemon, steps: Iterable[str | Mapping[StrPath, StrPath]
 def upload_image(daemon: Daemon, image: Path) -> str:
     """Upload a `docker save` file or a layout directory, and return the build's `image`."""
     if stat.S_ISDIR(_status_of(image).st_mode):
-        return "upload:" + Client(daemon).send(_calls.upload(_tar.of_directory(image, times=False)))
+        return "upload:" + send(daemon, _calls.upload(_tar.of_directory(image, times=False)))
     with _local_files.reading(image) as chunks:
-        return "upload:" + Client(daemon).send(_calls.upload(chunks))
+        return "upload:" + send(daemon, _calls.upload(chunks))
 
 
 def _status_of(source: Path) -> os.stat_result:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar, cast
 
-from forkd._errors import ControllerError, UsageError, late_refusal, refusal
+from forkd._errors import ControllerError, UsageError, refusal
+from forkd._records import Record, from_json
 
 Json = dict[str, Any]
 Reply = TypeVar("Reply")
@@ -46,6 +47,12 @@ class Call(Generic[Reply]):
         """The same request, with its reply passed through `convert`."""
         same = cast("Call[Any]", self)
         return replace(same, convert=lambda reply: convert(self.convert(reply)))
+
+    def into(self: Call[Any], kind: type[Record]) -> Call[Record]:
+        return self.then(lambda reply: from_json(kind, reply))
+
+    def into_list(self: Call[Any], kind: type[Record]) -> Call[list[Record]]:
+        return self.then(lambda replies: [from_json(kind, reply) for reply in replies])
 
     @property
     def content_type(self) -> str | None:
@@ -85,7 +92,7 @@ def decode_message(text: str | bytes, url: str) -> Json:
     except (LookupError, TypeError, ValueError):
         raise ControllerError(200, text, url) from None
     if kind == "error":
-        raise late_refusal(message, url)
+        raise refusal(None, message, url)
     return message
 
 

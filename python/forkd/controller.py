@@ -7,12 +7,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forkd import _calls, _local_files, _process_calls, _tenant_calls
-from forkd._calls import DEFAULT_TAG, DEFAULT_TIMEOUT_SECS, BranchMode, StrPath
+from forkd import _calls, _local_files, _process_calls
+from forkd._calls import DEFAULT_TAG, DEFAULT_TIMEOUT_SECS, BranchMode, StrPath, given, segment
 from forkd._daemon import Daemon
-from forkd._errors import ControllerError
+from forkd._errors import ControllerError, UsageError
 from forkd._sync.client import DEFAULT_PATIENCE_SECS, Client
-from forkd._sync.unwanted import discard
+from forkd._sync.lifecycle import discard
+from forkd._wire import Call
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -88,7 +89,9 @@ class Controller:
 
     def compact_snapshot(self, tag: str, to: str) -> dict[str, Any]:
         """Copy a snapshot to one that has no chain."""
-        return self._client.send(_calls.compact(tag, to))
+        return self._client.send(
+            Call("POST", _calls.snapshot_path(tag) + "/compact", {"to": to}, long=True)
+        )
 
     def delete_snapshot(self, tag: str, *, cascade: bool = False, force: bool = False) -> None:
         """If it has descendants, `cascade` deletes them too and `force` leaves them working."""
@@ -98,7 +101,10 @@ class Controller:
         self, labels: Mapping[str, str], *, cascade: bool = False, force: bool = False
     ) -> list[str]:
         """Delete those that have all of `labels`, and return their tags."""
-        return self._client.send(_calls.delete_snapshots(labels, cascade, force))
+        if not labels:
+            raise UsageError("no labels are given, which would match every snapshot")
+        path = "/v1/snapshots" + _calls.query(labels, cascade=cascade, force=force)
+        return self._client.send(Call("DELETE", path, long=True))
 
     def pack_snapshot(self, tag: str, path: StrPath | None = None) -> Path:
         """Write a snapshot and its chain to one file, and return that file's path.
@@ -106,17 +112,16 @@ class Controller:
         After a failure, whatever was at `path` is still there.
         """
         file = Path(f"{tag}.forkd-snapshot.tar.zst" if path is None else path)
-        with (
-            _local_files.replacing(file, 0o600) as pack,
-            closing(self._client.stream(_calls.pack(tag))) as chunks,
-        ):
+        chunks = self._client.stream(Call("GET", _calls.snapshot_path(tag) + "/pack", long=True))
+        with _local_files.replacing(file, 0o600) as pack, closing(chunks):
             pack.writelines(chunks)
         return file
 
     def unpack_snapshot(self, path: StrPath, tag: str | None = None) -> dict[str, Any]:
         """Add a pack's snapshot, under `tag` or else under its own."""
+        route = "/v1/snapshots/unpack" + _calls.query(tag=tag)
         with _local_files.reading(path) as chunks:
-            return self._client.send(_calls.unpack(tag, chunks))
+            return self._client.send(Call("POST", route, long=True, upload=chunks))
 
     def spawn_sandboxes(
         self,
@@ -184,72 +189,85 @@ class Controller:
         return self._client.send(_process_calls.evaluate(sandbox_id, code, timeout_secs))
 
     def ping_sandbox(self, sandbox_id: str) -> dict[str, Any]:
-        return self._client.send(_calls.act(sandbox_id, "ping"))
+        return self._client.send(Call("POST", _calls.sandbox_path(sandbox_id) + "/ping", long=True))
 
     def list_workspaces(self) -> list[dict[str, Any]]:
-        return self._client.send(_calls.list_workspaces())
+        return self._client.send(Call("GET", "/v1/workspaces"))
 
     def create_workspace(
         self, name: str, snapshot_tag: str = DEFAULT_TAG, **fields: Any
     ) -> dict[str, Any]:
         """Start a sandbox under a name. Its id is the reply's `live_sandbox_id`."""
-        return self._client.send(_calls.create_workspace(name, snapshot_tag, fields))
+        body = {"name": name, "snapshot_tag": snapshot_tag, **given(fields)}
+        setup = _calls.setup_for(snapshot_tag)
+        return self._client.send(Call("POST", "/v1/workspaces", body, long=True, first_use=setup))
 
     def get_workspace(self, name: str) -> dict[str, Any]:
-        return self._client.send(_calls.get_workspace(name))
+        return self._client.send(Call("GET", _workspace(name)))
 
     def suspend_workspace(self, name: str) -> dict[str, Any]:
         """Save its sandbox as a snapshot, and kill the sandbox."""
-        return self._client.send(_calls.act_on_workspace(name, "suspend"))
+        return self._client.send(Call("POST", _workspace(name) + "/suspend", long=True))
 
     def resume_workspace(self, name: str) -> dict[str, Any]:
         """Start a sandbox, with a new id, from what was saved."""
-        return self._client.send(_calls.act_on_workspace(name, "resume"))
+        return self._client.send(Call("POST", _workspace(name) + "/resume", long=True))
 
     def delete_workspace(self, name: str) -> None:
         """Its sandbox and what was saved go too."""
-        self._client.send(_calls.delete_workspace(name))
+        self._client.send(Call("DELETE", _workspace(name), long=True))
 
     def capacity(self) -> dict[str, Any]:
         """Fetch what is free, on the `host` and for this `tenant`."""
-        return self._client.send(_tenant_calls.capacity())
+        return self._client.send(Call("GET", "/v1/capacity"))
 
     def create_tenant(self, name: str, **grant: Unpack[TenantOptions]) -> dict[str, Any]:
         """Add a tenant. The reply has its `token`, which is never shown again."""
-        return self._client.send(_tenant_calls.create(name, grant))
+        return self._client.send(Call("POST", "/v1/tenants", {"name": name, **given(grant)}))
 
     def list_tenants(self) -> list[dict[str, Any]]:
-        return self._client.send(_tenant_calls.list_all())
+        return self._client.send(Call("GET", "/v1/tenants"))
 
     def get_tenant(self, name: str) -> dict[str, Any]:
-        return self._client.send(_tenant_calls.get(name))
+        return self._client.send(Call("GET", _tenant(name)))
 
     def update_tenant(self, name: str, **grant: Unpack[TenantOptions]) -> dict[str, Any]:
         """Change what is given. A quota that is given as None is removed."""
-        return self._client.send(_tenant_calls.update(name, grant))
+        unlimited = [key for key, value in grant.items() if value is None and key != "network"]
+        body = given({**grant, "unlimited": unlimited or None})
+        return self._client.send(Call("PATCH", _tenant(name), body, long=True))
 
     def delete_tenant(self, name: str) -> None:
         """All that it owns is erased."""
-        self._client.send(_tenant_calls.delete(name))
+        self._client.send(Call("DELETE", _tenant(name), long=True))
 
     def issue_token(self, name: str, *, revoke_others: bool = False) -> dict[str, Any]:
         """Give a tenant another token. The reply has its `id` and the `token`."""
-        return self._client.send(_tenant_calls.issue_token(name, revoke_others))
+        body = {"revoke_others": revoke_others}
+        return self._client.send(Call("POST", _tenant(name) + "/tokens", body))
 
     def revoke_token(self, name: str, token_id: str) -> None:
-        self._client.send(_tenant_calls.revoke_token(name, token_id))
+        self._client.send(Call("DELETE", f"{_tenant(name)}/tokens/{segment(token_id)}"))
 
     def list_pools(self) -> list[dict[str, Any]]:
         """Each warm pool's `tag`, `size` and how many are `ready`."""
-        return self._client.send(_tenant_calls.list_pools())
+        return self._client.send(Call("GET", "/v1/pools"))
 
     def set_pool_size(self, tag: str, size: int) -> dict[str, Any]:
         """Keep this many children of a snapshot ready. It does not wait for them."""
-        return self._client.send(_tenant_calls.set_pool_size(tag, size))
+        return self._client.send(Call("PUT", f"/v1/pools/{segment(tag)}", {"size": size}))
 
     def share_snapshot(self, tag: str, shared: bool = True) -> dict[str, Any]:
         """Let every tenant use one of the administrator's snapshots, or end that."""
-        return self._client.send(_tenant_calls.share_snapshot(tag, shared))
+        return self._client.send(Call("PATCH", _calls.snapshot_path(tag), {"shared": shared}))
+
+
+def _workspace(name: str) -> str:
+    return f"/v1/workspaces/{segment(name)}"
+
+
+def _tenant(name: str) -> str:
+    return f"/v1/tenants/{segment(name)}"
 
 
 def _switched_on(**switches: bool) -> dict[str, bool]:

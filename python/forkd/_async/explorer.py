@@ -6,25 +6,24 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic
 
 from forkd import _leases
+from forkd._async.lifecycle import Child
 from forkd._asyncio.concurrency import Mailbox, background, gather, settled, shielded, sleep
 from forkd._attempts import Attempt, Candidate, Exploration, Transcript, Verdict, verdict_of
 from forkd._errors import ForkdError, UsageError, WaitTimeoutError
-
-if TYPE_CHECKING:
-    from forkd._async.sandbox import AsyncSandbox
 
 DEFAULT_CONCURRENCY = 8
 GoodEnough = float | Callable[[float], bool] | None
 
 
-class AsyncExplorer(Generic[Candidate]):
+class AsyncExplorer(Generic[Child, Candidate]):
     """Leaving its `with` block kills every child that it has."""
 
     def __init__(
         self,
+        source: Child,
         candidates: Iterable[Candidate],
         concurrency: int,
         timeout: float | None,
@@ -35,50 +34,56 @@ class AsyncExplorer(Generic[Candidate]):
             raise UsageError(f"concurrency is {concurrency}, and must be at least 1")
         if timeout is not None and not timeout >= 0:
             raise UsageError(f"timeout is {timeout}, and must be seconds, or 0 for no limit")
+        self._source = source
         self._attempts = [Attempt(index=i, candidate=each) for i, each in enumerate(candidates)]
         self._concurrency, self._timeout, self._good_enough = concurrency, timeout, good_enough
         self._options = {**options, "tentative": True}
-        self._children: list[AsyncSandbox] = []
-        self._scored: dict[int, AsyncSandbox] = {}
+        self._children: list[Child] = []
+        self._scored: dict[int, Child] = {}
         self._verdicts = [Mailbox[Verdict]() for _ in self._attempts]
-        self._has_enough = False
+        self._is_good_enough = False
 
-    async def __aenter__(self) -> AsyncExplorer[Candidate]:
+    async def __aenter__(self) -> AsyncExplorer[Child, Candidate]:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await shielded(lambda: self._discard(c for c in self._children if not c._is_inherited))
 
-    async def fork(self, source: AsyncSandbox, n: int) -> list[AsyncSandbox]:
-        children = list(await source.fork(n, **self._options))
+    async def fork_source(self) -> Child:
+        """Make a fork, from which the attempts then start."""
+        [self._source] = await self._fork(1)
+        return self._source
+
+    async def _fork(self, n: int) -> list[Child]:
+        children = await self._source._fork(n, **self._options)
         self._children += children
         return children
 
     async def run(
-        self, source: AsyncSandbox, attempt: Callable[[AsyncSandbox, Candidate], Awaitable[object]]
-    ) -> tuple[Exploration[Candidate], AsyncSandbox | None]:
+        self, attempt: Callable[[Child, Candidate], Awaitable[object]]
+    ) -> tuple[Exploration[Candidate], Child | None]:
         """Return the result, and the winner's child."""
-        ready: list[AsyncSandbox] = []
+        ready: list[Child] = []
         if len(self._attempts) > self._concurrency:
-            # Those that wait their turn must still start from this instant.
-            [source] = await self.fork(source, 1)
+            # Those that wait for a slot must still start from this instant.
+            source = await self.fork_source()
             await source.pause()
         elif self._attempts:
-            ready = await self.fork(source, len(self._attempts))
+            ready = await self._fork(len(self._attempts))
 
-        async def take_turn(index: int) -> None:
-            if self._has_enough:
+        async def try_candidate(index: int) -> None:
+            if self._is_good_enough:
                 return
             try:
-                child = ready[index] if ready else (await self.fork(source, 1))[0]
+                child = ready[index] if ready else (await self._fork(1))[0]
             except ForkdError as error:
                 self._attempts[index].outcome, self._attempts[index].error = "failed", error
                 return
             await self._try(index, child, attempt)
             await self._judge(index, child)
 
-        turns = [partial(take_turn, index) for index in range(len(self._attempts))]
-        await gather(turns, self._concurrency)
+        tasks = [partial(try_candidate, index) for index in range(len(self._attempts))]
+        await gather(tasks, self._concurrency)
         if (best := self._best(list(self._scored))) is None:
             return Exploration(None, self._attempts), None
         return Exploration(self._attempts[best], self._attempts), self._scored[best]
@@ -86,8 +91,8 @@ class AsyncExplorer(Generic[Candidate]):
     async def _try(
         self,
         index: int,
-        child: AsyncSandbox,
-        attempt: Callable[[AsyncSandbox, Candidate], Awaitable[object]],
+        child: Child,
+        attempt: Callable[[Child, Candidate], Awaitable[object]],
     ) -> None:
         """The first verdict counts: the attempt's own, the alarm's, or that another has won."""
         verdicts, began = self._verdicts[index], time.monotonic()
@@ -111,13 +116,13 @@ class AsyncExplorer(Generic[Candidate]):
             verdict.update(output=transcript.text, duration_ms=(time.monotonic() - began) * 1000)
             self._attempts[index] = replace(self._attempts[index], **verdict)
 
-    async def _judge(self, index: int, child: AsyncSandbox) -> None:
+    async def _judge(self, index: int, child: Child) -> None:
         score, enough = self._attempts[index].score, self._good_enough
         if score is None:
             await self._discard([child])
             return
         if enough is not None and (enough(score) if callable(enough) else score >= enough):
-            self._has_enough = True
+            self._is_good_enough = True
             for verdicts in self._verdicts:
                 verdicts.put({"outcome": "stopped"})
         self._scored[index] = child
@@ -130,7 +135,7 @@ class AsyncExplorer(Generic[Candidate]):
     def _best(self, indexes: list[int]) -> int | None:
         return max(indexes, key=lambda i: (self._attempts[i].score, -i), default=None)
 
-    async def _discard(self, children: Iterable[AsyncSandbox]) -> None:
+    async def _discard(self, children: Iterable[Child]) -> None:
         for child in list(children):
             try:
                 await child.kill()

@@ -5,33 +5,30 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar, overload
 
+from forkd._async.lifecycle import Child
 from forkd._async.many import DEFAULT_CONCURRENCY, outcomes
 from forkd._async.process import AsyncEvaluation, AsyncProcess
-from forkd._async.process_group import AsyncProcessGroup, AsyncTagger, OnChildOutput, OnChildText
-from forkd._asyncio.concurrency import shielded
+from forkd._async.process_group import AsyncProcessGroup
+from forkd._asyncio.concurrency import Lock, settled, shielded
 from forkd._asyncio.starting import opening
 from forkd._calls import Command, StrPath
-from forkd._results import CommandResult, EvalResult
+from forkd._results import CommandResult, EvalResult, Output
 
 if TYPE_CHECKING:
-    from forkd._async.sandbox import AsyncSandbox
+    from typing_extensions import Self
 
 Value = TypeVar("Value")
+OnChildText = Callable[[Child, str], object]
+OnChildOutput = Callable[[Child, Output], object]
 
 
-class AsyncSandboxGroup(Sequence["AsyncSandbox"]):
-    """A sequence of sandboxes. Leaving its `with` block kills them all.
-
-    Results keep the sandboxes' order, with the exception in the place of one that failed.
-    Callbacks get the sandbox as their first argument, and are called one at a time.
-    """
-
-    def __init__(self, sandboxes: Iterable[AsyncSandbox]) -> None:
+class AsyncGroup(Sequence[Child]):
+    def __init__(self, sandboxes: Iterable[Child]) -> None:
         self._sandboxes = tuple(sandboxes)
 
     async def map(
         self,
-        function: Callable[[AsyncSandbox], Awaitable[Value]],
+        function: Callable[[Child], Awaitable[Value]],
         *,
         concurrency: int = DEFAULT_CONCURRENCY,
     ) -> list[Value | Exception]:
@@ -48,13 +45,13 @@ class AsyncSandboxGroup(Sequence["AsyncSandbox"]):
         user: str | None = None,
         stdin: str | bytes | None = None,
         check: bool = False,
-        on_stdout: OnChildText | None = None,
-        on_stderr: OnChildText | None = None,
+        on_stdout: OnChildText[Child] | None = None,
+        on_stderr: OnChildText[Child] | None = None,
     ) -> list[CommandResult | Exception]:
         """`commands.run` in each sandbox."""
-        tagged = AsyncTagger()
+        lock = Lock()
 
-        async def run(each: AsyncSandbox) -> CommandResult:
+        async def run(each: Child) -> CommandResult:
             return await each.commands.run(
                 cmd,
                 timeout,
@@ -63,8 +60,8 @@ class AsyncSandboxGroup(Sequence["AsyncSandbox"]):
                 user=user,
                 stdin=stdin,
                 check=check,
-                on_stdout=tagged(on_stdout, each),
-                on_stderr=tagged(on_stderr, each),
+                on_stdout=_for_child(on_stdout, each, lock),
+                on_stderr=_for_child(on_stderr, each, lock),
             )
 
         return await outcomes(run, self._sandboxes)
@@ -78,20 +75,20 @@ class AsyncSandboxGroup(Sequence["AsyncSandbox"]):
         code: str,
         timeout: float | None = None,
         *,
-        on_stdout: OnChildText | None = None,
-        on_stderr: OnChildText | None = None,
-        on_output: OnChildOutput | None = None,
+        on_stdout: OnChildText[Child] | None = None,
+        on_stderr: OnChildText[Child] | None = None,
+        on_output: OnChildOutput[Child] | None = None,
     ) -> list[EvalResult | Exception]:
         """`run_code` in each sandbox."""
-        tagged = AsyncTagger()
+        lock = Lock()
 
-        async def run(each: AsyncSandbox) -> EvalResult:
+        async def run(each: Child) -> EvalResult:
             return await each.run_code(
                 code,
                 timeout,
-                on_stdout=tagged(on_stdout, each),
-                on_stderr=tagged(on_stderr, each),
-                on_output=tagged(on_output, each),
+                on_stdout=_for_child(on_stdout, each, lock),
+                on_stderr=_for_child(on_stderr, each, lock),
+                on_output=_for_child(on_output, each, lock),
             )
 
         return await outcomes(run, self._sandboxes)
@@ -107,10 +104,10 @@ class AsyncSandboxGroup(Sequence["AsyncSandbox"]):
         user: str | None = None,
         stdin: bool | str | bytes = True,
         pty: bool | tuple[int, int] = False,
-    ) -> AsyncProcessGroup[AsyncProcess, CommandResult]:
+    ) -> AsyncProcessGroup[Child, AsyncProcess, CommandResult]:
         """`commands.start` in each sandbox."""
 
-        async def start(each: AsyncSandbox) -> AsyncProcess:
+        async def start(each: Child) -> AsyncProcess:
             return await each.commands.start(
                 cmd, timeout, env=env, cwd=cwd, user=user, stdin=stdin, pty=pty
             )
@@ -120,10 +117,10 @@ class AsyncSandboxGroup(Sequence["AsyncSandbox"]):
     @opening
     async def start_code(
         self, code: str, timeout: float | None = None
-    ) -> AsyncProcessGroup[AsyncEvaluation, EvalResult]:
+    ) -> AsyncProcessGroup[Child, AsyncEvaluation, EvalResult]:
         """`start_code` in each sandbox."""
 
-        async def start(each: AsyncSandbox) -> AsyncEvaluation:
+        async def start(each: Child) -> AsyncEvaluation:
             return await each.start_code(code, timeout)
 
         return await AsyncProcessGroup._start(self._sandboxes, start, AsyncEvaluation.wait)
@@ -134,25 +131,39 @@ class AsyncSandboxGroup(Sequence["AsyncSandbox"]):
             if outcome is not None:
                 raise outcome
 
-    async def __aenter__(self) -> AsyncSandboxGroup:
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await shielded(AsyncSandboxGroup(each for each in self if not each._is_inherited).kill)
+        await shielded(type(self)(each for each in self if not each._is_inherited).kill)
 
     def __len__(self) -> int:
         return len(self._sandboxes)
 
     @overload
-    def __getitem__(self, index: int) -> AsyncSandbox: ...
+    def __getitem__(self, index: int) -> Child: ...
 
     @overload
-    def __getitem__(self, index: slice) -> AsyncSandboxGroup: ...
+    def __getitem__(self, index: slice) -> Self: ...
 
-    def __getitem__(self, index: int | slice) -> AsyncSandbox | AsyncSandboxGroup:
+    def __getitem__(self, index: int | slice) -> Child | Self:
         if isinstance(index, slice):
-            return AsyncSandboxGroup(self._sandboxes[index])
+            return type(self)(self._sandboxes[index])
         return self._sandboxes[index]
 
     def __repr__(self) -> str:
-        return f"AsyncSandboxGroup({list(self._sandboxes)})"
+        return f"{type(self).__name__}({list(self._sandboxes)})"
+
+
+def _for_child(
+    callback: Callable[[Child, Value], object] | None, child: Child, lock: Lock
+) -> Callable[[Value], object] | None:
+    """Make a group's callback into one for a child. Only one child calls it at a time."""
+    if callback is None:
+        return None
+
+    async def call(value: Value) -> None:
+        async with lock:
+            await settled(callback(child, value))
+
+    return call

@@ -16,16 +16,18 @@ from forkd._asyncio.starting import opening
 from forkd._attempts import Transcript
 from forkd._errors import EvalError
 from forkd._results import EvalResult
+from forkd._wire import Call, Json
 
 
 class AsyncGuest:
     def __init__(self, client: AsyncClient, sandbox_id: str, timeout: float) -> None:
         self.id = sandbox_id
         self.timeout = timeout
+        self._path = _calls.sandbox_path(sandbox_id)
         self.commands = AsyncCommands(self)
-        self.files = AsyncFiles(client, sandbox_id)
-        self.ports = AsyncPorts(client, sandbox_id)
-        self.outbox = AsyncOutbox(client, sandbox_id)
+        self.files = AsyncFiles(client, self._path)
+        self.ports = AsyncPorts(client, self._path)
+        self.outbox = AsyncOutbox(client, self._path)
         self._client = client
         # With one, calls are streamed, so that it has the output of one that never returns.
         self._transcript: Transcript | None = None
@@ -56,16 +58,19 @@ class AsyncGuest:
         """
         limit = self.timeout if timeout is None else timeout
         if all(each is None for each in (on_stdout, on_stderr, on_output, self._transcript)):
-            return await self._client.send(_process_calls.run_code(self.id, code, limit))
+            call = _process_calls.evaluate(self.id, code, limit)
+            return await self._client.send(call.then(_process_calls.eval_result))
         async with await self.start_code(code, limit) as running:
             return await running.wait(on_stdout=on_stdout, on_stderr=on_stderr, on_output=on_output)
 
     @opening
     async def start_code(self, code: str, timeout: float | None = None) -> AsyncEvaluation:
         """Start Python in the warm interpreter, by default with no time limit. Iterate or wait."""
-        call = _process_calls.start(self.id, code=code, timeout_secs=timeout)
-        return await AsyncEvaluation._start(self._client, self.id, call, self._transcript)
+        return await AsyncEvaluation._start(self, code=code, timeout_secs=timeout)
 
     async def ping(self) -> dict[str, Any]:
         """Ask the guest whether it is there."""
-        return await self._client.send(_calls.act(self.id, "ping"))
+        return await self._post("/ping")
+
+    async def _post(self, route: str, body: Json | None = None) -> Json:
+        return await self._client.send(Call("POST", self._path + route, body, long=True))

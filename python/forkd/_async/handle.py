@@ -8,24 +8,19 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from forkd._async.client import AsyncClient
 from forkd._async.interrupts import AsyncOnInterrupt
 from forkd._async.stream import AsyncStream
 from forkd._asyncio.concurrency import settled, shielded
 from forkd._attempts import Transcript
-from forkd._errors import (
-    ForkdError,
-    GapError,
-    NotFoundError,
-    RolledBackError,
-    WaitTimeoutError,
-)
-from forkd._process_calls import ProcessCalls
+from forkd._calls import given, segment
+from forkd._errors import ForkdError, GapError, NotFoundError, RolledBackError, WaitTimeoutError
+from forkd._process_calls import process_info
 from forkd._records import ProcessInfo
 from forkd._results import Chunk, Output
-from forkd._wire import Call
+from forkd._wire import Call, Json
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -34,28 +29,39 @@ OnText = Callable[[str], object]
 OnOutput = Callable[[Output], object]
 
 
+class Owner(Protocol):
+    """What a process needs of its sandbox."""
+
+    id: str
+    timeout: float
+    _client: AsyncClient
+    _path: str
+    _transcript: Transcript | None
+
+
 class AsyncHandle:
     """What commands and code share. Leaving its `with` block kills it."""
 
-    def __init__(self, client: AsyncClient, sandbox_id: str, process: ProcessInfo) -> None:
+    def __init__(self, sandbox: Owner, process: ProcessInfo) -> None:
         self.id = process.id
-        self._client = client
-        self._calls = ProcessCalls(sandbox_id, process)
-        self._stream = AsyncStream(client, sandbox_id, process)
+        self._client = sandbox._client
+        self._path = f"{sandbox._path}/processes/{segment(process.id)}"
+        self._epoch = process.epoch
+        self._stream = AsyncStream(sandbox._client, sandbox._path, process)
         self._has_ended = False
         self._owner_pid = os.getpid()
 
     @classmethod
-    async def _start(
-        cls,
-        client: AsyncClient,
-        sandbox_id: str,
-        call: Call[ProcessInfo],
-        transcript: Transcript | None,
-    ) -> Self:
-        handle = await client.send(call.then(partial(cls, client, sandbox_id)), undo=cls._abandon)
-        handle._stream.reader.transcript = transcript
+    async def _start(cls, sandbox: Owner, **fields: Any) -> Self:
+        path = sandbox._path + "/processes"
+        call = Call("POST", path, given(fields), long=True, is_repeatable=True).then(process_info)
+        handle = await sandbox._client.send(call.then(partial(cls, sandbox)), undo=cls._abandon)
+        handle._stream.reader.transcript = sandbox._transcript
         return handle
+
+    def _call(self, method: str, route: str = "", body: Json | None = None) -> Call[Json]:
+        """The epoch makes it fail once the sandbox has been rolled back."""
+        return Call(method, f"{self._path}{route}?epoch={self._epoch}", body, long=True)
 
     async def __aiter__(self) -> AsyncGenerator[Chunk, None]:
         """The output as it is written, from where the last reader stopped. None of it is kept."""
@@ -71,13 +77,13 @@ class AsyncHandle:
 
     async def info(self) -> ProcessInfo:
         """Fetch whether it still runs, and else its exit code."""
-        return await self._client.send(self._calls.info())
+        return await self._client.send(self._call("GET").then(process_info))
 
     async def kill(self) -> None:
         """End it and all that it started; code is interrupted. Its output can still be read."""
         if self._stream.reader.ending is None:
             with suppress(NotFoundError):
-                await self._client.send(self._calls.kill())
+                await self._client.send(self._call("DELETE"))
 
     async def __aenter__(self) -> Self:
         return self
@@ -125,4 +131,4 @@ class AsyncHandle:
         """Kill it on the way out. No error may hide the one that is being raised."""
         if self._stream.reader.ending is None and self._owner_pid == os.getpid():
             with suppress(ForkdError):
-                await self._client.send(replace(self._calls.kill(), long=False))
+                await self._client.send(replace(self._call("DELETE"), long=False))

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
 from contextlib import nullcontext
+from signal import Signals
 
-from forkd._async.client import AsyncClient, AsyncRetries
-from forkd._async.handle import AsyncHandle, OnOutput, OnText
+from forkd._async.client import AsyncRetries
+from forkd._async.handle import AsyncHandle, OnOutput, OnText, Owner
 from forkd._asyncio.concurrency import Lock, background
-from forkd._errors import (
-    ForkdError,
-    StdinClosedError,
-)
+from forkd._calls import given
+from forkd._errors import ForkdError, StdinClosedError
 from forkd._local_files import as_bytes
 from forkd._records import ProcessInfo
 from forkd._results import CommandResult, EvalResult
@@ -23,8 +23,8 @@ _HARMLESS_INPUT_BYTES = 256 << 10
 class AsyncProcess(AsyncHandle):
     """A command. It belongs to the guest, and runs on without this object or its connection."""
 
-    def __init__(self, client: AsyncClient, sandbox_id: str, process: ProcessInfo) -> None:
-        super().__init__(client, sandbox_id, process)
+    def __init__(self, sandbox: Owner, process: ProcessInfo) -> None:
+        super().__init__(sandbox, process)
         self.pid = process.pid
         self._input_offset = process.input_offset
         self._sent_bytes = 0
@@ -59,11 +59,14 @@ class AsyncProcess(AsyncHandle):
 
     async def signal(self, which: str | int) -> None:
         """Send a signal, such as "INT" or `signal.SIGTERM`, to its process group."""
-        await self._client.send(self._calls.signal(which))
+        # By name where possible, since macOS numbers some differently.
+        which = which.name if isinstance(which, Signals) else which
+        which = which.upper().removeprefix("SIG") if isinstance(which, str) else which
+        await self._client.send(self._call("POST", "/signal", {"signal": which}))
 
     async def resize(self, cols: int, rows: int) -> None:
         """Change the size of its terminal."""
-        await self._client.send(self._calls.resize(cols, rows))
+        await self._client.send(self._call("POST", "/resize", {"cols": cols, "rows": rows}))
 
     async def _run(
         self, stdin: bytes, on_stdout: OnText | None, on_stderr: OnText | None
@@ -95,8 +98,10 @@ class AsyncProcess(AsyncHandle):
         # Only a repeat names its offset, since another client may write to the same process.
         retries, offset = AsyncRetries(self._client.patience), None
         while True:
+            body = given({"data": b64encode(data).decode(), "close": close, "offset": offset})
+            call = self._call("POST", "/input", body).then(lambda r: (r["offset"], r.get("closed")))
             try:
-                taken, is_closed = await self._client.send(self._calls.input(data, close, offset))
+                taken, is_closed = await self._client.send(call)
                 break
             except ForkdError as error:
                 await retries.pause_after(error)

@@ -7,49 +7,26 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from forkd._async.handle import AsyncHandle
 from forkd._async.interrupts import AsyncOnInterrupt
+from forkd._async.lifecycle import Child
 from forkd._async.many import outcomes
-from forkd._asyncio.concurrency import Lock, Mailbox, background, settled, shielded
-from forkd._results import Chunk, Output
+from forkd._asyncio.concurrency import Mailbox, background, shielded
+from forkd._results import Chunk
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from forkd._async.sandbox import AsyncSandbox
-
 Started = TypeVar("Started", bound=AsyncHandle)
 Result = TypeVar("Result")
-Value = TypeVar("Value")
-OnChildText = Callable[["AsyncSandbox", str], object]
-OnChildOutput = Callable[["AsyncSandbox", Output], object]
 
 
-class AsyncTagger:
-    """Makes a group's callback into one for a child. The children take turns."""
-
-    def __init__(self) -> None:
-        self._turn = Lock()
-
-    def __call__(
-        self, callback: Callable[[AsyncSandbox, Value], object] | None, child: AsyncSandbox
-    ) -> Callable[[Value], object] | None:
-        if callback is None:
-            return None
-
-        async def call(value: Value) -> None:
-            async with self._turn:
-                await settled(callback(child, value))
-
-        return call
-
-
-class AsyncProcessGroup(Generic[Started, Result]):
+class AsyncProcessGroup(Generic[Child, Started, Result]):
     """Leaving its `with` block kills the processes.
 
     `processes` has one for each child, or the exception that kept it from starting.
     """
 
     def __init__(
-        self, children: Sequence[AsyncSandbox], wait: Callable[[Started], Awaitable[Result]]
+        self, children: Sequence[Child], wait: Callable[[Started], Awaitable[Result]]
     ) -> None:
         self.processes: list[Started | Exception] = []
         self._children = children
@@ -57,13 +34,13 @@ class AsyncProcessGroup(Generic[Started, Result]):
 
     @staticmethod
     async def _start(
-        children: Sequence[AsyncSandbox],
-        start: Callable[[AsyncSandbox], Awaitable[Started]],
+        children: Sequence[Child],
+        start: Callable[[Child], Awaitable[Started]],
         wait: Callable[[Started], Awaitable[Result]],
-    ) -> AsyncProcessGroup[Started, Result]:
+    ) -> AsyncProcessGroup[Child, Started, Result]:
         group = AsyncProcessGroup(children, wait)
 
-        async def start_one(child: AsyncSandbox) -> Started:
+        async def start_one(child: Child) -> Started:
             process = await start(child)
             group.processes.append(process)  # for an interrupt to find
             return process
@@ -72,7 +49,7 @@ class AsyncProcessGroup(Generic[Started, Result]):
             group.processes = await outcomes(start_one, children)
         return group
 
-    async def __aiter__(self) -> AsyncGenerator[tuple[AsyncSandbox, Chunk | Exception], None]:
+    async def __aiter__(self) -> AsyncGenerator[tuple[Child, Chunk | Exception], None]:
         """Each child's output as it is written, and its error if it has one. Nothing is kept."""
         # A chunk stays with its process until it is taken, so leaving the loop loses none.
         news: Mailbox[tuple[int, Exception | None] | None] = Mailbox()

@@ -5,16 +5,13 @@ from __future__ import annotations
 import secrets
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from forkd import _git, _process_calls, _transfer
+from forkd._async.guest import AsyncGuest
 from forkd._asyncio.concurrency import blocking
 from forkd._calls import StrPath
 from forkd._errors import ArchiveError
 from forkd._file_calls import FileCalls, guest_path
-
-if TYPE_CHECKING:
-    from forkd._async.sandbox import AsyncSandbox
 
 
 class AsyncRepoCopy:
@@ -26,7 +23,7 @@ class AsyncRepoCopy:
         self.directory: str | None = None
         self.branches: dict[int, str] = {}
 
-    async def check_out(self, sandbox: AsyncSandbox, path: StrPath | None) -> None:
+    async def check_out(self, sandbox: AsyncGuest, path: StrPath | None) -> None:
         target = "" if path is None else guest_path(path)
         with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
             pack = Path(scratch, "pack")
@@ -34,9 +31,9 @@ class AsyncRepoCopy:
             await sandbox.files.upload(pack, _git.PACK_PATH)
         self.directory = await self._run(sandbox, _git.CHECK_OUT, self._repo.hash_kind, target)
 
-    async def bring_back(self, child: AsyncSandbox, index: int) -> None:
+    async def bring_back(self, child: AsyncGuest, index: int) -> None:
         head = await self._run(child, _git.PACK_UP, f"Attempt {index}")
-        read = FileCalls("sandbox", child.id, None).read(_git.PACK_PATH)
+        read = FileCalls(child._path, None).read(_git.PACK_PATH)
         name = f"{self._prefix}/{index}"
         with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
             daemon, pack = child._client.daemon, Path(scratch, "pack")
@@ -45,7 +42,7 @@ class AsyncRepoCopy:
             await blocking(lambda: self._repo.add_branch(name, head, pack))
         self.branches[index] = name
 
-    async def _run(self, sandbox: AsyncSandbox, script: str, *arguments: str) -> str:
+    async def _run(self, sandbox: AsyncGuest, script: str, *arguments: str) -> str:
         args = ["/bin/sh", "-c", script, "sh", self._repo.base, *arguments]
         # Past `commands`, so that it stays out of the attempt's output.
         call = _process_calls.run_command(sandbox.id, args, 0, None, cwd=self.directory)

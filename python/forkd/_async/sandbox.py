@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import builtins
-import os
-import warnings
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING
 
-from forkd import _calls, _leases
+from forkd import _calls
 from forkd._async.client import AsyncClient
 from forkd._async.exploring import AsyncExploring
 from forkd._async.feed import AsyncFeed, event_messages
-from forkd._async.group import AsyncSandboxGroup
-from forkd._async.unwanted import discard
+from forkd._async.group import AsyncGroup
+from forkd._async.lifecycle import start_children
 from forkd._asyncio.concurrency import Startable, shielded
 from forkd._asyncio.starting import opening
-from forkd._calls import DEFAULT_TIMEOUT_SECS, BranchMode
+from forkd._calls import DEFAULT_TIMEOUT_SECS
 from forkd._daemon import Daemon
 from forkd._endpoint import setting
-from forkd._errors import NotFoundError, UsageError
-from forkd._options import NetworkPolicy, Secret, SpawnOptions
-from forkd._records import Denial, Event, HistoryEntry, SandboxInfo, event_of
-from forkd._tags import Tagged, source_of, tag_of
-from forkd._wire import Call, Json
+from forkd._errors import UsageError
+from forkd._options import SpawnOptions
+from forkd._records import Event, HistoryEntry, SandboxInfo, event_of
+from forkd._tags import Tagged, source_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -59,7 +56,7 @@ class AsyncSandbox(AsyncExploring, Startable):
         client = AsyncClient(daemon)
 
         async def start() -> None:
-            [info] = await _start(client, lambda each: _calls.spawn(name, 1, each), options, keep)
+            [info] = await start_children(client, partial(_calls.spawn, name, 1), options, keep)
             self._bind(client, name, info.guest_addr, timeout, owned=True)
 
         if spawn:
@@ -69,27 +66,6 @@ class AsyncSandbox(AsyncExploring, Startable):
         else:
             self._bind(client, name, target or self.DEFAULT_TARGET, timeout, owned=False)
             self._killable = False
-
-    def _bind(
-        self, client: AsyncClient, tag: str, target: str, timeout: float, *, owned: bool
-    ) -> None:
-        super().__init__(client, _calls.sandbox_id_of(target), timeout)
-        self.tag = tag
-        self.target = target
-        self._owned = owned
-        self._killable = True
-        self._owner_pid = os.getpid()
-
-    @property
-    def _is_inherited(self) -> bool:
-        """A child of os.fork() leaves its parent's `with` blocks too, and must not end them."""
-        return self._owner_pid != os.getpid()
-
-    @classmethod
-    def _of(cls, client: AsyncClient, info: SandboxInfo, timeout: float, *, owned: bool) -> Self:
-        sandbox = cls.__new__(cls)
-        sandbox._bind(client, info.snapshot_tag, info.guest_addr, timeout, owned=owned)
-        return sandbox
 
     @classmethod
     @opening
@@ -126,7 +102,7 @@ class AsyncSandbox(AsyncExploring, Startable):
         """Start `n` children in one call: all of them, or none."""
         daemon, name = source_of(tag or cls.DEFAULT_TAG, url, token)
         client = AsyncClient(daemon)
-        children = await _start(client, lambda each: _calls.spawn(name, n, each), options, keep)
+        children = await start_children(client, partial(_calls.spawn, name, n), options, keep)
         return AsyncSandboxGroup(cls._of(client, info, timeout, owned=True) for info in children)
 
     @classmethod
@@ -141,7 +117,7 @@ class AsyncSandbox(AsyncExploring, Startable):
     ) -> Self:
         """Find a sandbox that exists. Only an explicit `kill` ends it."""
         client = AsyncClient(Daemon(url, token))
-        info = await client.send(_calls.get_sandbox(id).then(_calls.info_of))
+        info = await client.send(_calls.get_sandbox(id).into(SandboxInfo))
         return cls._of(client, info, timeout, owned=False)
 
     @classmethod
@@ -154,7 +130,7 @@ class AsyncSandbox(AsyncExploring, Startable):
     ) -> builtins.list[Self]:
         """Connect to every sandbox that has all of `labels`."""
         client = AsyncClient(Daemon(url, token))
-        found = await client.send(_calls.list_sandboxes(labels).then(_calls.infos_of))
+        found = await client.send(_calls.list_sandboxes(labels).into_list(SandboxInfo))
         return [cls._of(client, info, DEFAULT_TIMEOUT_SECS, owned=False) for info in found]
 
     @classmethod
@@ -183,81 +159,7 @@ class AsyncSandbox(AsyncExploring, Startable):
 
         With `at`, a step of its history, they start from the checkpoint before that step.
         """
-        step = at.index if isinstance(at, HistoryEntry) else at
-        limit = self.timeout if timeout is None else timeout
-        client = self._client
-        fields = {**options, "at": step}
-        children = await _start(client, lambda each: _calls.fork(self.id, n, each), fields, keep)
-        return AsyncSandboxGroup(self._of(client, info, limit, owned=True) for info in children)
-
-    async def branch(
-        self,
-        tag: str | None = None,
-        *,
-        mode: BranchMode | None = None,
-        wait: bool = True,
-        labels: Mapping[str, str] | None = None,
-        ttl_secs: float | None = None,
-    ) -> str:
-        """Save it as a snapshot, which outlives it, and return the tag. It runs on."""
-        call = _calls.branch(self.id, wait, tag=tag, mode=mode, labels=labels, ttl_secs=ttl_secs)
-        snapshot = await self._client.send(call)
-        _pass_on_warning(snapshot)
-        return str(snapshot["tag"])
-
-    async def rollback(self, tag: str | Tagged) -> None:
-        """Take a snapshot's memory and disk. Calls in flight raise RolledBackError."""
-        await self._client.send(_calls.rollback(self.id, tag_of(tag)))
-
-    async def pause(self) -> None:
-        """Put it on disk and end its process. Any call that needs the guest wakes it."""
-        _pass_on_warning(await self._client.send(_calls.act(self.id, "pause")))
-
-    async def resume(self, *, wait_secs: float | None = None) -> None:
-        """Wake it now, so that the next call need not. `wait_secs` defaults to its spawn's."""
-        await self._client.send(_calls.resume(self.id, wait_secs))
-
-    async def restart(self) -> None:
-        """Boot it from its own disk, also after it has failed, and start its template again."""
-        _pass_on_warning(await self._client.send(_calls.act(self.id, "restart")))
-
-    async def update(
-        self,
-        *,
-        ttl_secs: float | None = None,
-        idle_pause_secs: float | None = None,
-        labels: Mapping[str, str] | None = None,
-        network: NetworkPolicy | None = None,
-        secrets: Mapping[str, Secret] | None = None,
-        checkpoints: bool | int | None = None,
-    ) -> None:
-        """Replace what is given. `ttl_secs` counts from now, and 0 is never."""
-        limits = {"ttl_secs": ttl_secs, "idle_pause_secs": idle_pause_secs}
-        egress = {"network": network, "secrets": secrets}
-        call = _calls.update(self.id, **limits, **egress, labels=labels, checkpoints=checkpoints)
-        await self._client.send(call)
-
-    async def keep(self) -> None:
-        """End its lease, as if it had been started with `keep=True`."""
-        await self._client.send(_calls.update(self.id, lease_secs=0))
-        _leases.release([self.id])
-
-    async def denials(self) -> builtins.list[Denial]:
-        """Fetch what its network policy has stopped."""
-        return await self._client.send(_calls.denials(self.id))
-
-    async def info(self) -> SandboxInfo:
-        """Fetch its state, isolation, labels and use of memory."""
-        return await self._client.send(_calls.get_sandbox(self.id).then(_calls.info_of))
-
-    async def kill(self) -> None:
-        """End the sandbox and erase its disk. It is no error if it is gone already."""
-        if not self._killable:
-            return
-        with suppress(NotFoundError):
-            await self._client.send(_calls.kill(self.id))
-        self._killable = False
-        _leases.release([self.id])
+        return AsyncSandboxGroup(await self._fork(n, at=at, timeout=timeout, keep=keep, **options))
 
     async def __aenter__(self) -> Self:
         await self._started()
@@ -272,31 +174,9 @@ class AsyncSandbox(AsyncExploring, Startable):
         return f"<AsyncSandbox {state}>"
 
 
-async def _start(
-    client: AsyncClient,
-    call_with: Callable[[Json], Call[list[Json]]],
-    options: Mapping[str, Any],
-    keep: bool,
-) -> list[SandboxInfo]:
-    lease = options.get("lease_secs")
-    if keep and lease:
-        raise UsageError("keep=True holds no lease, so it takes no lease_secs")
-    if lease is None and not keep:
-        lease = _leases.DEFAULT_LEASE_SECS
+class AsyncSandboxGroup(AsyncGroup[AsyncSandbox]):
+    """A sequence of sandboxes. Leaving its `with` block kills them all.
 
-    def hold(children: list[SandboxInfo]) -> list[SandboxInfo]:
-        if not keep:
-            _leases.hold(client.daemon, [child.id for child in children], lease or 0)
-        return children
-
-    call = call_with({**options, "lease_secs": lease}).then(_calls.infos_of).then(hold)
-    children = await client.send(call, undo=lambda born: discard(client, (c.id for c in born)))
-    for child in children:
-        _pass_on_warning(vars(child))
-    return children
-
-
-def _pass_on_warning(reply: Json) -> None:
-    """Say what a boot or a capture could not do."""
-    if warning := reply.get("warning"):
-        warnings.warn(f"{reply.get('id') or reply['tag']}: {warning}", stacklevel=3)
+    Results keep the sandboxes' order, with the exception in the place of one that failed.
+    Callbacks get the sandbox as their first argument, and are called one at a time.
+    """

@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from forkd._async.channel import AsyncChannel
 from forkd._async.client import AsyncClient, AsyncRetries
 from forkd._asyncio.concurrency import Lock
-from forkd._calls import sandbox_path
 from forkd._errors import ForkdError, GapError, WaitTimeoutError
 from forkd._output import MAX_KEPT_BYTES, Reader
 from forkd._records import ProcessInfo
@@ -23,10 +22,10 @@ _STEADY_SECS = 30
 class AsyncStream:
     """It is connected only while someone reads, so a process that nobody reads is not held up."""
 
-    def __init__(self, client: AsyncClient, sandbox_id: str, process: ProcessInfo) -> None:
+    def __init__(self, client: AsyncClient, sandbox_path: str, process: ProcessInfo) -> None:
         self.reader = Reader(is_code=process.kind == "code")
         self._client = client
-        self._path = sandbox_path(sandbox_id) + "/stream"
+        self._path = sandbox_path + "/stream"
         self._process = process
         self._channel: AsyncChannel | None = None
         self._acknowledged = 0
@@ -58,7 +57,7 @@ class AsyncStream:
         return None
 
     async def read_ahead(self) -> None:
-        """Make room for a process that answers as it reads, unless someone else does."""
+        """Buffer the output of a process that answers as it reads, unless someone else reads it."""
         with self.reading(), suppress(ForkdError):  # the next reader meets the error again
             while len(self._readers) == 1 and self.reader.backlog_bytes < MAX_KEPT_BYTES:
                 async with self._receiving:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import builtins
 from typing import TYPE_CHECKING
 
-from forkd import _volume_calls
 from forkd._async.client import AsyncClient
 from forkd._async.files import AsyncFiles
-from forkd._calls import StrPath
+from forkd._calls import StrPath, segment
 from forkd._daemon import Daemon
 from forkd._errors import ConflictError
 from forkd._file_calls import guest_path
 from forkd._options import Mount
 from forkd._records import VolumeInfo
+from forkd._wire import Call
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -25,7 +25,8 @@ class AsyncVolume:
     def __init__(self, daemon: Daemon, name: str) -> None:
         self.name = name
         self._client = AsyncClient(daemon)
-        self.files = AsyncFiles(self._client, name, "volume")
+        self._path = f"/v1/volumes/{segment(name)}"
+        self.files = AsyncFiles(self._client, self._path)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -37,7 +38,7 @@ class AsyncVolume:
         """Make an empty one. If the name is taken, raise ConflictError unless `exist_ok`."""
         volume = cls(Daemon(url, token), name)
         try:
-            await volume._client.send(_volume_calls.create(name))
+            await volume._client.send(Call("POST", "/v1/volumes", {"name": name}))
         except ConflictError:
             if not exist_ok:
                 raise
@@ -53,7 +54,8 @@ class AsyncVolume:
     @classmethod
     async def list(cls, *, url: str | None = None, token: str | None = None) -> builtins.list[Self]:
         daemon = Daemon(url, token)
-        return [cls(daemon, name) for name in await AsyncClient(daemon).send(_volume_calls.names())]
+        found = await AsyncClient(daemon).send(Call("GET", "/v1/volumes").into_list(VolumeInfo))
+        return [cls(daemon, each.name) for each in found]
 
     def at(self, path: StrPath, *, read_only: bool = False) -> Mount:
         """An entry for the spawn option `volumes`."""
@@ -61,13 +63,13 @@ class AsyncVolume:
 
     async def info(self) -> VolumeInfo:
         """Fetch its size, and the sandboxes that mount it."""
-        return await self._client.send(_volume_calls.info(self.name))
+        return await self._client.send(Call("GET", self._path).into(VolumeInfo))
 
     async def clone(self, name: str) -> Self:
         """Make the volume `name`, as a copy of this one."""
-        await self._client.send(_volume_calls.clone(self.name, name))
+        await self._client.send(Call("POST", self._path + "/clone", {"name": name}, long=True))
         return type(self)(self._client.daemon, name)
 
     async def delete(self) -> None:
         """Erase it, or raise ConflictError while a sandbox mounts it."""
-        await self._client.send(_volume_calls.delete(self.name))
+        await self._client.send(Call("DELETE", self._path, long=True))

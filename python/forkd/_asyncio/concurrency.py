@@ -27,12 +27,12 @@ class Puller(Generic[Value]):
 
     def __init__(self, items: AsyncGenerator[Value, None]) -> None:
         self._items = items
-        self._turn = Lock()
+        self._lock = Lock()
         self._pending: asyncio.Task[Value | None] | None = None
         self.is_closed = False
 
     async def next(self) -> Value | None:
-        async with self._turn:
+        async with self._lock:
             if self.is_closed:
                 return None
             task = self._pending = self._pending or _spawn(lambda: anext(self._items, None))
@@ -118,13 +118,13 @@ async def blocking(function: Callable[[], Value]) -> Value:
 async def gather(
     functions: Sequence[Callable[[], Awaitable[Value]]], concurrency: int
 ) -> list[Value]:
-    turns = asyncio.Semaphore(concurrency)
+    slots = asyncio.Semaphore(concurrency)
 
-    async def in_turn(function: Callable[[], Awaitable[Value]]) -> Value:
-        async with turns:
+    async def limited(function: Callable[[], Awaitable[Value]]) -> Value:
+        async with slots:
             return await function()
 
-    tasks = [asyncio.create_task(in_turn(function)) for function in functions]
+    tasks = [asyncio.create_task(limited(function)) for function in functions]
     try:
         return [await asyncio.shield(task) for task in tasks]
     finally:

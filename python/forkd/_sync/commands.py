@@ -6,20 +6,19 @@ from __future__ import annotations
 import builtins
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Any
 
 from forkd import _process_calls
-from forkd._calls import Command, StrPath
+from forkd._calls import Command, StrPath, segment
 from forkd._errors import CommandError, StdinClosedError
 from forkd._local_files import as_bytes
+from forkd._process_calls import process_info
 from forkd._records import ProcessInfo
 from forkd._results import CommandResult
-from forkd._sync.handle import OnText
+from forkd._sync.handle import OnText, Owner
 from forkd._sync.interrupts import OnInterrupt
 from forkd._sync.process import Process
-
-if TYPE_CHECKING:
-    from forkd._sync.guest import Guest
+from forkd._wire import Call
 
 # More is streamed, and so is not bound by the size of a request.
 _MAX_STDIN_IN_A_REQUEST = 1 << 20
@@ -31,7 +30,7 @@ class Commands:
     A string runs in bash where the image has it, and otherwise in sh; a list is argv.
     """
 
-    def __init__(self, sandbox: Guest) -> None:
+    def __init__(self, sandbox: Owner) -> None:
         self._sandbox = sandbox
 
     def run(
@@ -84,10 +83,9 @@ class Commands:
         `stdin=False` is empty input; text or bytes are sent and the input is closed.
         `pty` gives it a terminal, of 80 by 24 or of (cols, rows).
         """
-        sandbox = self._sandbox
         data = None if stdin is None or isinstance(stdin, bool) else as_bytes(stdin)
-        call = _process_calls.start(
-            sandbox.id,
+        process = Process._start(
+            self._sandbox,
             args=_process_calls.args_of(cmd),
             timeout_secs=timeout,
             env=env,
@@ -96,7 +94,6 @@ class Commands:
             stdin=bool(stdin),
             pty=_process_calls.terminal(pty),
         )
-        process = Process._start(sandbox._client, sandbox.id, call, sandbox._transcript)
         if data:
             with OnInterrupt(process._abandon):
                 with suppress(StdinClosedError):
@@ -109,10 +106,10 @@ class Commands:
 
         Its output is read from the start.
         """
-        sandbox = self._sandbox
-        found = sandbox._client.send(_process_calls.find(sandbox.id, id))
-        return Process(sandbox._client, sandbox.id, found)
+        call = Call[Any]("GET", f"{self._sandbox._path}/processes/{segment(id)}", long=True)
+        return Process(self._sandbox, self._sandbox._client.send(call.then(process_info)))
 
     def list(self) -> builtins.list[ProcessInfo]:
         """The processes that were started and run, and the last that ended; the oldest first."""
-        return self._sandbox._client.send(_process_calls.list_processes(self._sandbox.id))
+        call = Call[Any]("GET", self._sandbox._path + "/processes", long=True)
+        return self._sandbox._client.send(call.then(lambda found: [*map(process_info, found)]))

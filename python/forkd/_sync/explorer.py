@@ -7,25 +7,24 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic
 
 from forkd import _leases
 from forkd._attempts import Attempt, Candidate, Exploration, Transcript, Verdict, verdict_of
 from forkd._errors import ForkdError, UsageError, WaitTimeoutError
+from forkd._sync.lifecycle import Child
 from forkd._threads.concurrency import Mailbox, background, gather, settled, shielded, sleep
-
-if TYPE_CHECKING:
-    from forkd._sync.sandbox import Sandbox
 
 DEFAULT_CONCURRENCY = 8
 GoodEnough = float | Callable[[float], bool] | None
 
 
-class Explorer(Generic[Candidate]):
+class Explorer(Generic[Child, Candidate]):
     """Leaving its `with` block kills every child that it has."""
 
     def __init__(
         self,
+        source: Child,
         candidates: Iterable[Candidate],
         concurrency: int,
         timeout: float | None,
@@ -36,50 +35,56 @@ class Explorer(Generic[Candidate]):
             raise UsageError(f"concurrency is {concurrency}, and must be at least 1")
         if timeout is not None and not timeout >= 0:
             raise UsageError(f"timeout is {timeout}, and must be seconds, or 0 for no limit")
+        self._source = source
         self._attempts = [Attempt(index=i, candidate=each) for i, each in enumerate(candidates)]
         self._concurrency, self._timeout, self._good_enough = concurrency, timeout, good_enough
         self._options = {**options, "tentative": True}
-        self._children: list[Sandbox] = []
-        self._scored: dict[int, Sandbox] = {}
+        self._children: list[Child] = []
+        self._scored: dict[int, Child] = {}
         self._verdicts = [Mailbox[Verdict]() for _ in self._attempts]
-        self._has_enough = False
+        self._is_good_enough = False
 
-    def __enter__(self) -> Explorer[Candidate]:
+    def __enter__(self) -> Explorer[Child, Candidate]:
         return self
 
     def __exit__(self, *_: object) -> None:
         shielded(lambda: self._discard(c for c in self._children if not c._is_inherited))
 
-    def fork(self, source: Sandbox, n: int) -> list[Sandbox]:
-        children = list(source.fork(n, **self._options))
+    def fork_source(self) -> Child:
+        """Make a fork, from which the attempts then start."""
+        [self._source] = self._fork(1)
+        return self._source
+
+    def _fork(self, n: int) -> list[Child]:
+        children = self._source._fork(n, **self._options)
         self._children += children
         return children
 
     def run(
-        self, source: Sandbox, attempt: Callable[[Sandbox, Candidate], object]
-    ) -> tuple[Exploration[Candidate], Sandbox | None]:
+        self, attempt: Callable[[Child, Candidate], object]
+    ) -> tuple[Exploration[Candidate], Child | None]:
         """Return the result, and the winner's child."""
-        ready: list[Sandbox] = []
+        ready: list[Child] = []
         if len(self._attempts) > self._concurrency:
-            # Those that wait their turn must still start from this instant.
-            [source] = self.fork(source, 1)
+            # Those that wait for a slot must still start from this instant.
+            source = self.fork_source()
             source.pause()
         elif self._attempts:
-            ready = self.fork(source, len(self._attempts))
+            ready = self._fork(len(self._attempts))
 
-        def take_turn(index: int) -> None:
-            if self._has_enough:
+        def try_candidate(index: int) -> None:
+            if self._is_good_enough:
                 return
             try:
-                child = ready[index] if ready else (self.fork(source, 1))[0]
+                child = ready[index] if ready else (self._fork(1))[0]
             except ForkdError as error:
                 self._attempts[index].outcome, self._attempts[index].error = "failed", error
                 return
             self._try(index, child, attempt)
             self._judge(index, child)
 
-        turns = [partial(take_turn, index) for index in range(len(self._attempts))]
-        gather(turns, self._concurrency)
+        tasks = [partial(try_candidate, index) for index in range(len(self._attempts))]
+        gather(tasks, self._concurrency)
         if (best := self._best(list(self._scored))) is None:
             return Exploration(None, self._attempts), None
         return Exploration(self._attempts[best], self._attempts), self._scored[best]
@@ -87,8 +92,8 @@ class Explorer(Generic[Candidate]):
     def _try(
         self,
         index: int,
-        child: Sandbox,
-        attempt: Callable[[Sandbox, Candidate], object],
+        child: Child,
+        attempt: Callable[[Child, Candidate], object],
     ) -> None:
         """The first verdict counts: the attempt's own, the alarm's, or that another has won."""
         verdicts, began = self._verdicts[index], time.monotonic()
@@ -112,13 +117,13 @@ class Explorer(Generic[Candidate]):
             verdict.update(output=transcript.text, duration_ms=(time.monotonic() - began) * 1000)
             self._attempts[index] = replace(self._attempts[index], **verdict)
 
-    def _judge(self, index: int, child: Sandbox) -> None:
+    def _judge(self, index: int, child: Child) -> None:
         score, enough = self._attempts[index].score, self._good_enough
         if score is None:
             self._discard([child])
             return
         if enough is not None and (enough(score) if callable(enough) else score >= enough):
-            self._has_enough = True
+            self._is_good_enough = True
             for verdicts in self._verdicts:
                 verdicts.put({"outcome": "stopped"})
         self._scored[index] = child
@@ -131,7 +136,7 @@ class Explorer(Generic[Candidate]):
     def _best(self, indexes: list[int]) -> int | None:
         return max(indexes, key=lambda i: (self._attempts[i].score, -i), default=None)
 
-    def _discard(self, children: Iterable[Sandbox]) -> None:
+    def _discard(self, children: Iterable[Child]) -> None:
         for child in list(children):
             try:
                 child.kill()

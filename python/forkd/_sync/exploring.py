@@ -3,35 +3,45 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, cast
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, cast
+from urllib.parse import urlencode
 
-from forkd import _exploring_calls, _git, _leases
+from forkd import _git, _leases
 from forkd._attempts import Candidate, Exploration
-from forkd._calls import Command, StrPath
-from forkd._exploring_calls import Patterns
+from forkd._calls import Command, StrPath, given
+from forkd._errors import UsageError
 from forkd._options import SpawnOptions
 from forkd._records import Change, HistoryEntry, OutboxItem
 from forkd._sync.explorer import DEFAULT_CONCURRENCY, Explorer, GoodEnough
 from forkd._sync.guest import Guest
+from forkd._sync.lifecycle import Lifecycle
 from forkd._sync.repo import RepoCopy
 from forkd._threads.concurrency import blocking, settled
+from forkd._wire import Call, Json
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
-    from forkd._sync.sandbox import Sandbox
+Patterns = str | Iterable[str]
 
 
-def _name_of(sandbox: Sandbox | str) -> str:
+def _name_of(sandbox: Guest | str) -> str:
     return sandbox if isinstance(sandbox, str) else sandbox.id
 
 
-class Exploring(Guest):
+def _scope(path: StrPath, exclude: Patterns) -> Json:
+    patterns = [exclude] if isinstance(exclude, str) else list(exclude)
+    return {"path": os.fspath(path), "exclude": patterns}
+
+
+class Exploring(Lifecycle):
     def explore(
         self,
         candidates: Iterable[Candidate],
-        attempt: Callable[[Sandbox, Candidate], object],
+        attempt: Callable[[Self, Candidate], object],
         *,
         concurrency: int = DEFAULT_CONCURRENCY,
         timeout: float | None = None,
@@ -48,8 +58,8 @@ class Exploring(Guest):
         read-only volumes, unless `options` such as `network` say otherwise. The winner's outbox
         is released once it is adopted.
         """
-        with Explorer(candidates, concurrency, timeout, good_enough, options) as each:
-            result, best = each.run(cast("Sandbox", self), attempt)
+        with Explorer(self, candidates, concurrency, timeout, good_enough, options) as each:
+            result, best = each.run(attempt)
             if best and adopt:
                 self.adopt(best)
                 result.outbox.extend(self._release_outbox())
@@ -59,7 +69,7 @@ class Exploring(Guest):
         self,
         repo: StrPath,
         commands: Iterable[Command],
-        score: Callable[[Sandbox, str], object] | None = None,
+        score: Callable[[Self, str], object] | None = None,
         *,
         path: StrPath | None = None,
         concurrency: int = DEFAULT_CONCURRENCY,
@@ -76,10 +86,12 @@ class Exploring(Guest):
         The copy goes to `path` in the guest. By default that is the working directory if it holds
         this project already, and else `repo` in it.
         """
+        if isinstance(commands, str):
+            raise UsageError("commands is a list with one for each attempt, such as [command] * 4")
         copy = RepoCopy(blocking(lambda: _git.Repo(repo)))
-        listed = _exploring_calls.commands_of(commands)
+        listed = list(commands)
 
-        def attempt(child: Sandbox, index: int) -> object:
+        def attempt(child: Self, index: int) -> object:
             env = {"FORKD_ATTEMPT": str(index)}
             result = child.commands.run(listed[index], 0, cwd=copy.directory, env=env)
             copy.bring_back(child, index)
@@ -88,10 +100,9 @@ class Exploring(Guest):
             return settled(score(child, str(copy.directory))) if score else 1
 
         indexes = range(len(listed))
-        with Explorer(indexes, concurrency, timeout, good_enough, options) as each:
-            [base] = each.fork(cast("Sandbox", self), 1)
-            copy.check_out(base, path)
-            by_index, best = each.run(base, attempt)
+        with Explorer(self, indexes, concurrency, timeout, good_enough, options) as each:
+            copy.check_out(each.fork_source(), path)
+            by_index, best = each.run(attempt)
             if best:
                 by_index.outbox.extend(self._release_outbox(best.id))
         result = cast("Exploration[Command]", by_index)
@@ -101,41 +112,47 @@ class Exploring(Guest):
 
     def _release_outbox(self, source: str | None = None) -> list[OutboxItem]:
         """A tentative sandbox releases nothing, since it has yet to win itself."""
-        info = cast("Sandbox", self).info()
+        info = self.info()
         return [] if info.tentative else self.outbox.release(source)
 
-    def adopt(self, other: Sandbox | str) -> None:
+    def adopt(self, other: Guest | str) -> None:
         """Take another sandbox's memory and disk, and kill that. Its own id and settings stay."""
-        self._client.send(_exploring_calls.adopt(self.id, _name_of(other)))
+        call = Call[Any](
+            "POST", self._path + "/adopt", {"from": _name_of(other)}, long=True, is_repeatable=True
+        )
+        self._client.send(call)
         _leases.release([_name_of(other)])
 
     def diff(
         self,
         path: StrPath = "/",
         *,
-        against: Sandbox | str | None = None,
+        against: Guest | str | None = None,
         exclude: Patterns = (),
     ) -> list[Change]:
         """List what differs in a directory from another sandbox, a tag, or where this one began.
 
         It skips `.git`, what git ignores, and the patterns in `exclude`.
         """
-        other = None if against is None else _name_of(against)
-        return self._client.send(_exploring_calls.diff(self.id, path, other, exclude))
+        fields = _scope(path, exclude) | ({} if against is None else {"against": _name_of(against)})
+        query = urlencode(fields, doseq=True, errors="surrogateescape")
+        call = Call[Any]("GET", f"{self._path}/diff?{query}", long=True)
+        return self._client.send(call.into_list(Change))
 
     def merge(
-        self, child: Sandbox | str, path: StrPath = "/", *, exclude: Patterns = ()
+        self, child: Guest | str, path: StrPath = "/", *, exclude: Patterns = ()
     ) -> list[Change]:
         """Make the changes that `child` has made to a directory, line by line, and list them.
 
         If any conflicts, nothing changes, and the ConflictError has `conflicts`.
         """
-        call = _exploring_calls.merge(self.id, _name_of(child), path, exclude)
-        return self._client.send(call)
+        body = {"from": _name_of(child), **_scope(path, exclude)}
+        call = Call[Any]("POST", self._path + "/merge", body, long=True)
+        return self._client.send(call.then(itemgetter("applied")).into_list(Change))
 
     def history(self) -> list[HistoryEntry]:
         """Fetch the commands and code that it has run, the oldest first."""
-        return self._client.send(_exploring_calls.history(self.id))
+        return self._client.send(Call("GET", self._path + "/history").into_list(HistoryEntry))
 
     def undo(self, steps: int = 1, *, before: HistoryEntry | int | None = None) -> None:
         """Go back to before its last `steps` commands and evals, or to `before` any one.
@@ -143,4 +160,4 @@ class Exploring(Guest):
         Memory, processes and files go back, and volumes do not. It needs `checkpoints`.
         """
         index = before.index if isinstance(before, HistoryEntry) else before
-        self._client.send(_exploring_calls.undo(self.id, steps, index))
+        self._post("/undo", given({"steps": None if steps == 1 else steps, "before": index}))

@@ -14,8 +14,8 @@ from typing import IO
 from forkd import _transfer
 from forkd._calls import StrPath
 from forkd._errors import GuestFileNotFoundError, NotTextError, UsageError
-from forkd._file_calls import FileCalls, OwnerKind, event_of
-from forkd._local_files import CHUNK_BYTES, as_bytes
+from forkd._file_calls import FileCalls, event_of
+from forkd._local_files import CHUNK_BYTES, as_bytes, chunks_of
 from forkd._records import FileEvent, FileInfo
 from forkd._sync.client import Client
 from forkd._sync.feed import Feed
@@ -25,9 +25,9 @@ from forkd._threads.concurrency import blocking
 class Files:
     """A guest's files. Each method acts as `user`, and a relative path starts where commands do."""
 
-    def __init__(self, client: Client, owner: str, kind: OwnerKind = "sandbox") -> None:
+    def __init__(self, client: Client, base: str) -> None:
         self._client = client
-        self._calls_as = partial(FileCalls, kind, owner)
+        self._calls_as = partial(FileCalls, base)
 
     def read(self, path: StrPath, *, encoding: str = "utf-8", user: str | None = None) -> str:
         content = self.read_bytes(path, user=user)
@@ -39,8 +39,8 @@ class Files:
             raise UsageError(str(error)) from None
 
     def read_bytes(self, path: StrPath, *, user: str | None = None) -> bytes:
-        with self._calls_as(user) as calls, io.BytesIO() as content:
-            with closing(self._client.stream(calls.read(path))) as chunks:
+        with io.BytesIO() as content:
+            with closing(self._client.stream(self._calls_as(user).read(path))) as chunks:
                 for chunk in chunks:
                     content.write(chunk)
             return content.getvalue()
@@ -54,24 +54,22 @@ class Files:
         user: str | None = None,
     ) -> None:
         """Write text as UTF-8, bytes, or the rest of an open file. Missing directories are made."""
-        with self._calls_as(user) as calls:
-            if isinstance(data, str | bytes) or not hasattr(data, "read"):
-                content = as_bytes(data)  # type: ignore[arg-type]
-                if len(content) <= CHUNK_BYTES:
-                    return self._client.send(calls.write(path, content, mode))
-                data = io.BytesIO(content)
-            file = data
-            return blocking(lambda: _transfer.write(self._client.daemon, calls, path, file, mode))
+        calls = self._calls_as(user)
+        if isinstance(data, str | bytes) or not hasattr(data, "read"):
+            content = as_bytes(data)  # type: ignore[arg-type]
+            if len(content) <= CHUNK_BYTES:
+                return self._client.send(calls.write(path, content, mode))
+            data = io.BytesIO(content)
+        call = calls.write(path, chunks_of(data), mode)
+        return blocking(lambda: _transfer.send(self._client.daemon, call))
 
     def list(self, path: StrPath = ".", *, user: str | None = None) -> builtins.list[FileInfo]:
         """What is directly in a directory."""
-        with self._calls_as(user) as calls:
-            return self._client.send(calls.entries(path))
+        return self._client.send(self._calls_as(user).entries(path))
 
     def stat(self, path: StrPath, *, follow: bool = False, user: str | None = None) -> FileInfo:
         """Describe a file or a link, or with `follow` what the link leads to."""
-        with self._calls_as(user) as calls:
-            return self._client.send(calls.stat(path, follow))
+        return self._client.send(self._calls_as(user).stat(path, follow))
 
     def exists(self, path: StrPath, *, user: str | None = None) -> bool:
         try:
@@ -82,17 +80,14 @@ class Files:
 
     def mkdir(self, path: StrPath, *, user: str | None = None) -> None:
         """Make a directory and its parents, unless they exist."""
-        with self._calls_as(user) as calls:
-            self._client.send(calls.mkdir(path))
+        self._client.send(self._calls_as(user).mkdir(path))
 
     def remove(self, path: StrPath, *, user: str | None = None) -> None:
         """Remove a file, or a directory with all that is in it."""
-        with self._calls_as(user) as calls:
-            self._client.send(calls.remove(path))
+        self._client.send(self._calls_as(user).remove(path))
 
     def move(self, source: StrPath, target: StrPath, *, user: str | None = None) -> None:
-        with self._calls_as(user) as calls:
-            self._client.send(calls.move(source, target))
+        self._client.send(self._calls_as(user).move(source, target))
 
     def watch(
         self,
@@ -106,14 +101,13 @@ class Files:
 
         After `timeout` seconds without one, the feed raises WaitTimeoutError and ends.
         """
-        with self._calls_as(user) as calls:
-            messages = self._client.messages(calls.watch(path, recursive, timeout))
-            return Feed(messages, event_of)._ready()
+        messages = self._client.messages(self._calls_as(user).watch(path, recursive, timeout))
+        return Feed(messages, event_of)._ready()
 
     def upload(self, local: StrPath, path: StrPath, *, user: str | None = None) -> None:
         """Copy a file to `path`, or into it if that ends with "/"; or a directory's contents."""
-        with self._calls_as(user) as calls:
-            blocking(lambda: _transfer.upload(self._client.daemon, calls, Path(local), path))
+        calls = self._calls_as(user)
+        blocking(lambda: _transfer.upload(self._client.daemon, calls, Path(local), path))
 
     def download(self, path: StrPath, local: StrPath, *, user: str | None = None) -> Path:
         """Copy a file to `local`, or into it if that is a directory; or a directory's contents.
@@ -121,10 +115,10 @@ class Files:
         Return the copy's path. Nothing is written outside it, and no file appears half written.
         A warning names what cannot safely exist here, such as a link that leads outside.
         """
-        with self._calls_as(user) as calls:
-            copy, left_out = blocking(
-                lambda: _transfer.download(self._client.daemon, calls, path, local)
-            )
+        calls = self._calls_as(user)
+        copy, left_out = blocking(
+            lambda: _transfer.download(self._client.daemon, calls, path, local)
+        )
         if left_out.count:
             examples = ", ".join(left_out.examples)
             warnings.warn(f"the download left out {left_out.count}: {examples}", stacklevel=2)

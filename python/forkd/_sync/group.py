@@ -7,31 +7,28 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar, overload
 
 from forkd._calls import Command, StrPath
-from forkd._results import CommandResult, EvalResult
+from forkd._results import CommandResult, EvalResult, Output
+from forkd._sync.lifecycle import Child
 from forkd._sync.many import DEFAULT_CONCURRENCY, outcomes
 from forkd._sync.process import Evaluation, Process
-from forkd._sync.process_group import OnChildOutput, OnChildText, ProcessGroup, Tagger
-from forkd._threads.concurrency import shielded
+from forkd._sync.process_group import ProcessGroup
+from forkd._threads.concurrency import Lock, settled, shielded
 
 if TYPE_CHECKING:
-    from forkd._sync.sandbox import Sandbox
+    from typing_extensions import Self
 
 Value = TypeVar("Value")
+OnChildText = Callable[[Child, str], object]
+OnChildOutput = Callable[[Child, Output], object]
 
 
-class SandboxGroup(Sequence["Sandbox"]):
-    """A sequence of sandboxes. Leaving its `with` block kills them all.
-
-    Results keep the sandboxes' order, with the exception in the place of one that failed.
-    Callbacks get the sandbox as their first argument, and are called one at a time.
-    """
-
-    def __init__(self, sandboxes: Iterable[Sandbox]) -> None:
+class Group(Sequence[Child]):
+    def __init__(self, sandboxes: Iterable[Child]) -> None:
         self._sandboxes = tuple(sandboxes)
 
     def map(
         self,
-        function: Callable[[Sandbox], Value],
+        function: Callable[[Child], Value],
         *,
         concurrency: int = DEFAULT_CONCURRENCY,
     ) -> list[Value | Exception]:
@@ -48,13 +45,13 @@ class SandboxGroup(Sequence["Sandbox"]):
         user: str | None = None,
         stdin: str | bytes | None = None,
         check: bool = False,
-        on_stdout: OnChildText | None = None,
-        on_stderr: OnChildText | None = None,
+        on_stdout: OnChildText[Child] | None = None,
+        on_stderr: OnChildText[Child] | None = None,
     ) -> list[CommandResult | Exception]:
         """`commands.run` in each sandbox."""
-        tagged = Tagger()
+        lock = Lock()
 
-        def run(each: Sandbox) -> CommandResult:
+        def run(each: Child) -> CommandResult:
             return each.commands.run(
                 cmd,
                 timeout,
@@ -63,8 +60,8 @@ class SandboxGroup(Sequence["Sandbox"]):
                 user=user,
                 stdin=stdin,
                 check=check,
-                on_stdout=tagged(on_stdout, each),
-                on_stderr=tagged(on_stderr, each),
+                on_stdout=_for_child(on_stdout, each, lock),
+                on_stderr=_for_child(on_stderr, each, lock),
             )
 
         return outcomes(run, self._sandboxes)
@@ -78,20 +75,20 @@ class SandboxGroup(Sequence["Sandbox"]):
         code: str,
         timeout: float | None = None,
         *,
-        on_stdout: OnChildText | None = None,
-        on_stderr: OnChildText | None = None,
-        on_output: OnChildOutput | None = None,
+        on_stdout: OnChildText[Child] | None = None,
+        on_stderr: OnChildText[Child] | None = None,
+        on_output: OnChildOutput[Child] | None = None,
     ) -> list[EvalResult | Exception]:
         """`run_code` in each sandbox."""
-        tagged = Tagger()
+        lock = Lock()
 
-        def run(each: Sandbox) -> EvalResult:
+        def run(each: Child) -> EvalResult:
             return each.run_code(
                 code,
                 timeout,
-                on_stdout=tagged(on_stdout, each),
-                on_stderr=tagged(on_stderr, each),
-                on_output=tagged(on_output, each),
+                on_stdout=_for_child(on_stdout, each, lock),
+                on_stderr=_for_child(on_stderr, each, lock),
+                on_output=_for_child(on_output, each, lock),
             )
 
         return outcomes(run, self._sandboxes)
@@ -106,10 +103,10 @@ class SandboxGroup(Sequence["Sandbox"]):
         user: str | None = None,
         stdin: bool | str | bytes = True,
         pty: bool | tuple[int, int] = False,
-    ) -> ProcessGroup[Process, CommandResult]:
+    ) -> ProcessGroup[Child, Process, CommandResult]:
         """`commands.start` in each sandbox."""
 
-        def start(each: Sandbox) -> Process:
+        def start(each: Child) -> Process:
             return each.commands.start(
                 cmd, timeout, env=env, cwd=cwd, user=user, stdin=stdin, pty=pty
             )
@@ -118,10 +115,10 @@ class SandboxGroup(Sequence["Sandbox"]):
 
     def start_code(
         self, code: str, timeout: float | None = None
-    ) -> ProcessGroup[Evaluation, EvalResult]:
+    ) -> ProcessGroup[Child, Evaluation, EvalResult]:
         """`start_code` in each sandbox."""
 
-        def start(each: Sandbox) -> Evaluation:
+        def start(each: Child) -> Evaluation:
             return each.start_code(code, timeout)
 
         return ProcessGroup._start(self._sandboxes, start, Evaluation.wait)
@@ -132,25 +129,39 @@ class SandboxGroup(Sequence["Sandbox"]):
             if outcome is not None:
                 raise outcome
 
-    def __enter__(self) -> SandboxGroup:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        shielded(SandboxGroup(each for each in self if not each._is_inherited).kill)
+        shielded(type(self)(each for each in self if not each._is_inherited).kill)
 
     def __len__(self) -> int:
         return len(self._sandboxes)
 
     @overload
-    def __getitem__(self, index: int) -> Sandbox: ...
+    def __getitem__(self, index: int) -> Child: ...
 
     @overload
-    def __getitem__(self, index: slice) -> SandboxGroup: ...
+    def __getitem__(self, index: slice) -> Self: ...
 
-    def __getitem__(self, index: int | slice) -> Sandbox | SandboxGroup:
+    def __getitem__(self, index: int | slice) -> Child | Self:
         if isinstance(index, slice):
-            return SandboxGroup(self._sandboxes[index])
+            return type(self)(self._sandboxes[index])
         return self._sandboxes[index]
 
     def __repr__(self) -> str:
-        return f"SandboxGroup({list(self._sandboxes)})"
+        return f"{type(self).__name__}({list(self._sandboxes)})"
+
+
+def _for_child(
+    callback: Callable[[Child, Value], object] | None, child: Child, lock: Lock
+) -> Callable[[Value], object] | None:
+    """Make a group's callback into one for a child. Only one child calls it at a time."""
+    if callback is None:
+        return None
+
+    def call(value: Value) -> None:
+        with lock:
+            settled(callback(child, value))
+
+    return call

@@ -16,16 +16,18 @@ from forkd._sync.handle import OnOutput, OnText
 from forkd._sync.outbox import Outbox
 from forkd._sync.ports import Ports
 from forkd._sync.process import Evaluation
+from forkd._wire import Call, Json
 
 
 class Guest:
     def __init__(self, client: Client, sandbox_id: str, timeout: float) -> None:
         self.id = sandbox_id
         self.timeout = timeout
+        self._path = _calls.sandbox_path(sandbox_id)
         self.commands = Commands(self)
-        self.files = Files(client, sandbox_id)
-        self.ports = Ports(client, sandbox_id)
-        self.outbox = Outbox(client, sandbox_id)
+        self.files = Files(client, self._path)
+        self.ports = Ports(client, self._path)
+        self.outbox = Outbox(client, self._path)
         self._client = client
         # With one, calls are streamed, so that it has the output of one that never returns.
         self._transcript: Transcript | None = None
@@ -56,15 +58,18 @@ class Guest:
         """
         limit = self.timeout if timeout is None else timeout
         if all(each is None for each in (on_stdout, on_stderr, on_output, self._transcript)):
-            return self._client.send(_process_calls.run_code(self.id, code, limit))
+            call = _process_calls.evaluate(self.id, code, limit)
+            return self._client.send(call.then(_process_calls.eval_result))
         with self.start_code(code, limit) as running:
             return running.wait(on_stdout=on_stdout, on_stderr=on_stderr, on_output=on_output)
 
     def start_code(self, code: str, timeout: float | None = None) -> Evaluation:
         """Start Python in the warm interpreter, by default with no time limit. Iterate or wait."""
-        call = _process_calls.start(self.id, code=code, timeout_secs=timeout)
-        return Evaluation._start(self._client, self.id, call, self._transcript)
+        return Evaluation._start(self, code=code, timeout_secs=timeout)
 
     def ping(self) -> dict[str, Any]:
         """Ask the guest whether it is there."""
-        return self._client.send(_calls.act(self.id, "ping"))
+        return self._post("/ping")
+
+    def _post(self, route: str, body: Json | None = None) -> Json:
+        return self._client.send(Call("POST", self._path + route, body, long=True))

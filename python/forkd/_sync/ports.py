@@ -5,26 +5,28 @@ from __future__ import annotations
 
 import builtins
 
-from forkd import _calls
+from forkd._calls import given, segment
 from forkd._records import Port
 from forkd._sync.client import Client
+from forkd._wire import Call
 
 
 class Ports:
     """Brings a guest's TCP ports to the daemon's host."""
 
-    def __init__(self, client: Client, sandbox_id: str) -> None:
+    def __init__(self, client: Client, sandbox_path: str) -> None:
         self._client = client
-        self._sandbox_id = sandbox_id
+        self._path = sandbox_path + "/ports"
 
     def publish(self, port: int, host_addr: str | None = None) -> Port:
         """Listen on `host_addr`, by default a free port of loopback. Safe to repeat."""
-        return self._client.send(_calls.publish(self._sandbox_id, port, host_addr))
+        body = given({"port": port, "host_addr": host_addr})
+        return self._client.send(Call("POST", self._path, body, long=True).into(Port))
 
     def list(self) -> builtins.list[Port]:
-        return self._client.send(_calls.list_ports(self._sandbox_id))
+        return self._client.send(Call("GET", self._path).into_list(Port))
 
     def unpublish(self, port: int | Port) -> None:
         """Stop listening, and end its connections."""
         number = port.port if isinstance(port, Port) else port
-        self._client.send(_calls.unpublish(self._sandbox_id, number))
+        self._client.send(Call("DELETE", f"{self._path}/{segment(str(number))}", long=True))

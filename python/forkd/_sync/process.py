@@ -3,17 +3,17 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
 from contextlib import nullcontext
+from signal import Signals
 
-from forkd._errors import (
-    ForkdError,
-    StdinClosedError,
-)
+from forkd._calls import given
+from forkd._errors import ForkdError, StdinClosedError
 from forkd._local_files import as_bytes
 from forkd._records import ProcessInfo
 from forkd._results import CommandResult, EvalResult
-from forkd._sync.client import Client, Retries
-from forkd._sync.handle import Handle, OnOutput, OnText
+from forkd._sync.client import Retries
+from forkd._sync.handle import Handle, OnOutput, OnText, Owner
 from forkd._threads.concurrency import Lock, background
 
 _INPUT_BYTES = 512 << 10
@@ -24,8 +24,8 @@ _HARMLESS_INPUT_BYTES = 256 << 10
 class Process(Handle):
     """A command. It belongs to the guest, and runs on without this object or its connection."""
 
-    def __init__(self, client: Client, sandbox_id: str, process: ProcessInfo) -> None:
-        super().__init__(client, sandbox_id, process)
+    def __init__(self, sandbox: Owner, process: ProcessInfo) -> None:
+        super().__init__(sandbox, process)
         self.pid = process.pid
         self._input_offset = process.input_offset
         self._sent_bytes = 0
@@ -60,11 +60,14 @@ class Process(Handle):
 
     def signal(self, which: str | int) -> None:
         """Send a signal, such as "INT" or `signal.SIGTERM`, to its process group."""
-        self._client.send(self._calls.signal(which))
+        # By name where possible, since macOS numbers some differently.
+        which = which.name if isinstance(which, Signals) else which
+        which = which.upper().removeprefix("SIG") if isinstance(which, str) else which
+        self._client.send(self._call("POST", "/signal", {"signal": which}))
 
     def resize(self, cols: int, rows: int) -> None:
         """Change the size of its terminal."""
-        self._client.send(self._calls.resize(cols, rows))
+        self._client.send(self._call("POST", "/resize", {"cols": cols, "rows": rows}))
 
     def _run(
         self, stdin: bytes, on_stdout: OnText | None, on_stderr: OnText | None
@@ -96,8 +99,10 @@ class Process(Handle):
         # Only a repeat names its offset, since another client may write to the same process.
         retries, offset = Retries(self._client.patience), None
         while True:
+            body = given({"data": b64encode(data).decode(), "close": close, "offset": offset})
+            call = self._call("POST", "/input", body).then(lambda r: (r["offset"], r.get("closed")))
             try:
-                taken, is_closed = self._client.send(self._calls.input(data, close, offset))
+                taken, is_closed = self._client.send(call)
                 break
             except ForkdError as error:
                 retries.pause_after(error)

@@ -6,63 +6,40 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from forkd._results import Chunk, Output
+from forkd._results import Chunk
 from forkd._sync.handle import Handle
 from forkd._sync.interrupts import OnInterrupt
+from forkd._sync.lifecycle import Child
 from forkd._sync.many import outcomes
-from forkd._threads.concurrency import Lock, Mailbox, background, settled, shielded
+from forkd._threads.concurrency import Mailbox, background, shielded
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from forkd._sync.sandbox import Sandbox
-
 Started = TypeVar("Started", bound=Handle)
 Result = TypeVar("Result")
-Value = TypeVar("Value")
-OnChildText = Callable[["Sandbox", str], object]
-OnChildOutput = Callable[["Sandbox", Output], object]
 
 
-class Tagger:
-    """Makes a group's callback into one for a child. The children take turns."""
-
-    def __init__(self) -> None:
-        self._turn = Lock()
-
-    def __call__(
-        self, callback: Callable[[Sandbox, Value], object] | None, child: Sandbox
-    ) -> Callable[[Value], object] | None:
-        if callback is None:
-            return None
-
-        def call(value: Value) -> None:
-            with self._turn:
-                settled(callback(child, value))
-
-        return call
-
-
-class ProcessGroup(Generic[Started, Result]):
+class ProcessGroup(Generic[Child, Started, Result]):
     """Leaving its `with` block kills the processes.
 
     `processes` has one for each child, or the exception that kept it from starting.
     """
 
-    def __init__(self, children: Sequence[Sandbox], wait: Callable[[Started], Result]) -> None:
+    def __init__(self, children: Sequence[Child], wait: Callable[[Started], Result]) -> None:
         self.processes: list[Started | Exception] = []
         self._children = children
         self._wait = wait
 
     @staticmethod
     def _start(
-        children: Sequence[Sandbox],
-        start: Callable[[Sandbox], Started],
+        children: Sequence[Child],
+        start: Callable[[Child], Started],
         wait: Callable[[Started], Result],
-    ) -> ProcessGroup[Started, Result]:
+    ) -> ProcessGroup[Child, Started, Result]:
         group = ProcessGroup(children, wait)
 
-        def start_one(child: Sandbox) -> Started:
+        def start_one(child: Child) -> Started:
             process = start(child)
             group.processes.append(process)  # for an interrupt to find
             return process
@@ -71,7 +48,7 @@ class ProcessGroup(Generic[Started, Result]):
             group.processes = outcomes(start_one, children)
         return group
 
-    def __iter__(self) -> Generator[tuple[Sandbox, Chunk | Exception], None, None]:
+    def __iter__(self) -> Generator[tuple[Child, Chunk | Exception], None, None]:
         """Each child's output as it is written, and its error if it has one. Nothing is kept."""
         # A chunk stays with its process until it is taken, so leaving the loop loses none.
         news: Mailbox[tuple[int, Exception | None] | None] = Mailbox()

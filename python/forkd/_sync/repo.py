@@ -6,16 +6,13 @@ from __future__ import annotations
 import secrets
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from forkd import _git, _process_calls, _transfer
 from forkd._calls import StrPath
 from forkd._errors import ArchiveError
 from forkd._file_calls import FileCalls, guest_path
+from forkd._sync.guest import Guest
 from forkd._threads.concurrency import blocking
-
-if TYPE_CHECKING:
-    from forkd._sync.sandbox import Sandbox
 
 
 class RepoCopy:
@@ -27,7 +24,7 @@ class RepoCopy:
         self.directory: str | None = None
         self.branches: dict[int, str] = {}
 
-    def check_out(self, sandbox: Sandbox, path: StrPath | None) -> None:
+    def check_out(self, sandbox: Guest, path: StrPath | None) -> None:
         target = "" if path is None else guest_path(path)
         with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
             pack = Path(scratch, "pack")
@@ -35,9 +32,9 @@ class RepoCopy:
             sandbox.files.upload(pack, _git.PACK_PATH)
         self.directory = self._run(sandbox, _git.CHECK_OUT, self._repo.hash_kind, target)
 
-    def bring_back(self, child: Sandbox, index: int) -> None:
+    def bring_back(self, child: Guest, index: int) -> None:
         head = self._run(child, _git.PACK_UP, f"Attempt {index}")
-        read = FileCalls("sandbox", child.id, None).read(_git.PACK_PATH)
+        read = FileCalls(child._path, None).read(_git.PACK_PATH)
         name = f"{self._prefix}/{index}"
         with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
             daemon, pack = child._client.daemon, Path(scratch, "pack")
@@ -46,7 +43,7 @@ class RepoCopy:
             blocking(lambda: self._repo.add_branch(name, head, pack))
         self.branches[index] = name
 
-    def _run(self, sandbox: Sandbox, script: str, *arguments: str) -> str:
+    def _run(self, sandbox: Guest, script: str, *arguments: str) -> str:
         args = ["/bin/sh", "-c", script, "sh", self._repo.base, *arguments]
         # Past `commands`, so that it stays out of the attempt's output.
         call = _process_calls.run_command(sandbox.id, args, 0, None, cwd=self.directory)

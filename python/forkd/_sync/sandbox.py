@@ -4,27 +4,24 @@
 from __future__ import annotations
 
 import builtins
-import os
-import warnings
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING
 
-from forkd import _calls, _leases
-from forkd._calls import DEFAULT_TIMEOUT_SECS, BranchMode
+from forkd import _calls
+from forkd._calls import DEFAULT_TIMEOUT_SECS
 from forkd._daemon import Daemon
 from forkd._endpoint import setting
-from forkd._errors import NotFoundError, UsageError
-from forkd._options import NetworkPolicy, Secret, SpawnOptions
-from forkd._records import Denial, Event, HistoryEntry, SandboxInfo, event_of
+from forkd._errors import UsageError
+from forkd._options import SpawnOptions
+from forkd._records import Event, HistoryEntry, SandboxInfo, event_of
 from forkd._sync.client import Client
 from forkd._sync.exploring import Exploring
 from forkd._sync.feed import Feed, event_messages
-from forkd._sync.group import SandboxGroup
-from forkd._sync.unwanted import discard
-from forkd._tags import Tagged, source_of, tag_of
+from forkd._sync.group import Group
+from forkd._sync.lifecycle import start_children
+from forkd._tags import Tagged, source_of
 from forkd._threads.concurrency import Startable, shielded
-from forkd._wire import Call, Json
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -59,7 +56,7 @@ class Sandbox(Exploring, Startable):
         client = Client(daemon)
 
         def start() -> None:
-            [info] = _start(client, lambda each: _calls.spawn(name, 1, each), options, keep)
+            [info] = start_children(client, partial(_calls.spawn, name, 1), options, keep)
             self._bind(client, name, info.guest_addr, timeout, owned=True)
 
         if spawn:
@@ -69,25 +66,6 @@ class Sandbox(Exploring, Startable):
         else:
             self._bind(client, name, target or self.DEFAULT_TARGET, timeout, owned=False)
             self._killable = False
-
-    def _bind(self, client: Client, tag: str, target: str, timeout: float, *, owned: bool) -> None:
-        super().__init__(client, _calls.sandbox_id_of(target), timeout)
-        self.tag = tag
-        self.target = target
-        self._owned = owned
-        self._killable = True
-        self._owner_pid = os.getpid()
-
-    @property
-    def _is_inherited(self) -> bool:
-        """A child of os.fork() leaves its parent's `with` blocks too, and must not end them."""
-        return self._owner_pid != os.getpid()
-
-    @classmethod
-    def _of(cls, client: Client, info: SandboxInfo, timeout: float, *, owned: bool) -> Self:
-        sandbox = cls.__new__(cls)
-        sandbox._bind(client, info.snapshot_tag, info.guest_addr, timeout, owned=owned)
-        return sandbox
 
     @classmethod
     def create(
@@ -122,7 +100,7 @@ class Sandbox(Exploring, Startable):
         """Start `n` children in one call: all of them, or none."""
         daemon, name = source_of(tag or cls.DEFAULT_TAG, url, token)
         client = Client(daemon)
-        children = _start(client, lambda each: _calls.spawn(name, n, each), options, keep)
+        children = start_children(client, partial(_calls.spawn, name, n), options, keep)
         return SandboxGroup(cls._of(client, info, timeout, owned=True) for info in children)
 
     @classmethod
@@ -136,7 +114,7 @@ class Sandbox(Exploring, Startable):
     ) -> Self:
         """Find a sandbox that exists. Only an explicit `kill` ends it."""
         client = Client(Daemon(url, token))
-        info = client.send(_calls.get_sandbox(id).then(_calls.info_of))
+        info = client.send(_calls.get_sandbox(id).into(SandboxInfo))
         return cls._of(client, info, timeout, owned=False)
 
     @classmethod
@@ -149,7 +127,7 @@ class Sandbox(Exploring, Startable):
     ) -> builtins.list[Self]:
         """Connect to every sandbox that has all of `labels`."""
         client = Client(Daemon(url, token))
-        found = client.send(_calls.list_sandboxes(labels).then(_calls.infos_of))
+        found = client.send(_calls.list_sandboxes(labels).into_list(SandboxInfo))
         return [cls._of(client, info, DEFAULT_TIMEOUT_SECS, owned=False) for info in found]
 
     @classmethod
@@ -176,81 +154,7 @@ class Sandbox(Exploring, Startable):
 
         With `at`, a step of its history, they start from the checkpoint before that step.
         """
-        step = at.index if isinstance(at, HistoryEntry) else at
-        limit = self.timeout if timeout is None else timeout
-        client = self._client
-        fields = {**options, "at": step}
-        children = _start(client, lambda each: _calls.fork(self.id, n, each), fields, keep)
-        return SandboxGroup(self._of(client, info, limit, owned=True) for info in children)
-
-    def branch(
-        self,
-        tag: str | None = None,
-        *,
-        mode: BranchMode | None = None,
-        wait: bool = True,
-        labels: Mapping[str, str] | None = None,
-        ttl_secs: float | None = None,
-    ) -> str:
-        """Save it as a snapshot, which outlives it, and return the tag. It runs on."""
-        call = _calls.branch(self.id, wait, tag=tag, mode=mode, labels=labels, ttl_secs=ttl_secs)
-        snapshot = self._client.send(call)
-        _pass_on_warning(snapshot)
-        return str(snapshot["tag"])
-
-    def rollback(self, tag: str | Tagged) -> None:
-        """Take a snapshot's memory and disk. Calls in flight raise RolledBackError."""
-        self._client.send(_calls.rollback(self.id, tag_of(tag)))
-
-    def pause(self) -> None:
-        """Put it on disk and end its process. Any call that needs the guest wakes it."""
-        _pass_on_warning(self._client.send(_calls.act(self.id, "pause")))
-
-    def resume(self, *, wait_secs: float | None = None) -> None:
-        """Wake it now, so that the next call need not. `wait_secs` defaults to its spawn's."""
-        self._client.send(_calls.resume(self.id, wait_secs))
-
-    def restart(self) -> None:
-        """Boot it from its own disk, also after it has failed, and start its template again."""
-        _pass_on_warning(self._client.send(_calls.act(self.id, "restart")))
-
-    def update(
-        self,
-        *,
-        ttl_secs: float | None = None,
-        idle_pause_secs: float | None = None,
-        labels: Mapping[str, str] | None = None,
-        network: NetworkPolicy | None = None,
-        secrets: Mapping[str, Secret] | None = None,
-        checkpoints: bool | int | None = None,
-    ) -> None:
-        """Replace what is given. `ttl_secs` counts from now, and 0 is never."""
-        limits = {"ttl_secs": ttl_secs, "idle_pause_secs": idle_pause_secs}
-        egress = {"network": network, "secrets": secrets}
-        call = _calls.update(self.id, **limits, **egress, labels=labels, checkpoints=checkpoints)
-        self._client.send(call)
-
-    def keep(self) -> None:
-        """End its lease, as if it had been started with `keep=True`."""
-        self._client.send(_calls.update(self.id, lease_secs=0))
-        _leases.release([self.id])
-
-    def denials(self) -> builtins.list[Denial]:
-        """Fetch what its network policy has stopped."""
-        return self._client.send(_calls.denials(self.id))
-
-    def info(self) -> SandboxInfo:
-        """Fetch its state, isolation, labels and use of memory."""
-        return self._client.send(_calls.get_sandbox(self.id).then(_calls.info_of))
-
-    def kill(self) -> None:
-        """End the sandbox and erase its disk. It is no error if it is gone already."""
-        if not self._killable:
-            return
-        with suppress(NotFoundError):
-            self._client.send(_calls.kill(self.id))
-        self._killable = False
-        _leases.release([self.id])
+        return SandboxGroup(self._fork(n, at=at, timeout=timeout, keep=keep, **options))
 
     def __enter__(self) -> Self:
         self._started()
@@ -265,31 +169,9 @@ class Sandbox(Exploring, Startable):
         return f"<Sandbox {state}>"
 
 
-def _start(
-    client: Client,
-    call_with: Callable[[Json], Call[list[Json]]],
-    options: Mapping[str, Any],
-    keep: bool,
-) -> list[SandboxInfo]:
-    lease = options.get("lease_secs")
-    if keep and lease:
-        raise UsageError("keep=True holds no lease, so it takes no lease_secs")
-    if lease is None and not keep:
-        lease = _leases.DEFAULT_LEASE_SECS
+class SandboxGroup(Group[Sandbox]):
+    """A sequence of sandboxes. Leaving its `with` block kills them all.
 
-    def hold(children: list[SandboxInfo]) -> list[SandboxInfo]:
-        if not keep:
-            _leases.hold(client.daemon, [child.id for child in children], lease or 0)
-        return children
-
-    call = call_with({**options, "lease_secs": lease}).then(_calls.infos_of).then(hold)
-    children = client.send(call, undo=lambda born: discard(client, (c.id for c in born)))
-    for child in children:
-        _pass_on_warning(vars(child))
-    return children
-
-
-def _pass_on_warning(reply: Json) -> None:
-    """Say what a boot or a capture could not do."""
-    if warning := reply.get("warning"):
-        warnings.warn(f"{reply.get('id') or reply['tag']}: {warning}", stacklevel=3)
+    Results keep the sandboxes' order, with the exception in the place of one that failed.
+    Callbacks get the sandbox as their first argument, and are called one at a time.
+    """

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from forkd._calls import sandbox_path
 from forkd._errors import ForkdError, GapError, WaitTimeoutError
 from forkd._output import MAX_KEPT_BYTES, Reader
 from forkd._records import ProcessInfo
@@ -24,10 +23,10 @@ _STEADY_SECS = 30
 class Stream:
     """It is connected only while someone reads, so a process that nobody reads is not held up."""
 
-    def __init__(self, client: Client, sandbox_id: str, process: ProcessInfo) -> None:
+    def __init__(self, client: Client, sandbox_path: str, process: ProcessInfo) -> None:
         self.reader = Reader(is_code=process.kind == "code")
         self._client = client
-        self._path = sandbox_path(sandbox_id) + "/stream"
+        self._path = sandbox_path + "/stream"
         self._process = process
         self._channel: Channel | None = None
         self._acknowledged = 0
@@ -59,7 +58,7 @@ class Stream:
         return None
 
     def read_ahead(self) -> None:
-        """Make room for a process that answers as it reads, unless someone else does."""
+        """Buffer the output of a process that answers as it reads, unless someone else reads it."""
         with self.reading(), suppress(ForkdError):  # the next reader meets the error again
             while len(self._readers) == 1 and self.reader.backlog_bytes < MAX_KEPT_BYTES:
                 with self._receiving:

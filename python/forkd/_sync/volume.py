@@ -6,8 +6,7 @@ from __future__ import annotations
 import builtins
 from typing import TYPE_CHECKING
 
-from forkd import _volume_calls
-from forkd._calls import StrPath
+from forkd._calls import StrPath, segment
 from forkd._daemon import Daemon
 from forkd._errors import ConflictError
 from forkd._file_calls import guest_path
@@ -15,6 +14,7 @@ from forkd._options import Mount
 from forkd._records import VolumeInfo
 from forkd._sync.client import Client
 from forkd._sync.files import Files
+from forkd._wire import Call
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -26,7 +26,8 @@ class Volume:
     def __init__(self, daemon: Daemon, name: str) -> None:
         self.name = name
         self._client = Client(daemon)
-        self.files = Files(self._client, name, "volume")
+        self._path = f"/v1/volumes/{segment(name)}"
+        self.files = Files(self._client, self._path)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -38,7 +39,7 @@ class Volume:
         """Make an empty one. If the name is taken, raise ConflictError unless `exist_ok`."""
         volume = cls(Daemon(url, token), name)
         try:
-            volume._client.send(_volume_calls.create(name))
+            volume._client.send(Call("POST", "/v1/volumes", {"name": name}))
         except ConflictError:
             if not exist_ok:
                 raise
@@ -54,7 +55,8 @@ class Volume:
     @classmethod
     def list(cls, *, url: str | None = None, token: str | None = None) -> builtins.list[Self]:
         daemon = Daemon(url, token)
-        return [cls(daemon, name) for name in Client(daemon).send(_volume_calls.names())]
+        found = Client(daemon).send(Call("GET", "/v1/volumes").into_list(VolumeInfo))
+        return [cls(daemon, each.name) for each in found]
 
     def at(self, path: StrPath, *, read_only: bool = False) -> Mount:
         """An entry for the spawn option `volumes`."""
@@ -62,13 +64,13 @@ class Volume:
 
     def info(self) -> VolumeInfo:
         """Fetch its size, and the sandboxes that mount it."""
-        return self._client.send(_volume_calls.info(self.name))
+        return self._client.send(Call("GET", self._path).into(VolumeInfo))
 
     def clone(self, name: str) -> Self:
         """Make the volume `name`, as a copy of this one."""
-        self._client.send(_volume_calls.clone(self.name, name))
+        self._client.send(Call("POST", self._path + "/clone", {"name": name}, long=True))
         return type(self)(self._client.daemon, name)
 
     def delete(self) -> None:
         """Erase it, or raise ConflictError while a sandbox mounts it."""
-        self._client.send(_volume_calls.delete(self.name))
+        self._client.send(Call("DELETE", self._path, long=True))

@@ -38,13 +38,13 @@ class Puller(Generic[Value]):
 
     def __init__(self, items: Generator[Value, None, None]) -> None:
         self._items = items
-        self._turn = Lock()
+        self._lock = Lock()
         self._scope = Scope()
         self.is_closed = False
 
     def next(self) -> Value | None:
         try:
-            with self._turn:
+            with self._lock:
                 return self._scope.run(lambda: next(self._items, None))
         except Interrupted:
             if self.is_closed:
@@ -54,7 +54,7 @@ class Puller(Generic[Value]):
     def close(self) -> None:
         self.is_closed = True
         self._scope.interrupt()
-        with self._turn:
+        with self._lock:
             self._items.close()
 
 
