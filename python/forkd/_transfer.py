@@ -64,17 +64,6 @@ def download(
     return path, _untar.LeftOut()
 
 
-def save(daemon: Daemon, call: Call[None], path: Path, limit: int) -> bool:
-    """Write a reply to a file. Give up and return False once it is longer than `limit`."""
-    chunks = Client(daemon).stream(call)
-    with _local_files.naming(path), path.open("wb") as file, closing(chunks):
-        for chunk in chunks:
-            if file.tell() + len(chunk) > limit:
-                return False
-            file.write(chunk)
-    return True
-
-
 def _mode_for(found: FileInfo) -> int:
     return found.mode & 0o777 | 0o600
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 import tempfile
-from pathlib import Path
 
-from forkd import _git, _process_calls, _transfer
+from forkd import _git, _process_calls
 from forkd._async.guest import AsyncGuest
 from forkd._asyncio.concurrency import blocking
 from forkd._calls import StrPath
 from forkd._errors import ArchiveError
 from forkd._file_calls import FileCalls, guest_path
+
+_PACK_PATH = "/tmp/forkd-repo.pack"
 
 
 class AsyncRepoCopy:
@@ -25,25 +27,23 @@ class AsyncRepoCopy:
 
     async def check_out(self, sandbox: AsyncGuest, path: StrPath | None) -> None:
         target = "" if path is None else guest_path(path)
-        with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
-            pack = Path(scratch, "pack")
+        with tempfile.TemporaryFile() as pack:
             await blocking(lambda: self._repo.write_pack(pack))
-            await sandbox.files.upload(pack, _git.PACK_PATH)
-        self.directory = await self._run(sandbox, _git.CHECK_OUT, self._repo.hash_kind, target)
+            pack.seek(0)
+            await sandbox.files.write(_PACK_PATH, pack)
+        self.directory = await self._run(sandbox, "check_out", target)
 
     async def bring_back(self, child: AsyncGuest, index: int) -> None:
-        head = await self._run(child, _git.PACK_UP, f"Attempt {index}")
-        read = FileCalls(child._path, None).read(_git.PACK_PATH)
-        name = f"{self._prefix}/{index}"
-        with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
-            daemon, pack = child._client.daemon, Path(scratch, "pack")
-            if not await blocking(lambda: _transfer.save(daemon, read, pack, _git.MAX_PACK_BYTES)):
-                raise ArchiveError("the attempt's changes are over the limit of 1 GiB")
-            await blocking(lambda: self._repo.add_branch(name, head, pack))
+        head = await self._run(child, "pack_changes", f"Attempt {index}")
+        if not re.fullmatch("[0-9a-f]{40,64}", head):
+            raise ArchiveError("git in the sandbox named no commit")
+        name, read = f"{self._prefix}/{index}", FileCalls(child._path, None).read(_PACK_PATH)
+        await blocking(lambda: self._repo.add_branch(name, head, child._client.daemon, read))
         self.branches[index] = name
 
-    async def _run(self, sandbox: AsyncGuest, script: str, *arguments: str) -> str:
-        args = ["/bin/sh", "-c", script, "sh", self._repo.base, *arguments]
+    async def _run(self, sandbox: AsyncGuest, *arguments: str) -> str:
+        script = _git.script("git_guest.sh")
+        args = ["/bin/sh", "-c", script, "sh", _PACK_PATH, self._repo.base, *arguments]
         # Past `commands`, so that it stays out of the attempt's output.
         call = _process_calls.run_command(sandbox.id, args, 0, None, cwd=self.directory)
         result = await sandbox._client.send(call)

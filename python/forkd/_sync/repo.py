@@ -3,16 +3,18 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 import tempfile
-from pathlib import Path
 
-from forkd import _git, _process_calls, _transfer
+from forkd import _git, _process_calls
 from forkd._calls import StrPath
 from forkd._errors import ArchiveError
 from forkd._file_calls import FileCalls, guest_path
 from forkd._sync.guest import Guest
 from forkd._threads.concurrency import blocking
+
+_PACK_PATH = "/tmp/forkd-repo.pack"
 
 
 class RepoCopy:
@@ -26,25 +28,23 @@ class RepoCopy:
 
     def check_out(self, sandbox: Guest, path: StrPath | None) -> None:
         target = "" if path is None else guest_path(path)
-        with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
-            pack = Path(scratch, "pack")
+        with tempfile.TemporaryFile() as pack:
             blocking(lambda: self._repo.write_pack(pack))
-            sandbox.files.upload(pack, _git.PACK_PATH)
-        self.directory = self._run(sandbox, _git.CHECK_OUT, self._repo.hash_kind, target)
+            pack.seek(0)
+            sandbox.files.write(_PACK_PATH, pack)
+        self.directory = self._run(sandbox, "check_out", target)
 
     def bring_back(self, child: Guest, index: int) -> None:
-        head = self._run(child, _git.PACK_UP, f"Attempt {index}")
-        read = FileCalls(child._path, None).read(_git.PACK_PATH)
-        name = f"{self._prefix}/{index}"
-        with tempfile.TemporaryDirectory(prefix="forkd-repo-") as scratch:
-            daemon, pack = child._client.daemon, Path(scratch, "pack")
-            if not blocking(lambda: _transfer.save(daemon, read, pack, _git.MAX_PACK_BYTES)):
-                raise ArchiveError("the attempt's changes are over the limit of 1 GiB")
-            blocking(lambda: self._repo.add_branch(name, head, pack))
+        head = self._run(child, "pack_changes", f"Attempt {index}")
+        if not re.fullmatch("[0-9a-f]{40,64}", head):
+            raise ArchiveError("git in the sandbox named no commit")
+        name, read = f"{self._prefix}/{index}", FileCalls(child._path, None).read(_PACK_PATH)
+        blocking(lambda: self._repo.add_branch(name, head, child._client.daemon, read))
         self.branches[index] = name
 
-    def _run(self, sandbox: Guest, script: str, *arguments: str) -> str:
-        args = ["/bin/sh", "-c", script, "sh", self._repo.base, *arguments]
+    def _run(self, sandbox: Guest, *arguments: str) -> str:
+        script = _git.script("git_guest.sh")
+        args = ["/bin/sh", "-c", script, "sh", _PACK_PATH, self._repo.base, *arguments]
         # Past `commands`, so that it stays out of the attempt's output.
         call = _process_calls.run_command(sandbox.id, args, 0, None, cwd=self.directory)
         result = sandbox._client.send(call)

@@ -1,11 +1,13 @@
-"""The guest's script that places a repository's copy, run by this machine's shell."""
+"""The scripts that copy a repository and bring it back, both run on this machine."""
 
 import os
 
 import pytest
 
-from forkd import _git
-from support import ROOT, run
+from forkd import Sandbox, UsageError, _git
+from forkd._daemon import Daemon
+from forkd._wire import Call
+from support import run
 
 PROJECT = "mkdir pkg; echo old >pkg/a.py; echo old >pkg/gone.py; echo x >setup.py; echo >README.md"
 COMMIT = "git init -q; git add -A; git -c user.name=a -c user.email=a@example.com commit -qm a"
@@ -24,17 +26,62 @@ def image(tmp_path):
 
 
 @pytest.fixture
-def check_out(tmp_path):
+def local(tmp_path):
     (tmp_path / "local").mkdir()
     sh(tmp_path / "local", f"{PROJECT}; {COMMIT}; echo new >pkg/a.py; rm pkg/gone.py")
-    repo = _git.Repo(tmp_path / "local")
-    repo.write_pack(tmp_path / "forkd-repo.pack")
-    script = _git.CHECK_OUT.replace("/tmp/", f"{tmp_path}/")
-    return lambda cwd, path="": sh(cwd, script, repo.base, repo.hash_kind, path)
+    return tmp_path / "local"
 
 
-def test_the_command_line_has_the_same_script():
-    assert (ROOT / "cmd/forkd/internal/gitrepo/check_out.sh").read_text() == _git.CHECK_OUT
+def in_guest(repo, pack, cwd, *args):
+    return sh(cwd, _git.script("git_guest.sh"), pack, repo.base, *args)
+
+
+@pytest.fixture
+def check_out(local, tmp_path):
+    repo, pack = _git.Repo(local), tmp_path / "repo.pack"
+    with pack.open("wb") as file:
+        repo.write_pack(file)
+    return lambda cwd, path="": in_guest(repo, pack, cwd, "check_out", path)
+
+
+@pytest.mark.parametrize(
+    ("hash_kind", "start"), [("sha1", "main/pkg"), ("sha256", "main"), ("sha1", "linked/pkg")]
+)
+def test_changes_come_back_as_a_branch_and_nothing_else_is_written(
+    daemon, image, tmp_path, hash_kind, start
+):
+    init = f"mkdir main; cd main; git init -q --object-format={hash_kind}"
+    sh(tmp_path, f"{init}; {PROJECT}; {COMMIT}; git worktree add -q ../linked")
+    local, pack = tmp_path / start, tmp_path / "repo.pack"
+    state = 'git status -s; git rev-parse HEAD; ls "$(git rev-parse --git-dir)"'
+    before = sh(local, f"echo draft >draft; {state}")
+
+    repo = _git.Repo(local)
+    with pack.open("wb") as file:
+        repo.write_pack(file)
+    copy = in_guest(repo, pack, image, "check_out", "")
+    sh(copy, "echo fixed >pkg/a.py")
+    head = in_guest(repo, pack, copy, "pack_changes", "Attempt 0")
+    daemon.script.append((200, pack.read_bytes()))
+    repo.add_branch("tried", head, Daemon(None, None), Call("GET", "/pack"))
+
+    assert sh(local, "git show tried:pkg/a.py tried:./draft").split() == ["fixed", "draft"]
+    assert sh(local, state) == before
+
+
+def test_a_clean_working_tree_gets_no_commit(local):
+    assert sh(local, "git reset -q --hard; git rev-parse HEAD") == _git.Repo(local).base
+
+
+def test_a_repository_that_cannot_be_copied_is_named(daemon, image, local):
+    sb = Sandbox.connect("sb-1")
+    with pytest.raises(UsageError, match="not a git repository"):
+        sb.explore_repo(image, ["true"])
+    with pytest.raises(UsageError, match="work tree"):
+        sb.explore_repo(local / ".git", ["true"])
+    sh(image, "git init -q")
+    with pytest.raises(UsageError, match="no commit yet"):
+        sb.explore_repo(image, ["true"])
 
 
 @pytest.mark.parametrize("history", [COMMIT, "true"])

@@ -1,4 +1,5 @@
 import math
+import zlib
 from base64 import b64encode
 
 import pytest
@@ -72,8 +73,14 @@ def test_an_attempt_that_times_out_keeps_its_output(api, daemon, call):
     assert (late.outcome, late.output) == ("timed_out", "so far")
 
 
-def test_a_pack_is_bounded_whatever_size_the_guest_claims(sb, daemon, tmp_path, monkeypatch):
-    monkeypatch.setattr(_git, "MAX_PACK_BYTES", 1000)
+@pytest.mark.parametrize(
+    ("head", "cause"), [(b"a" * 40, "exceeds maximum allowed size"), (b"HEAD", "named no commit")]
+)
+def test_what_a_guest_sends_back_is_checked(sb, daemon, tmp_path, monkeypatch, head, cause):
+    script = _git.script
+    monkeypatch.setattr(_git, "script", lambda name: script(name).replace(str(1 << 30), "1000"))
+    # The header of a pack with one blob, which is far more than a pipe holds.
+    pack = b"PACK\0\0\0\2\0\0\0\1\xb0\x80\x80\x04" + zlib.compress(bytes(1 << 20), 0)
     run("git", "init", "-q", tmp_path)
     identity = ["-c", "user.name=a", "-c", "user.email=a@example.com"]
     run("git", *identity, "commit", "--allow-empty", "-m", "first", cwd=tmp_path)
@@ -81,18 +88,15 @@ def test_a_pack_is_bounded_whatever_size_the_guest_claims(sb, daemon, tmp_path, 
 
     def answer(request):
         if request.path.endswith("/exec"):
-            return 200, {"stdout": b64encode(b"a" * 40).decode(), "stderr": "", "exit_code": 0}
-        if "/files/stat" in request.path:
-            entry = dict.fromkeys(["name", "path", "owner", "group"], "a")
-            return 200, entry | {"type": "file", "size": 1, "mode": 0o644, "modified_unix": 0}
+            return 200, {"stdout": b64encode(head).decode(), "stderr": "", "exit_code": 0}
         is_read = request.method == "GET" and "/files?" in request.path
-        return (200, bytes(1001)) if is_read else usual(request)
+        return (200, pack) if is_read else usual(request)
 
     daemon.usual_answer = answer
     daemon.talks.append(says({"type": "exit", "exit_code": 0}))
     [attempt] = sb.explore_repo(tmp_path, ["true"]).attempts
     assert (type(attempt.error), attempt.branch) == (forkd.ArchiveError, None)
-    assert "over the limit" in str(attempt.error)
+    assert cause in str(attempt.error)
 
 
 def test_a_fork_can_start_before_a_step(api, daemon):

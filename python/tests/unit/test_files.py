@@ -142,7 +142,9 @@ def test_a_download_that_breaks_leaves_no_half_file(daemon, files):
 
 def test_a_missing_file_is_told_from_a_missing_sandbox(api, daemon):
     files = api.Sandbox.connect("sb-1").files
-    daemon.script += [failure(404, "not_found", "/a: no such file")] * 2
+    daemon.script += [
+        (404, {"error": "/a: no such file", "code": "not_found", "errno": "ENOENT"})
+    ] * 2
     assert not files.exists("/a")
     with pytest.raises(FileNotFoundError, match=r"^/a: no such file") as raised:
         files.read("/a")

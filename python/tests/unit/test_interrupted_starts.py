@@ -43,7 +43,12 @@ def test_the_reply_comes_after_the_interrupt(api, daemon, monkeypatch, start):
     ("replayed", "killed"),
     [((201, [sandbox_record("sb-late")]), ["sb-late"]), (failure(409, "conflict"), [])],
 )
-def test_a_slow_start_is_hung_up_on_and_its_reply_fetched(api, daemon, replayed, killed):
+def test_a_slow_start_is_hung_up_on_and_its_reply_fetched(
+    api, daemon, monkeypatch, replayed, killed
+):
+    for module in ("_threads", "_asyncio"):
+        monkeypatch.setattr(f"forkd.{module}.concurrency.FINISH_SECS", 0.05)
+
     def wait_for_the_hang_up(request):
         press_ctrl_c()
         request.socket.settimeout(PATIENCE_SECS)

@@ -87,15 +87,6 @@ forkd.Sandbox.connect(sys.argv[1]).explore([1, 2], attempt, lease_secs=2)
         eventually(lambda: len(daemon.list_sandboxes()) == 1)
 
 
-def test_a_repository_that_cannot_be_copied_is_named(tmp_path):
-    sb = Sandbox(spawn=False, target="sb-none:8888")
-    with pytest.raises(UsageError, match="not a git repository"):
-        sb.explore_repo(tmp_path, ["true"])
-    run("git", "init", "-q", tmp_path)
-    with pytest.raises(UsageError, match="no commit yet"):
-        sb.explore_repo(tmp_path, ["true"])
-
-
 def test_a_conflict_is_an_error_that_lists_the_files():
     with Sandbox() as sb:
         sb.files.write("/srv/a", "old\n")
