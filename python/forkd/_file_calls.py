@@ -1,4 +1,4 @@
-"""The routes of a guest's or a volume's files, each as a method that builds a Call. No I/O."""
+"""The requests for a guest's or a volume's files. No I/O."""
 
 from __future__ import annotations
 
@@ -23,44 +23,19 @@ class FileCalls:
         self._user = user
 
     def read(self, path: StrPath) -> Call[None]:
-        return self._call("GET", "/files", path)
+        return self.at("GET", "/files", path)
 
     def write(self, path: StrPath, data: bytes | Iterable[bytes], mode: int | None) -> Call[None]:
         if not (mode is None or (isinstance(mode, int) and 0 <= mode <= 0o7777)):
             raise UsageError(f"the mode {mode!r} is not a number like 0o644")
         octal = None if mode is None else f"{mode:04o}"
-        return replace(self._call("PUT", "/files", path, mode=octal), upload=data)
-
-    def read_directory(self, path: StrPath) -> Call[None]:
-        return self._call("GET", "/archive", path)
-
-    def write_directory(self, path: StrPath, tar: Iterable[bytes]) -> Call[None]:
-        return replace(self._call("PUT", "/archive", path), upload=tar)
-
-    def entries(self, path: StrPath) -> Call[list[FileInfo]]:
-        call = self._call("GET", "/files/list", path)
-        return call.then(lambda replies: [_info_of(reply) for reply in replies])
+        return replace(self.at("PUT", "/files", path, mode=octal), upload=data)
 
     def stat(self, path: StrPath, follow: bool) -> Call[FileInfo]:
-        call = self._call("GET", "/files/stat", path, follow="true" if follow else None)
-        return call.then(_info_of)
+        call = self.at("GET", "/files/stat", path, follow="true" if follow else None)
+        return call.then(info_of)
 
-    def remove(self, path: StrPath) -> Call[None]:
-        return self._call("DELETE", "/files", path)
-
-    def mkdir(self, path: StrPath) -> Call[None]:
-        return self._post("/files/mkdir", {"path": guest_path(path)})
-
-    def move(self, source: StrPath, target: StrPath) -> Call[None]:
-        return self._post("/files/move", {"from": guest_path(source), "to": guest_path(target)})
-
-    def watch(self, path: StrPath, recursive: bool, silence: float | None) -> Call[None]:
-        if self._base.startswith("/v1/volumes/"):
-            raise UsageError("a volume's files cannot be watched")
-        call = self._call("GET", "/files/watch", path, recursive="true" if recursive else None)
-        return replace(call, silence=silence)
-
-    def _call(self, method: str, route: str, path: StrPath, **fields: str | None) -> Call[Any]:
+    def at(self, method: str, route: str, path: StrPath, **fields: str | None) -> Call[Any]:
         pairs = given({"path": guest_path(path), "user": self._user, **fields})
         try:
             query = urlencode(pairs, errors="surrogateescape")
@@ -68,7 +43,7 @@ class FileCalls:
             raise UsageError(f"{path!r:.200} is not a path: {error}") from None
         return Call(method, f"{self._base}{route}?{query}", long=True)
 
-    def _post(self, route: str, body: Json) -> Call[None]:
+    def post(self, route: str, body: Json) -> Call[None]:
         body = given({**body, "user": self._user})
         return Call("POST", self._base + route, body, long=True)
 
@@ -77,7 +52,7 @@ def event_of(message: Json) -> FileEvent:
     return from_json(FileEvent, _with_exact_path(message))
 
 
-def _info_of(reply: Json) -> FileInfo:
+def info_of(reply: Json) -> FileInfo:
     return from_json(FileInfo, _with_exact_path(reply))
 
 

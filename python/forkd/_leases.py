@@ -28,7 +28,7 @@ class _Holder:
 
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
-        self.key = daemon.identity
+        self.key = daemon.place
         self.lease_of: dict[str, float] = {}
         self.changed = threading.Condition(_lock)
 
@@ -69,9 +69,9 @@ _lock = threading.RLock()
 _holder_of: dict[Hashable, _Holder] = {}
 
 
-def hold(daemon: Daemon, ids: Iterable[str], lease_secs: float) -> None:
+def acquire(daemon: Daemon, ids: Iterable[str], lease_secs: float) -> None:
     with _lock:
-        holder = _holder_of.get(daemon.identity)
+        holder = _holder_of.get(daemon.place)
         if holder is None:
             holder = _Holder(daemon)
             _holder_of[holder.key] = holder

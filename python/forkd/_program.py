@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 import sys
 from collections import deque
@@ -21,7 +22,7 @@ def find_program() -> Path | None:
     """The program that was installed with this package, or else ours on PATH."""
     if sys.platform != "linux":
         return None
-    installed = next(filter(_is_executable, _installed_paths()), None)
+    installed = next(filter(shutil.which, _installed_paths()), None)
     return installed or next(filter(_is_ours, _search_paths()), None)
 
 
@@ -75,14 +76,8 @@ def _search_paths() -> Iterator[Path]:
     return (Path(directory, _NAME).absolute() for directory in os.get_exec_path() if directory)
 
 
-def _is_executable(path: Path) -> bool:
-    return os.path.isfile(path) and os.access(path, os.X_OK)
-
-
 def _is_ours(path: Path) -> bool:
     """The Rust forkd's program has the same name, and no `start`."""
-    if not _is_executable(path):
-        return False
     try:
         probe = subprocess.run(
             [path, "start", "--help"],

@@ -10,6 +10,7 @@ import posixpath
 import stat
 from collections.abc import Iterable, Mapping
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -30,7 +31,8 @@ def send(daemon: Daemon, call: Call[Reply]) -> Reply:
 def upload(daemon: Daemon, calls: FileCalls, source: Path, target: StrPath) -> None:
     status = _status_of(source)
     if stat.S_ISDIR(status.st_mode):
-        send(daemon, calls.write_directory(target, _tar.of_directory(source, times=True)))
+        tar = _tar.of_directory(source, times=True)
+        send(daemon, replace(calls.at("PUT", "/archive", target), upload=tar))
         return
     with _local_files.reading(source) as chunks:
         send(daemon, calls.write(_named(target, source), chunks, _tar.mode_of(status)))
@@ -42,7 +44,7 @@ def download(
     client, path = Client(daemon), Path(target)
     found = client.send(calls.stat(source, follow=True))
     if found.type == "dir":
-        with closing(client.stream(calls.read_directory(source))) as chunks:
+        with closing(client.stream(calls.at("GET", "/archive", source))) as chunks:
             first = next(chunks, b"")  # a refusal leaves no directory behind
             with _local_files.naming(path):
                 path.mkdir(parents=True, exist_ok=True)

@@ -54,12 +54,6 @@ class Call(Generic[Reply]):
     def into_list(self: Call[Any], kind: type[Record]) -> Call[list[Record]]:
         return self.then(lambda replies: [from_json(kind, reply) for reply in replies])
 
-    @property
-    def content_type(self) -> str | None:
-        if self.upload is not None:
-            return "application/octet-stream"
-        return None if self.body is None else "application/json"
-
     def encode(self) -> bytes | Iterable[bytes]:
         if self.upload is not None:
             return self.upload

@@ -30,6 +30,7 @@ check_out() {
   case $target in /*) ;; *) target=./$target ;; esac
   mkdir -p "$target"; cd -P "$target"
 
+  # shellcheck disable=SC3067 # dash, bash and BusyBox all have -O
   [ -O . ] || git config --global --add safe.directory "$PWD"
   [ -e .git ] || git init -q -b main --object-format="$hash"
   git config user.name forkd; git config user.email forkd@localhost

@@ -1,14 +1,12 @@
-# shellcheck shell=sh
+# shellcheck shell=sh disable=SC2329
 # What `explore` does in the user's repository. The first argument names the function.
 # It runs as a git alias, so in git's own shell on Windows, and at the top of the working tree.
 # The working tree, the index and HEAD are never written.
 set -e
 
-fail() { echo "$1" >&2; exit 1; }
-
 # Prints HEAD, or a commit on it of the changes that are not committed.
 base() {
-  head=$(git rev-parse -q --verify HEAD) || fail "the repository has no commit yet"
+  head=$(git rev-parse -q --verify HEAD) || { echo "the repository has no commit yet" >&2; exit 1; }
   GIT_INDEX_FILE=$(git rev-parse --git-path "forkd-index.$$"); export GIT_INDEX_FILE
   trap 'rm -f "$GIT_INDEX_FILE"' EXIT
   git read-tree "$head"; git add -A

@@ -6,6 +6,7 @@ import builtins
 import io
 import warnings
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -17,7 +18,7 @@ from forkd._asyncio.concurrency import blocking
 from forkd._asyncio.starting import opening
 from forkd._calls import StrPath
 from forkd._errors import GuestFileNotFoundError, NotTextError, UsageError
-from forkd._file_calls import FileCalls, event_of
+from forkd._file_calls import FileCalls, event_of, guest_path, info_of
 from forkd._local_files import CHUNK_BYTES, as_bytes, chunks_of
 from forkd._records import FileEvent, FileInfo
 
@@ -27,6 +28,7 @@ class AsyncFiles:
 
     def __init__(self, client: AsyncClient, base: str) -> None:
         self._client = client
+        self._base = base
         self._calls_as = partial(FileCalls, base)
 
     async def read(self, path: StrPath, *, encoding: str = "utf-8", user: str | None = None) -> str:
@@ -67,7 +69,8 @@ class AsyncFiles:
         self, path: StrPath = ".", *, user: str | None = None
     ) -> builtins.list[FileInfo]:
         """What is directly in a directory."""
-        return await self._client.send(self._calls_as(user).entries(path))
+        call = self._calls_as(user).at("GET", "/files/list", path)
+        return await self._client.send(call.then(lambda found: [*map(info_of, found)]))
 
     async def stat(
         self, path: StrPath, *, follow: bool = False, user: str | None = None
@@ -84,14 +87,16 @@ class AsyncFiles:
 
     async def mkdir(self, path: StrPath, *, user: str | None = None) -> None:
         """Make a directory and its parents, unless they exist."""
-        await self._client.send(self._calls_as(user).mkdir(path))
+        body = {"path": guest_path(path)}
+        await self._client.send(self._calls_as(user).post("/files/mkdir", body))
 
     async def remove(self, path: StrPath, *, user: str | None = None) -> None:
         """Remove a file, or a directory with all that is in it."""
-        await self._client.send(self._calls_as(user).remove(path))
+        await self._client.send(self._calls_as(user).at("DELETE", "/files", path))
 
     async def move(self, source: StrPath, target: StrPath, *, user: str | None = None) -> None:
-        await self._client.send(self._calls_as(user).move(source, target))
+        body = {"from": guest_path(source), "to": guest_path(target)}
+        await self._client.send(self._calls_as(user).post("/files/move", body))
 
     @opening
     async def watch(
@@ -106,7 +111,11 @@ class AsyncFiles:
 
         After `timeout` seconds without one, the feed raises WaitTimeoutError and ends.
         """
-        messages = self._client.messages(self._calls_as(user).watch(path, recursive, timeout))
+        if self._base.startswith("/v1/volumes/"):
+            raise UsageError("a volume's files cannot be watched")
+        flag = "true" if recursive else None
+        call = self._calls_as(user).at("GET", "/files/watch", path, recursive=flag)
+        messages = self._client.messages(replace(call, silence=timeout))
         return await AsyncFeed(messages, event_of)._ready()
 
     async def upload(self, local: StrPath, path: StrPath, *, user: str | None = None) -> None:

@@ -7,6 +7,7 @@ import builtins
 import io
 import warnings
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -14,7 +15,7 @@ from typing import IO
 from forkd import _transfer
 from forkd._calls import StrPath
 from forkd._errors import GuestFileNotFoundError, NotTextError, UsageError
-from forkd._file_calls import FileCalls, event_of
+from forkd._file_calls import FileCalls, event_of, guest_path, info_of
 from forkd._local_files import CHUNK_BYTES, as_bytes, chunks_of
 from forkd._records import FileEvent, FileInfo
 from forkd._sync.client import Client
@@ -27,6 +28,7 @@ class Files:
 
     def __init__(self, client: Client, base: str) -> None:
         self._client = client
+        self._base = base
         self._calls_as = partial(FileCalls, base)
 
     def read(self, path: StrPath, *, encoding: str = "utf-8", user: str | None = None) -> str:
@@ -65,7 +67,8 @@ class Files:
 
     def list(self, path: StrPath = ".", *, user: str | None = None) -> builtins.list[FileInfo]:
         """What is directly in a directory."""
-        return self._client.send(self._calls_as(user).entries(path))
+        call = self._calls_as(user).at("GET", "/files/list", path)
+        return self._client.send(call.then(lambda found: [*map(info_of, found)]))
 
     def stat(self, path: StrPath, *, follow: bool = False, user: str | None = None) -> FileInfo:
         """Describe a file or a link, or with `follow` what the link leads to."""
@@ -80,14 +83,16 @@ class Files:
 
     def mkdir(self, path: StrPath, *, user: str | None = None) -> None:
         """Make a directory and its parents, unless they exist."""
-        self._client.send(self._calls_as(user).mkdir(path))
+        body = {"path": guest_path(path)}
+        self._client.send(self._calls_as(user).post("/files/mkdir", body))
 
     def remove(self, path: StrPath, *, user: str | None = None) -> None:
         """Remove a file, or a directory with all that is in it."""
-        self._client.send(self._calls_as(user).remove(path))
+        self._client.send(self._calls_as(user).at("DELETE", "/files", path))
 
     def move(self, source: StrPath, target: StrPath, *, user: str | None = None) -> None:
-        self._client.send(self._calls_as(user).move(source, target))
+        body = {"from": guest_path(source), "to": guest_path(target)}
+        self._client.send(self._calls_as(user).post("/files/move", body))
 
     def watch(
         self,
@@ -101,7 +106,11 @@ class Files:
 
         After `timeout` seconds without one, the feed raises WaitTimeoutError and ends.
         """
-        messages = self._client.messages(self._calls_as(user).watch(path, recursive, timeout))
+        if self._base.startswith("/v1/volumes/"):
+            raise UsageError("a volume's files cannot be watched")
+        flag = "true" if recursive else None
+        call = self._calls_as(user).at("GET", "/files/watch", path, recursive=flag)
+        messages = self._client.messages(replace(call, silence=timeout))
         return Feed(messages, event_of)._ready()
 
     def upload(self, local: StrPath, path: StrPath, *, user: str | None = None) -> None:

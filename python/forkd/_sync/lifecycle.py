@@ -147,12 +147,12 @@ def start_children(
     if lease is None and not keep:
         lease = _leases.DEFAULT_LEASE_SECS
 
-    def hold(children: list[SandboxInfo]) -> list[SandboxInfo]:
+    def acquire_leases(children: list[SandboxInfo]) -> list[SandboxInfo]:
         if not keep:
-            _leases.hold(client.daemon, [child.id for child in children], lease or 0)
+            _leases.acquire(client.daemon, [child.id for child in children], lease or 0)
         return children
 
-    call = call_with({**options, "lease_secs": lease}).into_list(SandboxInfo).then(hold)
+    call = call_with({**options, "lease_secs": lease}).into_list(SandboxInfo).then(acquire_leases)
     children = client.send(call, undo=lambda born: discard(client, (c.id for c in born)))
     for child in children:
         _pass_on_warning(vars(child))

@@ -77,8 +77,10 @@ def _new_connection(route: Route) -> Connection:
 
 def _request(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> httpx.Request:
     headers = headers_for(endpoint)
-    if call.content_type:
-        headers["Content-Type"] = call.content_type
+    if call.upload is not None:
+        headers["Content-Type"] = "application/octet-stream"
+    elif call.body is not None:
+        headers["Content-Type"] = "application/json"
     if call.key:
         headers["Idempotency-Key"] = call.key
     if call.is_replay_only:

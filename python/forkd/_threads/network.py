@@ -31,7 +31,9 @@ class Connection:
         self.aborted = True
         # A child of os.fork() shares the socket, and would end it for its parent too.
         if self._socket and self._owner_pid == os.getpid():
-            _shut_down(self._socket)
+            with suppress(OSError):
+                # SSLSocket's own would take TLS away under the thread that reads.
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.abort()  # closing alone tells the daemon nothing while such a child lives
@@ -80,9 +82,3 @@ class WebSocket:
         # Closing joins a thread, which can no longer run when the interpreter ends.
         if self._owner_pid == os.getpid() and not sys.is_finalizing():
             self._stack.close()
-
-
-def _shut_down(connected: socket.socket) -> None:
-    with suppress(OSError):
-        # SSLSocket's own would take TLS away under the thread that reads.
-        socket.socket.shutdown(connected, socket.SHUT_RDWR)
