@@ -20,10 +20,10 @@ def clean_environment(monkeypatch, tmp_path):
     monkeypatch.setattr("forkd.AsyncSandbox.DEFAULT_TAG", "python")
 
 
-@pytest.fixture(params=["sync", "async"])
+@pytest.fixture
 def api(request):
     """`Sandbox`, `Snapshot` and `Volume`; or their async twins, made to look the same."""
-    if request.param == "sync":
+    if getattr(request, "param", "sync") == "sync":
         yield forkd
         return
     with async_api() as twins:

@@ -15,9 +15,8 @@ ROOT = Path(__file__).resolve().parents[2]
 # Only a test that fails waits this long.
 PATIENCE_SECS = 120
 
-async_is_slow = pytest.mark.parametrize(
-    "api", ["sync", pytest.param("async", marks=pytest.mark.slow)], indirect=True
-)
+# For tests on VMs of what the clients do not share: their sockets, threads and tasks.
+both_clients = pytest.mark.parametrize("api", ["sync", "async"], indirect=True)
 
 
 def eventually(condition):

@@ -4,6 +4,12 @@ from forkd import _leases
 from mock_daemon import MockDaemon
 
 
+def pytest_generate_tests(metafunc):
+    """Against the mock, every test that takes `api` runs with both clients."""
+    if "api" in metafunc.fixturenames:
+        metafunc.parametrize("api", ["sync", "async"], indirect=True)
+
+
 @pytest.fixture
 def start_mock():
     started = []

@@ -74,8 +74,8 @@ forkd.Controller().list_sandboxes()
 def test_the_http_limit_never_beats_the_work(daemon, call):
     controller = Controller()
     controller.list_sandboxes()  # connects under the usual limit
-    controller.timeout = 0.1
-    daemon.script.append(lambda _: time.sleep(0.25) or (200, "late"))
+    controller.timeout = 0.03
+    daemon.script.append(lambda _: time.sleep(0.1) or (200, "late"))
     assert call(controller) == "late"
 
 

@@ -1,6 +1,8 @@
 import os
 import shutil
 import socket
+import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from forkd import Controller, Sandbox
-from support import PATIENCE_SECS, e2b_variables, run, run_python
+from support import PATIENCE_SECS, ROOT, e2b_variables, run, run_python
 
 
 def required_directory(variable):
@@ -28,9 +30,11 @@ def link_or_copy(source, target):
 
 
 @contextmanager
-def new_data_directory(assets):
-    """A data directory with the kernel and the image, and as yet no snapshot or daemon."""
+def new_data_directory(assets, snapshots=None):
+    """A data directory with the kernel and the image, a copy of `snapshots`, and no daemon."""
     with tempfile.TemporaryDirectory(prefix="forkd-py-") as directory:
+        if snapshots:
+            run("cp", "-a", *snapshots.iterdir(), directory)
         for name in ("blobs", "assets"):
             shutil.copytree(assets / name, Path(directory, name), copy_function=link_or_copy)
             for template in assets.parent.glob(f"templates/{name}/*"):
@@ -75,8 +79,17 @@ def first_use(assets):
         yield settings, run_python("-c", program, FORKD_URL="", FORKD_TOKEN="", **settings)
 
 
+@pytest.fixture(scope="session")
+def snapshots(first_use, tmp_path_factory):
+    """The default snapshot's files, before any test adds to them. They spare a daemon its boot."""
+    shared, copy = Path(first_use[0]["FORKD_DATA_DIR"]), tmp_path_factory.mktemp("snapshots")
+    run("cp", "-a", shared / "snapshots", shared / "layers", copy)
+    yield copy
+    shutil.rmtree(copy)
+
+
 @pytest.fixture
-def daemon(first_use, monkeypatch):
+def daemon(first_use, snapshots, monkeypatch):
     """Point this process and its children at the shared daemon, and allow no sandbox to stay."""
     settings, _ = first_use
     for name, value in settings.items():
@@ -107,8 +120,42 @@ def unused_data_directory(assets):
         yield settings
 
 
+@pytest.fixture
+def prepared_data_directory(assets, snapshots):
+    """For a test that needs a daemon of its own."""
+    with new_data_directory(assets, snapshots) as settings:
+        yield settings
+
+
+@pytest.fixture
+def tenants_daemon(prepared_data_directory, monkeypatch):
+    """Point this process at a daemon of its own, which takes tenants even under emulation."""
+    for name, value in (prepared_data_directory | {"FORKD_REQUIRE_KVM": "false"}).items():
+        monkeypatch.setenv(name, value)
+    return Controller()
+
+
+@pytest.fixture(scope="session")
+def long_commands(assets, snapshots):
+    """A script that only waits for over a minute, on a daemon of its own."""
+    command = [sys.executable, Path(__file__).with_name("long_commands.py")]
+    with new_data_directory(assets, snapshots) as settings:
+        env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT / "python"), **settings}
+        env["FORKD_DNS"] = "none"
+        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as script:
+            yield script
+            script.terminate()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def start_long_commands_early(request):
+    """The other tests then run while it waits."""
+    if any("long_commands" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("long_commands")
+
+
 @pytest.fixture(scope="module")
-def shared(first_use):
+def shared(first_use, snapshots):
     """A sandbox for all the tests of a module that can share one."""
     settings, _ = first_use
     with pytest.MonkeyPatch.context() as patch:
@@ -123,6 +170,6 @@ def shared(first_use):
 
 @pytest.fixture
 def guest(api, shared):
-    """The shared sandbox, through each client."""
+    """The shared sandbox, through the test's client."""
     sandbox_id, where = shared
     return api.Sandbox.connect(sandbox_id, timeout=PATIENCE_SECS, **where)

@@ -1,4 +1,4 @@
-"""Moves 1 GiB each way, in a process of its own so that its memory can be measured.
+"""Moves many MiB each way, in a process of its own so that its memory can be measured.
 
 Prints how much the client and the daemon grew, in MiB.
 """
@@ -17,7 +17,7 @@ from async_as_sync import async_api
 MIB = 1 << 20
 # A length that no buffer's is a multiple of, so that a lost or repeated piece changes the hash.
 BLOCK = os.urandom(MIB + 1)
-BLOCKS = 1024
+BLOCKS = int(os.environ["FORKD_TEST_LARGE_MIB"])
 
 
 def status_mib(pid, field):

@@ -11,7 +11,6 @@ import pytest
 
 import forkd
 from forkd import Sandbox, Snapshot
-from support import async_is_slow
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -19,7 +18,6 @@ MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
 AUTH = {"username": "me", "password": "sesame"}
 
 
-@async_is_slow
 def test_the_same_inputs_are_built_once(api, tmp_path):
     source, log = tmp_path / "a.txt", []
 

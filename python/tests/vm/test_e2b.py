@@ -9,7 +9,6 @@ import httpx
 import pytest
 from e2b.sandbox.commands.command_handle import PtySize
 
-import forkd
 from support import PATIENCE_SECS, e2b_variables, eventually, run
 
 pytestmark = pytest.mark.usefixtures("e2b_daemon")
@@ -204,11 +203,8 @@ def test_a_refusal_names_its_cause(attempt, cause):
 
 
 @pytest.mark.slow
-def test_tenants_and_a_restart(unused_data_directory, monkeypatch):
-    for name, value in (unused_data_directory | {"FORKD_REQUIRE_KVM": "false"}).items():
-        monkeypatch.setenv(name, value)
-    forkd.Sandbox().kill()  # which prepares the default snapshot
-    admin = forkd.Controller()
+def test_tenants_and_a_restart(tenants_daemon, monkeypatch):
+    admin = tenants_daemon
     monkeypatch.setenv("FORKD_LISTEN", admin.base_url.removeprefix("http://"))
     tenants = [admin.create_tenant(name, max_sandboxes=1) for name in ("acme", "other")]
     ours, theirs = (

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import forkd
-from support import PATIENCE_SECS
+from support import PATIENCE_SECS, both_clients
 
 
 @pytest.fixture
@@ -101,6 +101,7 @@ def test_a_missing_sandbox_is_no_missing_file(shared):
         gone.files.exists("/a")
 
 
+@both_clients
 def test_directories_and_files_go_both_ways(guest, directory, tmp_path):
     source = tmp_path / "source"
     (source / "empty").mkdir(parents=True)
@@ -133,6 +134,7 @@ def test_directories_and_files_go_both_ways(guest, directory, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
+@both_clients
 def test_a_watch(guest, directory):
     guest.files.mkdir(f"{directory}/inner")
     with guest.files.watch(directory, recursive=True, timeout=PATIENCE_SECS) as changes:

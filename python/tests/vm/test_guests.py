@@ -1,10 +1,9 @@
-import asyncio
 import hashlib
 
 import pytest
 
 import forkd
-from forkd import AsyncSandbox, Controller, EvalError, Sandbox
+from forkd import Controller, EvalError, Sandbox
 from support import eventually, run, run_python
 
 pytestmark = pytest.mark.usefixtures("daemon")
@@ -115,22 +114,3 @@ def test_a_created_snapshot_keeps_what_was_warmed(daemon):
             assert child.eval("answer") == "42"
     finally:
         daemon.delete_snapshot("warmed")
-
-
-@pytest.mark.slow
-def test_a_command_may_outlast_the_http_limit(sb):
-    command = "sleep 70; echo done"
-
-    async def both_ways():
-        twin = await AsyncSandbox.connect(sb.id)
-        return await asyncio.gather(
-            asyncio.to_thread(sb.commands.run, command, timeout=120),
-            asyncio.to_thread(sb.commands.run, command, timeout=120, on_stdout=len),
-            asyncio.to_thread(
-                run, "forkd", "exec", "--timeout-secs=120", sb.id, "--", "sh", "-c", command
-            ),
-            twin.commands.run(command, timeout=120),
-            twin.commands.run(command, timeout=120, on_stdout=len),
-        )
-
-    assert [result.stdout for result in asyncio.run(both_ways())] == ["done\n"] * 5

@@ -11,12 +11,11 @@ import pytest
 
 import forkd
 from forkd import Sandbox
-from support import PATIENCE_SECS, ROOT, async_is_slow, eventually, run, run_python
+from support import PATIENCE_SECS, ROOT, both_clients, eventually, run, run_python
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
 
-@async_is_slow
 def test_a_stream_loses_and_repeats_nothing_until_a_rollback(api):
     with api.Sandbox() as sb:
         counter = sb.commands.start("seq 1 600000; read")  # more than is sent ahead of the reader
@@ -38,6 +37,7 @@ def test_a_stream_loses_and_repeats_nothing_until_a_rollback(api):
             counter.send("\n")
 
 
+@both_clients
 def test_a_group_streams_and_events_follow_it(api):
     with api.Sandbox.events(timeout=PATIENCE_SECS) as events, api.Sandbox.spawn(3) as children:
         first, dead, last = children

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from forkd import Controller, Sandbox
+from forkd import Sandbox
 from support import run
 
 HOOKS = Path(__file__).with_name("schemathesis_hooks.py")
@@ -18,14 +18,9 @@ NEED_A_MISSING_SANDBOX = "watch|proxy|kill-sandbox|update-sandbox|restart|remove
 
 
 @pytest.mark.slow
-def test_random_requests_get_no_5xx_and_only_documented_replies(
-    unused_data_directory, monkeypatch, tmp_path
-):
-    for name, value in (unused_data_directory | {"FORKD_REQUIRE_KVM": "false"}).items():
-        monkeypatch.setenv(name, value)
-    admin = Controller()
-    Sandbox().kill()  # which prepares the default snapshot
-    # With no room for a VM at first, since each build that is accepted boots one.
+def test_random_requests_get_no_5xx_and_only_documented_replies(tenants_daemon, tmp_path):
+    admin = tenants_daemon
+    # With no quota for a VM at first, since each build that is accepted boots one.
     quota = {"max_sandboxes": 1, "max_memory_mib": 64, "max_disk_mib": 256}
     token = admin.create_tenant("small", **quota)["token"]
 

@@ -79,16 +79,17 @@ def test_a_wheel_built_from_the_sdist_runs_the_readme(
     check_whole_installation(environment, unused_data_directory)
 
 
-def test_a_git_url_runs_the_readme(checkout, environment, unused_data_directory):
+@pytest.mark.slow
+def test_a_git_url_runs_the_readme(checkout, environment, prepared_data_directory):
     environment.pip("install", f"git+{checkout.as_uri()}")
-    check_whole_installation(environment, unused_data_directory)
+    check_whole_installation(environment, prepared_data_directory)
 
 
 @pytest.mark.slow
-def test_an_editable_install_runs_the_readme(checkout, environment, unused_data_directory):
+def test_an_editable_install_runs_the_readme(checkout, environment, prepared_data_directory):
     environment.pip("install", "-e", checkout)
     assert str(checkout) in environment.run("import forkd; print(forkd.__file__)").stdout
-    check_whole_installation(environment, unused_data_directory)
+    check_whole_installation(environment, prepared_data_directory)
 
 
 def build_wheel(checkout, target, prelude="", **variables):

@@ -7,7 +7,7 @@ from urllib.request import urlopen
 import pytest
 
 import forkd
-from support import async_is_slow, eventually, press_ctrl_c
+from support import both_clients, eventually, press_ctrl_c
 
 MIB = 1 << 20
 ALL_BYTES = bytes(range(256))
@@ -28,6 +28,7 @@ def read_until(process, ending):
     raise AssertionError(f"{ending!r} never came, but only {text!r}")
 
 
+@both_clients
 def test_output_arrives_as_it_is_written_and_split_characters_are_whole(guest):
     with guest.commands.start(
         r"printf 'a\342\202'; read; printf '\254' ; echo -n b >&2"
@@ -41,7 +42,6 @@ def test_output_arrives_as_it_is_written_and_split_characters_are_whole(guest):
 
 
 @pytest.mark.parametrize("on_stdout", [None, len], ids=["buffered", "streamed"])
-@async_is_slow
 def test_run_gives_the_same_either_way(guest, on_stdout):
     def run(command, **options):
         return guest.commands.run(command, on_stdout=on_stdout, **options)
@@ -57,7 +57,6 @@ def test_run_gives_the_same_either_way(guest, on_stdout):
     assert is_running(guest, "7001")
 
 
-@async_is_slow
 def test_a_timeout_keeps_the_output_and_leaves_no_survivor(guest):
     command = "trap '' TERM; setsid sleep 7002 & echo early; wait"
     late = guest.commands.run(command, timeout=2, on_stderr=print)
@@ -65,7 +64,7 @@ def test_a_timeout_keeps_the_output_and_leaves_no_survivor(guest):
     assert not is_running(guest, "7002")
 
 
-@async_is_slow
+@both_clients
 def test_much_input(guest):
     data = os.urandom(5 * MIB)
     assert guest.commands.run(["true"], stdin=bytes(8 * MIB)).exit_code == 0
@@ -137,7 +136,9 @@ print("hello"); display(Card()); 6 * 7
     assert guest.start_code("while True: pass", 0.2).wait().error.startswith("TimeoutError")
 
 
-@pytest.mark.parametrize("on_stdout", [None, len], ids=["buffered", "streamed"])
+@pytest.mark.parametrize(
+    ("api", "on_stdout"), [("sync", None), ("sync", len), ("async", None)], indirect=["api"]
+)
 def test_ctrl_c_stops_a_command_and_an_eval(guest, shared, on_stdout):
     watcher = forkd.Sandbox.connect(shared[0], **shared[1])
 

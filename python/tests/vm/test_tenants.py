@@ -8,11 +8,8 @@ from support import eventually
 
 
 @pytest.mark.slow
-def test_a_tenant_works_within_its_quota(unused_data_directory, monkeypatch):
-    for name, value in (unused_data_directory | {"FORKD_REQUIRE_KVM": "false"}).items():
-        monkeypatch.setenv(name, value)
-    admin = Controller()
-    Sandbox().kill()  # which prepares the default snapshot
+def test_a_tenant_works_within_its_quota(tenants_daemon):
+    admin = tenants_daemon
     created = admin.create_tenant("acme", max_sandboxes=1, max_cpu=4)
     where = {"url": admin.base_url, "token": created["token"]}
     tenant = Controller(admin.base_url, created["token"])

@@ -8,11 +8,11 @@ from support import PATIENCE_SECS, run
 
 
 @pytest.mark.slow
-def test_calls_and_streams_over_tls(api, unused_data_directory, monkeypatch, tmp_path):
+def test_calls_and_streams_over_tls(api, prepared_data_directory, monkeypatch, tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     flags = "-x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     run("openssl", "req", *flags.split(), "-out", cert, "-keyout", key)
-    settings = unused_data_directory | {"FORKD_TLS_CERT": str(cert), "FORKD_TLS_KEY": str(key)}
+    settings = prepared_data_directory | {"FORKD_TLS_CERT": str(cert), "FORKD_TLS_KEY": str(key)}
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
 

@@ -1,13 +1,14 @@
 import json
-import os
 from pathlib import Path
 
-from support import run, run_python
+import pytest
+
+from support import run_python
 
 
-def test_the_first_sandbox_on_another_cpu_remakes_the_default_snapshot(unused_data_directory):
-    settings = unused_data_directory
-    run("forkd", "setup", env={"PATH": os.environ["PATH"], **settings})
+@pytest.mark.slow
+def test_the_first_sandbox_on_another_cpu_remakes_the_default_snapshot(prepared_data_directory):
+    settings = prepared_data_directory
     [path] = Path(settings["FORKD_DATA_DIR"]).glob("snapshots/*/manifest.json")
     manifest = json.loads(path.read_text())
     manifest["hypervisor"]["cpu"] = "Another CPU"
