@@ -1,4 +1,4 @@
-# Go and Python are the only prerequisites. On Debian and Ubuntu the rest is installed as needed.
+# Go and Python are the only prerequisites, and conda for the checks. On Debian and Ubuntu the rest is installed as needed.
 
 PYTHON ?= python3
 # Outside the checkout, so that the guest image and the tools are fetched once for all clones.
@@ -6,6 +6,11 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/forkd-dev
 
 GOLANGCI_VERSION := v2.15.0
 GOLANGCI := $(CACHE)/golangci-lint-$(GOLANGCI_VERSION)/golangci-lint
+SHELLCHECK_VERSION := 0.11.0
+SHELLCHECK := $(CACHE)/shellcheck-$(SHELLCHECK_VERSION)
+BIOME_VERSION := 2.6.12
+TYPESCRIPT_VERSION := 7.1.2
+JS_TOOLS := $(CACHE)/js-$(BIOME_VERSION)-$(TYPESCRIPT_VERSION)
 VENV := $(CACHE)/venv-$(firstword $(shell cksum python/requirements-dev.txt))
 E2B_NPM_VERSION := 2.52.0
 NPM := $(CACHE)/npm-$(E2B_NPM_VERSION)
@@ -26,7 +31,7 @@ export FORKD_TEST_NPM := $(NPM)
 export FORKD_TEST_CLUSTER := $(CLUSTER)/bin
 export FORKD_TEST_RELEASE := $(RELEASE)/bin
 
-.PHONY: build demo cluster cluster-programs test test-all lint test-go test-python test-firecracker generate soak fuzz names clean prerequisites packages browser assets
+.PHONY: build demo cluster cluster-programs lint linters check test test-all test-go test-python test-firecracker test-programs generate soak fuzz names clean prerequisites packages browser assets
 
 build: prerequisites
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -40,25 +45,11 @@ cluster: export FORKD_CLUSTER_COMMAND := $(or $(value CMD),forkd nodes)
 cluster: assets cluster-programs
 	@PATH="$(CURDIR)/bin:$$PATH" PYTHONPATH="$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH}" build/forkd-cluster sh -c "$$FORKD_CLUSTER_COMMAND"
 
-cluster-programs: prerequisites
-	@.ci/cluster-programs "$(CLUSTER)" kubernetes-server=$(KUBERNETES_VERSION) etcd seaweedfs=$(SEAWEEDFS_VERSION)
+cluster-programs: prerequisites $(CLUSTER)/ready
 	$(GO_BUILD) -o build/ ./core/base/testenv/rig/forkd-cluster
 
-# The lab uses one core, so the other passes run beside it.
-test: lint assets browser cluster-programs $(VENV)/ready $(NPM)/ready
-	$(MAKE) --jobs=2 --output-sync=target --keep-going --no-print-directory --old-file=assets --old-file=browser --old-file=cluster-programs test-firecracker test-go test-python
-
-test-all: export FORKD_TEST_ALL := 1
-test-all: export PYTEST_FLAGS := -m ''
-test-all: TEMPLATES += node coding-agent base code-interpreter-v1
-test-all: $(RELEASE)/bin/forkd test
-
-# A shallow clone lacks the commit. The test of that release then skips.
-$(RELEASE)/bin/forkd: | prerequisites
-	if git cat-file -e $(RELEASE_COMMIT); then mkdir -p "$(RELEASE)" && git archive $(RELEASE_COMMIT) | tar -x -C "$(RELEASE)" && \
-		cd "$(RELEASE)" && $(GO_BUILD) -o bin/ ./cmd/forkd ./cmd/forkd-agent; fi
-
-lint: prerequisites $(GOLANGCI) $(VENV)/ready
+# SC3067 forbids test -O, which dash, bash and BusyBox all have.
+lint: linters
 	$(GOLANGCI) run
 	GOOS=windows GOARCH=amd64 go build -o /dev/null ./cmd/forkd
 	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./cmd/forkd
@@ -66,20 +57,81 @@ lint: prerequisites $(GOLANGCI) $(VENV)/ready
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/mypy core/guest/agent/inside/forkd.py
+	cd bridge/web && $(JS_TOOLS)/node_modules/.bin/biome lint --error-on-warnings
+	$(JS_TOOLS)/node_modules/.bin/tsc --project bridge/web
+	$(SHELLCHECK)/bin/shellcheck --shell=sh --exclude=SC3067 .ci/* configs/kubernetes/leave-pod $$(find bridge cmd core plugins python -name '*.sh')
 
-# The daemon under test is built with the race detector too, except for tests that move much data.
-test-go: assets cluster-programs
-	go build -race -o build/race/ ./cmd/forkd
-	cp bin/forkd-agent bin/forkd-lab build/race/
-	go list -deps -test ./... >/dev/null
-	FORKD_TEST_BIN="$(CURDIR)/build/race" FORKD_TEST_PLAIN_BIN="$(CURDIR)/bin" \
-		.ci/offline go test -race -count=1 -p=1 -timeout=3h ./...
+linters: prerequisites $(GOLANGCI) $(VENV)/ready $(JS_TOOLS)/ready $(SHELLCHECK)/ready
 
-test-python: assets browser cluster-programs $(VENV)/ready $(NPM)/ready
-	PATH="$(CURDIR)/bin:$$PATH" .ci/offline $(VENV)/bin/pytest $(PYTEST_FLAGS)
+# RUN narrows the Go tests, as go test's -run does.
+RUN ?= .
+export SHARDS ?= 3
+E2E = $(addprefix e2e-,$(shell seq $(SHARDS)))
 
+# Each target is a list of passes. Two run at a time, so the longest come first.
+check: PASSES = go-unit lint python-unit
+test test-all: PASSES = firecracker python $(E2E) go lint
+test-go: PASSES = $(E2E) go
+test-python: PASSES = python
+test-firecracker: PASSES = firecracker
+
+check: build linters
+test test-all: linters
+test test-all test-go: assets cluster-programs test-programs $(VENV)/ready
+test test-all test-python: assets cluster-programs browser $(VENV)/ready $(NPM)/ready
 test-firecracker: assets
-	.ci/firecracker-tests
+test-all: $(RELEASE)/bin/forkd build/race
+
+# A test that lacks what make installs then fails, where it would skip.
+test test-all test-go test-python test-firecracker: export FORKD_TEST_STRICT := 1
+test-all: export FORKD_TEST_ALL := 1
+test-all: export PYTEST_FLAGS := -m ''
+test-all: export SHARDS := 6
+test-all: TEMPLATES += node coding-agent base code-interpreter-v1
+
+check test test-all test-go test-python test-firecracker:
+	@rm -rf build/logs
+	@$(MAKE) --jobs=2 --no-print-directory $(addprefix pass-,$(PASSES))
+	@.ci/summary $(PASSES)
+
+# Each test program has a network namespace of its own, so that they can run side by side.
+GO_TEST = go test -v -count=1 -run='$(RUN)' -exec='"$(CURDIR)/.ci/offline"'
+PYTEST = env PATH="$(CURDIR)/bin:$$PATH" .ci/offline $(VENV)/bin/pytest --verbose --durations=0
+
+pass-lint:
+	@.ci/pass lint $(MAKE) --no-print-directory lint
+
+pass-go-unit:
+	@FORKD_TEST_BIN= CGO_ENABLED=0 .ci/pass go-unit $(GO_TEST) -trimpath ./...
+
+pass-python-unit:
+	@.ci/pass python-unit $(PYTEST) python/tests/unit
+
+pass-go:
+	@FORKD_TEST_BIN="$(CURDIR)/bin" CGO_ENABLED=1 .ci/pass go $(GO_TEST) -race -timeout=30m $$(go list ./... | grep -v /cmd/forkd/e2e$$)
+
+pass-python:
+	@CI=1 .ci/pass python $(PYTEST) $(PYTEST_FLAGS)
+
+pass-firecracker:
+	@.ci/pass firecracker .ci/firecracker-tests -test.run='$(RUN)'
+
+# The race detector slows a daemon too much for all shards, so only the first of test-all has it.
+pass-e2e-%:
+	@FORKD_TEST_BIN="$(CURDIR)/$(if $(and $(FORKD_TEST_ALL),$(filter 1,$*)),build/race,bin)" FORKD_TEST_PLAIN_BIN="$(CURDIR)/bin" \
+		.ci/pass e2e-$* .ci/e2e-shard $* $(SHARDS) '$(RUN)'
+
+test-programs: prerequisites
+	CGO_ENABLED=0 go test -c -trimpath -o build/ ./cmd/forkd/e2e
+
+build/race: build
+	CGO_ENABLED=1 go build -race -o build/race/ ./cmd/forkd
+	cp bin/forkd-agent bin/forkd-lab build/race/
+
+$(RELEASE)/bin/forkd: | prerequisites
+	@git cat-file -e $(RELEASE_COMMIT) || { echo "The clone lacks the last release. Run: git fetch --unshallow" >&2; exit 1; }
+	mkdir -p "$(RELEASE)" && git archive $(RELEASE_COMMIT) | tar -x -C "$(RELEASE)"
+	cd "$(RELEASE)" && $(GO_BUILD) -o bin/ ./cmd/forkd ./cmd/forkd-agent
 
 prerequisites:
 	@.ci/prerequisites "$(PYTHON)"
@@ -107,6 +159,18 @@ $(VENV)/ready: | packages
 
 $(NPM)/ready: | packages
 	.ci/npm-packages "$(NPM)" e2b@$(E2B_NPM_VERSION)
+	touch $@
+
+$(JS_TOOLS)/ready: | packages
+	.ci/npm-packages "$(JS_TOOLS)" @biomejs/biome@$(BIOME_VERSION) typescript@$(TYPESCRIPT_VERSION)
+	touch $@
+
+$(SHELLCHECK)/ready:
+	.ci/conda-packages "$(SHELLCHECK)" shellcheck=$(SHELLCHECK_VERSION)
+	touch $@
+
+$(CLUSTER)/ready:
+	.ci/conda-packages "$(CLUSTER)" kubernetes-server=$(KUBERNETES_VERSION) etcd seaweedfs=$(SEAWEEDFS_VERSION)
 	touch $@
 
 $(GOLANGCI): | packages

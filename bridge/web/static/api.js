@@ -30,7 +30,7 @@ export function socket(path) {
 export const shell = (script) => ["/bin/sh", "-c", 'command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"', "sh", script];
 
 /** Starts a process or attaches to one. Output is acknowledged once it is taken, so a flood waits for the page. */
-export function stream(id, first, { output, message, ended }) {
+export function stream(id, first, { output, message = null, ended }) {
   const connection = socket(`${sandboxPath(id)}/stream`);
   const decoders = [];
   const send = (data) => connection.readyState === WebSocket.OPEN && connection.send(data);
@@ -46,13 +46,14 @@ export function stream(id, first, { output, message, ended }) {
     }
     const [header, bytes] = [new DataView(data), new Uint8Array(data, 9)];
     const kind = header.getUint8(0);
-    output(kind, (decoders[kind] ??= new TextDecoder()).decode(bytes, { stream: true }));
+    decoders[kind] ??= new TextDecoder();
+    output(kind, decoders[kind].decode(bytes, { stream: true }));
     tell({ type: "ack", offset: Number(header.getBigUint64(1)) + bytes.length });
   };
   return {
     tell,
     type(text) {
-      for (const piece of text.match(/[^]{1,65536}/gu) ?? []) send(new TextEncoder().encode(`\0${piece}`));
+      for (const piece of text.match(/.{1,65536}/gsu) ?? []) send(new TextEncoder().encode(`\0${piece}`));
     },
     close() {
       connection.onclose = connection.onmessage = null;

@@ -91,7 +91,9 @@ function sandboxView(view) {
   const tabs = Object.keys(TABS).map((label) => el("button.tab", { role: "tab", onclick: () => open(label) }, label));
   return {
     elements: [el(".title", dot, name, actions), facts, el(".tabs", { role: "tablist" }, tabs), panel],
-    close: () => opened.forEach((tab) => tab.close?.()),
+    close() {
+      for (const tab of opened.values()) tab.close?.();
+    },
     update(sandbox, world) {
       Object.assign(view, { sandbox, world });
       dot.className = `dot ${sandbox.state}`;

@@ -21,7 +21,8 @@ function rowsOf(patch) {
     } else if (line[0] === "-") {
       rows.push([["deleted", before++, text], null]);
     } else if (line[0] === "+") {
-      (rows[paired++] ??= [null, null])[1] = ["added", after++, text];
+      rows[paired] ??= [null, null];
+      rows[paired++][1] = ["added", after++, text];
     }
   }
   return rows;

@@ -28,7 +28,8 @@ export function historyTab(view) {
   let drawn;
   async function update() {
     const entries = await call("GET", `${sandboxPath(view.id)}/history`).catch(() => null); // it may just have been killed
-    if (!entries || drawn === (drawn = JSON.stringify(entries))) return;
+    if (!entries || drawn === JSON.stringify(entries)) return;
+    drawn = JSON.stringify(entries);
     const steps = entries.slice(-SHOWN).reverse().map((entry) => step(view, entry));
     fill(element, steps.length ? el("ol", steps) : empty("It has run nothing yet."), entries.length > SHOWN && empty("forkd log has the earlier steps."));
   }

@@ -68,8 +68,9 @@ async function follow() {
 
 byId("sign-in").onsubmit = (event) => {
   event.preventDefault();
-  setToken(byId("token").value.replace(/[^!-~]/g, ""));
-  event.target.reset();
+  const field = /** @type {HTMLInputElement} */ (byId("token"));
+  setToken(field.value.replace(/[^!-~]/g, ""));
+  field.form.reset();
   refresh();
 };
 addEventListener("hashchange", follow);

@@ -3,7 +3,7 @@
 const PLAIN = {};
 const BASIC = ["#484f58", "#ff7b72", "#56d364", "#e3b341", "#79c0ff", "#d2a8ff", "#5eead4", "#c9d1d9"];
 // A control sequence, a string for the terminal, a short escape, the start of any of those, or one character.
-const TOKEN = /\x1b\[([0-?]{0,64})([ -/]{0,4})([@-~])|\x1b[\]P^_][^\x07\x1b]{0,4096}(?:\x07|\x1b\\)|(\x1b(?:\[[0-?]{0,64}[ -/]{0,4}|[\]P^_][^\x07\x1b]{0,4096}\x1b?|[ -/]{0,4})$)|\x1b([ -/]{0,4}[0-~])|([^])/gu;
+const TOKEN = /\x1b\[([0-?]{0,64})([ -/]{0,4})([@-~])|\x1b[\]P^_][^\x07\x1b]{0,4096}(?:\x07|\x1b\\)|(\x1b(?:\[[0-?]{0,64}[ -/]{0,4}|[\]P^_][^\x07\x1b]{0,4096}\x1b?|[ -/]{0,4})$)|\x1b([ -/]{0,4}[0-~])|(.)/gsu;
 const COMBINING = /[\p{M}\u200d]/u;
 const WIDE = /[\p{Emoji_Presentation}\u1100-\u115f\u2e80-\ua4cf\uac00-\ud7a3\uf900-\ufaff\uff01-\uff60]/u;
 
@@ -37,6 +37,8 @@ export class Screen {
   y = 0;
   pen = PLAIN;
   showsCursor = true;
+  applicationKeys = false;
+  bracketsPastes = false;
   #unfinished = "";
   #saved = { x: 0, y: 0, pen: PLAIN };
   #mainLines = null;
@@ -48,7 +50,9 @@ export class Screen {
 
   resize(cols, rows) {
     this.scrolledOff.push(...this.lines.splice(0, Math.max(0, this.y + 1 - rows)));
-    Object.assign(this, { cols, rows, top: 0, bottom: rows - 1 });
+    this.cols = cols;
+    this.rows = rows;
+    [this.top, this.bottom] = [0, rows - 1];
     this.lines = Array.from({ length: rows }, (_, y) => [...(this.lines[y] ?? []), ...this.#blanks(cols)].slice(0, cols));
     this.#move(this.x, this.y);
   }
@@ -56,10 +60,10 @@ export class Screen {
   write(text) {
     const tokens = (this.#unfinished + text).matchAll(TOKEN);
     this.#unfinished = "";
-    for (const [, parameters, between, final, unfinished, escape, character] of tokens) {
+    for (const [, parameters, between, final, unfinished, short, character] of tokens) {
       if (final && !between) this.#control(parameters, final);
       else if (unfinished) this.#unfinished = unfinished;
-      else if (escape) this.#escape(escape);
+      else if (short) this.#escape(short);
       else if (character) this.#put(character);
     }
     this.scrolledOff = this.scrolledOff.slice(-Screen.SCROLLBACK);
@@ -128,7 +132,7 @@ export class Screen {
 
   #control(parameters, final) {
     const codes = parameters.replace("?", "").split(/[;:]/).map(Number);
-    if (parameters[0] === "?" && "hl".includes(final)) codes.forEach((mode) => this.#setMode(mode, final === "h"));
+    if (parameters[0] === "?" && "hl".includes(final)) for (const mode of codes) this.#setMode(mode, final === "h");
     if (/^[<-?]/.test(parameters)) return;
     const [{ x, y, cols }, line, count] = [this, this.lines[this.y], clamp(codes[0], 1, 9999)];
     const erase = (cells, from, to) => cells.fill(this.#blanks(1)[0], from, to);
@@ -142,7 +146,11 @@ export class Screen {
       G: () => this.#move(count - 1, y),
       d: () => this.#move(x, count - 1),
       H: () => this.#move((codes[1] || 1) - 1, count - 1),
-      J: () => codes[0] < 3 && eraseInLine() && this.lines.forEach((cells, row) => isErased(row) && erase(cells, 0, cols)),
+      J: () => {
+        if (codes[0] >= 3) return;
+        eraseInLine();
+        for (const cells of this.lines.filter((_, row) => isErased(row))) erase(cells, 0, cols);
+      },
       K: eraseInLine,
       X: () => erase(line, x, x + count),
       L: () => this.#scroll(-count, y),
@@ -151,7 +159,9 @@ export class Screen {
       T: () => this.#scroll(-count),
       P: () => (this.lines[y] = [...line.slice(0, x), ...line.slice(x + count), ...this.#blanks(cols)].slice(0, cols)),
       "@": () => (this.lines[y] = [...line.slice(0, x), ...this.#blanks(Math.min(count, cols)), ...line.slice(x)].slice(0, cols)),
-      b: () => Array(Math.min(count, cols)).fill(line[x - 1]?.text ?? " ").forEach((text) => this.#print([text])),
+      b: () => {
+        for (const text of Array(Math.min(count, cols)).fill(line[x - 1]?.text ?? " ")) this.#print([text]);
+      },
       m: () => (this.pen = restyle(this.pen, codes)),
       n: () => codes[0] === 6 && this.answer(`\x1b[${y + 1};${Math.min(x + 1, cols)}R`),
       r: () => {

@@ -40,7 +40,8 @@ export function terminalTab(view) {
 
   function show(text) {
     screen.write(text);
-    frame ||= requestAnimationFrame(() => {
+    if (frame) return;
+    frame = requestAnimationFrame(() => {
       frame = 0;
       past.append(...screen.scrolledOff.splice(0).map((cells) => drawLine(cells)));
       while (past.children.length > Screen.SCROLLBACK) past.firstChild.remove();

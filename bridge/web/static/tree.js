@@ -57,5 +57,5 @@ export function drawTree(container, world, selected) {
       return el("li", fill(link, row), children.length > 0 && list(children));
     }));
   fill(container, el("h2", "Snapshots and sandboxes"), roots.length ? list(roots) : empty("Nothing yet. Try forkd fork."));
-  if (container.contains(focused)) focused.focus({ preventScroll: true });
+  if (focused instanceof HTMLElement && container.contains(focused)) focused.focus({ preventScroll: true });
 }
