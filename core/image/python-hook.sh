@@ -7,7 +7,7 @@ echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >"$1/etc/sudoers.d/user"
 chmod 0440 "$1/etc/sudoers.d/user"
 
 printf '[global]\nroot-user-action = ignore\ndisable-pip-version-check = true\n' >"$1/etc/pip.conf"
-# Python leaves a directory off sys.path unless it exists when the interpreter starts.
+# Python leaves a folder off sys.path unless it exists when the interpreter starts.
 mkdir -p "$1/usr/local/lib/python3.11/dist-packages"
 # Otherwise every child would compile for itself what the packages left out.
 chroot "$1" python3 -m compileall -q /usr/lib/python3.11 /usr/lib/python3/dist-packages
