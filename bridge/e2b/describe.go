@@ -77,7 +77,7 @@ func startOf(record sandbox.Record) time.Time { return record.CreatedAt.Truncate
 func (b *Bridge) listed(record sandbox.Record) listed {
 	described := listed{
 		identity: identityOf(record), StartedAt: startOf(record), EndAt: cmp.Or(record.ExpiresAt, never).Truncate(time.Microsecond),
-		CPUCount: record.VCPUs, MemoryMB: record.MemoryMiB, DiskSizeMB: cmp.Or(record.DiskMiB, b.Engine.Sandboxes.MachineOf(record).DiskMiB), State: record.State, Metadata: record.Labels,
+		CPUCount: record.VCPUs, MemoryMB: record.MemoryMiB, DiskSizeMB: cmp.Or(record.DiskMiB, b.Engine.Local.MachineOf(record).DiskMiB), State: record.State, Metadata: record.Labels,
 	}
 	for _, each := range record.Volumes {
 		described.VolumeMounts = append(described.VolumeMounts, mount{each.Name, each.Path})

@@ -72,7 +72,7 @@ func entryOf(file *wire.FileEntry) entry {
 
 // onFile treats an empty path as the directory where commands start.
 func (b *Bridge) onFile(ctx context.Context, c call, name string, operation func(*guest.Client, guest.Path) error) error {
-	return b.Engine.Sandboxes.Files(ctx, c.ID, cmp.Or(name, "."), c.user, func(client *guest.Client, target guest.Path) error {
+	return b.Engine.Commands.Files(ctx, c.ID, cmp.Or(name, "."), c.user, func(client *guest.Client, target guest.Path) error {
 		target.Detail = metadataPrefix
 		return operation(client, target)
 	})

@@ -9,10 +9,11 @@ import (
 	"net/http"
 	"sync"
 
+	"github.com/forkd/forkd/core/sandbox/commands"
+
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/sandbox"
 )
 
 // The contexts live in the warm interpreter, so a fork has them. A snapshot keeps the version that it first got.
@@ -77,7 +78,7 @@ func (b *Bridge) ask(w http.ResponseWriter, r *http.Request, request event, titl
 	ctx, t := r.Context(), targetOf(r.Context())
 	encoded, _ := json.Marshal(request)
 	code := fmt.Sprintf(loader, literal(contextsSource), literal(kernelSource), literal(string(encoded)))
-	process, err := b.Engine.Sandboxes.StartProcess(ctx, t.ID, sandbox.ProcessSpec{Code: &code, Title: cmp.Or(title, " ")})
+	process, err := b.Engine.Commands.StartProcess(ctx, t.ID, commands.ProcessSpec{Code: &code, Title: cmp.Or(title, " ")})
 	if err != nil {
 		return reply{}, err
 	}
@@ -95,7 +96,7 @@ func (b *Bridge) ask(w http.ResponseWriter, r *http.Request, request event, titl
 		defer reader.Acknowledge(offset)
 		return out.take(chunk)
 	})
-	exit, err := b.Engine.Sandboxes.Follow(ctx, t.ref(process), reader)
+	exit, err := b.Engine.Commands.Follow(ctx, t.ref(process), reader)
 	if stop(); err != nil {
 		b.detach(ctx, t.ref(process))
 		interrupt()

@@ -2,6 +2,7 @@ package e2b
 
 import (
 	"cmp"
+	"context"
 	"encoding/hex"
 	"net/http"
 	"net/url"
@@ -59,7 +60,7 @@ func (b *Bridge) list(w http.ResponseWriter, r *http.Request, _ none) (reply, er
 		states = []string{"running"}
 	}
 	template := tagOf(query.Get("template"))
-	records := slices.DeleteFunc(b.Engine.Sandboxes.Records(r.Context(), labels), func(record sandbox.Record) bool {
+	records := slices.DeleteFunc(b.records(r.Context(), labels), func(record sandbox.Record) bool {
 		return !slices.Contains(states, string(record.State)) || startOf(record).Before(since) || (template != "" && record.SnapshotTag != template)
 	})
 	return page(w, query, records, func(record sandbox.Record) string { return place(record.CreatedAt, record.ID) }, b.listed)
@@ -75,4 +76,12 @@ func parseMetadata(text string) (map[string]string, error) {
 		labels[name], err = value, cmp.Or(err, nameErr, valueErr)
 	}
 	return labels, err
+}
+
+// records returns the caller's sandboxes that have all the labels, the oldest first.
+func (b *Bridge) records(ctx context.Context, labels map[string]string) (records []sandbox.Record) {
+	for _, status := range b.Engine.Sandboxes.List(ctx, sandbox.Query{Labels: labels}) {
+		records = append(records, status.Record)
+	}
+	return records
 }

@@ -36,7 +36,7 @@ func (b *Bridge) metrics(r *http.Request, record sandbox.Record, _ none) (reply,
 	} else if record.State != sandbox.Running || start > now.Unix() || end < now.Add(-sampleStep).Unix() {
 		return reply{http.StatusOK, []metric{}}, nil
 	}
-	usage, err := b.Engine.Sandboxes.Usage(r.Context(), record.ID)
+	usage, err := b.Engine.Commands.Usage(r.Context(), record.ID)
 	return reply{http.StatusOK, []metric{{
 		now, now.Unix(), record.VCPUs, float64(min(usage.GetBusyPerMille(), 1000)) / 10,
 		usage.GetMemoryUsed(), usage.GetMemoryTotal(), usage.GetMemoryCached(), usage.GetDiskUsed(), usage.GetDiskTotal(),

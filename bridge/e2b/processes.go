@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/forkd/forkd/core/sandbox/commands"
+
 	"connectrpc.com/connect"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -80,7 +82,7 @@ func processEvent(kind string, fields event) event { return event{"event": event
 
 func (b *Bridge) processRoutes() {
 	const service = "/process.Process/"
-	sandboxes, idle := b.Engine.Sandboxes, processEvent("keepalive", event{})
+	sandboxes, idle := b.Engine.Commands, processEvent("keepalive", event{})
 	streaming(b, service+"Start", idle, b.start)
 	streaming(b, service+"Connect", idle, func(ctx context.Context, c call, in processRequest, send func(event) error) error {
 		process, err := b.findProcess(ctx, c, in)
@@ -90,7 +92,7 @@ func (b *Bridge) processRoutes() {
 		return b.follow(ctx, c, process, process.GetOutputOffset(), send)
 	})
 	unary(b, service+"List", b.listProcesses)
-	onRunning := func(method string, act func(context.Context, sandbox.ProcessRef, sandbox.Process, processRequest) error) {
+	onRunning := func(method string, act func(context.Context, commands.ProcessRef, commands.Process, processRequest) error) {
 		unary(b, service+method, func(ctx context.Context, c call, in processRequest) (none, error) {
 			process, err := b.findProcess(ctx, c, in)
 			if err != nil || process.GetExit() != nil {
@@ -99,7 +101,7 @@ func (b *Bridge) processRoutes() {
 			return none{}, act(ctx, c.ref(process), process, in)
 		})
 	}
-	onRunning("SendInput", func(ctx context.Context, ref sandbox.ProcessRef, process sandbox.Process, in processRequest) error {
+	onRunning("SendInput", func(ctx context.Context, ref commands.ProcessRef, process commands.Process, in processRequest) error {
 		data := slices.Concat(in.Input.Stdin, in.Input.PTY)
 		taken, err := sandboxes.Feed(ctx, ref, guest.Input{Data: data})
 		if err == nil && taken.GetClosed() && len(data) > 0 {
@@ -107,21 +109,21 @@ func (b *Bridge) processRoutes() {
 		}
 		return err
 	})
-	onRunning("CloseStdin", func(ctx context.Context, ref sandbox.ProcessRef, process sandbox.Process, _ processRequest) error {
+	onRunning("CloseStdin", func(ctx context.Context, ref commands.ProcessRef, process commands.Process, _ processRequest) error {
 		if process.GetTerminal() {
 			return errdefs.Conflict.Errorf("a terminal's input cannot be closed: send it Ctrl-D")
 		}
 		_, err := sandboxes.Feed(ctx, ref, guest.Input{Close: true})
 		return err
 	})
-	onRunning("SendSignal", func(ctx context.Context, ref sandbox.ProcessRef, _ sandbox.Process, in processRequest) (err error) {
+	onRunning("SendSignal", func(ctx context.Context, ref commands.ProcessRef, _ commands.Process, in processRequest) (err error) {
 		if in.Signal != "SIGNAL_SIGKILL" {
 			return sandboxes.Signal(ctx, ref, strings.TrimPrefix(in.Signal, "SIGNAL_"))
 		}
 		_, err = sandboxes.Control(ctx, ref, &wire.Control{Action: &wire.Control_Kill{Kill: true}}) // which waits until it is reaped
 		return err
 	})
-	onRunning("Update", func(ctx context.Context, ref sandbox.ProcessRef, _ sandbox.Process, in processRequest) (err error) {
+	onRunning("Update", func(ctx context.Context, ref commands.ProcessRef, _ commands.Process, in processRequest) (err error) {
 		if in.PTY != nil {
 			_, err = sandboxes.Control(ctx, ref, &wire.Control{Action: &wire.Control_Resize{Resize: in.PTY.window()}})
 		}
@@ -129,14 +131,14 @@ func (b *Bridge) processRoutes() {
 	})
 }
 
-func (t target) ref(process sandbox.Process) sandbox.ProcessRef {
-	return sandbox.ProcessRef{Sandbox: t.ID, Process: process.ID(), Epoch: &process.Epoch}
+func (t target) ref(process commands.Process) commands.ProcessRef {
+	return commands.ProcessRef{Sandbox: t.ID, Process: process.ID(), Epoch: &process.Epoch}
 }
 
 // start gives the process the call's deadline, which holds also after its client has left.
 func (b *Bridge) start(ctx context.Context, c call, in startRequest, send func(event) error) error {
-	spec := sandbox.ProcessSpec{OpenStdin: !isOff(in.Stdin), Terminal: in.PTY.window()}
-	spec.Command = sandbox.Command{Args: append([]string{in.Process.Cmd}, in.Process.Args...), Env: c.env(in.Process.Envs), Dir: in.Process.Cwd, User: c.user}
+	spec := commands.ProcessSpec{OpenStdin: !isOff(in.Stdin), Terminal: in.PTY.window()}
+	spec.Command = commands.Command{Args: append([]string{in.Process.Cmd}, in.Process.Args...), Env: c.env(in.Process.Envs), Dir: in.Process.Cwd, User: c.user}
 	if rest, found := strings.CutPrefix(spec.Dir+"/", "~/"); found && c.Dir == "" {
 		spec.Dir = rest
 	}
@@ -146,7 +148,7 @@ func (b *Bridge) start(ctx context.Context, c call, in startRequest, send func(e
 	if spec.Note, _ = json.Marshal(processInfo{Config: in.Process, Tag: in.Tag}); len(spec.Note) > wire.MaxNote {
 		spec.Note, _ = json.Marshal(processInfo{Tag: in.Tag})
 	}
-	process, err := b.Engine.Sandboxes.StartProcess(ctx, c.ID, spec)
+	process, err := b.Engine.Commands.StartProcess(ctx, c.ID, spec)
 	if err != nil {
 		return err
 	} else if process.GetPid() == 0 {
@@ -155,7 +157,7 @@ func (b *Bridge) start(ctx context.Context, c call, in startRequest, send func(e
 	return b.follow(ctx, c, process, 0, send)
 }
 
-func (b *Bridge) follow(ctx context.Context, c call, process sandbox.Process, offset uint64, send func(event) error) error {
+func (b *Bridge) follow(ctx context.Context, c call, process commands.Process, offset uint64, send func(event) error) error {
 	begin := sync.OnceValue(func() error { return send(processEvent("start", event{"pid": process.GetPid()})) })
 	var reader *guest.Reader
 	reader = guest.NewReader(offset, func(at uint64, chunk *wire.Chunk) error {
@@ -179,7 +181,7 @@ func (b *Bridge) follow(ctx context.Context, c call, process sandbox.Process, of
 	} else {
 		_ = begin() // which gives its error again
 	}
-	exit, err := b.Engine.Sandboxes.Follow(ctx, c.ref(process), reader)
+	exit, err := b.Engine.Commands.Follow(ctx, c.ref(process), reader)
 	if err = cmp.Or(begin(), err); err != nil {
 		b.detach(ctx, c.ref(process))
 		return err
@@ -190,15 +192,15 @@ func (b *Bridge) follow(ctx context.Context, c call, process sandbox.Process, of
 }
 
 // detach lets a process write on without the reader that has left. It wakes no sandbox.
-func (b *Bridge) detach(ctx context.Context, ref sandbox.ProcessRef) {
+func (b *Bridge) detach(ctx context.Context, ref commands.ProcessRef) {
 	b.controlIfRunning(ctx, ref, &wire.Control{Action: &wire.Control_Detach{Detach: true}})
 }
 
-func (b *Bridge) controlIfRunning(ctx context.Context, ref sandbox.ProcessRef, control *wire.Control) {
+func (b *Bridge) controlIfRunning(ctx context.Context, ref commands.ProcessRef, control *wire.Control) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), detachTimeout)
 	defer cancel()
 	if record, _ := b.Engine.Sandboxes.Record(ctx, ref.Sandbox); record.State == sandbox.Running && b.Lifetime.Err() == nil {
-		_, _ = b.Engine.Sandboxes.Control(ctx, ref, control) // there is nobody left to tell
+		_, _ = b.Engine.Commands.Control(ctx, ref, control) // there is nobody left to tell
 	}
 }
 
@@ -215,8 +217,8 @@ func endOf(exit *wire.Exit) event {
 }
 
 // findProcess gives the newest that matches, since a pid or a tag can be used again.
-func (b *Bridge) findProcess(ctx context.Context, c call, in processRequest) (sandbox.Process, error) {
-	processes, err := b.Engine.Sandboxes.Processes(ctx, c.ID)
+func (b *Bridge) findProcess(ctx context.Context, c call, in processRequest) (commands.Process, error) {
+	processes, err := b.Engine.Commands.Processes(ctx, c.ID)
 	for _, process := range slices.Backward(processes) {
 		if wanted := in.Process; wanted.Pid != 0 && wanted.Pid == process.GetPid() {
 			return process, nil
@@ -224,12 +226,12 @@ func (b *Bridge) findProcess(ctx context.Context, c call, in processRequest) (sa
 			return process, nil
 		}
 	}
-	return sandbox.Process{}, cmp.Or(err, errdefs.NotFound.Errorf("process %.80s not found", cmp.Or(in.Process.Tag, fmt.Sprint(in.Process.Pid))))
+	return commands.Process{}, cmp.Or(err, errdefs.NotFound.Errorf("process %.80s not found", cmp.Or(in.Process.Tag, fmt.Sprint(in.Process.Pid))))
 }
 
 // describeProcess makes do with the arguments of one that has no note.
-func (b *Bridge) describeProcess(ctx context.Context, c call, process sandbox.Process) (info processInfo) {
-	noted, _ := b.Engine.Sandboxes.Control(ctx, c.ref(process), &wire.Control{})
+func (b *Bridge) describeProcess(ctx context.Context, c call, process commands.Process) (info processInfo) {
+	noted, _ := b.Engine.Commands.Control(ctx, c.ref(process), &wire.Control{})
 	_ = json.Unmarshal(noted.GetNote(), &info)
 	if args := process.GetArgs(); info.Config.Cmd == "" && len(args) > 0 {
 		info.Config.Cmd, info.Config.Args = args[0], args[1:]
@@ -239,7 +241,7 @@ func (b *Bridge) describeProcess(ctx context.Context, c call, process sandbox.Pr
 }
 
 func (b *Bridge) listProcesses(ctx context.Context, c call, _ none) (map[string][]processInfo, error) {
-	processes, err := b.Engine.Sandboxes.Processes(ctx, c.ID)
+	processes, err := b.Engine.Commands.Processes(ctx, c.ID)
 	running := []processInfo{}
 	for _, process := range processes {
 		if process.GetExit() == nil && process.GetPid() != 0 && process.GetKeep() == wire.Keep_KEEP_PROCESS {

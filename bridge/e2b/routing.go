@@ -25,13 +25,13 @@ func (b *Bridge) SandboxOf(r *http.Request) (id string, isTraffic bool) {
 	b.searching.Lock()
 	defer b.searching.Unlock()
 	if r.Context().Err() == nil {
-		id, _, _ = b.findSigner(r, "", b.Engine.Sandboxes.Records(tenant.As(r.Context(), tenant.Admin), nil))
+		id, _, _ = b.findSigner(r, "", b.records(tenant.As(r.Context(), tenant.Admin), nil))
 	}
 	return id, true
 }
 
 func (b *Bridge) ownRecords() (records []sandbox.Record) {
-	for _, status := range b.Engine.Sandboxes.Select(sandbox.Query{Caller: tenant.Admin}) {
+	for _, status := range b.Engine.Local.Select(sandbox.Query{Caller: tenant.Admin}) {
 		records = append(records, status.Record)
 	}
 	return records

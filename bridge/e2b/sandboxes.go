@@ -144,7 +144,7 @@ func (b *Bridge) createOnce(r *http.Request, in createRequest, timeout int64) (a
 }
 
 func (b *Bridge) create(r *http.Request, in createRequest, timeout int64) (reply, error) {
-	spec := sandbox.Spec{Count: 1, Env: in.EnvVars}
+	spec := sandbox.Request{Count: 1, Env: in.EnvVars}
 	ttl, err := ttlOf(in.Timeout, timeout)
 	if err == nil {
 		spec.Settings, err = in.Network.settings(in.AllowInternetAccess)
@@ -186,12 +186,8 @@ func (b *Bridge) ensure(ctx context.Context, tag string) error {
 	return err
 }
 
-func (b *Bridge) wake(ctx context.Context, record sandbox.Record, boot bool) (err error) {
-	if boot || record.Lifecycle.Boot {
-		_, err = b.Engine.Sandboxes.Restart(ctx, record.ID)
-	} else {
-		_, err = b.Engine.Sandboxes.Resume(ctx, record.ID, nil)
-	}
+func (b *Bridge) wake(ctx context.Context, record sandbox.Record, boot bool) error {
+	_, err := b.Engine.Sandboxes.Resume(ctx, record.ID, sandbox.ResumeOptions{Boot: boot || record.Lifecycle.Boot})
 	return err
 }
 
@@ -244,7 +240,7 @@ func (b *Bridge) fork(r *http.Request, record sandbox.Record, in forkRequest) (r
 	} else if count < 1 || count > maxForks {
 		return reply{}, errdefs.Invalid.Errorf("count is %d, and must be from 1 to %d", count, maxForks)
 	}
-	children, err := b.Engine.Sandboxes.Fork(r.Context(), record.ID, sandbox.Spec{Count: count, Settings: sandbox.Settings{TTL: ttl}})
+	children, err := b.Engine.Sandboxes.Fork(r.Context(), record.ID, sandbox.Request{Count: count, Settings: sandbox.Settings{TTL: ttl}})
 	var forks []map[string]created
 	for _, child := range children {
 		forks = append(forks, map[string]created{"sandbox": b.created(r, child.Record)})

@@ -28,7 +28,7 @@ func (b *Bridge) snapshotRoutes() {
 		if isOff(in.Memory) {
 			return reply{}, unsupported("a snapshot without memory")
 		}
-		summary, err := b.Engine.Sandboxes.Branch(r.Context(), record.ID, sandbox.BranchSpec{Tag: tagOf(in.Name), Replace: true})
+		summary, err := b.Engine.Sandboxes.Branch(r.Context(), record.ID, sandbox.BranchRequest{Tag: tagOf(in.Name), Replace: true})
 		if err == nil {
 			audit.Of(r.Context()).Created = []string{summary.Tag}
 		}

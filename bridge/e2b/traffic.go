@@ -127,7 +127,7 @@ func (b *Bridge) breakIfDead(ctx context.Context, failure error) {
 	if failure == nil || ctx.Err() != nil || errors.Is(failure, errdefs.Invalid) {
 		return
 	}
-	if status, err := b.Engine.Sandboxes.Settled(ctx, targetOf(ctx).ID); err != nil || status.State == sandbox.Failed {
+	if status, err := b.Engine.Local.Settled(ctx, targetOf(ctx).ID); err != nil || status.State == sandbox.Failed {
 		Reset(targetOf(ctx).connection)
 		audit.Of(ctx).Status = http.StatusBadGateway
 		panic(http.ErrAbortHandler) // which resets a stream of HTTP/2
@@ -156,7 +156,7 @@ func (b *Bridge) proxy(w http.ResponseWriter, r *http.Request, id, number string
 		return
 	}
 	guestproxy.Proxy{
-		Sandboxes: b.Engine.Sandboxes, Sandbox: id, Port: uint16(port),
+		Ports: b.Engine.Ports, Sandbox: id, Port: uint16(port),
 		EditRequest: func(out *http.Request) {
 			out.Header.Del(accessHeader)
 			out.Header.Del(trafficHeader)

@@ -21,7 +21,7 @@ func (s *server) branchingRoutes() {
 		})
 	registerJSON(s, route{"adopt", http.MethodPost, sandboxPath + "/adopt", "Give a sandbox another's memory and disk, and kill that", 0},
 		func(ctx context.Context, in *sandboxCall[api.AdoptRequest]) (api.Sandbox, error) {
-			return encoded(sandboxes.Adopt(ctx, in.ID, in.Body.From))
+			return encoded(s.Engine.Changes.Adopt(ctx, in.ID, in.Body.From))
 		})
 	verb := func(name, summary string, act func(context.Context, string) (sandbox.Status, error)) {
 		registerJSON(s, route{name, http.MethodPost, sandboxPath + "/" + name, summary, 0},
@@ -30,14 +30,14 @@ func (s *server) branchingRoutes() {
 	verb("pause", "Put a sandbox on disk and end its process", sandboxes.Pause)
 	registerJSON(s, route{"resume", http.MethodPost, sandboxPath + "/resume", "Wake a paused sandbox", 0},
 		func(ctx context.Context, in *sandboxCall[*api.ResumeRequest]) (api.Sandbox, error) {
-			return encoded(sandboxes.Resume(ctx, in.ID, optionalDuration(valueOr(in.Body, api.ResumeRequest{}).WaitSecs)))
+			return encoded(sandboxes.Resume(ctx, in.ID, sandbox.ResumeOptions{Wait: optionalDuration(valueOr(in.Body, api.ResumeRequest{}).WaitSecs)}))
 		})
 	verb("restart", "Boot a sandbox from its own disk", sandboxes.Restart)
 }
 
 func (s *server) fork(ctx context.Context, in *sandboxCall[*api.ForkRequest]) ([]api.Sandbox, error) {
 	request := valueOr(in.Body, api.ForkRequest{})
-	children, err := s.Engine.Sandboxes.ForkAt(ctx, in.ID, request.At, decodeSpec(request.ChildOptions))
+	children, err := s.Engine.Sandboxes.Fork(ctx, in.ID, s.Engine.History.ForkAt(request.At, decodeSpec(request.ChildOptions)))
 	return encodeChildren(ctx, children), err
 }
 
@@ -55,7 +55,7 @@ func (s *server) branch(ctx context.Context, in *sandboxCall[*api.BranchRequest]
 	if full && request.ParentTag != "" {
 		return nil, errdefs.Invalid.Errorf("parent_tag cannot go with the mode full, whose snapshot has no parent")
 	}
-	summary, err := s.Engine.Sandboxes.Branch(ctx, in.ID, sandbox.BranchSpec{
+	summary, err := s.Engine.Sandboxes.Branch(ctx, in.ID, sandbox.BranchRequest{
 		Tag: request.Tag, Labels: request.Labels, TTL: duration(request.TTLSecs),
 		Full: full, Background: !valueOr(request.Wait, true), ParentTag: request.ParentTag,
 	})

@@ -10,7 +10,7 @@ import (
 )
 
 func (s *server) capacity(ctx context.Context, _ *none) (api.Capacity, error) {
-	caller, host := tenant.Caller(ctx), s.Engine.Gate.Capacity()
+	caller, host := tenant.Caller(ctx), s.Engine.Admission.Capacity()
 	quota, usage := s.Engine.Tenants.SettingsOf(caller).Quota, encodeUsage(s.Engine.Usage(caller))
 	disk, err := fsutil.FreeSpace(s.Engine.Config.DataDir)
 	return api.Capacity{

@@ -8,7 +8,6 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/sandbox/changes"
 )
 
@@ -20,7 +19,7 @@ type diffInput struct {
 func (s *server) changeRoutes() {
 	registerJSON(s, route{"diff", http.MethodGet, sandboxPath + "/diff", "List what a sandbox has changed on its disk", 0},
 		func(ctx context.Context, in *diffInput) ([]api.Change, error) {
-			found, err := s.Engine.Sandboxes.Diff(ctx, in.ID, in.Against, sandbox.Scope{Path: in.Path, Exclude: in.Exclude})
+			found, err := s.Engine.Changes.Diff(ctx, in.ID, in.Against, changes.Scope{Path: in.Path, Exclude: in.Exclude})
 			return encodeChanges(in.Path, found), err
 		})
 	registerJSON(s, route{"merge", http.MethodPost, sandboxPath + "/merge", "Take another sandbox's changes to a directory: all or none", 0}, s.merge)
@@ -35,7 +34,7 @@ func encodeChanges(dir string, found []changes.Change) []api.Change {
 }
 
 func (s *server) merge(ctx context.Context, in *sandboxCall[api.MergeRequest]) (api.MergeResult, error) {
-	merge, err := s.Engine.Sandboxes.Merge(ctx, in.ID, in.Body.From, sandbox.Scope{Path: in.Body.Path, Exclude: in.Body.Exclude})
+	merge, err := s.Engine.Changes.Merge(ctx, in.ID, in.Body.From, changes.Scope{Path: in.Body.Path, Exclude: in.Body.Exclude})
 	if err != nil {
 		return api.MergeResult{}, err
 	} else if len(merge.Conflicts) == 0 {

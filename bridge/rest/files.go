@@ -62,7 +62,7 @@ type FileInput struct {
 }
 
 func (s *server) onFile(ctx context.Context, in FileInput, operation func(*guest.Client, guest.Path) error) error {
-	return s.Engine.Sandboxes.Files(ctx, in.ID, in.Path, in.User, operation)
+	return s.Engine.Commands.Files(ctx, in.ID, in.Path, in.User, operation)
 }
 
 func (s *server) readFile(ctx context.Context, in *FileInput) (*huma.StreamResponse, error) {

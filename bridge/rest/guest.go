@@ -10,11 +10,12 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/forkd/forkd/core/sandbox/commands"
+
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/internal/codec"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/sandbox"
 )
 
 const defaultTimeoutSecs = 30
@@ -40,7 +41,7 @@ func (s *server) exec(ctx context.Context, in *sandboxCall[api.ExecRequest]) (ap
 		}
 		encode = base64.StdEncoding.EncodeToString
 	}
-	outcome, err := s.Engine.Sandboxes.Exec(ctx, in.ID, sandbox.Command{
+	outcome, err := s.Engine.Commands.Exec(ctx, in.ID, commands.Command{
 		Args: request.Args, Env: request.Env, Dir: request.Cwd, User: request.User, Stdin: stdin, Timeout: timeout(request.TimeoutSecs),
 	})
 	if err != nil {
@@ -55,7 +56,7 @@ func (s *server) exec(ctx context.Context, in *sandboxCall[api.ExecRequest]) (ap
 
 func (s *server) eval(ctx context.Context, in *sandboxCall[api.EvalRequest]) (api.EvalResult, error) {
 	limit := timeout(in.Body.TimeoutSecs)
-	outcome, err := s.Engine.Sandboxes.Eval(ctx, in.ID, in.Body.Code, limit)
+	outcome, err := s.Engine.Commands.Eval(ctx, in.ID, in.Body.Code, limit)
 	if err != nil {
 		return api.EvalResult{}, err
 	}
@@ -89,7 +90,7 @@ func decodeDisplays(lines []byte) []map[string]any {
 	return displays
 }
 
-func encodeEnding(outcome *sandbox.Outcome) api.Ending {
+func encodeEnding(outcome *commands.Outcome) api.Ending {
 	exit := codec.Exit(outcome.Exit)
 	return api.Ending{
 		ExitCode: exit.ExitCode, TimedOut: exit.TimedOut, OOMKilled: exit.OOMKilled, Truncated: outcome.Output.Truncated, DurationMS: exit.DurationMS,
@@ -97,7 +98,7 @@ func encodeEnding(outcome *sandbox.Outcome) api.Ending {
 }
 
 func (s *server) ping(ctx context.Context, in *sandboxInput) (api.Pong, error) {
-	pong, err := s.Engine.Sandboxes.Ping(ctx, in.ID)
+	pong, err := s.Engine.Commands.Ping(ctx, in.ID)
 	return api.Pong{
 		Pong: true, NumpyVersion: cmp.Or(pong.GetNumpyVersion(), "not-installed"),
 		Pid: int(pong.GetInterpreterPid()), AgentLang: "python", WarmupReady: pong.GetInterpreterPid() != 0,

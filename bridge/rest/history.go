@@ -9,20 +9,19 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/sandbox/history"
 )
 
 func (s *server) historyRoutes() {
 	registerJSON(s, route{"history", http.MethodGet, sandboxPath + "/history", "List the commands and code that a sandbox has run", 0},
 		func(ctx context.Context, in *sandboxInput) ([]api.HistoryEntry, error) {
-			entries, err := s.Engine.Sandboxes.History(ctx, in.ID)
+			entries, err := s.Engine.History.List(ctx, in.ID)
 			return encodeAll(entries, encodeStep), err
 		})
 	registerJSON(s, route{"undo", http.MethodPost, sandboxPath + "/undo", "Go back to the checkpoint from before a step", 0},
 		func(ctx context.Context, in *sandboxCall[*api.UndoRequest]) (api.Sandbox, error) {
 			request := valueOr(in.Body, api.UndoRequest{})
-			return encoded(s.Engine.Sandboxes.Undo(ctx, in.ID, sandbox.UndoSpec{Steps: request.Steps, Before: request.Before}))
+			return encoded(s.Engine.History.Undo(ctx, in.ID, history.Target{Steps: request.Steps, Before: request.Before}))
 		})
 }
 

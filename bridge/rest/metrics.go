@@ -24,17 +24,17 @@ func newMetrics(e *engine.Engine, latency latency) metrics {
 	}
 	gauge("forkd_build_info", "Always 1.", prometheus.Labels{"version": version.Version}, func() int { return 1 })
 	gauge("forkd_snapshots_total", "Snapshots that have a tag.", nil, func() int { return len(e.Snapshots.List(context.Background(), nil)) })
-	gauge("forkd_sandboxes_active", "Sandboxes that are running.", nil, func() int { return e.Sandboxes.Count(sandbox.Running) })
-	gauge("forkd_sandboxes_failed", "Sandboxes whose VM has ended by itself.", nil, func() int { return e.Sandboxes.Count(sandbox.Failed) })
-	gauge("forkd_sandboxes_paused", "Sandboxes that are on disk.", nil, func() int { return e.Sandboxes.Count(sandbox.Paused) })
+	gauge("forkd_sandboxes_active", "Sandboxes that are running.", nil, func() int { return e.Local.Count(anyOwner)[sandbox.Running] })
+	gauge("forkd_sandboxes_failed", "Sandboxes whose VM has ended by itself.", nil, func() int { return e.Local.Count(anyOwner)[sandbox.Failed] })
+	gauge("forkd_sandboxes_paused", "Sandboxes that are on disk.", nil, func() int { return e.Local.Count(anyOwner)[sandbox.Paused] })
 	gauge("forkd_pool_ready", "Children that wait in the warm pools.", nil, func() (ready int) {
-		for _, pool := range e.Sandboxes.Pools() {
+		for _, pool := range e.Pool.List() {
 			ready += pool.Ready
 		}
 		return ready
 	})
-	gauge("forkd_branches_in_flight", "Captures that are being written.", nil, func() int { inFlight, _ := e.Sandboxes.Branching(); return inFlight })
-	gauge("forkd_branch_concurrency_cap", "How many may be at once; more wait.", nil, func() int { _, limit := e.Sandboxes.Branching(); return limit })
+	gauge("forkd_branches_in_flight", "Captures that are being written.", nil, func() int { inFlight, _ := e.Local.Capturing(); return inFlight })
+	gauge("forkd_branch_concurrency_cap", "How many may be at once; more wait.", nil, func() int { _, limit := e.Local.Capturing(); return limit })
 	gauge("forkd_goroutines", "The daemon's goroutines.", nil, runtime.NumGoroutine)
 	return metrics{registry}
 }
@@ -57,3 +57,5 @@ func (m metrics) serve(context.Context, *none) (*metricsReply, error) {
 	}
 	return &metricsReply{ContentType: "text/plain; version=0.0.4", Body: text.Bytes()}, nil
 }
+
+func anyOwner(string) bool { return true }

@@ -14,7 +14,7 @@ func (s *server) networkRoutes() {
 }
 
 func (s *server) listDenials(ctx context.Context, in *sandboxInput) ([]api.Denial, error) {
-	denials, err := s.Engine.Sandboxes.Denials(ctx, in.ID)
+	denials, err := s.Engine.Local.Denials(ctx, in.ID)
 	return encodeAll(denials, func(d sandbox.Denial) api.Denial {
 		return api.Denial{AtUnix: unixSeconds(d.At), Protocol: d.Protocol, Destination: d.Destination, Name: d.Name, Reason: d.Reason, Count: d.Count}
 	}), err

@@ -6,19 +6,18 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/sandbox/outbox"
 )
 
 func (s *server) outboxRoutes() {
 	registerJSON(s, route{"list-outbox", http.MethodGet, sandboxPath + "/outbox", "List the actions that a sandbox has released or queued", 0},
 		func(ctx context.Context, in *sandboxInput) ([]api.OutboxItem, error) {
-			items, err := s.Engine.Sandboxes.Outbox(ctx, in.ID)
+			items, err := s.Engine.Outbox.List(ctx, in.ID)
 			return encodeAll(items, encodeItem), err
 		})
 	registerJSON(s, route{"release-outbox", http.MethodPost, sandboxPath + "/outbox/release", "Carry out queued actions, under the sandbox's network policy", 0},
 		func(ctx context.Context, in *sandboxCall[*api.ReleaseRequest]) ([]api.OutboxItem, error) {
-			items, err := s.Engine.Sandboxes.Release(ctx, in.ID, sandbox.ReleaseSpec(valueOr(in.Body, api.ReleaseRequest{})))
+			items, err := s.Engine.Outbox.Release(ctx, in.ID, outbox.ReleaseSpec(valueOr(in.Body, api.ReleaseRequest{})))
 			return encodeAll(items, encodeItem), err
 		})
 }

@@ -55,7 +55,7 @@ func (s *server) portRoutes() {
 }
 
 func (s *server) publishPort(ctx context.Context, in *publishCall) (api.Port, error) {
-	port, err := s.Engine.Sandboxes.Publish(ctx, in.ID, uint16(in.Body.Port), in.Body.HostAddr)
+	port, err := s.Engine.Ports.Publish(ctx, in.ID, uint16(in.Body.Port), in.Body.HostAddr)
 	return s.encodePort(in.PortsInput, port), err
 }
 
@@ -65,7 +65,7 @@ func (s *server) listPorts(ctx context.Context, in *PortsInput) ([]api.Port, err
 }
 
 func (s *server) unpublishPort(ctx context.Context, in *portInput) (*none, error) {
-	return nil, s.Engine.Sandboxes.Unpublish(ctx, in.ID, uint16(in.Port))
+	return nil, s.Engine.Ports.Unpublish(ctx, in.ID, uint16(in.Port))
 }
 
 func (s *server) encodePort(in PortsInput, port sandbox.Port) api.Port {

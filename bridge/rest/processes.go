@@ -5,11 +5,12 @@ import (
 	"net/http"
 	"strconv"
 
+	"github.com/forkd/forkd/core/sandbox/commands"
+
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/internal/codec"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/sandbox"
 )
 
 const (
@@ -30,8 +31,8 @@ type processCall[Request any] struct {
 	Body Request
 }
 
-func (in ProcessInput) ref() sandbox.ProcessRef {
-	ref := sandbox.ProcessRef{Sandbox: in.ID, Process: in.Process}
+func (in ProcessInput) ref() commands.ProcessRef {
+	ref := commands.ProcessRef{Sandbox: in.ID, Process: in.Process}
 	if epoch, err := strconv.ParseUint(in.Epoch, 10, 64); err == nil {
 		ref.Epoch = &epoch
 	}
@@ -53,38 +54,38 @@ func (s *server) startProcess(ctx context.Context, in *sandboxCall[api.ProcessRe
 	if err != nil {
 		return api.Process{}, err
 	}
-	process, err := s.Engine.Sandboxes.StartProcess(ctx, in.ID, spec)
+	process, err := s.Engine.Commands.StartProcess(ctx, in.ID, spec)
 	return codec.Process(process), err
 }
 
 func (s *server) listProcesses(ctx context.Context, in *sandboxInput) ([]api.Process, error) {
-	processes, err := s.Engine.Sandboxes.Processes(ctx, in.ID)
+	processes, err := s.Engine.Commands.Processes(ctx, in.ID)
 	return encodeAll(processes, codec.Process), err
 }
 
 func (s *server) getProcess(ctx context.Context, in *ProcessInput) (api.Process, error) {
-	process, err := s.Engine.Sandboxes.Control(ctx, in.ref(), &wire.Control{})
+	process, err := s.Engine.Commands.Control(ctx, in.ref(), &wire.Control{})
 	return codec.Process(process), err
 }
 
 func (s *server) killProcess(ctx context.Context, in *ProcessInput) (*none, error) {
-	_, err := s.Engine.Sandboxes.Control(ctx, in.ref(), codec.Kill())
+	_, err := s.Engine.Commands.Control(ctx, in.ref(), codec.Kill())
 	return nil, err
 }
 
 func (s *server) feedProcess(ctx context.Context, in *processCall[api.InputRequest]) (api.InputResult, error) {
-	taken, err := s.Engine.Sandboxes.Feed(ctx, in.ref(), guest.Input{Data: in.Body.Data, Offset: in.Body.Offset, Close: in.Body.Close})
+	taken, err := s.Engine.Commands.Feed(ctx, in.ref(), guest.Input{Data: in.Body.Data, Offset: in.Body.Offset, Close: in.Body.Close})
 	return api.InputResult{Offset: taken.GetOffset(), Closed: taken.GetClosed()}, err
 }
 
 func (s *server) signalProcess(ctx context.Context, in *processCall[api.SignalRequest]) (*none, error) {
-	return nil, s.Engine.Sandboxes.Signal(ctx, in.ref(), codec.Signal(in.Body.Signal))
+	return nil, s.Engine.Commands.Signal(ctx, in.ref(), codec.Signal(in.Body.Signal))
 }
 
 func (s *server) resizeProcess(ctx context.Context, in *processCall[api.Window]) (*none, error) {
 	control, err := codec.Resize(in.Body)
 	if err == nil {
-		_, err = s.Engine.Sandboxes.Control(ctx, in.ref(), control)
+		_, err = s.Engine.Commands.Control(ctx, in.ref(), control)
 	}
 	return nil, err
 }

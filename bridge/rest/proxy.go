@@ -59,7 +59,7 @@ func (s *server) proxyByPath(w http.ResponseWriter, r *http.Request) {
 }
 
 func (s *server) proxy(w http.ResponseWriter, r *http.Request, id string, port uint16, editRequest func(*http.Request), editReply func(http.Header)) {
-	guestproxy.Proxy{Sandboxes: s.Engine.Sandboxes, Sandbox: id, Port: port, EditRequest: editRequest, EditReply: editReply, Fail: func(err error, connected bool) {
+	guestproxy.Proxy{Ports: s.Engine.Ports, Sandbox: id, Port: port, EditRequest: editRequest, EditReply: editReply, Fail: func(err error, connected bool) {
 		failure := toAPI(err)
 		if connected {
 			failure.Status = http.StatusBadGateway

@@ -4,12 +4,13 @@ import (
 	"net/http"
 	"strings"
 
+	"github.com/forkd/forkd/core/sandbox/history"
+
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/e2b"
 	"github.com/forkd/forkd/bridge/internal/forward"
 	"github.com/forkd/forkd/bridge/internal/guestproxy"
 	"github.com/forkd/forkd/bridge/web"
-	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -69,8 +70,8 @@ func (s *server) aim(r *http.Request, foreign *e2b.Bridge) forward.Aim {
 	switch key := r.Header.Get(api.IdempotencyKey); {
 	case kind == "sandboxes" && name != "":
 		return forward.Aim{Sandbox: name}
-	case kind == "snapshots" && sandbox.OwnerOfCheckpoint(name) != "":
-		return forward.Aim{Sandbox: sandbox.OwnerOfCheckpoint(name)}
+	case kind == "snapshots" && history.OwnerOfCheckpoint(name) != "":
+		return forward.Aim{Sandbox: history.OwnerOfCheckpoint(name)}
 	case kind == "volumes" || kind == "workspaces":
 		return forward.Aim{Home: &caller, Settle: r.Method == http.MethodPost && name == ""}
 	// An upload, its build, that build's log and its place in the list are all on one node.

@@ -43,7 +43,7 @@ func (s *server) listSandboxes(ctx context.Context, in *labelFilter) ([]api.Sand
 	if err != nil {
 		return nil, err
 	}
-	return encodeAll(s.Engine.Sandboxes.List(ctx, labels), encodeSandbox), nil
+	return encodeAll(s.Engine.Sandboxes.List(ctx, sandbox.Query{Labels: labels, Measured: true}), encodeSandbox), nil
 }
 
 type spawnInput struct {
@@ -68,8 +68,8 @@ func encodeChildren(ctx context.Context, children []sandbox.Status) []api.Sandbo
 	return encodeAll(children, encodeSandbox)
 }
 
-func decodeSpec(options api.ChildOptions) sandbox.Spec {
-	return sandbox.Spec{
+func decodeSpec(options api.ChildOptions) sandbox.Request {
+	return sandbox.Request{
 		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold, Tentative: options.Tentative, Wait: optionalDuration(options.WaitSecs),
 		Limits:  cgroup.Limits{MemoryMiB: valueOr(options.MemoryLimitMiB, 0), CPU: valueOr(options.CPULimit, 0)},
 		Rates:   vm.Rates{DiskMiB: valueOr(options.DiskMiBPerSec, 0), DiskOperations: valueOr(options.DiskIOPS, 0), NetworkMiB: valueOr(options.NetworkMiBPerSec, 0)},
@@ -114,7 +114,7 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 	return api.Sandbox{
 		ID: status.ID, Tenant: status.Tenant, SnapshotTag: status.SnapshotTag, State: string(status.State), Reason: nullIfZero(status.Reason), Warning: status.Warning,
 		CreatedAtUnix: status.CreatedAt.Unix(), Isolation: status.Isolation, Hypervisor: status.Hypervisor,
-		Node: status.Node, Stored: status.Keeping == sandbox.Stored,
+		Node: status.Node, Stored: status.Ownership == sandbox.Stored,
 		Labels: labels, Epoch: status.Epoch, Pooled: status.Pooled, Pid: nullIfZero(status.Pid),
 		MemoryPrivateBytes: status.Memory.Private, MemoryPSSBytes: status.Memory.Proportional,
 		ForkedFrom: nullIfZero(status.ForkedFrom), HasBranched: status.Branches > 0, BranchCount: status.Branches,

@@ -31,7 +31,7 @@ func (s *server) websocketRoutes() {
 		})
 	registerSocket(s, "connect-port", portPath+"/connect", "a TCP connection to the guest",
 		func(bridge ws.Bridge, w http.ResponseWriter, r *http.Request, in *portInput) error {
-			tunnel, err := s.Engine.Sandboxes.Dial(r.Context(), in.ID, uint16(in.Port))
+			tunnel, err := s.Engine.Ports.Dial(r.Context(), in.ID, uint16(in.Port))
 			if err == nil {
 				bridge.Tunnel(w, r, tunnel)
 			}

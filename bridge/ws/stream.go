@@ -7,6 +7,8 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/forkd/forkd/core/sandbox/commands"
+
 	"github.com/gorilla/websocket"
 
 	"github.com/forkd/forkd/bridge/api"
@@ -15,7 +17,6 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/sandbox"
 )
 
 // openingTime is how long a client has for its first message.
@@ -23,13 +24,13 @@ const openingTime = time.Minute
 
 // stream is one client's connection to one process.
 type stream struct {
-	sandboxes *sandbox.Manager
-	conn      *wsconn.Conn
-	maxBytes  int64
+	commands *commands.Service
+	conn     *wsconn.Conn
+	maxBytes int64
 
 	// The rest is set before attached is closed.
 	attached chan struct{}
-	ref      sandbox.ProcessRef
+	ref      commands.ProcessRef
 	reader   *guest.Reader
 	input    *inputQueue
 	// acks says that the client acknowledges output itself. next is the offset that it expects.
@@ -45,8 +46,8 @@ func (b Bridge) Stream(w http.ResponseWriter, r *http.Request, id string) {
 	}
 	conn.SetReadLimit(0) // receive bounds a message itself, so that it can name the limit
 	s := &stream{
-		sandboxes: b.Engine.Sandboxes, conn: conn, maxBytes: b.Engine.Config.Limits.MessageBytes,
-		attached: make(chan struct{}), ref: sandbox.ProcessRef{Sandbox: id},
+		commands: b.Engine.Commands, conn: conn, maxBytes: b.Engine.Config.Limits.MessageBytes,
+		attached: make(chan struct{}), ref: commands.ProcessRef{Sandbox: id},
 	}
 	b.converse(conn, s.listen, s.talk)
 }
@@ -83,16 +84,16 @@ func (s *stream) receive() (request api.StreamRequest, input []byte, err error) 
 }
 
 func (s *stream) attach(ctx context.Context, request api.StreamRequest) (err error) {
-	var process sandbox.Process
+	var process commands.Process
 	switch request.Type {
 	case api.MessageStart:
-		var spec sandbox.ProcessSpec
+		var spec commands.ProcessSpec
 		if spec, err = codec.ProcessSpec(request.ProcessRequest); err == nil {
-			process, err = s.sandboxes.StartProcess(ctx, s.ref.Sandbox, spec)
+			process, err = s.commands.StartProcess(ctx, s.ref.Sandbox, spec)
 		}
 	case api.MessageAttach:
 		s.ref.Process, s.ref.Epoch = request.Process, request.Epoch
-		process, err = s.sandboxes.Control(ctx, s.ref, &wire.Control{})
+		process, err = s.commands.Control(ctx, s.ref, &wire.Control{})
 	default:
 		err = errdefs.Invalid.Errorf("the first message must have the type %s or %s", api.MessageStart, api.MessageAttach)
 	}
@@ -122,14 +123,14 @@ func (s *stream) obey(ctx context.Context, request api.StreamRequest, input []by
 		}
 		return nil
 	case api.MessageSignal:
-		return s.sandboxes.Signal(ctx, s.ref, codec.Signal(request.Signal))
+		return s.commands.Signal(ctx, s.ref, codec.Signal(request.Signal))
 	case api.MessageKill:
-		_, err := s.sandboxes.Control(ctx, s.ref, codec.Kill())
+		_, err := s.commands.Control(ctx, s.ref, codec.Kill())
 		return err
 	case api.MessageResize:
 		control, err := codec.Resize(api.Window{Cols: request.Cols, Rows: request.Rows})
 		if err == nil {
-			_, err = s.sandboxes.Control(ctx, s.ref, control)
+			_, err = s.commands.Control(ctx, s.ref, control)
 		}
 		return err
 	}
@@ -148,7 +149,7 @@ func (s *stream) talk(ctx context.Context) error {
 		defer close(fed)
 		cancel(s.feed(ctx))
 	}()
-	exit, err := s.sandboxes.Follow(ctx, s.ref, s.reader)
+	exit, err := s.commands.Follow(ctx, s.ref, s.reader)
 	cancel(err)
 	if <-fed; err != nil {
 		return context.Cause(ctx)
@@ -162,7 +163,7 @@ func (s *stream) feed(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		taken, err := s.sandboxes.Feed(ctx, s.ref, input)
+		taken, err := s.commands.Feed(ctx, s.ref, input)
 		if err != nil {
 			return err
 		}

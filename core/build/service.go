@@ -35,7 +35,6 @@ type Options struct {
 	Builder *snapshot.Builder
 	Store   *store.Store
 	Tenants *tenant.Registry
-	Gate    *admission.Controller
 	// UploadDir is the service's own.
 	UploadDir string
 	// UploadBytes is the size of the largest upload.

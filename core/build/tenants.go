@@ -14,6 +14,7 @@ import (
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/vm/admission"
+	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
 // checkRights refuses a tenant the files of the host, before anything tells whether they exist.
@@ -31,22 +32,19 @@ func (j *job) packagesInImage() bool { return j.onDefaultImage() && j.owner == t
 // admitted runs the part of a build that has a VM, under its owner's quota and network policy.
 func (j *job) admitted(ctx context.Context, work func(context.Context) (Result, error)) (Result, error) {
 	options := j.service.options
-	use := admission.Use{MemoryMiB: j.machine.MemoryMiB, MilliCPU: admission.MilliCPU(float64(j.machine.VCPUs))}
-	seats, err := options.Gate.Admit(ctx, admission.Request{Owner: j.owner, Count: 1, Each: use, Wait: j.wait})
+	launcher := options.Builder.Launcher
+	reservations, err := launcher.Admit(ctx, admission.Request{Owner: j.owner, Count: 1, Each: vm.UseOf(j.machine, cgroup.Limits{}), Wait: j.wait})
 	if err != nil {
 		return Result{}, fmt.Errorf("the build's VM: %w", err)
 	}
-	defer seats[0].Release()
+	defer reservations[0].Release()
 	var running atomic.Pointer[vm.Instance]
-	j.site.Started = func(vm *vm.Instance) {
-		seats[0].Occupy(vm.Pid, use)
-		running.Store(vm)
-	}
+	j.site.Reservation, j.site.Started = reservations[0], running.Store
 	if j.owner == tenant.Admin {
 		return work(ctx)
 	}
 	policy := options.Tenants.SettingsOf(j.owner).Network
-	if options.Builder.Runner.Connected() {
+	if launcher.Connected() {
 		j.site.Egress.Policy = vm.PolicyOf(policy)
 	}
 	ctx, stop := context.WithCancelCause(ctx)
@@ -80,7 +78,7 @@ func (j *job) supervise(ctx context.Context, running *atomic.Pointer[vm.Instance
 		if vm == nil {
 			continue
 		}
-		bytes, ok := j.service.options.Builder.Runner.MeasureDisks(ctx, vm.ID)[vm.ID]
+		bytes, ok := j.service.options.Builder.Launcher.MeasureDisks(ctx, vm.ID)[vm.ID]
 		if j.freeCopy {
 			free = cmp.Or(free, bytes)
 		}

@@ -14,6 +14,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/forkd/forkd/core/sandbox/history"
+	"github.com/forkd/forkd/core/sandbox/outbox"
+
 	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/cluster/kube"
@@ -29,21 +32,23 @@ import (
 
 // Parts are this node's own.
 type Parts struct {
-	Gate      *admission.Controller
+	Admission *admission.Controller
 	Tenants   *tenant.Registry
 	Snapshots *snapshot.Catalog
 	Events    *event.Bus
-	// Sandboxes is given to Start.
+	// Sandboxes is given to Wrap.
 	Sandboxes *sandbox.Manager
 }
 
-// Cluster is one node's part in it. Connect, Attach and Start it, in that order.
+// Cluster is one node's part in it. Connect, Attach, Wrap and Start it, in that order.
 type Cluster struct {
 	Parts
-	config config.Config
-	member member
-	access objstore.Access
-	peers  *peers
+	history  *history.Service
+	outboxes *outbox.Service
+	config   config.Config
+	member   member
+	access   objstore.Access
+	peers    *peers
 
 	api          *kube.Client
 	secrets      *kube.Table[keys]
@@ -111,8 +116,7 @@ func Connect(ctx context.Context, cfg config.Config, occupied bool) (_ *Cluster,
 func (c *Cluster) Attach(parts Parts) { c.Parts = parts }
 
 // Start takes the node's place. One that has been a member starts without the API server too.
-func (c *Cluster) Start(ctx context.Context, sandboxes *sandbox.Manager) error {
-	c.Sandboxes = sandboxes
+func (c *Cluster) Start(ctx context.Context) error {
 	if !c.member.Joined {
 		if err := c.join(ctx); err != nil {
 			return err

@@ -82,7 +82,7 @@ func (c *Cluster) evacuate(ctx context.Context) (drained Drained, err error) {
 						note(&drained.Moved, own.ID)
 					} else if err == nil {
 						note(&drained.Stayed, own.ID)
-					} else if !errors.Is(err, errdefs.NotFound) && !errors.Is(err, sandbox.ErrMoved) {
+					} else if !errors.Is(err, errdefs.NotFound) && !errors.Is(err, ErrMoved) {
 						return err
 					}
 				}
@@ -109,7 +109,7 @@ func (c *Cluster) familiesBut(left []string) map[string][]sandbox.Record {
 func (c *Cluster) evacuateOne(ctx context.Context, own sandbox.Record) (moved bool, err error) {
 	if own.State == sandbox.Failed {
 		return false, nil
-	} else if own.IsPinned() {
+	} else if isPinned(own) {
 		_, err := c.Sandboxes.Pause(ctx, own.ID)
 		return false, err
 	}
@@ -117,12 +117,9 @@ func (c *Cluster) evacuateOne(ctx context.Context, own sandbox.Record) (moved bo
 	if heir == nil {
 		// Stored all the same, so that a node that comes later can take it over.
 		if _, err = c.Sandboxes.Pause(ctx, own.ID); err == nil {
-			err = c.Sandboxes.Store(ctx, own.ID)
+			err = c.store(ctx, own.ID)
 		}
 		return false, err
 	}
-	return true, c.Sandboxes.Evacuate(ctx, own.ID, func() error {
-		_, err := c.handOver(ctx, own.ID, c.member.Key, heir)
-		return err
-	})
+	return true, c.migrate(ctx, own.ID, heir)
 }

@@ -34,65 +34,16 @@ type kept struct {
 // family names those that go to one node together.
 func family(record sandbox.Record) string { return cmp.Or(record.Family.Head, record.ID) }
 
-// Send puts a parcel into the store.
-func (c *Cluster) Send(ctx context.Context, parcel sandbox.Bundle) (sent objstore.Object, err error) {
-	encoded, err := json.Marshal(parcel)
-	if err != nil {
-		return sent, err
-	}
-	store, err := c.openStore(parcel.Record.ID)
-	if err != nil {
-		return sent, err
-	} else if sent, err = store.Put(ctx, encoded); err != nil {
-		return sent, err
-	}
-	return sent, store.Publish(ctx, sent, []objstore.Object{sent})
-}
-
-// Enrol gives the cluster a record of a sandbox that is this node's alone.
-func (c *Cluster) Enrol(ctx context.Context, record sandbox.Record) error {
+// enrol gives the cluster a record of a sandbox that is this node's alone.
+func (c *Cluster) enrol(ctx context.Context, record sandbox.Record) error {
 	if err := c.requireTouch("storing a sandbox"); err != nil {
 		return err
 	}
 	_, err := c.kept.Change(ctx, record.ID, func(current *kept) (*kept, error) {
-		return cmp.Or(current, &kept{Node: c.member.Key, Sandbox: record.Brief(), Platform: c.Snapshots.Platform()}), nil
+		return cmp.Or(current, &kept{Node: c.member.Key, Sandbox: briefOf(record), Platform: c.Snapshots.Platform()}), nil
 	})
 	return err
 }
-
-// changeOwn edits the record of a sandbox if that is still this node's. A nil edit only looks.
-func (c *Cluster) changeOwn(ctx context.Context, id string, edit func(*kept)) error {
-	if err := c.requireTouch("a stored sandbox"); err != nil {
-		return err
-	}
-	_, err := c.kept.Change(ctx, id, func(current *kept) (*kept, error) {
-		switch {
-		case current == nil:
-			return nil, errdefs.NotFound.Errorf("sandbox %s not found: it was killed", id)
-		case current.Node != c.member.Key:
-			return nil, sandbox.Moved(id)
-		case edit == nil:
-			return current, nil
-		}
-		next := *current
-		edit(&next)
-		return &next, nil
-	})
-	return err
-}
-
-// Offer lets any node take a sandbox over.
-func (c *Cluster) Offer(ctx context.Context, record sandbox.Record, parcel objstore.Object) error {
-	return c.changeOwn(ctx, record.ID, func(k *kept) { k.Asleep, k.Parcel, k.Sandbox = true, parcel, record.Brief() })
-}
-
-// Claim ends an offer.
-func (c *Cluster) Claim(ctx context.Context, id string) error {
-	return c.changeOwn(ctx, id, func(k *kept) { k.Asleep, k.Turn = false, k.Turn+1 })
-}
-
-// Confirm fails as Claim would.
-func (c *Cluster) Confirm(ctx context.Context, id string) error { return c.changeOwn(ctx, id, nil) }
 
 // KeepsChild asks nobody, since a guest names the ids.
 func (c *Cluster) KeepsChild(parent, id string) bool {
@@ -154,11 +105,11 @@ func (c *Cluster) receive(ctx context.Context, id string) error {
 	if err != nil {
 		return err
 	}
-	var parcel sandbox.Bundle
-	if err := json.Unmarshal(encoded, &parcel); parcel.Format <= sandbox.ParcelFormat && (err != nil || parcel.Record.ID != id) {
+	var bundle Bundle
+	if err := json.Unmarshal(encoded, &bundle); bundle.Format <= bundleFormat && (err != nil || bundle.Record.ID != id) {
 		return errdefs.Invalid.Errorf("what the store has for sandbox %s is not that sandbox", id)
 	}
-	return c.Sandboxes.Receive(parcel)
+	return c.unbundle(bundle)
 }
 
 func (c *Cluster) askKeeper() {
@@ -186,7 +137,7 @@ func (c *Cluster) followOwn() {
 				open = false
 			}
 			record, _ := change.Subject.(sandbox.Record)
-			if (record.State == sandbox.Paused && record.Keeping == "") || (change.Change == event.Removed && c.kept.Cached(record.ID) != nil) {
+			if (record.State == sandbox.Paused && record.Ownership == "") || (change.Change == event.Removed && c.kept.Cached(record.ID) != nil) {
 				c.askKeeper()
 			}
 		}
@@ -200,7 +151,7 @@ func (c *Cluster) keepStored(ctx context.Context) {
 	group.SetLimit(transfersAtOnce)
 	do := func(what, id string, work func(context.Context, string) error) {
 		group.Go(func() error {
-			if err := work(ctx, id); !errors.Is(err, errdefs.NotFound) && !errors.Is(err, sandbox.ErrMoved) {
+			if err := work(ctx, id); !errors.Is(err, errdefs.NotFound) && !errors.Is(err, ErrMoved) {
 				warnOf(ctx, what, err, "sandbox", id)
 			}
 			return nil
@@ -208,12 +159,12 @@ func (c *Cluster) keepStored(ctx context.Context) {
 	}
 	for _, own := range c.Sandboxes.Select(sandbox.Query{}) {
 		switch record := c.kept.Cached(own.ID); {
-		case own.Keeping != "" && (record == nil || record.Node != c.member.Key):
-			do("dropping a sandbox that has moved", own.ID, c.Sandboxes.Recheck)
-		case own.State == sandbox.Paused && !own.IsPinned() && (own.Keeping != sandbox.Stored || !record.Asleep):
-			do("storing a paused sandbox", own.ID, c.Sandboxes.Store)
+		case own.Ownership != "" && (record == nil || record.Node != c.member.Key):
+			do("dropping a sandbox that has moved", own.ID, c.recheck)
+		case own.State == sandbox.Paused && !isPinned(own.Record) && (own.Ownership != sandbox.Stored || !record.Asleep):
+			do("storing a paused sandbox", own.ID, c.store)
 		case record == nil && ownerOf(own.ID, nil) != c.member.Key: // it was forgotten while this node was lost
-			do("making a sandbox known again", own.ID, func(ctx context.Context, _ string) error { return c.Enrol(ctx, own.Record) })
+			do("making a sandbox known again", own.ID, func(ctx context.Context, _ string) error { return c.enrol(ctx, own.Record) })
 		}
 	}
 	for id, record := range c.kept.All() {

@@ -147,7 +147,7 @@ func (c *Cluster) renew(ctx context.Context, restarting bool) error {
 		if !errors.Is(err, errWasLost) {
 			return err
 		}
-		c.Sandboxes.Forfeit(lostReason)
+		c.fence(lostReason)
 		c.forgetBooks()
 		if err := c.writeRoster(ctx); err != nil {
 			return err

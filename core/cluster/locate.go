@@ -117,7 +117,7 @@ func isOnItsWay(record *kept, caller string) bool {
 }
 
 func (c *Cluster) answerRenew(ctx context.Context, asked renewal) (missing []string, _ error) {
-	for _, id := range c.Sandboxes.RenewHere(tenant.As(ctx, asked.Caller), asked.IDs) {
+	for _, id := range c.Sandboxes.Renew(tenant.As(ctx, asked.Caller), asked.IDs) {
 		if record := c.kept.Cached(id); !isOnItsWay(record, asked.Caller) && (record == nil || record.Node == c.member.Key || !record.Sandbox.VisibleTo(asked.Caller)) {
 			missing = append(missing, id)
 		}

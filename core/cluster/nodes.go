@@ -63,7 +63,7 @@ func (c *Cluster) self() *Node {
 	slices.Sort(cached)
 	return &Node{
 		Key: c.member.Key, Name: c.Name(), Address: c.config.Cluster.Address, Platform: c.Snapshots.Platform(),
-		CPUs: runtime.NumCPU(), Running: c.Sandboxes.Count(sandbox.Running), Room: c.Gate.Capacity().Room, Cached: cached,
+		CPUs: runtime.NumCPU(), Running: c.Sandboxes.Count(func(string) bool { return true })[sandbox.Running], Room: c.Admission.Capacity().Room, Cached: cached,
 		RenewedAt: time.Now().UTC(), LeaseSecs: c.config.Cluster.LeaseSecs, Draining: c.isDraining(), fresh: true,
 	}
 }

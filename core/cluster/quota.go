@@ -61,10 +61,10 @@ func (c *Cluster) hasQuota(owner string) bool {
 	return quota.Sandboxes != nil || quota.MemoryMiB != nil || quota.CPU != nil
 }
 
-// Admit is the Gate's, and reserves the seats of a tenant with a quota in one write.
+// Admit is the controller's, and reserves the seats of a tenant with a quota in one write.
 func (c *Cluster) Admit(ctx context.Context, request admission.Request) (seats []*admission.Reservation, err error) {
 	if !c.hasQuota(request.Owner) {
-		return c.Gate.Admit(ctx, request)
+		return c.Admission.Admit(ctx, request)
 	}
 	wait := request.Wait
 	request.Wait = 0
@@ -83,7 +83,7 @@ func (c *Cluster) reserve(ctx context.Context, request admission.Request) ([]*ad
 		return nil, err
 	}
 	defer unlock()
-	seats, err := c.Gate.Admit(ctx, request)
+	seats, err := c.Admission.Admit(ctx, request)
 	if err == nil {
 		err = c.cover(ctx, request.Owner)
 	}
@@ -96,10 +96,11 @@ func (c *Cluster) reserve(ctx context.Context, request admission.Request) ([]*ad
 	return seats, nil
 }
 
-// Cover reserves all that an owner has seats for on this node.
-func (c *Cluster) Cover(ctx context.Context, owner string) error {
-	if !c.hasQuota(owner) {
-		return nil
+// Grow is the controller's, within the quota that the owner has across the nodes.
+func (c *Cluster) Grow(ctx context.Context, r *admission.Reservation, use admission.Use) error {
+	owner := r.Owner()
+	if err := c.Admission.Grow(ctx, r, use); err != nil || !c.hasQuota(owner) {
+		return err
 	}
 	unlock, err := c.quotaTurns.Lock(ctx, owner)
 	if err != nil {
@@ -118,14 +119,14 @@ func (c *Cluster) cover(ctx context.Context, owner string) error {
 		return err
 	}
 	return c.writeShare(ctx, owner, wanted, func(others Share) error {
-		return c.Gate.CheckQuota(owner, others.Use.Plus(had.Use), wanted.Use.Minus(had.Use))
+		return c.Admission.CheckQuota(owner, others.Use.Plus(had.Use), wanted.Use.Minus(had.Use))
 	})
 }
 
 func (c *Cluster) shareOf(owner string) Share {
-	counts := c.Sandboxes.CountOwned(owner)
+	counts := c.Sandboxes.Count(func(each string) bool { return each == owner })
 	// In whole MiB, or every write of a guest would be one of the API server.
-	return Share{c.Gate.Standing(owner).Use, counts[sandbox.Paused], counts[sandbox.Failed], c.Tenants.DiskBytes(owner) >> 20 << 20}
+	return Share{c.Admission.Standing(owner).Use, counts[sandbox.Paused], counts[sandbox.Failed], c.Tenants.DiskBytes(owner) >> 20 << 20}
 }
 
 func (c *Cluster) reserved(owner string) Share {

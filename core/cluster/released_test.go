@@ -19,7 +19,7 @@ func TestReleasedStoredFieldsStay(t *testing.T) {
 		"reservation": reflect.TypeFor[reservation](),
 		"sandbox":     reflect.TypeFor[kept](),
 		"snapshot":    reflect.TypeFor[snapshot.Listing](),
-		"bundle":      reflect.TypeFor[sandbox.Bundle](),
+		"bundle":      reflect.TypeFor[Bundle](),
 		"root":        reflect.TypeFor[transfer.Root](),
 		"index":       reflect.TypeFor[transfer.Index](),
 	}, reflect.TypeFor[sandbox.Record](), reflect.TypeFor[snapshot.Manifest]())

@@ -65,7 +65,7 @@ func (c *Cluster) forgetBooks() {
 func (c *Cluster) briefs() []sandbox.Record {
 	briefs := []sandbox.Record{}
 	for _, status := range c.Sandboxes.Select(sandbox.Query{}) {
-		briefs = append(briefs, status.Brief())
+		briefs = append(briefs, briefOf(status.Record))
 	}
 	slices.SortFunc(briefs, func(a, b sandbox.Record) int { return strings.Compare(a.ID, b.ID) })
 	return briefs
@@ -80,7 +80,7 @@ func (c *Cluster) writeRoster(ctx context.Context) error {
 	}
 	_, err := c.rosters.Change(ctx, c.member.Key, func(current *roster) (*roster, error) {
 		if current != nil && len(current.Killed) > 0 {
-			if err := c.Sandboxes.Cancel(ctx, current.Killed); err != nil {
+			if err := c.killAll(ctx, current.Killed); err != nil {
 				return nil, err
 			}
 			briefs = c.briefs()
@@ -129,7 +129,7 @@ func (c *Cluster) lastKnown(ctx context.Context, key string) (records []sandbox.
 		if _, isListed := byID[id]; record.Node != key {
 			delete(byID, id)
 		} else if brief := record.Sandbox; record.Asleep {
-			brief.Keeping = sandbox.Stored
+			brief.Ownership = sandbox.Stored
 			byID[id] = brief
 		} else if !isListed {
 			brief.State = sandbox.Running
@@ -157,8 +157,8 @@ func markLost(record *sandbox.Record, node *Node) {
 	}
 }
 
-// Stranded describes a sandbox whose node was lost, or is nil.
-func (c *Cluster) Stranded(ctx context.Context, id string) *sandbox.Record {
+// orphaned describes a sandbox whose node was lost, or is nil.
+func (c *Cluster) orphaned(ctx context.Context, id string) *sandbox.Record {
 	kept := c.kept.Cached(id)
 	owner := ownerOf(id, kept)
 	if node := c.nodes.Cached(owner); owner == c.member.Key || node.isThere() || (node == nil && kept == nil) {
@@ -172,8 +172,8 @@ func (c *Cluster) Stranded(ctx context.Context, id string) *sandbox.Record {
 	return nil
 }
 
-// Bury kills a sandbox whose node was lost: at once for all who ask, and on that node if it returns.
-func (c *Cluster) Bury(ctx context.Context, id string) error {
+// tombstone kills a sandbox whose node was lost: at once for all who ask, and on that node if it returns.
+func (c *Cluster) tombstone(ctx context.Context, id string) error {
 	if err := c.requireTouch("killing a sandbox of a lost node"); err != nil {
 		return err
 	}
@@ -220,7 +220,7 @@ func (c *Cluster) answerSelect(_ context.Context, query sandbox.Query) ([]sandbo
 func (c *Cluster) expected(query sandbox.Query) (expected []sandbox.Status) {
 	for id, record := range c.kept.All() {
 		if brief := record.Sandbox; record.Node == c.member.Key && record.Asleep && !c.Sandboxes.Has(id) && query.Matches(brief) {
-			brief.Node, brief.Keeping = c.Name(), sandbox.Stored
+			brief.Node, brief.Ownership = c.Name(), sandbox.Stored
 			expected = append(expected, sandbox.Status{Record: brief})
 		}
 	}

@@ -26,7 +26,7 @@ type share struct {
 
 type startRequest struct {
 	Ticket string
-	Order  sandbox.Order
+	Order  order
 }
 
 type startReply struct {
@@ -36,7 +36,7 @@ type startReply struct {
 	Full, Repeated bool
 }
 
-func (c *Cluster) startShare(ctx context.Context, order sandbox.Order, portion Portion, again bool) *share {
+func (c *Cluster) startShare(ctx context.Context, order order, portion Portion, again bool) *share {
 	order.Spec.Count, order.Again = portion.Count, again
 	s := &share{cluster: c, node: portion.Node, ticket: ident.New("share")}
 	var started startReply
@@ -50,7 +50,7 @@ func (c *Cluster) startShare(ctx context.Context, order sandbox.Order, portion P
 	if s.children, s.room = started.Children, started.Room; started.Full {
 		s.err = marked{s.err, admission.ErrFull}
 	} else if started.Repeated {
-		s.err = marked{s.err, sandbox.ErrRepeated}
+		s.err = marked{s.err, errRepeated}
 	}
 	return s
 }
@@ -63,7 +63,7 @@ type marked struct {
 
 func (m marked) Unwrap() []error { return []error{m.error, m.cause} }
 
-func (c *Cluster) fulfil(ctx context.Context, order sandbox.Order) (startReply, error) {
+func (c *Cluster) fulfil(ctx context.Context, order order) (startReply, error) {
 	if c.isDraining() && len(order.Spec.Volumes) == 0 && order.Beside == "" {
 		return startReply{}, errdefs.Unavailable.Errorf("node %s is draining", c.Name())
 	}
@@ -72,8 +72,8 @@ func (c *Cluster) fulfil(ctx context.Context, order sandbox.Order) (startReply, 
 			_, _ = c.answerTenant(ctx, owner) // or it is refused as one that has nothing
 		}
 	}
-	children, err := c.Sandboxes.Fulfil(ctx, order)
-	return startReply{children, c.Gate.Capacity().Room, errors.Is(err, admission.ErrFull), errors.Is(err, sandbox.ErrRepeated)}, err
+	children, err := c.startHere(ctx, order)
+	return startReply{children, c.Admission.Capacity().Room, errors.Is(err, admission.ErrFull), errors.Is(err, errRepeated)}, err
 }
 
 func idsOf(children []sandbox.Status) (ids []string) {
@@ -95,7 +95,7 @@ func (s *share) end(ctx context.Context, succeeded bool) {
 	ctx = context.WithoutCancel(ctx)
 	switch {
 	case s.call == nil && !succeeded:
-		warnOf(ctx, "killing the children of a spawn that has failed", s.cluster.Sandboxes.Cancel(ctx, idsOf(s.children)))
+		warnOf(ctx, "killing the children of a spawn that has failed", s.cluster.killAll(ctx, idsOf(s.children)))
 	case s.call != nil && !succeeded:
 		_, _ = ask[none](ctx, s.cluster, s.node, "cancel", idsOf(s.children)) // or the hang-up does it
 		s.call.hangUp()
@@ -153,7 +153,7 @@ func (c *Cluster) serveStart(w http.ResponseWriter, r *http.Request) {
 	}
 	if _, unkept := c.orders.open.LoadAndDelete(asked.Ticket); unkept {
 		ctx := context.WithoutCancel(r.Context())
-		warnOf(ctx, "killing the children of a spawn that has failed", c.Sandboxes.Cancel(ctx, idsOf(started.Children)))
+		warnOf(ctx, "killing the children of a spawn that has failed", c.killAll(ctx, idsOf(started.Children)))
 	}
 }
 
@@ -167,5 +167,5 @@ func (c *Cluster) answerKeep(_ context.Context, ticket string) (none, error) {
 }
 
 func (c *Cluster) answerCancel(ctx context.Context, ids []string) (none, error) {
-	return none{}, c.Sandboxes.Cancel(ctx, ids)
+	return none{}, c.killAll(ctx, ids)
 }

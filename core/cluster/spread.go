@@ -16,9 +16,9 @@ import (
 const placements = 4
 
 // Spread has nodes start their shares of an order. Each kills its share again unless it is told that all have succeeded.
-func (c *Cluster) Spread(ctx context.Context, order sandbox.Order) (children []sandbox.Status, err error) {
-	lastChance := time.Now().Add(order.Wait())
-	err = c.persist(ctx, order.Like.Tenant, order.Wait(), func() error {
+func (c *Cluster) Spread(ctx context.Context, order order) (children []sandbox.Status, err error) {
+	lastChance := time.Now().Add(order.wait())
+	err = c.persist(ctx, order.Like.Tenant, order.wait(), func() error {
 		if err := c.checkQuota(ctx, order); err != nil {
 			return err
 		}
@@ -29,7 +29,7 @@ func (c *Cluster) Spread(ctx context.Context, order sandbox.Order) (children []s
 		children, err = c.spread(ctx, order)
 		return err
 	})
-	if errors.Is(err, sandbox.ErrRepeated) {
+	if errors.Is(err, errRepeated) {
 		query := sandbox.Query{Call: order.Call, Measured: true}
 		return append(c.Sandboxes.Select(query), c.Others(ctx, query)...), nil
 	}
@@ -37,10 +37,10 @@ func (c *Cluster) Spread(ctx context.Context, order sandbox.Order) (children []s
 }
 
 // checkQuota refuses early, and in the terms of the whole order. What makes it hold is each node's Admit.
-func (c *Cluster) checkQuota(ctx context.Context, order sandbox.Order) error {
+func (c *Cluster) checkQuota(ctx context.Context, order order) error {
 	owner := order.Like.Tenant
 	check := func() error {
-		return c.Gate.CheckQuota(owner, c.Elsewhere(owner).Use.Plus(c.Gate.Standing(owner).Use), order.Use())
+		return c.Admission.CheckQuota(owner, c.Elsewhere(owner).Use.Plus(c.Admission.Standing(owner).Use), order.use())
 	}
 	if check() != nil && c.askToTrim(ctx, owner) && c.inTouch.Load() {
 		_, _ = c.reservations.Get(ctx, owner) // or the copy will do
@@ -58,7 +58,7 @@ func (c *Cluster) freeRoom() (room int) {
 }
 
 // candidates returns the nodes that an order may go to.
-func (c *Cluster) candidates(ctx context.Context, order sandbox.Order) ([]*Node, error) {
+func (c *Cluster) candidates(ctx context.Context, order order) ([]*Node, error) {
 	var only *Node
 	var err error
 	switch {
@@ -74,7 +74,7 @@ func (c *Cluster) candidates(ctx context.Context, order sandbox.Order) ([]*Node,
 	return []*Node{&bound}, err
 }
 
-func (c *Cluster) place(nodes []*Node, order sandbox.Order, count, placedHere int) []Portion {
+func (c *Cluster) place(nodes []*Node, order order, count, placedHere int) []Portion {
 	demand := Demand{Count: count, Snapshot: order.Snapshot.ID, Near: c.member.Key, Fill: order.Model.ForkedFrom != ""}
 	if !order.Spec.Cold && order.Beside == "" {
 		demand.Platform = &order.Platform
@@ -102,7 +102,7 @@ func (c *Cluster) place(nodes []*Node, order sandbox.Order, count, placedHere in
 	return portions
 }
 
-func (c *Cluster) spread(ctx context.Context, order sandbox.Order) (children []sandbox.Status, err error) {
+func (c *Cluster) spread(ctx context.Context, order order) (children []sandbox.Status, err error) {
 	nodes, err := c.candidates(ctx, order)
 	if err != nil {
 		return nil, err

@@ -41,7 +41,7 @@ func (c *Cluster) mirrorTenant(ctx context.Context, name string) error {
 	defer unlock()
 	changed, err := c.Tenants.Mirror(ctx, name, c.tenants.Cached(name))
 	if changed && err == nil {
-		err = c.Sandboxes.Rebound(ctx, name)
+		err = c.Sandboxes.ApplyTenantPolicy(ctx, name)
 	}
 	return err
 }

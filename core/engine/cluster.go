@@ -11,9 +11,9 @@ import (
 )
 
 // connect returns nothing for a host that is alone.
-func (e *Engine) connect(ctx context.Context) (snapshot.Directory, sandbox.Fleet, error) {
+func (e *Engine) connect(ctx context.Context) (snapshot.Directory, error) {
 	if e.Config.Cluster.Store == "" {
-		return nil, nil, cluster.RefuseAlone(e.Config.DataDir)
+		return nil, cluster.RefuseAlone(e.Config.DataDir)
 	}
 	sandboxes, sandboxesErr := sandbox.Records(e.store).All()
 	volumes, volumesErr := volume.Records(e.store).All()
@@ -22,8 +22,8 @@ func (e *Engine) connect(ctx context.Context) (snapshot.Directory, sandbox.Fleet
 		e.Cluster, err = cluster.Connect(ctx, e.Config, len(sandboxes)+len(volumes)+len(e.Tenants.List()) > 0)
 	}
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	e.Tenants.Join(e.Cluster.Accounts())
-	return e.Cluster.Tags(), e.Cluster, nil
+	return e.Cluster.Tags(), nil
 }

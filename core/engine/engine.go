@@ -8,14 +8,21 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"time"
+
+	"github.com/forkd/forkd/core/base/reconcile"
+	"github.com/forkd/forkd/core/sandbox/changes"
+	"github.com/forkd/forkd/core/sandbox/commands"
+	"github.com/forkd/forkd/core/sandbox/diskquota"
+	"github.com/forkd/forkd/core/sandbox/history"
+	"github.com/forkd/forkd/core/sandbox/outbox"
+	"github.com/forkd/forkd/core/sandbox/pool"
+	"github.com/forkd/forkd/core/sandbox/ports"
 
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/egress/secret"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/sandbox"
@@ -46,27 +53,37 @@ type Options struct {
 
 // Engine is a running core.
 type Engine struct {
-	Config     config.Config
-	Backends   *backend.Set
-	Tenants    *tenant.Registry
-	Gate       *admission.Controller
-	Audit      *audit.Log
-	Snapshots  *snapshot.Catalog
-	Builds     *build.Service
-	Volumes    *volume.Manager
-	Sandboxes  *sandbox.Manager
+	Config    config.Config
+	Backends  *backend.Set
+	Tenants   *tenant.Registry
+	Admission *admission.Controller
+	Audit     *audit.Log
+	Snapshots *snapshot.Catalog
+	Builds    *build.Service
+	Volumes   *volume.Manager
+	// Sandboxes covers the whole cluster, if there is one. Local is this host's own part, which the features below work on.
+	Sandboxes  sandbox.Service
+	Local      *sandbox.Manager
+	Commands   *commands.Service
+	History    *history.Service
+	Changes    *changes.Service
+	Outbox     *outbox.Service
+	Ports      *ports.Service
+	Pool       *pool.Pool
 	Workspaces *workspace.Manager
 	Events     event.Bus
 	Calls      idempotency.Ledger
 	// Cluster is nil on a host that is alone.
 	Cluster *cluster.Cluster
 
-	store *store.Store
+	store      *store.Store
+	reconciler *reconcile.Reconciler
+	meter      *diskquota.Meter
 }
 
 // Open starts the backends and recovers what the last daemon left. The caller has claimed the data directory.
 func Open(ctx context.Context, options Options) (*Engine, error) {
-	e := &Engine{Config: options.Registry.Config}
+	e := &Engine{Config: options.Registry.Config, reconciler: reconcile.New()}
 	if err := e.open(ctx, options); err != nil {
 		e.Close()
 		return nil, err
@@ -103,11 +120,11 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 		return err
 	}
 	e.Tenants.OnDelete(e.Calls.Erase)
-	tags, fleet, err := e.connect(ctx)
+	tags, err := e.connect(ctx)
 	if err != nil {
 		return err
 	}
-	e.Gate, e.Audit = e.newGate(), audit.New(e.path("audit.log"), e.Config.Limits.AuditBytes)
+	e.Admission, e.Audit = e.newController(), audit.New(e.path("audit.log"), e.Config.Limits.AuditBytes)
 	images, err := image.Open(e.Config.DataDir)
 	if err != nil {
 		return err
@@ -121,19 +138,19 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	}
 	e.Tenants.OnDelete(e.Snapshots.EraseOwned)
 	if e.Cluster != nil {
-		e.Cluster.Attach(cluster.Parts{Gate: e.Gate, Tenants: e.Tenants, Snapshots: e.Snapshots, Events: &e.Events})
+		e.Cluster.Attach(cluster.Parts{Admission: e.Admission, Tenants: e.Tenants, Snapshots: e.Snapshots, Events: &e.Events})
 	}
 	if err := fsutil.WriteJSON(e.path(backendsFile), e.Backends.Names()); err != nil {
 		return err
 	}
-	runner := vm.NewRunner(e.Backends, images, e.path(instancesDir))
+	launcher := vm.NewLauncher(e.Backends, images, e.path(instancesDir), e.Admission, e.reconciler)
 	groups.MaxThreads = e.Config.Limits.VMMThreads
-	runner.Groups = groups
+	launcher.Groups = groups
 	if noJails == nil {
-		runner.Jails.Enable(e.Config)
+		launcher.Jails.Enable(e.Config)
 	}
 	e.Builds, err = build.Open(build.Options{
-		Builder: &snapshot.Builder{Catalog: e.Snapshots, Runner: runner, Agent: options.Agent}, Store: e.store, Tenants: e.Tenants, Gate: e.Gate,
+		Builder: &snapshot.Builder{Catalog: e.Snapshots, Launcher: launcher, Agent: options.Agent}, Store: e.store, Tenants: e.Tenants,
 		UploadDir: e.path("uploads"), UploadBytes: e.Config.Limits.UploadBytes, DebianMirror: e.Config.DebianMirror,
 	})
 	if err != nil {
@@ -143,12 +160,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 		return err
 	}
 	e.Tenants.OnDelete(e.Volumes.Erase)
-	e.Sandboxes, err = sandbox.Open(ctx, sandbox.Parts{
-		Store: e.store, Backends: e.Backends, Runner: runner, Snapshots: e.Snapshots, Limits: e.Config.Limits, Events: &e.Events, Tenants: e.Tenants, Gate: e.Gate,
-		Restorable: e.Builds.Restorable, Volumes: e.Volumes, Fleet: fleet, PoolSize: e.Config.PoolSize, HistoryDir: e.path("history"), OutboxDir: e.path("outbox"),
-		Vault: secret.NewVault(e.Config.DataDir), LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, LoopbackOnly: e.LoopbackOnly(),
-	})
-	if err != nil {
+	if err := e.openSandboxes(ctx, launcher); err != nil {
 		return err
 	}
 	if err := e.Volumes.Start(); err != nil {
@@ -162,7 +174,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 		slog.Error("a tenant is only partly deleted: delete it again", "error", err)
 	}
 	if e.Cluster != nil {
-		return e.Cluster.Start(ctx, e.Sandboxes)
+		return e.Cluster.Start(ctx)
 	}
 	return nil
 }
@@ -197,9 +209,13 @@ func (e *Engine) Close() {
 	if e.Builds != nil {
 		e.Builds.Close()
 	}
-	if e.Sandboxes != nil {
-		e.Sandboxes.Close()
+	if e.Local != nil {
+		e.Pool.Close()
+		e.Local.Close()
+		e.meter.Close()
+		e.Ports.Close()
 	}
+	e.reconciler.Close()
 	if e.Volumes != nil {
 		e.Volumes.Close()
 	}

@@ -11,10 +11,11 @@ import (
 	"github.com/forkd/forkd/core/vm/admission"
 )
 
-func (e *Engine) newGate() *admission.Controller {
+func (e *Engine) newController() *admission.Controller {
 	limits := e.Config.Limits
 	return admission.NewController(admission.Options{
 		Quota: func(owner string) tenant.Quota { return e.Tenants.SettingsOf(owner).Quota }, MaxQueued: limits.Queued,
+		CheckDisk: func(owner string) error { return e.Tenants.ChargeDisk(owner, 0) },
 		Memory: admission.Memory{
 			Host: host.Headroom, Private: host.PrivateMemory,
 			ChildReserve: limits.ChildReserveBytes, HostReserve: limits.HostReserveBytes, Budget: limits.MemoryBytes,
@@ -46,7 +47,7 @@ func (e *Engine) UpdateTenant(ctx context.Context, name string, edit func(*tenan
 	if err != nil {
 		return updated, err
 	}
-	return updated, e.Sandboxes.Rebound(context.WithoutCancel(ctx), name)
+	return updated, e.Local.ApplyTenantPolicy(context.WithoutCancel(ctx), name)
 }
 
 // Usage is what an owner has at the moment.
@@ -59,8 +60,8 @@ type Usage struct {
 
 // Usage describes one owner.
 func (e *Engine) Usage(owner string) Usage {
-	counts := e.Sandboxes.CountOwned(owner)
-	standing, elsewhere := e.Gate.Standing(owner), cluster.Share{}
+	counts := e.Local.Count(func(each string) bool { return each == owner })
+	standing, elsewhere := e.Admission.Standing(owner), cluster.Share{}
 	if e.Cluster != nil {
 		elsewhere = e.Cluster.Elsewhere(owner)
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"log/slog"
 	"time"
+
+	"github.com/forkd/forkd/core/tenant"
 )
 
 const (
@@ -14,23 +16,14 @@ const (
 	abandonedReason = "its lease was not renewed"
 )
 
-// Renew renews the sandboxes' leases, and returns the ids of those that are gone.
+// Renew renews the sandboxes' leases, and returns the ids of those that are not here.
 func (m *Manager) Renew(ctx context.Context, ids []string) (missing []string) {
-	if missing = m.RenewHere(ctx, ids); m.parts.Fleet != nil && len(missing) > 0 {
-		return m.parts.Fleet.Renew(ctx, missing)
-	}
-	return missing
-}
-
-// RenewHere leaves out the other nodes of a cluster.
-func (m *Manager) RenewHere(ctx context.Context, ids []string) (missing []string) {
 	missing = []string{}
 	for _, id := range ids {
-		s := m.findHere(ctx, id)
-		if s == nil {
+		if s := m.Lookup(id); s == nil || !s.Record().VisibleTo(tenant.Caller(ctx)) {
 			missing = append(missing, id)
 		} else if abandoned := s.renew(); abandoned {
-			if _, err := m.change(ctx, id, func(s *sandbox) error { return m.amend(s, (*Record).reclaim) }); err != nil {
+			if err := s.Edit(ctx, func(record *Record) error { record.reclaim(); return nil }); err != nil {
 				slog.Warn("renewing a lease that had lapsed", "sandbox", id, "error", err)
 			}
 		}
@@ -39,7 +32,7 @@ func (m *Manager) RenewHere(ctx context.Context, ids []string) (missing []string
 }
 
 // renew leaves the timer alone, which finds out when it fires.
-func (s *sandbox) renew() (abandoned bool) {
+func (s *Sandbox) renew() (abandoned bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.renewed = time.Now()
@@ -55,18 +48,21 @@ func (r *Record) reclaim() {
 // deadlines are when something is due for a sandbox. Zero is never.
 type deadlines struct{ kill, pause, idle, lapse time.Time }
 
-// deadlinesOf needs mu.
-func (m *Manager) deadlinesOf(s *sandbox) deadlines {
-	record := s.record
+// due needs mu.
+func (s *Sandbox) due() deadlines {
+	m, record := s.m, s.record
 	var due deadlines
 	due.kill, due.pause = record.expiry()
 	if !record.AbandonedAt.IsZero() {
-		due.kill = earliest(due.kill, record.AbandonedAt.Add(m.parts.LeaseGrace))
+		due.kill = earliest(due.kill, record.AbandonedAt.Add(m.LeaseGrace))
 	} else if record.Lease > 0 && s.calls == 0 {
 		due.lapse = latest(s.renewed, s.lastUsed).Add(record.Lease)
 	}
+	if record.Tentative {
+		due.kill, due.lapse = earliest(due.kill, due.lapse), time.Time{}
+	}
 	// One whose VMM the host no longer has could not be woken.
-	if s.instance != nil && record.IdlePause > 0 && s.calls == 0 && m.parts.Snapshots.Platform().Restores(record.Platform) {
+	if s.instance != nil && record.IdlePause > 0 && s.calls == 0 && m.Snapshots.Platform().Restores(record.Platform) {
 		due.idle = latest(s.lastUsed, s.lastBusy).Add(record.IdlePause)
 	}
 	return due
@@ -88,66 +84,84 @@ func latest(a, b time.Time) time.Time {
 
 func isPast(deadline time.Time) bool { return !deadline.IsZero() && !time.Now().Before(deadline) }
 
-// schedule sets the timer for the sandbox's next deadline. It needs mu.
-func (m *Manager) schedule(s *sandbox) {
-	due := m.deadlinesOf(s)
-	m.setTimer(s, earliest(earliest(due.kill, due.pause), earliest(due.idle, due.lapse)))
+func (s *Sandbox) dueNow() deadlines {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.due()
 }
 
-func (m *Manager) setTimer(s *sandbox, at time.Time) {
+// schedule sets the timer for the sandbox's next deadline. It needs mu, as setTimer does.
+func (s *Sandbox) schedule() {
+	due := s.due()
+	s.setTimer(earliest(earliest(due.kill, due.pause), earliest(due.idle, due.lapse)))
+}
+
+func (s *Sandbox) setTimer(at time.Time) {
 	if s.timer != nil {
 		s.timer.Stop()
 	}
-	if !at.IsZero() {
-		s.timer = time.AfterFunc(time.Until(at), func() { m.meetDeadline(s) })
+	if !at.IsZero() && s.life.Err() == nil {
+		s.timer = time.AfterFunc(time.Until(at), s.meetDeadline)
 	}
 }
 
-func (m *Manager) meetDeadline(s *sandbox) {
-	lookedIdle := m.askIfBusy(s)
-	s.mu.Lock()
-	doomed := isPast(m.deadlinesOf(s).kill)
-	s.mu.Unlock()
-	if doomed {
-		defer s.announceKill()()
-	}
-	s.change.Lock()
-	defer s.change.Unlock()
-	if s.gone != nil {
-		return
-	}
-	s.mu.Lock()
-	id, due := s.record.ID, m.deadlinesOf(s)
-	lapsed, idle := isPast(due.lapse), lookedIdle && isPast(due.idle)
-	expired := isPast(due.kill) || (lapsed && s.record.Tentative)
-	s.leaving = idle || lapsed // decided together, so that no call slips in between
-	s.mu.Unlock()
-
-	var err error
-	switch ctx := context.Background(); {
-	case expired:
-		err = m.kill(ctx, s)
-	case isPast(due.pause):
-		err = m.pause(ctx, s, func(record *Record) { record.Lifecycle.Boot = record.Lifecycle.BootAfterDeadline })
-	case lapsed:
-		err = m.abandon(ctx, s)
-	case idle:
-		err = m.pause(ctx, s)
+func (s *Sandbox) meetDeadline() {
+	ctx := s.AsOwner(context.Background())
+	err := s.LockRecord(ctx, func(e *Editor) error {
+		if isPast(s.dueNow().kill) {
+			return e.kill(ctx)
+		}
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.setTimer(s.due().kill) // which must not wait for the pause below
+		return nil
+	})
+	if err == nil && s.life.Err() == nil {
+		lookedIdle := s.askIfBusy()
+		err = s.Operate(ctx, func(ctx context.Context, op *Operation) error { return op.pauseIfDue(ctx, lookedIdle) })
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.leaving = false; err == nil {
-		m.schedule(s)
+	if err == nil || s.life.Err() != nil {
+		s.schedule()
 		return
 	}
-	slog.Warn("killing or pausing a sandbox at its deadline", "sandbox", id, "error", err)
-	m.setTimer(s, time.Now().Add(retryDelay))
+	slog.Warn("killing or pausing a sandbox at its deadline", "sandbox", s.ID, "error", err)
+	s.setTimer(time.Now().Add(retryDelay))
+}
+
+func (op *Operation) pauseIfDue(ctx context.Context, lookedIdle bool) error {
+	op.mu.Lock()
+	due := op.due()
+	lapsed, idle := isPast(due.lapse), lookedIdle && isPast(due.idle)
+	op.leaving = idle || lapsed // decided together, so that no call slips in between
+	op.mu.Unlock()
+	switch {
+	case isPast(due.pause):
+		return op.Pause(ctx, func(record *Record) { record.Lifecycle.Boot = record.Lifecycle.BootAfterDeadline })
+	case lapsed && op.Record().State == Running:
+		return op.Pause(ctx, op.abandon)
+	case lapsed:
+		return op.Edit(ctx, func(record *Record) error { op.abandon(record); return nil })
+	case idle:
+		return op.Pause(ctx, func(*Record) {})
+	}
+	return nil
+}
+
+// abandon looks at the lease again, since that can be renewed or ended while the sandbox is being paused.
+func (s *Sandbox) abandon(record *Record) {
+	if !isPast(s.dueNow().lapse) {
+		return
+	} else if record.AbandonedAt = time.Now().UTC(); record.State == Paused {
+		record.Reason = abandonedReason
+	}
 }
 
 // askIfBusy learns when a sandbox that looks idle last ran a process, which needs no call to do so.
-func (m *Manager) askIfBusy(s *sandbox) (asked bool) {
+func (s *Sandbox) askIfBusy() (asked bool) {
 	s.mu.Lock()
-	inst, idle := s.instance, isPast(m.deadlinesOf(s).idle)
+	inst, idle := s.instance, isPast(s.due().idle)
 	s.mu.Unlock()
 	if !idle {
 		return false
@@ -159,16 +173,4 @@ func (m *Manager) askIfBusy(s *sandbox) (asked bool) {
 	defer s.mu.Unlock()
 	s.lastBusy = earliest(time.Now(), latest(busy, s.lastUsed)) // the guest's clock may say anything
 	return true
-}
-
-func (m *Manager) abandon(ctx context.Context, s *sandbox) error {
-	mark := func(record *Record) {
-		if record.AbandonedAt = time.Now().UTC(); record.State == Paused {
-			record.Reason = abandonedReason
-		}
-	}
-	if record, _ := s.current(); record.State == Running {
-		return m.pause(ctx, s, mark)
-	}
-	return m.amend(s, mark)
 }

@@ -31,11 +31,10 @@ type Refused struct {
 
 // Denials lists what a sandbox was refused lately, oldest first. It does not wake it.
 func (m *Manager) Denials(ctx context.Context, id string) ([]Denial, error) {
-	s, err := m.find(ctx, id)
+	record, err := m.Record(ctx, id)
 	if err != nil {
 		return nil, err
 	}
-	record, _ := s.current()
 	return m.denials(ctx, record)
 }
 
@@ -44,7 +43,7 @@ func (m *Manager) denials(ctx context.Context, record Record) ([]Denial, error) 
 	if record.State != Running {
 		return record.PastDenials, nil
 	}
-	recent, err := m.parts.Runner.Denials(ctx, record.Instance)
+	recent, err := m.Launcher.Denials(ctx, record.Instance)
 	all := slices.Clone(record.PastDenials)
 	for _, d := range recent {
 		denial := Denial{Refused{d.GetProtocol(), d.GetDestination(), d.GetName(), d.GetReason()}, time.Unix(0, d.GetUnixNanos()).UTC(), d.GetCount()}

@@ -26,24 +26,24 @@ type Egress struct {
 
 // egressChange checks the settings' network and secrets, and returns the edit that applies them.
 func (m *Manager) egressChange(owner string, settings Settings) (func(*Egress), error) {
-	backend := m.parts.Backends.Network.Name
+	backend := m.Backends.Network.Name
 	if given := settings.Network; given != nil {
 		if _, err := given.Parse(); err != nil {
 			return nil, err
 		}
 		if owner != tenant.Admin {
-			if err := given.CheckWithin(m.parts.Tenants.SettingsOf(owner).Network); err != nil {
+			if err := given.CheckWithin(m.Tenants.SettingsOf(owner).Network); err != nil {
 				return nil, err
 			}
 		}
-		if len(given.Allow) > 0 && !m.parts.Runner.Connected() {
+		if len(given.Allow) > 0 && !m.Launcher.Connected() {
 			return nil, errdefs.Unsupported.Errorf("network.allow: the network backend %q cannot allow %q: its links lead nowhere", backend, given.Allow[0])
 		}
 	}
-	if len(settings.Secrets) > 0 && !m.parts.Runner.Connected() {
+	if len(settings.Secrets) > 0 && !m.Launcher.Connected() {
 		return nil, errdefs.Unsupported.Errorf("secrets: the network backend %q cannot send them: its links lead nowhere", backend)
 	}
-	sealed, err := m.parts.Vault.Seal(settings.Secrets)
+	sealed, err := m.Vault.Seal(settings.Secrets)
 	return func(egress *Egress) {
 		if settings.Network != nil {
 			egress.Network = *settings.Network
@@ -66,7 +66,7 @@ func (e Egress) checkClash(env map[string]string) error {
 
 // unseal gives the policy even if the secrets fail.
 func (m *Manager) unseal(record Record) (vm.Egress, error) {
-	secrets, authority, err := m.parts.Vault.Open(record.Secrets)
+	secrets, authority, err := m.Vault.Open(record.Secrets)
 	return vm.Egress{Policy: vm.PolicyOf(m.bounded(record)), Secrets: secrets, Authority: authority}, err
 }
 
@@ -91,7 +91,7 @@ func (m *Manager) trust(ctx context.Context, inst *vm.Instance, record Record, f
 	if len(record.Secrets) == 0 {
 		return nil
 	}
-	err := m.parts.Vault.Trust(ctx, inst.Guest, record.Env)
+	err := m.Vault.Trust(ctx, inst.Guest, record.Env)
 	if err != nil && !firstTime && ctx.Err() == nil {
 		slog.Warn("a sandbox may be unable to use its secrets", "sandbox", record.ID, "error", err)
 		return nil
@@ -99,16 +99,25 @@ func (m *Manager) trust(ctx context.Context, inst *vm.Instance, record Record, f
 	return err
 }
 
-// openLink lets a renewed guest out.
-func (m *Manager) openLink(ctx context.Context, inst *vm.Instance, record Record, isNew bool) error {
+// bind lets a renewed guest out.
+func (m *Manager) bind(ctx context.Context, inst *vm.Instance, record Record) error {
 	egress, err := m.unseal(record)
-	if err == nil {
-		err = m.trust(ctx, inst, record, isNew)
-	}
 	if err != nil {
 		return err
 	}
 	return inst.Bind(ctx, egress)
+}
+
+// bindIncoming is bind for a VM that will replace the sandbox's own. Changes of the policy reach it from now on.
+func (op *Operation) bindIncoming(ctx context.Context, inst *vm.Instance) error {
+	return op.LockRecord(ctx, func(*Editor) error {
+		op.incoming = inst
+		return op.m.bind(ctx, inst, op.Record())
+	})
+}
+
+func (op *Operation) forgetIncoming() {
+	_ = op.LockRecord(context.Background(), func(*Editor) error { op.incoming = nil; return nil })
 }
 
 // adoptLink tells the backend what is on record, since the last daemon may have died in the middle of a change.
@@ -120,34 +129,63 @@ func (m *Manager) adoptLink(ctx context.Context, inst *vm.Instance, record Recor
 	inst.BindAdopted(ctx, egress)
 }
 
-// amendEgress is amend for an edit that changes the egress. The backend has the
-// last word, so it is asked before anything is stored. It needs change.
-func (m *Manager) amendEgress(ctx context.Context, s *sandbox, newSecrets bool, edit func(*Record)) error {
-	old, inst := s.current()
-	record := old
-	edit(&record)
-	if inst == nil {
-		if err := m.parts.Runner.CheckPolicy(ctx, vm.PolicyOf(m.bounded(record))); err != nil {
+// setLinks applies a policy and secrets to the sandbox's VM, and to one that is about to replace it.
+func (e *Editor) setLinks(ctx context.Context, egress vm.Egress) (err error) {
+	_, inst := e.current()
+	if e.incoming != nil && e.incoming != inst {
+		err = e.incoming.SetEgress(ctx, egress)
+		if e.incoming.HasEnded() { // its start has failed
+			err = nil
+		}
+	}
+	if inst != nil {
+		err = errors.Join(err, inst.SetEgress(ctx, egress))
+	}
+	return err
+}
+
+// editEgress is Edit for a change of the network or the secrets. The guest has a part only in new secrets, and that is done outside the lock.
+func (s *Sandbox) editEgress(ctx context.Context, newSecrets bool, edit func(*Record)) error {
+	next, trusted := s.current()
+	if first := len(next.Secrets) == 0; !newSecrets || !first {
+		trusted = nil
+	} else if edit(&next); trusted != nil {
+		if err := s.m.trust(ctx, trusted, next, true); err != nil && !trusted.HasEnded() {
 			return err
 		}
-		return m.amend(s, edit)
 	}
-	egress, err := m.unseal(record)
-	if err == nil && len(old.Secrets) == 0 {
-		err = m.trust(ctx, inst, record, true)
+	if err := s.LockRecord(ctx, func(e *Editor) error { return e.saveEgress(ctx, edit) }); err != nil {
+		return err
 	}
-	if err == nil {
-		err = inst.SetEgress(ctx, egress)
+	if record, inst := s.current(); newSecrets && inst != nil && inst != trusted { // last, so that a guest that hangs cannot put off the change
+		_ = s.m.trust(ctx, inst, record, false)
+	}
+	return nil
+}
+
+// saveEgress asks the backend before it stores anything, since the backend has the last word.
+func (e *Editor) saveEgress(ctx context.Context, edit func(*Record)) error {
+	if err := e.claim(ctx); err != nil {
+		return err
+	}
+	old, inst := e.current()
+	record := old
+	edit(&record)
+	egress, err := e.m.unseal(record)
+	if inst == nil {
+		err = e.m.Launcher.CheckPolicy(ctx, egress.Policy)
 	}
 	if err != nil {
 		return err
 	}
-	if err := m.amend(s, edit); err != nil {
-		before, _ := m.unseal(old)
-		return errors.Join(err, inst.SetEgress(ctx, before))
+	if err = e.setLinks(ctx, egress); err == nil {
+		err = e.Save(ctx, record)
 	}
-	if newSecrets && len(old.Secrets) > 0 { // last, so that a guest that hangs cannot put off the change
-		_ = m.trust(ctx, inst, record, false)
+	if err != nil {
+		before, _ := e.m.unseal(old)
+		if undoErr := e.setLinks(ctx, before); undoErr != nil {
+			slog.Error("putting a sandbox's network policy back", "sandbox", e.ID, "error", undoErr)
+		}
 	}
-	return nil
+	return err
 }

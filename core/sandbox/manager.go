@@ -1,20 +1,14 @@
-// Package sandbox is a sandbox's life. A sandbox is not its VM: it is a record
-// with an id of its own, which points at an instance.
+// Package sandbox is the state machine of a sandbox. A sandbox is not its VM: it is a record with an id of its own,
+// which points at an instance. Features are the packages below this one, and work through four things:
+// Visit calls the guest, Edit changes the record, an Operation captures or replaces the VM, and Hooks follow the changes.
 //
-// Lock order: a sandbox's storing, then its change, then its mu, then the Manager's mu. Only
-// change is held across plugin calls and store transactions. A fork lets go of
-// its source before it starts the children. A parent's change comes before that of
-// a child that it has forked from inside.
+// Lock order: a sandbox's waking, operating, editing and mu, then the Manager's mu. Only an Operation may wait for a guest.
+// A fork lets go of its source before it starts the children.
 package sandbox
 
 import (
-	"cmp"
 	"context"
-	"errors"
-	"log/slog"
 	"maps"
-	"os"
-	"path/filepath"
 	"runtime"
 	"slices"
 	"sync"
@@ -24,7 +18,6 @@ import (
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/egress/secret"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/sandbox/history"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/tenant/event"
@@ -35,49 +28,57 @@ import (
 	"github.com/forkd/forkd/core/volume"
 )
 
-// Parts are what a Manager works with.
+// Service is the calls that start, find and end sandboxes. Manager serves them on this host, and a wrapper can serve them across hosts.
+type Service interface {
+	Spawn(ctx context.Context, tag string, request Request) ([]Status, error)
+	Fork(ctx context.Context, id string, request Request) ([]Status, error)
+	Get(ctx context.Context, id string) (Status, error)
+	Record(ctx context.Context, id string) (Record, error)
+	List(ctx context.Context, query Query) []Status
+	Update(ctx context.Context, id string, settings Settings) (Status, error)
+	Renew(ctx context.Context, ids []string) (missing []string)
+	Pause(ctx context.Context, id string) (Status, error)
+	Resume(ctx context.Context, id string, options ResumeOptions) (Status, error)
+	Restart(ctx context.Context, id string) (Status, error)
+	Rollback(ctx context.Context, id, tag string) (Status, error)
+	Branch(ctx context.Context, id string, request BranchRequest) (snapshot.Summary, error)
+	Kill(ctx context.Context, id string) error
+}
+
+// Parts are what a Manager and the features work with.
 type Parts struct {
 	Store     *store.Store
 	Backends  *backend.Set
-	Runner    *vm.Runner
+	Launcher  *vm.Launcher
 	Snapshots *snapshot.Catalog
-	// Restorable returns, held, what to restore in place of a held snapshot. It may have to remake that first, and queue for room to do so.
+	// Restorable returns, held, what to restore in place of a held snapshot. It may have to remake that first, and queue for capacity to do so.
 	Restorable func(ctx context.Context, held *snapshot.Manifest, wait time.Duration) (*snapshot.Manifest, error)
 	Vault      *secret.Vault
 	Volumes    *volume.Manager
 	Limits     config.Limits
 	Tenants    *tenant.Registry
-	Gate       *admission.Controller
-	// HistoryDir has a log for each sandbox that has run anything, and OutboxDir a ledger for each that has released anything.
-	HistoryDir, OutboxDir string
 	// Events is told of each change, with the Record.
 	Events *event.Bus
 	// LeaseGrace is how long a sandbox is kept after its lease has lapsed.
 	LeaseGrace time.Duration
-	// PoolSize is that of the default snapshot, unless it has its own.
-	PoolSize int
-	// LoopbackOnly refuses to publish a port beyond loopback.
-	LoopbackOnly bool
-	// Fleet is nil outside a cluster.
-	Fleet Fleet
+	// NewID names a sandbox, and Node is what its Placement starts with.
+	NewID func() string
+	Node  string
 }
 
 // Manager owns the sandboxes of one data directory.
 type Manager struct {
-	parts   Parts
+	Parts
 	records store.Table[Record]
-	// branching has a turn for each capture that is being written, and starting for each VM that is being started.
-	branching, starting *admission.FairSemaphore
-	// comparing has one for each diff and merge.
-	comparing *admission.FairSemaphore
-	// recovered is closed once the last daemon's sandboxes can all be found.
-	recovered chan struct{}
-	stopMeter func()
-	pool      *pool
+	hooks   []Hooks
+	// capturing has a slot for each capture that is being written.
+	capturing *admission.FairSemaphore
 
 	mu        sync.Mutex
-	sandboxes map[string]*sandbox
-	byCall    map[idempotency.ID][]*sandbox
+	sandboxes map[string]*Sandbox
+	byCall    map[idempotency.ID][]*Sandbox
+	// erasing has those that were removed, and whose VM or files are still there.
+	erasing map[*Sandbox]bool
 }
 
 // Records is the store's table of sandboxes.
@@ -85,229 +86,81 @@ func Records(s *store.Store) store.Table[Record] {
 	return store.NewTable(s, "sandboxes", func(r Record) string { return r.ID })
 }
 
-// Open adopts the sandboxes of the last daemon, and removes what belongs to none.
-func Open(ctx context.Context, parts Parts) (*Manager, error) {
-	// A start is mostly CPU. More at once would only make each guest's clock arrive later.
-	captures, starts := max(4, runtime.GOMAXPROCS(0)), 2*runtime.GOMAXPROCS(0)
+// New returns a manager without sandboxes. Register the features, and then call Recover.
+func New(parts Parts) *Manager {
+	captures := max(4, runtime.GOMAXPROCS(0))
 	m := &Manager{
-		parts:     parts,
-		records:   Records(parts.Store),
-		branching: admission.NewFairSemaphore(captures, captures),
-		starting:  admission.NewFairSemaphore(starts, starts),
-		comparing: admission.NewFairSemaphore(maxReaders, readersPerTenant),
-		recovered: make(chan struct{}),
-		sandboxes: map[string]*sandbox{},
-		byCall:    map[idempotency.ID][]*sandbox{},
+		Parts: parts, records: Records(parts.Store), capturing: admission.NewFairSemaphore(captures, captures),
+		sandboxes: map[string]*Sandbox{}, byCall: map[idempotency.ID][]*Sandbox{}, erasing: map[*Sandbox]bool{},
 	}
-	m.pool = newPool(m)
-	if err := m.recover(ctx); err != nil {
-		return nil, err
-	}
-	close(m.recovered)
 	parts.Tenants.OnDelete(m.eraseTenant)
-	m.pool.open()
-	var metering context.Context
-	metering, m.stopMeter = context.WithCancel(context.Background())
-	go m.meterDisks(metering)
-	return m, nil
+	return m
 }
 
-// add takes over the record's holds, and the instance's seat.
-func (m *Manager) add(record Record, inst *vm.Instance, seat *admission.Reservation) *sandbox {
-	s := &sandbox{
-		renewed: time.Now(), seat: seat, history: history.At(filepath.Join(m.parts.HistoryDir, record.ID)),
-		waking: make(chan struct{}, 1), releasing: make(chan struct{}, 1), stopAttending: func() {},
+// Insert adds a paused sandbox that another host had.
+func (m *Manager) Insert(record Record) error {
+	if err := m.records.Put(record); err != nil {
+		return err
 	}
-	s.settled, s.settle = context.WithCancel(context.Background())
+	m.Snapshots.Retain(record.refs()...)
+	m.add(record, nil)
+	return nil
+}
+
+// add takes over the references of a record that is stored.
+func (m *Manager) add(record Record, inst *vm.Instance) *Sandbox {
+	s := &Sandbox{ID: record.ID, m: m, renewed: time.Now(), erased: make(chan struct{}), waking: NewLock(), operating: NewLock(), editing: NewLock()}
 	s.life, s.end = context.WithCancelCause(context.Background())
-	s.change.Lock()
-	defer s.change.Unlock()
-	m.set(s, record, inst)
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.sandboxes[record.ID] = s
-	m.noteCall(s, record.Call)
-	m.parts.Events.Publish(event.Created, record)
+	_ = s.LockRecord(s.life, func(e *Editor) error {
+		e.set(record, inst)
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		if m.sandboxes[s.ID] = s; record.Call != 0 {
+			m.byCall[record.Call] = append(m.byCall[record.Call], s)
+		}
+		m.Events.Publish(event.Created, record)
+		return nil
+	})
+	for _, h := range m.hooks {
+		if h.Added != nil {
+			h.Added(s)
+		}
+	}
 	return s
 }
 
-// set needs change.
-func (m *Manager) set(s *sandbox, record Record, inst *vm.Instance) {
-	defer s.settleSeat()
-	m.followVolumes(s, record, inst)
-	m.followAsks(s, record, inst)
-	if record.Family.Result != nil || record.State == Failed || s.wasKilled() {
-		defer s.settle()
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if record.Instance != s.record.Instance {
-		m.countDisk(s, 0)
-	}
-	if inst != nil && inst != s.instance {
-		s.lastUsed = time.Now()
-		inst.OnDeath(func(reason string) { m.fail(s, inst.ID, reason) })
-	}
-	if s.record.ID != "" && s.gone == nil {
-		m.parts.Events.Publish(event.Changed, record)
-	}
-	s.record, s.instance = record, inst
-	m.schedule(s)
-}
-
-// save is set that first stores the record and takes its holds. It returns
-// the function that releases the last record's, once nothing uses them.
-func (m *Manager) save(ctx context.Context, s *sandbox, record Record, inst *vm.Instance) (release func(), err error) {
-	if err := m.records.Put(record); err != nil {
-		return nil, err
-	}
-	old, _ := s.current()
-	m.parts.Snapshots.Retain(record.holds()...)
-	m.set(s, record, inst)
-	return func() { m.parts.Snapshots.Release(ctx, old.holds()...) }, nil
-}
-
-// amend stores a change that leaves the instance and the holds alone. It needs change.
-func (m *Manager) amend(s *sandbox, edit func(*Record)) error {
-	if err := m.claim(context.Background(), s); err != nil {
-		return err
-	}
-	record, inst := s.current()
-	edit(&record)
-	err := m.records.Put(record)
-	if err == nil {
-		m.set(s, record, inst)
-	}
-	return err
-}
-
-// lock returns a sandbox with its change held.
-func (m *Manager) lock(ctx context.Context, id string) (*sandbox, error) {
-	s, err := m.find(ctx, id)
-	if err != nil {
-		return nil, err
-	}
-	s.change.Lock()
-	if s.gone != nil {
-		s.change.Unlock()
-		return nil, s.gone
-	}
-	return s, nil
-}
-
-// change runs one step on a locked sandbox, and returns how that left it.
-func (m *Manager) change(ctx context.Context, id string, step func(*sandbox) error) (Status, error) {
-	s, err := m.lock(ctx, id)
-	if err != nil {
-		return Status{}, err
-	}
-	defer s.change.Unlock()
-	if err := step(s); err != nil {
-		return Status{}, err
-	}
-	return s.status(), nil
-}
-
-// fail records the end of an instance, unless the sandbox has moved on from it.
-func (m *Manager) fail(s *sandbox, instanceID, reason string) {
-	s.change.Lock()
-	defer s.change.Unlock()
-	record, _ := s.current()
-	if s.gone != nil || record.Instance != instanceID || record.State == Failed { // the first cause is the true one
-		return
-	}
-	reason = m.parts.Runner.BlameLimit(instanceID, record.Limits, errors.New(reason)).Error()
-	slog.Warn("a sandbox has failed", "sandbox", record.ID, "reason", reason)
-	record.PastDenials = m.lastDenials(context.Background(), record)
-	record.State, record.Reason = Failed, reason
-	err := errors.Join(m.parts.Runner.Halt(context.Background(), instanceID), m.records.Put(record))
-	if m.set(s, record, nil); err != nil {
-		slog.Error("recording a sandbox's failure", "sandbox", record.ID, "error", err)
-	}
-}
-
-func failedError(record Record) error {
-	return errdefs.Conflict.Errorf("sandbox %s has failed, and can be restarted from its disk: %s", record.ID, record.Reason)
-}
-
-// Close lets go of the sandboxes, which run on for the next daemon. It waits for changes that are under way.
-func (m *Manager) Close() {
-	m.stopMeter()
-	m.pool.close()
-	for _, s := range m.all() {
-		defer s.announceKill()() // a recipe may take minutes
-		s.change.Lock()
-		_, inst := s.current()
-		s.gone = cmp.Or(s.gone, errdefs.Unavailable.Errorf("the daemon is stopping"))
-		s.end(s.gone)
-		s.endCalls(inst, s.gone)
-		s.stopListening()
-		s.change.Unlock()
-	}
-}
-
-func (m *Manager) all() []*sandbox {
+func (m *Manager) forget(s *Sandbox) {
+	call := s.Record().Call
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return slices.Collect(maps.Values(m.sandboxes))
+	delete(m.sandboxes, s.ID)
+	m.erasing[s] = true
+	if m.byCall[call] = slices.DeleteFunc(m.byCall[call], func(other *Sandbox) bool { return other == s }); len(m.byCall[call]) == 0 {
+		delete(m.byCall, call)
+	}
 }
 
-// Kill ends a sandbox and erases all that it owns.
-func (m *Manager) Kill(ctx context.Context, id string) error {
-	if s := m.findHere(ctx, id); s != nil {
-		defer s.announceKill()()
+// Close lets go of the sandboxes, which run on for the next daemon. It waits for operations and kills that are under way.
+func (m *Manager) Close() {
+	m.awaitErasures() // a parent's kill goes on to its children
+	all := m.All()
+	for _, s := range all {
+		_ = s.LockRecord(context.Background(), func(e *Editor) error {
+			e.endLife(errdefs.Unavailable.Errorf("the daemon is stopping"))
+			return nil
+		})
 	}
-	_, err := m.change(ctx, id, func(s *sandbox) error { return m.kill(ctx, s) })
-	if _, isStranded := errors.AsType[errStranded](err); isStranded {
-		return m.parts.Fleet.Bury(ctx, id)
+	for _, s := range all {
+		s.letGo()
 	}
-	return err
+	m.awaitErasures()
 }
 
-func (m *Manager) kill(ctx context.Context, s *sandbox) error {
-	if err := m.claim(ctx, s); err != nil {
-		return err
-	}
-	record, _ := s.current()
-	return m.remove(ctx, s, errdefs.NotFound.Errorf("sandbox %s not found: it was killed", record.ID))
-}
-
-// remove erases this node's part of a sandbox, which was killed or has moved.
-func (m *Manager) remove(ctx context.Context, s *sandbox, why error) error {
-	record, inst := s.current()
-	// The record goes first: what a crash leaves after that belongs to nobody, and is swept.
-	if err := m.records.Delete(record.ID); err != nil {
-		return err
-	}
-	s.gone = why
-	s.end(s.gone)
-	s.endCalls(inst, s.gone)
-	s.stopListening()
-	m.set(s, Record{ID: record.ID, Tenant: record.Tenant, State: record.State}, nil) // which stops its timer
+func (m *Manager) awaitErasures() {
 	m.mu.Lock()
-	delete(m.sandboxes, record.ID)
-	m.forgetCall(s, record.Call)
+	erasing := slices.Collect(maps.Keys(m.erasing))
 	m.mu.Unlock()
-	if s.wasKilled() {
-		m.parts.Events.Publish(event.Removed, record)
+	for _, s := range erasing {
+		_ = s.AwaitErased() // the next daemon sweeps what is left
 	}
-	err := errors.Join(s.history.Erase(), os.RemoveAll(string(m.ledgerOf(record.ID))))
-	if record.Family.Limit > 0 && s.wasKilled() {
-		err = errors.Join(err, m.killAll(ctx, m.childrenOf(record.ID)))
-	}
-	if record.Checkpoints > 0 {
-		err = errors.Join(err, m.parts.Snapshots.DeleteCheckpoints(ctx, func(sandbox, _ string) bool { return sandbox == record.ID }))
-	}
-	return errors.Join(err, m.retire(ctx, record, func() { m.parts.Snapshots.Release(ctx, record.holds()...) }))
-}
-
-// retire removes a record's instance, if it has one, and only then releases what that was using.
-func (m *Manager) retire(ctx context.Context, old Record, release func()) error {
-	if old.Instance != "" {
-		if err := m.parts.Runner.Remove(ctx, old.Instance); err != nil {
-			return err
-		}
-	}
-	release()
-	return nil
 }

@@ -2,41 +2,41 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
+	"os"
+	"path/filepath"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/vm"
-	"github.com/forkd/forkd/core/vm/admission"
 )
 
 // revivals is how many adopted VMs are seen to at once.
 const revivals = 8
 
-// recover adopts the sandboxes of the last daemon, and removes what belongs to none.
-func (m *Manager) recover(ctx context.Context) error {
+// Recover adopts the sandboxes of the last daemon, and removes what belongs to none.
+func (m *Manager) Recover(ctx context.Context) error {
 	records, err := m.records.All()
 	if err != nil {
 		return err
 	}
 	wanted := map[string]vm.Wanted{}
 	for _, record := range records {
-		wanted[record.Instance] = vm.Wanted{Restored: len(record.Mapped) > 0}
-		m.parts.Snapshots.Retain(record.holds()...)
+		wanted[record.Instance] = vm.Wanted{Restored: len(record.Mapped) > 0, Owner: record.Tenant, Use: record.Use(), Limits: record.Limits}
+		m.Snapshots.Retain(record.refs()...)
 	}
-	running, err := m.parts.Runner.Recover(ctx, wanted)
+	running, err := m.Launcher.Recover(ctx, wanted)
 	if err != nil {
 		return fmt.Errorf("recovering sandboxes: %w", err)
 	}
 	// Before any sandbox can act, since a pause's draft would pass for garbage.
-	if err := m.parts.Snapshots.Sweep(ctx); err != nil {
+	if err := m.Snapshots.Sweep(ctx); err != nil {
 		return err
-	}
-	if err := m.sweepHistories(ctx, records); err != nil {
-		slog.Warn("removing the history of sandboxes that are gone", "error", err)
 	}
 	var group errgroup.Group
 	group.SetLimit(revivals)
@@ -47,18 +47,16 @@ func (m *Manager) recover(ctx context.Context) error {
 	}
 	_ = group.Wait()
 	for _, record := range records {
-		var seat *admission.Reservation
-		if running[record.Instance] != nil {
-			seat = m.parts.Gate.Adopt(record.Tenant, record.use())
-		}
-		s := m.add(record, running[record.Instance], seat)
-		m.republish(s)
+		s := m.add(record, running[record.Instance])
 		if record.State == Running && running[record.Instance] == nil {
-			m.fail(s, record.Instance, "its VMM ended while no daemon was running, or the host was restarted")
+			reason := m.Launcher.BlameLimit(record.Instance, errors.New("its VMM ended while no daemon was running, or the host was restarted"))
+			_ = s.Operate(ctx, func(_ context.Context, op *Operation) error { op.Fail(reason.Error()); return nil })
 		}
 	}
-	if err := m.killOrphans(ctx, records); err != nil {
-		slog.Warn("killing the children of sandboxes that are gone", "error", err)
+	for _, h := range m.hooks {
+		if h.Recovered != nil {
+			h.Recovered(tenant.As(ctx, tenant.Admin))
+		}
 	}
 	return nil
 }
@@ -82,27 +80,26 @@ func (m *Manager) revive(ctx context.Context, record *Record, inst *vm.Instance)
 // inferPlatform is for an instance of the first release, which did not record it. Its head was saved by
 // the same VMM or has been restored by it, unless the sandbox was spawned cold and never saved.
 func (m *Manager) inferPlatform(ctx context.Context, record Record) snapshot.Platform {
-	head, err := m.parts.Snapshots.AcquireID(record.Head.Snapshot)
+	head, err := m.Snapshots.AcquireID(record.Head.Snapshot)
 	if err != nil {
-		return m.parts.Snapshots.Platform()
+		return m.Snapshots.Platform()
 	}
-	defer m.parts.Snapshots.Release(ctx, head.Hold())
+	defer m.Snapshots.Release(ctx, head.Hold())
 	if len(record.Mapped) == 0 && head.ID == record.Origin {
-		return m.parts.Snapshots.Platform()
+		return m.Snapshots.Platform()
 	}
 	return head.Hypervisor
 }
 
 // keepCapture makes a stopped guest's present its head. The capture that it was stopped for is lost, and with it the VMM's list of changed pages.
 func (m *Manager) keepCapture(ctx context.Context, record *Record, inst *vm.Instance) error {
-	snapshots := m.parts.Snapshots
-	options := snapshot.BranchOptions{Naming: snapshot.Naming{BranchedFrom: record.ID}, Env: record.plainEnv(), Hold: true, Platform: record.Platform}
-	b, err := snapshots.BeginBranch(ctx, inst, record.Head.Snapshot, options)
+	snapshots := m.Snapshots
+	c, err := m.capture(ctx, *record, inst, snapshot.BranchOptions{Hold: true})
 	if err != nil {
 		return err
 	}
-	defer b.Close(ctx, nil)
-	manifest, err := b.Commit(ctx)
+	defer c.close(ctx, nil)
+	manifest, err := c.branch.Commit(ctx, c.captured)
 	if err != nil {
 		return err
 	}
@@ -113,8 +110,19 @@ func (m *Manager) keepCapture(ctx context.Context, record *Record, inst *vm.Inst
 		return err
 	}
 	*record = saved
-	if err = b.Advance(ctx, manifest); err == nil {
+	if err = c.captured.Committed(ctx, manifest.Layers); err == nil {
 		snapshots.Release(ctx, old)
+	}
+	return err
+}
+
+// SweepDir removes from a feature's directory the entries that are named after no sandbox.
+func (m *Manager) SweepDir(dir string) error {
+	names, err := fsutil.Names(dir)
+	for _, name := range names {
+		if !m.Has(name) {
+			err = errors.Join(err, os.RemoveAll(filepath.Join(dir, name)))
+		}
 	}
 	return err
 }

@@ -46,28 +46,31 @@ func (settings Settings) apply(record *Record) {
 	}
 }
 
-// Update changes a sandbox's settings. It does not wake it.
+// Update changes a sandbox's settings. It does not wake it, or wait for an operation.
 func (m *Manager) Update(ctx context.Context, id string, settings Settings) (Status, error) {
 	if err := label.Check(settings.Labels); err != nil {
 		return Status{}, err
 	}
-	return m.change(ctx, id, func(s *sandbox) error {
-		current, _ := s.current()
-		changeEgress, err := m.egressChange(current.Tenant, settings)
-		if err != nil {
-			return err
-		}
-		s.renew()
-		if settings.Checkpoints != nil {
-			defer m.thinCheckpoints(ctx, s)
-		}
-		if settings.Network == nil && settings.Secrets == nil {
-			return m.amend(s, settings.apply)
-		}
-		return m.amendEgress(ctx, s, settings.Secrets != nil, func(record *Record) {
+	s, err := m.Find(ctx, id)
+	if err != nil {
+		return Status{}, err
+	}
+	changeEgress, err := m.egressChange(s.Record().Tenant, settings)
+	if err != nil {
+		return Status{}, err
+	}
+	s.renew()
+	if settings.Network == nil && settings.Secrets == nil {
+		err = s.Edit(ctx, func(record *Record) error { settings.apply(record); return nil })
+	} else {
+		err = s.editEgress(ctx, settings.Secrets != nil, func(record *Record) {
 			settings.apply(record)
 			changeEgress(&record.Egress)
 			record.setEnv(record.plainEnv())
 		})
-	})
+	}
+	if err != nil {
+		return Status{}, err
+	}
+	return s.Status(), nil
 }

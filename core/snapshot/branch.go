@@ -27,42 +27,31 @@ type BranchOptions struct {
 	Platform Platform
 }
 
-// Branch is an instance that has been captured, and is not a snapshot yet.
+// Branch is a snapshot in the making. Whoever has the VM captures it into the branch, and hands the result to Commit.
 type Branch struct {
-	// AfterClose, if set, is called at the end of Close.
-	AfterClose func()
-
 	draft   *draft
 	head    *Manifest
 	options BranchOptions
-	capture *vm.Capture
 }
 
-// BeginBranch captures an instance. head is the id of its last snapshot, or of the one that it started from.
-func (c *Catalog) BeginBranch(ctx context.Context, inst *vm.Instance, head string, options BranchOptions) (*Branch, error) {
-	return c.begin(ctx, head, options, func(b *Branch) (*vm.Capture, error) {
-		return inst.Capture(ctx, vm.CaptureOptions{
-			State: b.draft.path(stateFile), Dir: b.draft.layerDir(), Full: options.Full, Hold: options.Hold, Flushed: options.Flushed,
-		})
-	})
-}
-
-func (c *Catalog) begin(ctx context.Context, head string, options BranchOptions, capture func(*Branch) (*vm.Capture, error)) (b *Branch, err error) {
+// NewBranch reserves the name, and a place for the files. head is the id of the VM's last snapshot, or of the one that it started from.
+func (c *Catalog) NewBranch(ctx context.Context, head string, options BranchOptions) (b *Branch, err error) {
 	b = &Branch{options: options}
 	if b.draft, err = c.newDraft(ctx, options.Naming); err != nil {
 		return nil, err
 	}
 	b.draft.exempt = options.Hold
-	// Taken anew, since compaction may have shortened its chain.
+	// Acquired anew, since compaction may have shortened its chain.
 	if b.head, err = c.AcquireID(head); err != nil {
 		b.draft.close(ctx, nil)
 		return nil, err
 	}
-	if b.capture, err = capture(b); err != nil {
-		b.Close(ctx, nil)
-		return nil, err
-	}
 	return b, nil
+}
+
+// CaptureOptions have a capture write its files into the branch.
+func (b *Branch) CaptureOptions() vm.CaptureOptions {
+	return vm.CaptureOptions{State: b.draft.path(stateFile), Dir: b.draft.layerDir(), Full: b.options.Full, Hold: b.options.Hold, Flushed: b.options.Flushed}
 }
 
 // Summary describes the branch while it is being written.
@@ -71,13 +60,13 @@ func (b *Branch) Summary() Summary {
 }
 
 // Commit makes the snapshot, and returns it held.
-func (b *Branch) Commit(ctx context.Context) (*Manifest, error) {
+func (b *Branch) Commit(ctx context.Context, capture *vm.Capture) (*Manifest, error) {
 	c := b.draft.catalog
 	chain, err := c.openChain(ctx, b.head.Layers)
 	if err != nil {
 		return nil, err
 	}
-	top, err := b.capture.Finish(ctx, chain)
+	top, err := capture.Finish(ctx, chain)
 	if err != nil {
 		return nil, err
 	}
@@ -90,26 +79,18 @@ func (b *Branch) Commit(ctx context.Context) (*Manifest, error) {
 		manifest = b.head.rootCopy()
 	}
 	manifest.Layers, manifest.Env, manifest.Hypervisor = append(manifest.Layers, id), b.options.Env, cmp.Or(b.options.Platform, c.Platform())
-	manifest.HostKernel, manifest.DiskSynced, manifest.Remakeable = host.KernelRelease(), b.capture.Synced, false
+	manifest.HostKernel, manifest.DiskSynced, manifest.Remakeable = host.KernelRelease(), capture.Synced, false
 	manifest.Cost = &Cost{
-		StoppedMicros: b.capture.Stopped.Microseconds(), Full: b.options.Full,
+		StoppedMicros: capture.Stopped.Microseconds(), Full: b.options.Full,
 		StoredBytes: layer.Total(top.Parts[layer.Memory].Extents) + layer.Total(top.Parts[layer.Disk].Extents),
 	}
 	return b.draft.commit(ctx, manifest, b.options.Hold)
-}
-
-// Advance says that the committed snapshot is on record as the instance's head.
-func (b *Branch) Advance(ctx context.Context, head *Manifest) error {
-	return b.capture.Committed(ctx, head.Layers)
 }
 
 // Close discards a branch that was not committed. If failure is not nil, its tag stays listed with that.
 func (b *Branch) Close(ctx context.Context, failure error) {
 	b.draft.close(ctx, failure)
 	b.draft.catalog.Release(ctx, b.head.Hold())
-	if b.AfterClose != nil {
-		b.AfterClose()
-	}
 }
 
 // Name gives a held snapshot's content a tag. With full, the copy has a chain of its own.

@@ -16,8 +16,8 @@ const (
 
 // Builder boots parents and saves them.
 type Builder struct {
-	Catalog *Catalog
-	Runner  *vm.Runner
+	Catalog  *Catalog
+	Launcher *vm.Launcher
 	// Agent is the path of forkd-agent.
 	Agent string
 

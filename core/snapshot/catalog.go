@@ -206,7 +206,7 @@ func (c *Catalog) Origin(ctx context.Context, manifest *Manifest, cold bool) (vm
 	if c.Backends.Hypervisor.Info.GetPatches() {
 		request.MaxPatchBytes = c.PatchBytes
 	}
-	origin.State = c.statePath(manifest.ID)
+	origin.State, origin.Explain = c.statePath(manifest.ID), manifest.explain
 	if !c.Backends.Memory.Info.GetAwaitsArrival() || request.GetFile() {
 		if err := c.arrivals.await(ctx, manifest.Layers); err != nil {
 			return origin, err

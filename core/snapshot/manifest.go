@@ -224,9 +224,9 @@ func (m *Manifest) checkRestorable(here Platform) error {
 	return errdefs.Conflict.Errorf("snapshot %.80s was made with the %s %.100q, and this host has %q; %w%s", m.Name(), what, made, found, ErrForeign, more)
 }
 
-// Explain adds a likely cause to a restore that has failed. A VMM promises nothing across host kernels, but
+// explain adds a likely cause to a restore that has failed. A VMM promises nothing across host kernels, but
 // it mostly works, so that is no reason to refuse every snapshot after each update of the host.
-func (m *Manifest) Explain(failure error) error {
+func (m *Manifest) explain(failure error) error {
 	if m.hasOtherKernel() && errdefs.ClassOf(failure) == errdefs.Internal {
 		return fmt.Errorf("%w\nSnapshot %.80s was made under Linux %.80q, and this host has %q. If that is the cause, %s", failure, m.Name(), m.HostKernel, host.KernelRelease(), ErrForeign.Error())
 	}

@@ -21,6 +21,7 @@ import (
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/storage"
 	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
 // content is the model of a machine.
@@ -124,7 +125,9 @@ func (w *world) addBase() {
 func (w *world) start(manifest *Manifest, want content) {
 	origin, err := w.catalog.Origin(w.ctx(), manifest, false)
 	require.NoError(w.t, err)
-	inst, err := w.instances.Start(w.ctx(), origin)
+	reservation := w.instances.Controller.Adopt("", admission.Use{})
+	defer reservation.Release()
+	inst, err := w.instances.Start(w.ctx(), reservation, admission.Use{}, origin)
 	require.NoError(w.t, err)
 	r := &runner{Instance: inst, head: manifest.Hold(), mapped: Ref{Layers: manifest.Layers}, want: want.clone()}
 	w.catalog.Retain(r.head, r.mapped)
@@ -159,11 +162,13 @@ func (w *world) write() {
 	require.NoError(w.t, errors.Join(err, disk.Close()))
 }
 
-func (w *world) begin(r *runner, options BranchOptions) *Branch {
+func (w *world) begin(r *runner, options BranchOptions) (*Branch, *vm.Capture) {
 	w.write()
-	b, err := w.catalog.BeginBranch(w.ctx(), r.Instance, r.head.Snapshot, options)
+	b, err := w.catalog.NewBranch(w.ctx(), r.head.Snapshot, options)
 	require.NoError(w.t, err)
-	return b
+	capture, err := r.Capture(w.ctx(), b.CaptureOptions())
+	require.NoError(w.t, err)
+	return b, capture
 }
 
 // branch makes a named snapshot, or forks through an unnamed one.
@@ -172,11 +177,11 @@ func (w *world) branch() {
 	if w.random.IntN(3) > 0 {
 		options.Tag = w.newTag()
 	}
-	b := w.begin(r, options)
+	b, capture := w.begin(r, options)
 	defer b.Close(w.ctx(), nil)
-	manifest, err := b.Commit(w.ctx())
+	manifest, err := b.Commit(w.ctx(), capture)
 	require.NoError(w.t, err)
-	require.NoError(w.t, b.Advance(w.ctx(), manifest))
+	require.NoError(w.t, capture.Committed(w.ctx(), manifest.Layers))
 	w.catalog.Release(w.ctx(), r.head)
 	if r.head = manifest.Hold(); options.Tag == "" {
 		w.start(manifest, r.want)
@@ -187,10 +192,10 @@ func (w *world) branch() {
 
 // loseBranch drops a capture, at once or after it has been committed.
 func (w *world) loseBranch() {
-	b := w.begin(w.anyRunner(), BranchOptions{})
+	b, capture := w.begin(w.anyRunner(), BranchOptions{})
 	defer b.Close(w.ctx(), nil)
 	if w.random.IntN(2) == 0 {
-		manifest, err := b.Commit(w.ctx())
+		manifest, err := b.Commit(w.ctx(), capture)
 		require.NoError(w.t, err)
 		w.catalog.Release(w.ctx(), manifest.Hold())
 	}

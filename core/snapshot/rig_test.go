@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 
+	"github.com/forkd/forkd/core/base/reconcile"
 	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
@@ -21,6 +22,7 @@ import (
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/core/plugin/storage"
 	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/vm/backend"
 )
 
@@ -29,7 +31,7 @@ const page, machineBytes = 4096, 1 << 20
 // rig is a catalog on the built program's real backends, but for a VMM that runs no guest.
 type rig struct {
 	catalog   *Catalog
-	instances *vm.Runner
+	instances *vm.Launcher
 	vmm       *fakeVMM
 }
 
@@ -51,7 +53,8 @@ func newRig(t *testing.T, storageBackend string, seed uint64) *rig {
 	catalog, err := Open(Options{Dir: filepath.Join(dir, "snapshots"), Backends: set, Images: images, CompactDepth: 3, PatchBytes: 16 * page})
 	require.NoError(t, err)
 	t.Cleanup(catalog.Close)
-	return &rig{catalog, vm.NewRunner(set, images, filepath.Join(dir, "instances")), vmm}
+	controller := admission.NewController(admission.Options{Memory: admission.Memory{Private: func(int) int64 { return 0 }}})
+	return &rig{catalog, vm.NewLauncher(set, images, filepath.Join(dir, "instances"), controller, reconcile.New()), vmm}
 }
 
 func startPlugin[Server, Client any](t *testing.T, kind plugin.Kind[Server, Client], name, dir string) Client {

@@ -12,12 +12,15 @@ import (
 	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/admission"
 )
 
 // Session is a snapshot under construction. It runs a VM only when a step has to be done.
 type Session struct {
 	// Report is told of each boot.
 	Report func(line string)
+	// Reservation is what its VMs run on, one after the other.
+	Reservation *admission.Reservation
 	// Started is told of each VM, and Egress is where their links lead.
 	Started func(*vm.Instance)
 	Egress  vm.Egress

@@ -61,7 +61,7 @@ func (s *Session) run(ctx context.Context, step Step) (err error) {
 	if origin.Machine = s.machine; origin.Memory == nil {
 		s.Report("booting")
 	}
-	if s.vm, err = s.builder.Runner.Start(ctx, origin); err != nil {
+	if s.vm, err = s.builder.Launcher.Start(ctx, s.Reservation, vm.UseOf(s.machine, cgroup.Limits{}), origin); err != nil {
 		return err
 	}
 	s.Started(s.vm)
@@ -78,7 +78,7 @@ func (s *Session) writeDisk(ctx context.Context, path string) error {
 	c, disk := s.builder.Catalog, s.head
 	if !disk.DiskSynced {
 		var err error
-		if disk, err = c.RecoverFiles(ctx, s.builder.Runner, disk, cgroup.Limits{}); err != nil {
+		if disk, err = (Disks{c, s.builder.Launcher}).RecoverFiles(ctx, s.Reservation, disk, cgroup.Limits{}); err != nil {
 			return err
 		}
 		defer c.Release(ctx, disk.Hold())
@@ -176,6 +176,6 @@ func (s *Session) captureDisk(ctx context.Context, d *draft) (*vm.Capture, error
 	if err := s.vm.Pause(ctx); err != nil {
 		return nil, err
 	}
-	capture, err := s.builder.Runner.CaptureDisk(ctx, s.vm.ID, s.machine, d.layerDir())
+	capture, err := s.builder.Launcher.CaptureDisk(ctx, s.vm.ID, s.machine, d.layerDir())
 	return capture, errors.Join(err, s.vm.Resume(ctx))
 }

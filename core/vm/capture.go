@@ -49,11 +49,11 @@ type Capture struct {
 	// Synced means that the disk has all the files that the guest had when the capture was asked for.
 	Synced bool
 
-	runner  *Runner
-	inst    *Instance
-	options CaptureOptions
-	seal    *storage.Seal
-	memory  []layer.Extent
+	launcher *Launcher
+	inst     *Instance
+	options  CaptureOptions
+	seal     *storage.Seal
+	memory   []layer.Extent
 	// complete means that memory outside the extents is zero, and not unchanged.
 	complete bool
 }
@@ -64,10 +64,10 @@ func (inst *Instance) Capture(ctx context.Context, options CaptureOptions) (*Cap
 	ctx, cancel := inst.uninterrupted(ctx)
 	defer cancel()
 	full := options.Full || inst.tracking == fromUnknown
-	c := inst.runner.newCapture(inst.ID, options)
+	c := inst.launcher.newCapture(inst.ID, options)
 	c.inst, c.complete = inst, full || inst.tracking == fromZeros
 
-	vmms := inst.runner.backends.Hypervisor.Client
+	vmms := inst.launcher.backends.Hypervisor.Client
 	request := &hypervisor.CaptureRequest{Id: inst.ID, State: options.State, Memory: c.path(layer.Memory), Full: full}
 	if _, err := vmms.PrepareCapture(ctx, request); err != nil && !errors.Is(err, errdefs.Unsupported) {
 		return nil, fmt.Errorf("capturing the guest: %w", err)
@@ -84,7 +84,7 @@ func (inst *Instance) Capture(ctx context.Context, options CaptureOptions) (*Cap
 	inst.tracking = fromUnknown
 	sealed := make(chan error, 1)
 	go func() {
-		_, err := inst.runner.backends.Storage.Client.SealDisk(ctx, c.seal)
+		_, err := inst.launcher.backends.Storage.Client.SealDisk(ctx, c.seal)
 		sealed <- err
 	}()
 	captured, err := vmms.Capture(ctx, request)
@@ -105,9 +105,9 @@ func (inst *Instance) Capture(ctx context.Context, options CaptureOptions) (*Cap
 var ErrNoDisk = errors.New("the disk is gone")
 
 // CaptureDisk saves the disk alone of an instance that is stopped or has ended, with no change to its memory.
-func (r *Runner) CaptureDisk(ctx context.Context, id string, machine Machine, dir string) (*Capture, error) {
-	c := r.newCapture(id, CaptureOptions{Dir: dir})
-	if _, err := r.backends.Storage.Client.SealDisk(context.WithoutCancel(ctx), c.seal); errors.Is(err, errdefs.NotFound) {
+func (l *Launcher) CaptureDisk(ctx context.Context, id string, machine Machine, dir string) (*Capture, error) {
+	c := l.newCapture(id, CaptureOptions{Dir: dir})
+	if _, err := l.backends.Storage.Client.SealDisk(context.WithoutCancel(ctx), c.seal); errors.Is(err, errdefs.NotFound) {
 		return nil, fmt.Errorf("%w: %w", ErrNoDisk, err)
 	} else if err != nil {
 		return nil, err
@@ -115,8 +115,8 @@ func (r *Runner) CaptureDisk(ctx context.Context, id string, machine Machine, di
 	return c, layer.Create(c.path(layer.Memory), machine.MemoryMiB<<20, func(*os.File) error { return nil })
 }
 
-func (r *Runner) newCapture(id string, options CaptureOptions) *Capture {
-	return &Capture{runner: r, options: options, seal: &storage.Seal{Id: id, Seal: ident.New("seal")}}
+func (l *Launcher) newCapture(id string, options CaptureOptions) *Capture {
+	return &Capture{launcher: l, options: options, seal: &storage.Seal{Id: id, Seal: ident.New("seal")}}
 }
 
 func (c *Capture) path(part layer.Part) string { return filepath.Join(c.options.Dir, string(part)) }
@@ -147,7 +147,7 @@ func (c *Capture) Finish(ctx context.Context, head layer.Chain) (*layer.Layer, e
 
 func (c *Capture) finishDisk(ctx context.Context, head layer.Chain) ([]layer.Extent, error) {
 	path := c.path(layer.Disk)
-	exported, err := c.runner.backends.Storage.Client.ExportSeal(ctx, &storage.ExportSealRequest{Seal: c.seal, Path: path})
+	exported, err := c.launcher.backends.Storage.Client.ExportSeal(ctx, &storage.ExportSealRequest{Seal: c.seal, Path: path})
 	if err != nil {
 		return nil, err
 	}
@@ -181,6 +181,6 @@ func (c *Capture) Committed(ctx context.Context, chain []string) error {
 	if c.inst != nil { // a capture of the disk alone leaves the VMM's count as it was
 		c.inst.tracking = fromHead
 	}
-	_, err := c.runner.backends.Storage.Client.RebaseDisk(context.WithoutCancel(ctx), &storage.RebaseRequest{Seal: c.seal, Chain: chain})
+	_, err := c.launcher.backends.Storage.Client.RebaseDisk(context.WithoutCancel(ctx), &storage.RebaseRequest{Seal: c.seal, Chain: chain})
 	return err
 }

@@ -26,10 +26,10 @@ type Instance struct {
 	// FoundPaused means that the last daemon died while it had the guest stopped.
 	FoundPaused bool
 
-	runner *Runner
-	ended  context.Context
-	end    context.CancelCauseFunc
-	link   link
+	launcher *Launcher
+	ended    context.Context
+	end      context.CancelCauseFunc
+	link     link
 
 	// disk is the file that the VMM writes to. It is not known of one that was adopted.
 	disk string
@@ -43,11 +43,11 @@ type Instance struct {
 }
 
 // attach connects to a VM that runs, and watches for its end.
-func (r *Runner) attach(vm *hypervisor.VM, restored bool) *Instance {
-	client := r.backends.ConnectGuest(vm)
-	inst := &Instance{ID: vm.GetId(), Pid: int(vm.GetPid()), Guest: client, runner: r}
+func (l *Launcher) attach(vm *hypervisor.VM, restored bool) *Instance {
+	client := l.backends.ConnectGuest(vm)
+	inst := &Instance{ID: vm.GetId(), Pid: int(vm.GetPid()), Guest: client, launcher: l}
 	inst.ended, inst.end = context.WithCancelCause(context.Background())
-	backends := r.backends
+	backends := l.backends
 	go watch(inst, backends.Hypervisor.Client.Wait, &hypervisor.Instance{Id: inst.ID})
 	go watch(inst, backends.Storage.Client.Wait, &storage.Instance{Id: inst.ID})
 	if backends.Memory.Info.GetSourceKind() != memory.SourceKind_SOURCE_KIND_FILE && restored {
@@ -67,9 +67,9 @@ func watch[Request any, Reply interface{ GetReason() string }](inst *Instance, w
 		ended, err := wait(inst.ended, request)
 		switch {
 		case err == nil:
-			inst.Detach(errdefs.Conflict.Errorf("%w", &Death{ended.GetReason()}))
+			inst.die(ended.GetReason())
 		case errors.Is(err, errdefs.NotFound):
-			inst.Detach(errdefs.Conflict.Errorf("%w", &Death{err.Error()}))
+			inst.die(err.Error())
 		case errors.Is(err, errdefs.Unsupported): // it has nothing that can fail
 			return
 		default: // the plugin is away, which says nothing of the VMM
@@ -81,11 +81,25 @@ func watch[Request any, Reply interface{ GetReason() string }](inst *Instance, w
 	}
 }
 
-// OnDeath calls report, in a goroutine of its own, if the VMM ends before Detach.
-func (inst *Instance) OnDeath(report func(reason string)) {
+func (inst *Instance) die(reason string) {
+	reason = inst.launcher.BlameLimit(inst.ID, errors.New(reason)).Error()
+	inst.Detach(errdefs.Conflict.Errorf("%w", &Death{reason}))
+}
+
+// HasEnded reports whether the VM has died, or was detached.
+func (inst *Instance) HasEnded() bool { return inst.ended.Err() != nil }
+
+// Death is nil unless the VM has ended by itself, before Detach.
+func (inst *Instance) Death() *Death {
+	death, _ := errors.AsType[*Death](context.Cause(inst.ended))
+	return death
+}
+
+// OnDeath calls report, in a goroutine of its own, if the VM ends before Detach.
+func (inst *Instance) OnDeath(report func()) {
 	context.AfterFunc(inst.ended, func() {
-		if death, ok := errors.AsType[*Death](context.Cause(inst.ended)); ok {
-			report(death.Reason)
+		if inst.Death() != nil {
+			report()
 		}
 	})
 }
@@ -96,9 +110,19 @@ func (inst *Instance) Detach(cause error) {
 	inst.Guest.Close(context.Cause(inst.ended))
 }
 
-// Destroy ends the VM and removes all that it had.
-func (inst *Instance) Destroy(ctx context.Context, cause error) error {
+// Abandon is Detach for whoever pauses and captures the VM, and may have left it stopped.
+func (inst *Instance) Abandon(cause error) {
 	inst.Detach(cause)
 	inst.releaseCalls()
-	return inst.runner.Remove(ctx, inst.ID)
+}
+
+// Destroy ends the VM and removes all that it had.
+func (inst *Instance) Destroy(ctx context.Context, cause error) error {
+	inst.Abandon(cause)
+	return inst.launcher.Remove(ctx, inst.ID, nil)
+}
+
+// Discard is Destroy for a caller whose result does not depend on it. A failure is logged and retried.
+func (inst *Instance) Discard(ctx context.Context, why string) {
+	_ = inst.Destroy(ctx, errors.New(why))
 }

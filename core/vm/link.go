@@ -38,8 +38,8 @@ type link struct {
 }
 
 // Connected reports whether links lead anywhere.
-func (r *Runner) Connected() bool {
-	return r.backends.Network.Info.GetLinkKind() != network.LinkKind_LINK_KIND_ISOLATED
+func (l *Launcher) Connected() bool {
+	return l.backends.Network.Info.GetLinkKind() != network.LinkKind_LINK_KIND_ISOLATED
 }
 
 // Open makes the guest a machine of its own, and only then opens its link.
@@ -52,7 +52,7 @@ func (inst *Instance) Open(ctx context.Context, identity guest.Identity, egress 
 
 // Renew makes the guest a machine of its own. Its link stays closed until Bind.
 func (inst *Instance) Renew(ctx context.Context, identity guest.Identity) error {
-	identity.Online = inst.runner.Connected()
+	identity.Online = inst.launcher.Connected()
 	return inst.Guest.Renew(ctx, identity)
 }
 
@@ -79,7 +79,7 @@ func (inst *Instance) SetEgress(caller context.Context, egress Egress) error {
 	defer cancel()
 	inst.link.mu.Lock()
 	defer inst.link.mu.Unlock()
-	links := inst.runner.backends.Network.Client
+	links := inst.launcher.backends.Network.Client
 	_, err := links.SetPolicy(ctx, egress.request(inst.ID))
 	switch {
 	case err == nil:
@@ -92,10 +92,10 @@ func (inst *Instance) SetEgress(caller context.Context, egress Egress) error {
 }
 
 // CheckPolicy asks the backend whether it can enforce a policy, on a link that no VM has.
-func (r *Runner) CheckPolicy(caller context.Context, policy *network.Policy) error {
+func (l *Launcher) CheckPolicy(caller context.Context, policy *network.Policy) error {
 	ctx, cancel := uninterrupted(caller)
 	defer cancel()
-	links, trial := r.backends.Network.Client, &network.Instance{Id: ident.New("vm")}
+	links, trial := l.backends.Network.Client, &network.Instance{Id: ident.New("vm")}
 	_, err := links.Prepare(ctx, trial)
 	if err == nil {
 		_, err = links.Bind(ctx, Egress{Policy: policy}.request(trial.Id))
@@ -109,7 +109,7 @@ func (inst *Instance) rebind(caller context.Context) error {
 	defer cancel()
 	inst.link.mu.Lock()
 	defer inst.link.mu.Unlock()
-	_, err := inst.runner.backends.Network.Client.Bind(ctx, inst.link.egress.request(inst.ID))
+	_, err := inst.launcher.backends.Network.Client.Bind(ctx, inst.link.egress.request(inst.ID))
 	return err
 }
 
@@ -117,7 +117,7 @@ func (inst *Instance) rebind(caller context.Context) error {
 func (inst *Instance) keepBound(closed bool) {
 	for warned := false; ; {
 		if !closed {
-			_, err := inst.runner.backends.Network.Client.Wait(inst.ended, &network.Instance{Id: inst.ID})
+			_, err := inst.launcher.backends.Network.Client.Wait(inst.ended, &network.Instance{Id: inst.ID})
 			if errors.Is(err, errdefs.Unsupported) {
 				return
 			}
@@ -139,8 +139,8 @@ func (inst *Instance) keepBound(closed bool) {
 }
 
 // Denials lists what an instance's link has refused lately.
-func (r *Runner) Denials(ctx context.Context, id string) ([]*network.Denial, error) {
-	list, err := r.backends.Network.Client.Denials(ctx, &network.Instance{Id: id})
+func (l *Launcher) Denials(ctx context.Context, id string) ([]*network.Denial, error) {
+	list, err := l.backends.Network.Client.Denials(ctx, &network.Instance{Id: id})
 	if errors.Is(err, errdefs.Unsupported) || errors.Is(err, errdefs.NotFound) {
 		return nil, nil
 	}

@@ -7,7 +7,7 @@ import (
 )
 
 // MeasureDisks returns the bytes that the instances' own disks take, or nothing if the backend cannot say at the moment.
-func (r *Runner) MeasureDisks(ctx context.Context, ids ...string) map[string]int64 {
-	sizes, _ := r.backends.Storage.Client.MeasureDisks(ctx, &storage.MeasureRequest{Ids: ids})
+func (l *Launcher) MeasureDisks(ctx context.Context, ids ...string) map[string]int64 {
+	sizes, _ := l.backends.Storage.Client.MeasureDisks(ctx, &storage.MeasureRequest{Ids: ids})
 	return sizes.GetBytes()
 }

@@ -27,13 +27,13 @@ func (inst *Instance) Pause(ctx context.Context) (err error) {
 	ctx, cancel := inst.uninterrupted(ctx)
 	defer cancel()
 	inst.stoppedAt = time.Now()
-	if _, err := inst.runner.backends.Hypervisor.Client.Pause(ctx, &hypervisor.Instance{Id: inst.ID}); err != nil {
+	if _, err := inst.launcher.backends.Hypervisor.Client.Pause(ctx, &hypervisor.Instance{Id: inst.ID}); err != nil {
 		return errors.Join(err, inst.Resume(ctx))
 	}
 	return nil
 }
 
-// Resume undoes Pause, and otherwise does nothing.
+// Resume undoes Pause, and otherwise does nothing. If the guest cannot be made to run, the instance dies.
 func (inst *Instance) Resume(ctx context.Context) error {
 	if inst.reconnect == nil {
 		return nil
@@ -43,6 +43,7 @@ func (inst *Instance) Resume(ctx context.Context) error {
 	defer cancel()
 	stopped, err := inst.run(ctx)
 	if err != nil {
+		inst.giveUp(err)
 		return err
 	}
 	inst.stoppedFor = cmp.Or(stopped, time.Since(inst.stoppedAt))
@@ -56,13 +57,16 @@ func (inst *Instance) Resume(ctx context.Context) error {
 // run tries hard, since a guest that stays stopped is as good as lost.
 func (inst *Instance) run(ctx context.Context) (stopped time.Duration, err error) {
 	for try := 1; ; try++ {
-		resumed, err := inst.runner.backends.Hypervisor.Client.Resume(ctx, &hypervisor.Instance{Id: inst.ID})
+		resumed, err := inst.launcher.backends.Hypervisor.Client.Resume(ctx, &hypervisor.Instance{Id: inst.ID})
 		if err == nil || try == resumeTries || ctx.Err() != nil {
 			return time.Duration(resumed.GetStoppedMicros()) * time.Microsecond, err
 		}
 		time.Sleep(resumeDelay)
 	}
 }
+
+// giveUp keeps a guest that stays stopped from passing for one that runs.
+func (inst *Instance) giveUp(cause error) { inst.die("its VMM could not be resumed: " + cause.Error()) }
 
 // Park is for a stopped guest that has been saved and will be woken as another
 // instance. Its calls in flight wait on the client that it returns.

@@ -30,33 +30,33 @@ func (b *prelaunched) takeBeyond(keep int) (id string) {
 }
 
 // Prelaunched returns how many are ready.
-func (r *Runner) Prelaunched() int {
-	r.blanks.mu.Lock()
-	defer r.blanks.mu.Unlock()
-	return len(r.blanks.ids)
+func (l *Launcher) Prelaunched() int {
+	l.prelaunched.mu.Lock()
+	defer l.prelaunched.mu.Unlock()
+	return len(l.prelaunched.ids)
 }
 
-// Prelaunch does ahead what it can of the next Start.
-func (r *Runner) Prelaunch(caller context.Context) error {
+// Prelaunch does ahead what it can of the next launch.
+func (l *Launcher) Prelaunch(caller context.Context) error {
 	ctx, cancel := uninterrupted(caller)
 	defer cancel()
-	id, err := r.newDir()
+	id, err := l.newDir()
 	if err == nil {
-		err = r.launch(ctx, id, r.UnsetLimits(), Rates{})
+		err = l.launchVMM(ctx, id, l.UnsetLimits(), Rates{})
 	}
 	if err != nil {
-		return errors.Join(err, r.Remove(ctx, id))
+		return errors.Join(err, l.Remove(ctx, id, nil))
 	}
-	r.blanks.mu.Lock()
-	defer r.blanks.mu.Unlock()
-	r.blanks.ids = append(r.blanks.ids, id)
+	l.prelaunched.mu.Lock()
+	defer l.prelaunched.mu.Unlock()
+	l.prelaunched.ids = append(l.prelaunched.ids, id)
 	return nil
 }
 
 // TrimPrelaunched removes all but keep.
-func (r *Runner) TrimPrelaunched(ctx context.Context, keep int) (err error) {
-	for id := r.blanks.takeBeyond(keep); id != ""; id = r.blanks.takeBeyond(keep) {
-		err = errors.Join(err, r.Remove(ctx, id))
+func (l *Launcher) TrimPrelaunched(ctx context.Context, keep int) (err error) {
+	for id := l.prelaunched.takeBeyond(keep); id != ""; id = l.prelaunched.takeBeyond(keep) {
+		err = errors.Join(err, l.Remove(ctx, id, nil))
 	}
 	return err
 }

@@ -26,8 +26,8 @@ func (r Rates) encode() *hypervisor.Rates {
 }
 
 // CheckRates says why rates cannot be enforced, if so.
-func (r *Runner) CheckRates(rates Rates) error {
-	switch vmm := r.backends.Hypervisor; {
+func (l *Launcher) CheckRates(rates Rates) error {
+	switch vmm := l.backends.Hypervisor; {
 	case (rates.DiskMiB > 0 || rates.DiskOperations > 0) && !vmm.Info.GetDiskRates():
 		return errdefs.Unsupported.Errorf("the hypervisor %s cannot enforce disk_mib_per_sec or disk_iops", vmm.Name)
 	case rates.NetworkMiB > 0 && !vmm.Info.GetNetworkRates():

@@ -14,47 +14,64 @@ import (
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/core/vm/admission"
+	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
-// Halt ends an instance's VMM and frees all but its disk, even if ctx has ended.
-func (r *Runner) Halt(ctx context.Context, id string) error {
-	ctx, cancel := uninterrupted(ctx)
-	defer cancel()
-	if _, err := r.backends.Hypervisor.Client.Stop(ctx, &hypervisor.Instance{Id: id}); err != nil {
-		return err
-	}
-	r.Jails.release(id)
-	_, memoryErr := r.backends.Memory.Client.Release(ctx, &memory.Instance{Id: id})
-	_, linkErr := r.backends.Network.Client.Release(ctx, &network.Instance{Id: id})
-	return errors.Join(memoryErr, linkErr, r.groupOf(id).Remove())
+// Halt ends an instance's VMM and frees all but its disk, even if ctx has ended. After an error it is retried.
+func (l *Launcher) Halt(ctx context.Context, id string) error {
+	return l.Reconciler.Do(ctx, "stopping VM "+id, func(ctx context.Context) error { return l.halt(ctx, id) })
 }
 
-// Remove is Halt, and deletes the disk too. It is safe to repeat.
-func (r *Runner) Remove(ctx context.Context, id string) error {
+func (l *Launcher) halt(ctx context.Context, id string) error {
 	ctx, cancel := uninterrupted(ctx)
 	defer cancel()
-	if err := r.Halt(ctx, id); err != nil {
+	if _, err := l.backends.Hypervisor.Client.Stop(ctx, &hypervisor.Instance{Id: id}); err != nil {
+		l.countLingering(id)
 		return err
 	}
-	if _, err := r.backends.Storage.Client.ReleaseDisk(ctx, &storage.Instance{Id: id}); err != nil {
+	l.uncount(id)
+	l.Jails.release(id)
+	_, memoryErr := l.backends.Memory.Client.Release(ctx, &memory.Instance{Id: id})
+	_, linkErr := l.backends.Network.Client.Release(ctx, &network.Instance{Id: id})
+	return errors.Join(memoryErr, linkErr, l.groupOf(id).Remove())
+}
+
+// Remove is Halt, and deletes the disk too. Once that has succeeded, it calls then, which may be nil.
+func (l *Launcher) Remove(ctx context.Context, id string, then func()) error {
+	return l.Reconciler.Do(ctx, "removing VM "+id, func(ctx context.Context) error {
+		ctx, cancel := uninterrupted(ctx)
+		defer cancel()
+		err := l.halt(ctx, id)
+		if err == nil {
+			_, err = l.backends.Storage.Client.ReleaseDisk(ctx, &storage.Instance{Id: id})
+		}
+		if err == nil {
+			err = os.RemoveAll(filepath.Join(l.dir, id))
+		}
+		if err == nil && then != nil {
+			then()
+		}
 		return err
-	}
-	return os.RemoveAll(filepath.Join(r.dir, id))
+	})
 }
 
 // Wanted is an instance that is on record.
 type Wanted struct {
 	// Restored is false for one that was booted, and so has no memory source.
 	Restored bool
+	Owner    string
+	Use      admission.Use
+	Limits   cgroup.Limits
 }
 
 // Recover attaches to the wanted instances that still run, and removes those that nobody wants. Call Revive on each.
-func (r *Runner) Recover(ctx context.Context, wanted map[string]Wanted) (map[string]*Instance, error) {
-	dirs, dirsErr := plugin.IDsIn(r.dir)
-	vms, vmsErr := r.backends.Hypervisor.Client.List(ctx, &hypervisor.ListRequest{})
-	sources, sourcesErr := r.backends.Memory.Client.List(ctx, &memory.ListRequest{})
-	stored, storedErr := r.backends.Storage.Client.List(ctx, &storage.ListRequest{})
-	links, linksErr := r.backends.Network.Client.List(ctx, &network.ListRequest{})
+func (l *Launcher) Recover(ctx context.Context, wanted map[string]Wanted) (map[string]*Instance, error) {
+	dirs, dirsErr := plugin.IDsIn(l.dir)
+	vms, vmsErr := l.backends.Hypervisor.Client.List(ctx, &hypervisor.ListRequest{})
+	sources, sourcesErr := l.backends.Memory.Client.List(ctx, &memory.ListRequest{})
+	stored, storedErr := l.backends.Storage.Client.List(ctx, &storage.ListRequest{})
+	links, linksErr := l.backends.Network.Client.List(ctx, &network.ListRequest{})
 	if err := errors.Join(dirsErr, vmsErr, sourcesErr, storedErr, linksErr); err != nil {
 		return nil, err
 	}
@@ -64,17 +81,24 @@ func (r *Runner) Recover(ctx context.Context, wanted map[string]Wanted) (map[str
 	}
 	for _, id := range slices.Compact(slices.Sorted(slices.Values(held))) {
 		if _, ok := wanted[id]; !ok {
-			if err := r.Remove(ctx, id); err != nil {
+			if err := l.Remove(ctx, id, nil); err != nil {
 				return nil, err
 			}
 		}
 	}
 	running := map[string]*Instance{}
+	for id, known := range wanted { // so that a VMM that has ended meanwhile can be blamed on its limit
+		l.accounts[id] = account{claim: claim{limits: known.Limits}}
+	}
 	for _, vm := range vms.GetVms() {
 		if known, ok := wanted[vm.GetId()]; ok && vm.GetRunning() {
-			inst := r.attach(vm, known.Restored)
+			reservation := l.Controller.Adopt(known.Owner, known.Use)
+			l.count(vm.GetId(), claim{reservation, known.Use, known.Limits})
+			reservation.Release()
+			inst := l.attach(vm, known.Restored)
+			l.countUp(inst)
 			running[inst.ID] = inst
-			r.Jails.adopt(inst.ID, inst.Pid)
+			l.Jails.adopt(inst.ID, inst.Pid)
 			inst.FoundPaused = vm.GetPaused()
 		}
 	}
@@ -89,7 +113,9 @@ func (inst *Instance) Revive(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, reviveTimeout)
 	defer cancel()
 	defer inst.releaseCalls()
-	if _, err := inst.run(ctx); err != nil {
+	if _, err := inst.run(ctx); err != nil && inst.FoundPaused {
+		inst.giveUp(err)
+	} else if err != nil {
 		slog.Warn("resuming an adopted VM", "instance", inst.ID, "error", err)
 	} else if inst.FoundPaused {
 		go func() { _ = inst.Guest.SetClock(inst.ended) }()

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -18,7 +17,6 @@ import (
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/core/plugin/storage"
-	"github.com/forkd/forkd/core/vm/backend"
 	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
@@ -63,84 +61,71 @@ type Origin struct {
 	Memory *memory.View
 	Limits cgroup.Limits
 	Rates  Rates
+	// Explain, if set, adds a likely cause to a restore that has failed.
+	Explain func(error) error
 }
 
-// Runner starts and removes instances.
-type Runner struct {
-	// Groups is needed only for instances with limits.
-	Groups cgroup.Host
-	Jails  Jails
-
-	backends *backend.Set
-	images   *image.Store
-	dir      string
-	blanks   prelaunched
-	// charged has the memory files that were read lately.
-	charged sync.Map
-}
-
-// NewRunner keeps a directory for each instance in dir.
-func NewRunner(backends *backend.Set, images *image.Store, dir string) *Runner {
-	return &Runner{backends: backends, images: images, dir: dir}
-}
-
-// Start returns an instance that has not been opened yet. On failure nothing of it is left.
-func (r *Runner) Start(ctx context.Context, origin Origin) (*Instance, error) {
-	if id := r.blanks.take(origin); id != "" {
+// startOne returns an instance that has not been renewed yet. On failure nothing of it is left.
+func (l *Launcher) startOne(ctx context.Context, origin Origin, claim claim) (*Instance, error) {
+	if id := l.prelaunched.take(origin); id != "" {
 		// Its VMM may have ended while it waited.
-		if inst, err := r.start(ctx, id, origin, func(context.Context) error { return r.Limit(id, origin.Limits) }); err == nil || ctx.Err() != nil {
+		if inst, err := l.start(ctx, id, origin, claim, func(context.Context) error { return l.limit(id, origin.Limits) }); err == nil || ctx.Err() != nil {
 			return inst, err
 		}
 	}
-	id, err := r.newDir()
+	id, err := l.newDir()
 	if err != nil {
 		return nil, err
 	}
-	return r.start(ctx, id, origin, func(ctx context.Context) error { return r.launch(ctx, id, origin.Limits, origin.Rates) })
+	return l.start(ctx, id, origin, claim, func(ctx context.Context) error { return l.launchVMM(ctx, id, origin.Limits, origin.Rates) })
 }
 
 // newDir comes first, and the directory goes last, so it marks whatever a crash leaves.
-func (r *Runner) newDir() (id string, err error) {
+func (l *Launcher) newDir() (id string, err error) {
 	id = ident.New("vm")
-	return id, os.MkdirAll(filepath.Join(r.dir, id), 0o700)
+	return id, os.MkdirAll(filepath.Join(l.dir, id), 0o700)
 }
 
-func (r *Runner) start(ctx context.Context, id string, origin Origin, launch func(context.Context) error) (*Instance, error) {
+func (l *Launcher) start(ctx context.Context, id string, origin Origin, claim claim, launch func(context.Context) error) (*Instance, error) {
+	l.count(id, claim)
 	var disk string
-	vm, err := r.run(ctx, id, origin, launch, &disk)
-	if err != nil {
-		return nil, errors.Join(r.BlameLimit(id, origin.Limits, err), r.Remove(ctx, id))
+	vm, err := l.run(ctx, id, origin, launch, &disk)
+	if err != nil && origin.Explain != nil {
+		err = origin.Explain(err)
 	}
-	inst := r.attach(vm, origin.Memory != nil)
+	if err != nil {
+		return nil, errors.Join(l.BlameLimit(id, err), l.Remove(ctx, id, nil))
+	}
+	inst := l.attach(vm, origin.Memory != nil)
 	inst.disk, inst.tracking = disk, fromHead
 	if origin.Memory == nil {
 		inst.tracking = fromZeros
 		booting, cancel := context.WithTimeoutCause(ctx, bootTimeout, errdefs.Unavailable.Errorf("its agent has not answered after %s", bootTimeout))
 		defer cancel()
 		if err := inst.Guest.AwaitBoot(booting); err != nil {
-			return nil, errors.Join(fmt.Errorf("the guest did not boot: %w", r.BlameLimit(id, origin.Limits, err)), inst.Destroy(ctx, err))
+			return nil, errors.Join(fmt.Errorf("the guest did not boot: %w", l.BlameLimit(id, err)), inst.Destroy(ctx, err))
 		}
 	}
 	return inst, nil
 }
 
 // run also sets disk to the path of the instance's own.
-func (r *Runner) run(caller context.Context, id string, origin Origin, launch func(context.Context) error, disk *string) (*hypervisor.VM, error) {
+func (l *Launcher) run(caller context.Context, id string, origin Origin, launch func(context.Context) error, disk *string) (*hypervisor.VM, error) {
 	// A call that was abandoned could still act after the clean-up, so each is seen through.
 	ctx, cancel := uninterrupted(caller)
 	defer cancel()
-	vmms := r.backends.Hypervisor.Client
+	vmms := l.backends.Hypervisor.Client
 
 	var source *memory.Source
 	var meanwhile errgroup.Group
 	meanwhile.Go(func() error {
-		made, err := r.backends.Storage.Client.CreateDisk(ctx, &storage.CreateDiskRequest{Id: id, Chain: origin.Chain, Template: origin.DiskTemplate})
+		made, err := l.backends.Storage.Client.CreateDisk(ctx, &storage.CreateDiskRequest{Id: id, Chain: origin.Chain, Template: origin.DiskTemplate})
 		*disk = made.GetPath()
 		return err
 	})
 	if origin.Memory != nil {
 		meanwhile.Go(func() (err error) {
-			source, err = r.backends.Memory.Client.Prepare(ctx, &memory.PrepareRequest{Id: id, View: origin.Memory})
+			source, err = l.backends.Memory.Client.Prepare(ctx, &memory.PrepareRequest{Id: id, View: origin.Memory})
 			return err
 		})
 	}
@@ -150,45 +135,45 @@ func (r *Runner) run(caller context.Context, id string, origin Origin, launch fu
 
 	machine := &hypervisor.Machine{
 		Vcpus: int32(origin.Machine.VCPUs), MemoryMib: origin.Machine.MemoryMiB,
-		Image: r.images.Path(origin.Machine.Image), Disk: *disk, Mac: GuestMAC,
+		Image: l.images.Path(origin.Machine.Image), Disk: *disk, Mac: GuestMAC,
 	}
 	if origin.Memory != nil {
 		if source.GetKind() != memory.SourceKind_SOURCE_KIND_FILE {
-			ctx = r.whileServed(ctx, id)
+			ctx = l.whileServed(ctx, id)
 		}
 		return vmms.Load(ctx, &hypervisor.LoadRequest{Id: id, Machine: machine, State: origin.State, Source: source})
 	}
 	return vmms.Boot(ctx, &hypervisor.BootRequest{
 		Id: id, Machine: machine, KernelArgs: kernelArgs,
-		Kernel: r.images.Path(origin.Machine.Kernel), Initramfs: r.images.Path(origin.Machine.Initramfs),
+		Kernel: l.images.Path(origin.Machine.Kernel), Initramfs: l.images.Path(origin.Machine.Initramfs),
 	})
 }
 
 // whileServed ends if the instance's memory is lost, on which a load would wait for ever.
-func (r *Runner) whileServed(ctx context.Context, id string) context.Context {
+func (l *Launcher) whileServed(ctx context.Context, id string) context.Context {
 	served, lose := context.WithCancelCause(ctx)
 	go func() {
-		if lost, err := r.backends.Memory.Client.Wait(served, &memory.Instance{Id: id}); err == nil {
+		if lost, err := l.backends.Memory.Client.Wait(served, &memory.Instance{Id: id}); err == nil {
 			lose(errdefs.Unavailable.Errorf("%s", lost.GetReason()))
 		}
 	}()
 	return served
 }
 
-// launch makes all that does not depend on a snapshot: the cgroups, the link and the empty VMM.
-func (r *Runner) launch(ctx context.Context, id string, limits cgroup.Limits, rates Rates) error {
+// launchVMM makes all that does not depend on a snapshot: the cgroups, the link and the empty VMM.
+func (l *Launcher) launchVMM(ctx context.Context, id string, limits cgroup.Limits, rates Rates) error {
 	var link *network.Link
 	var meanwhile errgroup.Group
 	meanwhile.Go(func() (err error) {
-		link, err = r.backends.Network.Client.Prepare(ctx, &network.Instance{Id: id})
+		link, err = l.backends.Network.Client.Prepare(ctx, &network.Instance{Id: id})
 		return err
 	})
-	confinement, err := r.confine(id, limits)
+	confinement, err := l.confine(id, limits)
 	if err := errors.Join(err, meanwhile.Wait()); err != nil {
 		return err
 	}
-	_, err = r.backends.Hypervisor.Client.Launch(ctx, &hypervisor.LaunchRequest{
-		Id: id, Dir: filepath.Join(r.dir, id), Link: link, Confinement: confinement, Rates: rates.encode(),
+	_, err = l.backends.Hypervisor.Client.Launch(ctx, &hypervisor.LaunchRequest{
+		Id: id, Dir: filepath.Join(l.dir, id), Link: link, Confinement: confinement, Rates: rates.encode(),
 	})
 	return err
 }

@@ -6,21 +6,22 @@ import (
 	"math"
 	"time"
 
+	"github.com/forkd/forkd/core/sandbox/commands"
+
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
-	"github.com/forkd/forkd/core/sandbox"
 )
 
 const maxTimeoutSecs = 365 * 24 * 60 * 60
 
 // ProcessSpec checks what a schema would, since a websocket's messages have none.
-func ProcessSpec(request api.ProcessRequest) (spec sandbox.ProcessSpec, err error) {
+func ProcessSpec(request api.ProcessRequest) (spec commands.ProcessSpec, err error) {
 	if request.TimeoutSecs < 0 || request.TimeoutSecs > maxTimeoutSecs {
 		return spec, errdefs.Invalid.Errorf("timeout_secs is %g, and must be from 0 to %d", request.TimeoutSecs, maxTimeoutSecs)
 	}
-	spec = sandbox.ProcessSpec{Code: request.Code, OpenStdin: request.Stdin, Command: sandbox.Command{
+	spec = commands.ProcessSpec{Code: request.Code, OpenStdin: request.Stdin, Command: commands.Command{
 		Args: request.Args, Env: request.Env, Dir: request.Cwd, User: request.User,
 		Timeout: time.Duration(math.Ceil(request.TimeoutSecs * float64(time.Second))),
 	}}
@@ -50,7 +51,7 @@ func Kill() *wire.Control { return &wire.Control{Action: &wire.Control_Kill{Kill
 func Signal(signal any) string { return fmt.Sprint(signal) }
 
 // Process encodes a process.
-func Process(process sandbox.Process) api.Process {
+func Process(process commands.Process) api.Process {
 	kind := "command"
 	if process.GetKeep() == wire.Keep_KEEP_SERVICE {
 		kind = "service"

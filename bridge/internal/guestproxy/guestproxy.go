@@ -11,8 +11,9 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/forkd/forkd/core/sandbox/ports"
+
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/sandbox"
 )
 
 const (
@@ -46,7 +47,7 @@ func Site(host, domain string) (port, sandboxID string) {
 
 // Proxy leads to one port of a guest.
 type Proxy struct {
-	Sandboxes   *sandbox.Manager
+	Ports       *ports.Service
 	Sandbox     string
 	Port        uint16
 	EditRequest func(*http.Request)
@@ -57,7 +58,7 @@ type Proxy struct {
 
 // ServeHTTP passes one request to the guest's server, to which it looks as if it came from localhost.
 func (p Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	tunnel, err := p.Sandboxes.Dial(r.Context(), p.Sandbox, p.Port)
+	tunnel, err := p.Ports.Dial(r.Context(), p.Sandbox, p.Port)
 	if err != nil {
 		p.Fail(err, false)
 		return

@@ -54,7 +54,7 @@ func keyOf(ctx context.Context, name string) string { return tenant.Key(tenant.C
 // Manager owns the workspaces of one data directory.
 type Manager struct {
 	table     store.Table[Workspace]
-	sandboxes *sandbox.Manager
+	sandboxes sandbox.Service
 	snapshots *snapshot.Catalog
 
 	mu     sync.Mutex
@@ -64,7 +64,7 @@ type Manager struct {
 }
 
 // Open reads the workspaces.
-func Open(s *store.Store, sandboxes *sandbox.Manager, snapshots *snapshot.Catalog) (*Manager, error) {
+func Open(s *store.Store, sandboxes sandbox.Service, snapshots *snapshot.Catalog) (*Manager, error) {
 	m := &Manager{
 		table:     store.NewTable(s, "workspaces", Workspace.key),
 		sandboxes: sandboxes, snapshots: snapshots, byName: map[string]Workspace{}, busy: map[string]bool{},
@@ -168,15 +168,15 @@ func (m *Manager) Create(ctx context.Context, name, tag string, limits cgroup.Li
 	if _, err := m.Get(ctx, name); err == nil {
 		return Workspace{}, errdefs.Conflict.Errorf("workspace %s already exists", name)
 	}
-	if err := m.start(ctx, Workspace{ID: ident.New("ws"), Name: name, Tenant: tenant.Caller(ctx), SourceTag: tag, CreatedAt: time.Now().UTC(), Limits: limits}, sandbox.Spec{}); err != nil {
+	if err := m.start(ctx, Workspace{ID: ident.New("ws"), Name: name, Tenant: tenant.Caller(ctx), SourceTag: tag, CreatedAt: time.Now().UTC(), Limits: limits}, sandbox.Request{}); err != nil {
 		return Workspace{}, err
 	}
 	return m.Get(ctx, name)
 }
 
-func (m *Manager) start(ctx context.Context, w Workspace, spec sandbox.Spec) error {
-	spec.Count, spec.Limits, spec.Pinned = 1, w.Limits, true
-	started, err := m.sandboxes.Spawn(ctx, cmp.Or(w.StateTag, w.SourceTag), spec)
+func (m *Manager) start(ctx context.Context, w Workspace, request sandbox.Request) error {
+	request.Count, request.Limits, request.Pinned = 1, w.Limits, true
+	started, err := m.sandboxes.Spawn(ctx, cmp.Or(w.StateTag, w.SourceTag), request)
 	if err != nil {
 		return err
 	}
@@ -207,7 +207,7 @@ func (m *Manager) Suspend(ctx context.Context, name string) (Workspace, error) {
 			return err
 		}
 		ctx, live := context.WithoutCancel(ctx), w.Sandbox
-		saved, err := m.sandboxes.Branch(ctx, live, sandbox.BranchSpec{Tag: stateTag(name), Replace: w.StateTag != ""})
+		saved, err := m.sandboxes.Branch(ctx, live, sandbox.BranchRequest{Tag: stateTag(name), Replace: w.StateTag != ""})
 		if err != nil {
 			return err
 		}
@@ -228,7 +228,7 @@ func (m *Manager) Resume(ctx context.Context, name string) (Workspace, error) {
 		if failed, err := m.sandboxes.Get(ctx, w.Sandbox); err == nil {
 			w.Egress = failed.Egress
 		}
-		return m.start(ctx, w, sandbox.Spec{Inherited: w.Egress})
+		return m.start(ctx, w, sandbox.Request{Inherited: w.Egress})
 	})
 }
 

@@ -19,7 +19,7 @@ const reserve = 100
 
 var one = Use{Sandboxes: 1, MemoryMiB: 512, MilliCPU: 1000}
 
-// rig is a gate on a host whose free memory the test sets. Each VM's private memory is its pid.
+// rig is a controller on a host whose free memory the test sets. Each VM's private memory is its pid.
 type rig struct {
 	*Controller
 	t         *testing.T
@@ -30,7 +30,7 @@ func newRig(t *testing.T, places int64, quotas map[string]tenant.Quota) *rig {
 	r := &rig{t: t}
 	r.available.Store(places * reserve)
 	r.Controller = NewController(Options{
-		Quota: func(owner string) tenant.Quota { return quotas[owner] }, MaxQueued: 1600,
+		Quota: func(owner string) tenant.Quota { return quotas[owner] }, MaxQueued: 1600, CheckDisk: func(string) error { return nil },
 		Memory: Memory{
 			Host:    func() (int64, int64) { return r.available.Load(), places * reserve },
 			Private: func(pid int) int64 { return int64(pid) }, ChildReserve: reserve,
@@ -40,33 +40,34 @@ func newRig(t *testing.T, places int64, quotas map[string]tenant.Quota) *rig {
 }
 
 func (r *rig) admit(owner string, count int, wait time.Duration) ([]*Reservation, error) {
-	seats, err := r.Admit(r.t.Context(), Request{owner, count, one, wait})
-	for _, seat := range seats {
-		seat.Occupy(1, one)
+	reservations, err := r.Admit(r.t.Context(), Request{owner, count, one, wait})
+	for _, reservation := range reservations {
+		reservation.Occupy(one).Up(1)
+		reservation.Release()
 	}
-	return seats, err
+	return reservations, err
 }
 
 func (r *rig) take(owner string, count int) []*Reservation {
-	seats, err := r.admit(owner, count, 0)
+	reservations, err := r.admit(owner, count, 0)
 	require.NoError(r.t, err)
-	return seats
+	return reservations
 }
 
 // queue returns once the request waits, or has been answered.
 func (r *rig) queue(owner string, count int) <-chan []*Reservation {
 	granted := make(chan []*Reservation, 1)
 	go func() {
-		seats, _ := r.admit(owner, count, time.Hour)
-		granted <- seats
+		reservations, _ := r.admit(owner, count, time.Hour)
+		granted <- reservations
 	}()
 	synctest.Wait()
 	return granted
 }
 
-func release(seats ...*Reservation) {
-	for _, seat := range seats {
-		seat.Release()
+func release(reservations ...*Reservation) {
+	for _, reservation := range reservations {
+		reservation.occupants[0].Leave()
 	}
 	synctest.Wait()
 }
@@ -82,7 +83,7 @@ func TestThousandsThatWaitAllRunAndNeverPassTheLimits(t *testing.T) {
 				if i%2 == 0 {
 					owner, own, limit = "small", &small, 3
 				}
-				seats, err := r.admit(owner, 1, 24*time.Hour)
+				reservations, err := r.admit(owner, 1, 24*time.Hour)
 				if !assert.NoError(t, err) {
 					return
 				}
@@ -91,7 +92,7 @@ func TestThousandsThatWaitAllRunAndNeverPassTheLimits(t *testing.T) {
 				time.Sleep(time.Second)
 				all.Add(-1)
 				own.Add(-1)
-				seats[0].Release()
+				reservations[0].occupants[0].Leave()
 			})
 		}
 		rollouts.Wait()
@@ -142,10 +143,13 @@ func TestRefusals(t *testing.T) {
 		require.ErrorIs(t, err, errdefs.Unavailable)
 		require.Equal(t, began, time.Now(), "what could never fit does not wait")
 
-		seat := r.take("a", 2)[0]
-		require.ErrorContains(t, seat.Grow(Use{1, 512, 2000}), "max_cpu is 2.5")
-		require.NoError(t, seat.Grow(Use{1, 256, 1500}))
+		reservation := r.take("a", 2)[0]
+		reservation.Retain()
+		require.ErrorContains(t, r.Grow(t.Context(), reservation, Use{1, 512, 2000}), "max_cpu is 2.5")
+		require.NoError(t, r.Grow(t.Context(), reservation, Use{1, 256, 1500}))
 		require.Equal(t, Use{2, 1024, 2500}, r.Standing("a").Use)
+		reservation.Release()
+		require.Equal(t, Use{2, 1024, 2000}, r.Standing("a").Use, "it shrinks back if the larger VM never came")
 
 		r.options.MaxQueued = 1
 		r.queue("a", 1)
@@ -169,7 +173,7 @@ func TestMemoryThatIsFreedElsewhereIsNoticed(t *testing.T) {
 func TestBudgetCountsPrivateMemoryAndReserves(t *testing.T) {
 	r := newRig(t, 100, nil)
 	r.options.Memory.Budget = 10 * reserve
-	r.take("a", 1)[0].Occupy(4*reserve, one)
+	r.take("a", 1)[0].occupants[0].Up(4 * reserve)
 	require.Equal(t, Capacity{5 * reserve, reserve, new(5)}, r.Capacity())
 }
 

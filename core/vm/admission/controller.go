@@ -1,4 +1,4 @@
-// Package admission decides which VMs may start: within their owner's quota, while the host has room, and in a fair order.
+// Package admission decides which VMs may start: within their owner's quota, while the host has capacity, and in a fair order.
 package admission
 
 import (
@@ -12,43 +12,45 @@ import (
 	"github.com/forkd/forkd/core/tenant"
 )
 
-// pollInterval is how often a queue looks for room that no released seat has announced.
+// pollInterval is how often a queue looks for capacity that no released reservation has announced.
 const pollInterval = 250 * time.Millisecond
 
-// Options are what a Gate works with.
+// Options are what a Controller works with.
 type Options struct {
-	// Quota is called under the Gate's lock.
-	Quota  func(owner string) tenant.Quota
-	Memory Memory
+	// Quota is called under the Controller's lock.
+	Quota func(owner string) tenant.Quota
+	// CheckDisk refuses new sandboxes to an owner that is past its disk quota.
+	CheckDisk func(owner string) error
+	Memory    Memory
 	// MaxQueued is the most requests that one owner may have waiting.
 	MaxQueued int
 }
 
-// Controller hands out a seat for each VM. Its lock is taken after any other but the tenants'.
+// Controller hands out a reservation for each VM. Its lock is taken after any other but the tenants'.
 type Controller struct {
 	options Options
 
-	mu       sync.Mutex
-	accounts map[string]*account
-	seats    map[*Reservation]struct{}
-	// starting counts the seats whose VM is not up yet.
+	mu           sync.Mutex
+	accounts     map[string]*account
+	reservations map[*Reservation]struct{}
+	// starting counts the reservations whose VM is not up yet.
 	starting int
 	grants   uint64
-	// spares counts the Spares, and spareBytes their private memory.
-	spares     int
-	spareBytes int64
-	poll       *time.Timer
+	// warm counts the warm VMs, and warmBytes their private memory.
+	warm      int
+	warmBytes int64
+	poll      *time.Timer
 }
 
 type account struct {
-	used  Use
-	seats int
-	queue []*waiter
+	used         Use
+	reservations int
+	queue        []*waiter
 	// lastGrant orders owners whose shares are equal.
 	lastGrant uint64
 }
 
-// Request asks for seats: all or none.
+// Request asks for reservations: all or none.
 type Request struct {
 	Owner string
 	Count int
@@ -62,144 +64,162 @@ type waiter struct {
 	granted chan []*Reservation
 }
 
-// NewController returns a gate with no seat taken.
+// NewController returns a controller with no reservation taken.
 func NewController(options Options) *Controller {
-	return &Controller{options: options, accounts: map[string]*account{}, seats: map[*Reservation]struct{}{}}
+	return &Controller{options: options, accounts: map[string]*account{}, reservations: map[*Reservation]struct{}{}}
 }
 
-func (g *Controller) account(owner string) *account {
-	if g.accounts[owner] == nil {
-		g.accounts[owner] = &account{}
+func (c *Controller) account(owner string) *account {
+	if c.accounts[owner] == nil {
+		c.accounts[owner] = &account{}
 	}
-	return g.accounts[owner]
+	return c.accounts[owner]
 }
 
-// Admit returns the seats, which the caller releases. A refusal is OverQuota, or Unavailable for a full host.
-func (g *Controller) Admit(ctx context.Context, request Request) ([]*Reservation, error) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if request.Wait <= 0 || g.isHopeless(request) {
-		return g.admitNow(request)
+// Admit returns the reservations, which the caller releases. A refusal is OverQuota, or Unavailable for a full host.
+func (c *Controller) Admit(ctx context.Context, request Request) ([]*Reservation, error) {
+	if request.Each.Sandboxes > 0 {
+		if err := c.options.CheckDisk(request.Owner); err != nil {
+			return nil, err
+		}
 	}
-	a, w := g.account(request.Owner), &waiter{request, make(chan []*Reservation, 1)}
-	if len(a.queue) >= g.options.MaxQueued {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if request.Wait <= 0 || c.isHopeless(request) {
+		return c.admitNow(request)
+	}
+	a, w := c.account(request.Owner), &waiter{request, make(chan []*Reservation, 1)}
+	if len(a.queue) >= c.options.MaxQueued {
 		return nil, errdefs.OverQuota.Errorf("%d calls are waiting for room already, which is the limit (limits.queued)", len(a.queue))
 	}
 	a.queue = append(a.queue, w)
-	g.dispatch()
+	c.dispatch()
 
-	g.mu.Unlock()
-	var seats []*Reservation
+	c.mu.Unlock()
+	var reservations []*Reservation
 	select {
-	case seats = <-w.granted:
+	case reservations = <-w.granted:
 	case <-ctx.Done():
 	case <-time.After(request.Wait):
 	}
-	g.mu.Lock()
+	c.mu.Lock()
 
-	if seats != nil {
-		return seats, nil
+	if reservations != nil {
+		return reservations, nil
 	}
 	place := slices.Index(a.queue, w)
 	if place < 0 { // granted at the last moment
 		return <-w.granted, nil
 	}
 	a.queue = slices.Delete(a.queue, place, place+1)
-	defer g.dispatch()
+	defer c.dispatch()
 	if err := context.Cause(ctx); err != nil {
 		return nil, err
 	}
-	seats, err := g.admitNow(request)
+	reservations, err := c.admitNow(request)
 	if err != nil {
 		return nil, fmt.Errorf("after waiting %s (wait_secs): %w", request.Wait, err)
 	}
-	return seats, nil
+	return reservations, nil
 }
 
 // isHopeless reports whether a request would not fit even if nothing else ran.
-func (g *Controller) isHopeless(request Request) bool {
-	return g.CheckQuota(request.Owner, Use{}, request.total()) != nil || !g.options.Memory.couldHold(request.Count)
+func (c *Controller) isHopeless(request Request) bool {
+	return c.CheckQuota(request.Owner, Use{}, request.total()) != nil || !c.options.Memory.couldHold(request.Count)
 }
 
 func (r Request) total() Use { return Use{}.plus(r.Each, r.Count) }
 
-// admitNow leaves the room that an owner with a better claim is waiting for.
-func (g *Controller) admitNow(request Request) ([]*Reservation, error) {
-	if err := g.CheckQuota(request.Owner, g.account(request.Owner).used, request.total()); err != nil {
+// admitNow has the rules for each request, first or after a wait. It leaves the capacity that an owner with a better claim is waiting for.
+func (c *Controller) admitNow(request Request) ([]*Reservation, error) {
+	if err := c.CheckQuota(request.Owner, c.account(request.Owner).used, request.total()); err != nil {
 		return nil, err
 	}
-	room := g.room()
-	if w := g.next(); w != nil && w.Owner != request.Owner && g.share(w.Request) <= g.share(request) {
+	room := c.vacancies()
+	if w := c.next(); w != nil && w.Owner != request.Owner && c.share(w.Request) <= c.share(request) {
 		room -= w.Count
 	}
 	if request.Count > room {
-		return nil, g.options.Memory.errFull(max(room, 0), request.Count)
+		return nil, c.options.Memory.errFull(max(room, 0), request.Count)
 	}
-	return g.grant(request), nil
+	return c.grant(request), nil
 }
 
 // share is how many VMs an owner would have with the request granted.
-func (g *Controller) share(request Request) int {
-	return g.account(request.Owner).seats + request.Count
+func (c *Controller) share(request Request) int {
+	return c.account(request.Owner).reservations + request.Count
 }
 
 // next returns whose turn it is: of the first in each owner's queue, the one with the smallest share.
 // So a flood never passes a modest owner, and a huge request holds up nobody who has less.
-func (g *Controller) next() (best *waiter) {
-	for owner, a := range g.accounts {
-		if len(a.queue) == 0 || g.CheckQuota(owner, a.used, a.queue[0].total()) != nil {
+func (c *Controller) next() (best *waiter) {
+	for owner, a := range c.accounts {
+		if len(a.queue) == 0 || c.CheckQuota(owner, a.used, a.queue[0].total()) != nil {
 			continue
 		}
 		w := a.queue[0]
 		if best == nil {
 			best = w
-		} else if ahead := g.share(best.Request) - g.share(w.Request); ahead > 0 || (ahead == 0 && a.lastGrant < g.accounts[best.Owner].lastGrant) {
+		} else if ahead := c.share(best.Request) - c.share(w.Request); ahead > 0 || (ahead == 0 && a.lastGrant < c.accounts[best.Owner].lastGrant) {
 			best = w
 		}
 	}
 	return best
 }
 
-func (g *Controller) dispatch() {
+func (c *Controller) dispatch() {
 	// What a starting VM will occupy is not known yet. Those who can wait allow it a second reserve.
-	for w := g.next(); w != nil && w.Count <= g.room()-g.starting; w = g.next() {
-		a := g.accounts[w.Owner]
+	for w := c.next(); w != nil && w.Count <= c.vacancies()-c.starting; w = c.next() {
+		a := c.accounts[w.Owner]
 		a.queue = a.queue[1:]
-		w.granted <- g.grant(w.Request)
+		w.granted <- c.grant(w.Request)
 	}
 	waiting := false
-	for owner, a := range g.accounts {
-		if waiting = waiting || len(a.queue) > 0; a.seats == 0 && len(a.queue) == 0 {
-			delete(g.accounts, owner)
+	for owner, a := range c.accounts {
+		if waiting = waiting || len(a.queue) > 0; a.reservations == 0 && len(a.queue) == 0 {
+			delete(c.accounts, owner)
 		}
 	}
-	if waiting && g.poll == nil {
-		g.poll = time.AfterFunc(pollInterval, func() {
-			g.mu.Lock()
-			defer g.mu.Unlock()
-			g.poll = nil
-			g.dispatch()
+	if waiting && c.poll == nil {
+		c.poll = time.AfterFunc(pollInterval, func() {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			c.poll = nil
+			c.dispatch()
 		})
 	}
 }
 
-func (g *Controller) grant(request Request) []*Reservation {
-	a, seats := g.account(request.Owner), make([]*Reservation, request.Count)
-	g.grants++
-	a.used, a.seats, a.lastGrant = a.used.plus(request.Each, request.Count), a.seats+request.Count, g.grants
-	g.starting += request.Count
-	for i := range seats {
-		seats[i] = &Reservation{gate: g, owner: request.Owner, use: request.Each}
-		g.seats[seats[i]] = struct{}{}
+func (c *Controller) grant(request Request) []*Reservation {
+	a, reservations := c.account(request.Owner), make([]*Reservation, request.Count)
+	c.grants++
+	a.used, a.reservations, a.lastGrant = a.used.plus(request.Each, request.Count), a.reservations+request.Count, c.grants
+	c.starting += request.Count
+	for i := range reservations {
+		reservations[i] = &Reservation{controller: c, owner: request.Owner, use: request.Each, holders: 1}
+		c.reservations[reservations[i]] = struct{}{}
 	}
-	return seats
+	return reservations
 }
 
-// Adopt gives a seat to a VM that runs already.
-func (g *Controller) Adopt(owner string, use Use) *Reservation {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return g.grant(Request{Owner: owner, Count: 1, Each: use})[0]
+func (c *Controller) free(r *Reservation) {
+	if r.freed = true; r.warm {
+		c.warm, c.warmBytes = c.warm-1, c.warmBytes-r.private
+		return
+	}
+	delete(c.reservations, r)
+	if r.pid == 0 {
+		c.starting--
+	}
+	r.resize(Use{})
+	c.account(r.owner).reservations--
+}
+
+// Adopt is Admit for a VM that runs already, and so cannot be refused.
+func (c *Controller) Adopt(owner string, use Use) *Reservation {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.grant(Request{Owner: owner, Count: 1, Each: use})[0]
 }
 
 // Standing is what one owner has and waits for.
@@ -209,10 +229,10 @@ type Standing struct {
 }
 
 // Standing describes one owner.
-func (g *Controller) Standing(owner string) Standing {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if a := g.accounts[owner]; a != nil {
+func (c *Controller) Standing(owner string) Standing {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if a := c.accounts[owner]; a != nil {
 		return Standing{a.used, len(a.queue)}
 	}
 	return Standing{}

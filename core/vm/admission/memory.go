@@ -38,16 +38,16 @@ func (m Memory) errFull(room, asked int) error {
 		ErrFull, room, m.ChildReserve>>20, asked)
 }
 
-// free is what VMs may still take, their reserves included. Spares give way to them.
-func (g *Controller) free() int64 {
-	m := g.options.Memory
+// freeBytes is what VMs may still take, their reserves included. Warm VMs give way to them.
+func (c *Controller) freeBytes() int64 {
+	m := c.options.Memory
 	available, _ := m.Host()
-	available += g.spareBytes
+	available += c.warmBytes
 	if m.Budget == 0 {
 		return available - m.HostReserve
 	}
 	left, now := m.Budget, time.Now()
-	for s := range g.seats {
+	for s := range c.reservations {
 		if s.pid != 0 && now.Sub(s.measured) > pollInterval {
 			s.private, s.measured = m.Private(s.pid), now
 		}
@@ -56,19 +56,19 @@ func (g *Controller) free() int64 {
 	return min(available-m.HostReserve, left)
 }
 
-// room is how many more VMs fit. It may be negative.
-func (g *Controller) room() int {
-	if reserve := g.options.Memory.ChildReserve; reserve > 0 {
-		return int(g.free()/reserve) - len(g.seats)
+// vacancies is how many more VMs fit. It may be negative.
+func (c *Controller) vacancies() int {
+	if reserve := c.options.Memory.ChildReserve; reserve > 0 {
+		return int(c.freeBytes()/reserve) - len(c.reservations)
 	}
 	return math.MaxInt32
 }
 
 // CheckFree is for just before each VM starts: the first of a large batch may have taken more than their reserves.
-func (g *Controller) CheckFree() error {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.options.Memory.ChildReserve > 0 && g.free() < g.options.Memory.ChildReserve {
+func (c *Controller) CheckFree() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.options.Memory.ChildReserve > 0 && c.freeBytes() < c.options.Memory.ChildReserve {
 		return errdefs.Unavailable.Errorf("%w: the children that were started have taken all its memory", ErrFull)
 	}
 	return nil
@@ -78,19 +78,19 @@ func (g *Controller) CheckFree() error {
 type Capacity struct {
 	// FreeBytes is what is neither in use nor reserved.
 	FreeBytes, ReserveBytes int64
-	// Room is how many more VMs would be admitted, in the place of spares if need be, or nil for any number.
+	// Room is how many more VMs would be admitted, in the place of warm VMs if need be, or nil for any number.
 	Room *int
 }
 
 // Capacity describes the host.
-func (g *Controller) Capacity() Capacity {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	reserve := g.options.Memory.ChildReserve
-	capacity := Capacity{FreeBytes: max(g.free()-reserve*int64(len(g.seats)), 0), ReserveBytes: reserve}
+func (c *Controller) Capacity() Capacity {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	reserve := c.options.Memory.ChildReserve
+	capacity := Capacity{FreeBytes: max(c.freeBytes()-reserve*int64(len(c.reservations)), 0), ReserveBytes: reserve}
 	if reserve > 0 {
 		capacity.Room = new(int(capacity.FreeBytes / reserve))
 	}
-	capacity.FreeBytes = max(capacity.FreeBytes-g.spareCost(), 0)
+	capacity.FreeBytes = max(capacity.FreeBytes-c.warmCost(), 0)
 	return capacity
 }

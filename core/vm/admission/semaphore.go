@@ -8,7 +8,7 @@ import (
 	"github.com/forkd/forkd/core/tenant"
 )
 
-// FairSemaphore bounds how much of some work is done at once. A free turn goes to the
+// FairSemaphore bounds how much of some work is done at once. A free slot goes to the
 // owner that has the fewest, and among equals to the one that has waited longest for one.
 type FairSemaphore struct {
 	size, perTenant int
@@ -25,12 +25,12 @@ type line struct {
 	waiting []chan struct{}
 }
 
-// NewFairSemaphore returns size turns, of which a tenant can hold perTenant and the administrator all.
+// NewFairSemaphore returns size slots, of which a tenant can hold perTenant and the administrator all.
 func NewFairSemaphore(size, perTenant int) *FairSemaphore {
 	return &FairSemaphore{size: size, perTenant: perTenant, held: map[string]int{}}
 }
 
-// Acquire waits for a turn. done ends it, and is safe to repeat.
+// Acquire waits for a slot. done ends it, and is safe to repeat.
 func (t *FairSemaphore) Acquire(ctx context.Context, owner string) (done func(), err error) {
 	granted := make(chan struct{})
 	t.mu.Lock()
@@ -97,14 +97,14 @@ func (t *FairSemaphore) isOpen(owner string) bool {
 	return t.taken < t.size && (owner == tenant.Admin || t.held[owner] < t.perTenant)
 }
 
-// IsOpen reports whether an owner would get a turn at once.
+// IsOpen reports whether an owner would get a slot at once.
 func (t *FairSemaphore) IsOpen(owner string) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.isOpen(owner)
 }
 
-// Load returns how many turns are taken, and how many there are.
+// Load returns how many slots are taken, and how many there are.
 func (t *FairSemaphore) Load() (taken, size int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

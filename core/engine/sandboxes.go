@@ -1,0 +1,42 @@
+package engine
+
+import (
+	"context"
+	"time"
+
+	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/cluster"
+	"github.com/forkd/forkd/core/egress/secret"
+	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/sandbox/changes"
+	"github.com/forkd/forkd/core/sandbox/commands"
+	"github.com/forkd/forkd/core/sandbox/diskquota"
+	"github.com/forkd/forkd/core/sandbox/history"
+	"github.com/forkd/forkd/core/sandbox/outbox"
+	"github.com/forkd/forkd/core/sandbox/pool"
+	"github.com/forkd/forkd/core/sandbox/ports"
+	"github.com/forkd/forkd/core/sandbox/selffork"
+	"github.com/forkd/forkd/core/vm"
+)
+
+// openSandboxes puts the features on the state machine, and the cluster around it.
+func (e *Engine) openSandboxes(ctx context.Context, launcher *vm.Launcher) error {
+	m := sandbox.New(sandbox.Parts{
+		Store: e.store, Backends: e.Backends, Launcher: launcher, Snapshots: e.Snapshots, Restorable: e.Builds.Restorable, Volumes: e.Volumes,
+		Limits: e.Config.Limits, Events: &e.Events, Tenants: e.Tenants, Vault: secret.NewVault(e.Config.DataDir),
+		LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, NewID: func() string { return ident.New("sb") },
+	})
+	e.Sandboxes, e.Local = m, m
+	e.History, e.Outbox = history.New(m, e.path("history")), outbox.New(m, e.path("outbox"))
+	e.Commands, e.Changes = commands.New(m, e.History), changes.New(m, e.History)
+	e.Ports, e.meter = ports.New(m, e.LoopbackOnly()), diskquota.New(m)
+	families := selffork.New(m)
+	e.Pool = pool.New(m, e.Config.PoolSize)
+	if c := e.Cluster; c != nil {
+		m.NewID, m.Node, launcher.Admitter, families.InTransit = c.NewID, c.Name(), c, c.KeepsChild
+		e.Sandboxes = c.Wrap(m, e.History, e.Outbox)
+	} else {
+		m.Register(sandbox.Hooks{Claim: cluster.RefuseStored})
+	}
+	return m.Recover(ctx)
+}

@@ -1,0 +1,141 @@
+// Package commands runs commands, code, processes and file operations in a sandbox's guest.
+package commands
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"path"
+	"time"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/sandbox/history"
+	"github.com/forkd/forkd/core/tenant/idempotency"
+)
+
+// Service runs commands in one host's sandboxes.
+type Service struct {
+	m       *sandbox.Manager
+	history *history.Service
+}
+
+// New returns a service that records each command as a step.
+func New(m *sandbox.Manager, steps *history.Service) *Service { return &Service{m, steps} }
+
+// Command is a program to run in a sandbox.
+type Command struct {
+	Args []string
+	// Env is laid over the sandbox's own.
+	Env       map[string]string
+	Dir, User string
+	Stdin     []byte
+	// Timeout is 0 for none.
+	Timeout time.Duration
+}
+
+// Outcome is a job's end, and as much of its output as the limits keep.
+type Outcome struct {
+	Exit   *wire.Exit
+	Output guest.Capture
+}
+
+// refuseCutResult fails code whose value did not fit, since the start of a value passes for another value.
+func (o *Outcome) refuseCutResult() {
+	if o.Output.ResultCut && o.Exit.GetHasResult() {
+		o.Exit.Code, o.Exit.HasResult = 1, false
+		o.Exit.Failure = fmt.Sprintf("OutputError: the code ran, and the repr of its value is over the limit of %d bytes (limits.output_bytes): write it to a file", o.Output.Limit)
+	}
+}
+
+func (command Command) check() error {
+	if len(command.Args) == 0 || command.Args[0] == "" {
+		return errdefs.Invalid.Errorf("args must name a program")
+	}
+	return errors.Join(guest.CheckText("args", command.Args...), guest.CheckText("cwd", command.Dir),
+		guest.CheckText("user", command.User), guest.CheckEnv(command.Env))
+}
+
+// in fills in the sandbox's environment and its image's defaults.
+func (command Command) in(ctx context.Context, r sandbox.Record) guest.Command {
+	if !path.IsAbs(command.Dir) && r.Dir != "" {
+		command.Dir = path.Join(r.Dir, command.Dir)
+	}
+	return guest.Command{
+		Job: uint64(idempotency.Of(ctx)), Args: command.Args, Env: guest.MergeEnv(r.Env, command.Env),
+		Dir: command.Dir, User: cmp.Or(command.User, r.User), Stdin: command.Stdin, Timeout: command.Timeout,
+	}
+}
+
+func codeIn(ctx context.Context, r sandbox.Record, source string, timeout time.Duration) guest.Code {
+	return guest.Code{Job: uint64(idempotency.Of(ctx)), Source: source, Env: r.Env, Dir: r.Dir, User: r.User, Timeout: timeout}
+}
+
+// Exec runs a command to its end. If ctx ends first, so does the command.
+func (svc *Service) Exec(ctx context.Context, id string, command Command) (*Outcome, error) {
+	if err := command.check(); err != nil {
+		return nil, err
+	}
+	entry := history.Entry{Kind: history.Exec, Text: history.CommandText(command.Args), Job: uint64(idempotency.Of(ctx))}
+	return svc.runStep(ctx, id, entry, func(v sandbox.Visit, sink guest.Sink) (*wire.Exit, error) {
+		return v.Guest.Run(ctx, command.in(ctx, v.Record), sink)
+	})
+}
+
+// Eval runs Python in the warm interpreter, which keeps its variables.
+func (svc *Service) Eval(ctx context.Context, id, code string, timeout time.Duration) (*Outcome, error) {
+	entry := history.Entry{Kind: history.Eval, Text: code, Job: uint64(idempotency.Of(ctx))}
+	return svc.runStep(ctx, id, entry, func(v sandbox.Visit, sink guest.Sink) (*wire.Exit, error) {
+		return v.Guest.Eval(ctx, codeIn(ctx, v.Record, code, timeout), sink)
+	})
+}
+
+// Ping asks the sandbox's agent about the warm interpreter.
+func (svc *Service) Ping(ctx context.Context, id string) (pong *wire.Pong, err error) {
+	err = svc.m.Visit(ctx, id, func(v sandbox.Visit) error {
+		pong, err = v.Guest.Ping(ctx)
+		return err
+	})
+	return pong, err
+}
+
+// Usage is as the sandbox's guest sees it.
+func (svc *Service) Usage(ctx context.Context, id string) (usage *wire.Usage, err error) {
+	err = svc.m.Visit(ctx, id, func(v sandbox.Visit) error {
+		usage, err = v.Guest.Usage(ctx)
+		return err
+	})
+	return usage, err
+}
+
+// runStep is for a command or code whose caller waits for its end.
+func (svc *Service) runStep(ctx context.Context, id string, entry history.Entry, run func(sandbox.Visit, guest.Sink) (*wire.Exit, error)) (*Outcome, error) {
+	outcome := &Outcome{Output: guest.Capture{Limit: svc.m.Limits.OutputBytes}}
+	return outcome, svc.m.Visit(ctx, id, func(v sandbox.Visit) error {
+		index, err := svc.history.Begin(ctx, v.Sandbox, entry)
+		if err != nil {
+			return err
+		}
+		began, log := time.Now(), svc.history.Of(v.Sandbox)
+		if outcome.Exit, err = run(v, outcome.Output.Sink()); err != nil {
+			if _, ended := log.Recent(entry.Job); !ended {
+				log.End(index, history.Outcome{Error: err.Error(), Duration: time.Since(began)})
+			}
+			return err
+		}
+		outcome.refuseCutResult()
+		log.End(index, history.OutcomeOf(outcome.Exit, outcome.Output.Bytes(wire.Stream_STREAM_ERROR)))
+		return nil
+	})
+}
+
+// Files runs a file operation on a path in a sandbox. The path is given the
+// image's directory, and the image's user unless one is named.
+func (svc *Service) Files(ctx context.Context, id, path, user string, operation func(*guest.Client, guest.Path) error) error {
+	return svc.m.Visit(ctx, id, func(v sandbox.Visit) error {
+		return operation(v.Guest, guest.Path{Name: path, Dir: v.Record.Dir, User: cmp.Or(user, v.Record.User)})
+	})
+}

@@ -1,0 +1,117 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"reflect"
+
+	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/vm/admission"
+)
+
+// Rollback gives a sandbox a snapshot's memory and disk. Its id and settings stay.
+func (m *Manager) Rollback(ctx context.Context, id, tag string) (Status, error) {
+	return m.Operate(ctx, id, func(ctx context.Context, op *Operation) error { return op.Rollback(ctx, tag) })
+}
+
+// Rollback is Replace for a tag.
+func (op *Operation) Rollback(ctx context.Context, tag string) error {
+	m := op.m
+	tagged, err := m.Snapshots.Acquire(op.AsOwner(ctx), tag)
+	if err != nil {
+		return err
+	}
+	defer m.Snapshots.Release(ctx, tagged.Hold())
+	manifest, err := m.Restorable(ctx, tagged, 0)
+	if err != nil {
+		return err
+	}
+	defer m.Snapshots.Release(ctx, manifest.Hold())
+	if err := op.Replace(ctx, manifest); err != nil {
+		return err
+	}
+	for _, h := range m.hooks {
+		if h.RolledBack != nil {
+			h.RolledBack(ctx, op.Sandbox, tag)
+		}
+	}
+	return nil
+}
+
+// Replace gives the sandbox the memory and disk of a held snapshot. On failure the sandbox is as it was.
+func (op *Operation) Replace(ctx context.Context, manifest *snapshot.Manifest) error {
+	return op.replace(ctx, manifest, rollingBack)
+}
+
+// replace starts a new VM, and switches to it in one transaction.
+func (op *Operation) replace(ctx context.Context, manifest *snapshot.Manifest, how transition) error {
+	m, booted := op.m, how == restarting
+	// In this order, so that a sandbox that cannot be fetched is not claimed.
+	if err := op.fetch(ctx); err != nil {
+		return err
+	} else if err := op.LockRecord(ctx, func(e *Editor) error { return e.claim(ctx) }); err != nil {
+		return err
+	}
+	next, oldInstance := op.current()
+	next.VCPUs, next.MemoryMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB
+	if err := op.reserve(ctx, next); err != nil {
+		return err
+	}
+	op.setLeaving(true)
+	defer op.forgetIncoming()
+	var warning string
+	batch := m.batchOf(next, manifest, booted, op.reservation)
+	batch.Ready = func(ctx context.Context, _ int, inst *vm.Instance) (err error) {
+		warning, err = m.ready(ctx, inst, next, manifest, how, booted, func() error { return op.bindIncoming(ctx, inst) })
+		return err
+	}
+	instances, err := m.Launcher.Launch(ctx, batch)
+	if err != nil {
+		return err
+	}
+	inst, denials := instances[0], m.lastDenials(ctx, next)
+	old, err := op.commit(inst, func(record *Record) {
+		if record.State != Running {
+			record.restartClock()
+		}
+		if how != waking {
+			record.Epoch++
+		}
+		if how == rollingBack || (booted && !manifest.DiskSynced) {
+			record.Rollbacks++
+		}
+		m.point(record, inst, manifest, booted)
+		record.Warning, record.PastDenials = warning, denials
+	})
+	if err != nil {
+		return errors.Join(err, inst.Destroy(ctx, err))
+	}
+	if !reflect.DeepEqual(old.Secrets, next.Secrets) { // they were changed while the VM started
+		_ = m.trust(ctx, inst, op.Record(), false)
+	}
+	if how == waking && op.parked != nil {
+		op.parked.Unpark(inst.Guest)
+		op.parked = nil
+	}
+	op.endCalls(oldInstance, errdefs.RolledBack.Errorf("sandbox %s was rolled back or restarted while the call ran", op.ID))
+	_ = op.retire(ctx, old) // the switch has succeeded
+	return nil
+}
+
+// reserve makes the operation's reservation fit a VM like next. A running sandbox shares its own, so it needs no spare quota.
+func (op *Operation) reserve(ctx context.Context, next Record) error {
+	if _, inst := op.current(); op.reservation == nil && inst != nil {
+		op.reservation = inst.Reservation()
+		op.reservation.Retain()
+	}
+	if op.reservation != nil {
+		return op.m.Launcher.Grow(ctx, op.reservation, next.Use())
+	}
+	granted, err := op.m.Launcher.Admit(ctx, admission.Request{Owner: next.Tenant, Count: 1, Each: next.Use()})
+	if err == nil {
+		op.reservation = granted[0]
+	}
+	return err
+}
