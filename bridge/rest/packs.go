@@ -34,7 +34,7 @@ func (s *server) pack(ctx context.Context, in *snapshotInput) (*huma.StreamRespo
 		return nil, err
 	}
 	return &huma.StreamResponse{Body: func(reply huma.Context) {
-		defer snapshots.Release(ctx, manifest.Hold())
+		defer snapshots.Release(ctx, manifest.Ref())
 		reply.SetHeader("Content-Type", packType)
 		if err := snapshots.Pack(ctx, manifest, reply.BodyWriter()); err != nil {
 			slog.Warn("packing a snapshot", "tag", in.Tag, "error", err)

@@ -112,7 +112,7 @@ func (j *job) found(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer j.service.catalog.Release(ctx, local.Hold())
+	defer j.service.catalog.Release(ctx, local.Ref())
 	j.machine.Kernel, j.machine.Initramfs = local.Machine.Kernel, local.Machine.Initramfs // a remake may have a newer agent
 	j.site.SetBase(j.machine, local)
 	return nil

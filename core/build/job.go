@@ -84,7 +84,7 @@ func (j *job) upload(id string) (*io.SectionReader, error) {
 
 func (j *job) release(ctx context.Context) {
 	if j.from != nil {
-		j.service.catalog.Release(ctx, j.from.Hold())
+		j.service.catalog.Release(ctx, j.from.Ref())
 	}
 	for _, file := range j.uploads {
 		_ = file.Close()

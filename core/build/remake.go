@@ -35,7 +35,7 @@ func (s *Service) RemakeInBackground(ctx context.Context, tag string, wait time.
 	if err != nil {
 		return false
 	}
-	defer s.catalog.Release(ctx, source.Hold())
+	defer s.catalog.Release(ctx, source.Ref())
 	if !s.catalog.IsStale(source) {
 		return false
 	}
@@ -52,13 +52,13 @@ func (s *Service) Localize(ctx context.Context, added snapshot.Summary) snapshot
 	if err != nil {
 		return added // it was deleted meanwhile
 	}
-	defer s.catalog.Release(ctx, source.Hold())
+	defer s.catalog.Release(ctx, source.Ref())
 	local, err := s.Restorable(ctx, source, 0)
 	if err != nil {
 		added.Warning = err.Error()
 		return added
 	}
-	s.catalog.Release(ctx, local.Hold())
+	s.catalog.Release(ctx, local.Ref())
 	return s.catalog.Summarize(source)
 }
 
@@ -73,7 +73,7 @@ func (s *Service) startRemake(source *snapshot.Manifest, wait time.Duration) (*B
 		return b, nil
 	}
 	j := &job{service: s, owner: source.Owner, log: newLog(), from: source, machine: source.Machine, wait: wait, freeCopy: source.IsRemadeFree()}
-	s.catalog.Retain(source.Hold())
+	s.catalog.Retain(source.Ref())
 	b := s.launch(j, func(ctx context.Context) (Result, error) {
 		defer j.release(ctx)
 		return j.remake(ctx)
@@ -88,7 +88,7 @@ func (s *Service) startRemake(source *snapshot.Manifest, wait time.Duration) (*B
 func (j *job) remake(ctx context.Context) (result Result, err error) {
 	catalog, source, began := j.service.catalog, j.from, time.Now()
 	if local := catalog.AcquireLocal(source); local != nil { // another remake has ended since the caller looked
-		catalog.Release(ctx, local.Hold())
+		catalog.Release(ctx, local.Ref())
 		return Result{Summary: catalog.Summarize(source)}, nil
 	}
 	slog.Info("remaking a snapshot for this host", "snapshot", source.Name(), "made_on", source.Hypervisor.StateFormat)

@@ -115,7 +115,7 @@ func (c *Cluster) fetch(ctx context.Context, s *sandbox.Sandbox) error {
 			if err != nil {
 				return err
 			}
-			head = manifest.Hold()
+			head = manifest.Ref()
 			defer c.Snapshots.Release(ctx, head)
 		}
 	}

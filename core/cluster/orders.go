@@ -64,7 +64,7 @@ func (c *Cluster) startHere(ctx context.Context, o order) (_ []sandbox.Status, e
 	if err != nil {
 		return nil, err
 	}
-	defer c.Snapshots.Release(ctx, manifest.Hold())
+	defer c.Snapshots.Release(ctx, manifest.Ref())
 	o.Spec.AtOnce, o.Model.Tenant, o.Model.Limits, o.Model.Wait = true, o.Like.Tenant, o.Like.Limits, o.Like.Wait
 	return c.Sandboxes.SpawnFrom(ctx, manifest, o.Model, o.Spec)
 }

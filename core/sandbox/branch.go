@@ -107,7 +107,7 @@ func (op *Operation) save(ctx context.Context, naming snapshot.Naming, full bool
 	} else if c.close(ctx, nil); err != nil {
 		return summary, err
 	}
-	defer op.m.Snapshots.Release(ctx, manifest.Hold())
+	defer op.m.Snapshots.Release(ctx, manifest.Ref())
 	return op.m.Snapshots.Summarize(manifest), nil
 }
 
@@ -117,7 +117,7 @@ func (op *Operation) nameHead(ctx context.Context, naming snapshot.Naming, full 
 	if err != nil {
 		return snapshot.Summary{}, err
 	}
-	defer op.m.Snapshots.Release(ctx, head.Hold())
+	defer op.m.Snapshots.Release(ctx, head.Ref())
 	naming.BranchedFrom = op.ID
 	summary, err := op.m.Snapshots.Name(op.AsOwner(ctx), head, naming, full)
 	if err == nil {

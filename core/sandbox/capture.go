@@ -97,7 +97,7 @@ func (op *Operation) advance(ctx context.Context, c capture) (*snapshot.Manifest
 		return nil, err
 	}
 	_, inst := op.current()
-	old, err := op.commit(inst, func(record *Record) { record.Head, record.Branches = manifest.Hold(), record.Branches+1 })
+	old, err := op.commit(inst, func(record *Record) { record.Head, record.Branches = manifest.Ref(), record.Branches+1 })
 	if err == nil {
 		// Until this has succeeded, the disk reads from the old head.
 		if err = c.captured.Committed(ctx, manifest.Layers); err == nil {

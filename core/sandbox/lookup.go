@@ -147,6 +147,6 @@ func (m *Manager) MachineOf(record Record) vm.Machine {
 	if err != nil {
 		return vm.Machine{}
 	}
-	defer m.Snapshots.Release(context.Background(), head.Hold())
+	defer m.Snapshots.Release(context.Background(), head.Ref())
 	return head.Machine
 }

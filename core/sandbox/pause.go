@@ -33,10 +33,10 @@ func (op *Operation) Pause(ctx context.Context, edit func(*Record)) error {
 	if err != nil {
 		return errors.Join(err, inst.Resume(ctx))
 	}
-	defer m.Snapshots.Release(ctx, manifest.Hold())
+	defer m.Snapshots.Release(ctx, manifest.Ref())
 	denials, summary := m.lastDenials(ctx, running), m.Snapshots.Summarize(manifest)
 	old, err := op.commit(nil, func(record *Record) {
-		record.State, record.Instance, record.Mapped, record.Head, record.PastDenials = Paused, "", nil, manifest.Hold(), denials
+		record.State, record.Instance, record.Mapped, record.Head, record.PastDenials = Paused, "", nil, manifest.Ref(), denials
 		if record.Warning = summary.Warning; summary.Unusable != nil {
 			record.Warning = "it cannot be woken: " + summary.Unusable.Error()
 		}
@@ -119,6 +119,6 @@ func (op *Operation) wake(ctx context.Context, boot bool) error {
 	if err != nil {
 		return err
 	}
-	defer op.m.Snapshots.Release(ctx, head.Hold())
+	defer op.m.Snapshots.Release(ctx, head.Ref())
 	return op.replace(ctx, head, waking)
 }

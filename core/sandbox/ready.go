@@ -64,7 +64,7 @@ func (m *Manager) ready(ctx context.Context, inst *vm.Instance, record Record, m
 func (m *Manager) point(record *Record, inst *vm.Instance, manifest *snapshot.Manifest, booted bool) {
 	record.setEnv(guest.MergeEnv(manifest.Env, record.OwnEnv))
 	record.State, record.Reason, record.Instance, record.AbandonedAt = Running, "", inst.ID, time.Time{}
-	record.Head, record.Mapped = manifest.Hold(), nil
+	record.Head, record.Mapped = manifest.Ref(), nil
 	record.Dir, record.User = manifest.Dir, manifest.User
 	record.VCPUs, record.MemoryMiB, record.DiskMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB, manifest.Machine.DiskMiB
 	if !booted {

@@ -84,7 +84,7 @@ func (m *Manager) inferPlatform(ctx context.Context, record Record) snapshot.Pla
 	if err != nil {
 		return m.Snapshots.Platform()
 	}
-	defer m.Snapshots.Release(ctx, head.Hold())
+	defer m.Snapshots.Release(ctx, head.Ref())
 	if len(record.Mapped) == 0 && head.ID == record.Origin {
 		return m.Snapshots.Platform()
 	}
@@ -104,7 +104,7 @@ func (m *Manager) keepCapture(ctx context.Context, record *Record, inst *vm.Inst
 		return err
 	}
 	saved, old := *record, record.Head
-	saved.Head = manifest.Hold()
+	saved.Head = manifest.Ref()
 	if err := m.records.Put(saved); err != nil {
 		snapshots.Release(ctx, saved.Head)
 		return err

@@ -23,12 +23,12 @@ func (op *Operation) Rollback(ctx context.Context, tag string) error {
 	if err != nil {
 		return err
 	}
-	defer m.Snapshots.Release(ctx, tagged.Hold())
+	defer m.Snapshots.Release(ctx, tagged.Ref())
 	manifest, err := m.Restorable(ctx, tagged, 0)
 	if err != nil {
 		return err
 	}
-	defer m.Snapshots.Release(ctx, manifest.Hold())
+	defer m.Snapshots.Release(ctx, manifest.Ref())
 	if err := op.Replace(ctx, manifest); err != nil {
 		return err
 	}

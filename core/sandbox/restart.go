@@ -43,7 +43,7 @@ func (op *Operation) restart(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	defer op.m.Snapshots.Release(ctx, disk.Hold())
+	defer op.m.Snapshots.Release(ctx, disk.Ref())
 	if record.State == Failed { // whatever it boots from, its latest writes are lost
 		disk = new(*disk)
 		disk.DiskSynced = false
@@ -57,7 +57,7 @@ func (op *Operation) diskOfHead(ctx context.Context) (*snapshot.Manifest, error)
 	if err != nil {
 		return nil, err
 	}
-	defer op.m.Snapshots.Release(ctx, head.Hold())
+	defer op.m.Snapshots.Release(ctx, head.Ref())
 	record := op.Record()
 	if err := op.reserve(ctx, record); err != nil {
 		return nil, err

@@ -23,7 +23,7 @@ func (m *Manager) Spawn(ctx context.Context, tag string, request Request) ([]Sta
 	if err != nil {
 		return nil, err
 	}
-	defer m.Snapshots.Release(ctx, manifest.Hold())
+	defer m.Snapshots.Release(ctx, manifest.Ref())
 	return m.SpawnFrom(ctx, manifest, Defaults(tenant.Caller(ctx), tag, request), request)
 }
 
@@ -38,12 +38,12 @@ func (m *Manager) SpawnFrom(ctx context.Context, manifest *snapshot.Manifest, de
 		if manifest, err = m.Restorable(ctx, manifest, request.queueTime(defaults)); err != nil {
 			return nil, err
 		}
-		defer m.Snapshots.Release(ctx, manifest.Hold())
+		defer m.Snapshots.Release(ctx, manifest.Ref())
 	}
 	defaults.VCPUs, defaults.MemoryMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB
 	return m.startChildren(ctx, defaults, request, func() (Source, error) {
 		held, err := m.Snapshots.AcquireID(manifest.ID) // anew, since compaction may have shortened its chain meanwhile
-		return Source{held, defaults, func() { m.Snapshots.Release(ctx, held.Hold()) }}, err
+		return Source{held, defaults, func() { m.Snapshots.Release(ctx, held.Ref()) }}, err
 	})
 }
 
@@ -90,7 +90,7 @@ func (s *Sandbox) ForkSource(ctx context.Context, request Request) (source Sourc
 		}
 		child.Spec = s.Record().Spec
 		s.m.Snapshots.Retain(child.refs()...) // the source may be killed before its children are on record
-		source.Defaults, source.Release = child, func() { s.m.Snapshots.Release(ctx, append(child.refs(), source.Snapshot.Hold())...) }
+		source.Defaults, source.Release = child, func() { s.m.Snapshots.Release(ctx, append(child.refs(), source.Snapshot.Ref())...) }
 		return nil
 	})
 	return source, err
@@ -158,7 +158,7 @@ func (m *Manager) launchChildren(ctx context.Context, reservations []*admission.
 		if manifest, err = m.disks().RecoverFiles(tenant.As(ctx, child.Tenant), reservations[0], manifest, child.Limits); err != nil {
 			return nil, err
 		}
-		defer m.Snapshots.Release(ctx, manifest.Hold())
+		defer m.Snapshots.Release(ctx, manifest.Ref())
 	}
 	records := slices.Repeat([]Record{child}, len(reservations))
 	for i := range records {
@@ -175,7 +175,7 @@ func (m *Manager) launchChildren(ctx context.Context, reservations []*admission.
 	}
 	batch.Checkout = func(ctx context.Context, i int, _ *vm.Instance) error { return m.checkOut(ctx, warm[i], &records[i]) }
 	for _, each := range warm { // they may map layers that compaction has replaced since
-		defer m.Snapshots.Release(ctx, each.Snapshot.Hold())
+		defer m.Snapshots.Release(ctx, each.Snapshot.Ref())
 		batch.Warm = append(batch.Warm, each.Instance)
 	}
 	instances, err := m.Launcher.Launch(ctx, batch)

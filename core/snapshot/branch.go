@@ -90,7 +90,7 @@ func (b *Branch) Commit(ctx context.Context, capture *vm.Capture) (*Manifest, er
 // Close discards a branch that was not committed. If failure is not nil, its tag stays listed with that.
 func (b *Branch) Close(ctx context.Context, failure error) {
 	b.draft.close(ctx, failure)
-	b.draft.catalog.Release(ctx, b.head.Hold())
+	b.draft.catalog.Release(ctx, b.head.Ref())
 }
 
 // Name gives a held snapshot's content a tag. With full, the copy has a chain of its own.

@@ -82,7 +82,7 @@ type Catalog struct {
 type entry struct {
 	// manifest is replaced, never changed.
 	manifest *Manifest
-	holders  int
+	refs     int
 	expiry   *time.Timer
 	// root is set once it is in a cluster's store. One that is absent is only there, and cannot be held.
 	root   objstore.Object

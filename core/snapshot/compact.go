@@ -21,7 +21,7 @@ func (c *Catalog) Compact(ctx context.Context, tag, to string) (Summary, error) 
 	if err != nil {
 		return Summary{}, err
 	}
-	defer c.Release(ctx, source.Hold())
+	defer c.Release(ctx, source.Ref())
 	return c.Name(ctx, source, Naming{Tag: to, BranchedFrom: "compact:" + tag}, true)
 }
 
@@ -54,7 +54,7 @@ func (c *Catalog) scheduleCompaction() {
 				return
 			}
 			err := c.shorten(tenant.As(ctx, deep.Owner), deep.Layers, deep.ImageLayers+1)
-			c.Release(ctx, deep.Hold())
+			c.Release(ctx, deep.Ref())
 			if failed = err != nil; failed && ctx.Err() == nil {
 				slog.Warn("compacting a chain", "snapshot", deep.Name(), "error", err)
 			}
@@ -73,7 +73,7 @@ func (c *Catalog) takeTooDeep(giveUp bool) (shortest *Manifest) {
 		}
 	}
 	if c.compacting = shortest != nil; c.compacting {
-		c.retain(shortest.Hold())
+		c.retain(shortest.Ref())
 	}
 	return shortest
 }

@@ -24,7 +24,7 @@ func (c *Catalog) Export(ctx context.Context, id string) (stored Stored, err err
 	if err != nil {
 		return stored, err
 	}
-	defer c.Release(ctx, manifest.Hold())
+	defer c.Release(ctx, manifest.Ref())
 	c.mu.Lock()
 	found := c.byID[id]
 	stored = Stored{id, found.root}
@@ -103,7 +103,7 @@ func (d *draft) install(manifest *Manifest, root objstore.Object) (*Manifest, er
 	}
 	c.byID[manifest.ID], found.manifest, found.absent, found.root, found.used = found, manifest, false, root, time.Now()
 	c.useLayers(manifest.Layers)
-	c.retain(manifest.Hold())
+	c.retain(manifest.Ref())
 	return manifest, nil
 }
 
@@ -136,7 +136,7 @@ func (c *Catalog) lastUsedFirst() (cached []*entry) {
 // mustStay needs the lock. A tenant's own copy is what its quota counts.
 func (c *Catalog) mustStay(found *entry) bool {
 	m := found.manifest
-	return found.holders > 0 || m.Tag == "" || found.root.Size == 0 || m.OwnLayers > 0 || (m.PoolSize != nil && *m.PoolSize > 0)
+	return found.refs > 0 || m.Tag == "" || found.root.Size == 0 || m.OwnLayers > 0 || (m.PoolSize != nil && *m.PoolSize > 0)
 }
 
 // Evict drops the copies that were used longest ago, until those that nothing uses are within the cache's limit.

@@ -134,7 +134,7 @@ func (c *Catalog) untag(found *entry, unused *garbage) (err error) {
 	unnamed := *found.manifest
 	unnamed.Naming = Naming{Owner: unnamed.Owner, BranchedFrom: unnamed.BranchedFrom}
 	path := filepath.Join(c.directory(unnamed.ID), manifestFile)
-	if found.holders > 0 {
+	if found.refs > 0 {
 		err = fsutil.WriteJSON(path, &unnamed)
 	} else if !found.absent {
 		err = fsutil.Remove(path) // which also works on a full disk

@@ -89,7 +89,7 @@ func (c *Catalog) Detail(ctx context.Context, tag string) (Detail, error) {
 	if err != nil {
 		return Detail{}, err
 	}
-	defer c.Release(ctx, manifest.Hold())
+	defer c.Release(ctx, manifest.Ref())
 	detail := Detail{Summary: c.Summarize(manifest).SeenBy(tenant.Caller(ctx))}
 	state, err := os.Stat(c.statePath(manifest.ID))
 	if err != nil {
@@ -137,7 +137,7 @@ func (c *Catalog) topHash(ctx context.Context, tag string) string {
 	if err != nil {
 		return ""
 	}
-	defer c.Release(ctx, manifest.Hold())
+	defer c.Release(ctx, manifest.Ref())
 	top, err := c.openPersisted(ctx, manifest.Layers[len(manifest.Layers)-1:])
 	if err != nil {
 		return ""

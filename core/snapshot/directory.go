@@ -73,7 +73,7 @@ func (c *Catalog) Contribute(ctx context.Context, m *Manifest) error {
 	if err != nil {
 		return err
 	}
-	defer c.Release(ctx, held.Hold())
+	defer c.Release(ctx, held.Ref())
 	_, err = c.list(ctx, held)
 	return err
 }

@@ -150,7 +150,7 @@ func (d *draft) commit(ctx context.Context, manifest Manifest, durable bool) (*M
 	if manifest.Tag != "" {
 		c.Events.Publish(event.Created, c.Summarize(&manifest))
 	}
-	c.retain(manifest.Hold())
+	c.retain(manifest.Ref())
 	c.scheduleExpiry(c.byID[manifest.ID])
 	if c.isTooDeep(&manifest) {
 		c.scheduleCompaction()
@@ -164,7 +164,7 @@ func (d *draft) publish(ctx context.Context, manifest Manifest) (Summary, error)
 	if err != nil {
 		return Summary{}, err
 	}
-	defer d.catalog.Release(ctx, committed.Hold())
+	defer d.catalog.Release(ctx, committed.Ref())
 	return d.catalog.Summarize(committed), nil
 }
 

@@ -129,7 +129,7 @@ func (w *world) start(manifest *Manifest, want content) {
 	defer reservation.Release()
 	inst, err := w.instances.Start(w.ctx(), reservation, admission.Use{}, origin)
 	require.NoError(w.t, err)
-	r := &runner{Instance: inst, head: manifest.Hold(), mapped: Ref{Layers: manifest.Layers}, want: want.clone()}
+	r := &runner{Instance: inst, head: manifest.Ref(), mapped: Ref{Layers: manifest.Layers}, want: want.clone()}
 	w.catalog.Retain(r.head, r.mapped)
 	w.runners = append(w.runners, r)
 	w.checkRunner(r)
@@ -147,7 +147,7 @@ func (w *world) spawn() {
 	tag := w.anyTag()
 	manifest, err := w.catalog.Acquire(w.ctx(), tag)
 	require.NoError(w.t, err)
-	defer w.catalog.Release(w.ctx(), manifest.Hold())
+	defer w.catalog.Release(w.ctx(), manifest.Ref())
 	w.start(manifest, w.tagged[tag])
 }
 
@@ -183,7 +183,7 @@ func (w *world) branch() {
 	require.NoError(w.t, err)
 	require.NoError(w.t, capture.Committed(w.ctx(), manifest.Layers))
 	w.catalog.Release(w.ctx(), r.head)
-	if r.head = manifest.Hold(); options.Tag == "" {
+	if r.head = manifest.Ref(); options.Tag == "" {
 		w.start(manifest, r.want)
 	} else {
 		w.tagged[options.Tag] = r.want.clone()
@@ -197,7 +197,7 @@ func (w *world) loseBranch() {
 	if w.random.IntN(2) == 0 {
 		manifest, err := b.Commit(w.ctx(), capture)
 		require.NoError(w.t, err)
-		w.catalog.Release(w.ctx(), manifest.Hold())
+		w.catalog.Release(w.ctx(), manifest.Ref())
 	}
 }
 
@@ -239,7 +239,7 @@ func (w *world) compact() {
 func (w *world) check(tag string) {
 	manifest, err := w.catalog.Acquire(w.ctx(), tag)
 	require.NoError(w.t, err)
-	defer w.catalog.Release(w.ctx(), manifest.Hold())
+	defer w.catalog.Release(w.ctx(), manifest.Ref())
 	for _, request := range []*storage.ViewMemoryRequest{{}, {File: true, MaxPatchBytes: machineBytes}, {File: true}} {
 		request.Chain = manifest.Layers
 		view, err := w.catalog.storage().ViewMemory(w.ctx(), request)

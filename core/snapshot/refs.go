@@ -24,10 +24,10 @@ type Ref struct {
 	Layers   []string `json:"layers,omitempty"`
 }
 
-// Hold returns what was taken when the manifest was handed out.
-func (m *Manifest) Hold() Ref { return Ref{Snapshot: m.ID, Layers: m.Layers} }
+// Ref returns the reference that was acquired when the manifest was handed out.
+func (m *Manifest) Ref() Ref { return Ref{Snapshot: m.ID, Layers: m.Layers} }
 
-// Acquire returns the caller's snapshot of a tag, or else the shared one, held. Release its Hold.
+// Acquire returns the caller's snapshot of a tag, or else the shared one, held. Release its Ref.
 func (c *Catalog) Acquire(ctx context.Context, tag string) (*Manifest, error) {
 	c.refresh(ctx, tag)
 	c.mu.Lock()
@@ -46,7 +46,7 @@ func (c *Catalog) Acquire(ctx context.Context, tag string) (*Manifest, error) {
 
 func (c *Catalog) take(found *entry) *Manifest {
 	found.used = time.Now()
-	c.retain(found.manifest.Hold())
+	c.retain(found.manifest.Ref())
 	return found.manifest
 }
 
@@ -105,7 +105,7 @@ func (c *Catalog) Retain(holds ...Ref) {
 
 func (c *Catalog) retain(hold Ref) {
 	if found := c.byID[hold.Snapshot]; found != nil {
-		found.holders++
+		found.refs++
 	}
 	c.useLayers(hold.Layers)
 }
@@ -117,7 +117,7 @@ func (c *Catalog) Release(ctx context.Context, holds ...Ref) {
 	for _, hold := range holds {
 		c.dropLayers(hold.Layers, &unused)
 		if found := c.byID[hold.Snapshot]; found != nil {
-			found.holders--
+			found.refs--
 			c.collect(found, &unused)
 		}
 	}
@@ -145,7 +145,7 @@ func (c *Catalog) dropLayers(ids []string, unused *garbage) {
 }
 
 func (c *Catalog) collect(found *entry, unused *garbage) {
-	if found.holders > 0 || found.manifest.Tag != "" {
+	if found.refs > 0 || found.manifest.Tag != "" {
 		return
 	}
 	delete(c.byID, found.manifest.ID)
@@ -164,7 +164,7 @@ func (c *Catalog) dropData(m *Manifest, unused *garbage) {
 	c.dropLayers(m.Layers, unused)
 	c.dropRemade(m, unused)
 	if step := c.byID[m.LastStep]; step != nil {
-		step.holders--
+		step.refs--
 		c.collect(step, unused)
 	}
 }

@@ -51,7 +51,7 @@ func (c *Catalog) addRemade(added *entry) {
 	m := added.manifest
 	if original := c.byID[m.RemadeFrom]; original != nil && c.IsStale(original.manifest) && c.isCurrent(m) {
 		c.remade.Store(m.RemadeFrom, m.ID)
-		added.holders++
+		added.refs++
 	}
 }
 
@@ -59,7 +59,7 @@ func (c *Catalog) addRemade(added *entry) {
 func (c *Catalog) dropRemade(original *Manifest, unused *garbage) {
 	if id, ok := c.remade.LoadAndDelete(original.ID); ok {
 		remade := c.byID[id.(string)]
-		remade.holders--
+		remade.refs--
 		c.collect(remade, unused)
 	}
 }

@@ -74,8 +74,8 @@ func (b *Builder) Begin(ctx context.Context, naming Naming) (*Session, error) {
 // SetBase says what to build on: a held snapshot, or with nil a blank disk.
 func (s *Session) SetBase(machine vm.Machine, from *Manifest) {
 	if s.machine, s.head = machine, from; from != nil {
-		s.builder.Catalog.Retain(from.Hold())
-		s.holds = append(s.holds, from.Hold())
+		s.builder.Catalog.Retain(from.Ref())
+		s.holds = append(s.holds, from.Ref())
 	}
 }
 
@@ -142,7 +142,7 @@ func (s *Session) Do(ctx context.Context, step Step) (cached bool, err error) {
 	return false, capture.Committed(ctx, committed.Layers)
 }
 
-func (s *Session) advance(held *Manifest) { s.head, s.holds = held, append(s.holds, held.Hold()) }
+func (s *Session) advance(held *Manifest) { s.head, s.holds = held, append(s.holds, held.Ref()) }
 
 // Finish does the last work, and gives the result the tag.
 func (s *Session) Finish(ctx context.Context, built Built, defaults recipe.Defaults, work Work) (Summary, error) {

@@ -81,7 +81,7 @@ func (s *Session) writeDisk(ctx context.Context, path string) error {
 		if disk, err = (Disks{c, s.builder.Launcher}).RecoverFiles(ctx, s.Reservation, disk, cgroup.Limits{}); err != nil {
 			return err
 		}
-		defer c.Release(ctx, disk.Hold())
+		defer c.Release(ctx, disk.Ref())
 	}
 	if !disk.DiskSynced {
 		s.Warn(s.head.Name() + ": " + DiskBehind)

@@ -32,7 +32,7 @@ func (c *Catalog) Push(ctx context.Context, tag string, t Transfer) (Summary, er
 	if err != nil {
 		return Summary{}, err
 	}
-	defer c.Release(ctx, manifest.Hold())
+	defer c.Release(ctx, manifest.Ref())
 	_, err = c.send(ctx, manifest, t)
 	return c.Summarize(manifest), err
 }

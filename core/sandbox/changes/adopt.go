@@ -42,7 +42,7 @@ func (svc *Service) become(ctx context.Context, s *sandbox.Sandbox, from string,
 	if err != nil {
 		return err
 	}
-	defer svc.m.Snapshots.Release(ctx, present.Hold())
+	defer svc.m.Snapshots.Release(ctx, present.Ref())
 	return svc.history.Step(ctx, s, history.Entry{Kind: history.Adopt, Text: from, Job: job}, func() error {
 		return s.Operate(ctx, func(ctx context.Context, op *sandbox.Operation) error { return op.Replace(ctx, present) })
 	})

@@ -98,7 +98,7 @@ func (svc *Service) Merge(ctx context.Context, id, from string, scope Scope) (me
 		})
 	})
 	if present != nil {
-		defer svc.m.Snapshots.Release(ctx, present.Hold())
+		defer svc.m.Snapshots.Release(ctx, present.Ref())
 		if merged.Snapshot = present.ID; err == nil && len(merge.Conflicts) == 0 {
 			svc.noteMerge(context.WithoutCancel(ctx), source, merged)
 		}
@@ -151,7 +151,7 @@ func (svc *Service) readBase(ctx context.Context, base string, like sandbox.Reco
 // CPU, as a build's VM does. Its link stays closed, and it is on no record, so a crash leaves it to be swept.
 func (svc *Service) read(ctx context.Context, manifest *snapshot.Manifest, like sandbox.Record, scope Scope, use useTree) error {
 	catalog, launcher, size := svc.m.Snapshots, svc.m.Launcher, vm.UseOf(manifest.Machine, like.Limits)
-	defer catalog.Release(ctx, manifest.Hold())
+	defer catalog.Release(ctx, manifest.Ref())
 	reservations, err := launcher.Admit(ctx, admission.Request{Owner: like.Tenant, Count: 1, Each: size, Wait: like.Wait})
 	if err != nil {
 		return fmt.Errorf("the VM that reads the snapshot to compare with: %w", err)

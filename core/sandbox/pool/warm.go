@@ -35,7 +35,7 @@ func (p *Pool) start(ctx context.Context, snapshotID string, reservation *admiss
 		Origin: func(ctx context.Context) (vm.Origin, error) { return catalog.Origin(ctx, w.Snapshot, false) },
 	})
 	if err != nil {
-		catalog.Release(ctx, w.Snapshot.Hold())
+		catalog.Release(ctx, w.Snapshot.Ref())
 		return nil, err
 	}
 	w.Instance, w.privateBytes = instances[0], reservation.PrivateBytes()
@@ -75,5 +75,5 @@ func (w *warmVM) suits(like sandbox.Record) bool {
 func (p *Pool) discard(w *warmVM) {
 	ctx := context.Background()
 	w.Instance.Abandon(errors.New("it has left the pool"))
-	_ = p.m.Launcher.Remove(ctx, w.Instance.ID, func() { p.m.Snapshots.Release(ctx, w.Snapshot.Hold()) }) // which is retried
+	_ = p.m.Launcher.Remove(ctx, w.Instance.ID, func() { p.m.Snapshots.Release(ctx, w.Snapshot.Ref()) }) // which is retried
 }
