@@ -29,17 +29,22 @@ def link_or_copy(source, target):
         shutil.copy2(source, target)
 
 
+def copy_data(source, target):
+    """Copy the kernel, the images and any snapshots."""
+    for name in ("blobs", "assets"):
+        shutil.copytree(source / name, target / name, symlinks=True, copy_function=link_or_copy)
+        for template in source.parent.glob(f"templates/{name}/*"):
+            if not (target / name / template.name).exists():
+                (target / name / template.name).symlink_to(template)
+    if (source / "snapshots").exists():
+        run("cp", "-a", source / "snapshots", source / "layers", target)  # which keeps holes
+
+
 @contextmanager
-def new_data_directory(assets, snapshots=None):
-    """A data directory with the kernel and the image, a copy of `snapshots`, and no daemon."""
+def new_data_directory(source):
+    """A copy of a data directory, with as yet no daemon."""
     with tempfile.TemporaryDirectory(prefix="forkd-py-") as directory:
-        if snapshots:
-            run("cp", "-a", *snapshots.iterdir(), directory)
-        for name in ("blobs", "assets"):
-            shutil.copytree(assets / name, Path(directory, name), copy_function=link_or_copy)
-            for template in assets.parent.glob(f"templates/{name}/*"):
-                if not Path(directory, name, template.name).exists():
-                    Path(directory, name, template.name).symlink_to(template)
+        copy_data(source, Path(directory))
         settings = {"FORKD_DATA_DIR": directory, "FORKD_LISTEN": "127.0.0.1:0"}
         try:
             yield settings
@@ -80,16 +85,16 @@ def first_use(assets):
 
 
 @pytest.fixture(scope="session")
-def snapshots(first_use, tmp_path_factory):
-    """The default snapshot's files, before any test adds to them. They spare a daemon its boot."""
-    shared, copy = Path(first_use[0]["FORKD_DATA_DIR"]), tmp_path_factory.mktemp("snapshots")
-    run("cp", "-a", shared / "snapshots", shared / "layers", copy)
+def prepared(first_use, tmp_path_factory):
+    """The shared data directory before any test adds to it. It spares other daemons a boot."""
+    copy = tmp_path_factory.mktemp("prepared")
+    copy_data(Path(first_use[0]["FORKD_DATA_DIR"]), copy)
     yield copy
     shutil.rmtree(copy)
 
 
 @pytest.fixture
-def daemon(first_use, snapshots, monkeypatch):
+def daemon(first_use, prepared, monkeypatch):
     """Point this process and its children at the shared daemon, and allow no sandbox to stay."""
     settings, _ = first_use
     for name, value in settings.items():
@@ -121,9 +126,9 @@ def unused_data_directory(assets):
 
 
 @pytest.fixture
-def prepared_data_directory(assets, snapshots):
+def prepared_data_directory(prepared):
     """For a test that needs a daemon of its own."""
-    with new_data_directory(assets, snapshots) as settings:
+    with new_data_directory(prepared) as settings:
         yield settings
 
 
@@ -136,10 +141,10 @@ def tenants_daemon(prepared_data_directory, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def long_commands(assets, snapshots):
+def long_commands(prepared):
     """A script that only waits for over a minute, on a daemon of its own."""
     command = [sys.executable, Path(__file__).with_name("long_commands.py")]
-    with new_data_directory(assets, snapshots) as settings:
+    with new_data_directory(prepared) as settings:
         env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT / "python"), **settings}
         env["FORKD_DNS"] = "none"
         with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as script:
@@ -155,7 +160,7 @@ def start_long_commands_early(request):
 
 
 @pytest.fixture(scope="module")
-def shared(first_use, snapshots):
+def shared(first_use, prepared):
     """A sandbox for all the tests of a module that can share one."""
     settings, _ = first_use
     with pytest.MonkeyPatch.context() as patch:

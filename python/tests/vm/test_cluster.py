@@ -10,6 +10,7 @@ from support import ROOT, run
 
 
 @pytest.mark.usefixtures("assets")
+@pytest.mark.slow
 def test_children_spread_and_are_driven_through_any_node(tmp_path):
     if not Path(os.environ.get("FORKD_TEST_CLUSTER", "/nowhere"), "kube-apiserver").exists():
         end = pytest.fail if os.environ.get("CI") else pytest.skip

@@ -12,15 +12,22 @@ MARKUP = "<img src=x onerror=alert(1)>"
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
-@pytest.fixture
-def page(daemon):
-    """A browser's page that may neither fail, nor break its policy, nor call another host."""
+@pytest.fixture(scope="module")
+def browser(assets):
     if not (chromium := shutil.which("chromium")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("NOT TESTED: no chromium on PATH")
-    faults = []
+    expect.set_options(timeout=PATIENCE_SECS * 1000)
+    # It starts before the fixture that removes proxies from the environment.
+    arguments = [*QUIET, "--no-proxy-server"]
     with sync_playwright() as playwright:
-        expect.set_options(timeout=PATIENCE_SECS * 1000)
-        page = playwright.chromium.launch(executable_path=chromium, args=QUIET).new_page()
+        yield playwright.chromium.launch(executable_path=chromium, args=arguments)
+
+
+@pytest.fixture
+def page(daemon, browser):
+    """A browser's page that may neither fail, nor break its policy, nor call another host."""
+    faults = []
+    with browser.new_page() as page:
         page.set_default_timeout(PATIENCE_SECS * 1000)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))

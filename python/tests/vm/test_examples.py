@@ -44,6 +44,7 @@ def test_a_database_for_each_test():
     assert "3 passed" in run_python("-m", "pytest", *flags, EXAMPLES / "test_database.py").stdout
 
 
+@pytest.mark.slow
 def test_the_demo():
     shown = run_python(EXAMPLES / "demo.py").stdout
     results = dict(re.findall(r"(sb-\w+) +(\d+\.\d+)$", shown, re.MULTILINE))
@@ -61,6 +62,7 @@ def test_a_program_written_for_the_rust_forkd():
     ]
 
 
+@pytest.mark.slow
 def test_four_patches_for_a_bug():
     shown = run_python(EXAMPLES / "fix_a_bug.py").stdout
     outcomes = re.findall(r"^forkd/\w+/\d (\w+) (\w+)", shown, re.MULTILINE)

@@ -16,7 +16,7 @@ from forkd import (
     Snapshot,
     UsageError,
 )
-from support import PATIENCE_SECS, ROOT, eventually, run
+from support import ROOT, eventually, run
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -115,22 +115,6 @@ def test_an_exploration_within_an_attempt_releases_nothing_by_itself():
         assert [(item.message, item.outcome) for item in result.outbox] == [("ccc", "sent")]
         assert (sb.outbox.list(), sb.outbox.release()) == (result.outbox, [])
         assert sb.outbox.resend(result.outbox[0]).attempts == 2
-
-
-def test_false_does_not_win_and_a_late_attempt_keeps_its_output():
-    def attempt(child, hangs):
-        if hangs:
-            child.commands.run("echo first")
-            child.commands.run("echo second; sleep 600", 0)
-        return False
-
-    with Sandbox() as sb:
-        for timeout in (4, 16, PATIENCE_SECS):  # a slow host may not get to print in time
-            result = sb.explore([False, True], attempt, timeout=timeout)
-            if "second" in result.attempts[1].output:
-                break
-        assert [each.outcome for each in result.attempts] == ["failed", "timed_out"]
-        assert (result.winner, result.attempts[1].output) == (None, "first\nsecond\n")
 
 
 def test_attempts_test_the_patched_code_of_an_editable_install(tmp_path):

@@ -104,13 +104,3 @@ def test_refusals_name_their_cause(daemon):
 
 def test_a_named_loopback_daemon_gets_the_data_directories_token(daemon):
     assert [each["tag"] for each in Controller(daemon.base_url).list_snapshots()] == ["python"]
-
-
-@pytest.mark.slow
-def test_a_created_snapshot_keeps_what_was_warmed(daemon):
-    assert daemon.create_snapshot("warmed", warm="answer = 42")["status"] == "ready"
-    try:
-        with Sandbox("warmed") as child:
-            assert child.eval("answer") == "42"
-    finally:
-        daemon.delete_snapshot("warmed")

@@ -57,6 +57,7 @@ def test_a_group_streams_and_events_follow_it(api):
         assert (event.id, created) == (dead.id, {first.id, dead.id, last.id})
 
 
+@pytest.mark.slow
 def test_the_sandbox_of_a_killed_script_is_paused():
     program = """
 import forkd, sys

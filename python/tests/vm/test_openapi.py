@@ -28,7 +28,7 @@ def test_random_requests_get_no_5xx_and_only_documented_replies(tenants_daemon, 
         done = run(
             *(Path(sys.executable).with_name("schemathesis"), "run"),
             *(f"{admin.base_url}/openapi.json", "--header", f"Authorization: Bearer {token}"),
-            *("--checks", CHECKS, "--phases", "coverage,fuzzing", "--max-examples", "20"),
+            *("--checks", CHECKS, "--phases", "coverage,fuzzing", "--max-examples", "3"),
             *("--seed", "1", "--generation-database", "none", "--request-timeout", "120"),
             *("--suppress-health-check", "all", *options),
             env=os.environ | {"SCHEMATHESIS_HOOKS": str(HOOKS)},

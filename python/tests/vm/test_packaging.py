@@ -129,7 +129,8 @@ def test_other_platforms_get_the_pure_wheel(checkout, tmp_path, system, machine)
 def test_the_client_alone_says_how_to_reach_a_linux_host(checkout, environment, tmp_path):
     assert build_wheel(checkout, tmp_path, FORKD_CLIENT_ONLY="1").stdout.strip() == PURE_WHEEL
     with zipfile.ZipFile(tmp_path / PURE_WHEEL) as wheel:
-        assert "forkd/py.typed" in wheel.namelist()
+        data = {"forkd/py.typed", "forkd/git_host.sh", "forkd/git_guest.sh"}
+        assert data <= set(wheel.namelist())
         assert not any("/scripts/" in name for name in wheel.namelist())
     environment.pip("install", tmp_path / PURE_WHEEL)
     failed = environment.run(python_blocks("README.md")[0], check=False)

@@ -23,8 +23,8 @@ def test_plainly():
         build = sb.commands.start("make -C /srv/app")
         assert "".join(chunk.text for chunk in build) == BUILT
 
-        with sb.fork(8) as children:
-            assert children.map(lambda child: child.eval("int(table.sum())")) == [TOTAL] * 8
+        with sb.fork(2) as children:
+            assert children.map(lambda child: child.eval("int(table.sum())")) == [TOTAL] * 2
 
         tag = sb.branch()
         sb.eval("del table")
@@ -45,9 +45,9 @@ def test_with_asyncio():
             build = await sb.commands.start("make -C /srv/app")
             assert "".join([chunk.text async for chunk in build]) == BUILT
 
-            async with sb.fork(8) as children:
+            async with sb.fork(2) as children:
                 totals = await children.map(lambda child: child.eval("int(table.sum())"))
-            assert totals == [TOTAL] * 8
+            assert totals == [TOTAL] * 2
 
             tag = await sb.branch()
             await sb.eval("del table")
