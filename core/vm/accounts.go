@@ -91,4 +91,8 @@ func (inst *Instance) Reservation() *admission.Reservation {
 }
 
 // Vacate frees the reservation of a VM that is about to be removed, so that whoever sees its sandbox stop also finds the quota free.
-func (inst *Instance) Vacate() { inst.launcher.accountOf(inst.ID).leave() }
+func (inst *Instance) Vacate() {
+	if a := inst.launcher.accountOf(inst.ID); !a.lingering {
+		a.leave()
+	}
+}
