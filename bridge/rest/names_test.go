@@ -10,12 +10,14 @@ import (
 
 	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/engine"
+	"github.com/forkd/forkd/core/sandbox"
 )
 
 func TestReleasedRoutesAndFieldsStay(t *testing.T) {
 	request, reply := httptest.NewRequest(http.MethodGet, "http://localhost/openapi.json", nil), httptest.NewRecorder()
 	request.Header.Set("Authorization", "Bearer token")
-	Handler(Options{Engine: &engine.Engine{}, Token: "token"}).ServeHTTP(reply, request)
+	// Routes take methods of the service as they are registered, and this request calls none.
+	Handler(Options{Engine: &engine.Engine{Sandboxes: struct{ sandbox.Service }{}}, Token: "token"}).ServeHTTP(reply, request)
 	var document struct {
 		Paths map[string]map[string]struct {
 			OperationID string
