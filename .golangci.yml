@@ -23,6 +23,46 @@ linters:
             - { pkg: github.com/forkd/forkd/plugins, desc: core reaches plugins through their contracts }
             - { pkg: github.com/forkd/forkd/bridge, desc: the bridge calls core }
             - { pkg: github.com/forkd/forkd/cmd, desc: cmd is wiring }
+        # The layers of core, from the bottom up. Each rule names what is above its layer.
+        core-base:
+          files: ["${base-path}/core/{base,errdefs,layer}/**", "!$test", "!**/testenv/**"]
+          list-mode: lax
+          allow:
+            - github.com/forkd/forkd/core/base
+            - github.com/forkd/forkd/core/errdefs
+          deny:
+            - { pkg: github.com/forkd/forkd, desc: the lowest layer knows nothing of sandboxes }
+        core-below-vm:
+          files: ["${base-path}/core/{tenant,egress,image,guest,config,plugin}/**", "!$test"]
+          deny:
+            - { pkg: github.com/forkd/forkd/core/vm, desc: it is in a higher layer }
+            - { pkg: github.com/forkd/forkd/core/volume, desc: it is in a higher layer }
+        core-below-snapshot:
+          files: ["${base-path}/core/{tenant,egress,image,guest,config,plugin,vm,volume}/**", "!$test"]
+          deny:
+            - { pkg: github.com/forkd/forkd/core/snapshot, desc: it is in a higher layer }
+        core-below-build:
+          files: ["${base-path}/core/{tenant,egress,image,guest,config,plugin,vm,volume,snapshot}/**", "!$test"]
+          deny:
+            - { pkg: github.com/forkd/forkd/core/build, desc: it is in a higher layer }
+            - { pkg: github.com/forkd/forkd/core/sandbox, desc: it is in a higher layer }
+        core-build:
+          files: ["${base-path}/core/build/**", "!$test"]
+          deny:
+            - { pkg: github.com/forkd/forkd/core/sandbox, desc: it is in a higher layer }
+        core-state-machine:
+          files: ["${base-path}/core/sandbox/*.go", "!$test"]
+          deny:
+            - { pkg: github.com/forkd/forkd/core/sandbox/, desc: it is in a higher layer }
+        core-below-cluster:
+          files: ["${base-path}/core/{tenant,egress,image,guest,config,plugin,vm,volume,snapshot,build,sandbox}/**", "!$test"]
+          deny:
+            - { pkg: github.com/forkd/forkd/core/cluster, desc: it is in a higher layer }
+            - { pkg: github.com/forkd/forkd/core/engine, desc: it is in a higher layer }
+        core-cluster:
+          files: ["${base-path}/core/cluster/**", "!$test"]
+          deny:
+            - { pkg: github.com/forkd/forkd/core/engine, desc: it is in a higher layer }
         guest:
           files: ["${base-path}/core/guest/**", "!$test"]
           list-mode: lax
