@@ -25,6 +25,9 @@ const (
 	maxRecord = 16 << 10
 )
 
+// files are the operations on a guest's files, each of which is a job.
+type files struct{ jobs }
+
 // Path names a file in the guest, and who acts on it.
 type Path struct {
 	// Name may be any bytes. "~" at its start is the user's home.
@@ -45,13 +48,13 @@ type ExtractOptions struct {
 }
 
 // ReadFile copies a regular file to output.
-func (c *Client) ReadFile(ctx context.Context, target Path, output io.Writer) error {
+func (c files) ReadFile(ctx context.Context, target Path, output io.Writer) error {
 	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_READ}, nil, output)
 }
 
 // WriteFile makes or replaces a file, and its parents. If content fails, the old file stays.
 // The mode is chmod's, or KeepMode.
-func (c *Client) WriteFile(ctx context.Context, target Path, mode uint32, content io.Reader) error {
+func (c files) WriteFile(ctx context.Context, target Path, mode uint32, content io.Reader) error {
 	op := &wire.FileOp{}
 	if mode != KeepMode {
 		op.Mode = &mode
@@ -60,11 +63,11 @@ func (c *Client) WriteFile(ctx context.Context, target Path, mode uint32, conten
 }
 
 // WriteOpenly is WriteFile for a target with Detail. A new file can be seen while it is written, and goes if content fails.
-func (c *Client) WriteOpenly(ctx context.Context, target Path, attributes map[string]string, content io.Reader) error {
+func (c files) WriteOpenly(ctx context.Context, target Path, attributes map[string]string, content io.Reader) error {
 	return c.writeFile(ctx, target, &wire.FileOp{Attributes: attributes}, content)
 }
 
-func (c *Client) writeFile(ctx context.Context, target Path, op *wire.FileOp, content io.Reader) error {
+func (c files) writeFile(ctx context.Context, target Path, op *wire.FileOp, content io.Reader) error {
 	if op.Action = wire.FileAction_FILE_ACTION_WRITE; strings.HasSuffix(target.Name, "/") {
 		return FileErrorf(syscall.EISDIR, "path: %.300q names a directory, not a file", target.Name)
 	}
@@ -72,19 +75,19 @@ func (c *Client) writeFile(ctx context.Context, target Path, op *wire.FileOp, co
 }
 
 // Archive writes a tar of a directory's contents.
-func (c *Client) Archive(ctx context.Context, target Path, output io.Writer) error {
+func (c files) Archive(ctx context.Context, target Path, output io.Writer) error {
 	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_ARCHIVE}, nil, output)
 }
 
 // Extract unpacks an uncompressed tar in a directory, which it makes if need be, and writes
 // nothing outside it. It succeeds only after reading archive to its end.
-func (c *Client) Extract(ctx context.Context, target Path, archive io.Reader, options ExtractOptions) error {
+func (c files) Extract(ctx context.Context, target Path, archive io.Reader, options ExtractOptions) error {
 	op := &wire.FileOp{Action: wire.FileAction_FILE_ACTION_EXTRACT, KeepOwners: options.KeepOwners, Layer: options.Layer}
 	return c.fileJob(ctx, target, op, archive, nil)
 }
 
 // Stat describes a file. With follow, that is the one that a link leads to.
-func (c *Client) Stat(ctx context.Context, target Path, follow bool) (entry *wire.FileEntry, err error) {
+func (c files) Stat(ctx context.Context, target Path, follow bool) (entry *wire.FileEntry, err error) {
 	op := &wire.FileOp{Action: wire.FileAction_FILE_ACTION_STAT, Follow: follow}
 	err = c.fileJob(ctx, target, op, nil, decoding(func(found *wire.FileEntry) error {
 		entry = found
@@ -97,22 +100,22 @@ func (c *Client) Stat(ctx context.Context, target Path, follow bool) (entry *wir
 }
 
 // ListDir calls each for every name in a directory.
-func (c *Client) ListDir(ctx context.Context, target Path, each func(*wire.FileEntry) error) error {
+func (c files) ListDir(ctx context.Context, target Path, each func(*wire.FileEntry) error) error {
 	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_LIST}, nil, decoding(each))
 }
 
 // Watch calls each for every change to a file or in a directory. It ends only with an error.
-func (c *Client) Watch(ctx context.Context, target Path, recursive bool, each func(*wire.FileEvent) error) error {
+func (c files) Watch(ctx context.Context, target Path, recursive bool, each func(*wire.FileEvent) error) error {
 	return c.WatchAs(ctx, 0, target, recursive, each)
 }
 
 // WatchAs is Watch under a job's id, for FlushWatch.
-func (c *Client) WatchAs(ctx context.Context, job uint64, target Path, recursive bool, each func(*wire.FileEvent) error) error {
+func (c files) WatchAs(ctx context.Context, job uint64, target Path, recursive bool, each func(*wire.FileEvent) error) error {
 	return c.namedFileJob(ctx, job, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_WATCH, Recursive: recursive}, nil, decoding(each))
 }
 
 // FlushWatch has a watch with Detail send READY after all events so far. It reports false for an agent that is too old to.
-func (c *Client) FlushWatch(ctx context.Context, job uint64) (bool, error) {
+func (c files) FlushWatch(ctx context.Context, job uint64) (bool, error) {
 	pong, err := c.Ping(ctx)
 	if err == nil && pong.GetDetail() {
 		_, err = c.Feed(ctx, job, Input{Data: []byte{0}})
@@ -121,7 +124,7 @@ func (c *Client) FlushWatch(ctx context.Context, job uint64) (bool, error) {
 }
 
 // Remove deletes a file, a link, or a directory with all in it.
-func (c *Client) Remove(ctx context.Context, target Path) error {
+func (c files) Remove(ctx context.Context, target Path) error {
 	if base := path.Base(target.Name); target.Name != "" && (base == "." || base == "..") {
 		return errdefs.Invalid.Errorf(`path: %.300q ends in "." or "..": name the directory to remove`, target.Name)
 	}
@@ -129,7 +132,7 @@ func (c *Client) Remove(ctx context.Context, target Path) error {
 }
 
 // Move gives a file or directory the new name to, and makes that name's parents.
-func (c *Client) Move(ctx context.Context, from Path, to string) error {
+func (c files) Move(ctx context.Context, from Path, to string) error {
 	if err := errors.Join(CheckPath("from", from.Name), CheckPath("to", to)); err != nil {
 		return err
 	}
@@ -137,7 +140,7 @@ func (c *Client) Move(ctx context.Context, from Path, to string) error {
 }
 
 // Mkdir makes a directory and its parents. It may exist already.
-func (c *Client) Mkdir(ctx context.Context, target Path) error {
+func (c files) Mkdir(ctx context.Context, target Path) error {
 	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_MKDIR}, nil, nil)
 }
 
@@ -152,11 +155,11 @@ func CheckPath(field, name string) error {
 	return CheckText(field, name)
 }
 
-func (c *Client) fileJob(ctx context.Context, target Path, op *wire.FileOp, input io.Reader, output io.Writer) error {
+func (c files) fileJob(ctx context.Context, target Path, op *wire.FileOp, input io.Reader, output io.Writer) error {
 	return c.namedFileJob(ctx, 0, target, op, input, output)
 }
 
-func (c *Client) namedFileJob(ctx context.Context, job uint64, target Path, op *wire.FileOp, input io.Reader, output io.Writer) error {
+func (c files) namedFileJob(ctx context.Context, job uint64, target Path, op *wire.FileOp, input io.Reader, output io.Writer) error {
 	if err := errors.Join(CheckPath("path", target.Name), CheckText("user", target.User)); err != nil {
 		return err
 	}
@@ -166,11 +169,8 @@ func (c *Client) namedFileJob(ctx context.Context, job uint64, target Path, op *
 	op.Path, op.Dir, op.User, op.Detail = []byte(target.Name), target.Dir, target.User, target.Detail
 	start := &wire.Start{Job: job, Work: &wire.Start_File{File: op}, Batch: op.GetAction() != wire.FileAction_FILE_ACTION_WATCH}
 	exit, err := c.Transfer(ctx, start, input, output)
-	switch {
-	case err != nil || exit.GetHasResult():
+	if err != nil || exit.GetHasResult() {
 		return err
-	case exit.GetCode() == 0:
-		return errdefs.Unsupported.Errorf("this snapshot's agent is too old for file operations: build the snapshot again")
 	}
 	return FileErrorf(syscall.Errno(exit.GetErrno()), "%.4096s", exit.GetFailure())
 }

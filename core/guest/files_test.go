@@ -13,13 +13,12 @@ import (
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
-func TestAnAgentFromBeforeFilesIsNoSuccess(t *testing.T) {
+func TestAFileOperationThatEndsWithoutAResultIsNoSuccess(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		// It takes work that it does not know for empty code.
 		_, client := newStandIn(t, func(standInCall) *wire.Reply {
 			return &wire.Reply{Result: &wire.Reply_Output{Output: &wire.Output{Exit: &wire.Exit{}}}}
 		})
-		require.ErrorIs(t, client.WriteFile(t.Context(), Path{Name: "a"}, KeepMode, strings.NewReader("a")), errdefs.Unsupported)
+		require.ErrorIs(t, client.WriteFile(t.Context(), Path{Name: "a"}, KeepMode, strings.NewReader("a")), errdefs.Unavailable)
 	})
 }
 

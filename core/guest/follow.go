@@ -43,7 +43,7 @@ func (r *Reader) Prompt() {
 }
 
 // Follow gives the reader a process's output, and returns its end.
-func (c *Client) Follow(ctx context.Context, job uint64, r *Reader) (*wire.Exit, error) {
+func (c jobs) Follow(ctx context.Context, job uint64, r *Reader) (*wire.Exit, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	var reported atomic.Uint64
@@ -83,7 +83,7 @@ func (r *Reader) deliver(output *wire.Output) error {
 }
 
 // keepPace speaks for a reader that is not asking for more: one that is slow, or whose read waits for the process.
-func (c *Client) keepPace(ctx context.Context, job uint64, r *Reader, reported *atomic.Uint64) {
+func (c jobs) keepPace(ctx context.Context, job uint64, r *Reader, reported *atomic.Uint64) {
 	ticker := time.NewTicker(heartbeat)
 	defer ticker.Stop()
 	for {

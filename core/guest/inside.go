@@ -11,9 +11,7 @@ import (
 func (c *Client) Outbox(ctx context.Context, taken ...string) (items []*wire.OutboxItem, err error) {
 	for more := true; more; {
 		reply, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Outbox{Outbox: &wire.Outbox{Taken: taken, Skip: uint32(len(items))}}})
-		if isTooOld(err) { // nothing can have been queued
-			return nil, nil
-		} else if err != nil {
+		if err != nil {
 			return nil, err
 		}
 		for _, item := range reply.GetQueued().GetItems() {
@@ -34,11 +32,11 @@ func (c *Client) AwaitAsks(ctx context.Context, known []uint64) ([]*wire.Ask, er
 	if len(reply.GetAsks().GetAsks()) > wire.MaxAsks {
 		return nil, errdefs.Unavailable.Errorf("the guest sent over %d asks at once", wire.MaxAsks)
 	}
-	return reply.GetAsks().GetAsks(), tooOldFor("forks from inside", err)
+	return reply.GetAsks().GetAsks(), err
 }
 
 // Answer is safe to repeat.
 func (c *Client) Answer(ctx context.Context, answers ...*wire.Answer) error {
 	_, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Attend{Attend: &wire.Attend{Answers: answers}}})
-	return tooOldFor("forks from inside", err)
+	return err
 }

@@ -13,6 +13,9 @@ import (
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
+// jobs are the work in a guest that has input and output: commands, code, processes and connections.
+type jobs struct{ *channel }
+
 // Command is a program to run in the guest, without a shell.
 type Command struct {
 	// Job, unless it is 0, is an id under which the guest runs it at most once.
@@ -61,7 +64,7 @@ func (code Code) start() *wire.Start {
 func millis(timeout time.Duration) int64 { return (timeout + time.Millisecond - 1).Milliseconds() }
 
 // Run runs a command to its end. If ctx ends first, so does the command.
-func (c *Client) Run(ctx context.Context, command Command, sink Sink) (*wire.Exit, error) {
+func (c jobs) Run(ctx context.Context, command Command, sink Sink) (*wire.Exit, error) {
 	var stdin io.Reader
 	if len(command.Stdin) > 0 {
 		stdin = bytes.NewReader(command.Stdin)
@@ -70,14 +73,14 @@ func (c *Client) Run(ctx context.Context, command Command, sink Sink) (*wire.Exi
 }
 
 // Eval runs code to its end. If ctx ends first, the code is interrupted.
-func (c *Client) Eval(ctx context.Context, code Code, sink Sink) (*wire.Exit, error) {
+func (c jobs) Eval(ctx context.Context, code Code, sink Sink) (*wire.Exit, error) {
 	return c.runJob(ctx, code.start(), nil, sink)
 }
 
 // Transfer runs a file operation. Either of input and output may be nil, and
 // neither is used after the return. If one fails, the job is stopped with its
 // input cut off. Set start.Batch unless the output must arrive as it is written.
-func (c *Client) Transfer(ctx context.Context, start *wire.Start, input io.Reader, output io.Writer) (*wire.Exit, error) {
+func (c jobs) Transfer(ctx context.Context, start *wire.Start, input io.Reader, output io.Writer) (*wire.Exit, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	start.Fed = input != nil
@@ -94,7 +97,7 @@ func (c *Client) Transfer(ctx context.Context, start *wire.Start, input io.Reade
 	return exit, err
 }
 
-func (c *Client) runJob(ctx context.Context, start *wire.Start, input io.Reader, sink Sink) (exit *wire.Exit, err error) {
+func (c jobs) runJob(ctx context.Context, start *wire.Start, input io.Reader, sink Sink) (exit *wire.Exit, err error) {
 	var feeding sync.WaitGroup
 	defer feeding.Wait()
 	ctx, abort := context.WithCancelCause(ctx)
@@ -144,7 +147,7 @@ func errLostOutput(offset uint64) error {
 }
 
 // release rides on the next request, which for a job that may still run is sent now.
-func (c *Client) release(ctx context.Context, job uint64, running bool) {
+func (c jobs) release(ctx context.Context, job uint64, running bool) {
 	c.noteFinished(job)
 	if running {
 		go func() { _, _ = c.latest().Ping(context.WithoutCancel(ctx)) }()
@@ -152,7 +155,7 @@ func (c *Client) release(ctx context.Context, job uint64, running bool) {
 }
 
 // feed returns only a failure of input. After any other, the job reads no more or its reader fails too.
-func (c *Client) feed(ctx context.Context, job uint64, input io.Reader) error {
+func (c jobs) feed(ctx context.Context, job uint64, input io.Reader) error {
 	var data bytes.Buffer
 	for offset, more := uint64(0), true; more; offset += uint64(data.Len()) {
 		data.Reset()
@@ -166,7 +169,7 @@ func (c *Client) feed(ctx context.Context, job uint64, input io.Reader) error {
 	return nil
 }
 
-func (c *Client) write(ctx context.Context, write *wire.Write) (*wire.Taken, error) {
+func (c jobs) write(ctx context.Context, write *wire.Write) (*wire.Taken, error) {
 	reply, err := c.call(ctx, &wire.Request{Op: &wire.Request_Write{Write: write}})
 	return reply.GetTaken(), err
 }

@@ -9,19 +9,19 @@ import (
 var errParked = errors.New("the guest is paused")
 
 // Park closes the client, and lets its calls in flight wait for Unpark.
-func (c *Client) Park() { c.close(errParked) }
+func (c *channel) Park() { c.close(errParked) }
 
 // Unpark passes the waiting calls on to the woken guest's client. Call it or Evict once.
-func (c *Client) Unpark(successor *Client) {
-	c.successor = successor
+func (c *channel) Unpark(successor *Client) {
+	c.successor = successor.channel
 	successor.noteFinished(c.takeFinished()...)
 	c.unpark(nil)
 }
 
 // Evict ends the waiting calls with cause.
-func (c *Client) Evict(cause error) { c.unpark(cause) }
+func (c *channel) Evict(cause error) { c.unpark(cause) }
 
-func (c *Client) awaitSuccessor(ctx context.Context) (*Client, error) {
+func (c *channel) awaitSuccessor(ctx context.Context) (*channel, error) {
 	select {
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
@@ -34,7 +34,7 @@ func (c *Client) awaitSuccessor(ctx context.Context) (*Client, error) {
 }
 
 // latest returns the client that the guest is behind now.
-func (c *Client) latest() *Client {
+func (c *channel) latest() *channel {
 	for c.unparked.Err() != nil && c.successor != nil {
 		c = c.successor
 	}

@@ -25,7 +25,7 @@ type Process struct {
 }
 
 // StartProcess returns once the process runs, or has failed to start.
-func (c *Client) StartProcess(ctx context.Context, process Process) (*wire.Process, error) {
+func (c jobs) StartProcess(ctx context.Context, process Process) (*wire.Process, error) {
 	start := process.Command.start()
 	start.GetCommand().Stdin, start.GetCommand().Terminal = process.OpenStdin, process.Terminal
 	if process.Code != nil {
@@ -62,13 +62,13 @@ func processError(err error) error {
 }
 
 // Processes lists those that run and the last that ended, the oldest first.
-func (c *Client) Processes(ctx context.Context) ([]*wire.Process, error) {
+func (c jobs) Processes(ctx context.Context) ([]*wire.Process, error) {
 	reply, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_List{List: &wire.List{}}})
 	return reply.GetProcesses().GetProcesses(), err
 }
 
 // LastBusy returns when a process other than a service last ran, by the guest's clock. It is zero if none has.
-func (c *Client) LastBusy(ctx context.Context) (last time.Time, err error) {
+func (c jobs) LastBusy(ctx context.Context) (last time.Time, err error) {
 	processes, err := c.Processes(ctx)
 	for _, process := range processes {
 		ended := time.Unix(0, process.GetStartedUnixNanos()).Add(time.Duration(process.GetExit().GetDurationMicros()) * time.Microsecond)
@@ -83,7 +83,7 @@ func (c *Client) LastBusy(ctx context.Context) (last time.Time, err error) {
 }
 
 // Control acts on a process and describes it. With no action it only describes.
-func (c *Client) Control(ctx context.Context, control *wire.Control) (*wire.Process, error) {
+func (c jobs) Control(ctx context.Context, control *wire.Control) (*wire.Process, error) {
 	control.Id = newID()
 	return described(c.call(ctx, &wire.Request{Op: &wire.Request_Control{Control: control}}))
 }
@@ -97,7 +97,7 @@ type Input struct {
 }
 
 // Feed returns once the process has taken the input, or takes no more.
-func (c *Client) Feed(ctx context.Context, job uint64, input Input) (*wire.Taken, error) {
+func (c jobs) Feed(ctx context.Context, job uint64, input Input) (*wire.Taken, error) {
 	for sent := 0; ; {
 		end := min(sent+wire.MaxData, len(input.Data))
 		write := &wire.Write{Job: job, Id: newID(), Data: input.Data[sent:end], Close: input.Close && end == len(input.Data)}

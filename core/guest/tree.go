@@ -19,9 +19,9 @@ const maxTreeNames, maxTreeBytes = 500_000, 64 << 20
 type Tree func(ctx context.Context, op *wire.FileOp, input io.Reader, output io.Writer) error
 
 // Tree returns a directory of the guest.
-func (c *Client) Tree(dir Path) Tree {
+func (c files) Tree(dir Path) Tree {
 	return func(ctx context.Context, op *wire.FileOp, input io.Reader, output io.Writer) error {
-		return tooOldFor("diff and merge", c.fileJob(ctx, dir, op, input, output))
+		return c.fileJob(ctx, dir, op, input, output)
 	}
 }
 
@@ -44,5 +44,5 @@ func (t Tree) Describe(ctx context.Context, op *wire.FileOp) (map[string]*wire.T
 // Freeze stops the guest's commands and code for good, and drops its volumes.
 func (c *Client) Freeze(ctx context.Context) error {
 	_, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Freeze{Freeze: &wire.Freeze{}}})
-	return tooOldFor("diff and merge", err)
+	return err
 }

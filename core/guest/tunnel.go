@@ -15,7 +15,7 @@ import (
 // Tunnel is a TCP connection to a server in the guest, which lasts through
 // snapshots. One goroutine may read while another writes.
 type Tunnel struct {
-	client *Client
+	client jobs
 	job    uint64
 	ctx    context.Context
 	close  func()
@@ -26,17 +26,16 @@ type Tunnel struct {
 }
 
 // Dial connects to a port of the guest. The tunnel ends with ctx, and must be closed in any case.
-func (c *Client) Dial(ctx context.Context, port uint16) (*Tunnel, error) {
+func (c jobs) Dial(ctx context.Context, port uint16) (*Tunnel, error) {
 	return c.openTunnel(ctx, &wire.Start{Work: &wire.Start_Connect{Connect: uint32(port)}})
 }
 
 // DialOutside is Dial to a HOST:PORT that the guest itself connects to, under its network policy.
-func (c *Client) DialOutside(ctx context.Context, address string) (*Tunnel, error) {
-	tunnel, err := c.openTunnel(ctx, &wire.Start{Work: &wire.Start_Dial{Dial: address}})
-	return tunnel, tooOldFor("the outbox", err)
+func (c jobs) DialOutside(ctx context.Context, address string) (*Tunnel, error) {
+	return c.openTunnel(ctx, &wire.Start{Work: &wire.Start_Dial{Dial: address}})
 }
 
-func (c *Client) openTunnel(ctx context.Context, start *wire.Start) (*Tunnel, error) {
+func (c jobs) openTunnel(ctx context.Context, start *wire.Start) (*Tunnel, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	t := &Tunnel{client: c, job: newID(), ctx: ctx}
 	t.close = sync.OnceFunc(func() {

@@ -10,7 +10,7 @@ import (
 // Mount makes these the guest's only volumes. Their calls wait for Exchange.
 func (c *Client) Mount(ctx context.Context, mounts *wire.Mounts) error {
 	_, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Mounts{Mounts: mounts}})
-	return tooOldFor("volumes", err)
+	return err
 }
 
 // Exchange hands the guest answers, and returns the calls that still have none. With wait, it waits for one.
