@@ -140,16 +140,19 @@ func ServeAPI(ctx context.Context, listeners []net.Listener, options rest.Option
 	lifetime, end := context.WithCancelCause(context.WithoutCancel(ctx))
 	options.Lifetime = lifetime
 
-	var handlers sync.RWMutex
+	// A hijacked connection's handler outlasts the server, and one may begin just after Close.
+	var admitting sync.RWMutex
+	var handlers sync.WaitGroup
 	api := rest.Handler(options)
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if handlers.TryRLock() {
-				defer handlers.RUnlock()
-				api.ServeHTTP(w, r)
-			} else {
+			if !admitting.TryRLock() {
 				panic(http.ErrAbortHandler)
 			}
+			handlers.Add(1)
+			defer handlers.Done()
+			admitting.RUnlock()
+			api.ServeHTTP(w, r)
 		}),
 		BaseContext:       func(net.Listener) context.Context { return lifetime },
 		ReadHeaderTimeout: headerTimeout,
@@ -177,6 +180,7 @@ func ServeAPI(ctx context.Context, listeners []net.Listener, options rest.Option
 	end(errdefs.Unavailable.Errorf("the daemon is stopping"))
 	drain(time.Second) // lets those that were cut short say so
 	server.Close()
-	handlers.Lock()
+	admitting.Lock()
+	handlers.Wait()
 	return err
 }
