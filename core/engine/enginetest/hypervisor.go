@@ -150,8 +150,9 @@ func (f fakeHypervisor) Pause(_ context.Context, instance *hypervisor.Instance) 
 	return &hypervisor.Done{}, f.setPaused(instance.GetId(), true)
 }
 
+// Resume reports a pause that is not 0, which would mean that there was none.
 func (f fakeHypervisor) Resume(_ context.Context, instance *hypervisor.Instance) (*hypervisor.Resumed, error) {
-	return &hypervisor.Resumed{}, f.setPaused(instance.GetId(), false)
+	return &hypervisor.Resumed{StoppedMicros: 1}, f.setPaused(instance.GetId(), false)
 }
 
 func (f fakeHypervisor) PrepareCapture(_ context.Context, request *hypervisor.CaptureRequest) (*hypervisor.Done, error) {

@@ -50,6 +50,12 @@ func (c *Caller) Boxes(sandboxes []api.Sandbox, err error) (boxes []Box) {
 	return boxes
 }
 
+// Box finds a sandbox by its id.
+func (c *Caller) Box(id string) Box {
+	c.daemon.t.Helper()
+	return Box{Box{api.Sandbox{ID: id}, c}.Info(), c}
+}
+
 // Reply is a whole HTTP response.
 type Reply struct {
 	Status int
@@ -89,8 +95,16 @@ func (c *Caller) Do(method, path, body string, headers ...string) Reply {
 	t.Helper()
 	request, err := http.NewRequest(method, c.URL()+path, strings.NewReader(body))
 	require.NoError(t, err)
-	request.Header, request.Close = c.header(headers), true
+	request.Header = c.header(headers)
 	request.Host = request.Header.Get("Host")
+	return c.Send(request)
+}
+
+// Send adds nothing to a request, and gives it a connection of its own.
+func (c *Caller) Send(request *http.Request) Reply {
+	t := c.daemon.t
+	t.Helper()
+	request.Close = true
 	response, err := (&http.Transport{DialContext: c.daemon.Connect}).RoundTrip(request)
 	require.NoError(t, err)
 	defer response.Body.Close()

@@ -19,8 +19,8 @@
 // everything is killed and deleted, and the test fails if a VM, disk, link, layer or admitted quota is left.
 //
 // A bubble's clock moves only when all goroutines are blocked, and one that waits for a sync.Mutex does not count as
-// blocked. So a test hangs if the daemon holds a contended mutex across a sleep or a blocked call. Use New outside a
-// bubble for those.
+// blocked. So a test hangs if the daemon holds a contended mutex across a sleep or a blocked call. A published port is a
+// real socket, and stops the clock too. Use New outside a bubble for those.
 package daemontest
 
 import (
@@ -194,7 +194,7 @@ func (d *Daemon) removeAll(t *assert.CollectT, route, key, query string) {
 // Eventually waits until a check passes. In a bubble that takes no real time.
 func (d *Daemon) Eventually(check func(*assert.CollectT)) {
 	d.t.Helper()
-	require.EventuallyWithT(d.t, check, 2*time.Minute, 20*time.Millisecond)
+	require.EventuallyWithT(d.t, check, time.Minute, 100*time.Millisecond)
 }
 
 // The daemons of parallel tests would share one log, so there is none unless FORKD_TEST_LOG is set.
