@@ -70,6 +70,7 @@ linters:
             - github.com/forkd/forkd/core/guest
             - github.com/forkd/forkd/core/errdefs
             - github.com/forkd/forkd/core/base/fsutil
+            - github.com/forkd/forkd/core/base/tarutil
           deny:
             - { pkg: github.com/forkd/forkd, desc: the agent must stay small }
         plugins:
@@ -83,7 +84,7 @@ linters:
             - github.com/forkd/forkd/core/base/host
             - github.com/forkd/forkd/core/layer
             - github.com/forkd/forkd/core/egress/policy
-            - github.com/forkd/forkd/plugins/internal
+            - github.com/forkd/forkd/core/base/keyed
             - github.com/forkd/forkd/plugins/hypervisor/bare
             - github.com/forkd/forkd/plugins/hypervisor/internal
             - github.com/forkd/forkd/plugins/network/internal
