@@ -13,8 +13,8 @@ with Sandbox(url=first) as parent:
     parent.eval("table = np.arange(1000)")
     tag = parent.branch()
 
-with Sandbox.spawn(9, tag, url=second) as children:
-    assert list(children.eval("int(table.sum())")) == ["499500"] * 9
+with Sandbox.spawn(30, tag, url=second) as children:
+    assert list(children.eval("int(table.sum())")) == ["499500"] * 30
     places = {each["id"]: each["node"] for each in Controller(third).list_sandboxes()}
     assert sorted(places) == sorted(child.id for child in children)
     assert set(places.values()) == {"node-1", "node-2", "node-3"}

@@ -11,7 +11,7 @@ from support import ROOT, run
 
 @pytest.mark.usefixtures("assets")
 @pytest.mark.slow
-def test_children_spread_and_are_driven_through_any_node(tmp_path):
+def test_thirty_children_spread_and_are_driven_through_any_node(tmp_path):
     if not Path(os.environ.get("FORKD_TEST_CLUSTER", "/nowhere"), "kube-apiserver").exists():
         end = pytest.fail if os.environ.get("CI") else pytest.skip
         end("!!! NOT TESTED: a cluster needs micromamba, mamba or conda on PATH !!!")
