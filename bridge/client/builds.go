@@ -15,13 +15,7 @@ import (
 
 // Upload sends a tar for a build, and returns its id.
 func (c *Client) Upload(ctx context.Context, archive io.Reader) (string, error) {
-	response, err := c.send(ctx, http.MethodPost, "/v1/uploads", archive)
-	if err != nil {
-		return "", err
-	}
-	defer response.Body.Close()
-	var reply api.Upload
-	err = json.NewDecoder(response.Body).Decode(&reply)
+	reply, err := exchange[api.Upload](ctx, c.transport, http.MethodPost, "/v1/uploads", nil, archive)
 	return reply.Upload, err
 }
 
@@ -29,12 +23,12 @@ func (c *Client) Upload(ctx context.Context, archive io.Reader) (string, error) 
 func (c *Client) FollowBuild(ctx context.Context, tag string, log io.Writer) (api.Snapshot, error) {
 	const resumeDelay = time.Second
 	for offset := int64(0); ; time.Sleep(resumeDelay) {
-		response, err := c.send(ctx, http.MethodGet, fmt.Sprintf("%s%s/log?offset=%d", snapshots, segment(tag), offset), nil)
+		stream, err := c.transport.open(ctx, fmt.Sprintf("%s%s/log?offset=%d", snapshots, segment(tag), offset))
 		if err != nil {
 			return api.Snapshot{}, err
 		}
-		last, err := copyLog(log, response.Body, &offset)
-		response.Body.Close()
+		last, err := copyLog(log, stream, &offset)
+		stream.Close()
 		switch {
 		case err != nil:
 			return api.Snapshot{}, err

@@ -67,7 +67,7 @@ type Explored struct {
 var errGoodEnough, errTimedOut = errors.New("another attempt was good enough"), errors.New("it ran out of time")
 
 type explorer struct {
-	*Client
+	client *Client
 	Exploration
 
 	mu sync.Mutex
@@ -82,7 +82,7 @@ func (c *Client) Explore(ctx context.Context, id string, exploration Exploration
 	if exploration.Count < 1 || exploration.Concurrency < 0 {
 		return Explored{}, errdefs.Invalid.Errorf("an exploration needs at least one attempt, and a concurrency of at least 1")
 	}
-	e := &explorer{Client: c, Exploration: exploration, alive: map[string]bool{}, result: Explored{Attempts: make([]Attempt, exploration.Count)}}
+	e := &explorer{client: c, Exploration: exploration, alive: map[string]bool{}, result: Explored{Attempts: make([]Attempt, exploration.Count)}}
 	renewing, stop := context.WithCancel(context.WithoutCancel(ctx))
 	defer stop()
 	go e.renewLeases(renewing)
@@ -119,15 +119,15 @@ func (e *explorer) crown(ctx context.Context, id string) (err error) {
 	var sandbox api.Sandbox
 	release := api.ReleaseRequest{From: e.best}
 	if id != "" && e.DiscardWinner {
-		sandbox, err = e.Sandbox(ctx, id)
+		sandbox, err = e.client.Sandbox(ctx, id)
 	} else if id != "" {
-		if sandbox, err = e.Adopt(ctx, id, e.best); err == nil {
+		if sandbox, err = e.client.Adopt(ctx, id, e.best); err == nil {
 			e.forget(e.best)
 		}
 		release.From = ""
 	}
 	if err == nil && !e.KeepOutbox && !sandbox.Tentative {
-		e.result.Outbox, err = e.ReleaseOutbox(ctx, cmp.Or(id, e.best), release)
+		e.result.Outbox, err = e.client.ReleaseOutbox(ctx, cmp.Or(id, e.best), release)
 	}
 	return err
 }
@@ -149,7 +149,7 @@ func (e *explorer) startingPoint(ctx context.Context, id string) (childFor func(
 		children, err := e.fork(ctx, id, e.Count)
 		return func(index int) (string, error) { return children[index], nil }, err
 	}
-	_, err = e.Pause(ctx, id)
+	_, err = e.client.Pause(ctx, id)
 	return func(int) (string, error) { return e.forkOne(ctx, id) }, err
 }
 
@@ -166,9 +166,9 @@ func (e *explorer) fork(ctx context.Context, id string, count int) (ids []string
 	options.N, options.Tentative, options.LeaseSecs = &count, true, cmp.Or(options.LeaseSecs, new(explorationLease.Seconds()))
 	var children []api.Sandbox
 	if id == "" {
-		children, err = e.Spawn(ctx, api.SpawnRequest{SnapshotTag: e.Tag, ChildOptions: options})
+		children, err = e.client.Spawn(ctx, api.SpawnRequest{SnapshotTag: e.Tag, ChildOptions: options})
 	} else {
-		children, err = e.Fork(ctx, id, options)
+		children, err = e.client.Fork(ctx, id, options)
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -239,7 +239,7 @@ func (e *explorer) forget(child string) {
 func (e *explorer) discard(ctx context.Context, children ...string) {
 	for _, child := range children {
 		if child != "" {
-			_ = e.Kill(context.WithoutCancel(ctx), child)
+			_ = e.client.Kill(context.WithoutCancel(ctx), child)
 			e.forget(child)
 		}
 	}
@@ -255,7 +255,7 @@ func (e *explorer) renewLeases(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-time.After(lease / 4):
-			_, _ = e.Renew(ctx, e.children()...) // there are more rounds before a lease lapses
+			_, _ = e.client.Renew(ctx, e.children()...) // there are more rounds before a lease lapses
 		}
 	}
 }

@@ -17,13 +17,15 @@ import (
 
 // Files reaches one sandbox's or volume's files. A relative path starts where commands do.
 type Files struct {
-	client *Client
+	transport *transport
 	// owner is the route of the sandbox or volume.
 	owner, user string
 }
 
 // Files acts with the rights of user, or if that is empty, of the one that commands run as.
-func (c *Client) Files(id, user string) Files { return Files{c, sandboxes + segment(id), user} }
+func (c *Client) Files(id, user string) Files {
+	return Files{c.transport, sandboxes + segment(id), user}
+}
 
 // route takes further parameters as names and values in turn.
 func (f Files) route(route, path string, more ...string) string {
@@ -37,25 +39,14 @@ func (f Files) route(route, path string, more ...string) string {
 	return f.owner + route + "?" + query.Encode()
 }
 
-func (f Files) get(ctx context.Context, route string) (io.ReadCloser, error) {
-	response, err := f.client.send(ctx, http.MethodGet, route, nil)
-	if err != nil {
-		return nil, err
-	}
-	return response.Body, nil
-}
-
 func (f Files) put(ctx context.Context, route string, content io.Reader) error {
-	response, err := f.client.send(ctx, http.MethodPut, route, content)
-	if err != nil {
-		return err
-	}
-	return response.Body.Close()
+	_, err := exchange[empty](ctx, f.transport, http.MethodPut, route, nil, content)
+	return err
 }
 
 // Open streams a file. Reading fails if the stream is cut short. Close it.
 func (f Files) Open(ctx context.Context, path string) (io.ReadCloser, error) {
-	return f.get(ctx, f.route("/files", path))
+	return f.transport.open(ctx, f.route("/files", path))
 }
 
 // Write makes or replaces a file, and its parents. If content fails, the old file stays.
@@ -69,7 +60,7 @@ func (f Files) Write(ctx context.Context, path string, mode fs.FileMode, content
 
 // Archive streams a directory's contents as a tar, as Open does a file. The guest chooses its names: trust none.
 func (f Files) Archive(ctx context.Context, path string) (io.ReadCloser, error) {
-	return f.get(ctx, f.route("/archive", path))
+	return f.transport.open(ctx, f.route("/archive", path))
 }
 
 // Extract unpacks a tar in a directory, which it makes if need be.
@@ -79,22 +70,22 @@ func (f Files) Extract(ctx context.Context, path string, archive io.Reader) erro
 
 // Stat describes a file, or what a symbolic link leads to.
 func (f Files) Stat(ctx context.Context, path string) (api.FileEntry, error) {
-	return call[api.FileEntry](ctx, f.client, http.MethodGet, f.route("/files/stat", path, "follow", "true"), nil)
+	return call[api.FileEntry](ctx, f.transport, http.MethodGet, f.route("/files/stat", path, "follow", "true"), nil)
 }
 
 // Lstat describes a file, or a symbolic link itself.
 func (f Files) Lstat(ctx context.Context, path string) (api.FileEntry, error) {
-	return call[api.FileEntry](ctx, f.client, http.MethodGet, f.route("/files/stat", path), nil)
+	return call[api.FileEntry](ctx, f.transport, http.MethodGet, f.route("/files/stat", path), nil)
 }
 
 // List describes what is in a directory.
 func (f Files) List(ctx context.Context, path string) ([]api.FileEntry, error) {
-	return call[[]api.FileEntry](ctx, f.client, http.MethodGet, f.route("/files/list", path), nil)
+	return call[[]api.FileEntry](ctx, f.transport, http.MethodGet, f.route("/files/list", path), nil)
 }
 
 // Remove deletes a file, a link, or a directory with all in it.
 func (f Files) Remove(ctx context.Context, path string) error {
-	return f.client.do(ctx, http.MethodDelete, f.route("/files", path))
+	return f.transport.do(ctx, http.MethodDelete, f.route("/files", path))
 }
 
 // Move gives a file or directory a new path, and makes that path's parents.
@@ -113,7 +104,7 @@ func (f Files) post(ctx context.Context, route string, request any, paths ...str
 			return errdefs.Invalid.Errorf("%q is not UTF-8, which this call needs", path)
 		}
 	}
-	_, err := call[empty](ctx, f.client, http.MethodPost, f.owner+route, request)
+	_, err := call[empty](ctx, f.transport, http.MethodPost, f.owner+route, request)
 	return err
 }
 
@@ -121,7 +112,7 @@ func (f Files) post(ctx context.Context, route string, request any, paths ...str
 // Unless the loop is left, its last step has an error.
 func (f Files) Watch(ctx context.Context, path string, recursive bool) iter.Seq2[api.FileEvent, error] {
 	return func(yield func(api.FileEvent, error) bool) {
-		stream, err := f.get(ctx, f.route("/files/watch", path, "recursive", fmt.Sprint(recursive)))
+		stream, err := f.transport.open(ctx, f.route("/files/watch", path, "recursive", fmt.Sprint(recursive)))
 		if err != nil {
 			yield(api.FileEvent{}, err)
 			return

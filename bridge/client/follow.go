@@ -23,13 +23,13 @@ const (
 )
 
 // dial opens a websocket that is closed when ctx ends.
-func (c *Client) dial(ctx context.Context, path string) (*wsconn.Conn, error) {
-	dialer := websocket.Dialer{Proxy: http.ProxyFromEnvironment, TLSClientConfig: c.tls}
-	socket, response, err := dialer.DialContext(ctx, "ws"+c.url[len("http"):]+path, http.Header{"Authorization": {"Bearer " + c.token}})
+func (t *transport) dial(ctx context.Context, path string) (*wsconn.Conn, error) {
+	dialer := websocket.Dialer{Proxy: http.ProxyFromEnvironment, TLSClientConfig: t.tls}
+	socket, response, err := dialer.DialContext(ctx, "ws"+t.url[len("http"):]+path, http.Header{"Authorization": {"Bearer " + t.token}})
 	if errors.Is(err, websocket.ErrBadHandshake) {
-		return nil, c.refusal(response)
+		return nil, t.refusal(response)
 	} else if err != nil {
-		return nil, c.unreachable(err)
+		return nil, t.unreachable(err)
 	}
 	response.Body.Close()
 	conn := wsconn.New(socket)
@@ -68,7 +68,7 @@ type Output struct {
 // resumes after a broken connection. The process waits while receive is slow.
 func (p *Process) Follow(ctx context.Context, offset uint64, receive func(Output) error) (exit api.ProcessExit, err error) {
 	err = persist(ctx, func(connected func()) error {
-		conn, err := p.client.dial(ctx, sandboxes+segment(p.sandbox)+"/stream")
+		conn, err := p.transport.dial(ctx, sandboxes+segment(p.sandbox)+"/stream")
 		if err != nil {
 			return err
 		}
@@ -78,7 +78,7 @@ func (p *Process) Follow(ctx context.Context, offset uint64, receive func(Output
 		for acknowledged := offset; err == nil; {
 			var reply api.StreamReply
 			var output Output
-			if reply, output, err = p.client.receive(conn); err != nil {
+			if reply, output, err = p.transport.receive(conn); err != nil {
 				return err
 			} else if reply.Type == api.MessageExit && reply.ProcessExit != nil {
 				exit = *reply.ProcessExit
@@ -97,8 +97,8 @@ func (p *Process) Follow(ctx context.Context, offset uint64, receive func(Output
 	return exit, err
 }
 
-func (c *Client) receive(conn *wsconn.Conn) (reply api.StreamReply, output Output, err error) {
-	data, err := c.receiveInto(conn, &reply)
+func (t *transport) receive(conn *wsconn.Conn) (reply api.StreamReply, output Output, err error) {
+	data, err := t.receiveInto(conn, &reply)
 	if len(data) >= api.OutputHeaderBytes {
 		output = Output{Stream: data[0], Data: data[api.OutputHeaderBytes:]}
 	} else if reply.Gap != nil {
@@ -108,10 +108,10 @@ func (c *Client) receive(conn *wsconn.Conn) (reply api.StreamReply, output Outpu
 }
 
 // receiveInto decodes a text message, and returns a binary one.
-func (c *Client) receiveInto(conn *wsconn.Conn, reply any) ([]byte, error) {
+func (t *transport) receiveInto(conn *wsconn.Conn, reply any) ([]byte, error) {
 	kind, data, err := conn.ReadMessage()
 	if err != nil {
-		return nil, c.unreachable(err)
+		return nil, t.unreachable(err)
 	} else if kind == websocket.BinaryMessage {
 		return data, nil
 	}
@@ -120,21 +120,21 @@ func (c *Client) receiveInto(conn *wsconn.Conn, reply any) ([]byte, error) {
 		return nil, &failure
 	}
 	if err := json.Unmarshal(data, reply); err != nil {
-		return nil, fmt.Errorf("reading a message of %s: %w", c.url, err)
+		return nil, fmt.Errorf("reading a message of %s: %w", t.url, err)
 	}
 	return nil, nil
 }
 
 // Events passes on what comes, changes and goes, after an event of the type "ready". It returns only with an error.
 func (c *Client) Events(ctx context.Context, receive func(api.Event) error) error {
-	conn, err := c.dial(ctx, "/v1/events")
+	conn, err := c.transport.dial(ctx, "/v1/events")
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
 	for err == nil {
 		var event api.Event
-		if _, err = c.receiveInto(conn, &event); err == nil {
+		if _, err = c.transport.receiveInto(conn, &event); err == nil {
 			err = receive(event)
 		}
 	}

@@ -9,5 +9,5 @@ import (
 
 // Denials lists what a sandbox's network policy has refused lately, oldest first.
 func (c *Client) Denials(ctx context.Context, id string) ([]api.Denial, error) {
-	return call[[]api.Denial](ctx, c, http.MethodGet, sandboxes+segment(id)+"/network/denials", nil)
+	return call[[]api.Denial](ctx, c.transport, http.MethodGet, sandboxes+segment(id)+"/network/denials", nil)
 }

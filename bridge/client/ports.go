@@ -12,17 +12,17 @@ import (
 
 // Publish makes the daemon's host listen for a guest's port.
 func (c *Client) Publish(ctx context.Context, id string, request api.PortRequest) (api.Port, error) {
-	return call[api.Port](ctx, c, http.MethodPost, sandboxes+segment(id)+"/ports", request)
+	return call[api.Port](ctx, c.transport, http.MethodPost, sandboxes+segment(id)+"/ports", request)
 }
 
 // Ports lists those that are published.
 func (c *Client) Ports(ctx context.Context, id string) ([]api.Port, error) {
-	return call[[]api.Port](ctx, c, http.MethodGet, sandboxes+segment(id)+"/ports", nil)
+	return call[[]api.Port](ctx, c.transport, http.MethodGet, sandboxes+segment(id)+"/ports", nil)
 }
 
 // Unpublish also ends the port's connections.
 func (c *Client) Unpublish(ctx context.Context, id string, port int) error {
-	return c.do(ctx, http.MethodDelete, fmt.Sprintf("/v1/sandboxes%s/ports/%d", segment(id), port))
+	return c.transport.do(ctx, http.MethodDelete, fmt.Sprintf("/v1/sandboxes%s/ports/%d", segment(id), port))
 }
 
 // Tunnel is a TCP connection to a guest, through the daemon.
@@ -34,7 +34,7 @@ type Tunnel interface {
 
 // Dial connects to a guest's port, which need not be published. The tunnel ends with ctx.
 func (c *Client) Dial(ctx context.Context, id string, port int) (Tunnel, error) {
-	conn, err := c.dial(ctx, fmt.Sprintf("/v1/sandboxes%s/ports/%d/connect", segment(id), port))
+	conn, err := c.transport.dial(ctx, fmt.Sprintf("/v1/sandboxes%s/ports/%d/connect", segment(id), port))
 	if err != nil {
 		return nil, err
 	}
@@ -43,6 +43,6 @@ func (c *Client) Dial(ctx context.Context, id string, port int) (Tunnel, error) 
 
 // Renew renews the sandboxes' leases, and returns the ids of those that are gone.
 func (c *Client) Renew(ctx context.Context, ids ...string) (missing []string, err error) {
-	result, err := call[api.RenewResult](ctx, c, http.MethodPost, "/v1/sandboxes/renew", api.RenewRequest{IDs: append([]string{}, ids...)})
+	result, err := call[api.RenewResult](ctx, c.transport, http.MethodPost, "/v1/sandboxes/renew", api.RenewRequest{IDs: append([]string{}, ids...)})
 	return result.Missing, err
 }

@@ -17,25 +17,25 @@ const inputPiece = 512 << 10
 type Process struct {
 	// Process is as it was when the handle was made.
 	api.Process
-	client  *Client
-	sandbox string
+	transport *transport
+	sandbox   string
 }
 
 // StartProcess starts a command or code that runs on without its caller.
 func (c *Client) StartProcess(ctx context.Context, id string, request api.ProcessRequest) (*Process, error) {
-	process, err := callOnce[api.Process](ctx, c, sandboxes+segment(id)+"/processes", request)
-	return &Process{process, c, id}, err
+	process, err := callOnce[api.Process](ctx, c.transport, sandboxes+segment(id)+"/processes", request)
+	return &Process{process, c.transport, id}, err
 }
 
 // Process finds a process.
 func (c *Client) Process(ctx context.Context, id, processID string) (*Process, error) {
-	process, err := call[api.Process](ctx, c, http.MethodGet, sandboxes+segment(id)+"/processes"+segment(processID), nil)
-	return &Process{process, c, id}, err
+	process, err := call[api.Process](ctx, c.transport, http.MethodGet, sandboxes+segment(id)+"/processes"+segment(processID), nil)
+	return &Process{process, c.transport, id}, err
 }
 
 // Processes lists those that run and the last that ended, the oldest first.
 func (c *Client) Processes(ctx context.Context, id string) ([]api.Process, error) {
-	return call[[]api.Process](ctx, c, http.MethodGet, sandboxes+segment(id)+"/processes", nil)
+	return call[[]api.Process](ctx, c.transport, http.MethodGet, sandboxes+segment(id)+"/processes", nil)
 }
 
 func (p *Process) path(action string) string {
@@ -44,24 +44,24 @@ func (p *Process) path(action string) string {
 
 // Kill returns once the process has ended, with all that it started.
 func (p *Process) Kill(ctx context.Context) error {
-	return p.client.do(ctx, http.MethodDelete, p.path(""))
+	return p.transport.do(ctx, http.MethodDelete, p.path(""))
 }
 
 // Signal sends a signal, such as "TERM", to the process's group.
 func (p *Process) Signal(ctx context.Context, signal string) error {
-	_, err := call[empty](ctx, p.client, http.MethodPost, p.path("/signal"), api.SignalRequest{Signal: signal})
+	_, err := call[empty](ctx, p.transport, http.MethodPost, p.path("/signal"), api.SignalRequest{Signal: signal})
 	return err
 }
 
 // Resize resizes the process's terminal.
 func (p *Process) Resize(ctx context.Context, size api.Window) error {
-	_, err := call[empty](ctx, p.client, http.MethodPost, p.path("/resize"), size)
+	_, err := call[empty](ctx, p.transport, http.MethodPost, p.path("/resize"), size)
 	return err
 }
 
 // Send returns once the process has taken the input, or takes no more.
 func (p *Process) Send(ctx context.Context, input api.InputRequest) (api.InputResult, error) {
-	return call[api.InputResult](ctx, p.client, http.MethodPost, p.path("/input"), input)
+	return call[api.InputResult](ctx, p.transport, http.MethodPost, p.path("/input"), input)
 }
 
 // Feed sends all of source as it comes, and then ends the input. It stops

@@ -26,34 +26,34 @@ type lostReply struct{ error }
 func (e lostReply) Unwrap() []error { return []error{e.error, errLost} }
 
 // callOnce is a POST that the daemon carries out at most once, so it is sent again if its reply is lost.
-func callOnce[Reply any](ctx context.Context, c *Client, path string, request any) (reply Reply, err error) {
-	return callWith[Reply](ctx, c, path, http.Header{api.IdempotencyKey: {rand.Text()}}, request)
+func callOnce[Reply any](ctx context.Context, t *transport, path string, request any) (reply Reply, err error) {
+	return callWith[Reply](ctx, t, path, http.Header{api.IdempotencyKey: {rand.Text()}}, request)
 }
 
 // startChildren is callOnce for a spawn or a fork. If ctx ends it leaves no child, even if the reply was on its way.
-func (c *Client) startChildren(ctx context.Context, path string, request any) ([]api.Sandbox, error) {
+func startChildren(ctx context.Context, c *Client, path string, request any) ([]api.Sandbox, error) {
 	key := []string{rand.Text()}
-	children, err := callWith[[]api.Sandbox](ctx, c, path, http.Header{api.IdempotencyKey: key}, request)
+	children, err := callWith[[]api.Sandbox](ctx, c.transport, path, http.Header{api.IdempotencyKey: key}, request)
 	if err == nil || ctx.Err() == nil {
 		return children, err
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), withdrawFor)
 	defer cancel()
 	// The caller has more use for err than for a failure of the clean-up.
-	unwanted, _ := callWith[[]api.Sandbox](ctx, c, path, http.Header{api.IdempotencyKey: key, api.ReplayOnly: {"true"}}, request)
+	unwanted, _ := callWith[[]api.Sandbox](ctx, c.transport, path, http.Header{api.IdempotencyKey: key, api.ReplayOnly: {"true"}}, request)
 	for _, child := range unwanted {
 		_ = c.Kill(ctx, child.ID)
 	}
 	return nil, err
 }
 
-func callWith[Reply any](ctx context.Context, c *Client, path string, header http.Header, request any) (reply Reply, err error) {
+func callWith[Reply any](ctx context.Context, t *transport, path string, header http.Header, request any) (reply Reply, err error) {
 	body, err := encode(request)
 	if err != nil {
 		return reply, err
 	}
 	send := func() (Reply, error) {
-		return exchange[Reply](ctx, c, http.MethodPost, path, header, bytes.NewReader(body))
+		return exchange[Reply](ctx, t, http.MethodPost, path, header, bytes.NewReader(body))
 	}
 	reply, err = send()
 	if dial, failed := errors.AsType[*net.OpError](err); failed && dial.Op == "dial" {

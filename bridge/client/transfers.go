@@ -12,20 +12,20 @@ import (
 
 // Push stores a snapshot, and returns the last event. progress may be nil.
 func (c *Client) Push(ctx context.Context, tag string, request api.PushRequest, progress func(api.TransferEvent)) (api.TransferEvent, error) {
-	return c.transfer(ctx, snapshots+segment(tag)+"/push", request, progress)
+	return c.transport.transfer(ctx, snapshots+segment(tag)+"/push", request, progress)
 }
 
 // Pull adds a stored snapshot, and returns the last event. progress may be nil.
 func (c *Client) Pull(ctx context.Context, request api.PullRequest, progress func(api.TransferEvent)) (api.TransferEvent, error) {
-	return c.transfer(ctx, snapshots+"/pull", request, progress)
+	return c.transport.transfer(ctx, snapshots+"/pull", request, progress)
 }
 
-func (c *Client) transfer(ctx context.Context, path string, request any, progress func(api.TransferEvent)) (event api.TransferEvent, err error) {
+func (t *transport) transfer(ctx context.Context, path string, request any, progress func(api.TransferEvent)) (event api.TransferEvent, err error) {
 	body, err := encode(request)
 	if err != nil {
 		return event, err
 	}
-	response, err := c.send(ctx, http.MethodPost, path, bytes.NewReader(body))
+	response, err := t.send(ctx, http.MethodPost, path, nil, bytes.NewReader(body))
 	if err != nil {
 		return event, err
 	}

@@ -11,30 +11,30 @@ const volumes = "/v1/volumes"
 
 // Volumes lists the caller's volumes.
 func (c *Client) Volumes(ctx context.Context) ([]api.Volume, error) {
-	return call[[]api.Volume](ctx, c, http.MethodGet, volumes, nil)
+	return call[[]api.Volume](ctx, c.transport, http.MethodGet, volumes, nil)
 }
 
 // Volume describes a volume.
 func (c *Client) Volume(ctx context.Context, name string) (api.Volume, error) {
-	return call[api.Volume](ctx, c, http.MethodGet, volumes+segment(name), nil)
+	return call[api.Volume](ctx, c.transport, http.MethodGet, volumes+segment(name), nil)
 }
 
 // CreateVolume makes an empty volume.
 func (c *Client) CreateVolume(ctx context.Context, name string) (api.Volume, error) {
-	return call[api.Volume](ctx, c, http.MethodPost, volumes, api.VolumeRequest{Name: name})
+	return call[api.Volume](ctx, c.transport, http.MethodPost, volumes, api.VolumeRequest{Name: name})
 }
 
 // CloneVolume makes the volume name, as a copy of source.
 func (c *Client) CloneVolume(ctx context.Context, source, name string) (api.Volume, error) {
-	return call[api.Volume](ctx, c, http.MethodPost, volumes+segment(source)+"/clone", api.VolumeRequest{Name: name})
+	return call[api.Volume](ctx, c.transport, http.MethodPost, volumes+segment(source)+"/clone", api.VolumeRequest{Name: name})
 }
 
 // DeleteVolume erases a volume that no sandbox mounts.
 func (c *Client) DeleteVolume(ctx context.Context, name string) error {
-	return c.do(ctx, http.MethodDelete, volumes+segment(name))
+	return c.transport.do(ctx, http.MethodDelete, volumes+segment(name))
 }
 
 // VolumeFiles reaches a volume's files with no sandbox. Every path starts at its root, and none can be watched.
 func (c *Client) VolumeFiles(name string) Files {
-	return Files{client: c, owner: volumes + segment(name)}
+	return Files{transport: c.transport, owner: volumes + segment(name)}
 }

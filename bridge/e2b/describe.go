@@ -63,21 +63,21 @@ func identityOf(record sandbox.Record) identity {
 	return identity{record.SnapshotTag, record.SnapshotTag, record.ID, "forkd", envdVersion}
 }
 
-func (b *Bridge) created(r *http.Request, record sandbox.Record) created {
-	domain, tokenID := cmp.Or(b.Engine.Config.ProxyDomain, noDomain), audit.Of(r.Context()).TokenID
+func (p *controlPlane) created(r *http.Request, record sandbox.Record) created {
+	domain, tokenID := cmp.Or(p.Engine.Config.ProxyDomain, noDomain), audit.Of(r.Context()).TokenID
 	if port := (&url.URL{Host: r.Host}).Port(); port != "" && domain != noDomain {
 		domain += ":" + port
 	}
-	return created{identityOf(record), access{domain, b.sign(accessHeader, record.ID, tokenID), b.sign(trafficHeader, record.ID, tokenID)}}
+	return created{identityOf(record), access{domain, sign(p.Server, accessHeader, record.ID, tokenID), sign(p.Server, trafficHeader, record.ID, tokenID)}}
 }
 
 // startOf is as precise as the SDKs, which send it back in filters.
 func startOf(record sandbox.Record) time.Time { return record.CreatedAt.Truncate(time.Microsecond) }
 
-func (b *Bridge) listed(record sandbox.Record) listed {
+func (p *controlPlane) listed(record sandbox.Record) listed {
 	described := listed{
 		identity: identityOf(record), StartedAt: startOf(record), EndAt: cmp.Or(record.ExpiresAt, never).Truncate(time.Microsecond),
-		CPUCount: record.VCPUs, MemoryMB: record.MemoryMiB, DiskSizeMB: cmp.Or(record.DiskMiB, b.Engine.Local.MachineOf(record).DiskMiB), State: record.State, Metadata: record.Labels,
+		CPUCount: record.VCPUs, MemoryMB: record.MemoryMiB, DiskSizeMB: cmp.Or(record.DiskMiB, p.Engine.Local.MachineOf(record).DiskMiB), State: record.State, Metadata: record.Labels,
 	}
 	for _, each := range record.Volumes {
 		described.VolumeMounts = append(described.VolumeMounts, mount{each.Name, each.Path})
@@ -85,11 +85,11 @@ func (b *Bridge) listed(record sandbox.Record) listed {
 	return described
 }
 
-func (b *Bridge) detail(r *http.Request, record sandbox.Record) detail {
+func (p *controlPlane) detail(r *http.Request, record sandbox.Record) detail {
 	lifecycle := map[string]any{"onTimeout": "kill", "autoResume": record.Lifecycle.WakeOnTraffic}
 	if record.Lifecycle.Pause {
 		lifecycle["onTimeout"] = "pause"
 	}
 	online := record.Network.Allow == nil || len(record.Network.Allow) > 0
-	return detail{b.listed(record), b.created(r, record).access, online, networkOf(record), lifecycle}
+	return detail{p.listed(record), p.created(r, record).access, online, networkOf(record), lifecycle}
 }

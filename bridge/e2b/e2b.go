@@ -3,7 +3,6 @@
 package e2b
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"io"
@@ -14,51 +13,44 @@ import (
 	"sync"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/bridge/internal/httpstatus"
-	"github.com/forkd/forkd/core/engine"
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/tenant/audit"
 )
 
-// Gate lets a caller in as the REST API does. Call leave when the request has been answered.
-type Gate interface {
-	ByToken(w http.ResponseWriter, r *http.Request, token string) (known *http.Request, leave func(), err error)
-	// ByTokenID is for a caller who has proved a right that comes from that token. The administrator's has no id.
-	ByTokenID(w http.ResponseWriter, r *http.Request, id string) (known *http.Request, leave func(), err error)
-	// HangUpAfter keeps one who is refused from holding the connection.
-	HangUpAfter(w http.ResponseWriter)
-}
-
-// Options are what the bridge works with.
-type Options struct {
-	Engine *engine.Engine
-	Gate   Gate
-	// Key signs the sandboxes' tokens.
-	Key string
-	// Lifetime ends the work that outlasts its request.
-	Lifetime context.Context
-}
-
 // Bridge is an http.Handler for the requests that it Owns.
 type Bridge struct {
-	Options
-	control, envd, interpreter *http.ServeMux
-	watchers                   watchers
-	runs                       runs
+	*server.Server
+	control, envd, interpreter mux
 	searching                  sync.Mutex
 }
 
+// controlPlane answers the calls that take an API key.
+type controlPlane struct {
+	*server.Server
+	control mux
+}
+
+// guestServer answers for the daemon and the interpreter that E2B's guests have.
+type guestServer struct {
+	*server.Server
+	envd, interpreter mux
+	watchers          watchers
+	runs              runs
+}
+
 // New returns the bridge.
-func New(options Options) *Bridge {
-	b := &Bridge{Options: options, control: http.NewServeMux(), envd: http.NewServeMux(), interpreter: http.NewServeMux()}
-	b.sandboxRoutes()
-	b.snapshotRoutes()
-	b.processRoutes()
-	b.filesystemRoutes()
-	b.watchRoutes()
-	b.transferRoutes()
-	b.interpreterRoutes()
-	return b
+func New(s *server.Server) *Bridge {
+	newMux := func() mux { return mux{http.NewServeMux(), s.Engine.Config.Limits.RequestBytes} }
+	p, g := &controlPlane{s, newMux()}, &guestServer{Server: s, envd: newMux(), interpreter: newMux()}
+	p.sandboxRoutes()
+	p.snapshotRoutes()
+	g.processRoutes()
+	g.filesystemRoutes()
+	g.watchRoutes()
+	g.transferRoutes()
+	g.interpreterRoutes()
+	return &Bridge{Server: s, control: p.control, envd: g.envd, interpreter: g.interpreter}
 }
 
 var controlRoots = []string{"/sandboxes/", "/v2/sandboxes/", "/snapshots/", "/templates/"}
@@ -79,31 +71,34 @@ func (b *Bridge) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		b.serveSandbox(w, r)
 		return
 	}
-	known, leave, err := b.Gate.ByToken(w, r, TokenOf(r))
+	known, leave, err := b.Auth.ByToken(w, r, TokenOf(r))
 	if err != nil {
-		b.turnAway(w, r, err, "E2B_API_KEY is missing or wrong: `forkd e2b env` prints it")
+		reject(w, r, err, "E2B_API_KEY is missing or wrong: `forkd e2b env` prints it")
 		return
 	}
 	defer leave()
-	dispatch(b.control, w, known)
+	b.control.dispatch(w, known)
 }
 
-func (b *Bridge) turnAway(w http.ResponseWriter, r *http.Request, err error, advice string) {
-	if b.Gate.HangUpAfter(w); errors.Is(err, errdefs.Unauthorized) {
+func reject(w http.ResponseWriter, r *http.Request, err error, advice string) {
+	if server.HangUpAfter(w); errors.Is(err, errdefs.Unauthorized) {
 		err = errdefs.Unauthorized.Errorf("%s", advice)
 	}
-	writeError(w, r, err)
+	WriteError(w, r, err)
 }
 
-// dispatch notes the route for the audit log, and refuses an unknown one in E2B's shape.
-func dispatch(routes *http.ServeMux, w http.ResponseWriter, r *http.Request) {
-	_, pattern := routes.Handler(r)
-	if pattern == "" {
-		writeError(w, r, statusError{http.StatusNotImplemented, errdefs.Unsupported.Errorf("forkd does not support %.16s %.200s of E2B's API", r.Method, r.URL.Path)})
+type mux struct {
+	*http.ServeMux
+	maxBody int64
+}
+
+// dispatch refuses an unknown route in E2B's shape.
+func (m mux) dispatch(w http.ResponseWriter, r *http.Request) {
+	if server.Match(m.ServeMux, r) == "" {
+		WriteError(w, r, statusError{http.StatusNotImplemented, errdefs.Unsupported.Errorf("forkd does not support %.16s %.200s of E2B's API", r.Method, r.URL.Path)})
 		return
 	}
-	audit.Of(r.Context()).Route = pattern[strings.IndexByte(pattern, '/'):]
-	routes.ServeHTTP(w, r)
+	m.ServeHTTP(w, r)
 }
 
 // statusError has a status that its class does not give.
@@ -114,16 +109,15 @@ type statusError struct {
 
 func (e statusError) Unwrap() error { return e.error }
 
-// writeError always answers in JSON, which the SDKs parse even where they then ignore it.
-func writeError(w http.ResponseWriter, r *http.Request, err error) {
-	class := errdefs.ClassOf(err)
-	status := httpstatus.Of(class)
+// WriteError always answers in JSON, which the SDKs parse even where they then ignore it.
+func WriteError(w http.ResponseWriter, r *http.Request, err error) {
+	failure := server.ToAPI(err)
 	if special, ok := errors.AsType[statusError](err); ok {
-		status = special.status
+		failure.Status = special.status
 	}
-	audit.Of(r.Context()).Code = string(class)
-	maps.Copy(w.Header(), (&api.Error{Status: status}).GetHeaders())
-	writeJSON(w, status, map[string]any{"code": status, "message": err.Error()})
+	audit.Of(r.Context()).Code = string(failure.Code)
+	maps.Copy(w.Header(), failure.GetHeaders())
+	writeJSON(w, failure.Status, map[string]any{"code": failure.Status, "message": err.Error()})
 }
 
 func writeJSON(w http.ResponseWriter, status int, value any) {
@@ -148,32 +142,36 @@ var noContent = reply{status: http.StatusNoContent}
 type none struct{}
 
 // route adds one that takes JSON, or nothing. A field that it does not know is refused, so that no option is dropped in silence.
-func route[In any](b *Bridge, routes *http.ServeMux, pattern string, handle func(http.ResponseWriter, *http.Request, In) (reply, error)) {
+func route[In any](routes mux, pattern string, handle func(http.ResponseWriter, *http.Request, In) (reply, error)) {
 	routes.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 		var in In
 		var answer reply
-		err := b.decode(w, r, &in)
+		err := routes.decode(w, r, &in)
 		if err == nil {
 			answer, err = handle(w, r, in)
 		}
-		if err != nil {
-			writeError(w, r, err)
-		} else if answer.status != 0 {
-			writeJSON(w, answer.status, answer.body)
-		}
+		answer.send(w, r, err)
 	})
 }
 
-func (b *Bridge) decode(w http.ResponseWriter, r *http.Request, into any) error {
-	limit := b.Engine.Config.Limits.RequestBytes
-	decoder := json.NewDecoder(http.MaxBytesReader(w, r.Body, limit))
+// send sends the error if there is one. The zero reply is that of a handler that has answered itself.
+func (answer reply) send(w http.ResponseWriter, r *http.Request, err error) {
+	if err != nil {
+		WriteError(w, r, err)
+	} else if answer.status != 0 {
+		writeJSON(w, answer.status, answer.body)
+	}
+}
+
+func (m mux) decode(w http.ResponseWriter, r *http.Request, into any) error {
+	decoder := json.NewDecoder(http.MaxBytesReader(w, r.Body, m.maxBody))
 	decoder.DisallowUnknownFields()
 	switch err := decoder.Decode(into); {
 	case err == nil || err == io.EOF: //nolint:errorlint // it is returned bare
-		_, _ = io.Copy(io.Discard, io.LimitReader(r.Body, limit)) // or a hang-up would go unnoticed
+		_, _ = io.Copy(io.Discard, io.LimitReader(r.Body, m.maxBody)) // or a hang-up would go unnoticed
 		return nil
 	case errors.As(err, new(*http.MaxBytesError)):
-		return errdefs.TooLarge.Errorf("the request body is over the limit of %d bytes (limits.request_bytes)", limit)
+		return errdefs.TooLarge.Errorf("the request body is over the limit of %d bytes (limits.request_bytes)", m.maxBody)
 	default:
 		return errdefs.Invalid.Errorf("forkd cannot use this request: %.300s", err)
 	}

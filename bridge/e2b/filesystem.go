@@ -71,15 +71,15 @@ func entryOf(file *wire.FileEntry) entry {
 }
 
 // onFile treats an empty path as the directory where commands start.
-func (b *Bridge) onFile(ctx context.Context, c call, name string, operation func(*guest.Client, guest.Path) error) error {
-	return b.Engine.Commands.Files(ctx, c.ID, cmp.Or(name, "."), c.user, func(client *guest.Client, target guest.Path) error {
+func (g *guestServer) onFile(ctx context.Context, c call, name string, operation func(*guest.Client, guest.Path) error) error {
+	return g.Engine.Commands.Files(ctx, c.ID, cmp.Or(name, "."), c.user, func(client *guest.Client, target guest.Path) error {
 		target.Detail = metadataPrefix
 		return operation(client, target)
 	})
 }
 
-func (b *Bridge) stat(ctx context.Context, c call, name string) (described entry, err error) {
-	err = b.onFile(ctx, c, name, func(client *guest.Client, target guest.Path) error {
+func (g *guestServer) stat(ctx context.Context, c call, name string) (described entry, err error) {
+	err = g.onFile(ctx, c, name, func(client *guest.Client, target guest.Path) error {
 		file, err := client.Stat(ctx, target, false)
 		described = entryOf(file)
 		return err
@@ -87,64 +87,64 @@ func (b *Bridge) stat(ctx context.Context, c call, name string) (described entry
 	return described, err
 }
 
-func (b *Bridge) statDir(ctx context.Context, c call, name string) (entry, error) {
-	dir, err := b.stat(ctx, c, name)
+func (g *guestServer) statDir(ctx context.Context, c call, name string) (entry, error) {
+	dir, err := g.stat(ctx, c, name)
 	if err == nil && dir.Type != dirType {
 		err = errdefs.Invalid.Errorf("%.300s is not a directory", dir.Path)
 	}
 	return dir, err
 }
 
-func (b *Bridge) filesystemRoutes() {
+func (g *guestServer) filesystemRoutes() {
 	// describing has a change answer with the entry that it leaves.
 	describing := func(ctx context.Context, c call, name string, err error) (reply entryReply, _ error) {
 		if err == nil {
-			reply.Entry, err = b.stat(ctx, c, name)
+			reply.Entry, err = g.stat(ctx, c, name)
 		}
 		return reply, err
 	}
-	unary(b, filesystemService+"Stat", func(ctx context.Context, c call, in pathRequest) (entryReply, error) {
+	unary(g, filesystemService+"Stat", func(ctx context.Context, c call, in pathRequest) (entryReply, error) {
 		return describing(ctx, c, in.Path, nil)
 	})
-	unary(b, filesystemService+"MakeDir", func(ctx context.Context, c call, in pathRequest) (entryReply, error) {
-		dir, err := b.statDir(ctx, c, in.Path)
+	unary(g, filesystemService+"MakeDir", func(ctx context.Context, c call, in pathRequest) (entryReply, error) {
+		dir, err := g.statDir(ctx, c, in.Path)
 		if err == nil {
 			err = connect.NewError(connect.CodeAlreadyExists, errors.New(dir.Path+" exists already"))
 		} else if errors.Is(err, errdefs.NotFound) {
-			err = b.onFile(ctx, c, in.Path, func(client *guest.Client, target guest.Path) error { return client.Mkdir(ctx, target) })
+			err = g.onFile(ctx, c, in.Path, func(client *guest.Client, target guest.Path) error { return client.Mkdir(ctx, target) })
 		}
 		return describing(ctx, c, in.Path, err)
 	})
-	unary(b, filesystemService+"Move", func(ctx context.Context, c call, in moveRequest) (entryReply, error) {
-		return describing(ctx, c, in.Destination, b.onFile(ctx, c, in.Source, func(client *guest.Client, from guest.Path) error {
+	unary(g, filesystemService+"Move", func(ctx context.Context, c call, in moveRequest) (entryReply, error) {
+		return describing(ctx, c, in.Destination, g.onFile(ctx, c, in.Source, func(client *guest.Client, from guest.Path) error {
 			return client.Move(ctx, from, in.Destination)
 		}))
 	})
-	unary(b, filesystemService+"Remove", func(ctx context.Context, c call, in pathRequest) (none, error) {
-		return none{}, b.onFile(ctx, c, in.Path, func(client *guest.Client, target guest.Path) error {
+	unary(g, filesystemService+"Remove", func(ctx context.Context, c call, in pathRequest) (none, error) {
+		return none{}, g.onFile(ctx, c, in.Path, func(client *guest.Client, target guest.Path) error {
 			if err := client.Remove(ctx, target); !errors.Is(err, errdefs.NotFound) {
 				return err
 			}
 			return nil
 		})
 	})
-	unary(b, filesystemService+"ListDir", func(ctx context.Context, c call, in pathRequest) (map[string][]entry, error) {
-		l := listing{entries: []entry{}, room: maxListingBytes}
-		err := b.onFile(ctx, c, in.Path, func(client *guest.Client, dir guest.Path) error { return l.add(ctx, client, dir, in.Depth, true) })
+	unary(g, filesystemService+"ListDir", func(ctx context.Context, c call, in pathRequest) (map[string][]entry, error) {
+		l := listing{entries: []entry{}, budget: maxListingBytes}
+		err := g.onFile(ctx, c, in.Path, func(client *guest.Client, dir guest.Path) error { return l.add(ctx, client, dir, in.Depth, true) })
 		return map[string][]entry{"entries": l.entries}, err
 	})
 }
 
 type listing struct {
 	entries []entry
-	room    int
+	budget  int
 }
 
 // add lists by name, depth first, and follows no link below the top.
 func (l *listing) add(ctx context.Context, client *guest.Client, dir guest.Path, depth uint32, isTop bool) error {
 	var children []entry
 	err := client.ListDir(ctx, dir, func(file *wire.FileEntry) error {
-		if l.room -= bytesOfEntry + proto.Size(file); l.room < 0 {
+		if l.budget -= bytesOfEntry + proto.Size(file); l.budget < 0 {
 			return errdefs.TooLarge.Errorf("the listing is over the limit of %d MiB: ask for less depth", maxListingBytes>>20)
 		}
 		children = append(children, entryOf(file))

@@ -2,7 +2,6 @@ package e2b
 
 import (
 	"cmp"
-	"context"
 	"encoding/hex"
 	"net/http"
 	"net/url"
@@ -43,7 +42,7 @@ func page[Item, Out any](w http.ResponseWriter, query url.Values, items []Item, 
 	return reply{http.StatusOK, encoded}, nil
 }
 
-func (b *Bridge) list(w http.ResponseWriter, r *http.Request, _ none) (reply, error) {
+func (p *controlPlane) list(w http.ResponseWriter, r *http.Request, _ none) (reply, error) {
 	query := r.URL.Query()
 	labels, err := parseMetadata(query.Get("metadata"))
 	if err != nil {
@@ -60,10 +59,10 @@ func (b *Bridge) list(w http.ResponseWriter, r *http.Request, _ none) (reply, er
 		states = []string{"running"}
 	}
 	template := tagOf(query.Get("template"))
-	records := slices.DeleteFunc(b.records(r.Context(), labels), func(record sandbox.Record) bool {
+	records := slices.DeleteFunc(recordsOf(p.Engine.Sandboxes.List(r.Context(), sandbox.Query{Labels: labels})), func(record sandbox.Record) bool {
 		return !slices.Contains(states, string(record.State)) || startOf(record).Before(since) || (template != "" && record.SnapshotTag != template)
 	})
-	return page(w, query, records, func(record sandbox.Record) string { return place(record.CreatedAt, record.ID) }, b.listed)
+	return page(w, query, records, func(record sandbox.Record) string { return place(record.CreatedAt, record.ID) }, p.listed)
 }
 
 // parseMetadata undoes the two further encodings that the SDKs give each key and value.
@@ -78,9 +77,8 @@ func parseMetadata(text string) (map[string]string, error) {
 	return labels, err
 }
 
-// records returns the caller's sandboxes that have all the labels, the oldest first.
-func (b *Bridge) records(ctx context.Context, labels map[string]string) (records []sandbox.Record) {
-	for _, status := range b.Engine.Sandboxes.List(ctx, sandbox.Query{Labels: labels}) {
+func recordsOf(statuses []sandbox.Status) (records []sandbox.Record) {
+	for _, status := range statuses {
 		records = append(records, status.Record)
 	}
 	return records

@@ -27,7 +27,7 @@ type metric struct {
 }
 
 // metrics takes one sample, if the range includes the present. None is taken unasked, since an idle guest must stay quiet.
-func (b *Bridge) metrics(r *http.Request, record sandbox.Record, _ none) (reply, error) {
+func (p *controlPlane) metrics(r *http.Request, record sandbox.Record, _ none) (reply, error) {
 	query, now := r.URL.Query(), time.Now().UTC().Truncate(time.Second)
 	start, startErr := strconv.ParseInt(cmp.Or(query.Get("start"), "0"), 10, 64)
 	end, endErr := strconv.ParseInt(cmp.Or(query.Get("end"), strconv.Itoa(math.MaxInt64)), 10, 64)
@@ -36,7 +36,7 @@ func (b *Bridge) metrics(r *http.Request, record sandbox.Record, _ none) (reply,
 	} else if record.State != sandbox.Running || start > now.Unix() || end < now.Add(-sampleStep).Unix() {
 		return reply{http.StatusOK, []metric{}}, nil
 	}
-	usage, err := b.Engine.Commands.Usage(r.Context(), record.ID)
+	usage, err := p.Engine.Commands.Usage(r.Context(), record.ID)
 	return reply{http.StatusOK, []metric{{
 		now, now.Unix(), record.VCPUs, float64(min(usage.GetBusyPerMille(), 1000)) / 10,
 		usage.GetMemoryUsed(), usage.GetMemoryTotal(), usage.GetMemoryCached(), usage.GetDiskUsed(), usage.GetDiskTotal(),

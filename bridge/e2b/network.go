@@ -78,7 +78,7 @@ func networkOf(record sandbox.Record) network {
 	return described
 }
 
-func (b *Bridge) setNetwork(r *http.Request, record sandbox.Record, in networkUpdate) (reply, error) {
+func (p *controlPlane) setNetwork(r *http.Request, record sandbox.Record, in networkUpdate) (reply, error) {
 	settings, err := in.settings(in.AllowInternetAccess)
 	for name := range record.Secrets {
 		if !strings.HasPrefix(name, rulePrefix) && len(settings.Secrets) > 0 {
@@ -88,7 +88,7 @@ func (b *Bridge) setNetwork(r *http.Request, record sandbox.Record, in networkUp
 		}
 	}
 	if err == nil {
-		_, err = b.Engine.Sandboxes.Update(r.Context(), record.ID, settings)
+		_, err = p.Engine.Sandboxes.Update(r.Context(), record.ID, settings)
 	}
 	return noContent, err
 }

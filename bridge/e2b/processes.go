@@ -12,14 +12,14 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/forkd/forkd/core/sandbox/commands"
-
 	"connectrpc.com/connect"
 
+	"github.com/forkd/forkd/bridge/internal/codec"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/sandbox/commands"
 )
 
 const (
@@ -80,21 +80,21 @@ type processRequest struct {
 
 func processEvent(kind string, fields event) event { return event{"event": event{kind: fields}} }
 
-func (b *Bridge) processRoutes() {
+func (g *guestServer) processRoutes() {
 	const service = "/process.Process/"
-	sandboxes, idle := b.Engine.Commands, processEvent("keepalive", event{})
-	streaming(b, service+"Start", idle, b.start)
-	streaming(b, service+"Connect", idle, func(ctx context.Context, c call, in processRequest, send func(event) error) error {
-		process, err := b.findProcess(ctx, c, in)
+	sandboxes, idle := g.Engine.Commands, processEvent("keepalive", event{})
+	streaming(g, service+"Start", idle, g.start)
+	streaming(g, service+"Connect", idle, func(ctx context.Context, c call, in processRequest, send func(event) error) error {
+		process, err := g.findProcess(ctx, c, in)
 		if err != nil {
 			return err
 		}
-		return b.follow(ctx, c, process, process.GetOutputOffset(), send)
+		return g.follow(ctx, c, process, process.GetOutputOffset(), send)
 	})
-	unary(b, service+"List", b.listProcesses)
+	unary(g, service+"List", g.listProcesses)
 	onRunning := func(method string, act func(context.Context, commands.ProcessRef, commands.Process, processRequest) error) {
-		unary(b, service+method, func(ctx context.Context, c call, in processRequest) (none, error) {
-			process, err := b.findProcess(ctx, c, in)
+		unary(g, service+method, func(ctx context.Context, c call, in processRequest) (none, error) {
+			process, err := g.findProcess(ctx, c, in)
 			if err != nil || process.GetExit() != nil {
 				return none{}, cmp.Or(err, errdefs.NotFound.Errorf("process %d not found: it has ended", process.GetPid()))
 			}
@@ -120,7 +120,7 @@ func (b *Bridge) processRoutes() {
 		if in.Signal != "SIGNAL_SIGKILL" {
 			return sandboxes.Signal(ctx, ref, strings.TrimPrefix(in.Signal, "SIGNAL_"))
 		}
-		_, err = sandboxes.Control(ctx, ref, &wire.Control{Action: &wire.Control_Kill{Kill: true}}) // which waits until it is reaped
+		_, err = sandboxes.Control(ctx, ref, codec.Kill()) // which waits until it is reaped
 		return err
 	})
 	onRunning("Update", func(ctx context.Context, ref commands.ProcessRef, _ commands.Process, in processRequest) (err error) {
@@ -136,7 +136,7 @@ func (t target) ref(process commands.Process) commands.ProcessRef {
 }
 
 // start gives the process the call's deadline, which holds also after its client has left.
-func (b *Bridge) start(ctx context.Context, c call, in startRequest, send func(event) error) error {
+func (g *guestServer) start(ctx context.Context, c call, in startRequest, send func(event) error) error {
 	spec := commands.ProcessSpec{OpenStdin: !isOff(in.Stdin), Terminal: in.PTY.window()}
 	spec.Command = commands.Command{Args: append([]string{in.Process.Cmd}, in.Process.Args...), Env: c.env(in.Process.Envs), Dir: in.Process.Cwd, User: c.user}
 	if rest, found := strings.CutPrefix(spec.Dir+"/", "~/"); found && c.Dir == "" {
@@ -148,23 +148,20 @@ func (b *Bridge) start(ctx context.Context, c call, in startRequest, send func(e
 	if spec.Note, _ = json.Marshal(processInfo{Config: in.Process, Tag: in.Tag}); len(spec.Note) > wire.MaxNote {
 		spec.Note, _ = json.Marshal(processInfo{Tag: in.Tag})
 	}
-	process, err := b.Engine.Commands.StartProcess(ctx, c.ID, spec)
+	process, err := g.Engine.Commands.StartProcess(ctx, c.ID, spec)
 	if err != nil {
 		return err
 	} else if process.GetPid() == 0 {
 		return errdefs.Invalid.Errorf("%.1000s", process.GetExit().GetFailure())
 	}
-	return b.follow(ctx, c, process, 0, send)
+	return g.follow(ctx, c, process, 0, send)
 }
 
-func (b *Bridge) follow(ctx context.Context, c call, process commands.Process, offset uint64, send func(event) error) error {
+func (g *guestServer) follow(ctx context.Context, c call, process commands.Process, offset uint64, send func(event) error) error {
 	begin := sync.OnceValue(func() error { return send(processEvent("start", event{"pid": process.GetPid()})) })
-	var reader *guest.Reader
-	reader = guest.NewReader(offset, func(at uint64, chunk *wire.Chunk) error {
+	reader := losslessReader(offset, "", func(chunk *wire.Chunk) error {
 		if err := begin(); err != nil {
 			return err
-		} else if at != offset {
-			return errdefs.Unavailable.Errorf("%d bytes of output are lost, since this reader fell behind", at-offset)
 		}
 		stream := "stdout"
 		if process.GetTerminal() {
@@ -172,8 +169,6 @@ func (b *Bridge) follow(ctx context.Context, c call, process commands.Process, o
 		} else if chunk.GetStream() == wire.Stream_STREAM_STDERR {
 			stream = "stderr"
 		}
-		offset += uint64(len(chunk.GetData()))
-		defer reader.Acknowledge(offset)
 		return send(processEvent("data", event{stream: chunk.GetData()}))
 	})
 	if process.GetTerminal() && offset == 0 {
@@ -181,9 +176,9 @@ func (b *Bridge) follow(ctx context.Context, c call, process commands.Process, o
 	} else {
 		_ = begin() // which gives its error again
 	}
-	exit, err := b.Engine.Commands.Follow(ctx, c.ref(process), reader)
+	exit, err := g.Engine.Commands.Follow(ctx, c.ref(process), reader)
 	if err = cmp.Or(begin(), err); err != nil {
-		b.detach(ctx, c.ref(process))
+		g.detach(ctx, c.ref(process))
 		return err
 	} else if exit.GetTimedOut() {
 		return connect.NewError(connect.CodeDeadlineExceeded, errors.New("the command was killed at its timeout"))
@@ -191,16 +186,29 @@ func (b *Bridge) follow(ctx context.Context, c call, process commands.Process, o
 	return send(processEvent("end", endOf(exit)))
 }
 
-// detach lets a process write on without the reader that has left. It wakes no sandbox.
-func (b *Bridge) detach(ctx context.Context, ref commands.ProcessRef) {
-	b.controlIfRunning(ctx, ref, &wire.Control{Action: &wire.Control_Detach{Detach: true}})
+// losslessReader fails at a gap in the output, which E2B's protocols cannot show. The error starts with prefix.
+func losslessReader(offset uint64, prefix string, take func(*wire.Chunk) error) (reader *guest.Reader) {
+	reader = guest.NewReader(offset, func(at uint64, chunk *wire.Chunk) error {
+		if at != offset {
+			return errdefs.Unavailable.Errorf("%s%d bytes of output are lost, since this reader fell behind", prefix, at-offset)
+		}
+		offset += uint64(len(chunk.GetData()))
+		defer reader.Acknowledge(offset)
+		return take(chunk)
+	})
+	return reader
 }
 
-func (b *Bridge) controlIfRunning(ctx context.Context, ref commands.ProcessRef, control *wire.Control) {
+// detach lets a process write on without the reader that has left. It wakes no sandbox.
+func (g *guestServer) detach(ctx context.Context, ref commands.ProcessRef) {
+	g.controlIfRunning(ctx, ref, &wire.Control{Action: &wire.Control_Detach{Detach: true}})
+}
+
+func (g *guestServer) controlIfRunning(ctx context.Context, ref commands.ProcessRef, control *wire.Control) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), detachTimeout)
 	defer cancel()
-	if record, _ := b.Engine.Sandboxes.Record(ctx, ref.Sandbox); record.State == sandbox.Running && b.Lifetime.Err() == nil {
-		_, _ = b.Engine.Commands.Control(ctx, ref, control) // there is nobody left to tell
+	if record, _ := g.Engine.Sandboxes.Record(ctx, ref.Sandbox); record.State == sandbox.Running && g.Lifetime.Err() == nil {
+		_, _ = g.Engine.Commands.Control(ctx, ref, control) // there is nobody left to tell
 	}
 }
 
@@ -217,12 +225,12 @@ func endOf(exit *wire.Exit) event {
 }
 
 // findProcess gives the newest that matches, since a pid or a tag can be used again.
-func (b *Bridge) findProcess(ctx context.Context, c call, in processRequest) (commands.Process, error) {
-	processes, err := b.Engine.Commands.Processes(ctx, c.ID)
+func (g *guestServer) findProcess(ctx context.Context, c call, in processRequest) (commands.Process, error) {
+	processes, err := g.Engine.Commands.Processes(ctx, c.ID)
 	for _, process := range slices.Backward(processes) {
 		if wanted := in.Process; wanted.Pid != 0 && wanted.Pid == process.GetPid() {
 			return process, nil
-		} else if wanted.Tag != "" && b.describeProcess(ctx, c, process).Tag == wanted.Tag {
+		} else if wanted.Tag != "" && g.describeProcess(ctx, c, process).Tag == wanted.Tag {
 			return process, nil
 		}
 	}
@@ -230,8 +238,8 @@ func (b *Bridge) findProcess(ctx context.Context, c call, in processRequest) (co
 }
 
 // describeProcess makes do with the arguments of one that has no note.
-func (b *Bridge) describeProcess(ctx context.Context, c call, process commands.Process) (info processInfo) {
-	noted, _ := b.Engine.Commands.Control(ctx, c.ref(process), &wire.Control{})
+func (g *guestServer) describeProcess(ctx context.Context, c call, process commands.Process) (info processInfo) {
+	noted, _ := g.Engine.Commands.Control(ctx, c.ref(process), &wire.Control{})
 	_ = json.Unmarshal(noted.GetNote(), &info)
 	if args := process.GetArgs(); info.Config.Cmd == "" && len(args) > 0 {
 		info.Config.Cmd, info.Config.Args = args[0], args[1:]
@@ -240,12 +248,12 @@ func (b *Bridge) describeProcess(ctx context.Context, c call, process commands.P
 	return info
 }
 
-func (b *Bridge) listProcesses(ctx context.Context, c call, _ none) (map[string][]processInfo, error) {
-	processes, err := b.Engine.Commands.Processes(ctx, c.ID)
+func (g *guestServer) listProcesses(ctx context.Context, c call, _ none) (map[string][]processInfo, error) {
+	processes, err := g.Engine.Commands.Processes(ctx, c.ID)
 	running := []processInfo{}
 	for _, process := range processes {
 		if process.GetExit() == nil && process.GetPid() != 0 && process.GetKeep() == wire.Keep_KEEP_PROCESS {
-			running = append(running, b.describeProcess(ctx, c, process))
+			running = append(running, g.describeProcess(ctx, c, process))
 		}
 	}
 	return map[string][]processInfo{"processes": running}, err

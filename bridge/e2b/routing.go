@@ -15,7 +15,7 @@ func (b *Bridge) SandboxOf(r *http.Request) (id string, isTraffic bool) {
 	if !b.isForSandbox(r) {
 		return "", false
 	}
-	_, id = b.site(r)
+	_, id = b.Site(r)
 	if id = cmp.Or(id, r.Header.Get(idHeader)); id != "" || !hasSignature(r) {
 		return id, true
 	} else if id, _, _ = b.findSigner(r, "", b.ownRecords()); id != "" {
@@ -25,20 +25,11 @@ func (b *Bridge) SandboxOf(r *http.Request) (id string, isTraffic bool) {
 	b.searching.Lock()
 	defer b.searching.Unlock()
 	if r.Context().Err() == nil {
-		id, _, _ = b.findSigner(r, "", b.records(tenant.As(r.Context(), tenant.Admin), nil))
+		id, _, _ = b.findSigner(r, "", recordsOf(b.Engine.Sandboxes.List(tenant.As(r.Context(), tenant.Admin), sandbox.Query{})))
 	}
 	return id, true
 }
 
-func (b *Bridge) ownRecords() (records []sandbox.Record) {
-	for _, status := range b.Engine.Local.Select(sandbox.Query{Caller: tenant.Admin}) {
-		records = append(records, status.Record)
-	}
-	return records
+func (b *Bridge) ownRecords() []sandbox.Record {
+	return recordsOf(b.Engine.Local.Select(sandbox.Query{Caller: tenant.Admin}))
 }
-
-// TokenOf returns the token of a request for the control plane.
-func TokenOf(r *http.Request) string { return tokenOf(r.Header.Get(keyHeader)) }
-
-// WriteError answers in E2B's shape.
-func WriteError(w http.ResponseWriter, r *http.Request, err error) { writeError(w, r, err) }

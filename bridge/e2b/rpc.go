@@ -15,6 +15,8 @@ import (
 	"connectrpc.com/connect"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/tenant/audit"
 )
 
 const usualKeepAlive = 90
@@ -64,29 +66,29 @@ func callOf(ctx context.Context, header http.Header) call {
 	return call{targetOf(ctx), targetOf(ctx).userOr(user), header}
 }
 
-func (b *Bridge) rpcOptions() connect.HandlerOption {
+func (g *guestServer) rpcOptions() connect.HandlerOption {
 	return connect.WithHandlerOptions(
 		connect.WithCodec(jsonCodec("json")), connect.WithCodec(jsonCodec("json; charset=utf-8")),
-		connect.WithReadMaxBytes(int(b.Engine.Config.Limits.RequestBytes)), connect.WithCompressMinBytes(math.MaxInt32),
+		connect.WithReadMaxBytes(int(g.Engine.Config.Limits.RequestBytes)), connect.WithCompressMinBytes(math.MaxInt32),
 	)
 }
 
-func unary[In, Out any](b *Bridge, procedure string, handle func(context.Context, call, In) (Out, error)) {
-	b.envd.Handle("POST "+procedure, connect.NewUnaryHandler(procedure, func(ctx context.Context, request *connect.Request[In]) (*connect.Response[Out], error) {
+func unary[In, Out any](g *guestServer, procedure string, handle func(context.Context, call, In) (Out, error)) {
+	g.envd.Handle("POST "+procedure, connect.NewUnaryHandler(procedure, func(ctx context.Context, request *connect.Request[In]) (*connect.Response[Out], error) {
 		out, err := handle(ctx, callOf(ctx, request.Header()), *request.Msg)
 		if err != nil {
 			return nil, toConnect(ctx, err)
 		}
 		return connect.NewResponse(&out), nil
-	}, b.rpcOptions()))
+	}, g.rpcOptions()))
 }
 
 // event is a message of a stream.
 type event = map[string]any
 
 // streaming adds a procedure whose reply is events. Once it has begun, idle is sent as often as the client asks.
-func streaming[In any](b *Bridge, procedure string, idle event, handle func(context.Context, call, In, func(event) error) error) {
-	b.envd.Handle("POST "+procedure, connect.NewServerStreamHandler(procedure, func(ctx context.Context, request *connect.Request[In], stream *connect.ServerStream[event]) error {
+func streaming[In any](g *guestServer, procedure string, idle event, handle func(context.Context, call, In, func(event) error) error) {
+	g.envd.Handle("POST "+procedure, connect.NewServerStreamHandler(procedure, func(ctx context.Context, request *connect.Request[In], stream *connect.ServerStream[event]) error {
 		var sending sync.Mutex
 		var begun atomic.Bool
 		send := func(message event) error {
@@ -107,8 +109,21 @@ func streaming[In any](b *Bridge, procedure string, idle event, handle func(cont
 		defer stop()
 		err = handle(ctx, callOf(ctx, request.Header()), *request.Msg, send)
 		if stop(); begun.Load() {
-			b.breakIfDead(ctx, err)
+			g.breakIfDead(ctx, err)
 		}
 		return toConnect(ctx, err)
-	}, b.rpcOptions()))
+	}, g.rpcOptions()))
+}
+
+// breakIfDead ends a stream without its closing, which is how the SDKs learn that its sandbox is gone.
+// They then ask for its health, so that must have changed first.
+func (g *guestServer) breakIfDead(ctx context.Context, failure error) {
+	if failure == nil || ctx.Err() != nil || errors.Is(failure, errdefs.Invalid) {
+		return
+	}
+	if status, err := g.Engine.Local.Settled(ctx, targetOf(ctx).ID); err != nil || status.State == sandbox.Failed {
+		Reset(targetOf(ctx).connection)
+		audit.Of(ctx).Status = http.StatusBadGateway
+		panic(http.ErrAbortHandler) // which resets a stream of HTTP/2
+	}
 }

@@ -4,12 +4,12 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"net/http"
 	"strings"
 	"time"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/tenant/audit"
@@ -81,39 +81,39 @@ func ttlOf(seconds *int64, otherwise int64) (*time.Duration, error) {
 	return new(max(time.Duration(*seconds)*time.Second, 1)), nil
 }
 
-func (b *Bridge) sandboxRoutes() {
+func (p *controlPlane) sandboxRoutes() {
 	for prefix, timeout := range map[string]int64{"": briefTimeout, "/v2": usualTimeout} {
-		route(b, b.control, "POST "+prefix+"/sandboxes", func(_ http.ResponseWriter, r *http.Request, in createRequest) (reply, error) {
-			return b.createOnce(r, in, timeout)
+		route(p.control, "POST "+prefix+"/sandboxes", func(w http.ResponseWriter, r *http.Request, in createRequest) (reply, error) {
+			return p.createOnce(w, r, in, timeout)
 		})
-		route(b, b.control, "GET "+prefix+"/sandboxes", b.list)
-		onSandbox(b, "POST "+prefix+"/sandboxes/{id}/connect", func(r *http.Request, record sandbox.Record, in connectRequest) (reply, error) {
-			return b.connect(r, record, in, timeout)
+		route(p.control, "GET "+prefix+"/sandboxes", p.list)
+		onSandbox(p, "POST "+prefix+"/sandboxes/{id}/connect", func(r *http.Request, record sandbox.Record, in connectRequest) (reply, error) {
+			return p.connect(r, record, in, timeout)
 		})
 	}
-	onSandbox(b, "POST /sandboxes/{id}/resume", func(r *http.Request, record sandbox.Record, in connectRequest) (reply, error) {
+	onSandbox(p, "POST /sandboxes/{id}/resume", func(r *http.Request, record sandbox.Record, in connectRequest) (reply, error) {
 		if record.State == sandbox.Running {
 			return reply{}, errdefs.Conflict.Errorf("sandbox %s is running already", record.ID)
 		}
-		return b.connect(r, record, in, briefTimeout)
+		return p.connect(r, record, in, briefTimeout)
 	})
-	onSandbox(b, "GET /sandboxes/{id}", func(r *http.Request, record sandbox.Record, _ none) (reply, error) {
-		return reply{http.StatusOK, b.detail(r, record)}, nil
+	onSandbox(p, "GET /sandboxes/{id}", func(r *http.Request, record sandbox.Record, _ none) (reply, error) {
+		return reply{http.StatusOK, p.detail(r, record)}, nil
 	})
-	route(b, b.control, "DELETE /sandboxes/{id}", func(_ http.ResponseWriter, r *http.Request, _ none) (reply, error) {
-		return noContent, b.Engine.Sandboxes.Kill(r.Context(), r.PathValue("id"))
+	route(p.control, "DELETE /sandboxes/{id}", func(_ http.ResponseWriter, r *http.Request, _ none) (reply, error) {
+		return noContent, p.Engine.Sandboxes.Kill(r.Context(), r.PathValue("id"))
 	})
-	onSandbox(b, "POST /sandboxes/{id}/timeout", b.setTimeout)
-	onSandbox(b, "POST /sandboxes/{id}/pause", b.pause)
-	onSandbox(b, "POST /sandboxes/{id}/fork", b.fork)
-	onSandbox(b, "GET /sandboxes/{id}/metrics", b.metrics)
-	onSandbox(b, "PUT /sandboxes/{id}/network", b.setNetwork)
+	onSandbox(p, "POST /sandboxes/{id}/timeout", p.setTimeout)
+	onSandbox(p, "POST /sandboxes/{id}/pause", p.pause)
+	onSandbox(p, "POST /sandboxes/{id}/fork", p.fork)
+	onSandbox(p, "GET /sandboxes/{id}/metrics", p.metrics)
+	onSandbox(p, "PUT /sandboxes/{id}/network", p.setNetwork)
 }
 
 // onSandbox adds a route of the control plane. E2B has no state for a sandbox that has failed, so that is not found.
-func onSandbox[In any](b *Bridge, pattern string, handle func(*http.Request, sandbox.Record, In) (reply, error)) {
-	route(b, b.control, pattern, func(_ http.ResponseWriter, r *http.Request, in In) (reply, error) {
-		record, err := b.Engine.Sandboxes.Record(r.Context(), r.PathValue("id"))
+func onSandbox[In any](p *controlPlane, pattern string, handle func(*http.Request, sandbox.Record, In) (reply, error)) {
+	route(p.control, pattern, func(_ http.ResponseWriter, r *http.Request, in In) (reply, error) {
+		record, err := p.Engine.Sandboxes.Record(r.Context(), r.PathValue("id"))
 		if err != nil {
 			return reply{}, err
 		} else if record.State == sandbox.Failed {
@@ -124,26 +124,18 @@ func onSandbox[In any](b *Bridge, pattern string, handle func(*http.Request, san
 }
 
 // createOnce is for the SDKs that retry under a key.
-func (b *Bridge) createOnce(r *http.Request, in createRequest, timeout int64) (answer reply, err error) {
-	key := r.Header.Get(api.IdempotencyKey)
-	if key == "" {
-		return b.create(r, in, timeout)
+func (p *controlPlane) createOnce(w http.ResponseWriter, r *http.Request, in createRequest, timeout int64) (reply, error) {
+	if r.Header.Get(api.IdempotencyKey) == "" {
+		return p.create(r, in, timeout)
 	}
 	request, _ := json.Marshal([]any{r.URL.Path, audit.Of(r.Context()).TokenID, in})
-	earlier, refusal := b.Engine.Calls.Do(r.Context(), key, request, func(ctx context.Context) *idempotency.Reply {
-		if answer, err = b.create(r.WithContext(ctx), in, timeout); err != nil {
-			return nil
-		}
-		body, _ := json.Marshal(answer.body)
-		return &idempotency.Reply{Status: answer.status, Body: body}
-	})
-	if earlier != nil {
-		answer = reply{earlier.Status, json.RawMessage(earlier.Body)}
-	}
-	return answer, cmp.Or(refusal, err)
+	return reply{}, p.ServeOnce(w, r, request, func(w http.ResponseWriter, r *http.Request) {
+		answer, err := p.create(r, in, timeout)
+		answer.send(w, r, err)
+	}, func(sent *idempotency.Reply) bool { return sent.Status == http.StatusCreated })
 }
 
-func (b *Bridge) create(r *http.Request, in createRequest, timeout int64) (reply, error) {
+func (p *controlPlane) create(r *http.Request, in createRequest, timeout int64) (reply, error) {
 	spec := sandbox.Request{Count: 1, Env: in.EnvVars}
 	ttl, err := ttlOf(in.Timeout, timeout)
 	if err == nil {
@@ -151,10 +143,6 @@ func (b *Bridge) create(r *http.Request, in createRequest, timeout int64) (reply
 	}
 	if in.IAM != nil {
 		err = unsupported("iam")
-	}
-	tag := tagOf(in.TemplateID)
-	if err == nil {
-		err = b.ensure(r.Context(), tag)
 	}
 	if err != nil {
 		return reply{}, err
@@ -164,50 +152,39 @@ func (b *Bridge) create(r *http.Request, in createRequest, timeout int64) (reply
 	}
 	spec.TTL, spec.Labels = ttl, in.Metadata
 	spec.Lifecycle = &sandbox.Lifecycle{RunningOnly: true, Pause: in.AutoPause, WakeOnTraffic: in.AutoResume.Enabled, BootAfterDeadline: isOff(in.AutoPauseMemory)}
-	children, err := b.Engine.Sandboxes.Spawn(r.Context(), tag, spec)
+	children, err := p.Engine.Spawn(r.Context(), tagOf(in.TemplateID), spec, engine.SpawnOptions{BuildWait: buildPatience})
 	if err != nil {
 		return reply{}, err
 	}
 	audit.Of(r.Context()).Created = []string{children[0].ID}
-	return reply{http.StatusCreated, b.created(r, children[0].Record)}, nil
+	return reply{http.StatusCreated, p.created(r, children[0].Record)}, nil
 }
 
 // tagOf drops the version that E2B's names may end in, if that is the default one.
 func tagOf(name string) string { return strings.TrimSuffix(name, ":default") }
 
-// ensure says why before the SDK gives up. The build goes on.
-func (b *Bridge) ensure(ctx context.Context, tag string) error {
-	waiting, cancel := context.WithTimeout(ctx, buildPatience)
-	defer cancel()
-	err := b.Engine.Builds.Ensure(waiting, tag)
-	if err != nil && errors.Is(waiting.Err(), context.DeadlineExceeded) {
-		return errdefs.Unavailable.Errorf("the template %s is being built for its first use, which takes minutes: try again, or wait with `forkd run --tag %[1]s -- true`", tag)
-	}
-	return err
-}
-
-func (b *Bridge) wake(ctx context.Context, record sandbox.Record, boot bool) error {
-	_, err := b.Engine.Sandboxes.Resume(ctx, record.ID, sandbox.ResumeOptions{Boot: boot || record.Lifecycle.Boot})
+func wake(ctx context.Context, sandboxes sandbox.Service, record sandbox.Record, boot bool) error {
+	_, err := sandboxes.Resume(ctx, record.ID, sandbox.ResumeOptions{Boot: boot || record.Lifecycle.Boot})
 	return err
 }
 
 // connect never shortens a running sandbox's life.
-func (b *Bridge) connect(r *http.Request, record sandbox.Record, in connectRequest, timeout int64) (reply, error) {
+func (p *controlPlane) connect(r *http.Request, record sandbox.Record, in connectRequest, timeout int64) (reply, error) {
 	ttl, err := ttlOf(in.Timeout, timeout)
 	status, asleep := http.StatusOK, record.State == sandbox.Paused
 	if err == nil && in.AutoPause != nil && *in.AutoPause != record.Lifecycle.Pause {
 		err = unsupported("changing autoPause")
 	}
 	if err == nil && asleep {
-		status, err = http.StatusCreated, b.wake(r.Context(), record, isOff(in.Memory))
+		status, err = http.StatusCreated, wake(r.Context(), p.Engine.Sandboxes, record, isOff(in.Memory))
 	}
 	if err == nil && record.TTL > 0 && ((asleep && record.Lifecycle.RunningOnly) || time.Until(record.ExpiresAt) < *ttl) {
-		_, err = b.Engine.Sandboxes.Update(r.Context(), record.ID, sandbox.Settings{TTL: ttl})
+		_, err = p.Engine.Sandboxes.Update(r.Context(), record.ID, sandbox.Settings{TTL: ttl})
 	}
-	return reply{status, b.created(r, record)}, err
+	return reply{status, p.created(r, record)}, err
 }
 
-func (b *Bridge) setTimeout(r *http.Request, record sandbox.Record, in timeoutRequest) (reply, error) {
+func (p *controlPlane) setTimeout(r *http.Request, record sandbox.Record, in timeoutRequest) (reply, error) {
 	if record.State != sandbox.Running { // which older SDKs take as the sign to resume it
 		return reply{}, errdefs.NotFound.Errorf("sandbox %s is paused: connect to it first", record.ID)
 	} else if in.Timeout == nil {
@@ -215,24 +192,24 @@ func (b *Bridge) setTimeout(r *http.Request, record sandbox.Record, in timeoutRe
 	}
 	ttl, err := ttlOf(in.Timeout, 0)
 	if err == nil {
-		_, err = b.Engine.Sandboxes.Update(r.Context(), record.ID, sandbox.Settings{TTL: ttl})
+		_, err = p.Engine.Sandboxes.Update(r.Context(), record.ID, sandbox.Settings{TTL: ttl})
 	}
 	return noContent, err
 }
 
-func (b *Bridge) pause(r *http.Request, record sandbox.Record, in memoryRequest) (reply, error) {
+func (p *controlPlane) pause(r *http.Request, record sandbox.Record, in memoryRequest) (reply, error) {
 	if record.State == sandbox.Paused {
 		return reply{}, errdefs.Conflict.Errorf("sandbox %s is paused already", record.ID)
 	}
-	_, err := b.Engine.Sandboxes.Pause(r.Context(), record.ID)
+	_, err := p.Engine.Sandboxes.Pause(r.Context(), record.ID)
 	if record.Lifecycle.Boot = isOff(in.Memory); err == nil && record.Lifecycle.Boot {
-		_, err = b.Engine.Sandboxes.Update(r.Context(), record.ID, sandbox.Settings{Lifecycle: &record.Lifecycle})
+		_, err = p.Engine.Sandboxes.Update(r.Context(), record.ID, sandbox.Settings{Lifecycle: &record.Lifecycle})
 	}
 	return noContent, err
 }
 
 // fork gives all or none. Its default timeout is the SDKs', since newer ones leave theirs out.
-func (b *Bridge) fork(r *http.Request, record sandbox.Record, in forkRequest) (reply, error) {
+func (p *controlPlane) fork(r *http.Request, record sandbox.Record, in forkRequest) (reply, error) {
 	count := *cmp.Or(in.Count, new(1))
 	ttl, err := ttlOf(in.Timeout, usualTimeout)
 	if err != nil {
@@ -240,10 +217,10 @@ func (b *Bridge) fork(r *http.Request, record sandbox.Record, in forkRequest) (r
 	} else if count < 1 || count > maxForks {
 		return reply{}, errdefs.Invalid.Errorf("count is %d, and must be from 1 to %d", count, maxForks)
 	}
-	children, err := b.Engine.Sandboxes.Fork(r.Context(), record.ID, sandbox.Request{Count: count, Settings: sandbox.Settings{TTL: ttl}})
+	children, err := p.Engine.Sandboxes.Fork(r.Context(), record.ID, sandbox.Request{Count: count, Settings: sandbox.Settings{TTL: ttl}})
 	var forks []map[string]created
 	for _, child := range children {
-		forks = append(forks, map[string]created{"sandbox": b.created(r, child.Record)})
+		forks = append(forks, map[string]created{"sandbox": p.created(r, child.Record)})
 		audit.Of(r.Context()).Created = append(audit.Of(r.Context()).Created, child.ID)
 	}
 	return reply{http.StatusCreated, forks}, err

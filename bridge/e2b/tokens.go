@@ -5,7 +5,6 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"encoding/hex"
-	"fmt"
 	"net/http"
 	"net/url"
 	"strconv"
@@ -13,6 +12,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
 )
@@ -23,8 +23,9 @@ const (
 	trafficHeader = "E2b-Traffic-Access-Token"
 )
 
-// tokenOf also takes a token as it is, for an SDK that does not check the key's form.
-func tokenOf(key string) string {
+// TokenOf returns the token of a request for the control plane. It also takes a token as it is, for an SDK that does not check the key's form.
+func TokenOf(r *http.Request) string {
+	key := r.Header.Get(keyHeader)
 	if digits, found := strings.CutPrefix(key, api.E2BKeyPrefix); found {
 		if token, err := hex.DecodeString(digits); err == nil {
 			return string(token)
@@ -34,10 +35,8 @@ func tokenOf(key string) string {
 }
 
 // sign makes the token for one header and one sandbox. It names the API token that asked for it, and ends with that.
-func (b *Bridge) sign(header, sandboxID, tokenID string) string {
-	mac := hmac.New(sha256.New, []byte(b.Key))
-	fmt.Fprintln(mac, "e2b", header, sandboxID, tokenID)
-	return hex.EncodeToString(mac.Sum(nil)[:16]) + tokenID
+func sign(s *server.Server, header, sandboxID, tokenID string) string {
+	return s.Sign("e2b", header, sandboxID, tokenID) + tokenID
 }
 
 // signedBy returns the id of the API token behind a header's token.
@@ -45,7 +44,7 @@ func (b *Bridge) signedBy(r *http.Request, header, sandboxID string) (tokenID st
 	const macDigits = 32
 	given := r.Header.Get(header)
 	tokenID = given[min(len(given), macDigits):]
-	return tokenID, hmac.Equal([]byte(given), []byte(b.sign(header, sandboxID, tokenID)))
+	return tokenID, hmac.Equal([]byte(given), []byte(sign(b.Server, header, sandboxID, tokenID)))
 }
 
 // findSigner searches the sandboxes, since a signed URL need not name its own.
@@ -59,7 +58,7 @@ func (b *Bridge) findSigner(r *http.Request, only string, among []sandbox.Record
 	}
 	for _, record := range among {
 		for _, tokenID := range b.tokenIDsOf(record.Tenant) {
-			if (only == "" || only == record.ID) && isSigned(query, operation, b.sign(accessHeader, record.ID, tokenID)) {
+			if (only == "" || only == record.ID) && isSigned(query, operation, sign(b.Server, accessHeader, record.ID, tokenID)) {
 				return record.ID, tokenID, checkExpiry(query.Get("signature_expiration"))
 			}
 		}

@@ -4,13 +4,11 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
-	"errors"
 	"maps"
 	"net/http"
-	"strconv"
 	"time"
 
-	"github.com/forkd/forkd/bridge/internal/guestproxy"
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/tenant/audit"
@@ -24,12 +22,8 @@ const (
 	defaultUser               = "user"
 )
 
-func (b *Bridge) site(r *http.Request) (port, id string) {
-	return guestproxy.Site(r.Host, b.Engine.Config.ProxyDomain)
-}
-
 func (b *Bridge) isSite(r *http.Request) bool {
-	port, _ := b.site(r)
+	port, _ := b.Site(r)
 	return port != ""
 }
 
@@ -38,7 +32,7 @@ func hasSignature(r *http.Request) bool {
 }
 
 func (b *Bridge) isForSandbox(r *http.Request) bool {
-	port, _ := b.site(r)
+	port, _ := b.Site(r)
 	return r.Header.Get(idHeader) != "" || port == envdPort || port == interpreterPort ||
 		(port != "" && r.Header.Get(trafficHeader) != "") || (port == "" && r.URL.Path == filesPath)
 }
@@ -64,30 +58,30 @@ func (t target) env(own map[string]string) map[string]string {
 }
 
 func (b *Bridge) serveSandbox(w http.ResponseWriter, r *http.Request) {
-	port, id := b.site(r)
+	port, id := b.Site(r)
 	port, id = cmp.Or(port, r.Header.Get(portHeader), envdPort), cmp.Or(id, r.Header.Get(idHeader))
 	id, tokenID, err := b.prove(r, port, id)
 	if err != nil {
-		b.turnAway(w, r, err, err.Error())
+		reject(w, r, err, err.Error())
 		return
 	}
-	known, leave, err := b.Gate.ByTokenID(w, r, tokenID)
+	known, leave, err := b.Auth.ByTokenID(w, r, tokenID)
 	if err != nil {
-		b.turnAway(w, r, err, "the API key that this sandbox's token came from was revoked: connect again")
+		reject(w, r, err, "the API key that this sandbox's token came from was revoked: connect again")
 		return
 	}
 	defer leave()
 	audit.Of(r.Context()).Object = map[string]string{"id": id}
 	record, err := b.reach(known.Context(), id)
 	if err != nil {
-		writeError(w, r, err)
+		WriteError(w, r, err)
 		return
 	}
 	switch r = known.WithContext(context.WithValue(known.Context(), targetKey{}, target{record, http.NewResponseController(w)})); port {
 	case envdPort:
-		dispatch(b.envd, w, r)
+		b.envd.dispatch(w, r)
 	case interpreterPort:
-		dispatch(b.interpreter, w, r)
+		b.interpreter.dispatch(w, r)
 	default:
 		b.proxy(w, r, id, port)
 	}
@@ -111,7 +105,7 @@ func (b *Bridge) prove(r *http.Request, port, id string) (sandboxID, tokenID str
 func (b *Bridge) reach(ctx context.Context, id string) (sandbox.Record, error) {
 	record, err := b.Engine.Sandboxes.Record(ctx, id)
 	if err == nil && record.State == sandbox.Paused && record.Lifecycle.WakeOnTraffic {
-		err = b.wake(ctx, record, false)
+		err = wake(ctx, b.Engine.Sandboxes, record, false)
 	} else if err == nil && record.State != sandbox.Running {
 		err = errdefs.Conflict.Errorf("sandbox %s is %s", id, record.State)
 	}
@@ -119,19 +113,6 @@ func (b *Bridge) reach(ctx context.Context, id string) (sandbox.Record, error) {
 		return record, statusError{http.StatusBadGateway, err}
 	}
 	return record, nil
-}
-
-// breakIfDead ends a stream without its closing, which is how the SDKs learn that its sandbox is gone.
-// They then ask for its health, so that must have changed first.
-func (b *Bridge) breakIfDead(ctx context.Context, failure error) {
-	if failure == nil || ctx.Err() != nil || errors.Is(failure, errdefs.Invalid) {
-		return
-	}
-	if status, err := b.Engine.Local.Settled(ctx, targetOf(ctx).ID); err != nil || status.State == sandbox.Failed {
-		Reset(targetOf(ctx).connection)
-		audit.Of(ctx).Status = http.StatusBadGateway
-		panic(http.ErrAbortHandler) // which resets a stream of HTTP/2
-	}
 }
 
 // Reset is for HTTP/1, where the SDKs take an orderly close for a fault in the protocol.
@@ -150,23 +131,23 @@ func Reset(connection *http.ResponseController) {
 
 func (b *Bridge) proxy(w http.ResponseWriter, r *http.Request, id, number string) {
 	audit.Of(r.Context()).Route = "/{path...}"
-	port, err := strconv.ParseUint(number, 10, 16)
-	if err != nil || port == 0 {
-		writeError(w, r, errdefs.Invalid.Errorf("the port %.40q is not a number from 1 to 65535", number))
+	port, err := server.ParsePort("the port", number)
+	if err != nil {
+		WriteError(w, r, err)
 		return
 	}
-	guestproxy.Proxy{
-		Ports: b.Engine.Ports, Sandbox: id, Port: uint16(port),
+	server.Proxy{
+		Ports: b.Engine.Ports, Sandbox: id, Port: port,
 		EditRequest: func(out *http.Request) {
 			out.Header.Del(accessHeader)
 			out.Header.Del(trafficHeader)
 		},
 		EditReply: func(reply http.Header) {
 			if !b.isSite(r) {
-				guestproxy.Confine(reply)
+				server.Confine(reply)
 			}
 		},
-		Fail: func(err error, _ bool) { writeError(w, r, statusError{http.StatusBadGateway, err}) },
+		Fail: func(err error, _ bool) { WriteError(w, r, statusError{http.StatusBadGateway, err}) },
 	}.ServeHTTP(w, r)
 }
 

@@ -10,6 +10,7 @@ import (
 	"path"
 	"strings"
 
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 )
@@ -27,15 +28,12 @@ type uploaded struct {
 	Metadata map[string]string `json:"metadata,omitempty"`
 }
 
-func (b *Bridge) transferRoutes() {
-	route(b, b.envd, "GET /health", func(http.ResponseWriter, *http.Request, none) (reply, error) { return noContent, nil })
-	b.envd.HandleFunc("GET "+filesPath, b.download)
-	b.envd.HandleFunc("POST "+filesPath, func(w http.ResponseWriter, r *http.Request) {
-		if files, err := b.upload(r); err != nil {
-			writeError(w, r, asE2BSeesIt(err))
-		} else {
-			writeJSON(w, http.StatusOK, files)
-		}
+func (g *guestServer) transferRoutes() {
+	route(g.envd, "GET /health", func(http.ResponseWriter, *http.Request, none) (reply, error) { return noContent, nil })
+	g.envd.HandleFunc("GET "+filesPath, g.download)
+	g.envd.HandleFunc("POST "+filesPath, func(w http.ResponseWriter, r *http.Request) {
+		files, err := g.upload(r)
+		reply{http.StatusOK, files}.send(w, r, asE2BSeesIt(err))
 	})
 }
 
@@ -46,31 +44,19 @@ func transferOf(r *http.Request) (c call, name string) {
 }
 
 // download never lets a browser show a guest's file, since the origin may be the dashboard's.
-func (b *Bridge) download(w http.ResponseWriter, r *http.Request) {
+func (g *guestServer) download(w http.ResponseWriter, r *http.Request) {
 	c, name := transferOf(r)
-	w.Header().Set("Content-Type", "application/octet-stream")
 	w.Header().Set("Content-Disposition", mime.FormatMediaType("attachment", map[string]string{"filename": path.Base(name)}))
-	output := &noticing{Writer: w}
-	err := b.onFile(r.Context(), c, name, func(client *guest.Client, file guest.Path) error { return client.ReadFile(r.Context(), file, output) })
-	if err != nil && output.begun {
-		panic(http.ErrAbortHandler) // or a part would pass for the whole
-	} else if err != nil {
+	err := server.Download(w, r, "application/octet-stream", func(output *server.LateReply) error {
+		return g.onFile(r.Context(), c, name, func(client *guest.Client, file guest.Path) error { return client.ReadFile(r.Context(), file, output) })
+	})
+	if err != nil {
 		w.Header().Del("Content-Disposition")
-		writeError(w, r, asE2BSeesIt(err))
+		WriteError(w, r, asE2BSeesIt(err))
 	}
 }
 
-type noticing struct {
-	io.Writer
-	begun bool
-}
-
-func (n *noticing) Write(data []byte) (int, error) {
-	n.begun = true
-	return n.Writer.Write(data)
-}
-
-func (b *Bridge) upload(r *http.Request) (files []uploaded, err error) {
+func (g *guestServer) upload(r *http.Request) (files []uploaded, err error) {
 	c, name := transferOf(r)
 	metadata, err := metadataOf(r.Header)
 	if err != nil {
@@ -86,7 +72,7 @@ func (b *Bridge) upload(r *http.Request) (files []uploaded, err error) {
 	}
 	kind, parameters, _ := mime.ParseMediaType(r.Header.Get("Content-Type"))
 	if kind != "multipart/form-data" {
-		file, err := b.write(r, c, name, metadata, body)
+		file, err := g.write(r, c, name, metadata, body)
 		return []uploaded{file}, err
 	}
 	files = []uploaded{}
@@ -103,7 +89,7 @@ func (b *Bridge) upload(r *http.Request) (files []uploaded, err error) {
 		}
 		// FileName would drop the directories.
 		_, disposition, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition"))
-		file, err := b.write(r, c, cmp.Or(name, disposition["filename"]), metadata, part)
+		file, err := g.write(r, c, cmp.Or(name, disposition["filename"]), metadata, part)
 		if files = append(files, file); err != nil {
 			return nil, err
 		}
@@ -111,16 +97,16 @@ func (b *Bridge) upload(r *http.Request) (files []uploaded, err error) {
 	return nil, errdefs.TooLarge.Errorf("an upload has at most %d files", maxUploadedFiles)
 }
 
-func (b *Bridge) write(r *http.Request, c call, name string, metadata map[string]string, content io.Reader) (uploaded, error) {
+func (g *guestServer) write(r *http.Request, c call, name string, metadata map[string]string, content io.Reader) (uploaded, error) {
 	if name == "" {
 		return uploaded{}, errdefs.Invalid.Errorf("the upload has no path")
 	}
-	err := b.onFile(r.Context(), c, name, func(client *guest.Client, file guest.Path) error {
-		return client.WriteOpenly(r.Context(), file, metadata, sent{content})
+	err := g.onFile(r.Context(), c, name, func(client *guest.Client, file guest.Path) error {
+		return client.WriteOpenly(r.Context(), file, metadata, server.Upload{Content: content, Fault: "was cut off or is damaged"})
 	})
 	var written entry
 	if err == nil {
-		written, err = b.stat(r.Context(), c, name)
+		written, err = g.stat(r.Context(), c, name)
 	}
 	if err == nil && len(written.Metadata) < len(metadata) {
 		err = errdefs.Unsupported.Errorf("the file was written without its metadata, which this snapshot's agent is too old for: build the snapshot again")
@@ -128,23 +114,12 @@ func (b *Bridge) write(r *http.Request, c call, name string, metadata map[string
 	return uploaded{written.Name, "file", written.Path, written.Metadata}, err
 }
 
-// sent is content whose failure is its sender's.
-type sent struct{ io.Reader }
-
-func (s sent) Read(buffer []byte) (int, error) {
-	n, err := s.Reader.Read(buffer)
-	if err != nil && err != io.EOF { //nolint:errorlint // readers return it bare
-		err = errdefs.Invalid.Errorf("the upload was cut off or is damaged: %s", err.Error())
-	}
-	return n, err
-}
-
 func metadataOf(header http.Header) (map[string]string, error) {
-	metadata, room := map[string]string{}, maxMetadataBytes
+	metadata, budget := map[string]string{}, maxMetadataBytes
 	for name, values := range header {
 		if key, found := strings.CutPrefix(name, metadataHeader); found {
 			isPlain := !strings.ContainsFunc(values[0], func(r rune) bool { return r < ' ' || r > '~' })
-			if room -= len(key) + len(values[0]); key == "" || len(key) > maxMetadataKey || room < 0 || !isPlain {
+			if budget -= len(key) + len(values[0]); key == "" || len(key) > maxMetadataKey || budget < 0 || !isPlain {
 				return nil, errdefs.Invalid.Errorf("metadata is printable ASCII, with keys of 1 to %d bytes and %d bytes in all", maxMetadataKey, maxMetadataBytes)
 			}
 			metadata[strings.ToLower(key)] = values[0]

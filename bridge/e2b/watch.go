@@ -40,12 +40,12 @@ var eventTypes = map[wire.FileChange]string{
 }
 
 // watch calls each with nil once it has begun, and again for each Flush of the job. It ends only with an error.
-func (b *Bridge) watch(ctx context.Context, c call, in watchRequest, job uint64, each func(*fileEvent) error) error {
-	dir, err := b.statDir(ctx, c, in.Path)
+func (g *guestServer) watch(ctx context.Context, c call, in watchRequest, job uint64, each func(*fileEvent) error) error {
+	dir, err := g.statDir(ctx, c, in.Path)
 	if err != nil {
 		return err
 	}
-	return b.onFile(ctx, c, dir.Path, func(client *guest.Client, target guest.Path) error {
+	return g.onFile(ctx, c, dir.Path, func(client *guest.Client, target guest.Path) error {
 		return client.WatchAs(ctx, job, target, in.Recursive, func(change *wire.FileEvent) error {
 			kind, name := eventTypes[change.GetChange()], string(change.GetPath())
 			if change.GetChange() == wire.FileChange_FILE_CHANGE_READY {
@@ -55,7 +55,7 @@ func (b *Bridge) watch(ctx context.Context, c call, in watchRequest, job uint64,
 			}
 			described := &fileEvent{Name: cmp.Or(strings.TrimPrefix(strings.TrimPrefix(name, dir.Path), "/"), "."), Type: kind}
 			if in.IncludeEntry {
-				if file, err := b.stat(ctx, c, name); err == nil {
+				if file, err := g.stat(ctx, c, name); err == nil {
 					described.Entry = &file
 				}
 			}
@@ -116,36 +116,36 @@ func (ws *watchers) remove(sandboxID, id string) {
 	}
 }
 
-func (b *Bridge) watchRoutes() {
-	streaming(b, filesystemService+"WatchDir", event{"keepalive": event{}}, func(ctx context.Context, c call, in watchRequest, send func(event) error) error {
-		return b.watch(ctx, c, in, 0, func(change *fileEvent) error {
+func (g *guestServer) watchRoutes() {
+	streaming(g, filesystemService+"WatchDir", event{"keepalive": event{}}, func(ctx context.Context, c call, in watchRequest, send func(event) error) error {
+		return g.watch(ctx, c, in, 0, func(change *fileEvent) error {
 			if change == nil {
 				return send(event{"start": event{}})
 			}
 			return send(event{"filesystem": change})
 		})
 	})
-	unary(b, filesystemService+"CreateWatcher", b.createWatcher)
-	unary(b, filesystemService+"GetWatcherEvents", b.poll)
-	unary(b, filesystemService+"RemoveWatcher", func(_ context.Context, c call, in watcherRequest) (none, error) {
-		w, err := b.watchers.find(c.ID, in.WatcherID)
+	unary(g, filesystemService+"CreateWatcher", g.createWatcher)
+	unary(g, filesystemService+"GetWatcherEvents", g.poll)
+	unary(g, filesystemService+"RemoveWatcher", func(_ context.Context, c call, in watcherRequest) (none, error) {
+		w, err := g.watchers.find(c.ID, in.WatcherID)
 		if err == nil {
 			w.stop(nil)
-			b.watchers.remove(c.ID, in.WatcherID)
+			g.watchers.remove(c.ID, in.WatcherID)
 		}
 		return none{}, err
 	})
 }
 
-func (b *Bridge) createWatcher(ctx context.Context, c call, in watchRequest) (watcherRequest, error) {
+func (g *guestServer) createWatcher(ctx context.Context, c call, in watchRequest) (watcherRequest, error) {
 	w, id := &watcher{job: mathrand.Uint64() | 1, caughtUp: make(chan struct{}, 1)}, rand.Text()
-	if err := b.watchers.add(c.ID, id, w); err != nil {
+	if err := g.watchers.add(c.ID, id, w); err != nil {
 		return watcherRequest{}, err
 	}
-	w.life, w.stop = context.WithCancelCause(tenant.As(b.Lifetime, tenant.Caller(ctx)))
+	w.life, w.stop = context.WithCancelCause(tenant.As(g.Lifetime, tenant.Caller(ctx)))
 	go func() {
-		defer b.watchers.remove(c.ID, id)
-		w.stop(b.watch(w.life, c, in, w.job, w.keep))
+		defer g.watchers.remove(c.ID, id)
+		w.stop(g.watch(w.life, c, in, w.job, w.keep))
 	}()
 	err := w.await(ctx)
 	if err != nil {
@@ -185,8 +185,8 @@ func (w *watcher) await(ctx context.Context) error {
 }
 
 // poll gives every event from before it was called.
-func (b *Bridge) poll(ctx context.Context, c call, in watcherRequest) (map[string][]*fileEvent, error) {
-	w, err := b.watchers.find(c.ID, in.WatcherID)
+func (g *guestServer) poll(ctx context.Context, c call, in watcherRequest) (map[string][]*fileEvent, error) {
+	w, err := g.watchers.find(c.ID, in.WatcherID)
 	if err != nil {
 		return nil, err
 	}
@@ -197,7 +197,7 @@ func (b *Bridge) poll(ctx context.Context, c call, in watcherRequest) (map[strin
 	default:
 	}
 	var flushes bool
-	err = b.onFile(ctx, c, "", func(client *guest.Client, _ guest.Path) error {
+	err = g.onFile(ctx, c, "", func(client *guest.Client, _ guest.Path) error {
 		flushes, err = client.FlushWatch(ctx, w.job)
 		return err
 	})

@@ -35,14 +35,14 @@ func asItIs[Item any](item Item) Item { return item }
 
 func (s *server) diff(ctx context.Context, in diffInput) ([]any, error) {
 	found, err := s.Daemon.Diff(ctx, in.SandboxID, api.DiffOptions{Path: in.Path, Against: in.Against, Exclude: in.Exclude})
-	room := 2 * maxText
+	budget := 2 * maxText
 	return lastItems(found, func(change api.Change) api.Change {
 		if _, hunks, isText := strings.Cut(change.Patch, "\n@@"); isText {
 			change.Patch = clip("@@"+hunks, maxText/2)
 		} else if strings.Contains(change.Patch, "\nGIT binary patch\n") {
 			change.Patch = "[binary]"
 		}
-		if room -= len(change.Patch); room < 0 {
+		if budget -= len(change.Patch); budget < 0 {
 			change.Patch, change.TooLarge = "", true
 		}
 		return change

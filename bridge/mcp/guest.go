@@ -56,11 +56,11 @@ func (s *server) guestTools() {
 func forModel(result api.EvalResult) evaluated {
 	e := evaluated{EvalResult: result}
 	e.Outputs, e.Truncated = []map[string]any{}, clipAll(&e.Stdout, &e.Stderr, e.Result, e.Error, e.Traceback) || e.Truncated
-	room := maxText
+	budget := maxText
 	for _, output := range result.Outputs {
-		if text, _ := output["text/plain"].(string); text != "" && room > 0 && len(e.Outputs) < maxItems {
-			e.Outputs = append(e.Outputs, map[string]any{"text/plain": clip(text, room)})
-			room -= len(text)
+		if text, _ := output["text/plain"].(string); text != "" && budget > 0 && len(e.Outputs) < maxItems {
+			e.Outputs = append(e.Outputs, map[string]any{"text/plain": clip(text, budget)})
+			budget -= len(text)
 		} else if text != "" {
 			e.Truncated = true
 		}
@@ -76,6 +76,6 @@ func forModel(result api.EvalResult) evaluated {
 			break
 		}
 	}
-	e.Truncated = e.Truncated || room < 0
+	e.Truncated = e.Truncated || budget < 0
 	return e
 }

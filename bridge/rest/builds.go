@@ -4,15 +4,13 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"io"
 	"net/http"
-	"reflect"
-	"strconv"
 	"time"
 
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image/oci"
@@ -21,40 +19,29 @@ import (
 	"github.com/forkd/forkd/core/tenant/audit"
 )
 
-const (
-	buildPath, buildLogPath, uploadsPath = "/v1/snapshots", snapshotPath + "/log", "/v1/uploads"
-	buildLogType                         = "application/x-ndjson"
-)
+const buildPath, buildLogPath, uploadsPath = "/v1/snapshots", snapshotPath + "/log", "/v1/uploads"
 
-func (s *server) buildRoutes() {
-	register(s, route{"create-snapshot", http.MethodPost, buildPath, "Build a snapshot", http.StatusCreated}, s.createSnapshot)
-	s.alsoAnswers(buildPath, http.StatusCreated, http.StatusOK)
-	s.alsoAnswers(buildPath, http.StatusCreated, http.StatusAccepted)
-	register(s, route{"build-log", http.MethodGet, buildLogPath, "Follow a tag's latest build, as JSON lines", 0}, s.buildLog)
-	registerJSON(s, route{"upload", http.MethodPost, uploadsPath, "Send a tar for a build", http.StatusCreated}.streamed(s), s.upload)
-	registerJSON(s, route{"match-ignored", http.MethodPost, uploadsPath + "/ignored", "Say which paths an ignore file leaves out of a build", 0}, matchIgnored)
+type buildHandlers struct{ builds *build.Service }
 
-	// huma cannot see the type of a stream.
-	document := s.api.OpenAPI()
-	event := document.Components.Schemas.Schema(reflect.TypeFor[api.BuildEvent](), true, "")
-	document.Paths[buildLogPath].Get.Responses["200"].Content = map[string]*huma.MediaType{buildLogType: {Schema: event}}
-	document.Paths[uploadsPath].Post.RequestBody = &huma.RequestBody{
-		Required: true, Content: map[string]*huma.MediaType{"application/x-tar": {Schema: &huma.Schema{Type: huma.TypeString, Format: "binary"}}},
-	}
-}
-
-type buildReply struct {
-	Status int
-	Body   api.Snapshot
+func (h buildHandlers) addRoutes(m *mux) {
+	register(m, route{"create-snapshot", http.MethodPost, buildPath, "Build a snapshot", http.StatusCreated}, h.createSnapshot)
+	m.alsoAnswers(buildPath, http.StatusCreated, http.StatusOK)
+	m.alsoAnswers(buildPath, http.StatusCreated, http.StatusAccepted)
+	register(m, route{"build-log", http.MethodGet, buildLogPath, "Follow a tag's latest build, as JSON lines", 0}, h.buildLog)
+	registerJSON(m, route{"upload", http.MethodPost, uploadsPath, "Send a tar for a build", http.StatusCreated}.streamed(m), h.upload)
+	registerJSON(m, route{"match-ignored", http.MethodPost, uploadsPath + "/ignored", "Say which paths an ignore file leaves out of a build", 0}, matchIgnored)
+	paths := m.api.OpenAPI().Paths
+	paths[buildLogPath].Get.Responses["200"].Content = m.streamOf(linesType, api.BuildEvent{})
+	paths[uploadsPath].Post.RequestBody = &huma.RequestBody{Required: true, Content: m.streamOf(archiveType, nil)}
 }
 
 // createSnapshot's build carries on if the client goes away.
-func (s *server) createSnapshot(ctx context.Context, in *body[api.SnapshotRequest]) (*buildReply, error) {
+func (h buildHandlers) createSnapshot(ctx context.Context, in *body[api.SnapshotRequest]) (*withStatus[api.Snapshot], error) {
 	request, err := decodeBuild(in.Body)
 	if err != nil {
 		return nil, err
 	}
-	started, err := s.Engine.Builds.Start(ctx, request)
+	started, err := h.builds.Start(ctx, request)
 	if errors.Is(err, snapshot.ErrTagTaken) {
 		return nil, errdefs.Invalid.Errorf("%w", err) // on this route alone, the Rust forkd answers 400
 	} else if err != nil {
@@ -63,13 +50,13 @@ func (s *server) createSnapshot(ctx context.Context, in *body[api.SnapshotReques
 	audit.Of(ctx).Object = map[string]string{"tag": request.Tag}
 	if !valueOr(in.Body.Wait, true) {
 		pending := snapshot.Summary{Naming: snapshot.Naming{Tag: request.Tag, Labels: request.Labels}, CreatedAt: time.Now()}
-		return &buildReply{http.StatusAccepted, encodeSnapshot(pending)}, nil
+		return &withStatus[api.Snapshot]{http.StatusAccepted, encodeSnapshot(pending)}, nil
 	}
 	result, err := started.Wait(ctx)
 	if result.Reused {
-		return &buildReply{http.StatusOK, encodeSnapshot(result.Summary)}, err
+		return &withStatus[api.Snapshot]{http.StatusOK, encodeSnapshot(result.Summary)}, err
 	}
-	return &buildReply{http.StatusCreated, encodeSnapshot(result.Summary)}, err
+	return &withStatus[api.Snapshot]{http.StatusCreated, encodeSnapshot(result.Summary)}, err
 }
 
 func decodeBuild(given api.SnapshotRequest) (build.Request, error) {
@@ -100,8 +87,8 @@ type buildLogInput struct {
 	Offset int64  `query:"offset" minimum:"0" doc:"That of the last line that was read"`
 }
 
-func (s *server) buildLog(ctx context.Context, in *buildLogInput) (*huma.StreamResponse, error) {
-	followed, err := s.Engine.Builds.Latest(ctx, in.Tag)
+func (h buildHandlers) buildLog(ctx context.Context, in *buildLogInput) (*huma.StreamResponse, error) {
+	followed, err := h.builds.Latest(ctx, in.Tag)
 	if err == nil {
 		err = followed.Log.CheckOffset(in.Offset)
 	}
@@ -109,7 +96,7 @@ func (s *server) buildLog(ctx context.Context, in *buildLogInput) (*huma.StreamR
 		return nil, err
 	}
 	return &huma.StreamResponse{Body: func(reply huma.Context) {
-		reply.SetHeader("Content-Type", buildLogType)
+		reply.SetHeader("Content-Type", linesType)
 		reply.SetStatus(http.StatusOK)
 		w := reply.BodyWriter()
 		lines := json.NewEncoder(w)
@@ -129,25 +116,13 @@ func nextBuildEvent(ctx context.Context, followed *build.Build, offset int64) ap
 	}
 	result, err := followed.Wait(ctx)
 	if err != nil {
-		failure := toAPI(err)
+		failure := server.ToAPI(err)
 		return api.BuildEvent{Type: api.BuildError, Error: failure.Message, Code: failure.Code}
 	}
 	return api.BuildEvent{Type: api.BuildDone, Snapshot: new(encodeSnapshot(result.Summary))}
 }
 
-type uploadInput struct {
-	stream io.Reader
-	length int64
-}
-
-// Resolve takes the body unread.
-func (in *uploadInput) Resolve(request huma.Context) []error {
-	in.stream = request.BodyReader()
-	in.length, _ = strconv.ParseInt(request.Header("Content-Length"), 10, 64)
-	return nil
-}
-
-func (s *server) upload(ctx context.Context, in *uploadInput) (api.Upload, error) {
-	id, err := s.Engine.Builds.Uploads.Add(tenant.Caller(ctx), in.stream, in.length)
+func (h buildHandlers) upload(ctx context.Context, in *rawRequest) (api.Upload, error) {
+	id, err := h.builds.Uploads.Add(tenant.Caller(ctx), in.request.Body, max(in.request.ContentLength, 0))
 	return api.Upload{Upload: id}, err
 }

@@ -9,10 +9,10 @@ import (
 	"github.com/forkd/forkd/core/tenant"
 )
 
-func (s *server) capacity(ctx context.Context, _ *none) (api.Capacity, error) {
-	caller, host := tenant.Caller(ctx), s.Engine.Admission.Capacity()
-	quota, usage := s.Engine.Tenants.SettingsOf(caller).Quota, encodeUsage(s.Engine.Usage(caller))
-	disk, err := fsutil.FreeSpace(s.Engine.Config.DataDir)
+func (h tenantHandlers) capacity(ctx context.Context, _ *none) (api.Capacity, error) {
+	caller, host := tenant.Caller(ctx), h.engine.Admission.Capacity()
+	quota, usage := h.engine.Tenants.SettingsOf(caller).Quota, encodeUsage(h.engine.Usage(caller))
+	disk, err := fsutil.FreeSpace(h.engine.Config.DataDir)
 	return api.Capacity{
 		Host: api.HostCapacity{
 			FreeSandboxes: host.Room, FreeMemoryMiB: host.FreeBytes >> 20, FreeDiskMiB: disk >> 20, ChildReserveMiB: host.ReserveBytes >> 20, CPUs: runtime.NumCPU(),

@@ -7,6 +7,7 @@ import (
 	"path"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox/changes"
 )
@@ -16,13 +17,19 @@ type diffInput struct {
 	api.DiffOptions
 }
 
-func (s *server) changeRoutes() {
-	registerJSON(s, route{"diff", http.MethodGet, sandboxPath + "/diff", "List what a sandbox has changed on its disk", 0},
+type changeHandlers struct{ changes *changes.Service }
+
+func (h changeHandlers) addRoutes(m *mux) {
+	registerJSON(m, route{"diff", http.MethodGet, sandboxPath + "/diff", "List what a sandbox has changed on its disk", 0},
 		func(ctx context.Context, in *diffInput) ([]api.Change, error) {
-			found, err := s.Engine.Changes.Diff(ctx, in.ID, in.Against, changes.Scope{Path: in.Path, Exclude: in.Exclude})
+			found, err := h.changes.Diff(ctx, in.ID, in.Against, changes.Scope{Path: in.Path, Exclude: in.Exclude})
 			return encodeChanges(in.Path, found), err
 		})
-	registerJSON(s, route{"merge", http.MethodPost, sandboxPath + "/merge", "Take another sandbox's changes to a directory: all or none", 0}, s.merge)
+	registerJSON(m, route{"merge", http.MethodPost, sandboxPath + "/merge", "Take another sandbox's changes to a directory: all or none", 0}, h.merge)
+	registerJSON(m, route{"adopt", http.MethodPost, sandboxPath + "/adopt", "Give a sandbox another's memory and disk, and kill that", 0},
+		func(ctx context.Context, in *sandboxCall[api.AdoptRequest]) (api.Sandbox, error) {
+			return encoded(h.changes.Adopt(ctx, in.ID, in.Body.From))
+		})
 }
 
 func inDir(dir, name string) string { return path.Join(cmp.Or(dir, "/"), name) }
@@ -33,8 +40,8 @@ func encodeChanges(dir string, found []changes.Change) []api.Change {
 	})
 }
 
-func (s *server) merge(ctx context.Context, in *sandboxCall[api.MergeRequest]) (api.MergeResult, error) {
-	merge, err := s.Engine.Changes.Merge(ctx, in.ID, in.Body.From, changes.Scope{Path: in.Body.Path, Exclude: in.Body.Exclude})
+func (h changeHandlers) merge(ctx context.Context, in *sandboxCall[api.MergeRequest]) (api.MergeResult, error) {
+	merge, err := h.changes.Merge(ctx, in.ID, in.Body.From, changes.Scope{Path: in.Body.Path, Exclude: in.Body.Exclude})
 	if err != nil {
 		return api.MergeResult{}, err
 	} else if len(merge.Conflicts) == 0 {
@@ -43,7 +50,7 @@ func (s *server) merge(ctx context.Context, in *sandboxCall[api.MergeRequest]) (
 	conflicts := encodeAll(merge.Conflicts, func(conflict changes.Conflict) api.Conflict {
 		return api.Conflict{Path: inDir(in.Body.Path, conflict.Name), Reason: conflict.Reason}
 	})
-	failure := toAPI(errdefs.Conflict.Errorf("nothing was merged, for conflicts in %d of the files, such as %s: %s", len(conflicts), conflicts[0].Path, conflicts[0].Reason))
+	failure := server.ToAPI(errdefs.Conflict.Errorf("nothing was merged, for conflicts in %d of the files, such as %s: %s", len(conflicts), conflicts[0].Path, conflicts[0].Reason))
 	failure.Conflicts = &conflicts
 	return api.MergeResult{}, failure
 }

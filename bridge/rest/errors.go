@@ -1,37 +1,16 @@
 package rest
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"net/http"
 	"strings"
 
 	"github.com/danielgtaylor/huma/v2"
 
-	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/bridge/internal/httpstatus"
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/errdefs"
 )
-
-func toAPI(err error) *api.Error {
-	if worded, ok := err.(*api.Error); ok { //nolint:errorlint // one that is wrapped has more to say
-		return worded
-	}
-	class := errdefs.ClassOf(err)
-	return &api.Error{Message: err.Error(), Code: class, Errno: errdefs.ErrnoOf(err), Status: httpstatus.Of(class)}
-}
-
-func writeError(w http.ResponseWriter, failure *api.Error) {
-	w.Header().Set("Content-Type", jsonType)
-	maps.Copy(w.Header(), failure.GetHeaders())
-	if audited, ok := w.(auditedReply); ok {
-		audited.entry.Code = string(failure.Code)
-	}
-	w.WriteHeader(failure.Status)
-	_ = json.NewEncoder(w).Encode(failure) // the client may be gone
-}
 
 // maxReported is how many of a body's faults one message names.
 const maxReported = 5
@@ -59,7 +38,7 @@ func decodingError(status int, message string, causes ...error) huma.StatusError
 	case status >= http.StatusInternalServerError:
 		class = errdefs.Internal
 	}
-	return toAPI(class.Errorf("%s", message))
+	return server.ToAPI(class.Errorf("%s", message))
 }
 
 func describe(detail *huma.ErrorDetail) string {

@@ -10,27 +10,28 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/forkd/forkd/core/sandbox/commands"
-
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/internal/codec"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/sandbox/commands"
 )
 
 const defaultTimeoutSecs = 30
 
-func (s *server) guestRoutes() {
-	registerJSON(s, route{"exec", http.MethodPost, sandboxPath + "/exec", "Run a program", 0}.runsGuestCode(s), s.exec)
-	registerJSON(s, route{"eval", http.MethodPost, sandboxPath + "/eval", "Run Python in the warm interpreter", 0}.runsGuestCode(s), s.eval)
-	registerJSON(s, route{"ping", http.MethodPost, sandboxPath + "/ping", "Ask the guest whether it is there", 0}, s.ping)
+type guestHandlers struct{ commands *commands.Service }
+
+func (h guestHandlers) addRoutes(m *mux) {
+	registerJSON(m, route{"exec", http.MethodPost, sandboxPath + "/exec", "Run a program", 0}.runsGuestCode(m), h.exec)
+	registerJSON(m, route{"eval", http.MethodPost, sandboxPath + "/eval", "Run Python in the warm interpreter", 0}.runsGuestCode(m), h.eval)
+	registerJSON(m, route{"ping", http.MethodPost, sandboxPath + "/ping", "Ask the guest whether it is there", 0}, h.ping)
 }
 
 func timeout(seconds *float64) time.Duration {
 	return duration(valueOr(seconds, defaultTimeoutSecs))
 }
 
-func (s *server) exec(ctx context.Context, in *sandboxCall[api.ExecRequest]) (api.ExecResult, error) {
+func (h guestHandlers) exec(ctx context.Context, in *sandboxCall[api.ExecRequest]) (api.ExecResult, error) {
 	request := in.Body
 	// The JSON encoder replaces the bytes that are not UTF-8.
 	stdin, encode := []byte(request.Stdin), func(data []byte) string { return string(data) }
@@ -41,7 +42,7 @@ func (s *server) exec(ctx context.Context, in *sandboxCall[api.ExecRequest]) (ap
 		}
 		encode = base64.StdEncoding.EncodeToString
 	}
-	outcome, err := s.Engine.Commands.Exec(ctx, in.ID, commands.Command{
+	outcome, err := h.commands.Exec(ctx, in.ID, commands.Command{
 		Args: request.Args, Env: request.Env, Dir: request.Cwd, User: request.User, Stdin: stdin, Timeout: timeout(request.TimeoutSecs),
 	})
 	if err != nil {
@@ -54,9 +55,9 @@ func (s *server) exec(ctx context.Context, in *sandboxCall[api.ExecRequest]) (ap
 	return api.ExecResult{Stdout: encode(outcome.Output.Bytes(wire.Stream_STREAM_STDOUT)), Stderr: encode(stderr), Ending: encodeEnding(outcome)}, nil
 }
 
-func (s *server) eval(ctx context.Context, in *sandboxCall[api.EvalRequest]) (api.EvalResult, error) {
+func (h guestHandlers) eval(ctx context.Context, in *sandboxCall[api.EvalRequest]) (api.EvalResult, error) {
 	limit := timeout(in.Body.TimeoutSecs)
-	outcome, err := s.Engine.Commands.Eval(ctx, in.ID, in.Body.Code, limit)
+	outcome, err := h.commands.Eval(ctx, in.ID, in.Body.Code, limit)
 	if err != nil {
 		return api.EvalResult{}, err
 	}
@@ -97,8 +98,8 @@ func encodeEnding(outcome *commands.Outcome) api.Ending {
 	}
 }
 
-func (s *server) ping(ctx context.Context, in *sandboxInput) (api.Pong, error) {
-	pong, err := s.Engine.Commands.Ping(ctx, in.ID)
+func (h guestHandlers) ping(ctx context.Context, in *sandboxInput) (api.Pong, error) {
+	pong, err := h.commands.Ping(ctx, in.ID)
 	return api.Pong{
 		Pong: true, NumpyVersion: cmp.Or(pong.GetNumpyVersion(), "not-installed"),
 		Pid: int(pong.GetInterpreterPid()), AgentLang: "python", WarmupReady: pong.GetInterpreterPid() != 0,

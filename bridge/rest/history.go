@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"reflect"
 
 	"github.com/danielgtaylor/huma/v2"
 
@@ -12,16 +11,16 @@ import (
 	"github.com/forkd/forkd/core/sandbox/history"
 )
 
-func (s *server) historyRoutes() {
-	registerJSON(s, route{"history", http.MethodGet, sandboxPath + "/history", "List the commands and code that a sandbox has run", 0},
+func addHistoryRoutes(m *mux, steps *history.Service) {
+	registerJSON(m, route{"history", http.MethodGet, sandboxPath + "/history", "List the commands and code that a sandbox has run", 0},
 		func(ctx context.Context, in *sandboxInput) ([]api.HistoryEntry, error) {
-			entries, err := s.Engine.History.List(ctx, in.ID)
+			entries, err := steps.List(ctx, in.ID)
 			return encodeAll(entries, encodeStep), err
 		})
-	registerJSON(s, route{"undo", http.MethodPost, sandboxPath + "/undo", "Go back to the checkpoint from before a step", 0},
+	registerJSON(m, route{"undo", http.MethodPost, sandboxPath + "/undo", "Go back to the checkpoint from before a step", 0},
 		func(ctx context.Context, in *sandboxCall[*api.UndoRequest]) (api.Sandbox, error) {
 			request := valueOr(in.Body, api.UndoRequest{})
-			return encoded(s.Engine.History.Undo(ctx, in.ID, history.Target{Steps: request.Steps, Before: request.Before}))
+			return encoded(steps.Undo(ctx, in.ID, history.Target{Steps: request.Steps, Before: request.Before}))
 		})
 }
 
@@ -52,8 +51,4 @@ func (checkpointsSchema) Schema(huma.Registry) *huma.Schema {
 		Description: fmt.Sprintf("Take a snapshot before each command and eval, and keep this many. true is %d", api.DefaultCheckpoints),
 		OneOf:       []*huma.Schema{{Type: huma.TypeBoolean}, {Type: huma.TypeInteger, Minimum: new(0.0), Maximum: new(float64(api.MaxCheckpoints))}},
 	}
-}
-
-func describeCheckpoints(schemas huma.Registry) {
-	schemas.RegisterTypeAlias(reflect.TypeFor[api.Checkpoints](), reflect.TypeFor[checkpointsSchema]())
 }

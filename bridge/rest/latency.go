@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/forkd/forkd/bridge/server"
 )
 
 // latency holds the histograms of /metrics.
@@ -32,7 +34,7 @@ func (l latency) observe(r route, began time.Time, err error) {
 	}
 	outcome := "ok"
 	if err != nil {
-		outcome = string(toAPI(err).Code)
+		outcome = string(server.ToAPI(err).Code)
 	}
 	l.calls.WithLabelValues(r.id, outcome).Observe(time.Since(began).Seconds())
 }

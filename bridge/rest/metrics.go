@@ -11,6 +11,7 @@ import (
 	"github.com/forkd/forkd/core/base/version"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 type metrics struct{ registry *prometheus.Registry }
@@ -23,7 +24,7 @@ func newMetrics(e *engine.Engine, latency latency) metrics {
 			func() float64 { return float64(read()) }))
 	}
 	gauge("forkd_build_info", "Always 1.", prometheus.Labels{"version": version.Version}, func() int { return 1 })
-	gauge("forkd_snapshots_total", "Snapshots that have a tag.", nil, func() int { return len(e.Snapshots.List(context.Background(), nil)) })
+	gauge("forkd_snapshots_total", "Snapshots that have a tag.", nil, func() int { return len(e.Snapshots.List(tenant.As(context.Background(), tenant.Admin), nil)) })
 	gauge("forkd_sandboxes_active", "Sandboxes that are running.", nil, func() int { return e.Local.Count(anyOwner)[sandbox.Running] })
 	gauge("forkd_sandboxes_failed", "Sandboxes whose VM has ended by itself.", nil, func() int { return e.Local.Count(anyOwner)[sandbox.Failed] })
 	gauge("forkd_sandboxes_paused", "Sandboxes that are on disk.", nil, func() int { return e.Local.Count(anyOwner)[sandbox.Paused] })

@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/sandbox"
@@ -17,7 +18,7 @@ func TestReleasedRoutesAndFieldsStay(t *testing.T) {
 	request, reply := httptest.NewRequest(http.MethodGet, "http://localhost/openapi.json", nil), httptest.NewRecorder()
 	request.Header.Set("Authorization", "Bearer token")
 	// Routes take methods of the service as they are registered, and this request calls none.
-	Handler(Options{Engine: &engine.Engine{Sandboxes: struct{ sandbox.Service }{}}, Token: "token"}).ServeHTTP(reply, request)
+	Handler(server.New(server.Options{Engine: &engine.Engine{Sandboxes: struct{ sandbox.Service }{}}, Token: "token"}), nil).ServeHTTP(reply, request)
 	var document struct {
 		Paths map[string]map[string]struct {
 			OperationID string

@@ -9,15 +9,14 @@ import (
 	"github.com/forkd/forkd/core/sandbox"
 )
 
-func (s *server) networkRoutes() {
-	registerJSON(s, route{"list-denials", http.MethodGet, sandboxPath + "/network/denials", "List what a sandbox's policy has refused lately", 0}, s.listDenials)
-}
-
-func (s *server) listDenials(ctx context.Context, in *sandboxInput) ([]api.Denial, error) {
-	denials, err := s.Engine.Local.Denials(ctx, in.ID)
-	return encodeAll(denials, func(d sandbox.Denial) api.Denial {
-		return api.Denial{AtUnix: unixSeconds(d.At), Protocol: d.Protocol, Destination: d.Destination, Name: d.Name, Reason: d.Reason, Count: d.Count}
-	}), err
+func addNetworkRoutes(m *mux, local *sandbox.Manager) {
+	registerJSON(m, route{"list-denials", http.MethodGet, sandboxPath + "/network/denials", "List what a sandbox's policy has refused lately", 0},
+		func(ctx context.Context, in *sandboxInput) ([]api.Denial, error) {
+			denials, err := local.Denials(ctx, in.ID)
+			return encodeAll(denials, func(d sandbox.Denial) api.Denial {
+				return api.Denial{AtUnix: unixSeconds(d.At), Protocol: d.Protocol, Destination: d.Destination, Name: d.Name, Reason: d.Reason, Count: d.Count}
+			}), err
+		})
 }
 
 // decodeSecrets keeps nil, which changes nothing, apart from an empty map, which removes all.

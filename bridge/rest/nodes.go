@@ -9,16 +9,15 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 )
 
-func (s *server) nodeRoutes() {
-	c := s.Engine.Cluster
-	registerJSON(s, route{"list-nodes", http.MethodGet, "/v1/nodes", "List a cluster's nodes; a host that is alone has none", 0}.adminOnly(s),
+func addNodeRoutes(m *mux, c *cluster.Cluster) {
+	registerJSON(m, route{"list-nodes", http.MethodGet, "/v1/nodes", "List a cluster's nodes; a host that is alone has none", 0}.adminOnly(m),
 		func(context.Context, *none) ([]api.Node, error) {
 			if c == nil {
 				return []api.Node{}, nil
 			}
-			return encodeAll(c.Nodes(), s.encodeNode), nil
+			return encodeAll(c.Nodes(), func(n *cluster.Node) api.Node { return encodeNode(n, c.IsSelf(n)) }), nil
 		})
-	registerJSON(s, route{"drain", http.MethodPost, "/v1/daemon/drain", "Pause this node's sandboxes, and hand them to other nodes", 0}.adminOnly(s),
+	registerJSON(m, route{"drain", http.MethodPost, "/v1/daemon/drain", "Pause this node's sandboxes, and hand them to other nodes", 0}.adminOnly(m),
 		func(ctx context.Context, in *body[*api.DrainRequest]) (api.DrainResult, error) {
 			if c == nil {
 				return api.DrainResult{}, errdefs.Unsupported.Errorf("this daemon is in no cluster: `forkd stop --pause` keeps its sandboxes through a reboot")
@@ -28,9 +27,9 @@ func (s *server) nodeRoutes() {
 		})
 }
 
-func (s *server) encodeNode(n *cluster.Node) api.Node {
+func encodeNode(n *cluster.Node, self bool) api.Node {
 	encoded := api.Node{
-		Name: n.Name, Self: s.Engine.Cluster.IsSelf(n), State: api.NodeReady, Address: n.Address,
+		Name: n.Name, Self: self, State: api.NodeReady, Address: n.Address,
 		Hypervisor: n.Platform.Name, CPU: n.Platform.CPU, CPUs: n.CPUs, Running: n.Running, FreeSandboxes: n.Room, Cached: len(n.Cached),
 	}
 	switch {

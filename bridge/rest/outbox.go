@@ -9,15 +9,15 @@ import (
 	"github.com/forkd/forkd/core/sandbox/outbox"
 )
 
-func (s *server) outboxRoutes() {
-	registerJSON(s, route{"list-outbox", http.MethodGet, sandboxPath + "/outbox", "List the actions that a sandbox has released or queued", 0},
+func addOutboxRoutes(m *mux, outboxes *outbox.Service) {
+	registerJSON(m, route{"list-outbox", http.MethodGet, sandboxPath + "/outbox", "List the actions that a sandbox has released or queued", 0},
 		func(ctx context.Context, in *sandboxInput) ([]api.OutboxItem, error) {
-			items, err := s.Engine.Outbox.List(ctx, in.ID)
+			items, err := outboxes.List(ctx, in.ID)
 			return encodeAll(items, encodeItem), err
 		})
-	registerJSON(s, route{"release-outbox", http.MethodPost, sandboxPath + "/outbox/release", "Carry out queued actions, under the sandbox's network policy", 0},
+	registerJSON(m, route{"release-outbox", http.MethodPost, sandboxPath + "/outbox/release", "Carry out queued actions, under the sandbox's network policy", 0},
 		func(ctx context.Context, in *sandboxCall[*api.ReleaseRequest]) ([]api.OutboxItem, error) {
-			items, err := s.Engine.Outbox.Release(ctx, in.ID, outbox.ReleaseSpec(valueOr(in.Body, api.ReleaseRequest{})))
+			items, err := outboxes.Release(ctx, in.ID, outbox.ReleaseSpec(valueOr(in.Body, api.ReleaseRequest{})))
 			return encodeAll(items, encodeItem), err
 		})
 }

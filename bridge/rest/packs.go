@@ -2,13 +2,13 @@ package rest
 
 import (
 	"context"
-	"io"
 	"log/slog"
 	"net/http"
 
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/engine"
 )
 
 const (
@@ -16,19 +16,18 @@ const (
 	packType             = "application/zstd"
 )
 
-func (s *server) packRoutes() {
-	register(s, route{"pack", http.MethodGet, packPath, "A snapshot with its whole chain, as one file", 0}, s.pack)
-	registerJSON(s, route{"unpack", http.MethodPost, unpackPath, "Add the snapshot of a pack", http.StatusCreated}.streamed(s), s.unpack)
+type packHandlers struct{ engine *engine.Engine }
 
-	// huma cannot see the type of a stream.
-	stream := map[string]*huma.MediaType{packType: {Schema: &huma.Schema{Type: huma.TypeString, Format: "binary"}}}
-	paths := s.api.OpenAPI().Paths
+func (h packHandlers) addRoutes(m *mux) {
+	register(m, route{"pack", http.MethodGet, packPath, "A snapshot with its whole chain, as one file", 0}, h.pack)
+	registerJSON(m, route{"unpack", http.MethodPost, unpackPath, "Add the snapshot of a pack", http.StatusCreated}.streamed(m), h.unpack)
+	paths, stream := m.api.OpenAPI().Paths, m.streamOf(packType, nil)
 	paths[packPath].Get.Responses["200"].Content = stream
 	paths[unpackPath].Post.RequestBody = &huma.RequestBody{Required: true, Content: stream}
 }
 
-func (s *server) pack(ctx context.Context, in *snapshotInput) (*huma.StreamResponse, error) {
-	snapshots := s.Engine.Snapshots
+func (h packHandlers) pack(ctx context.Context, in *snapshotInput) (*huma.StreamResponse, error) {
+	snapshots := h.engine.Snapshots
 	manifest, err := snapshots.Acquire(ctx, in.Tag)
 	if err != nil {
 		return nil, err
@@ -46,19 +45,13 @@ func (s *server) pack(ctx context.Context, in *snapshotInput) (*huma.StreamRespo
 type unpackInput struct {
 	Tag     string `query:"tag" doc:"Default: the tag that it was packed with"`
 	Replace bool   `query:"replace" doc:"Take the tag from a snapshot that has it, once the pack has proved good"`
-	stream  io.Reader
+	rawRequest
 }
 
-// Resolve takes the body unread.
-func (in *unpackInput) Resolve(request huma.Context) []error {
-	in.stream = request.BodyReader()
-	return nil
-}
-
-func (s *server) unpack(ctx context.Context, in *unpackInput) (api.Snapshot, error) {
-	if err := s.Engine.CheckUnpack(ctx); err != nil {
+func (h packHandlers) unpack(ctx context.Context, in *unpackInput) (api.Snapshot, error) {
+	if err := h.engine.CheckUnpack(ctx); err != nil {
 		return api.Snapshot{}, err
 	}
-	summary, err := s.Engine.Snapshots.Unpack(ctx, in.Tag, in.Replace, in.stream)
-	return encodeSnapshot(s.Engine.Builds.Localize(ctx, summary)), err
+	summary, err := h.engine.Snapshots.Unpack(ctx, in.Tag, in.Replace, in.request.Body)
+	return encodeSnapshot(h.engine.Builds.Localize(ctx, summary)), err
 }

@@ -7,7 +7,9 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/sandbox/ports"
 )
 
 const (
@@ -45,29 +47,35 @@ type publishCall struct {
 	Body api.PortRequest
 }
 
-func (s *server) portRoutes() {
-	registerJSON(s, route{"publish-port", http.MethodPost, portsPath, "Publish a guest's TCP port on the host", http.StatusCreated}, s.publishPort)
-	registerJSON(s, route{"list-ports", http.MethodGet, portsPath, "List the published ports", 0}, s.listPorts)
+type portHandlers struct {
+	sandboxes sandbox.Service
+	ports     *ports.Service
+	server    *server.Server
+}
+
+func (h portHandlers) addRoutes(m *mux) {
+	registerJSON(m, route{"publish-port", http.MethodPost, portsPath, "Publish a guest's TCP port on the host", http.StatusCreated}, h.publishPort)
+	registerJSON(m, route{"list-ports", http.MethodGet, portsPath, "List the published ports", 0}, h.listPorts)
 	const unpublish = "Stop publishing a port, and end its connections"
-	register(s, route{"unpublish-port", http.MethodDelete, portPath, unpublish, 0}, s.unpublishPort)
-	register(s, route{"unpublish-port-by-query", http.MethodDelete, portsPath, unpublish, 0},
-		func(ctx context.Context, in *portQuery) (*none, error) { return s.unpublishPort(ctx, (*portInput)(in)) })
+	register(m, route{"unpublish-port", http.MethodDelete, portPath, unpublish, 0}, h.unpublishPort)
+	register(m, route{"unpublish-port-by-query", http.MethodDelete, portsPath, unpublish, 0},
+		func(ctx context.Context, in *portQuery) (*none, error) { return h.unpublishPort(ctx, (*portInput)(in)) })
 }
 
-func (s *server) publishPort(ctx context.Context, in *publishCall) (api.Port, error) {
-	port, err := s.Engine.Ports.Publish(ctx, in.ID, uint16(in.Body.Port), in.Body.HostAddr)
-	return s.encodePort(in.PortsInput, port), err
+func (h portHandlers) publishPort(ctx context.Context, in *publishCall) (api.Port, error) {
+	port, err := h.ports.Publish(ctx, in.ID, uint16(in.Body.Port), in.Body.HostAddr)
+	return h.encodePort(in.PortsInput, port), err
 }
 
-func (s *server) listPorts(ctx context.Context, in *PortsInput) ([]api.Port, error) {
-	status, err := s.Engine.Sandboxes.Get(ctx, in.ID)
-	return encodeAll(status.Ports, func(port sandbox.Port) api.Port { return s.encodePort(*in, port) }), err
+func (h portHandlers) listPorts(ctx context.Context, in *PortsInput) ([]api.Port, error) {
+	status, err := h.sandboxes.Get(ctx, in.ID)
+	return encodeAll(status.Ports, func(port sandbox.Port) api.Port { return h.encodePort(*in, port) }), err
 }
 
-func (s *server) unpublishPort(ctx context.Context, in *portInput) (*none, error) {
-	return nil, s.Engine.Ports.Unpublish(ctx, in.ID, uint16(in.Port))
+func (h portHandlers) unpublishPort(ctx context.Context, in *portInput) (*none, error) {
+	return nil, h.ports.Unpublish(ctx, in.ID, uint16(in.Port))
 }
 
-func (s *server) encodePort(in PortsInput, port sandbox.Port) api.Port {
-	return api.Port{Port: int(port.Port), HostAddr: port.HostAddr.String(), URL: s.siteURL(in.scheme, in.host, in.ID, port)}
+func (h portHandlers) encodePort(in PortsInput, port sandbox.Port) api.Port {
+	return api.Port{Port: int(port.Port), HostAddr: port.HostAddr.String(), URL: siteURL(h.server, in.scheme, in.host, in.ID, port)}
 }

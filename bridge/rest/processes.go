@@ -5,12 +5,11 @@ import (
 	"net/http"
 	"strconv"
 
-	"github.com/forkd/forkd/core/sandbox/commands"
-
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/internal/codec"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/sandbox/commands"
 )
 
 const (
@@ -39,53 +38,55 @@ func (in ProcessInput) ref() commands.ProcessRef {
 	return ref
 }
 
-func (s *server) processRoutes() {
-	registerJSON(s, route{"start-process", http.MethodPost, processesPath, "Start a command or code that runs on without its caller", http.StatusCreated}.runsGuestCode(s), s.startProcess)
-	registerJSON(s, route{"list-processes", http.MethodGet, processesPath, "List those that run, and the last that ended", 0}, s.listProcesses)
-	registerJSON(s, route{"get-process", http.MethodGet, processPath, "Describe a process", 0}, s.getProcess)
-	register(s, route{"kill-process", http.MethodDelete, processPath, "End a process and all that it started", 0}, s.killProcess)
-	registerJSON(s, route{"feed-process", http.MethodPost, processPath + "/input", "Write to a process's standard input", 0}, s.feedProcess)
-	register(s, route{"signal-process", http.MethodPost, processPath + "/signal", "Send a signal to a process's group", 0}, s.signalProcess)
-	register(s, route{"resize-process", http.MethodPost, processPath + "/resize", "Resize a process's terminal", 0}, s.resizeProcess)
+type processHandlers struct{ commands *commands.Service }
+
+func (h processHandlers) addRoutes(m *mux) {
+	registerJSON(m, route{"start-process", http.MethodPost, processesPath, "Start a command or code that runs on without its caller", http.StatusCreated}.runsGuestCode(m), h.startProcess)
+	registerJSON(m, route{"list-processes", http.MethodGet, processesPath, "List those that run, and the last that ended", 0}, h.listProcesses)
+	registerJSON(m, route{"get-process", http.MethodGet, processPath, "Describe a process", 0}, h.getProcess)
+	register(m, route{"kill-process", http.MethodDelete, processPath, "End a process and all that it started", 0}, h.killProcess)
+	registerJSON(m, route{"feed-process", http.MethodPost, processPath + "/input", "Write to a process's standard input", 0}, h.feedProcess)
+	register(m, route{"signal-process", http.MethodPost, processPath + "/signal", "Send a signal to a process's group", 0}, h.signalProcess)
+	register(m, route{"resize-process", http.MethodPost, processPath + "/resize", "Resize a process's terminal", 0}, h.resizeProcess)
 }
 
-func (s *server) startProcess(ctx context.Context, in *sandboxCall[api.ProcessRequest]) (api.Process, error) {
+func (h processHandlers) startProcess(ctx context.Context, in *sandboxCall[api.ProcessRequest]) (api.Process, error) {
 	spec, err := codec.ProcessSpec(in.Body)
 	if err != nil {
 		return api.Process{}, err
 	}
-	process, err := s.Engine.Commands.StartProcess(ctx, in.ID, spec)
+	process, err := h.commands.StartProcess(ctx, in.ID, spec)
 	return codec.Process(process), err
 }
 
-func (s *server) listProcesses(ctx context.Context, in *sandboxInput) ([]api.Process, error) {
-	processes, err := s.Engine.Commands.Processes(ctx, in.ID)
+func (h processHandlers) listProcesses(ctx context.Context, in *sandboxInput) ([]api.Process, error) {
+	processes, err := h.commands.Processes(ctx, in.ID)
 	return encodeAll(processes, codec.Process), err
 }
 
-func (s *server) getProcess(ctx context.Context, in *ProcessInput) (api.Process, error) {
-	process, err := s.Engine.Commands.Control(ctx, in.ref(), &wire.Control{})
+func (h processHandlers) getProcess(ctx context.Context, in *ProcessInput) (api.Process, error) {
+	process, err := h.commands.Control(ctx, in.ref(), &wire.Control{})
 	return codec.Process(process), err
 }
 
-func (s *server) killProcess(ctx context.Context, in *ProcessInput) (*none, error) {
-	_, err := s.Engine.Commands.Control(ctx, in.ref(), codec.Kill())
+func (h processHandlers) killProcess(ctx context.Context, in *ProcessInput) (*none, error) {
+	_, err := h.commands.Control(ctx, in.ref(), codec.Kill())
 	return nil, err
 }
 
-func (s *server) feedProcess(ctx context.Context, in *processCall[api.InputRequest]) (api.InputResult, error) {
-	taken, err := s.Engine.Commands.Feed(ctx, in.ref(), guest.Input{Data: in.Body.Data, Offset: in.Body.Offset, Close: in.Body.Close})
+func (h processHandlers) feedProcess(ctx context.Context, in *processCall[api.InputRequest]) (api.InputResult, error) {
+	taken, err := h.commands.Feed(ctx, in.ref(), guest.Input{Data: in.Body.Data, Offset: in.Body.Offset, Close: in.Body.Close})
 	return api.InputResult{Offset: taken.GetOffset(), Closed: taken.GetClosed()}, err
 }
 
-func (s *server) signalProcess(ctx context.Context, in *processCall[api.SignalRequest]) (*none, error) {
-	return nil, s.Engine.Commands.Signal(ctx, in.ref(), codec.Signal(in.Body.Signal))
+func (h processHandlers) signalProcess(ctx context.Context, in *processCall[api.SignalRequest]) (*none, error) {
+	return nil, h.commands.Signal(ctx, in.ref(), codec.Signal(in.Body.Signal))
 }
 
-func (s *server) resizeProcess(ctx context.Context, in *processCall[api.Window]) (*none, error) {
+func (h processHandlers) resizeProcess(ctx context.Context, in *processCall[api.Window]) (*none, error) {
 	control, err := codec.Resize(in.Body)
 	if err == nil {
-		_, err = s.Engine.Commands.Control(ctx, in.ref(), control)
+		_, err = h.commands.Control(ctx, in.ref(), control)
 	}
 	return nil, err
 }

@@ -3,16 +3,14 @@ package rest
 import (
 	"net/http"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/danielgtaylor/huma/v2"
 	"github.com/gorilla/websocket"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/bridge/internal/guestproxy"
-	"github.com/forkd/forkd/bridge/ws"
-	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/bridge/server"
+	"github.com/forkd/forkd/core/sandbox/ports"
 )
 
 const (
@@ -20,10 +18,12 @@ const (
 	subprotocols = "Sec-Websocket-Protocol"
 )
 
-func (s *server) proxyRoutes() {
+type proxyHandlers struct{ ports *ports.Service }
+
+func (h proxyHandlers) addRoutes(m *mux) {
 	pattern := proxyPath + "{path...}"
-	s.guard.traits[pattern] |= isStreamed
-	s.guard.routes.HandleFunc(pattern, s.proxyByPath)
+	m.traits[pattern] |= isStreamed
+	m.routes.HandleFunc(pattern, h.proxyByPath)
 	operation := &huma.Operation{
 		OperationID: "proxy", Method: http.MethodGet, Path: proxyPath + "{path}",
 		Summary:   "Call the guest's HTTP or websocket server, with any method",
@@ -32,20 +32,16 @@ func (s *server) proxyRoutes() {
 	for _, name := range []string{"id", "port", "path"} {
 		operation.Parameters = append(operation.Parameters, &huma.Param{Name: name, In: "path", Required: true, Schema: &huma.Schema{Type: huma.TypeString}})
 	}
-	s.api.OpenAPI().AddOperation(operation)
+	m.api.OpenAPI().AddOperation(operation)
 }
 
-func (s *server) proxyByPath(w http.ResponseWriter, r *http.Request) {
-	port, err := strconv.ParseUint(r.PathValue("port"), 10, 16)
-	if err != nil || port == 0 {
-		writeError(w, toAPI(errdefs.Invalid.Errorf("port: %.40q is not a number from 1 to 65535", r.PathValue("port"))))
+func (h proxyHandlers) proxyByPath(w http.ResponseWriter, r *http.Request) {
+	port, err := server.ParsePort("port:", r.PathValue("port"))
+	if err != nil {
+		server.WriteError(w, err)
 		return
 	}
-	if err := ws.CheckOrigin(r); err != nil {
-		writeError(w, toAPI(err))
-		return
-	}
-	s.proxy(w, r, r.PathValue("id"), uint16(port), func(out *http.Request) {
+	h.proxy(w, r, r.PathValue("id"), port, func(out *http.Request) {
 		segments := strings.SplitN(r.URL.EscapedPath(), "/", strings.Count(proxyPath, "/")+1)
 		out.URL.Path, out.URL.RawPath = "/"+r.PathValue("path"), "/"+segments[len(segments)-1]
 		for _, credential := range []string{"Authorization", "Cookie", subprotocols} {
@@ -55,15 +51,19 @@ func (s *server) proxyByPath(w http.ResponseWriter, r *http.Request) {
 		if len(offered) > 0 {
 			out.Header.Set(subprotocols, strings.Join(offered, ", "))
 		}
-	}, guestproxy.Confine)
+	}, server.Confine)
 }
 
-func (s *server) proxy(w http.ResponseWriter, r *http.Request, id string, port uint16, editRequest func(*http.Request), editReply func(http.Header)) {
-	guestproxy.Proxy{Ports: s.Engine.Ports, Sandbox: id, Port: port, EditRequest: editRequest, EditReply: editReply, Fail: func(err error, connected bool) {
-		failure := toAPI(err)
+func (h proxyHandlers) proxy(w http.ResponseWriter, r *http.Request, id string, port uint16, editRequest func(*http.Request), editReply func(http.Header)) {
+	if err := server.CheckOrigin(r); err != nil {
+		server.WriteError(w, err)
+		return
+	}
+	server.Proxy{Ports: h.ports, Sandbox: id, Port: port, EditRequest: editRequest, EditReply: editReply, Fail: func(err error, connected bool) {
+		failure := server.ToAPI(err)
 		if connected {
 			failure.Status = http.StatusBadGateway
 		}
-		writeError(w, failure)
+		server.WriteError(w, failure)
 	}}.ServeHTTP(w, r)
 }

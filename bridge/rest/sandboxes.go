@@ -7,7 +7,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/base/label"
-	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/vm"
@@ -25,25 +25,31 @@ type sandboxCall[Request any] struct {
 	Body Request
 }
 
-type labelFilter struct {
+// LabelFilter is exported for the same reason as DeleteFlags.
+type LabelFilter struct {
 	Label []string `query:"label,explode" doc:"key=value; all must match"`
 }
 
-func (s *server) sandboxRoutes() {
-	registerJSON(s, route{"list-sandboxes", http.MethodGet, "/v1/sandboxes", "List sandboxes", 0}, s.listSandboxes)
-	registerJSON(s, route{"spawn", http.MethodPost, "/v1/sandboxes", "Start children of a snapshot: all or none", http.StatusCreated}, s.spawn)
-	registerJSON(s, route{"renew-leases", http.MethodPost, "/v1/sandboxes/renew", "Renew the leases of sandboxes", 0}, s.renew)
-	registerJSON(s, route{"get-sandbox", http.MethodGet, sandboxPath, "Describe a sandbox", 0}, s.getSandbox)
-	registerJSON(s, route{"update-sandbox", http.MethodPatch, sandboxPath, "Change a sandbox's settings", 0}, s.update)
-	register(s, route{"kill-sandbox", http.MethodDelete, sandboxPath, "End a sandbox and erase its disk", 0}, s.kill)
+type sandboxHandlers struct {
+	sandboxes sandbox.Service
+	start     func(context.Context, string, sandbox.Request, engine.SpawnOptions) ([]sandbox.Status, error)
 }
 
-func (s *server) listSandboxes(ctx context.Context, in *labelFilter) ([]api.Sandbox, error) {
+func (h sandboxHandlers) addRoutes(m *mux) {
+	registerJSON(m, route{"list-sandboxes", http.MethodGet, "/v1/sandboxes", "List sandboxes", 0}, h.listSandboxes)
+	registerJSON(m, route{"spawn", http.MethodPost, "/v1/sandboxes", "Start children of a snapshot: all or none", http.StatusCreated}, h.spawn)
+	registerJSON(m, route{"renew-leases", http.MethodPost, "/v1/sandboxes/renew", "Renew the leases of sandboxes", 0}, h.renew)
+	registerJSON(m, route{"get-sandbox", http.MethodGet, sandboxPath, "Describe a sandbox", 0}, h.getSandbox)
+	registerJSON(m, route{"update-sandbox", http.MethodPatch, sandboxPath, "Change a sandbox's settings", 0}, h.update)
+	register(m, route{"kill-sandbox", http.MethodDelete, sandboxPath, "End a sandbox and erase its disk", 0}, h.kill)
+}
+
+func (h sandboxHandlers) listSandboxes(ctx context.Context, in *LabelFilter) ([]api.Sandbox, error) {
 	labels, err := label.Parse(in.Label)
 	if err != nil {
 		return nil, err
 	}
-	return encodeAll(s.Engine.Sandboxes.List(ctx, sandbox.Query{Labels: labels, Measured: true}), encodeSandbox), nil
+	return encodeAll(h.sandboxes.List(ctx, sandbox.Query{Labels: labels, Measured: true}), encodeSandbox), nil
 }
 
 type spawnInput struct {
@@ -51,15 +57,8 @@ type spawnInput struct {
 	Body         api.SpawnRequest
 }
 
-func (s *server) spawn(ctx context.Context, in *spawnInput) ([]api.Sandbox, error) {
-	if err := s.Engine.Builds.Ensure(ctx, in.Body.SnapshotTag); err != nil {
-		return nil, err
-	}
-	// In a cluster, the nodes that get the children may have no need of that.
-	if in.NoRemakeWait && !in.Body.Cold && s.Engine.Cluster == nil && s.Engine.Builds.RemakeInBackground(ctx, in.Body.SnapshotTag, duration(valueOr(in.Body.WaitSecs, 0))) {
-		return nil, errdefs.Conflict.Errorf("snapshot %s is being remade for this host: follow its log, and call again", in.Body.SnapshotTag)
-	}
-	children, err := s.Engine.Sandboxes.Spawn(ctx, in.Body.SnapshotTag, decodeSpec(in.Body.ChildOptions))
+func (h sandboxHandlers) spawn(ctx context.Context, in *spawnInput) ([]api.Sandbox, error) {
+	children, err := h.start(ctx, in.Body.SnapshotTag, decodeSpec(in.Body.ChildOptions), engine.SpawnOptions{NoRemakeWait: in.NoRemakeWait})
 	return encodeChildren(ctx, children), err
 }
 
@@ -88,20 +87,20 @@ func decodeSettings(patch api.SandboxPatch) sandbox.Settings {
 	}
 }
 
-func (s *server) getSandbox(ctx context.Context, in *sandboxInput) (api.Sandbox, error) {
-	return encoded(s.Engine.Sandboxes.Get(ctx, in.ID))
+func (h sandboxHandlers) getSandbox(ctx context.Context, in *sandboxInput) (api.Sandbox, error) {
+	return encoded(h.sandboxes.Get(ctx, in.ID))
 }
 
-func (s *server) update(ctx context.Context, in *sandboxCall[api.SandboxPatch]) (api.Sandbox, error) {
-	return encoded(s.Engine.Sandboxes.Update(ctx, in.ID, decodeSettings(in.Body)))
+func (h sandboxHandlers) update(ctx context.Context, in *sandboxCall[api.SandboxPatch]) (api.Sandbox, error) {
+	return encoded(h.sandboxes.Update(ctx, in.ID, decodeSettings(in.Body)))
 }
 
-func (s *server) renew(ctx context.Context, in *body[api.RenewRequest]) (api.RenewResult, error) {
-	return api.RenewResult{Missing: s.Engine.Sandboxes.Renew(ctx, in.Body.IDs)}, nil
+func (h sandboxHandlers) renew(ctx context.Context, in *body[api.RenewRequest]) (api.RenewResult, error) {
+	return api.RenewResult{Missing: h.sandboxes.Renew(ctx, in.Body.IDs)}, nil
 }
 
-func (s *server) kill(ctx context.Context, in *sandboxInput) (*none, error) {
-	return nil, s.Engine.Sandboxes.Kill(ctx, in.ID)
+func (h sandboxHandlers) kill(ctx context.Context, in *sandboxInput) (*none, error) {
+	return nil, h.sandboxes.Kill(ctx, in.ID)
 }
 
 func encoded(status sandbox.Status, err error) (api.Sandbox, error) {

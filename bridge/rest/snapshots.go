@@ -7,6 +7,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/snapshot"
 )
@@ -17,24 +18,31 @@ type snapshotInput struct {
 	Tag string `path:"tag"`
 }
 
-func (s *server) snapshotRoutes() {
-	registerJSON(s, route{"list-snapshots", http.MethodGet, "/v1/snapshots", "List snapshots", 0}, s.listSnapshots)
-	registerJSON(s, route{"delete-snapshots", http.MethodDelete, "/v1/snapshots", "Delete snapshots by label, and list their tags", 0}, s.deleteSnapshots)
-	registerJSON(s, route{"snapshot-info", http.MethodGet, snapshotPath + "/info", "A snapshot's sizes and chain", 0}, s.snapshotInfo)
-	registerJSON(s, route{"compact", http.MethodPost, snapshotPath + "/compact", "Copy a snapshot to one that has no chain", 0}, s.compact)
-	register(s, route{"delete-snapshot", http.MethodDelete, snapshotPath, "Delete a snapshot, or stop its build; its children run on", 0}, s.deleteSnapshot)
+type snapshotCall[Request any] struct {
+	Tag  string `path:"tag"`
+	Body Request
 }
 
-func (s *server) listSnapshots(ctx context.Context, in *labelFilter) ([]api.Snapshot, error) {
+type snapshotHandlers struct{ engine *engine.Engine }
+
+func (h snapshotHandlers) addRoutes(m *mux) {
+	registerJSON(m, route{"list-snapshots", http.MethodGet, "/v1/snapshots", "List snapshots", 0}, h.listSnapshots)
+	registerJSON(m, route{"delete-snapshots", http.MethodDelete, "/v1/snapshots", "Delete snapshots by label, and list their tags", 0}, h.deleteSnapshots)
+	registerJSON(m, route{"snapshot-info", http.MethodGet, snapshotPath + "/info", "A snapshot's sizes and chain", 0}, h.snapshotInfo)
+	registerJSON(m, route{"compact", http.MethodPost, snapshotPath + "/compact", "Copy a snapshot to one that has no chain", 0}, h.compact)
+	register(m, route{"delete-snapshot", http.MethodDelete, snapshotPath, "Delete a snapshot, or stop its build; its children run on", 0}, h.deleteSnapshot)
+}
+
+func (h snapshotHandlers) listSnapshots(ctx context.Context, in *LabelFilter) ([]api.Snapshot, error) {
 	labels, err := label.Parse(in.Label)
 	if err != nil {
 		return nil, err
 	}
-	return encodeAll(s.Engine.Snapshots.List(ctx, labels), encodeSnapshot), nil
+	return encodeAll(h.engine.Snapshots.List(ctx, labels), encodeSnapshot), nil
 }
 
-func (s *server) snapshotInfo(ctx context.Context, in *snapshotInput) (api.SnapshotDetail, error) {
-	detail, err := s.Engine.Snapshots.Detail(ctx, in.Tag)
+func (h snapshotHandlers) snapshotInfo(ctx context.Context, in *snapshotInput) (api.SnapshotDetail, error) {
+	detail, err := h.engine.Snapshots.Detail(ctx, in.Tag)
 	if err != nil {
 		return api.SnapshotDetail{}, err
 	}
@@ -50,13 +58,8 @@ func (s *server) snapshotInfo(ctx context.Context, in *snapshotInput) (api.Snaps
 	return info, nil
 }
 
-type compactInput struct {
-	Tag  string `path:"tag"`
-	Body api.CompactRequest
-}
-
-func (s *server) compact(ctx context.Context, in *compactInput) (api.Snapshot, error) {
-	summary, err := s.Engine.Snapshots.Compact(ctx, in.Tag, in.Body.To)
+func (h snapshotHandlers) compact(ctx context.Context, in *snapshotCall[api.CompactRequest]) (api.Snapshot, error) {
+	summary, err := h.engine.Snapshots.Compact(ctx, in.Tag, in.Body.To)
 	return encodeSnapshot(summary), err
 }
 
@@ -83,30 +86,26 @@ type deleteInput struct {
 	DeleteFlags
 }
 
-func (s *server) deleteSnapshot(ctx context.Context, in *deleteInput) (*none, error) {
+func (h snapshotHandlers) deleteSnapshot(ctx context.Context, in *deleteInput) (*none, error) {
 	descendants, err := in.decode()
 	if err != nil {
 		return nil, err
 	}
-	wasBuilding := s.Engine.Builds.Abandon(ctx, in.Tag)
-	if err = s.Engine.Snapshots.Delete(ctx, in.Tag, descendants); wasBuilding && errors.Is(err, errdefs.NotFound) {
-		return nil, nil
-	}
-	return nil, err
+	return nil, h.engine.DeleteSnapshot(ctx, in.Tag, descendants)
 }
 
 type deleteByLabelInput struct {
-	Label []string `query:"label,explode" doc:"key=value; all must match"`
+	LabelFilter
 	DeleteFlags
 }
 
-func (s *server) deleteSnapshots(ctx context.Context, in *deleteByLabelInput) ([]string, error) {
+func (h snapshotHandlers) deleteSnapshots(ctx context.Context, in *deleteByLabelInput) ([]string, error) {
 	descendants, flagsErr := in.decode()
 	labels, labelsErr := label.Parse(in.Label)
 	if err := errors.Join(flagsErr, labelsErr); err != nil {
 		return nil, err
 	}
-	return s.Engine.Snapshots.DeleteMatching(ctx, labels, descendants)
+	return h.engine.Snapshots.DeleteMatching(ctx, labels, descendants)
 }
 
 func encodeSnapshot(summary snapshot.Summary) api.Snapshot {

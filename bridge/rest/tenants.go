@@ -18,67 +18,55 @@ const (
 	tenantPath  = tenantsPath + "/{name}"
 )
 
-type tenantInput struct {
-	Name string `path:"name"`
-}
-
-type tenantCall[Request any] struct {
-	Name string `path:"name"`
-	Body Request
-}
-
 type tokenInput struct {
 	Name string `path:"name"`
 	ID   string `path:"token_id"`
 }
 
-type shareInput struct {
-	Tag  string `path:"tag"`
-	Body api.SnapshotPatch
-}
+type tenantHandlers struct{ engine *engine.Engine }
 
-func (s *server) tenantRoutes() {
-	tenants := s.Engine.Tenants
-	registerJSON(s, route{"create-tenant", http.MethodPost, tenantsPath, "Add a tenant, and show its token once", http.StatusCreated}.adminOnly(s), s.createTenant)
-	registerJSON(s, route{"list-tenants", http.MethodGet, tenantsPath, "List tenants, with their usage", 0}.adminOnly(s),
+func (h tenantHandlers) addRoutes(m *mux) {
+	tenants := h.engine.Tenants
+	registerJSON(m, route{"create-tenant", http.MethodPost, tenantsPath, "Add a tenant, and show its token once", http.StatusCreated}.adminOnly(m), h.createTenant)
+	registerJSON(m, route{"list-tenants", http.MethodGet, tenantsPath, "List tenants, with their usage", 0}.adminOnly(m),
 		func(context.Context, *none) ([]api.Tenant, error) {
-			return encodeAll(tenants.List(), s.encodeTenant), nil
+			return encodeAll(tenants.List(), h.encodeTenant), nil
 		})
-	registerJSON(s, route{"get-tenant", http.MethodGet, tenantPath, "Describe a tenant", 0}.adminOnly(s),
-		func(_ context.Context, in *tenantInput) (api.Tenant, error) {
+	registerJSON(m, route{"get-tenant", http.MethodGet, tenantPath, "Describe a tenant", 0}.adminOnly(m),
+		func(_ context.Context, in *nameInput) (api.Tenant, error) {
 			found, err := tenants.Get(in.Name)
-			return s.encodeTenant(found), err
+			return h.encodeTenant(found), err
 		})
-	registerJSON(s, route{"update-tenant", http.MethodPatch, tenantPath, "Change a tenant's quota or network policy", 0}.adminOnly(s), s.updateTenant)
-	register(s, route{"delete-tenant", http.MethodDelete, tenantPath, "Delete a tenant, and erase all that it owns", 0}.adminOnly(s),
-		func(ctx context.Context, in *tenantInput) (*none, error) { return nil, tenants.Delete(ctx, in.Name) })
-	registerJSON(s, route{"issue-token", http.MethodPost, tenantPath + "/tokens", "Give a tenant another token", http.StatusCreated}.adminOnly(s), s.issueToken)
-	register(s, route{"revoke-token", http.MethodDelete, tenantPath + "/tokens/{token_id}", "Revoke a token, and end its calls", 0}.adminOnly(s),
+	registerJSON(m, route{"update-tenant", http.MethodPatch, tenantPath, "Change a tenant's quota or network policy", 0}.adminOnly(m), h.updateTenant)
+	register(m, route{"delete-tenant", http.MethodDelete, tenantPath, "Delete a tenant, and erase all that it owns", 0}.adminOnly(m),
+		func(ctx context.Context, in *nameInput) (*none, error) { return nil, tenants.Delete(ctx, in.Name) })
+	registerJSON(m, route{"issue-token", http.MethodPost, tenantPath + "/tokens", "Give a tenant another token", http.StatusCreated}.adminOnly(m), h.issueToken)
+	register(m, route{"revoke-token", http.MethodDelete, tenantPath + "/tokens/{token_id}", "Revoke a token, and end its calls", 0}.adminOnly(m),
 		func(_ context.Context, in *tokenInput) (*none, error) { return nil, tenants.Revoke(in.Name, in.ID) })
-	registerJSON(s, route{"share-snapshot", http.MethodPatch, snapshotPath, "Let tenants use a snapshot, or end that", 0}.adminOnly(s),
-		func(ctx context.Context, in *shareInput) (api.Snapshot, error) {
-			summary, err := s.Engine.Snapshots.Share(ctx, in.Tag, in.Body.Shared)
+	registerJSON(m, route{"share-snapshot", http.MethodPatch, snapshotPath, "Let tenants use a snapshot, or end that", 0}.adminOnly(m),
+		func(ctx context.Context, in *snapshotCall[api.SnapshotPatch]) (api.Snapshot, error) {
+			summary, err := h.engine.Snapshots.Share(ctx, in.Tag, in.Body.Shared)
 			return encodeSnapshot(summary), err
 		})
-	registerJSON(s, route{"capacity", http.MethodGet, "/v1/capacity", "What is free, on the host and for the caller", 0}, s.capacity)
+	registerJSON(m, route{"capacity", http.MethodGet, "/v1/capacity", "What is free, on the host and for the caller", 0}, h.capacity)
 }
 
-func (s *server) createTenant(ctx context.Context, in *body[api.TenantRequest]) (api.Tenant, error) {
+func (h tenantHandlers) createTenant(ctx context.Context, in *body[api.TenantRequest]) (api.Tenant, error) {
 	var settings tenant.Settings
 	patchSettings(&settings, api.TenantPatch{Quota: in.Body.Quota, Network: in.Body.Network})
-	created, issued, err := s.Engine.CreateTenant(in.Body.Name, settings)
+	created, issued, err := h.engine.CreateTenant(in.Body.Name, settings)
 	if err != nil {
 		return api.Tenant{}, err
 	}
 	audit.Of(ctx).Created = []string{created.Name, issued.ID}
-	encoded := s.encodeTenant(created)
+	encoded := h.encodeTenant(created)
 	encoded.Token = issued.Secret
 	return encoded, nil
 }
 
-func (s *server) updateTenant(ctx context.Context, in *tenantCall[api.TenantPatch]) (api.Tenant, error) {
-	updated, err := s.Engine.UpdateTenant(ctx, in.Name, func(settings *tenant.Settings) { patchSettings(settings, in.Body) })
-	return s.encodeTenant(updated), err
+func (h tenantHandlers) updateTenant(ctx context.Context, in *namedCall[api.TenantPatch]) (api.Tenant, error) {
+	updated, err := h.engine.UpdateTenant(ctx, in.Name, func(settings *tenant.Settings) { patchSettings(settings, in.Body) })
+	return h.encodeTenant(updated), err
 }
 
 func patchSettings(settings *tenant.Settings, patch api.TenantPatch) {
@@ -100,8 +88,8 @@ func patchLimit[T any](limit **T, given *T, remove bool) {
 	*limit = cmp.Or(given, *limit)
 }
 
-func (s *server) issueToken(ctx context.Context, in *tenantCall[*api.TokenRequest]) (api.Token, error) {
-	issued, err := s.Engine.Tenants.Issue(in.Name, valueOr(in.Body, api.TokenRequest{}).RevokeOthers)
+func (h tenantHandlers) issueToken(ctx context.Context, in *namedCall[*api.TokenRequest]) (api.Token, error) {
+	issued, err := h.engine.Tenants.Issue(in.Name, valueOr(in.Body, api.TokenRequest{}).RevokeOthers)
 	if err != nil {
 		return api.Token{}, err
 	}
@@ -111,10 +99,10 @@ func (s *server) issueToken(ctx context.Context, in *tenantCall[*api.TokenReques
 	return encoded, nil
 }
 
-func (s *server) encodeTenant(t tenant.Tenant) api.Tenant {
+func (h tenantHandlers) encodeTenant(t tenant.Tenant) api.Tenant {
 	return api.Tenant{
 		Name: t.Name, CreatedAtUnix: t.CreatedAt.Unix(), Quota: encodeQuota(t.Quota), Network: api.Network(t.Network),
-		Usage: encodeUsage(s.Engine.Usage(t.Name)), Tokens: encodeAll(t.Tokens, encodeToken), Deleting: t.Deleting,
+		Usage: encodeUsage(h.engine.Usage(t.Name)), Tokens: encodeAll(t.Tokens, encodeToken), Deleting: t.Deleting,
 	}
 }
 

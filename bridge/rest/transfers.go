@@ -2,14 +2,14 @@ package rest
 
 import (
 	"context"
-	"encoding/json"
 	"net/http"
-	"reflect"
 	"time"
 
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/server"
+	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/snapshot/objstore"
@@ -21,48 +21,42 @@ const (
 	progressInterval   = 500 * time.Millisecond
 )
 
-type pushInput struct {
-	Tag  string `path:"tag"`
-	Body api.PushRequest
-}
+type transferHandlers struct{ engine *engine.Engine }
 
 // A tenant could otherwise make the daemon call any address, and with the daemon's own credentials.
-func (s *server) transferRoutes() {
-	snapshots := s.Engine.Snapshots
-	register(s, route{"push", http.MethodPost, pushPath, "Store a snapshot in S3 or a registry, with progress as JSON lines", 0}.adminOnly(s),
-		func(ctx context.Context, in *pushInput) (*huma.StreamResponse, error) {
-			return s.transfer(in.Body.URL, in.Body.Access, func(t snapshot.Transfer) (snapshot.Summary, error) {
+func (h transferHandlers) addRoutes(m *mux) {
+	snapshots := h.engine.Snapshots
+	register(m, route{"push", http.MethodPost, pushPath, "Store a snapshot in S3 or a registry, with progress as JSON lines", 0}.adminOnly(m),
+		func(ctx context.Context, in *snapshotCall[api.PushRequest]) (*huma.StreamResponse, error) {
+			return h.transfer(in.Body.URL, in.Body.Access, func(t snapshot.Transfer) (snapshot.Summary, error) {
 				t.Verify = in.Body.Verify
 				return snapshots.Push(ctx, in.Tag, t)
 			})
 		})
-	register(s, route{"pull", http.MethodPost, pullPath, "Add a stored snapshot, with progress as JSON lines", 0}.adminOnly(s),
+	register(m, route{"pull", http.MethodPost, pullPath, "Add a stored snapshot, with progress as JSON lines", 0}.adminOnly(m),
 		func(ctx context.Context, in *body[api.PullRequest]) (*huma.StreamResponse, error) {
-			return s.transfer(in.Body.URL, in.Body.Access, func(t snapshot.Transfer) (snapshot.Summary, error) {
+			return h.transfer(in.Body.URL, in.Body.Access, func(t snapshot.Transfer) (snapshot.Summary, error) {
 				t.Lazy = in.Body.Lazy
 				summary, err := snapshots.Pull(ctx, in.Body.Tag, in.Body.Replace, t)
-				return s.Engine.Builds.Localize(ctx, summary), err
+				return h.engine.Builds.Localize(ctx, summary), err
 			})
 		})
-	document := s.api.OpenAPI()
-	event := document.Components.Schemas.Schema(reflect.TypeFor[api.TransferEvent](), true, "")
 	for _, path := range []string{pushPath, pullPath} {
-		document.Paths[path].Post.Responses["200"].Content = map[string]*huma.MediaType{buildLogType: {Schema: event}}
+		m.api.OpenAPI().Paths[path].Post.Responses["200"].Content = m.streamOf(linesType, api.TransferEvent{})
 	}
 }
 
-func (s *server) transfer(url string, given *api.StoreAccess, run func(snapshot.Transfer) (snapshot.Summary, error)) (_ *huma.StreamResponse, err error) {
+func (h transferHandlers) transfer(url string, given *api.StoreAccess, run func(snapshot.Transfer) (snapshot.Summary, error)) (_ *huma.StreamResponse, err error) {
 	t := snapshot.Transfer{URL: url, Progress: &transfer.Progress{}}
 	if given != nil {
 		t.Access = objstore.Access{Endpoint: given.Endpoint, Region: given.Region, Key: given.Key, Secret: given.Secret, Token: given.Token}
-	} else if t.Access, err = objstore.FindAccess(url, s.Engine.Config.S3); err != nil {
+	} else if t.Access, err = objstore.FindAccess(url, h.engine.Config.S3); err != nil {
 		return nil, err
 	}
-	return download(buildLogType, func(reply *lateReply) (err error) {
+	return download(linesType, func(reply *server.LateReply) (err error) {
 		report := func(event api.TransferEvent) error {
-			defer reply.flush()
 			event.TotalBytes, event.DoneBytes, event.MovedBytes = t.Progress.Total.Load(), t.Progress.Done.Load(), t.Progress.Moved.Load()
-			return json.NewEncoder(reply).Encode(event)
+			return reply.Send(event)
 		}
 		var summary snapshot.Summary
 		ended := make(chan error)
@@ -78,7 +72,7 @@ func (s *server) transfer(url string, given *api.StoreAccess, run func(snapshot.
 			case err = <-ended:
 				if err == nil {
 					return report(api.TransferEvent{Type: api.TransferDone, Snapshot: new(encodeSnapshot(summary))})
-				} else if reply.begun {
+				} else if reply.Begun {
 					return report(api.TransferEvent{Type: api.TransferError, Error: err.Error(), Code: errdefs.ClassOf(err)})
 				}
 				return err

@@ -10,37 +10,26 @@ import (
 
 const volumePath = "/v1/volumes/{name}"
 
-type volumeInput struct {
-	Name string `path:"name"`
-}
-
-type volumeCall[Request any] struct {
-	Name string `path:"name"`
-	Body Request
-}
-
-func (s *server) volumeRoutes() {
-	volumes := s.Engine.Volumes
+func addVolumeRoutes(m *mux, volumes *volume.Manager) {
 	reply := func(status volume.Status, err error) (api.Volume, error) { return encodeVolume(status), err }
-	registerJSON(s, route{"list-volumes", http.MethodGet, "/v1/volumes", "List volumes", 0},
+	registerJSON(m, route{"list-volumes", http.MethodGet, "/v1/volumes", "List volumes", 0},
 		func(ctx context.Context, _ *none) ([]api.Volume, error) {
 			return encodeAll(volumes.List(ctx), encodeVolume), nil
 		})
-	registerJSON(s, route{"create-volume", http.MethodPost, "/v1/volumes", "Make an empty volume", http.StatusCreated},
+	registerJSON(m, route{"create-volume", http.MethodPost, "/v1/volumes", "Make an empty volume", http.StatusCreated},
 		func(ctx context.Context, in *body[api.VolumeRequest]) (api.Volume, error) {
 			return reply(volumes.Create(ctx, in.Body.Name))
 		})
-	registerJSON(s, route{"get-volume", http.MethodGet, volumePath, "Describe a volume", 0},
-		func(ctx context.Context, in *volumeInput) (api.Volume, error) {
+	registerJSON(m, route{"get-volume", http.MethodGet, volumePath, "Describe a volume", 0},
+		func(ctx context.Context, in *nameInput) (api.Volume, error) {
 			return reply(volumes.Get(ctx, in.Name))
 		})
-	registerJSON(s, route{"clone-volume", http.MethodPost, volumePath + "/clone", "Make a volume that is a copy of this one", http.StatusCreated},
-		func(ctx context.Context, in *volumeCall[api.VolumeRequest]) (api.Volume, error) {
+	registerJSON(m, route{"clone-volume", http.MethodPost, volumePath + "/clone", "Make a volume that is a copy of this one", http.StatusCreated},
+		func(ctx context.Context, in *namedCall[api.VolumeRequest]) (api.Volume, error) {
 			return reply(volumes.Clone(ctx, in.Name, in.Body.Name))
 		})
-	register(s, route{"delete-volume", http.MethodDelete, volumePath, "Erase a volume that no sandbox mounts", 0},
-		func(ctx context.Context, in *volumeInput) (*none, error) { return nil, volumes.Delete(ctx, in.Name) })
-	s.volumeFileRoutes()
+	register(m, route{"delete-volume", http.MethodDelete, volumePath, "Erase a volume that no sandbox mounts", 0},
+		func(ctx context.Context, in *nameInput) (*none, error) { return nil, volumes.Delete(ctx, in.Name) })
 }
 
 func encodeVolume(status volume.Status) api.Volume {

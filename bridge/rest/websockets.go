@@ -8,30 +8,32 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/bridge/ws"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/sandbox/ports"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/tenant/event"
 )
 
-func (s *server) websocketRoutes() {
-	registerSocket(s, "stream", sandboxPath+"/stream", "start a process or attach to one",
+func addWebsocketRoutes(m *mux, sandboxes sandbox.Service, tunnels *ports.Service) {
+	registerSocket(m, "stream", sandboxPath+"/stream", "start a process or attach to one",
 		func(bridge ws.Bridge, w http.ResponseWriter, r *http.Request, in *sandboxInput) error {
-			_, err := s.Engine.Sandboxes.Get(r.Context(), in.ID)
+			_, err := sandboxes.Get(r.Context(), in.ID)
 			if err == nil {
 				bridge.Stream(w, r, in.ID)
 			}
 			return err
 		})
-	registerSocket(s, "events", "/v1/events", "sandboxes and snapshots coming, changing and going",
+	registerSocket(m, "events", "/v1/events", "sandboxes and snapshots coming, changing and going",
 		func(bridge ws.Bridge, w http.ResponseWriter, r *http.Request, _ *none) error {
 			bridge.Events(w, r, func(change event.Event) api.Event { return encodeEvent(tenant.Caller(r.Context()), change) })
 			return nil
 		})
-	registerSocket(s, "connect-port", portPath+"/connect", "a TCP connection to the guest",
+	registerSocket(m, "connect-port", portPath+"/connect", "a TCP connection to the guest",
 		func(bridge ws.Bridge, w http.ResponseWriter, r *http.Request, in *portInput) error {
-			tunnel, err := s.Engine.Ports.Dial(r.Context(), in.ID, uint16(in.Port))
+			tunnel, err := tunnels.Dial(r.Context(), in.ID, uint16(in.Port))
 			if err == nil {
 				bridge.Tunnel(w, r, tunnel)
 			}
@@ -40,20 +42,20 @@ func (s *server) websocketRoutes() {
 }
 
 // registerSocket is register for a websocket. serve returns an error only if it has not answered.
-func registerSocket[In any](s *server, id, path, summary string, serve func(ws.Bridge, http.ResponseWriter, *http.Request, *In) error) {
-	register(s, route{id, http.MethodGet, path, "Websocket: " + summary, http.StatusSwitchingProtocols},
+func registerSocket[In any](m *mux, id, path, summary string, serve func(ws.Bridge, http.ResponseWriter, *http.Request, *In) error) {
+	register(m, route{id, http.MethodGet, path, "Websocket: " + summary, http.StatusSwitchingProtocols},
 		func(_ context.Context, in *In) (*huma.StreamResponse, error) {
 			return &huma.StreamResponse{Body: func(call huma.Context) {
 				r, w := humago.Unwrap(call)
-				lifetime, end := s.lifetimeFor(r)
+				lifetime, end := m.server.LifetimeFor(r)
 				defer end()
-				bridge := ws.Bridge{Engine: s.Engine, Lifetime: lifetime}
+				bridge := ws.Bridge{Engine: m.server.Engine, Lifetime: lifetime}
 				err := bridge.Check(r)
 				if err == nil {
 					err = serve(bridge, w, r, in)
 				}
 				if err != nil {
-					writeError(w, toAPI(err))
+					server.WriteError(w, err)
 				}
 			}}, nil
 		})

@@ -5,49 +5,38 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/sandbox/workspace"
 	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
 const workspacePath = "/v1/workspaces/{name}"
 
-type workspaceInput struct {
-	Name string `path:"name"`
-}
-
-type suspendInput struct {
-	Name string `path:"name"`
-	Body *api.SuspendRequest
-}
-
-func (s *server) workspaceRoutes() {
-	workspaces := s.Engine.Workspaces
+func addWorkspaceRoutes(m *mux, e *engine.Engine) {
+	workspaces := e.Workspaces
 	reply := func(w workspace.Workspace, err error) (api.Workspace, error) { return encodeWorkspace(w), err }
-	registerJSON(s, route{"list-workspaces", http.MethodGet, "/v1/workspaces", "List workspaces", 0},
+	registerJSON(m, route{"list-workspaces", http.MethodGet, "/v1/workspaces", "List workspaces", 0},
 		func(ctx context.Context, _ *none) ([]api.Workspace, error) {
 			return encodeAll(workspaces.List(ctx), encodeWorkspace), nil
 		})
-	registerJSON(s, route{"create-workspace", http.MethodPost, "/v1/workspaces", "Start a sandbox under a name", http.StatusCreated},
+	registerJSON(m, route{"create-workspace", http.MethodPost, "/v1/workspaces", "Start a sandbox under a name", http.StatusCreated},
 		func(ctx context.Context, in *body[api.WorkspaceRequest]) (api.Workspace, error) {
-			if err := s.Engine.Builds.Ensure(ctx, in.Body.SnapshotTag); err != nil {
-				return api.Workspace{}, err
-			}
-			return reply(workspaces.Create(ctx, in.Body.Name, in.Body.SnapshotTag, cgroup.Limits{MemoryMiB: valueOr(in.Body.MemoryLimitMiB, 0)}))
+			return reply(e.CreateWorkspace(ctx, in.Body.Name, in.Body.SnapshotTag, cgroup.Limits{MemoryMiB: valueOr(in.Body.MemoryLimitMiB, 0)}))
 		})
-	registerJSON(s, route{"get-workspace", http.MethodGet, workspacePath, "Describe a workspace", 0},
-		func(ctx context.Context, in *workspaceInput) (api.Workspace, error) {
+	registerJSON(m, route{"get-workspace", http.MethodGet, workspacePath, "Describe a workspace", 0},
+		func(ctx context.Context, in *nameInput) (api.Workspace, error) {
 			return reply(workspaces.Get(ctx, in.Name))
 		})
-	registerJSON(s, route{"suspend-workspace", http.MethodPost, workspacePath + "/suspend", "Save its sandbox as a snapshot, and kill it", 0},
-		func(ctx context.Context, in *suspendInput) (api.Workspace, error) {
+	registerJSON(m, route{"suspend-workspace", http.MethodPost, workspacePath + "/suspend", "Save its sandbox as a snapshot, and kill it", 0},
+		func(ctx context.Context, in *namedCall[*api.SuspendRequest]) (api.Workspace, error) {
 			return reply(workspaces.Suspend(ctx, in.Name))
 		})
-	registerJSON(s, route{"resume-workspace", http.MethodPost, workspacePath + "/resume", "Start a new sandbox from what was saved", 0},
-		func(ctx context.Context, in *workspaceInput) (api.Workspace, error) {
+	registerJSON(m, route{"resume-workspace", http.MethodPost, workspacePath + "/resume", "Start a new sandbox from what was saved", 0},
+		func(ctx context.Context, in *nameInput) (api.Workspace, error) {
 			return reply(workspaces.Resume(ctx, in.Name))
 		})
-	register(s, route{"delete-workspace", http.MethodDelete, workspacePath, "Delete it, its sandbox and what was saved", 0},
-		func(ctx context.Context, in *workspaceInput) (*none, error) {
+	register(m, route{"delete-workspace", http.MethodDelete, workspacePath, "Delete it, its sandbox and what was saved", 0},
+		func(ctx context.Context, in *nameInput) (*none, error) {
 			return nil, workspaces.Delete(ctx, in.Name)
 		})
 }

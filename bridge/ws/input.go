@@ -16,8 +16,8 @@ const closeCost = 64
 
 // inputQueue holds input for a process that is slow to take it, so that the messages behind it are still read.
 type inputQueue struct {
-	room    *semaphore.Weighted
-	arrived chan struct{}
+	capacity *semaphore.Weighted
+	arrived  chan struct{}
 
 	mu      sync.Mutex
 	pending []guest.Input
@@ -26,7 +26,7 @@ type inputQueue struct {
 }
 
 func newInputQueue(offset *uint64) *inputQueue {
-	return &inputQueue{room: semaphore.NewWeighted(api.InputWindowBytes + closeCost), arrived: make(chan struct{}, 1), offset: offset}
+	return &inputQueue{capacity: semaphore.NewWeighted(api.InputWindowBytes + closeCost), arrived: make(chan struct{}, 1), offset: offset}
 }
 
 func cost(input guest.Input) int64 {
@@ -39,7 +39,7 @@ func cost(input guest.Input) int64 {
 func (q *inputQueue) put(ctx context.Context, data []byte, end bool) error {
 	for len(data) > 0 || end {
 		piece := guest.Input{Data: data[:min(len(data), wire.MaxData)], Close: end}
-		if err := q.room.Acquire(ctx, cost(piece)); err != nil {
+		if err := q.capacity.Acquire(ctx, cost(piece)); err != nil {
 			return err
 		}
 		q.add(piece)
@@ -90,4 +90,4 @@ func (q *inputQueue) pop() (input guest.Input, found bool) {
 	return input, true
 }
 
-func (q *inputQueue) done(input guest.Input) { q.room.Release(cost(input)) }
+func (q *inputQueue) done(input guest.Input) { q.capacity.Release(cost(input)) }

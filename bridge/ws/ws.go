@@ -3,7 +3,6 @@ package ws
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"net"
 	"net/http"
@@ -17,6 +16,7 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/bridge/internal/wsconn"
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/errdefs"
 )
@@ -40,7 +40,7 @@ func (b Bridge) Check(r *http.Request) error {
 	if !websocket.IsWebSocketUpgrade(r) {
 		return errdefs.Invalid.Errorf("this route is a websocket")
 	}
-	if err := CheckOrigin(r); err != nil {
+	if err := server.CheckOrigin(r); err != nil {
 		return err
 	}
 	// A page can have its own name resolve to loopback, and its origin then matches.
@@ -52,30 +52,17 @@ func (b Bridge) Check(r *http.Request) error {
 	return nil
 }
 
-// CheckOrigin refuses a request that another site's page has made.
-func CheckOrigin(r *http.Request) error {
-	origin := r.Header.Get("Origin")
-	if parsed, err := url.Parse(origin); origin != "" && (err != nil || !strings.EqualFold(parsed.Host, r.Host)) {
-		return errdefs.Forbidden.Errorf("the Origin %.100q is not this host", origin)
-	}
-	return nil
-}
-
 // upgrade has answered if it returns nil.
 func (b Bridge) upgrade(w http.ResponseWriter, r *http.Request) *wsconn.Conn {
-	upgrader := websocket.Upgrader{Subprotocols: []string{api.Subprotocol}, Error: refuseHandshake}
+	upgrader := websocket.Upgrader{Subprotocols: []string{api.Subprotocol}, Error: func(w http.ResponseWriter, _ *http.Request, _ int, reason error) {
+		server.WriteError(w, errdefs.Invalid.Errorf("%w", reason))
+	}}
 	socket, err := upgrader.Upgrade(w, r, nil)
 	if err != nil {
 		return nil
 	}
 	socket.SetReadLimit(b.Engine.Config.Limits.MessageBytes)
 	return wsconn.New(socket)
-}
-
-func refuseHandshake(w http.ResponseWriter, _ *http.Request, _ int, reason error) {
-	w.Header().Set("Content-Type", "application/json")
-	w.WriteHeader(http.StatusBadRequest)
-	_ = json.NewEncoder(w).Encode(api.Error{Message: reason.Error(), Code: errdefs.Invalid})
 }
 
 // converse runs talk while listen reads, and ends the conversation in good

@@ -37,7 +37,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/bridge/rest"
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/cmd/forkd/internal/local"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/engine"
@@ -133,7 +133,7 @@ func (d *Daemon) TryStart() error {
 	go func() {
 		defer close(stopped)
 		defer e.Close()
-		assert.NoError(d.t, local.ServeAPI(ctx, []net.Listener{listener}, rest.Options{Engine: e, Token: adminToken}))
+		assert.NoError(d.t, local.ServeAPI(ctx, []net.Listener{listener}, server.Options{Engine: e, Token: adminToken}))
 	}()
 	if d.Caller == nil {
 		d.Caller = d.As(adminToken)

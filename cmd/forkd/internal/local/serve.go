@@ -13,8 +13,9 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/forkd/forkd/bridge"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/bridge/rest"
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/engine"
@@ -85,7 +86,7 @@ func Serve(ctx context.Context, cfg config.Config) error {
 	if e.Cluster != nil {
 		serving = append(serving, tls.NewListener(listeners.peers, e.Cluster.TLS()))
 	}
-	return ServeAPI(ctx, serving, rest.Options{Engine: e, Token: token})
+	return ServeAPI(ctx, serving, server.Options{Engine: e, Token: token})
 }
 
 func listen(address string) (net.Listener, error) {
@@ -134,7 +135,7 @@ func logStart(e *engine.Engine, url string) {
 
 // ServeAPI serves until ctx ends or a client stops it. It returns only when no handler runs any more,
 // so that the engine can be closed.
-func ServeAPI(ctx context.Context, listeners []net.Listener, options rest.Options) error {
+func ServeAPI(ctx context.Context, listeners []net.Listener, options server.Options) error {
 	ctx, options.Stop = context.WithCancel(ctx)
 	defer options.Stop()
 	lifetime, end := context.WithCancelCause(context.WithoutCancel(ctx))
@@ -143,8 +144,8 @@ func ServeAPI(ctx context.Context, listeners []net.Listener, options rest.Option
 	// A hijacked connection's handler outlasts the server, and one may begin just after Close.
 	var admitting sync.RWMutex
 	var handlers sync.WaitGroup
-	api := rest.Handler(options)
-	server := &http.Server{
+	api := bridge.Handler(options)
+	httpServer := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if !admitting.TryRLock() {
 				panic(http.ErrAbortHandler)
@@ -160,7 +161,7 @@ func ServeAPI(ctx context.Context, listeners []net.Listener, options rest.Option
 	}
 	failed := make(chan error, len(listeners))
 	for _, listener := range listeners {
-		go func() { failed <- server.Serve(listener) }()
+		go func() { failed <- httpServer.Serve(listener) }()
 	}
 	var err error
 	select {
@@ -174,12 +175,12 @@ func ServeAPI(ctx context.Context, listeners []net.Listener, options rest.Option
 	drain := func(limit time.Duration) {
 		draining, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
 		defer cancel()
-		_ = server.Shutdown(draining)
+		_ = httpServer.Shutdown(draining)
 	}
 	drain(drainTimeout)
 	end(errdefs.Unavailable.Errorf("the daemon is stopping"))
 	drain(time.Second) // lets those that were cut short say so
-	server.Close()
+	httpServer.Close()
 	admitting.Lock()
 	handlers.Wait()
 	return err

@@ -1,5 +1,4 @@
-// Package guestproxy passes HTTP requests and websockets to a guest's server.
-package guestproxy
+package server
 
 import (
 	"context"
@@ -11,9 +10,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/forkd/forkd/core/sandbox/ports"
-
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/sandbox/ports"
 )
 
 const (
@@ -36,13 +34,22 @@ func Confine(reply http.Header) {
 
 var siteLabel = regexp.MustCompile(`^(\d{1,5})-(sb-[0-9a-f]+)$`)
 
-// Site returns the port and the sandbox that a host name under the domain stands for, or nothing.
-func Site(host, domain string) (port, sandboxID string) {
-	label, parent, _ := strings.Cut(strings.ToLower((&url.URL{Host: host}).Hostname()), ".")
-	if site := siteLabel.FindStringSubmatch(label); site != nil && parent == domain {
+// Site returns the port and the sandbox that a host name under the proxy domain stands for, or nothing.
+func (s *Server) Site(r *http.Request) (port, sandboxID string) {
+	label, parent, _ := strings.Cut(strings.ToLower((&url.URL{Host: r.Host}).Hostname()), ".")
+	if site := siteLabel.FindStringSubmatch(label); site != nil && parent == s.Engine.Config.ProxyDomain {
 		return site[1], site[2]
 	}
 	return "", ""
+}
+
+// ParsePort reads a guest's port from a path or a header. The error starts with what.
+func ParsePort(what, number string) (uint16, error) {
+	port, err := strconv.ParseUint(number, 10, 16)
+	if err != nil || port == 0 {
+		return 0, errdefs.Invalid.Errorf("%s %.40q is not a number from 1 to 65535", what, number)
+	}
+	return uint16(port), nil
 }
 
 // Proxy leads to one port of a guest.

@@ -1,4 +1,4 @@
-package rest
+package server
 
 import (
 	"bufio"
@@ -12,26 +12,26 @@ import (
 	"github.com/forkd/forkd/core/tenant/audit"
 )
 
-// audited records each call of the API when it has ended, also one that was refused or broke off.
-func (s *server) audited(next http.Handler) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if r.URL.Path == healthPath {
-			next.ServeHTTP(w, r)
-			return
+// Audit serves a request, and records it when it has ended, also if it was rejected or broke off. The handler notes the route.
+func (s *Server) Audit(w http.ResponseWriter, r *http.Request, handler http.Handler) {
+	began := time.Now()
+	entry := &audit.Entry{Time: began.UTC(), Role: "none", Remote: r.RemoteAddr, Method: fmt.Sprintf("%.16s", r.Method)}
+	defer func() {
+		if entry.Role != "none" && entry.Object == nil {
+			entry.Object = namesIn(r.URL.EscapedPath(), entry.Route)
 		}
-		began := time.Now()
-		entry := &audit.Entry{Time: began.UTC(), Role: "none", Remote: r.RemoteAddr, Method: fmt.Sprintf("%.16s", r.Method)}
-		defer func() {
-			_, pattern := s.guard.routes.Handler(r)
-			if entry.Route = cmp.Or(entry.Route, pattern[strings.Index(pattern, " ")+1:]); entry.Role != "none" && entry.Object == nil {
-				entry.Object = namesIn(r.URL.EscapedPath(), entry.Route)
-			}
-			entry.DurationMS = float64(time.Since(began).Microseconds()) / 1000
-			s.Engine.Audit.Write(entry)
-		}()
-		next.ServeHTTP(auditedReply{w, entry}, r.WithContext(audit.With(r.Context(), entry)))
-		entry.Status = cmp.Or(entry.Status, http.StatusOK)
-	})
+		entry.DurationMS = float64(time.Since(began).Microseconds()) / 1000
+		s.Engine.Audit.Write(entry)
+	}()
+	handler.ServeHTTP(auditedReply{w, entry}, r.WithContext(audit.With(r.Context(), entry)))
+	entry.Status = cmp.Or(entry.Status, http.StatusOK)
+}
+
+// Match returns the pattern that a request has among the routes, or "", and notes it for the audit log.
+func Match(routes *http.ServeMux, r *http.Request) string {
+	_, pattern := routes.Handler(r)
+	audit.Of(r.Context()).Route = pattern[strings.Index(pattern, " ")+1:]
+	return pattern
 }
 
 // namesIn leaves out the rest of a proxied path, which is the guest's business and may hold a key.

@@ -1,5 +1,4 @@
-// Package forward passes a request, of any kind, to the node of a cluster that must answer it.
-package forward
+package server
 
 import (
 	"context"
@@ -12,11 +11,15 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/netip"
+	"strings"
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/sandbox/history"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 const (
@@ -27,8 +30,8 @@ const (
 	patience, retryDelay = 10 * time.Second, 200 * time.Millisecond
 )
 
-// Aim says what a request is for. The zero value is the node that has it.
-type Aim struct {
+// Target says what a request is for. The zero value is the node that has it.
+type Target struct {
 	Sandbox string
 	// Home names an owner, for the node with its volumes. Settle gives it one if it has none.
 	Home   *string
@@ -37,18 +40,46 @@ type Aim struct {
 	Topic string
 }
 
-// Router stands before the whole API.
+// TicketTopic brings the dashboard's tickets to the node that issued them.
+const TicketTopic = "tickets"
+
+// TargetOf is for a call of the REST API or of E2B's control plane, whose paths are alike.
+func (s *Server) TargetOf(r *http.Request, token string) Target {
+	caller, known := s.Auth.identify(token)
+	if !known {
+		return Target{}
+	}
+	path := strings.TrimPrefix(strings.TrimPrefix(r.URL.Path, "/v1"), "/v2")
+	kind, rest, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/")
+	name, verb, _ := strings.Cut(rest, "/")
+	switch key := r.Header.Get(api.IdempotencyKey); {
+	case kind == "sandboxes" && name != "":
+		return Target{Sandbox: name}
+	case kind == "snapshots" && history.OwnerOfCheckpoint(name) != "":
+		return Target{Sandbox: history.OwnerOfCheckpoint(name)}
+	case kind == "volumes" || kind == "workspaces":
+		return Target{Home: &caller, Settle: r.Method == http.MethodPost && name == ""}
+	// An upload, its build, that build's log and its place in the list are all on one node.
+	case kind == "uploads" || (kind == "snapshots" && (name == "" || verb == "log" || r.Method == http.MethodDelete)):
+		return Target{Topic: "builds " + caller}
+	case kind == "dashboard":
+		return Target{Topic: TicketTopic}
+	// A call that is sent again may come to another node, and only the first knows its key.
+	case key != "" && (kind == "sandboxes" || kind == "tenants"):
+		return Target{Topic: "call " + key}
+	}
+	return Target{}
+}
+
+// Router passes a request, of any kind, to the node of a cluster that must answer it. That node authenticates and audits it as any other.
 type Router struct {
 	Cluster *cluster.Cluster
-	Here    http.Handler
-	Aim     func(*http.Request) Aim
+	// Here answers clients on this node, and Peers the calls of other nodes.
+	Here, Peers http.Handler
+	Target      func(*http.Request) Target
 	// Fail answers with an error, and Break comes before a reply is broken off.
-	Fail        func(http.ResponseWriter, *http.Request, error)
-	Break       func(http.ResponseWriter, *http.Request)
-	HangUpAfter func(http.ResponseWriter)
-
-	once  sync.Once
-	peers http.Handler
+	Fail  func(http.ResponseWriter, *http.Request, error)
+	Break func(http.ResponseWriter, *http.Request)
 }
 
 // hop is what a node needs in order to treat a forwarded request as the client's own.
@@ -79,60 +110,60 @@ func (h hop) restore(r *http.Request) *http.Request {
 	return r
 }
 
-func (f *Router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	h := hopOf(r)
+func (rt *Router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	// A node acts for the administrator, and so does the search for a node, which comes before authentication.
+	h, asAdmin := hopOf(r), tenant.As(r.Context(), tenant.Admin)
 	if cluster.IsFromNode(r) && h.count == 0 {
-		f.once.Do(func() { f.peers = f.Cluster.Handler() })
-		f.peers.ServeHTTP(w, r)
+		rt.Peers.ServeHTTP(w, r.WithContext(asAdmin))
 		return
 	}
-	aim := f.Aim(r)
+	target := rt.Target(r)
 	for began, doubt := time.Now(), h.count > 0; ; doubt = true {
-		node, err := f.find(r.Context(), aim, doubt)
+		node, err := rt.find(asAdmin, target, doubt)
 		if err == nil && node == nil {
-			f.Here.ServeHTTP(w, h.restore(r))
+			rt.Here.ServeHTTP(w, h.restore(r))
 			return
 		} else if err == nil && h.count >= maxHops {
 			err = errdefs.Unavailable.Errorf("the nodes do not agree yet on which of them is to answer: try again")
 		} else if err == nil {
-			err = f.send(w, r, node, h)
+			err = rt.send(w, r, node, h)
 		}
 		if err == nil {
 			return
 		} else if !errors.Is(err, cluster.ErrUnsent) || time.Since(began) > patience || r.Context().Err() != nil {
-			f.Fail(w, r, err)
+			rt.Fail(w, r, err)
 			return
-		} else if aim.Topic == "" {
+		} else if target.Topic == "" {
 			time.Sleep(retryDelay)
 		}
 	}
 }
 
 // find leaves a topic's call where it is on second thought: any node can answer that.
-func (f *Router) find(ctx context.Context, aim Aim, doubt bool) (*cluster.Node, error) {
+func (rt *Router) find(ctx context.Context, target Target, doubt bool) (*cluster.Node, error) {
 	switch {
-	case aim.Sandbox != "":
-		return f.Cluster.Locate(ctx, aim.Sandbox, doubt)
-	case aim.Home != nil:
-		return f.Cluster.Home(ctx, *aim.Home, aim.Settle)
-	case aim.Topic != "" && !doubt:
-		return f.Cluster.Meeting(aim.Topic), nil
+	case target.Sandbox != "":
+		return rt.Cluster.Locate(ctx, target.Sandbox, doubt)
+	case target.Home != nil:
+		return rt.Cluster.Home(ctx, *target.Home, target.Settle)
+	case target.Topic != "" && !doubt:
+		return rt.Cluster.Meeting(target.Topic), nil
 	}
 	return nil, nil
 }
 
 // send has answered unless it returns an error.
-func (f *Router) send(w http.ResponseWriter, r *http.Request, node *cluster.Node, h hop) (unsent error) {
-	ctx, cancel := f.Cluster.WhileThere(r.Context(), node)
+func (rt *Router) send(w http.ResponseWriter, r *http.Request, node *cluster.Node, h hop) (unsent error) {
+	ctx, cancel := rt.Cluster.WhileThere(r.Context(), node)
 	defer cancel()
 	defer func() {
 		if broken := recover(); broken != nil {
-			f.Break(w, r)
+			rt.Break(w, r)
 			panic(broken)
 		}
 	}()
 	proxy := &httputil.ReverseProxy{
-		Transport: f.Cluster.Transport(), BufferPool: buffers{}, ErrorLog: quiet,
+		Transport: rt.Cluster.Transport(), BufferPool: buffers{}, ErrorLog: quiet,
 		Rewrite: func(call *httputil.ProxyRequest) {
 			out := call.Out
 			out.URL.Scheme, out.URL.Host, out.URL.RawQuery = "https", node.Address, r.URL.RawQuery
@@ -148,7 +179,7 @@ func (f *Router) send(w http.ResponseWriter, r *http.Request, node *cluster.Node
 		},
 		ModifyResponse: func(reply *http.Response) error {
 			if reply.Close && reply.StatusCode >= http.StatusBadRequest {
-				f.HangUpAfter(w)
+				HangUpAfter(w)
 			} else if r.ContentLength != 0 && reply.ContentLength < 0 { // a stream may begin before its request has ended
 				_ = http.NewResponseController(w).EnableFullDuplex()
 			}
@@ -171,7 +202,7 @@ type buffers struct{}
 
 const bufferSize = 64 << 10
 
-var spareBuffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
+var bufferPool = sync.Pool{New: func() any { return new([bufferSize]byte) }}
 
-func (buffers) Get() []byte       { return spareBuffers.Get().(*[bufferSize]byte)[:] }
-func (buffers) Put(buffer []byte) { spareBuffers.Put((*[bufferSize]byte)(buffer)) }
+func (buffers) Get() []byte       { return bufferPool.Get().(*[bufferSize]byte)[:] }
+func (buffers) Put(buffer []byte) { bufferPool.Put((*[bufferSize]byte)(buffer)) }

@@ -1,10 +1,11 @@
-package rest
+package server
 
 import (
 	"context"
 	"crypto/sha256"
 	"crypto/subtle"
 	"net/http"
+	"net/url"
 	"strings"
 	"sync"
 	"time"
@@ -22,52 +23,53 @@ const revocationGrace = time.Second
 
 type sessionKey struct{}
 
-// adminOnly refuses the route to tenants, before their request is read.
-func (r route) adminOnly(s *server) route { return r.with(s, isAdminOnly) }
+// Authenticator finds out who a request's caller is.
+type Authenticator struct {
+	adminHash [sha256.Size]byte
+	tenants   *tenant.Registry
+	open      openCalls
+}
 
-// authenticate returns the request with its caller in the context. Call leave when it has been answered.
-func (g *guard) authenticate(w http.ResponseWriter, r *http.Request) (known *http.Request, leave func(), err error) {
-	token, found := tokenOf(r)
+// ByHeader returns the request with the caller of its bearer token in the context. Call leave when it has been answered.
+func (a *Authenticator) ByHeader(w http.ResponseWriter, r *http.Request) (known *http.Request, leave func(), err error) {
+	token, found := BearerToken(r)
 	if !found {
 		return nil, nil, errdefs.Unauthorized.Errorf("a token is required: send \"Authorization: Bearer TOKEN\", with the token from the daemon's data directory")
 	}
-	return g.ByToken(w, r, token)
+	return a.ByToken(w, r, token)
 }
 
-// ByToken is authenticate for a token that came in any way.
-func (g *guard) ByToken(w http.ResponseWriter, r *http.Request, token string) (known *http.Request, leave func(), err error) {
-	if g.isAdmins(token) {
-		return g.ByTokenID(w, r, "")
+// ByToken is ByHeader for a token that came in any way.
+func (a *Authenticator) ByToken(w http.ResponseWriter, r *http.Request, token string) (known *http.Request, leave func(), err error) {
+	if a.isAdmin(token) {
+		return a.ByTokenID(w, r, "")
 	}
-	session, found := g.tenants.Enter(token)
-	return g.admit(w, r, session, found)
+	session, found := a.tenants.Enter(token)
+	return a.admit(w, r, session, found)
 }
 
-func (g *guard) isAdmins(token string) bool {
+func (a *Authenticator) isAdmin(token string) bool {
 	given := sha256.Sum256([]byte(token))
-	return subtle.ConstantTimeCompare(given[:], g.tokenHash[:]) == 1
+	return subtle.ConstantTimeCompare(given[:], a.adminHash[:]) == 1
 }
 
 // ByTokenID is for a caller who has proved a right that comes from a token. The administrator's has no id.
-func (g *guard) ByTokenID(w http.ResponseWriter, r *http.Request, id string) (known *http.Request, leave func(), err error) {
+func (a *Authenticator) ByTokenID(w http.ResponseWriter, r *http.Request, id string) (known *http.Request, leave func(), err error) {
 	if id == "" {
 		audit.Of(r.Context()).Role = "admin"
-		return r, func() {}, nil
+		return r.WithContext(tenant.As(r.Context(), tenant.Admin)), func() {}, nil
 	}
-	session, found := g.tenants.EnterByID(id)
-	return g.admit(w, r, session, found)
+	session, found := a.tenants.EnterByID(id)
+	return a.admit(w, r, session, found)
 }
 
-// HangUpAfter is hangUpAfter, for another bridge.
-func (*guard) HangUpAfter(w http.ResponseWriter) { hangUpAfter(w) }
-
-func (g *guard) admit(w http.ResponseWriter, r *http.Request, session tenant.Session, found bool) (known *http.Request, leave func(), err error) {
+func (a *Authenticator) admit(w http.ResponseWriter, r *http.Request, session tenant.Session, found bool) (known *http.Request, leave func(), err error) {
 	entry := audit.Of(r.Context())
 	if !found {
 		return nil, nil, errdefs.Unauthorized.Errorf("the token is wrong: FORKD_TOKEN must match the file \"token\" in the daemon's data directory, or be a tenant's that was not revoked")
 	}
 	entry.Role, entry.Tenant, entry.TokenID = "tenant", session.Tenant, session.TokenID
-	if err := g.open.add(session.Tenant); err != nil {
+	if err := a.open.add(session.Tenant); err != nil {
 		session.Leave()
 		return nil, nil, err
 	}
@@ -84,7 +86,7 @@ func (g *guard) admit(w http.ResponseWriter, r *http.Request, session tenant.Ses
 			<-cut
 		}
 		cancel()
-		g.open.remove(session.Tenant)
+		a.open.remove(session.Tenant)
 		session.Leave()
 	}, nil
 }
@@ -114,7 +116,8 @@ func (o *openCalls) remove(name string) {
 	}
 }
 
-func tokenOf(r *http.Request) (token string, found bool) {
+// BearerToken returns the token in a request's headers.
+func BearerToken(r *http.Request) (token string, found bool) {
 	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
 	for _, offered := range websocket.Subprotocols(r) { // a browser can set no other header of a websocket
 		if rest, found := strings.CutPrefix(offered, api.TokenSubprotocol); found {
@@ -124,10 +127,31 @@ func tokenOf(r *http.Request) (token string, found bool) {
 	return strings.TrimSpace(token), strings.EqualFold(scheme, "Bearer")
 }
 
-// lifetimeFor is the daemon's lifetime, for work that is done for a request's caller and ends with its token.
-func (s *server) lifetimeFor(r *http.Request) (context.Context, context.CancelFunc) {
+// LifetimeFor is the daemon's lifetime, for work that is done for a request's caller and ends with its token.
+func (s *Server) LifetimeFor(r *http.Request) (context.Context, context.CancelFunc) {
 	if session, ok := r.Context().Value(sessionKey{}).(tenant.Session); ok {
 		return session.Bind(s.Lifetime)
 	}
-	return s.Lifetime, func() {}
+	return tenant.As(s.Lifetime, tenant.Caller(r.Context())), func() {}
+}
+
+// identify names a token's caller, and begins no call.
+func (a *Authenticator) identify(token string) (caller string, known bool) {
+	if a.isAdmin(token) {
+		return tenant.Admin, true
+	}
+	session, known := a.tenants.Enter(token)
+	if known {
+		session.Leave()
+	}
+	return session.Tenant, known
+}
+
+// CheckOrigin refuses a request that another site's page has made.
+func CheckOrigin(r *http.Request) error {
+	origin := r.Header.Get("Origin")
+	if parsed, err := url.Parse(origin); origin != "" && (err != nil || !strings.EqualFold(parsed.Host, r.Host)) {
+		return errdefs.Forbidden.Errorf("the Origin %.100q is not this host", origin)
+	}
+	return nil
 }
