@@ -21,7 +21,7 @@ func Handler(options server.Options) http.Handler {
 	s, tickets := server.New(options), &web.Tickets{}
 	p := protocols{s, rest.Handler(s, tickets), web.Handler(tickets), e2b.New(s)}
 	if c := s.Engine.Cluster; c != nil {
-		return &server.Router{Cluster: c, Here: p, Peers: c.Handler(), Target: p.target, Fail: p.fail, Break: p.breakOff}
+		return &server.Router{Cluster: c, Here: p, Peers: &c.Peers.Routes, Target: p.target, Fail: p.fail, Break: p.breakOff}
 	}
 	return p
 }

@@ -30,7 +30,7 @@ func addNodeRoutes(m *mux, c *cluster.Cluster) {
 func encodeNode(n *cluster.Node, self bool) api.Node {
 	encoded := api.Node{
 		Name: n.Name, Self: self, State: api.NodeReady, Address: n.Address,
-		Hypervisor: n.Platform.Name, CPU: n.Platform.CPU, CPUs: n.CPUs, Running: n.Running, FreeSandboxes: n.Room, Cached: len(n.Cached),
+		Hypervisor: n.Platform.Name, CPU: n.Platform.CPU, CPUs: n.CPUs, Running: n.Running, FreeSandboxes: n.Capacity, Cached: len(n.Cached),
 	}
 	switch {
 	case n.IsLost():

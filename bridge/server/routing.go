@@ -17,6 +17,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/cluster"
+	"github.com/forkd/forkd/core/cluster/peer"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox/history"
 	"github.com/forkd/forkd/core/tenant"
@@ -90,7 +91,7 @@ type hop struct {
 }
 
 func hopOf(r *http.Request) (h hop) {
-	if cluster.IsFromNode(r) {
+	if peer.IsFromNode(r) {
 		_, _ = fmt.Sscanf(r.Header.Get(hopHeader), "%d %q %q %t", &h.count, &h.remote, &h.local, &h.secure)
 	} else if local, ok := r.Context().Value(http.LocalAddrContextKey).(net.Addr); ok {
 		h = hop{remote: r.RemoteAddr, local: local.String(), secure: r.TLS != nil}
@@ -113,7 +114,7 @@ func (h hop) restore(r *http.Request) *http.Request {
 func (rt *Router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	// A node acts for the administrator, and so does the search for a node, which comes before authentication.
 	h, asAdmin := hopOf(r), tenant.As(r.Context(), tenant.Admin)
-	if cluster.IsFromNode(r) && h.count == 0 {
+	if peer.IsFromNode(r) && h.count == 0 {
 		rt.Peers.ServeHTTP(w, r.WithContext(asAdmin))
 		return
 	}
@@ -130,7 +131,7 @@ func (rt *Router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		}
 		if err == nil {
 			return
-		} else if !errors.Is(err, cluster.ErrUnsent) || time.Since(began) > patience || r.Context().Err() != nil {
+		} else if !errors.Is(err, peer.ErrUnsent) || time.Since(began) > patience || r.Context().Err() != nil {
 			rt.Fail(w, r, err)
 			return
 		} else if target.Topic == "" {
@@ -143,18 +144,18 @@ func (rt *Router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 func (rt *Router) find(ctx context.Context, target Target, doubt bool) (*cluster.Node, error) {
 	switch {
 	case target.Sandbox != "":
-		return rt.Cluster.Locate(ctx, target.Sandbox, doubt)
+		return rt.Cluster.Migrator.Locate(ctx, target.Sandbox, doubt)
 	case target.Home != nil:
-		return rt.Cluster.Home(ctx, *target.Home, target.Settle)
+		return rt.Cluster.Quotas.Home(ctx, *target.Home, target.Settle)
 	case target.Topic != "" && !doubt:
-		return rt.Cluster.Meeting(target.Topic), nil
+		return rt.Cluster.Members.Coordinator(target.Topic), nil
 	}
 	return nil, nil
 }
 
 // send has answered unless it returns an error.
 func (rt *Router) send(w http.ResponseWriter, r *http.Request, node *cluster.Node, h hop) (unsent error) {
-	ctx, cancel := rt.Cluster.WhileThere(r.Context(), node)
+	ctx, cancel := rt.Cluster.Members.WhileLive(r.Context(), node)
 	defer cancel()
 	defer func() {
 		if broken := recover(); broken != nil {
@@ -163,7 +164,7 @@ func (rt *Router) send(w http.ResponseWriter, r *http.Request, node *cluster.Nod
 		}
 	}()
 	proxy := &httputil.ReverseProxy{
-		Transport: rt.Cluster.Transport(), BufferPool: buffers{}, ErrorLog: quiet,
+		Transport: rt.Cluster.Peers.Transport, BufferPool: buffers{}, ErrorLog: quiet,
 		Rewrite: func(call *httputil.ProxyRequest) {
 			out := call.Out
 			out.URL.Scheme, out.URL.Host, out.URL.RawQuery = "https", node.Address, r.URL.RawQuery
@@ -186,7 +187,7 @@ func (rt *Router) send(w http.ResponseWriter, r *http.Request, node *cluster.Nod
 			return nil
 		},
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, err error) {
-			if !errors.Is(err, cluster.ErrUnsent) {
+			if !errors.Is(err, peer.ErrUnsent) {
 				panic(http.ErrAbortHandler) // the reply is lost, as it would be to a client of that node
 			}
 			unsent = errdefs.Unavailable.Errorf("node %s is to answer this, and %w", node.Name, err)

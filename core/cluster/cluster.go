@@ -1,222 +1,239 @@
 // Package cluster makes a daemon one node of many. Kubernetes says who is there and keeps the shared
 // records, an object store keeps the snapshots, and the nodes call each other over TLS.
-//
-// A sandbox belongs to one node: the one that its id names, unless it has a record that says otherwise.
-// It changes nodes only while it is paused and stored, and only by compare-and-swap of that record.
+// This package puts those below it together, runs their loops, and wraps the node's sandbox service.
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
-	"os"
-	"strings"
+	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
+	"github.com/forkd/forkd/core/cluster/kube"
+	"github.com/forkd/forkd/core/cluster/membership"
+	"github.com/forkd/forkd/core/cluster/migration"
+	"github.com/forkd/forkd/core/cluster/mirror"
+	"github.com/forkd/forkd/core/cluster/peer"
+	"github.com/forkd/forkd/core/cluster/placement"
+	"github.com/forkd/forkd/core/cluster/quota"
+	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/sandbox/history"
 	"github.com/forkd/forkd/core/sandbox/outbox"
-
-	"github.com/forkd/forkd/core/base/ident"
-	"github.com/forkd/forkd/core/base/keyed"
-	"github.com/forkd/forkd/core/cluster/kube"
-	"github.com/forkd/forkd/core/config"
-	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/sandbox"
-	"github.com/forkd/forkd/core/snapshot"
-	"github.com/forkd/forkd/core/snapshot/objstore"
 	"github.com/forkd/forkd/core/tenant"
-	"github.com/forkd/forkd/core/tenant/event"
-	"github.com/forkd/forkd/core/vm/admission"
 )
 
-// Parts are this node's own.
-type Parts struct {
-	Admission *admission.Controller
-	Tenants   *tenant.Registry
-	Snapshots *snapshot.Catalog
-	Events    *event.Bus
-	// Sandboxes is given to Wrap.
-	Sandboxes *sandbox.Manager
-}
+const (
+	// reportPause times the number of nodes is the pause between a node's reports, so their rate does not grow with the cluster.
+	reportPause = 20 * time.Millisecond
+	// lostFor is how long a lost node's sandboxes are still reported.
+	lostFor = 24 * time.Hour
+)
 
-// Cluster is one node's part in it. Connect, Attach, Wrap and Start it, in that order.
+// Node is one of the cluster's.
+type Node = membership.Node
+
+// Cluster is one node's part in it. Connect, Wrap and Start it, in that order.
 type Cluster struct {
-	Parts
-	history  *history.Service
-	outboxes *outbox.Service
-	config   config.Config
-	member   member
-	access   objstore.Access
-	peers    *peers
+	*membership.Local
+	Members  *membership.Members
+	Peers    *peer.Endpoint
+	Migrator *migration.Migrator
+	Quotas   *quota.Quotas
+	// Tags is the catalog's directory, and Accounts that of the tenants.
+	Tags     *mirror.Tags
+	Accounts *mirror.Tenants
 
-	api          *kube.Client
-	secrets      *kube.Table[keys]
-	nodes        *kube.Table[Node]
-	rosters      *kube.Table[roster]
-	listings     *kube.Table[snapshot.Listing]
-	tenants      *kube.Table[tenant.Tenant]
-	reservations *kube.Table[reservation]
-	kept         *kube.Table[kept]
-
-	lifetime   context.Context
+	scheduler  *placement.Scheduler
+	drainer    migration.Drainer
+	inventory  *inventory
+	relay      relay
 	end        context.CancelFunc
 	background sync.WaitGroup
-	// inTouch is set while the API server answers, and the copies of its records follow it.
-	inTouch atomic.Bool
-	// started is set once the mirrors may act on those copies.
-	started atomic.Bool
-	// These take turns: the mirroring of a tag and of a tenant, a tenant's admissions, and the receipt of a sandbox.
-	tagTurns, tenantTurns, quotaTurns, receiptTurns keyed.Locks
-	// keeping asks for a look at the stored sandboxes.
-	keeping chan struct{}
-	// leaving is closed when the daemon begins to stop.
-	leaving chan struct{}
-
-	liveness
-	draining
-	bookkeeping
-	orders orders
-	relay  relay
 }
 
 // Connect gives the data directory the cluster's keys. occupied means that it has sandboxes, tenants or volumes.
-func Connect(ctx context.Context, cfg config.Config, occupied bool) (_ *Cluster, err error) {
-	if cfg.Cluster.Node == "" {
-		name, _ := os.Hostname()
-		cfg.Cluster.Node = strings.ToLower(name)
-	}
-	c := &Cluster{config: cfg, keeping: make(chan struct{}, 1), leaving: make(chan struct{})}
-	if c.access, err = objstore.FindAccess(cfg.Cluster.Store, cfg.S3); err != nil {
-		return nil, err
-	} else if _, err := c.openStore("check"); err != nil {
-		return nil, errdefs.Invalid.Errorf("cluster.store: %w", err)
-	} else if c.api, err = kube.Connect(cfg.Cluster.Kubeconfig, cfg.Cluster.Namespace); err != nil {
+func Connect(ctx context.Context, cfg config.Config, occupied bool) (*Cluster, error) {
+	members, err := membership.Open(tenant.As(ctx, tenant.Admin), cfg, occupied)
+	if err != nil {
 		return nil, err
 	}
-	c.secrets, c.nodes = kube.NewTable[keys](c.api, kube.Secret), kube.NewTable[Node](c.api, kube.Lease)
-	c.rosters = kube.NewTable[roster](c.api, kube.Custom("Roster", "rosters"))
-	c.listings = kube.NewTable[snapshot.Listing](c.api, kube.Custom("Snapshot", "snapshots"))
-	c.tenants = kube.NewTable[tenant.Tenant](c.api, kube.Custom("Tenant", "tenants"))
-	c.reservations = kube.NewTable[reservation](c.api, kube.Custom("Reservation", "reservations"))
-	c.kept = kube.NewTable[kept](c.api, kube.Custom("Sandbox", "sandboxes"))
-	c.nodes.OnChange, c.kept.OnChange = c.noteNode, c.noteKept
-	c.listings.OnChange = func(key string) { c.whenStarted(func(ctx context.Context) { c.mirrorTag(ctx, key) }) }
-	c.tenants.OnChange = func(name string) { c.whenStarted(func(ctx context.Context) { c.tryMirrorTenant(ctx, name) }) }
-	if err := c.enter(ctx, occupied); err != nil {
-		return nil, err
-	} else if c.peers, err = newPeers(c.member.Keys); err != nil {
+	peers, err := peer.New(members)
+	if err != nil {
 		return nil, err
 	}
-	c.lifetime, c.end = context.WithCancel(context.Background())
+	c := &Cluster{Local: members.Local, Members: members, Peers: peers, Migrator: migration.New(members), Quotas: quota.New(members, peers), Tags: mirror.NewTags(members.Local)}
+	c.Lifetime, c.end = context.WithCancel(tenant.As(context.Background(), tenant.Admin))
+	c.Accounts = mirror.NewTenants(members, peers, c.Tags, c.Quotas, c.Migrator.Records)
+	c.scheduler, c.drainer.Migrator = placement.New(members, peers, c.Quotas, c.Migrator, c.Accounts), c.Migrator
+	c.inventory = &inventory{Local: c.Local, members: members, peers: peers, stored: c.Migrator.Records, rosters: kube.NewTable[roster](c.API, kube.Custom("Roster", "rosters"), false)}
+	c.relay = relay{members: members, peers: peers, leaving: make(chan struct{})}
+	peer.Stream(peers, "select", c.inventory.serveSelect)
+	peer.Stream(peers, "renew", c.inventory.serveRenew)
+	peer.Stream(peers, "events", c.relay.serve)
+	members.Hooks = membership.Hooks{
+		OnRenew: c.followCordon, Fence: c.fence,
+		OnConnect: func() { c.Migrator.Trigger(); go c.syncMirrors(c.Lifetime) },
+		OnLoss:    func(key string) { c.Migrator.Trigger(); go c.announceLoss(key) },
+	}
 	return c, nil
 }
 
-// Attach comes before the sandboxes are recovered.
-func (c *Cluster) Attach(parts Parts) { c.Parts = parts }
+// Wrap registers the cluster's hooks. Call it before the sandboxes are recovered.
+func (c *Cluster) Wrap(parts membership.Parts, steps *history.Service, outboxes *outbox.Service) Service {
+	c.Parts = parts
+	c.Migrator.Register(steps, outboxes)
+	c.Sandboxes.Register(sandbox.Hooks{Missing: c.inventory.explainMissing})
+	return Service{c.Sandboxes, c}
+}
 
 // Start takes the node's place. One that has been a member starts without the API server too.
 func (c *Cluster) Start(ctx context.Context) error {
-	if !c.member.Joined {
-		if err := c.join(ctx); err != nil {
+	ctx = tenant.As(ctx, tenant.Admin)
+	if !c.Joined {
+		if err := c.Tags.Join(ctx); err != nil {
 			return err
 		}
 	}
-	c.started.Store(true)
-	c.beat(ctx)
-	c.background.Go(c.keepBeating)
-	c.background.Go(c.followOwn)
-	c.background.Go(func() { c.repeat(time.Second, nil, c.keepBooksInTurn) })
-	c.background.Go(func() { c.repeat(c.beatInterval(), c.keeping, c.keepStored) })
-	c.background.Go(func() { c.repeat(c.beatInterval(), nil, c.tidy) })
+	c.Started.Store(true)
+	c.Members.Heartbeat(ctx)
+	interval := time.Duration(c.Config.Cluster.LeaseSecs) * time.Second / 4
+	c.background.Go(func() {
+		for c.sleep(time.Second) && (!c.Connected.Load() || c.sleep(interval-time.Second)) { // each second while it is disconnected
+			c.Members.Heartbeat(c.Lifetime)
+		}
+	})
+	c.repeat(time.Second, nil, func(ctx context.Context) {
+		c.report(ctx)
+		c.sleep(time.Duration(len(c.Members.Others())) * reportPause)
+	})
+	c.repeat(interval, c.Migrator.Pending, c.Migrator.Reconcile)
+	c.repeat(interval, nil, func(ctx context.Context) {
+		c.syncMirrors(ctx) // which makes up for any mirroring that has failed
+		c.Snapshots.Evict(ctx)
+		c.reap(ctx)
+	})
 	return nil
 }
 
 // Leave ends the streams to other nodes, which the daemon would otherwise wait for. Call it once.
-func (c *Cluster) Leave() { close(c.leaving) }
+func (c *Cluster) Leave() { close(c.relay.leaving) }
 
 // Close tells the others to wait for this node, whose sandboxes run on.
 func (c *Cluster) Close() {
-	wasStarted := c.started.Swap(false)
+	wasStarted := c.Started.Swap(false)
 	c.end()
 	c.background.Wait()
-	if wasStarted && c.inTouch.Load() {
-		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+	if wasStarted && c.Connected.Load() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(c.Lifetime), 5*time.Second)
 		defer cancel()
-		c.keepBooks(ctx)
-		if err := c.renew(ctx, true); err != nil {
+		c.report(ctx)
+		if err := c.Members.Renew(ctx, true); err != nil {
 			slog.Warn("telling the cluster of this restart", "error", err)
 		}
 	}
-	c.peers.transport.CloseIdleConnections()
+	c.Peers.Transport.CloseIdleConnections()
 }
 
-// repeat works while the API server answers: at each interval, and when it is asked to.
+// sleep reports whether the cluster is still open afterwards.
+func (c *Cluster) sleep(pause time.Duration) bool {
+	select {
+	case <-time.After(pause):
+	case <-c.Lifetime.Done():
+	}
+	return c.Lifetime.Err() == nil
+}
+
+// repeat works in the background while the API server answers: at each interval, and when it is asked to.
 func (c *Cluster) repeat(interval time.Duration, asked <-chan struct{}, work func(context.Context)) {
-	for ticks := time.Tick(interval); ; {
-		if c.inTouch.Load() {
-			work(c.lifetime)
+	c.background.Go(func() {
+		for ticks := time.Tick(interval); c.Lifetime.Err() == nil; {
+			if c.Connected.Load() {
+				work(c.Lifetime)
+			}
+			select {
+			case <-ticks:
+			case <-asked:
+			case <-c.Lifetime.Done():
+			}
 		}
-		select {
-		case <-ticks:
-		case <-asked:
-		case <-c.lifetime.Done():
-			return
+	})
+}
+
+func (c *Cluster) syncMirrors(ctx context.Context) {
+	if c.Started.Load() {
+		c.Tags.Sync(ctx)
+		c.Accounts.Sync(ctx)
+	}
+}
+
+func (c *Cluster) report(ctx context.Context) {
+	membership.Warn(ctx, "listing this node's sandboxes for the cluster", c.inventory.write(ctx))
+	for _, t := range c.Tenants.List() {
+		if !t.Deleting {
+			membership.Warn(ctx, "reporting a tenant's usage to the cluster", c.Quotas.Trim(ctx, t.Name), "tenant", t.Name)
 		}
 	}
 }
 
-func (c *Cluster) whenStarted(work func(context.Context)) {
-	if c.started.Load() {
-		go work(c.lifetime)
+// fence fails all the sandboxes that run here, since the cluster has said of them that they have.
+func (c *Cluster) fence(ctx context.Context) error {
+	running := slices.DeleteFunc(c.Sandboxes.All(), func(s *sandbox.Sandbox) bool { return s.Record().State != sandbox.Running })
+	peer.Each(running, func(s *sandbox.Sandbox) error {
+		return s.Operate(context.WithoutCancel(ctx), func(_ context.Context, op *sandbox.Operation) error {
+			op.Fail("its node was cut off from the cluster for longer than cluster.lease_secs")
+			return nil
+		})
+	})
+	c.Quotas.Reset()
+	c.inventory.rewrites.Store(5) // other nodes may still be noting kills
+	return c.inventory.write(ctx)
+}
+
+// reap forgets the nodes that were lost long ago, unless they have somebody's volumes.
+func (c *Cluster) reap(ctx context.Context) {
+	leases := c.Members.Leases
+	for key, n := range leases.All() {
+		if n.IsLost() && time.Since(n.LostAt) >= lostFor && !c.Quotas.IsHome(key) && c.IsSelf(c.Members.Elect(key, (*Node).IsSchedulable)) {
+			err := leases.Delete(ctx, key, (*Node).IsLost)
+			if err == nil && leases.Cached(key) == nil {
+				err = c.inventory.rosters.Delete(ctx, key, nil)
+			}
+			membership.Warn(ctx, "forgetting a lost node", err)
+		}
 	}
 }
 
-// tidy makes up for any mirroring that has failed.
-func (c *Cluster) tidy(ctx context.Context) {
-	c.mirrorAll(ctx)
-	c.Snapshots.Evict(ctx)
-	c.reap(ctx)
+// Nodes returns them by name.
+func (c *Cluster) Nodes() []*Node {
+	return slices.SortedFunc(slices.Values(c.Members.All()), func(a, b *Node) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Key, b.Key)) })
 }
 
-// requireTouch spares a caller the wait for a server that is known to be away.
-func (c *Cluster) requireTouch(what string) error {
-	if c.inTouch.Load() {
-		return nil
+// followCordon drains with the node, since `kubectl drain` leaves a DaemonSet's pods alone.
+func (c *Cluster) followCordon(ctx context.Context) {
+	cordoned, err := c.API.IsCordoned(ctx, c.Name)
+	if membership.Warn(ctx, "asking whether this node is cordoned", err); err != nil || c.Cordoned.Swap(cordoned) == cordoned || !cordoned {
+		return
 	}
-	return errdefs.Unavailable.Errorf("%s needs the Kubernetes API server, which node %s cannot reach", what, c.Name())
+	slog.Info("draining, since the node is cordoned")
+	c.background.Go(func() {
+		_, err := c.drainer.Evacuate(c.Lifetime)
+		membership.Warn(c.Lifetime, "draining", err)
+	})
 }
 
-// Name is this node's.
-func (c *Cluster) Name() string { return c.config.Cluster.Node }
-
-const idPrefix, keyDigits = "sb-", 8
-
-// NewID returns a sandbox's id that begins with this node's key.
-func (c *Cluster) NewID() string { return idPrefix + c.member.Key + ident.New("")[1:] }
-
-// ownerOf returns the key of a sandbox's node.
-func ownerOf(id string, record *kept) string {
-	if record != nil {
-		return record.Node
+// Drain pauses this node's sandboxes and gives them to others. With ifCordoned it does nothing unless Kubernetes has cordoned the node.
+func (c *Cluster) Drain(ctx context.Context, ifCordoned bool) (none migration.Drained, _ error) {
+	if err := c.RequireAPI("a drain"); err != nil {
+		return none, err
+	} else if !ifCordoned {
+		c.Drained.Store(true)
+	} else if cordoned, err := c.API.IsCordoned(ctx, c.Name); err != nil || !cordoned {
+		return none, err
+	} else {
+		c.Cordoned.Store(true)
 	}
-	digits, _ := strings.CutPrefix(id, idPrefix)
-	return digits[:min(len(digits), keyDigits)]
-}
-
-func (c *Cluster) urlOf(name string) string {
-	if strings.HasPrefix(c.config.Cluster.Store, "oci://") {
-		return c.config.Cluster.Store + ":" + name
-	}
-	return c.config.Cluster.Store + "/" + name
-}
-
-func (c *Cluster) openStore(name string) (*objstore.Store, error) {
-	return objstore.Open(c.urlOf(name), c.access)
-}
-
-func warnOf(ctx context.Context, what string, err error, about ...any) {
-	if err != nil && ctx.Err() == nil {
-		slog.Warn(what, append(about, "error", err)...)
-	}
+	return c.drainer.Evacuate(ctx)
 }

@@ -1,12 +1,12 @@
 package cluster
 
 import (
-	"cmp"
 	"context"
-	"net/http"
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/cluster/membership"
+	"github.com/forkd/forkd/core/cluster/peer"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/tenant/event"
@@ -14,6 +14,11 @@ import (
 
 // relay brings the other nodes' events to this one's bus, for as long as anybody listens.
 type relay struct {
+	members *membership.Members
+	peers   *peer.Endpoint
+	// leaving is closed when the daemon begins to stop.
+	leaving chan struct{}
+
 	mu        sync.Mutex
 	listeners int
 	stop      func()
@@ -21,6 +26,7 @@ type relay struct {
 	ready chan struct{}
 }
 
+// relayed is one line of the stream. The first is empty.
 type relayed struct {
 	Change event.Change
 	Record sandbox.Record
@@ -31,16 +37,15 @@ func (c *Cluster) Listen() (done func()) {
 	r := &c.relay
 	r.mu.Lock()
 	if r.listeners++; r.listeners == 1 {
-		var ctx context.Context
-		ctx, r.stop = context.WithCancel(c.lifetime)
-		r.ready = make(chan struct{})
-		go c.relayAll(ctx, r.ready)
+		ctx, stop := context.WithCancel(c.Lifetime)
+		r.stop, r.ready = stop, make(chan struct{})
+		go r.followAll(ctx, r.ready)
 	}
 	ready := r.ready
 	r.mu.Unlock()
 	select {
 	case <-ready:
-	case <-time.After(askTimeout):
+	case <-time.After(peer.AskTimeout):
 	}
 	return func() {
 		r.mu.Lock()
@@ -51,16 +56,16 @@ func (c *Cluster) Listen() (done func()) {
 	}
 }
 
-func (c *Cluster) relayAll(ctx context.Context, ready chan struct{}) {
+func (r *relay) followAll(ctx context.Context, ready chan struct{}) {
 	var following sync.Map
 	for tried := sync.OnceFunc(func() { close(ready) }); ctx.Err() == nil; time.Sleep(time.Second) {
 		var connecting sync.WaitGroup
-		for _, n := range c.others() {
+		for _, n := range r.members.Others() {
 			if _, already := following.LoadOrStore(n.Key, nil); !already {
 				connecting.Add(1)
 				go func() {
 					defer following.Delete(n.Key)
-					c.relayFrom(ctx, n, connecting.Done)
+					r.follow(ctx, n, connecting.Done)
 				}()
 			}
 		}
@@ -68,50 +73,45 @@ func (c *Cluster) relayAll(ctx context.Context, ready chan struct{}) {
 	}
 }
 
-func (c *Cluster) relayFrom(ctx context.Context, n *Node, connected func()) {
-	stream, err := c.call(ctx, n, "events", none{})
+func (r *relay) follow(ctx context.Context, n *Node, connected func()) {
+	stream, err := r.peers.Open(ctx, n, "events", struct{}{}, nil)
 	if connected(); err != nil {
 		return
 	}
-	defer stream.hangUp()
-	for {
-		change, err := next[relayed](stream)
-		if err != nil {
-			return
-		} else if change.Change != "" {
-			c.Events.Publish(change.Change, change.Record)
-		}
+	defer stream.HangUp()
+	for line := (relayed{}); stream.Next(&line) == nil; line = (relayed{}) {
+		r.members.Events.Publish(line.Change, line.Record)
 	}
 }
 
-func (c *Cluster) serveEvents(w http.ResponseWriter, r *http.Request) {
-	events, cancel := c.Events.Subscribe(tenant.Admin)
+func (r *relay) serve(ctx context.Context, _ struct{}, send peer.Send) {
+	events, cancel := r.members.Events.Subscribe(tenant.Admin)
 	defer cancel()
-	for err := cmp.Or(hear(r, &none{}), say(w, relayed{}, nil)); err == nil; {
+	for err := send(relayed{}, nil); err == nil; {
 		select {
 		case change, open := <-events:
 			if !open {
 				return
-			} else if record, ok := change.Subject.(sandbox.Record); ok && record.Node == c.Name() {
-				err = say(w, relayed{change.Change, record}, nil)
+			} else if record, ok := change.Subject.(sandbox.Record); ok && record.Node == r.members.Name {
+				err = send(relayed{change.Change, record}, nil)
 			}
-		case <-r.Context().Done():
+		case <-ctx.Done():
 			return
-		case <-c.leaving:
+		case <-r.leaving:
 			return
 		}
 	}
 }
 
 // announceLoss tells this node's listeners of the sandboxes that have failed with another.
-func (c *Cluster) announceLoss(ctx context.Context, key string) {
+func (c *Cluster) announceLoss(key string) {
 	c.relay.mu.Lock()
-	wanted := c.relay.listeners > 0 && key != c.member.Key
+	wanted := c.relay.listeners > 0 && key != c.Key
 	c.relay.mu.Unlock()
 	if !wanted {
 		return
 	}
-	for _, record := range c.lastKnown(ctx, key) {
+	for _, record := range c.inventory.lastKnown(c.Lifetime, key) {
 		if record.State == sandbox.Failed {
 			c.Events.Publish(event.Changed, record)
 		}

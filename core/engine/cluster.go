@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/forkd/forkd/core/cluster"
+	"github.com/forkd/forkd/core/cluster/membership"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/volume"
@@ -13,7 +14,7 @@ import (
 // connect returns nothing for a host that is alone.
 func (e *Engine) connect(ctx context.Context) (snapshot.Directory, error) {
 	if e.Config.Cluster.Store == "" {
-		return nil, cluster.RefuseAlone(e.Config.DataDir)
+		return nil, membership.RefuseAlone(e.Config.DataDir)
 	}
 	sandboxes, sandboxesErr := sandbox.Records(e.store).All()
 	volumes, volumesErr := volume.Records(e.store).All()
@@ -24,6 +25,6 @@ func (e *Engine) connect(ctx context.Context) (snapshot.Directory, error) {
 	if err != nil {
 		return nil, err
 	}
-	e.Tenants.Join(e.Cluster.Accounts())
-	return e.Cluster.Tags(), nil
+	e.Tenants.Join(e.Cluster.Accounts)
+	return e.Cluster.Tags, nil
 }

@@ -137,9 +137,6 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 		return err
 	}
 	e.Tenants.OnDelete(e.Snapshots.EraseOwned)
-	if e.Cluster != nil {
-		e.Cluster.Attach(cluster.Parts{Admission: e.Admission, Tenants: e.Tenants, Snapshots: e.Snapshots, Events: &e.Events})
-	}
 	if err := fsutil.WriteJSON(e.path(backendsFile), e.Backends.Names()); err != nil {
 		return err
 	}

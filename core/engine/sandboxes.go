@@ -5,7 +5,8 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/base/ident"
-	"github.com/forkd/forkd/core/cluster"
+	"github.com/forkd/forkd/core/cluster/membership"
+	"github.com/forkd/forkd/core/cluster/migration"
 	"github.com/forkd/forkd/core/egress/secret"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/sandbox/changes"
@@ -33,10 +34,10 @@ func (e *Engine) openSandboxes(ctx context.Context, launcher *vm.Launcher) error
 	families := selffork.New(m)
 	e.Pool = pool.New(m, e.Config.PoolSize)
 	if c := e.Cluster; c != nil {
-		m.NewID, m.Node, launcher.Admitter, families.InTransit = c.NewID, c.Name(), c, c.KeepsChild
-		e.Sandboxes = c.Wrap(m, e.History, e.Outbox)
+		m.NewID, m.Node, launcher.Admitter, families.InTransit = c.NewID, c.Name, c.Quotas, c.Migrator.InTransit
+		e.Sandboxes = c.Wrap(membership.Parts{Admission: e.Admission, Tenants: e.Tenants, Snapshots: e.Snapshots, Events: &e.Events, Sandboxes: m}, e.History, e.Outbox)
 	} else {
-		m.Register(sandbox.Hooks{Claim: cluster.RefuseStored})
+		m.Register(sandbox.Hooks{Claim: migration.RefuseStored})
 	}
 	return m.Recover(ctx)
 }

@@ -4,7 +4,7 @@ import (
 	"context"
 
 	"github.com/forkd/forkd/core/base/host"
-	"github.com/forkd/forkd/core/cluster"
+	"github.com/forkd/forkd/core/cluster/quota"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/tenant"
@@ -61,9 +61,9 @@ type Usage struct {
 // Usage describes one owner.
 func (e *Engine) Usage(owner string) Usage {
 	counts := e.Local.Count(func(each string) bool { return each == owner })
-	standing, elsewhere := e.Admission.Standing(owner), cluster.Share{}
+	standing, elsewhere := e.Admission.Standing(owner), quota.Share{}
 	if e.Cluster != nil {
-		elsewhere = e.Cluster.Elsewhere(owner)
+		elsewhere = e.Cluster.Quotas.Elsewhere(owner)
 	}
 	standing.Use = standing.Plus(elsewhere.Use)
 	return Usage{standing, counts[sandbox.Paused] + elsewhere.Paused, counts[sandbox.Failed] + elsewhere.Failed, e.Tenants.DiskBytes(owner) + elsewhere.DiskBytes}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/cluster"
+	"github.com/forkd/forkd/core/cluster/placement"
 	"github.com/forkd/forkd/core/snapshot"
 )
 
@@ -44,17 +45,17 @@ func BenchmarkCluster(b *testing.B) {
 	b.Run("placement", func(b *testing.B) {
 		nodes, platform := make([]*cluster.Node, 1000), snapshot.Platform{Name: "firecracker", CPU: "a model"}
 		for i := range nodes {
-			nodes[i] = &cluster.Node{Key: fmt.Sprintf("%08x", i), Platform: platform, CPUs: 64, Running: i % 200, Room: new(400)}
+			nodes[i] = &cluster.Node{Key: fmt.Sprintf("%08x", i), Platform: platform, CPUs: 64, Running: i % 200, Capacity: new(400)}
 			for j := range 64 {
 				nodes[i].Cached = append(nodes[i].Cached, fmt.Sprintf("snap-%016x", j*4+i%4))
 			}
 		}
-		demand := cluster.Demand{Count: 1000, Snapshot: nodes[0].Cached[7], Platform: &platform, Near: nodes[0].Key, Placed: func(string) int { return 0 }}
+		demand := placement.Demand{Count: 1000, Snapshot: nodes[0].Cached[7], Platform: &platform, Near: nodes[0].Key, Placed: func(string) int { return 0 }}
 		compare(b, [2]string{"spawn", "placement"}, func() float64 {
 			var child box
 			defer func() { child.kill(b) }()
 			return averaged(1, func() { child = owner.one(b) })()
-		}, averaged(100, func() { require.NotEmpty(b, cluster.Place(nodes, demand)) }))
+		}, averaged(100, func() { require.NotEmpty(b, placement.Place(nodes, demand)) }))
 	})
 	b.Run("objects", func(b *testing.B) {
 		// sizes returns each kind's bytes, once the records have a last sandbox.

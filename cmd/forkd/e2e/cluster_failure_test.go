@@ -184,7 +184,7 @@ func TestClusterOutlastsItsAPIServer(t *testing.T) {
 	tag := running.branch(t)
 	f.kube.API.Stop()
 	for _, n := range f.nodes {
-		eventually(t, n.name+" notices", func() bool { return strings.Contains(n.log(), "out of touch") })
+		eventually(t, n.name+" notices", func() bool { return strings.Contains(n.log(), "disconnected from the cluster") })
 	}
 
 	running.sh(t, "sleep 20") // longer than a Lease

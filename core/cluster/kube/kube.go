@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/version"
 	"github.com/forkd/forkd/core/errdefs"
 )
@@ -33,6 +34,7 @@ const (
 type Client struct {
 	api       dynamic.Interface
 	Namespace string
+	watched   []watched
 }
 
 // Connect sends nothing yet. Without a kubeconfig it uses the pod's service account.
@@ -47,7 +49,7 @@ func Connect(kubeconfig, namespace string) (*Client, error) {
 	// A limit on this side would put the renewal of the lease behind other calls. The server has its own.
 	config.QPS, config.UserAgent = -1, "forkd/"+version.Version
 	api, err := dynamic.NewForConfig(config)
-	return &Client{api, namespace}, err
+	return &Client{api: api, Namespace: namespace}, err
 }
 
 // Kind is a kind of object, and where it has its record.
@@ -122,12 +124,12 @@ func decode[T any](k Kind, object *unstructured.Unstructured) (key string, value
 	}
 	var outer envelope
 	if err = json.Unmarshal(record, &outer); outer.Format > Format {
-		return "", nil, errdefs.Unsupported.Errorf("the %s %s has format %d and this forkd reads %d: upgrade forkd", k.name, object.GetName(), outer.Format, Format)
+		return "", nil, fsutil.CheckFormat("the "+k.name+" "+object.GetName(), outer.Format, Format)
 	} else if value = new(T); err == nil {
 		err = json.Unmarshal(outer.Value, value)
 	}
 	if err != nil || k.nameOf(outer.Key) != object.GetName() {
-		return "", nil, errdefs.Invalid.Errorf("the %s %s is damaged, or is not forkd's: mend or delete it with kubectl", k.name, object.GetName())
+		return "", nil, errdefs.Invalid.Errorf("the %s %s is damaged, or is not forkd's: fix or delete it with kubectl", k.name, object.GetName())
 	}
 	return outer.Key, value, nil
 }

@@ -43,18 +43,22 @@ func TestEveryKeyHasANameOfItsOwn(t *testing.T) {
 	}
 }
 
-func TestACopyNeverGoesBackInTime(t *testing.T) {
-	var c copies[string]
-	require.True(t, c.put("key", 5, new("new")))
-	require.False(t, c.put("key", 4, new("old")))
-	require.False(t, c.bury("key", 4), "a reply from before it was made")
-	require.Empty(t, c.replace(nil, 3), "and such a list")
-	require.Equal(t, "new", *c.get("key"))
+func TestTheCacheNeverGoesBackInTime(t *testing.T) {
+	type entries = map[string]entry[string]
+	c := cache[string]{entries: entries{}}
+	require.True(t, c.put("key", entry[string]{5, new("new")}, false))
+	require.False(t, c.put("key", entry[string]{4, new("old")}, false))
+	require.False(t, c.tombstone("key", 4), "a reply from before it was made")
+	require.Empty(t, c.replace(entries{}, 3), "and such a list")
+	require.False(t, c.put("key", entry[string]{version: 4}, true), "and the deletion of an earlier one")
+	require.Equal(t, "new", *c.get("key").value)
 
-	require.True(t, c.remove("key", 6))
-	require.False(t, c.put("key", 5, new("late")))
+	require.True(t, c.put("key", entry[string]{version: 6}, true))
+	require.False(t, c.put("key", entry[string]{5, new("late")}, false))
 	require.Empty(t, c.all())
 
 	c.forgetVersions()
-	require.Equal(t, []string{"key"}, c.replace(map[string]copied[string]{"key": {2, new("restored")}}, 2))
+	require.Equal(t, []string{"key"}, c.replace(entries{"key": {2, new("restored")}}, 2))
+	require.Equal(t, []string{"key"}, c.replace(entries{}, 3))
+	require.Empty(t, c.all())
 }

@@ -21,20 +21,24 @@ const (
 	swaps = 40
 )
 
-// Table is the records of one kind, with a copy of them that every call brings up to date.
+// Table is the records of one kind, with a cache of them that every call brings up to date.
 // Nobody may alter a value that it has returned.
 type Table[T any] struct {
-	// OnChange is called when the copy of a key has changed. Set it before the first call.
+	// OnChange is called when the cached value of a key has changed. Set it before the first call.
 	OnChange func(key string)
 
 	kind    Kind
 	objects dynamic.ResourceInterface
-	copies  copies[T]
+	cache   cache[T]
 }
 
-// NewTable returns a table with an empty copy.
-func NewTable[T any](c *Client, kind Kind) *Table[T] {
-	return &Table[T]{kind: kind, objects: c.api.Resource(kind.resource).Namespace(c.Namespace), OnChange: func(string) {}}
+// NewTable returns a table with an empty cache. The client's Resync and Watch cover it if isWatched.
+func NewTable[T any](c *Client, kind Kind, isWatched bool) *Table[T] {
+	t := &Table[T]{kind: kind, objects: c.api.Resource(kind.resource).Namespace(c.Namespace), OnChange: func(string) {}}
+	if t.cache.entries = map[string]entry[T]{}; isWatched {
+		c.watched = append(c.watched, t)
+	}
+	return t
 }
 
 func failure(err error) error {
@@ -56,10 +60,10 @@ func isMissing(err error, name string) bool {
 func (t *Table[T]) fetch(ctx context.Context, key string) (*unstructured.Unstructured, *T, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	name, before := t.kind.nameOf(key), t.copies.versionOf(key)
+	name, before := t.kind.nameOf(key), t.cache.get(key).version
 	object, err := t.objects.Get(ctx, name, meta.GetOptions{})
 	if isMissing(err, name) {
-		t.tell(key, t.copies.bury(key, before))
+		t.notify(key, t.cache.tombstone(key, before))
 		return nil, nil, nil
 	} else if err != nil {
 		return nil, nil, failure(err)
@@ -71,12 +75,12 @@ func (t *Table[T]) fetch(ctx context.Context, key string) (*unstructured.Unstruc
 func (t *Table[T]) note(object *unstructured.Unstructured) (*T, error) {
 	key, value, err := decode[T](t.kind, object)
 	if value != nil {
-		t.tell(key, t.copies.put(key, versionOf(object), value))
+		t.notify(key, t.cache.put(key, entry[T]{versionOf(object), value}, false))
 	}
 	return value, err
 }
 
-func (t *Table[T]) tell(key string, changed bool) {
+func (t *Table[T]) notify(key string, changed bool) {
 	if changed {
 		t.OnChange(key)
 	}
@@ -88,11 +92,11 @@ func (t *Table[T]) Get(ctx context.Context, key string) (*T, error) {
 	return value, err
 }
 
-// Cached is Get from the copy.
-func (t *Table[T]) Cached(key string) *T { return t.copies.get(key) }
+// Cached is Get from the cache.
+func (t *Table[T]) Cached(key string) *T { return t.cache.get(key).value }
 
-// All returns the whole copy.
-func (t *Table[T]) All() map[string]*T { return t.copies.all() }
+// All returns the whole cache.
+func (t *Table[T]) All() map[string]*T { return t.cache.all() }
 
 // Change is compare-and-swap. edit gets the record as it is, or nil, and returns a new one, nil to
 // delete it, or the same to leave it. It may be called again. After an error the change may have been made.
@@ -114,13 +118,36 @@ func (t *Table[T]) Change(ctx context.Context, key string, edit func(*T) (*T, er
 	}
 }
 
+// Update is Change for a record that exists. edit gets a shallow copy, and reports whether to write it.
+func (t *Table[T]) Update(ctx context.Context, key string, edit func(*T) bool) (*T, error) {
+	return t.Change(ctx, key, func(current *T) (*T, error) {
+		if current != nil {
+			if next := *current; edit(&next) {
+				return &next, nil
+			}
+		}
+		return current, nil
+	})
+}
+
+// Delete removes a record if it is chosen as it is then. A nil function chooses any.
+func (t *Table[T]) Delete(ctx context.Context, key string, chosen func(*T) bool) error {
+	_, err := t.Change(ctx, key, func(current *T) (*T, error) {
+		if current != nil && chosen != nil && !chosen(current) {
+			return current, nil
+		}
+		return nil, nil
+	})
+	return err
+}
+
 func (t *Table[T]) write(ctx context.Context, key string, object *unstructured.Unstructured, value *T) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	if value == nil {
 		unchanged := &meta.Preconditions{UID: new(object.GetUID()), ResourceVersion: new(object.GetResourceVersion())}
 		if err = t.objects.Delete(ctx, object.GetName(), meta.DeleteOptions{Preconditions: unchanged}); err == nil {
-			t.tell(key, t.copies.bury(key, versionOf(object)))
+			t.notify(key, t.cache.tombstone(key, versionOf(object)))
 		}
 		return err
 	}

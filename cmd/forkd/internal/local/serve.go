@@ -84,7 +84,7 @@ func Serve(ctx context.Context, cfg config.Config) error {
 	listeners.logExposure()
 	serving := listeners.all()
 	if e.Cluster != nil {
-		serving = append(serving, tls.NewListener(listeners.peers, e.Cluster.TLS()))
+		serving = append(serving, tls.NewListener(listeners.peers, e.Cluster.Peers.TLS))
 	}
 	return ServeAPI(ctx, serving, server.Options{Engine: e, Token: token})
 }

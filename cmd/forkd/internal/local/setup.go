@@ -12,7 +12,7 @@ import (
 	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/build/template"
-	"github.com/forkd/forkd/core/cluster"
+	"github.com/forkd/forkd/core/cluster/membership"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/engine"
@@ -114,7 +114,7 @@ func Setup(ctx context.Context, cfg config.Config, progress Progress, templates 
 		var err error
 		if daemon := Find(ctx, cfg, false); daemon != nil {
 			err = buildThrough(ctx, daemon, progress)
-		} else if !cluster.IsMember(cfg.DataDir) { // or it has the cluster's
+		} else if !membership.IsMember(cfg.DataDir) { // or it has the cluster's
 			cfg.Cluster.Store = "" // the first daemon on it joins
 			err = buildHere(ctx, cfg, progress)
 		}

@@ -1,4 +1,4 @@
-package cluster
+package placement
 
 import (
 	"container/heap"
@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"slices"
 
+	"github.com/forkd/forkd/core/cluster/membership"
 	"github.com/forkd/forkd/core/snapshot"
 )
 
@@ -24,51 +25,51 @@ type Demand struct {
 	Snapshot string
 	// Platform is nil if any node will do.
 	Platform *snapshot.Platform
-	// Near is the key of the node that places. With Fill, that gets all that it has room for.
+	// Near is the key of the node that places. With Fill, that gets all that it has capacity for.
 	Near string
 	Fill bool
 	// Placed is how many children a node was sent that its Lease does not count yet.
 	Placed func(key string) int
 }
 
-// Portion is one node's part.
-type Portion struct {
-	Node  *Node
+// Share is one node's part.
+type Share struct {
+	Node  *membership.Node
 	Count int
 }
 
-type bidder struct {
-	Portion
-	room       int
+type candidate struct {
+	Share
+	capacity   int
 	cost, step float64
 	// once is the part of cost that only the first child pays.
 	once float64
 }
 
-type bidders []*bidder
+type candidates []*candidate
 
-func (b bidders) Len() int           { return len(b) }
-func (b bidders) Less(i, j int) bool { return b[i].cost < b[j].cost }
-func (b bidders) Swap(i, j int)      { b[i], b[j] = b[j], b[i] }
-func (b *bidders) Push(any)          {}
-func (b *bidders) Pop() any          { return nil }
+func (b candidates) Len() int           { return len(b) }
+func (b candidates) Less(i, j int) bool { return b[i].cost < b[j].cost }
+func (b candidates) Swap(i, j int)      { b[i], b[j] = b[j], b[i] }
+func (b *candidates) Push(any)          {}
+func (b *candidates) Pop() any          { return nil }
 
 const fullCost = 1e6
 
-// costWhenFull puts a node behind all that have room. A Lease may be out of date, so its node is asked before one that is surely full.
-func (n *Node) costWhenFull() float64 {
-	if n.fresh {
+// costWhenFull puts a node behind all that have capacity. A Lease may be out of date, so its node is asked before one that is surely full.
+func costWhenFull(n *membership.Node) float64 {
+	if n.Fresh {
 		return 10 * fullCost
 	}
 	return fullCost
 }
 
 // Place gives each child to the node where it costs least. It returns nothing if no node could run them.
-func Place(nodes []*Node, demand Demand) (portions []Portion) {
-	all, queue := make([]bidder, 0, len(nodes)), make(bidders, 0, len(nodes))
+func Place(nodes []*membership.Node, demand Demand) (shares []Share) {
+	all, queue := make([]candidate, 0, len(nodes)), make(candidates, 0, len(nodes))
 	for _, n := range nodes {
-		if n.takesWork() && (demand.Platform == nil || n.Platform.Restores(*demand.Platform)) {
-			all = append(all, demand.bid(n))
+		if n.IsSchedulable() && (demand.Platform == nil || n.Platform.Restores(*demand.Platform)) {
+			all = append(all, demand.score(n))
 			queue = append(queue, &all[len(all)-1])
 		}
 	}
@@ -78,23 +79,23 @@ func Place(nodes []*Node, demand Demand) (portions []Portion) {
 	heap.Init(&queue)
 	for range demand.Count {
 		best := queue[0]
-		if best.Count, best.cost, best.once = best.Count+1, best.cost+best.step-best.once, 0; best.Count == best.room {
-			best.cost += best.Node.costWhenFull()
+		if best.Count, best.cost, best.once = best.Count+1, best.cost+best.step-best.once, 0; best.Count == best.capacity {
+			best.cost += costWhenFull(best.Node)
 		}
 		heap.Fix(&queue, 0)
 	}
 	for _, each := range all {
 		if each.Count > 0 {
-			portions = append(portions, each.Portion)
+			shares = append(shares, each.Share)
 		}
 	}
-	return portions
+	return shares
 }
 
-func (d Demand) bid(n *Node) bidder {
+func (d Demand) score(n *membership.Node) candidate {
 	placed := d.Placed(n.Key)
 	cpus := float64(max(n.CPUs, 1))
-	b := bidder{Portion: Portion{Node: n}, room: math.MaxInt, step: 1 / min(cpus, busyCPUs)}
+	b := candidate{Share: Share{Node: n}, capacity: math.MaxInt, step: 1 / min(cpus, busyCPUs)}
 	// The last term keeps nodes that place at the same time from all choosing the same of several equals.
 	b.cost = (float64(n.Running+placed) + rand.Float64()/2) / cpus
 	if _, holds := slices.BinarySearch(n.Cached, d.Snapshot); !holds {
@@ -105,9 +106,9 @@ func (d Demand) bid(n *Node) bidder {
 	} else if d.Fill {
 		b.cost -= fullCost / 2
 	}
-	if n.Room != nil {
-		if b.room = *n.Room - placed; b.room <= 0 {
-			b.cost += n.costWhenFull()
+	if n.Capacity != nil {
+		if b.capacity = *n.Capacity - placed; b.capacity <= 0 {
+			b.cost += costWhenFull(n)
 		}
 	}
 	return b

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"strconv"
+	"sync"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -25,11 +26,11 @@ func versionOf(object interface{ GetResourceVersion() string }) uint64 {
 	return version
 }
 
-// Reload reads the whole table into the copy. A record that cannot be read fails it, since that must not pass for missing.
+// Reload reads the whole table into the cache. A record that cannot be read fails it, since that must not pass for missing.
 func (t *Table[T]) Reload(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 6*callTimeout)
 	defer cancel()
-	listed := map[string]copied[T]{}
+	listed := map[string]entry[T]{}
 	for options := (meta.ListOptions{LabelSelector: member, Limit: pageSize}); ; {
 		page, err := t.objects.List(ctx, options)
 		if err != nil {
@@ -40,11 +41,11 @@ func (t *Table[T]) Reload(ctx context.Context) error {
 			if err != nil {
 				return err
 			} else if value != nil {
-				listed[key] = copied[T]{versionOf(&page.Items[i]), value}
+				listed[key] = entry[T]{versionOf(&page.Items[i]), value}
 			}
 		}
 		if options.Continue = page.GetContinue(); options.Continue == "" {
-			for _, key := range t.copies.replace(listed, versionOf(page)) {
+			for _, key := range t.cache.replace(listed, versionOf(page)) {
 				t.OnChange(key)
 			}
 			return nil
@@ -52,11 +53,36 @@ func (t *Table[T]) Reload(ctx context.Context) error {
 	}
 }
 
-// Forget is for before a Reload from a server that may have been restored from a backup, whose versions are lower.
-func (t *Table[T]) Forget() { t.copies.forgetVersions() }
+// watched is a Table of any type.
+type watched interface {
+	resync(context.Context) error
+	follow(context.Context)
+}
 
-// Follow keeps the copy up to date, after a Reload and until ctx ends.
-func (t *Table[T]) Follow(ctx context.Context) {
+// Resync reloads the watched tables, from a server that may have been restored from a backup and have lower versions.
+func (c *Client) Resync(ctx context.Context) (err error) {
+	for i := 0; i < len(c.watched) && err == nil; i++ {
+		err = c.watched[i].resync(ctx)
+	}
+	return err
+}
+
+// Watch keeps their caches up to date, after a Resync and until stop has returned.
+func (c *Client) Watch(ctx context.Context) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	var watches sync.WaitGroup
+	for _, table := range c.watched {
+		watches.Go(func() { table.follow(ctx) })
+	}
+	return func() { cancel(); watches.Wait() }
+}
+
+func (t *Table[T]) resync(ctx context.Context) error {
+	t.cache.forgetVersions()
+	return t.Reload(ctx)
+}
+
+func (t *Table[T]) follow(ctx context.Context) {
 	for ctx.Err() == nil {
 		err := t.watch(ctx)
 		select {
@@ -77,7 +103,7 @@ func (t *Table[T]) watch(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, watchSecs*time.Second+callTimeout)
 	defer cancel()
 	events, err := t.objects.Watch(ctx, meta.ListOptions{
-		LabelSelector: member, ResourceVersion: strconv.FormatUint(t.copies.completeTo(), 10), AllowWatchBookmarks: true, TimeoutSeconds: new(int64(watchSecs)),
+		LabelSelector: member, ResourceVersion: strconv.FormatUint(t.cache.syncedTo(), 10), AllowWatchBookmarks: true, TimeoutSeconds: new(int64(watchSecs)),
 	})
 	if err != nil {
 		return err
@@ -91,12 +117,10 @@ func (t *Table[T]) watch(ctx context.Context) error {
 		key, value, err := decode[T](t.kind, object)
 		if err != nil {
 			slog.Error("following Kubernetes objects", "error", err)
-		} else if value != nil && event.Type == watch.Deleted {
-			t.tell(key, t.copies.remove(key, versionOf(object)))
-		} else if value != nil {
-			t.tell(key, t.copies.put(key, versionOf(object), value))
+		} else if event.Type == watch.Deleted {
+			value = nil
 		}
-		t.copies.advance(versionOf(object))
+		t.notify(key, t.cache.put(key, entry[T]{versionOf(object), value}, true)) // a bookmark has no key, and only moves the version on
 	}
 	return nil
 }

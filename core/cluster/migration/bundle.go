@@ -1,4 +1,4 @@
-package cluster
+package migration
 
 import (
 	"context"
@@ -27,8 +27,8 @@ type Bundle struct {
 	Outbox  map[string][]byte `json:"outbox,omitempty"`
 }
 
-// withoutMergeBases is for a record that goes to another node, where those snapshots are not.
-func withoutMergeBases(r sandbox.Record) sandbox.Record {
+// WithoutMergeBases is for a record that goes to another node, where those snapshots are not.
+func WithoutMergeBases(r sandbox.Record) sandbox.Record {
 	r.Ancestors, r.Merges = slices.Clone(r.Ancestors), nil
 	for i := range r.Ancestors {
 		r.Ancestors[i].Snapshot = ""
@@ -36,17 +36,13 @@ func withoutMergeBases(r sandbox.Record) sandbox.Record {
 	return r
 }
 
-// send puts a paused sandbox's bundle and snapshots into the store.
-func (c *Cluster) send(ctx context.Context, record sandbox.Record) (sent objstore.Object, err error) {
-	bundle, err := c.bundle(ctx, record)
+// upload puts a paused sandbox's snapshots and bundle into the store.
+func (m *Migrator) upload(ctx context.Context, record sandbox.Record) (sent objstore.Object, err error) {
+	encoded, err := m.pack(ctx, record)
 	if err != nil {
 		return sent, err
 	}
-	encoded, err := json.Marshal(bundle)
-	if err != nil {
-		return sent, err
-	}
-	store, err := c.openStore(record.ID)
+	store, err := m.OpenStore(record.ID)
 	if err != nil {
 		return sent, err
 	} else if sent, err = store.Put(ctx, encoded); err != nil {
@@ -55,55 +51,68 @@ func (c *Cluster) send(ctx context.Context, record sandbox.Record) (sent objstor
 	return sent, store.Publish(ctx, sent, []objstore.Object{sent})
 }
 
-func (c *Cluster) bundle(ctx context.Context, record sandbox.Record) (bundle Bundle, err error) {
+func (m *Migrator) pack(ctx context.Context, record sandbox.Record) (_ []byte, err error) {
 	if record.Remote == nil {
 		record.Remote = &sandbox.RemoteSnapshots{}
-		if record.Remote.Head, err = c.Snapshots.Export(ctx, record.Head.Snapshot); err == nil && record.Origin != "" {
-			record.Remote.Origin, err = c.Snapshots.Export(ctx, record.Origin)
+		if record.Remote.Head, err = m.Snapshots.Export(ctx, record.Head.Snapshot); err == nil && record.Origin != "" {
+			record.Remote.Origin, err = m.Snapshots.Export(ctx, record.Origin)
 		}
 		if err != nil {
-			return bundle, err
+			return nil, err
 		}
 	}
 	record.Head.Layers, record.Ownership, record.Node = nil, sandbox.Stored, ""
-	bundle = Bundle{Format: bundleFormat, Record: withoutMergeBases(record), Outbox: map[string][]byte{}}
-	if bundle.History, err = os.ReadFile(c.history.Path(record.ID)); err != nil && !errors.Is(err, os.ErrNotExist) {
-		return bundle, err
+	bundle := Bundle{Format: bundleFormat, Record: WithoutMergeBases(record), Outbox: map[string][]byte{}}
+	if bundle.History, err = os.ReadFile(m.history.Path(record.ID)); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return nil, err
 	}
-	ledger := string(c.outboxes.LedgerOf(record.ID))
+	ledger := string(m.outbox.LedgerOf(record.ID))
 	names, err := fsutil.Names(ledger)
 	for i := 0; i < len(names) && err == nil; i++ {
 		bundle.Outbox[names[i]], err = os.ReadFile(filepath.Join(ledger, names[i]))
 	}
-	return bundle, err
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(bundle)
 }
 
-// unbundle adds a sandbox that the cluster has made this node's. Its snapshots are fetched when they are first needed.
-func (c *Cluster) unbundle(bundle Bundle) error {
+// download adds a sandbox that the cluster has made this node's. Its snapshots are fetched when they are first needed.
+func (m *Migrator) download(ctx context.Context, id string, object objstore.Object) error {
+	store, err := m.OpenStore(id)
+	if err != nil {
+		return err
+	}
+	encoded, err := store.Get(ctx, object)
+	if err != nil {
+		return err
+	}
+	var bundle Bundle
+	err = json.Unmarshal(encoded, &bundle)
 	record := bundle.Record
 	if bundle.Format > bundleFormat {
-		return errdefs.Unsupported.Errorf("the stored sandbox has format %d and this forkd reads %d: upgrade forkd", bundle.Format, bundleFormat)
-	} else if plugin.CheckID(record.ID) != nil || record.Remote == nil || record.State != sandbox.Paused {
-		return errdefs.Invalid.Errorf("what the store has for sandbox %.80s is not a paused sandbox", record.ID)
+		return fsutil.CheckFormat("the stored sandbox", bundle.Format, bundleFormat)
+	} else if err != nil || record.ID != id || plugin.CheckID(id) != nil || record.Remote == nil || record.State != sandbox.Paused {
+		return errdefs.Invalid.Errorf("what the store has for sandbox %.80s is not that sandbox, paused", id)
 	}
 	files := map[string][]byte{}
 	if len(bundle.History) > 0 {
-		files[c.history.Path(record.ID)] = bundle.History
+		files[m.history.Path(record.ID)] = bundle.History
 	}
 	for name, data := range bundle.Outbox {
-		files[filepath.Join(string(c.outboxes.LedgerOf(record.ID)), filepath.Base(name))] = data
+		files[filepath.Join(string(m.outbox.LedgerOf(record.ID)), filepath.Base(name))] = data
 	}
 	for path, data := range files {
 		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), fsutil.WriteFile(path, data, 0o600)); err != nil {
 			return err
 		}
 	}
-	record.Ownership, record.Node = sandbox.Stored, c.Name()
-	return c.Sandboxes.Insert(record)
+	record.Ownership, record.Node = sandbox.Stored, m.Name
+	return m.Sandboxes.Insert(record)
 }
 
 // fetch brings the snapshots of a sandbox that this node has taken over. That changes nothing for the others, so it needs no claim.
-func (c *Cluster) fetch(ctx context.Context, s *sandbox.Sandbox) error {
+func (m *Migrator) fetch(ctx context.Context, s *sandbox.Sandbox) error {
 	remote := s.Record().Remote
 	if remote == nil {
 		return nil
@@ -111,12 +120,12 @@ func (c *Cluster) fetch(ctx context.Context, s *sandbox.Sandbox) error {
 	var head snapshot.Ref
 	for _, stored := range []snapshot.Stored{remote.Origin, remote.Head} {
 		if stored.ID != "" {
-			manifest, err := c.Snapshots.Import(ctx, stored)
+			manifest, err := m.Snapshots.Import(ctx, stored)
 			if err != nil {
 				return err
 			}
 			head = manifest.Ref()
-			defer c.Snapshots.Release(ctx, head)
+			defer m.Snapshots.Release(ctx, head)
 		}
 	}
 	return s.LockRecord(ctx, func(e *sandbox.Editor) error {

@@ -1,4 +1,4 @@
-package cluster
+package placement
 
 import (
 	"fmt"
@@ -8,21 +8,22 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/forkd/forkd/core/cluster/membership"
 	"github.com/forkd/forkd/core/snapshot"
 )
 
-func emptyNodes(count, cpus int) (nodes []*Node) {
+func emptyNodes(count, cpus int) (nodes []*membership.Node) {
 	for i := range count {
-		nodes = append(nodes, &Node{Key: fmt.Sprint(i), CPUs: cpus})
+		nodes = append(nodes, &membership.Node{Key: fmt.Sprint(i), CPUs: cpus})
 	}
 	return nodes
 }
 
-func placed(nodes []*Node, demand Demand) map[string]int {
+func placed(nodes []*membership.Node, demand Demand) map[string]int {
 	demand.Snapshot, demand.Placed = "wanted", func(string) int { return 0 }
 	counts := map[string]int{}
-	for _, portion := range Place(nodes, demand) {
-		counts[portion.Node.Key] = portion.Count
+	for _, share := range Place(nodes, demand) {
+		counts[share.Node.Key] = share.Count
 	}
 	return counts
 }
@@ -48,9 +49,9 @@ func TestABusyHolderGivesWay(t *testing.T) {
 
 func TestAForkFillsItsOwnNodeFirst(t *testing.T) {
 	nodes := emptyNodes(2, 8)
-	nodes[0].Running, nodes[0].Room = 500, new(3)
+	nodes[0].Running, nodes[0].Capacity = 500, new(3)
 	assert.Equal(t, map[string]int{"0": 3, "1": 2}, placed(nodes, Demand{Count: 5, Near: "0", Fill: true}))
-	nodes[0].fresh, nodes[1].Room = true, new(0)
+	nodes[0].Fresh, nodes[1].Capacity = true, new(0)
 	assert.Equal(t, map[string]int{"0": 3, "1": 2}, placed(nodes, Demand{Count: 5, Near: "0", Fill: true}), "a Lease may be out of date")
 }
 
@@ -59,7 +60,7 @@ func TestOnlyNodesThatCanRunThemGetChildren(t *testing.T) {
 	for _, n := range nodes {
 		n.Platform = platform
 	}
-	nodes[0].Draining, nodes[1].Restarting, nodes[2].LostAt, nodes[3].Platform.CPU, nodes[4].Room = true, true, time.Now(), "another", new(0)
+	nodes[0].Draining, nodes[1].Restarting, nodes[2].LostAt, nodes[3].Platform.CPU, nodes[4].Capacity = true, true, time.Now(), "another", new(0)
 	require.Equal(t, map[string]int{"5": 50}, placed(nodes, Demand{Count: 50, Platform: &platform}))
 	require.Empty(t, placed(nodes[:4], Demand{Count: 1, Platform: &platform}))
 }
