@@ -53,7 +53,7 @@ func (h branchingHandlers) branch(ctx context.Context, in *sandboxCall[*api.Bran
 		return nil, errdefs.Invalid.Errorf("parent_tag cannot go with the mode full, whose snapshot has no parent")
 	}
 	summary, err := h.sandboxes.Branch(ctx, in.ID, sandbox.BranchRequest{
-		Tag: request.Tag, Labels: request.Labels, TTL: duration(request.TTLSecs),
+		Tag: request.Tag, Labels: request.Labels, TTL: codec.Duration(request.TTLSecs),
 		Full: full, Background: !valueOr(request.Wait, true), ParentTag: request.ParentTag,
 	})
 	if err == nil {

@@ -64,7 +64,7 @@ func decodeBuild(given api.SnapshotRequest) (build.Request, error) {
 		Tag: given.Tag, Labels: given.Labels, From: given.From, Image: given.Image, ImageName: given.ImageName, Kernel: given.Kernel, RootFS: given.RootFS,
 		VCPUs: valueOr(given.VCPUs, 0), MemoryMiB: valueOr(given.MemoryMiB, 0), DiskMiB: valueOr(given.DiskMiB, 0),
 		Env: given.Env, Workdir: given.Workdir, User: given.User, Packages: given.Packages,
-		Warm: given.Warm, Start: given.Start, Ready: given.Ready, ReadyTimeout: duration(given.ReadyTimeoutSecs),
+		Warm: given.Warm, Start: given.Start, Ready: given.Ready, ReadyTimeout: codec.Duration(given.ReadyTimeoutSecs),
 	}
 	for _, c := range given.Copy {
 		recipe.Steps = append(recipe.Steps, build.Step{Copy: (*build.Copy)(&c)})

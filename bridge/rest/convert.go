@@ -30,16 +30,12 @@ func encodeAll[From, To any](items []From, encode func(From) To) []To {
 	return encoded
 }
 
-// duration rounds up, since 0 means no limit.
-func duration(seconds float64) time.Duration {
-	return time.Duration(math.Ceil(seconds * float64(time.Second)))
-}
 
 func optionalDuration(seconds *float64) *time.Duration {
 	if seconds == nil {
 		return nil
 	}
-	return new(duration(*seconds))
+	return new(codec.Duration(*seconds))
 }
 
 // unixSeconds is 0 for the zero time.

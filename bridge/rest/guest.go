@@ -28,7 +28,7 @@ func (h guestHandlers) addRoutes(m *mux) {
 }
 
 func timeout(seconds *float64) time.Duration {
-	return duration(valueOr(seconds, defaultTimeoutSecs))
+	return codec.Duration(valueOr(seconds, defaultTimeoutSecs))
 }
 
 func (h guestHandlers) exec(ctx context.Context, in *sandboxCall[api.ExecRequest]) (api.ExecResult, error) {

@@ -32,14 +32,10 @@ func (h packHandlers) pack(ctx context.Context, in *snapshotInput) (*huma.Stream
 	if err != nil {
 		return nil, err
 	}
-	return &huma.StreamResponse{Body: func(reply huma.Context) {
+	return download(packType, func(reply *server.LateReply) error {
 		defer snapshots.Release(ctx, manifest.Ref())
-		reply.SetHeader("Content-Type", packType)
-		if err := snapshots.Pack(ctx, manifest, reply.BodyWriter()); err != nil {
-			slog.Warn("packing a snapshot", "tag", in.Tag, "error", err)
-			panic(http.ErrAbortHandler) // the status is sent: only a broken stream can still tell the client
-		}
-	}}, nil
+return snapshots.Pack(ctx, manifest, reply)
+}), nil
 }
 
 type unpackInput struct {

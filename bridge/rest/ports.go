@@ -27,23 +27,16 @@ type portQuery struct {
 	Port int    `query:"port" required:"true" minimum:"1" maximum:"65535"`
 }
 
-// PortsInput is exported because huma sees only such embedded fields.
-type PortsInput struct {
-	ID string `path:"id"`
-	// The daemon's address, as the caller knows it.
-	scheme, host string
-}
 
-// Resolve notes how the caller reached the daemon.
-func (in *PortsInput) Resolve(request huma.Context) []error {
-	if in.scheme, in.host = "http", request.Host(); request.TLS() != nil || request.Header(forwardedScheme) == "https" {
-		in.scheme = "https"
-	}
-	return nil
+
+type portsInput struct {
+	ID string `path:"id"`
+	rawRequest
 }
 
 type publishCall struct {
-	PortsInput
+	ID string `path:"id"`
+	rawRequest
 	Body api.PortRequest
 }
 
@@ -64,18 +57,18 @@ func (h portHandlers) addRoutes(m *mux) {
 
 func (h portHandlers) publishPort(ctx context.Context, in *publishCall) (api.Port, error) {
 	port, err := h.ports.Publish(ctx, in.ID, uint16(in.Body.Port), in.Body.HostAddr)
-	return h.encodePort(in.PortsInput, port), err
+	return h.encodePort(in.request, in.ID, port), err
 }
 
-func (h portHandlers) listPorts(ctx context.Context, in *PortsInput) ([]api.Port, error) {
+func (h portHandlers) listPorts(ctx context.Context, in *portsInput) ([]api.Port, error) {
 	status, err := h.sandboxes.Get(ctx, in.ID)
-	return encodeAll(status.Ports, func(port sandbox.Port) api.Port { return h.encodePort(*in, port) }), err
+	return encodeAll(status.Ports, func(port sandbox.Port) api.Port { return h.encodePort(in.request, in.ID, port) }), err
 }
 
 func (h portHandlers) unpublishPort(ctx context.Context, in *portInput) (*none, error) {
 	return nil, h.ports.Unpublish(ctx, in.ID, uint16(in.Port))
 }
 
-func (h portHandlers) encodePort(in PortsInput, port sandbox.Port) api.Port {
-	return api.Port{Port: int(port.Port), HostAddr: port.HostAddr.String(), URL: siteURL(h.server, in.scheme, in.host, in.ID, port)}
+func (h portHandlers) encodePort(r *http.Request, id string, port sandbox.Port) api.Port {
+	return api.Port{Port: int(port.Port), HostAddr: port.HostAddr.String(), URL: siteURL(h.server, r, id, port)}
 }

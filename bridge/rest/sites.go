@@ -18,10 +18,7 @@ import (
 
 // A site is a published port under a host name of its own, for a browser. It never leads to the API.
 
-const (
-	keyName         = "forkd_key"
-	forwardedScheme = "X-Forwarded-Proto"
-)
+const keyName = "forkd_key"
 
 var cookieDomain = regexp.MustCompile(`(?i);\s*domain\s*=[^;]*`)
 
@@ -29,12 +26,21 @@ func siteKey(s *server.Server, id string, port sandbox.Port) string {
 	return s.Sign("site", id, port.Port, port.HostAddr)
 }
 
-func siteURL(s *server.Server, scheme, daemonHost, id string, port sandbox.Port) string {
+// schemeOf says how the client reached the daemon, or a proxy before it.
+func schemeOf(r *http.Request) string {
+	if r.TLS != nil || r.Header.Get("X-Forwarded-Proto") == "https" {
+		return "https"
+	}
+	return "http"
+}
+
+// siteURL has the scheme and the port by which the request came.
+func siteURL(s *server.Server, r *http.Request, id string, port sandbox.Port) string {
 	host := fmt.Sprintf("%d-%s.%s", port.Port, id, s.Engine.Config.ProxyDomain)
-	if daemonPort := (&url.URL{Host: daemonHost}).Port(); daemonPort != "" {
+	if daemonPort := (&url.URL{Host: r.Host}).Port(); daemonPort != "" {
 		host += ":" + daemonPort
 	}
-	return (&url.URL{Scheme: scheme, Host: host, Path: "/", RawQuery: keyName + "=" + siteKey(s, id, port)}).String()
+	return (&url.URL{Scheme: schemeOf(r), Host: host, Path: "/", RawQuery: keyName + "=" + siteKey(s, id, port)}).String()
 }
 
 // ServeSite passes a request that has the site's key to the guest, for the sandbox's owner.
@@ -63,8 +69,7 @@ func ServeSite(s *server.Server, w http.ResponseWriter, r *http.Request, id, num
 			reply["Set-Cookie"][i] = cookieDomain.ReplaceAllString(cookie, "")
 		}
 		if !remembered {
-			secure := r.TLS != nil || r.Header.Get(forwardedScheme) == "https"
-			reply.Add("Set-Cookie", (&http.Cookie{Name: keyName, Value: key, Path: "/", HttpOnly: true, Secure: secure, SameSite: http.SameSiteLaxMode}).String())
+			reply.Add("Set-Cookie", (&http.Cookie{Name: keyName, Value: key, Path: "/", HttpOnly: true, Secure: schemeOf(r) == "https", SameSite: http.SameSiteLaxMode}).String())
 		}
 	})
 }

@@ -13,8 +13,8 @@ const (
 	ticketLife = 5 * time.Minute
 	// ticketsEach bounds those of one token. A further one replaces the oldest.
 	ticketsEach = 16
-	// TicketHeader carries a ticket. No other site's page can send it.
-	TicketHeader = "Forkd-Ticket"
+	// ticketHeader carries a ticket. No other site's page can send it.
+	ticketHeader = "Forkd-Ticket"
 )
 
 // Tickets keep a token out of the URL that opens the browser, which other users can see in the list of processes.
@@ -59,7 +59,7 @@ func (t *Tickets) take(ticket string) string {
 }
 
 func (t *Tickets) redeem(w http.ResponseWriter, r *http.Request) {
-	if token := t.lockAndTake(r.Header.Get(TicketHeader)); token != "" {
+	if token := t.lockAndTake(r.Header.Get(ticketHeader)); token != "" {
 		_, _ = io.WriteString(w, token)
 	} else {
 		http.Error(w, "This link has been used, or is too old. Run forkd ui again.", http.StatusUnauthorized)

@@ -16,6 +16,11 @@ import (
 
 const maxTimeoutSecs = 365 * 24 * 60 * 60
 
+// Duration rounds up, since 0 means no limit.
+func Duration(seconds float64) time.Duration {
+	return time.Duration(math.Ceil(seconds * float64(time.Second)))
+}
+
 // ProcessSpec checks what a schema would, since a websocket's messages have none.
 func ProcessSpec(request api.ProcessRequest) (spec commands.ProcessSpec, err error) {
 	if request.TimeoutSecs < 0 || request.TimeoutSecs > maxTimeoutSecs {
@@ -23,7 +28,7 @@ func ProcessSpec(request api.ProcessRequest) (spec commands.ProcessSpec, err err
 	}
 	spec = commands.ProcessSpec{Code: request.Code, OpenStdin: request.Stdin, Command: commands.Command{
 		Args: request.Args, Env: request.Env, Dir: request.Cwd, User: request.User,
-		Timeout: time.Duration(math.Ceil(request.TimeoutSecs * float64(time.Second))),
+		Timeout: Duration(request.TimeoutSecs),
 	}}
 	if request.PTY != nil {
 		spec.Terminal, err = window(*request.PTY)
