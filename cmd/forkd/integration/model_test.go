@@ -8,7 +8,9 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -27,8 +29,12 @@ const (
 	modelWorkers, modelSteps = 4, 60
 	modelQuota               = 8
 	// One call of a backend in so many fails.
-	faultOdds   = 40
-	modelFaults = restoreSteps + captureSteps + "Hypervisor.Boot Storage.LocateLayers Storage.PersistLayers Storage.ViewMemory"
+	faultOdds = 40
+	// Storage.RemoveLayer is missing because core does not try it again before its next start.
+	modelFaults = restoreSteps + captureSteps + "Hypervisor.Boot Storage.LocateLayers Storage.PersistLayers Storage.ViewMemory " +
+		"Storage.RebaseDisk Hypervisor.Resume Hypervisor.Stop Memory.Release Network.Release Storage.ReleaseDisk"
+	// outageCalls is more than core tries to resume a guest.
+	outageCalls = 8
 	undefined   = "NameError: name 'x' is not defined"
 )
 
@@ -52,6 +58,8 @@ type worker struct {
 	sandboxes map[string]*belief
 	snapshots map[string]*belief
 	log       []string
+
+	lostResumes *atomic.Int64
 }
 
 // A seed fixes each worker's random numbers, but not how the workers interleave.
@@ -59,29 +67,41 @@ func TestConcurrentCallsAgreeWithAModelWhileBackendsFail(t *testing.T) {
 	t.Parallel()
 	for seed := range uint64(*modelSeeds) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			t.Parallel()
-			runModel(t, seed)
+			run(t, func(t *testing.T, d *daemon) { runModel(t, d, seed) },
+				daemontest.WithConfig(func(c *config.Config) { c.CompactDepth, c.PoolSize = 3, int(seed%2) }))
 		})
 	}
 }
 
-func runModel(t *testing.T, seed uint64) {
-	d := daemontest.New(t, daemontest.WithConfig(func(c *config.Config) { c.CompactDepth, c.PoolSize = 3, int(seed%2) }))
+// injectAtRandom also has Resume fail for long stretches, and counts those failures.
+func injectAtRandom(d *daemon, dice *rand.Rand, lostResumes *atomic.Int64) {
+	for method := range strings.FieldsSeq(modelFaults) {
+		for _, after := range []bool{false, true} {
+			d.Inject(enginetest.Fault{Method: method, After: after, When: func() bool { return dice.IntN(2*faultOdds) == 0 }})
+		}
+	}
+	d.Inject(enginetest.Fault{Method: "Hypervisor.Resume", When: func() bool {
+		return (lostResumes.Load()%outageCalls != 0 || dice.IntN(faultOdds) == 0) && lostResumes.Add(1) > 0
+	}})
+	// Delays let other calls in between the steps of one. Core holds no mutex across these, which would stop the bubble's clock.
+	for _, method := range []string{"Hypervisor.Load", "Hypervisor.Boot", "Hypervisor.Capture", "Hypervisor.Stop", "Storage.ExportSeal"} {
+		d.Inject(enginetest.Fault{Method: method, Delay: 50 * time.Millisecond, When: func() bool { return dice.IntN(4) == 0 }})
+	}
+}
+
+func runModel(t *testing.T, d *daemon, seed uint64) {
+	var lostResumes atomic.Int64
 	user := d.NewTenant("modelled", api.Quota{MaxSandboxes: new(modelQuota)})
 	workers := make([]*worker, modelWorkers)
 	for i := range workers {
 		workers[i] = &worker{
-			t: t, daemon: d, user: user, random: rand.New(rand.NewPCG(seed, uint64(i))),
+			t: t, daemon: d, user: user, lostResumes: &lostResumes, random: rand.New(rand.NewPCG(seed, uint64(i))),
 			sandboxes: map[string]*belief{}, snapshots: map[string]*belief{base: {[]string{""}, []string{undefined}, []string{""}}},
 		}
 	}
 	dice := rand.New(rand.NewPCG(seed, modelWorkers))
 	for range 2 {
-		for method := range strings.FieldsSeq(modelFaults) {
-			for _, after := range []bool{false, true} {
-				d.Inject(enginetest.Fault{Method: method, After: after, When: func() bool { return dice.IntN(2*faultOdds) == 0 }})
-			}
-		}
+		injectAtRandom(d, dice, &lostResumes)
 		var working sync.WaitGroup
 		for _, w := range workers {
 			working.Go(func() {
@@ -134,8 +154,9 @@ func (w *worker) pick(among map[string]*belief) string {
 // note reports whether a call succeeded. An error must be one that the test has brought about.
 func (w *worker) note(what string, err error) bool {
 	w.log = append(w.log, fmt.Sprint(what, ": ", err))
-	if err != nil && !strings.Contains(err.Error(), enginetest.ErrInjected.Error()) {
-		assert.Contains(w.t, []errdefs.Class{errdefs.OverQuota, errdefs.Conflict, errdefs.NotFound}, errdefs.ClassOf(err), w.story())
+	// A call in flight waits while another worker has its sandbox paused, and may be late for that.
+	if err != nil && !strings.Contains(err.Error(), enginetest.ErrInjected.Error()) && !strings.Contains(err.Error(), "late with its answer") {
+		assert.Contains(w.t, []errdefs.Class{errdefs.OverQuota, errdefs.Conflict, errdefs.NotFound, errdefs.RolledBack}, errdefs.ClassOf(err), w.story())
 	}
 	return err == nil
 }
@@ -235,8 +256,12 @@ func (w *worker) rollBack(id string) {
 }
 
 func (w *worker) restart(id string) {
-	if b := w.sandboxes[id]; w.replaced("restart "+id, id, func() error { return failure(w.user.Restart(w.t.Context(), id)) }) {
-		b.variable = []string{undefined}
+	b, lost, failed := w.sandboxes[id], w.lostResumes.Load(), w.describe(id).State == "failed"
+	if w.replaced("restart "+id, id, func() error { return failure(w.user.Restart(w.t.Context(), id)) }) {
+		// A guest that cannot be resumed fails as one that crashes does.
+		if b.variable = []string{undefined}; failed || w.lostResumes.Load() != lost {
+			b.file = append(b.file, b.disk...)
+		}
 	}
 }
 

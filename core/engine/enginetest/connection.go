@@ -50,7 +50,9 @@ func (c *connection) Invoke(ctx context.Context, route string, request, reply an
 		})
 		return err
 	})
-	if err != nil {
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	} else if err != nil {
 		return errdefs.ClassOf(err).Errorf("%s", err.Error())
 	}
 	proto.Merge(reply.(proto.Message), answer.(proto.Message))
