@@ -10,6 +10,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/internal/codec"
 	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/errdefs"

@@ -1,8 +1,9 @@
 package rest
 
 import (
-	"math"
 	"time"
+
+	"github.com/forkd/forkd/bridge/internal/codec"
 )
 
 func valueOr[T any](given *T, fallback T) T {
@@ -29,7 +30,6 @@ func encodeAll[From, To any](items []From, encode func(From) To) []To {
 	}
 	return encoded
 }
-
 
 func optionalDuration(seconds *float64) *time.Duration {
 	if seconds == nil {

@@ -2,12 +2,12 @@ package rest
 
 import (
 	"context"
-	"log/slog"
 	"net/http"
 
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/engine"
 )
 
@@ -34,8 +34,8 @@ func (h packHandlers) pack(ctx context.Context, in *snapshotInput) (*huma.Stream
 	}
 	return download(packType, func(reply *server.LateReply) error {
 		defer snapshots.Release(ctx, manifest.Ref())
-return snapshots.Pack(ctx, manifest, reply)
-}), nil
+		return snapshots.Pack(ctx, manifest, reply)
+	}), nil
 }
 
 type unpackInput struct {

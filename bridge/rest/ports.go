@@ -4,8 +4,6 @@ import (
 	"context"
 	"net/http"
 
-	"github.com/danielgtaylor/huma/v2"
-
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/sandbox"
@@ -26,8 +24,6 @@ type portQuery struct {
 	ID   string `path:"id"`
 	Port int    `query:"port" required:"true" minimum:"1" maximum:"65535"`
 }
-
-
 
 type portsInput struct {
 	ID string `path:"id"`

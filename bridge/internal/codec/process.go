@@ -6,12 +6,11 @@ import (
 	"math"
 	"time"
 
-	"github.com/forkd/forkd/core/sandbox/commands"
-
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/sandbox/commands"
 )
 
 const maxTimeoutSecs = 365 * 24 * 60 * 60
