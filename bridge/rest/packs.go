@@ -34,7 +34,7 @@ func (h packHandlers) pack(ctx context.Context, in *snapshotInput) (*huma.Stream
 	}
 	return download(packType, func(reply *server.LateReply) error {
 		defer snapshots.Release(ctx, manifest.Ref())
-		return snapshots.Pack(ctx, manifest, reply)
+		return snapshots.Transfers.Pack(ctx, manifest, reply)
 	}), nil
 }
 
@@ -48,6 +48,6 @@ func (h packHandlers) unpack(ctx context.Context, in *unpackInput) (api.Snapshot
 	if err := h.engine.CheckUnpack(ctx); err != nil {
 		return api.Snapshot{}, err
 	}
-	summary, err := h.engine.Snapshots.Unpack(ctx, in.Tag, in.Replace, in.request.Body)
+	summary, err := h.engine.Snapshots.Transfers.Unpack(ctx, in.Tag, in.Replace, in.request.Body)
 	return encodeSnapshot(h.engine.Builds.Localize(ctx, summary)), err
 }

@@ -30,14 +30,14 @@ func (h transferHandlers) addRoutes(m *mux) {
 		func(ctx context.Context, in *snapshotCall[api.PushRequest]) (*huma.StreamResponse, error) {
 			return h.transfer(in.Body.URL, in.Body.Access, func(t snapshot.Transfer) (snapshot.Summary, error) {
 				t.Verify = in.Body.Verify
-				return snapshots.Push(ctx, in.Tag, t)
+				return snapshots.Transfers.Push(ctx, in.Tag, t)
 			})
 		})
 	register(m, route{"pull", http.MethodPost, pullPath, "Add a stored snapshot, with progress as JSON lines", 0}.adminOnly(m),
 		func(ctx context.Context, in *body[api.PullRequest]) (*huma.StreamResponse, error) {
 			return h.transfer(in.Body.URL, in.Body.Access, func(t snapshot.Transfer) (snapshot.Summary, error) {
 				t.Lazy = in.Body.Lazy
-				summary, err := snapshots.Pull(ctx, in.Body.Tag, in.Body.Replace, t)
+				summary, err := snapshots.Transfers.Pull(ctx, in.Body.Tag, in.Body.Replace, t)
 				return h.engine.Builds.Localize(ctx, summary), err
 			})
 		})

@@ -17,8 +17,8 @@ import (
 	"github.com/forkd/forkd/core/tenant"
 )
 
-// takeBase holds the snapshot to build on, if there is one, and settles the sizes.
-func (j *job) takeBase(ctx context.Context) (err error) {
+// acquireBase acquires the snapshot to build on, if there is one, and settles the sizes.
+func (j *job) acquireBase(ctx context.Context) (err error) {
 	if j.From != "" {
 		if j.from, err = j.service.catalog.Acquire(ctx, j.From); err != nil {
 			return err
@@ -39,7 +39,7 @@ func (j *job) identify(ctx context.Context) (inputs string, err error) {
 		if err := j.service.Ensure(ctx, j.From); err != nil {
 			return "", err
 		}
-		if err := j.takeBase(ctx); err != nil {
+		if err := j.acquireBase(ctx); err != nil {
 			return "", err
 		}
 	}
@@ -92,8 +92,8 @@ func (j *job) openImage(ctx context.Context) (*oci.Image, error) {
 	return opened, nil
 }
 
-// found gives the site its machine and its base.
-func (j *job) found(ctx context.Context) error {
+// setBase gives the session its machine and its base.
+func (j *job) setBase(ctx context.Context) error {
 	if j.from == nil {
 		if err := j.gather(ctx); err != nil {
 			return err
@@ -105,7 +105,7 @@ func (j *job) found(ctx context.Context) error {
 	}
 	j.hasWorkdir = j.defaults.Dir == "" || (j.from != nil && j.defaults.Dir == j.from.Dir)
 	if j.from == nil {
-		j.site.SetBase(j.machine, nil)
+		j.session.setBase(j.machine, nil)
 		return nil
 	}
 	local, err := j.service.Restorable(ctx, j.from, 0)
@@ -114,7 +114,7 @@ func (j *job) found(ctx context.Context) error {
 	}
 	defer j.service.catalog.Release(ctx, local.Ref())
 	j.machine.Kernel, j.machine.Initramfs = local.Machine.Kernel, local.Machine.Initramfs // a remake may have a newer agent
-	j.site.SetBase(j.machine, local)
+	j.session.setBase(j.machine, local)
 	return nil
 }
 
@@ -123,13 +123,13 @@ func (j *job) isResize() bool {
 	return j.from != nil && (j.machine.VCPUs != j.from.Machine.VCPUs || j.machine.MemoryMiB != j.from.Machine.MemoryMiB || j.machine.DiskMiB != j.from.Machine.DiskMiB)
 }
 
-// built is what the snapshot records of how it was made.
-func (j *job) built(inputs string) snapshot.Built {
-	if j.from == nil {
-		return snapshot.Built{Inputs: inputs, Recipe: recipe.Recipe{Complete: true}.With(j.stage()), Remakeable: true}
+// describe records in a manifest how the snapshot was made.
+func (j *job) describe(m *snapshot.Manifest, inputs string) {
+	m.Inputs, m.Defaults, m.Recipe, m.Remakeable = inputs, j.defaults, recipe.Recipe{Complete: true}.With(j.stage()), true
+	if j.from != nil {
+		// Memory that is inherited from a branch cannot be made again.
+		m.Recipe, m.Remakeable = j.from.Recipe.With(j.stage()), j.from.Remakeable || (j.isResize() && j.from.Recipe.Complete)
 	}
-	// Memory that is inherited from a branch cannot be made again.
-	return snapshot.Built{Inputs: inputs, Recipe: j.from.Recipe.With(j.stage()), Remakeable: j.from.Remakeable || (j.isResize() && j.from.Recipe.Complete)}
 }
 
 // resolve makes a guest's path absolute.
@@ -163,7 +163,7 @@ func (j *job) gather(ctx context.Context) error {
 		return err
 	}
 	j.machine.Kernel, j.machine.Image = cmp.Or(j.machine.Kernel, kernel.ELF), cmp.Or(j.machine.Image, root.Root)
-	j.machine.Initramfs, err = images.Initramfs(ctx, kernel, j.service.options.Builder.Agent, image.GuestModules)
+	j.machine.Initramfs, err = images.Initramfs(ctx, kernel, j.service.options.Agent, image.GuestModules)
 	return err
 }
 

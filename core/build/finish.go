@@ -30,7 +30,7 @@ func (j *job) runner(g *guest.Client) recipe.Runner {
 		ignored := new(recipe.Output).Sink()
 		_, runErr := g.Run(ctx, defaults.Command(rehearsedCommand, rehearsalTimeout), ignored)
 		_, evalErr := g.Eval(ctx, defaults.Code(rehearsedCode, rehearsalTimeout), ignored)
-		return errors.Join(runErr, evalErr, j.site.Renew(ctx))
+		return errors.Join(runErr, evalErr, j.session.vm.Renew(ctx, parentIdentity))
 	}}
 }
 

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
 	"os"
 	"time"
 
@@ -24,11 +23,11 @@ type job struct {
 	service *Service
 	owner   string
 	log     *Log
-	site    *snapshot.Session
+	session *session
 	// uploads are opened at the start, so that they cannot expire in the middle.
 	uploads map[string]*os.File
 
-	// The base fills these in. from is held.
+	// The base fills these in. from is acquired.
 	from    *snapshot.Manifest
 	image   *oci.Image
 	machine vm.Machine
@@ -36,9 +35,9 @@ type job struct {
 	inherited, defaults recipe.Defaults
 	hasWorkdir          bool
 
-	// wait is how long its VM may queue for room. With freeCopy, only the growth of its disk counts against a quota.
-	wait     time.Duration
-	freeCopy bool
+	// wait is how long its VM may queue for capacity. With Free billing, only the growth of its disk counts against a quota.
+	wait    time.Duration
+	billing snapshot.Billing
 }
 
 // newJob does all that can be refused at once, and reserves the tag.
@@ -50,7 +49,7 @@ func (s *Service) newJob(ctx context.Context, request Request) (_ *job, err erro
 		}
 	}()
 	if !s.lacksShipped(ctx, j.From) {
-		if err := j.takeBase(ctx); err != nil {
+		if err := j.acquireBase(ctx); err != nil {
 			return nil, err
 		}
 	}
@@ -67,10 +66,9 @@ func (s *Service) newJob(ctx context.Context, request Request) (_ *job, err erro
 	if present := s.catalog.Peek(ctx, j.Tag); present != nil && j.Reuse && present.Inputs == "" {
 		return nil, errdefs.Conflict.Errorf("snapshot %s already exists, and no build can make it again: delete it first, or choose another tag", j.Tag)
 	}
-	if j.site, err = s.options.Builder.Begin(ctx, snapshot.Naming{Tag: j.Tag, Labels: j.Labels, Replace: j.Reuse, Shared: j.shared}); err != nil {
+	if err := j.openSession(ctx, snapshot.Naming{Tag: j.Tag, Labels: j.Labels, Replace: j.Reuse, Shared: j.shared}); err != nil {
 		return nil, err
 	}
-	j.site.Report = j.log.Line
 	return j, nil
 }
 
@@ -97,14 +95,8 @@ func (j *job) close(ctx context.Context, failure error) {
 		j.service.kept.drop(ctx, j.Tag)
 		j.service.Uploads.settle(j.owner, j.imageUpload())
 	}
-	j.closeSite(ctx)
+	j.session.close(ctx)
 	j.release(ctx)
-}
-
-func (j *job) closeSite(ctx context.Context) {
-	if err := j.site.Close(ctx); err != nil {
-		slog.Warn("ending a build's VM", "tag", j.Tag, "error", err)
-	}
 }
 
 func (j *job) run(ctx context.Context) (Result, error) {
@@ -119,12 +111,15 @@ func (j *job) run(ctx context.Context) (Result, error) {
 			return Result{Summary: summary, Reused: true}, nil
 		}
 	}
-	done, err := j.awaitTurn(ctx)
+	if !j.service.slots.IsOpen(j.owner) {
+		j.log.Line("waiting for other builds")
+	}
+	done, err := j.service.slots.Acquire(ctx, j.owner)
 	if err != nil {
 		return Result{}, err
 	}
 	defer done()
-	if err := j.found(ctx); err != nil {
+	if err := j.setBase(ctx); err != nil {
 		return Result{}, err
 	}
 	return j.admitted(ctx, func(ctx context.Context) (Result, error) { return j.construct(ctx, inputs, began) })
@@ -132,48 +127,48 @@ func (j *job) run(ctx context.Context) (Result, error) {
 
 func (j *job) construct(ctx context.Context, inputs string, began time.Time) (Result, error) {
 	if j.isResize() {
-		j.site.Booted = j.runBaseRecipe
+		j.session.booted = j.runBaseRecipe
 		if !j.from.Recipe.Complete {
-			j.site.Warn(j.From + ": " + snapshot.RecipeUnknown)
+			j.session.warn(j.From + ": " + snapshot.RecipeUnknown)
 		}
 	}
 	steps := j.plan()
 	for i, step := range steps {
-		if err := j.do(ctx, fmt.Sprintf("[%d/%d] %s", i+1, len(steps), step.title), step.Step); err != nil {
+		if err := j.do(ctx, fmt.Sprintf("[%d/%d] %s", i+1, len(steps), step.title), step); err != nil {
 			return Result{}, err
 		}
 	}
-	summary, err := j.site.Finish(ctx, j.built(inputs), j.defaults, j.finish)
+	summary, err := j.session.finish(ctx, j.finish, func(m *snapshot.Manifest) { j.describe(m, inputs) })
 	if err == nil {
 		j.log.Line(fmt.Sprintf("built %s in %s", j.Tag, time.Since(began).Round(100*time.Millisecond)))
 	}
 	return Result{Summary: summary}, err
 }
 
-func (j *job) awaitTurn(ctx context.Context) (done func(), err error) {
-	if !j.service.turns.IsOpen(j.owner) {
-		j.log.Line("waiting for other builds")
-	}
-	return j.service.turns.Acquire(ctx, j.owner)
-}
-
-func (j *job) do(ctx context.Context, title string, step snapshot.Step) error {
-	work := step.Work
-	step.Work = func(ctx context.Context, g *guest.Client) error {
-		j.log.Line(title)
-		return j.explainFullDisk(work(ctx, g))
-	}
-	// An image's layer is known by its content, so doing it again could change nothing.
-	step.Fresh = j.NoCache && !step.DiskOnly
-	cached, err := j.site.Do(ctx, step)
+// do finds a step in the cache, or does it and caches it. Builds that come to one step together do it once.
+func (j *job) do(ctx context.Context, title string, step cachedStep) error {
+	key, work := j.session.keyOf(j.owner, step), step.work
+	unlock, err := j.service.busySteps.Lock(ctx, key)
 	if err != nil {
 		return err
 	}
-	if cached {
-		j.log.Line(title + " (cached)")
-		return nil
+	defer unlock()
+	// An image's layer is known by its content, so doing it again could change nothing.
+	if !j.NoCache || step.diskOnly {
+		if found := j.service.catalog.AcquireStep(key); found != nil {
+			j.session.advance(found)
+			j.log.Line(title + " (cached)")
+			return j.session.stop(ctx)
+		}
 	}
-	return j.service.kept.keep(ctx, j.Tag, j.site.LastStep())
+	step.work = func(ctx context.Context, g *guest.Client) error {
+		j.log.Line(title)
+		return j.explainFullDisk(work(ctx, g))
+	}
+	if err := j.session.do(ctx, key, step); err != nil {
+		return err
+	}
+	return j.service.kept.keep(ctx, j.Tag, j.session.head.ID)
 }
 
 // errGuestFull tells the guest's disk from the host's.

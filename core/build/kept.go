@@ -14,7 +14,7 @@ import (
 // keptFor is how long the steps of a build that did not succeed wait for another try.
 const keptFor = 24 * time.Hour
 
-// keptSteps holds, for each tag, the last step of a build that has not succeeded. A snapshot keeps its own.
+// keptSteps references, for each tag, the last step of a build that has not succeeded. A snapshot keeps its own.
 type keptSteps struct {
 	catalog *snapshot.Catalog
 	records store.Table[keptStep]
@@ -33,20 +33,20 @@ type keptStep struct {
 
 func (k keptStep) key() string { return tenant.Key(k.Owner, k.Tag) }
 
-func (k keptStep) hold() snapshot.Ref { return snapshot.Ref{Snapshot: k.Step} }
+func (k keptStep) ref() snapshot.Ref { return snapshot.Ref{Snapshot: k.Step} }
 
 func openKeptSteps(records *store.Store, catalog *snapshot.Catalog) (*keptSteps, error) {
 	k := &keptSteps{catalog: catalog, byTag: map[string]keptStep{}}
 	k.records = store.NewTable(records, "build_steps", keptStep.key)
 	all, err := k.records.All()
 	for _, step := range all {
-		catalog.Retain(step.hold())
+		catalog.Retain(step.ref())
 		k.byTag[step.key()] = step
 	}
 	return k, err
 }
 
-// keep takes a held step in place of the tag's last.
+// keep references an acquired step in place of the tag's last.
 func (k *keptSteps) keep(ctx context.Context, tag, id string) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -54,41 +54,31 @@ func (k *keptSteps) keep(ctx context.Context, tag, id string) error {
 	if err := k.records.Put(step); err != nil {
 		return err
 	}
-	k.catalog.Retain(step.hold())
-	k.catalog.Release(ctx, k.byTag[step.key()].hold())
+	k.catalog.Retain(step.ref())
+	k.catalog.Release(ctx, k.byTag[step.key()].ref())
 	k.byTag[step.key()] = step
 	return nil
 }
 
+// drop is for the caller's tag.
 func (k *keptSteps) drop(ctx context.Context, tag string) (found bool) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	step, found := k.byTag[tenant.Key(tenant.Caller(ctx), tag)]
-	if found {
-		k.remove(ctx, step)
-	}
-	return found
+	return k.dropWhere(ctx, func(step keptStep) bool { return step.Owner == tenant.Caller(ctx) && step.Tag == tag })
 }
 
-func (k *keptSteps) expire(ctx context.Context, now time.Time) {
-	k.dropWhere(ctx, func(step keptStep) bool { return now.After(step.Until) })
-}
-
-func (k *keptSteps) dropWhere(ctx context.Context, match func(keptStep) bool) {
+// dropWhere frees the space first, since a record cannot go while the disk is full. One that stays references nothing.
+func (k *keptSteps) dropWhere(ctx context.Context, match func(keptStep) bool) (found bool) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	for _, step := range k.byTag {
-		if match(step) {
-			k.remove(ctx, step)
+	for key, step := range k.byTag {
+		if !match(step) {
+			continue
+		}
+		found = true
+		delete(k.byTag, key)
+		k.catalog.Release(ctx, step.ref())
+		if err := k.records.Delete(key); err != nil {
+			slog.Warn("forgetting a build's steps", "tag", step.Tag, "error", err)
 		}
 	}
-}
-
-// remove frees the space first, since the record cannot go while the disk is full. One that stays holds nothing.
-func (k *keptSteps) remove(ctx context.Context, step keptStep) {
-	delete(k.byTag, step.key())
-	k.catalog.Release(ctx, step.hold())
-	if err := k.records.Delete(step.key()); err != nil {
-		slog.Warn("forgetting a build's steps", "tag", step.Tag, "error", err)
-	}
+	return found
 }

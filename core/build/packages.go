@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"path"
 
+	"github.com/forkd/forkd/core/base/tarutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
@@ -73,11 +74,7 @@ func addFile(archive *tar.Writer, files fs.FS, name string) error {
 	if err != nil {
 		return err
 	}
-	if err := archive.WriteHeader(&tar.Header{Name: name, Size: info.Size(), Mode: 0o644, ModTime: info.ModTime()}); err != nil {
-		return err
-	}
-	_, err = io.Copy(archive, file)
-	return err
+	return tarutil.Write(archive, &tar.Header{Name: name, Size: info.Size(), Mode: 0o644, ModTime: info.ModTime()}, file)
 }
 
 func describeSystem(ctx context.Context, g *guest.Client) (image.System, error) {

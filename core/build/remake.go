@@ -12,9 +12,9 @@ import (
 	"github.com/forkd/forkd/core/tenant"
 )
 
-// Restorable returns, held, what to restore in place of a held snapshot. That is the snapshot itself, unless
+// Restorable returns, acquired, what to restore in place of an acquired snapshot. That is the snapshot itself, unless
 // it was built with another VMM, CPU or agent: then it is remade for this host, once for all callers.
-// wait is how long the remake may queue for room.
+// wait is how long the remake may queue for capacity.
 func (s *Service) Restorable(ctx context.Context, source *snapshot.Manifest, wait time.Duration) (*snapshot.Manifest, error) {
 	if local := s.catalog.AcquireLocal(source); local != nil {
 		return local, nil
@@ -62,7 +62,7 @@ func (s *Service) Localize(ctx context.Context, added snapshot.Summary) snapshot
 	return s.catalog.Summarize(source)
 }
 
-// startRemake runs as the snapshot's owner. It takes no turn among the builds, since a spawn waits for it.
+// startRemake runs as the snapshot's owner. It takes no slot among the builds, since a spawn waits for it.
 func (s *Service) startRemake(source *snapshot.Manifest, wait time.Duration) (*Build, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -72,7 +72,12 @@ func (s *Service) startRemake(source *snapshot.Manifest, wait time.Duration) (*B
 	if b := s.remakes[source.ID]; b != nil && !b.hasEnded() {
 		return b, nil
 	}
-	j := &job{service: s, owner: source.Owner, log: newLog(), from: source, machine: source.Machine, wait: wait, freeCopy: source.IsRemadeFree()}
+	j := &job{service: s, owner: source.Owner, log: newLog(), from: source, machine: source.Machine, wait: wait}
+	// One that was built here is remade only after the host has changed, which must not lock its owner out.
+	// One that a tenant has unpacked is that tenant's choice.
+	if source.Inputs != "" {
+		j.billing = snapshot.Free
+	}
 	s.catalog.Retain(source.Ref())
 	b := s.launch(j, func(ctx context.Context) (Result, error) {
 		defer j.release(ctx)
@@ -100,20 +105,25 @@ func (j *job) remake(ctx context.Context) (result Result, err error) {
 	if catalog.CanUpgradeAgent(source) {
 		kernel, err := catalog.Images.Kernel()
 		if err == nil {
-			j.machine.Initramfs, err = catalog.Images.Initramfs(ctx, kernel, j.service.options.Builder.Agent, image.GuestModules)
+			j.machine.Initramfs, err = catalog.Images.Initramfs(ctx, kernel, j.service.options.Agent, image.GuestModules)
 		}
 		if err != nil {
 			return result, err
 		}
 		j.machine.Kernel = kernel.ELF
 	}
-	if j.site, err = j.service.options.Builder.BeginRemake(ctx, source, j.machine); err != nil {
+	if err := j.openSession(ctx, snapshot.Naming{}); err != nil {
 		return result, err
 	}
-	defer j.closeSite(ctx)
-	j.site.Report = j.log.Line
+	defer j.session.close(ctx)
+	j.session.remaking = true
+	j.session.setBase(j.machine, source)
 	return j.admitted(ctx, func(ctx context.Context) (Result, error) {
-		err := j.site.FinishRemake(ctx, func(ctx context.Context, g *guest.Client) error { return j.runner(g).Run(ctx, source.Recipe) })
+		run := func(ctx context.Context, g *guest.Client) error { return j.runner(g).Run(ctx, source.Recipe) }
+		_, err := j.session.finish(ctx, run, func(m *snapshot.Manifest) {
+			m.RemadeFrom, m.Ancestors, m.Brought = source.ID, catalog.ChildOf(source).Ancestors, source.Brought
+			m.Defaults, m.Recipe = source.Defaults, source.Recipe
+		})
 		if err == nil {
 			j.log.Line(fmt.Sprintf("remade %s in %s", source.Name(), time.Since(began).Round(100*time.Millisecond)))
 		}

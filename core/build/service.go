@@ -13,26 +13,31 @@ import (
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/build/template"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/vm/admission"
 )
 
 const (
 	// logLifetime is how long a build's log outlasts it.
 	logLifetime = 10 * time.Minute
-	// maxBuilds bounds one owner's that run or wait for their turn.
+	// maxBuilds bounds one owner's that run or wait for a slot.
 	maxBuilds    = 1000
 	tidyInterval = time.Minute
 )
 
 // Options are what a Service works with.
 type Options struct {
-	Builder *snapshot.Builder
+	Catalog  *snapshot.Catalog
+	Launcher *vm.Launcher
+	// Agent is the path of forkd-agent.
+	Agent   string
 	Store   *store.Store
 	Tenants *tenant.Registry
 	// UploadDir is the service's own.
@@ -46,11 +51,12 @@ type Options struct {
 type Service struct {
 	Uploads *Uploads
 
-	options Options
-	catalog *snapshot.Catalog
-	kept    *keptSteps
-	// turns bounds the builds that work at once. A tenant has one, since a build may last for hours.
-	turns    *admission.FairSemaphore
+	options   Options
+	catalog   *snapshot.Catalog
+	kept      *keptSteps
+	busySteps keyed.Locks
+	// slots bounds the builds that work at once. A tenant has one, since a build may last for hours.
+	slots    *admission.FairSemaphore
 	running  sync.WaitGroup
 	lifetime context.Context
 	end      context.CancelCauseFunc
@@ -86,8 +92,8 @@ type Result struct {
 // Open takes back the steps of failed builds, so it must come before the catalog's Sweep.
 func Open(options Options) (*Service, error) {
 	s := &Service{
-		options: options, catalog: options.Builder.Catalog, latest: map[string]*Build{}, remakes: map[string]*Build{},
-		turns: admission.NewFairSemaphore(max(2, runtime.GOMAXPROCS(0)/2), 1),
+		options: options, catalog: options.Catalog, latest: map[string]*Build{}, remakes: map[string]*Build{},
+		slots: admission.NewFairSemaphore(max(2, runtime.GOMAXPROCS(0)/2), 1),
 	}
 	var err error
 	if s.Uploads, err = openUploads(options.UploadDir, options.UploadBytes, options.Tenants); err != nil {
@@ -96,7 +102,7 @@ func Open(options Options) (*Service, error) {
 	if s.kept, err = openKeptSteps(options.Store, s.catalog); err != nil {
 		return nil, err
 	}
-	s.lifetime, s.end = context.WithCancelCause(context.Background())
+	s.lifetime, s.end = context.WithCancelCause(tenant.As(context.Background(), tenant.Admin))
 	s.running.Go(s.tidy)
 	options.Tenants.OnDelete(s.eraseTenant)
 	return s, nil
@@ -117,7 +123,7 @@ func (s *Service) tidy() {
 			return
 		case now := <-ticks:
 			s.Uploads.expire(now)
-			s.kept.expire(s.lifetime, now)
+			s.kept.dropWhere(s.lifetime, func(step keptStep) bool { return now.After(step.Until) })
 			s.mu.Lock()
 			isOld := func(_ string, b *Build) bool { return b.hasEnded() && now.Sub(b.ended) > logLifetime }
 			maps.DeleteFunc(s.latest, isOld)
@@ -193,7 +199,7 @@ func (b *Build) hasEnded() bool {
 	}
 }
 
-// Wait returns the build's outcome. If ctx ends first, the build carries on.
+// Wait reslots the build's outcome. If ctx ends first, the build carries on.
 func (b *Build) Wait(ctx context.Context) (Result, error) {
 	select {
 	case <-b.done:
@@ -203,7 +209,7 @@ func (b *Build) Wait(ctx context.Context) (Result, error) {
 	}
 }
 
-// Latest returns a tag's last build, or the remake of the shared snapshot that it names.
+// Latest reslots a tag's last build, or the remake of the shared snapshot that it names.
 func (s *Service) Latest(ctx context.Context, tag string) (*Build, error) {
 	if err := label.CheckTag(tag); err != nil {
 		return nil, err

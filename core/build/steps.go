@@ -15,17 +15,10 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/image/oci"
-	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/snapshot/recipe"
 )
 
-// planned is a step with a line for the log.
-type planned struct {
-	title string
-	snapshot.Step
-}
-
-func (j *job) plan() (steps []planned) {
+func (j *job) plan() (steps []cachedStep) {
 	if j.image != nil {
 		for _, layer := range j.image.Layers {
 			steps = append(steps, j.layerStep(layer))
@@ -33,7 +26,7 @@ func (j *job) plan() (steps []planned) {
 	}
 	if len(j.Packages) > 0 && !j.packagesInImage() {
 		names := slices.Compact(slices.Sorted(slices.Values(j.Packages)))
-		steps = append(steps, planned{"packages " + recipe.Abridge(strings.Join(names, " ")), snapshot.Step{Key: digest("packages", names), Work: j.installPackages}})
+		steps = append(steps, cachedStep{title: "packages " + recipe.Abridge(strings.Join(names, " ")), key: digest("packages", names), work: j.installPackages})
 	}
 	for _, step := range j.Steps {
 		if step.Copy != nil {
@@ -45,7 +38,7 @@ func (j *job) plan() (steps []planned) {
 	return steps
 }
 
-func (j *job) layerStep(layer oci.Layer) planned {
+func (j *job) layerStep(layer oci.Layer) cachedStep {
 	name := fmt.Sprintf("layer %.19s", layer.DiffID)
 	work := func(ctx context.Context, g *guest.Client) error {
 		err := extract(ctx, g, "/", guest.ExtractOptions{Layer: true}, func(w io.Writer) error { return layer.WriteTar(w, j.machine.DiskMiB<<20) })
@@ -57,10 +50,10 @@ func (j *job) layerStep(layer oci.Layer) planned {
 		}
 		return nil
 	}
-	return planned{fmt.Sprintf("%s, %.1f MiB", name, float64(layer.Size)/(1<<20)), snapshot.Step{Key: layer.DiffID, DiskOnly: true, Work: work}}
+	return cachedStep{title: fmt.Sprintf("%s, %.1f MiB", name, float64(layer.Size)/(1<<20)), key: layer.DiffID, diskOnly: true, work: work}
 }
 
-func (j *job) runStep(line string) planned {
+func (j *job) runStep(line string) cachedStep {
 	work := func(ctx context.Context, g *guest.Client) error {
 		if err := j.makeWorkdir(ctx, g); err != nil {
 			return err
@@ -70,10 +63,10 @@ func (j *job) runStep(line string) planned {
 		exit, err := g.Run(ctx, command, output.Sink())
 		return output.Verdict(fmt.Sprintf("the command %.200q", line), exit, err)
 	}
-	return planned{"run " + recipe.Abridge(line), snapshot.Step{Key: digest("run", line, j.defaults), Work: work}}
+	return cachedStep{title: "run " + recipe.Abridge(line), key: digest("run", line, j.defaults), work: work}
 }
 
-func (j *job) copyStep(c Copy) planned {
+func (j *job) copyStep(c Copy) cachedStep {
 	c.To = j.resolve(c.To)
 	work := func(ctx context.Context, g *guest.Client) error {
 		if err := j.makeWorkdir(ctx, g); err != nil {
@@ -84,7 +77,7 @@ func (j *job) copyStep(c Copy) planned {
 		}
 		return nil
 	}
-	return planned{"copy to " + recipe.Abridge(c.To), snapshot.Step{Key: digest("copy", c, j.defaults.Dir, j.defaults.User), Work: work}}
+	return cachedStep{title: "copy to " + recipe.Abridge(c.To), key: digest("copy", c, j.defaults.Dir, j.defaults.User), work: work}
 }
 
 func (j *job) copy(ctx context.Context, g *guest.Client, c Copy) error {

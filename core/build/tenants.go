@@ -6,11 +6,11 @@ import (
 	"fmt"
 	"reflect"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/vm/admission"
@@ -31,27 +31,25 @@ func (j *job) packagesInImage() bool { return j.onDefaultImage() && j.owner == t
 
 // admitted runs the part of a build that has a VM, under its owner's quota and network policy.
 func (j *job) admitted(ctx context.Context, work func(context.Context) (Result, error)) (Result, error) {
-	options := j.service.options
-	launcher := options.Builder.Launcher
+	launcher := j.session.launcher
 	reservations, err := launcher.Admit(ctx, admission.Request{Owner: j.owner, Count: 1, Each: vm.UseOf(j.machine, cgroup.Limits{}), Wait: j.wait})
 	if err != nil {
 		return Result{}, fmt.Errorf("the build's VM: %w", err)
 	}
 	defer reservations[0].Release()
-	var running atomic.Pointer[vm.Instance]
-	j.site.Reservation, j.site.Started = reservations[0], running.Store
+	j.session.reservation = reservations[0]
 	if j.owner == tenant.Admin {
 		return work(ctx)
 	}
-	policy := options.Tenants.SettingsOf(j.owner).Network
+	policy := j.service.options.Tenants.SettingsOf(j.owner).Network
 	if launcher.Connected() {
-		j.site.Egress.Policy = vm.PolicyOf(policy)
+		j.session.egress.Policy = vm.PolicyOf(policy)
 	}
 	ctx, stop := context.WithCancelCause(ctx)
 	var meter sync.WaitGroup
 	defer meter.Wait()
 	defer stop(nil)
-	meter.Go(func() { stop(j.supervise(ctx, &running, policy)) })
+	meter.Go(func() { stop(j.supervise(ctx, policy)) })
 	result, err := work(ctx)
 	if err != nil {
 		err = cmp.Or(context.Cause(ctx), err)
@@ -61,7 +59,7 @@ func (j *job) admitted(ctx context.Context, work func(context.Context) (Result, 
 
 // supervise charges the tenant for what the build's guest writes. It returns when ctx ends,
 // or with an error when that is past the quota or the tenant's network policy has changed.
-func (j *job) supervise(ctx context.Context, running *atomic.Pointer[vm.Instance], policy policy.Lists) error {
+func (j *job) supervise(ctx context.Context, policy policy.Lists) error {
 	tenants, charged := j.service.options.Tenants, int64(0)
 	defer func() { tenants.CountDisk(j.owner, -charged) }()
 	var free int64
@@ -74,12 +72,12 @@ func (j *job) supervise(ctx context.Context, running *atomic.Pointer[vm.Instance
 		if !reflect.DeepEqual(policy, tenants.SettingsOf(j.owner).Network) {
 			return errdefs.Conflict.Errorf("the build was stopped, because its tenant's network policy has changed: build again, which keeps the finished steps")
 		}
-		vm := running.Load()
+		vm := j.session.metered.Load()
 		if vm == nil {
 			continue
 		}
-		bytes, ok := j.service.options.Builder.Launcher.MeasureDisks(ctx, vm.ID)[vm.ID]
-		if j.freeCopy {
+		bytes, ok := j.service.options.Launcher.MeasureDisks(ctx, vm.ID)[vm.ID]
+		if j.billing == snapshot.Free {
 			free = cmp.Or(free, bytes)
 		}
 		if bytes = max(bytes-free, 0); ok && bytes != charged {

@@ -14,6 +14,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/base/tarutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/image/oci"
@@ -101,14 +102,11 @@ func (u *Uploads) Add(owner string, stream io.Reader, declared int64) (id string
 
 // readTar reads all of a stream, and fails if it is no tar.
 func readTar(stream io.Reader) error {
-	for members := tar.NewReader(stream); ; {
-		if _, err := members.Next(); errors.Is(err, io.EOF) {
-			_, err = io.Copy(io.Discard, stream)
-			return err
-		} else if err != nil {
-			return err
-		}
+	err := tarutil.Each(stream, func(*tar.Header, io.Reader) error { return nil })
+	if err == nil {
+		_, err = io.Copy(io.Discard, stream)
 	}
+	return err
 }
 
 // install takes over the charge, if the content is new.

@@ -112,7 +112,7 @@ func (c *Cluster) Start(ctx context.Context) error {
 	c.repeat(interval, c.Migrator.Pending, c.Migrator.Reconcile)
 	c.repeat(interval, nil, func(ctx context.Context) {
 		c.syncMirrors(ctx) // which makes up for any mirroring that has failed
-		c.Snapshots.Evict(ctx)
+		c.Snapshots.Copies.Evict(ctx)
 		c.reap(ctx)
 	})
 	return nil

@@ -89,7 +89,7 @@ func (s Service) Fork(ctx context.Context, id string, request sandbox.Request) (
 	}
 	defer source.Release()
 	order := placement.Order{Spec: request, Like: like, Model: migration.WithoutMergeBases(source.Defaults), Platform: source.Snapshot.Hypervisor}
-	if order.Snapshot, err = s.c.Snapshots.Export(ctx, source.Snapshot.ID); err != nil {
+	if order.Snapshot, err = s.c.Snapshots.Copies.Export(ctx, source.Snapshot.ID); err != nil {
 		return nil, err
 	}
 	return s.spread(ctx, order)

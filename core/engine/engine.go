@@ -84,7 +84,7 @@ type Engine struct {
 // Open starts the backends and recovers what the last daemon left. The caller has claimed the data directory.
 func Open(ctx context.Context, options Options) (*Engine, error) {
 	e := &Engine{Config: options.Registry.Config, reconciler: reconcile.New()}
-	if err := e.open(ctx, options); err != nil {
+	if err := e.open(tenant.As(ctx, tenant.Admin), options); err != nil {
 		e.Close()
 		return nil, err
 	}
@@ -130,7 +130,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 		return err
 	}
 	e.Snapshots, err = snapshot.Open(snapshot.Options{
-		Dir: e.path("snapshots"), Backends: e.Backends, Images: images, Events: &e.Events, Tenants: e.Tenants, Directory: tags,
+		Dir: e.path("snapshots"), Backends: e.Backends, Images: images, Events: &e.Events, Tenants: e.Tenants, Directory: tags, Reconciler: e.reconciler,
 		CompactDepth: e.Config.CompactDepth, PatchBytes: e.Config.PatchBytes, Cache: &transfer.Cache{Dir: e.path("transfers"), Limit: e.Config.Limits.CacheBytes},
 	})
 	if err != nil {
@@ -147,7 +147,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 		launcher.Jails.Enable(e.Config)
 	}
 	e.Builds, err = build.Open(build.Options{
-		Builder: &snapshot.Builder{Catalog: e.Snapshots, Launcher: launcher, Agent: options.Agent}, Store: e.store, Tenants: e.Tenants,
+		Catalog: e.Snapshots, Launcher: launcher, Agent: options.Agent, Store: e.store, Tenants: e.Tenants,
 		UploadDir: e.path("uploads"), UploadBytes: e.Config.Limits.UploadBytes, DebianMirror: e.Config.DebianMirror,
 	})
 	if err != nil {

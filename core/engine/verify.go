@@ -86,7 +86,7 @@ func Verify(ctx context.Context, registry backend.Registry, repair bool) (v Veri
 
 	for _, id := range slices.Sorted(maps.Keys(found.Manifests)) {
 		m := found.Manifests[id]
-		// One without a tag is reported with the sandbox that holds it.
+		// One without a tag is reported with the sandbox that references it.
 		if problem := found.Check(ctx, m.Ref()); m.Tag != "" || m.StepKey != "" {
 			v.note("snapshot "+owned(m.Owner, cmp.Or(m.Tag, id)), problem, "make or unpack it again")
 		}

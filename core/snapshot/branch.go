@@ -13,7 +13,7 @@ import (
 
 // BranchOptions say how to save an instance.
 type BranchOptions struct {
-	// Naming has no tag for a snapshot that lasts only while it is held.
+	// Naming has no tag for a snapshot that lasts only while it is referenced.
 	Naming
 	// Env is the guest's environment.
 	Env []string
@@ -29,7 +29,7 @@ type BranchOptions struct {
 
 // Branch is a snapshot in the making. Whoever has the VM captures it into the branch, and hands the result to Commit.
 type Branch struct {
-	draft   *draft
+	draft   *Draft
 	head    *Manifest
 	options BranchOptions
 }
@@ -37,13 +37,16 @@ type Branch struct {
 // NewBranch reserves the name, and a place for the files. head is the id of the VM's last snapshot, or of the one that it started from.
 func (c *Catalog) NewBranch(ctx context.Context, head string, options BranchOptions) (b *Branch, err error) {
 	b = &Branch{options: options}
-	if b.draft, err = c.newDraft(ctx, options.Naming); err != nil {
+	billing := Charged
+	if options.Hold {
+		billing = Exempt
+	}
+	if b.draft, err = c.NewDraft(ctx, options.Naming, billing); err != nil {
 		return nil, err
 	}
-	b.draft.exempt = options.Hold
 	// Acquired anew, since compaction may have shortened its chain.
 	if b.head, err = c.AcquireID(head); err != nil {
-		b.draft.close(ctx, nil)
+		b.draft.Close(ctx, nil)
 		return nil, err
 	}
 	return b, nil
@@ -51,18 +54,18 @@ func (c *Catalog) NewBranch(ctx context.Context, head string, options BranchOpti
 
 // CaptureOptions have a capture write its files into the branch.
 func (b *Branch) CaptureOptions() vm.CaptureOptions {
-	return vm.CaptureOptions{State: b.draft.path(stateFile), Dir: b.draft.layerDir(), Full: b.options.Full, Hold: b.options.Hold, Flushed: b.options.Flushed}
+	return vm.CaptureOptions{State: b.draft.StatePath(), Dir: b.draft.LayerDir(), Full: b.options.Full, Hold: b.options.Hold, Flushed: b.options.Flushed}
 }
 
 // Summary describes the branch while it is being written.
 func (b *Branch) Summary() Summary {
-	return Summary{Naming: b.draft.naming, CreatedAt: time.Now(), Dir: b.draft.path("")}.SeenBy(b.draft.naming.Owner)
+	return Summary{Naming: b.draft.naming, CreatedAt: time.Now(), Dir: b.draft.Path("")}.SeenBy(b.draft.naming.Owner)
 }
 
-// Commit makes the snapshot, and returns it held.
+// Commit makes the snapshot, and returns it acquired.
 func (b *Branch) Commit(ctx context.Context, capture *vm.Capture) (*Manifest, error) {
 	c := b.draft.catalog
-	chain, err := c.openChain(ctx, b.head.Layers)
+	chain, err := c.layers.open(ctx, b.head.Layers)
 	if err != nil {
 		return nil, err
 	}
@@ -70,11 +73,11 @@ func (b *Branch) Commit(ctx context.Context, capture *vm.Capture) (*Manifest, er
 	if err != nil {
 		return nil, err
 	}
-	id, err := b.draft.addLayer(ctx, top.Dir)
+	id, err := b.draft.AddLayer(ctx, top.Dir)
 	if err != nil {
 		return nil, err
 	}
-	manifest := c.childOf(b.head)
+	manifest := c.ChildOf(b.head)
 	if b.options.Full {
 		manifest = b.head.rootCopy()
 	}
@@ -84,29 +87,29 @@ func (b *Branch) Commit(ctx context.Context, capture *vm.Capture) (*Manifest, er
 		StoppedMicros: capture.Stopped.Microseconds(), Full: b.options.Full,
 		StoredBytes: layer.Total(top.Parts[layer.Memory].Extents) + layer.Total(top.Parts[layer.Disk].Extents),
 	}
-	return b.draft.commit(ctx, manifest, b.options.Hold)
+	return b.draft.Commit(ctx, manifest, b.options.Hold)
 }
 
 // Close discards a branch that was not committed. If failure is not nil, its tag stays listed with that.
 func (b *Branch) Close(ctx context.Context, failure error) {
-	b.draft.close(ctx, failure)
+	b.draft.Close(ctx, failure)
 	b.draft.catalog.Release(ctx, b.head.Ref())
 }
 
-// Name gives a held snapshot's content a tag. With full, the copy has a chain of its own.
+// Name gives an acquired snapshot's content a tag. With full, the copy has a chain of its own.
 func (c *Catalog) Name(ctx context.Context, source *Manifest, naming Naming, full bool) (Summary, error) {
 	if err := label.CheckTag(naming.Tag); err != nil {
 		return Summary{}, err
 	}
-	d, err := c.newDraft(ctx, naming)
+	d, err := c.NewDraft(ctx, naming, Charged)
 	if err != nil {
 		return Summary{}, err
 	}
-	defer d.close(ctx, nil)
-	if err := layer.Clone(d.path(stateFile), c.statePath(source.ID)); err != nil {
+	defer d.Close(ctx, nil)
+	if err := layer.Clone(d.StatePath(), c.statePath(source.ID)); err != nil {
 		return Summary{}, err
 	}
-	manifest := c.childOf(source)
+	manifest := c.ChildOf(source)
 	if full {
 		id, err := d.addMerged(ctx, source.Layers)
 		if err != nil {
@@ -115,5 +118,5 @@ func (c *Catalog) Name(ctx context.Context, source *Manifest, naming Naming, ful
 		manifest = source.rootCopy()
 		manifest.Layers = []string{id}
 	}
-	return d.publish(ctx, manifest)
+	return d.Publish(ctx, manifest)
 }

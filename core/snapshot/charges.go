@@ -1,53 +1,86 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
-	"log/slog"
+	"errors"
+	"maps"
 	"slices"
+	"sync"
 
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/tenant"
 )
 
-// charge is what a layer, a snapshot's directory or a blob counts for against a tenant's disk quota.
-// Each is charged once, however many snapshots stand on it.
+// ledger counts snapshots against their tenants' disk quotas. A layer, a snapshot's
+// device state or a blob is charged once, however many snapshots stand on it.
+type ledger struct {
+	tenants *tenant.Registry
+	// removals counts the blobs that were dropped, and are still on disk.
+	removals sync.WaitGroup
+
+	mu sync.Mutex
+	// charges are by the id of a layer or a snapshot, or the digest of a blob in brought.
+	charges map[string]charge
+	// brought has the blobs that came with a tenant's pack, or with a node's copy.
+	brought map[image.Digest]bool
+}
+
 type charge struct {
 	owner string
 	bytes int64
 }
 
-// charge counts the files at path under an id, unless they are past the quota.
-func (d *draft) charge(id, path string) error {
-	c, owner := d.catalog, d.naming.Owner
-	if owner == tenant.Admin || d.isCopy {
+// Billing says how a draft counts against its owner's disk quota.
+type Billing int
+
+const (
+	// Charged fails at the quota.
+	Charged Billing = iota
+	// Exempt may pass the quota, since it takes the place of a VM or of other layers.
+	Exempt
+	// Free is charged for elsewhere: on another node, or as the original of a remake.
+	Free
+)
+
+// charge counts the files at path under an id, in place of an earlier charge.
+func (l *ledger) charge(owner string, billing Billing, id, path string) error {
+	if owner == tenant.Admin || billing == Free {
 		return nil
 	}
 	bytes := fsutil.Allocated(path)
-	if d.exempt {
-		c.Tenants.CountDisk(owner, bytes)
-	} else if err := c.Tenants.ChargeDisk(owner, bytes); err != nil {
+	if billing == Exempt {
+		l.tenants.CountDisk(owner, bytes)
+	} else if err := l.tenants.ChargeDisk(owner, bytes); err != nil {
 		return err
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.refund(id)
-	c.charges[id] = charge{owner, bytes}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.forget(id)
+	l.charges[id] = charge{owner, bytes}
 	return nil
 }
 
-// refund needs the lock.
-func (c *Catalog) refund(id string) {
-	if paid, ok := c.charges[id]; ok {
-		c.Tenants.CountDisk(paid.owner, -paid.bytes)
-		delete(c.charges, id)
+func (l *ledger) refund(id string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.forget(id)
+}
+
+func (l *ledger) forget(id string) {
+	if paid, ok := l.charges[id]; ok {
+		l.tenants.CountDisk(paid.owner, -paid.bytes)
+		delete(l.charges, id)
 	}
 }
 
-// countOwn returns how many of a chain's layers are a tenant's. They are the last ones. It needs the lock.
-func (c *Catalog) countOwn(layers []string) (count int) {
+// countOwn returns how many of a chain's layers are a tenant's. They are the last ones.
+func (l *ledger) countOwn(layers []string) (count int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	for _, id := range slices.Backward(layers) {
-		if _, charged := c.charges[id]; !charged {
+		if _, charged := l.charges[id]; !charged {
 			break
 		}
 		count++
@@ -55,86 +88,51 @@ func (c *Catalog) countOwn(layers []string) (count int) {
 	return count
 }
 
-// restoreCharges counts what the last daemon had charged. It needs the lock.
-func (c *Catalog) restoreCharges(ctx context.Context) error {
-	for _, found := range c.byID {
-		m := found.manifest
+func (l *ledger) bring(blob image.Digest) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.brought[blob] = true
+}
+
+func (l *ledger) broughtOf(blobs []image.Digest) []image.Digest {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.DeleteFunc(blobs, func(blob image.Digest) bool { return !l.brought[blob] })
+}
+
+// dropBrought refunds the blobs that are not in use, and returns them for removal.
+func (l *ledger) dropBrought(inUse func(image.Digest) bool) []image.Digest {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	unused := slices.DeleteFunc(slices.Collect(maps.Keys(l.brought)), inUse)
+	for _, blob := range unused {
+		delete(l.brought, blob)
+		l.forget(string(blob))
+		l.removals.Add(1)
+	}
+	return unused
+}
+
+// restoreCharges counts what the last daemon had charged.
+func (c *Catalog) restoreCharges(ctx context.Context, manifests []*Manifest) (err error) {
+	for _, m := range manifests {
+		paths := map[string]string{m.ID: c.statePath(m.ID)}
 		for _, blob := range m.Brought {
-			c.brought[blob] = true
+			c.ledger.bring(blob)
+			paths[string(blob)] = c.Images.Path(blob)
 		}
 		if m.Owner == tenant.Admin {
 			continue
 		}
 		own := m.Layers[len(m.Layers)-m.OwnLayers:]
-		directories, err := c.locate(ctx, own)
-		if err != nil {
-			return err
-		}
-		paths := map[string]string{m.ID: c.statePath(m.ID)}
-		for i, id := range own {
-			paths[id] = directories[i]
-		}
-		for _, blob := range m.Brought {
-			paths[string(blob)] = c.Images.Path(blob)
+		directories, failure := c.layers.locate(ctx, own)
+		for i, directory := range directories {
+			paths[own[i]] = directory
 		}
 		for id, path := range paths {
-			if _, charged := c.charges[id]; !charged {
-				c.charges[id] = charge{m.Owner, fsutil.Allocated(path)}
-				c.Tenants.CountDisk(m.Owner, c.charges[id].bytes)
-			}
+			failure = errors.Join(failure, c.ledger.charge(m.Owner, Exempt, id, path))
 		}
+		err = cmp.Or(err, failure)
 	}
-	return nil
-}
-
-// adoptBlob takes a kernel or an image from a pack.
-func (d *draft) adoptBlob(path string, blob image.Digest) error {
-	c := d.catalog
-	if d.naming.Owner != tenant.Admin || d.isCopy {
-		if err := d.charge(string(blob), path); err != nil {
-			return err
-		}
-		c.mu.Lock()
-		c.brought[blob] = true
-		c.mu.Unlock()
-	}
-	return c.Images.Adopt(path, blob)
-}
-
-// broughtOf returns the blobs that tenants' packs have brought.
-func (c *Catalog) broughtOf(blobs []image.Digest) []image.Digest {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return slices.DeleteFunc(blobs, func(blob image.Digest) bool { return !c.brought[blob] })
-}
-
-// dropBrought removes the blobs of tenants' packs that no snapshot names. It needs the lock,
-// and waits while a tag is being written, since a build or an unpack may count on one.
-func (c *Catalog) dropBrought() {
-	if len(c.brought) == 0 || c.copying > 0 {
-		return
-	}
-	for _, pending := range c.pending {
-		if pending.Failure == nil {
-			return
-		}
-	}
-	unused := map[image.Digest]bool{}
-	for blob := range c.brought {
-		unused[blob] = true
-	}
-	for _, found := range c.byID {
-		for _, blob := range found.manifest.blobs() {
-			if !found.absent {
-				delete(unused, blob)
-			}
-		}
-	}
-	for blob := range unused {
-		if err := c.Images.Discard(blob); err != nil {
-			slog.Warn("removing what a pack had brought", "blob", blob, "error", err)
-		}
-		delete(c.brought, blob)
-		c.refund(string(blob))
-	}
+	return err
 }

@@ -20,26 +20,26 @@ const blobBytes = 2 << 20
 
 // foreignPack is that of an empty machine whose kernel and image no other data directory has.
 func foreignPack(t *testing.T) (pack []byte, blob image.Digest) {
-	c, ctx, path := newRig(t, "files", 0).catalog, t.Context(), filepath.Join(t.TempDir(), "blob")
+	c, ctx, path := newRig(t, "files", 0).catalog, tenant.As(t.Context(), tenant.Admin), filepath.Join(t.TempDir(), "blob")
 	require.NoError(t, os.WriteFile(path, bytes.Repeat([]byte{1}, blobBytes), 0o600))
 	blob, err := c.Images.Import(ctx, path)
 	require.NoError(t, err)
-	d, err := c.newDraft(ctx, Naming{Tag: "foreign"})
+	d, err := c.NewDraft(ctx, Naming{Tag: "foreign"}, Charged)
 	require.NoError(t, err)
-	defer d.close(ctx, nil)
+	defer d.Close(ctx, nil)
 	for _, part := range layer.Parts {
-		require.NoError(t, layer.Create(filepath.Join(d.layerDir(), string(part)), minMemoryMiB<<20, func(*os.File) error { return nil }))
+		require.NoError(t, layer.Create(filepath.Join(d.LayerDir(), string(part)), minMemoryMiB<<20, func(*os.File) error { return nil }))
 	}
-	_, err = layer.Finish(d.layerDir(), nil, nil)
+	_, err = layer.Finish(d.LayerDir(), nil, nil)
 	require.NoError(t, err)
-	require.NoError(t, os.WriteFile(d.path(stateFile), []byte("state"), 0o600))
-	id, err := d.addLayer(ctx, d.layerDir())
+	require.NoError(t, os.WriteFile(d.StatePath(), []byte("state"), 0o600))
+	id, err := d.AddLayer(ctx, d.LayerDir())
 	require.NoError(t, err)
 	machine := vm.Machine{VCPUs: 1, MemoryMiB: minMemoryMiB, DiskMiB: minMemoryMiB, Kernel: blob, Initramfs: blob, Image: blob}
-	manifest, err := d.commit(ctx, Manifest{Layers: []string{id}, Machine: machine, Hypervisor: platformOf(c.Backends)}, true)
+	manifest, err := d.Commit(ctx, Manifest{Layers: []string{id}, Machine: machine, Hypervisor: c.Platform()}, true)
 	require.NoError(t, err)
 	var packed bytes.Buffer
-	require.NoError(t, c.Pack(ctx, manifest, &packed))
+	require.NoError(t, c.Transfers.Pack(ctx, manifest, &packed))
 	return packed.Bytes(), blob
 }
 
@@ -51,15 +51,16 @@ func TestTenantPaysForWhatItsPackBringsUntilThatIsGone(t *testing.T) {
 	c, ctx := newRig(t, "files", 0).catalog, tenant.As(t.Context(), "a")
 	c.Tenants, err = tenant.Open(records)
 	require.NoError(t, err)
+	c.ledger.tenants = c.Tenants
 	_, _, err = c.Tenants.Create("a", tenant.Settings{Quota: tenant.Quota{DiskMiB: new(int64(1))}})
 	require.NoError(t, err)
 
-	_, err = c.Unpack(ctx, "", false, bytes.NewReader(pack))
+	_, err = c.Transfers.Unpack(ctx, "", false, bytes.NewReader(pack))
 	require.ErrorIs(t, err, errdefs.OverQuota)
 	require.False(t, c.Images.Has(blob))
 	_, err = c.Tenants.Update("a", func(s *tenant.Settings) { s.Quota.DiskMiB = new(int64(3)) })
 	require.NoError(t, err)
-	_, err = c.Unpack(ctx, "", false, bytes.NewReader(pack))
+	_, err = c.Transfers.Unpack(ctx, "", false, bytes.NewReader(pack))
 	require.NoError(t, err)
 	_, err = c.Compact(ctx, "foreign", "copy")
 	require.NoError(t, err)

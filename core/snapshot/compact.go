@@ -1,12 +1,11 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
-	"path/filepath"
 	"slices"
 
-	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin/storage"
 	"github.com/forkd/forkd/core/tenant"
@@ -26,107 +25,89 @@ func (c *Catalog) Compact(ctx context.Context, tag, to string) (Summary, error) 
 }
 
 // addMerged adds one layer that stands for several.
-func (d *draft) addMerged(ctx context.Context, layers []string) (string, error) {
-	chain, err := d.catalog.openChain(ctx, layers)
+func (d *Draft) addMerged(ctx context.Context, layers []string) (string, error) {
+	chain, err := d.catalog.layers.open(ctx, layers)
 	if err != nil {
 		return "", err
 	}
-	if _, err := chain.Merge(d.layerDir()); err != nil {
+	if _, err := chain.Merge(d.LayerDir()); err != nil {
 		return "", err
 	}
-	return d.addLayer(ctx, d.layerDir())
+	return d.AddLayer(ctx, d.LayerDir())
 }
 
-func (c *Catalog) isTooDeep(manifest *Manifest) bool {
-	return c.CompactDepth > 0 && len(manifest.MemoryLayers())-1 > c.CompactDepth
+// compactor shortens, in the background, the chains that are deeper than CompactDepth.
+type compactor struct {
+	catalog *Catalog
+	// running is guarded by the catalog's mu.
+	running bool
 }
 
-// scheduleCompaction needs the lock. After a failure it waits for the next long chain.
-func (c *Catalog) scheduleCompaction() {
-	if c.compacting {
+func (k *compactor) isTooDeep(manifest *Manifest) bool {
+	return k.catalog.CompactDepth > 0 && len(manifest.MemoryLayers())-1 > k.catalog.CompactDepth
+}
+
+// schedule needs mu. After a failure it waits for the next long chain.
+func (k *compactor) schedule() {
+	if k.running {
 		return
 	}
-	c.compacting = true
-	c.inBackground(func(ctx context.Context) {
-		for failed := false; ; {
-			deep := c.takeTooDeep(failed || ctx.Err() != nil)
-			if deep == nil {
-				return
-			}
-			err := c.shorten(tenant.As(ctx, deep.Owner), deep.Layers, deep.ImageLayers+1)
-			c.Release(ctx, deep.Ref())
-			if failed = err != nil; failed && ctx.Err() == nil {
+	k.running = true
+	k.catalog.inBackground(func(ctx context.Context) {
+		for deep := k.acquireTooDeep(false); deep != nil; {
+			err := k.shorten(tenant.As(ctx, deep.Owner), deep.Layers, deep.ImageLayers+1)
+			k.catalog.Release(ctx, deep.Ref())
+			if err != nil && ctx.Err() == nil {
 				slog.Warn("compacting a chain", "snapshot", deep.Name(), "error", err)
 			}
+			deep = k.acquireTooDeep(err != nil || ctx.Err() != nil)
 		}
 	})
 }
 
-// takeTooDeep returns the shortest chain that is too long, since mending that
-// mends its descendants too. When it returns nil, compaction has ended.
-func (c *Catalog) takeTooDeep(giveUp bool) (shortest *Manifest) {
+// acquireTooDeep returns the shortest chain that is too long, since fixing that
+// fixes its descendants too. When it returns nil, compaction has ended.
+func (k *compactor) acquireTooDeep(giveUp bool) (shortest *Manifest) {
+	c := k.catalog
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, found := range c.byID {
-		if m := found.manifest; !giveUp && c.isTooDeep(m) && (shortest == nil || len(m.Layers) < len(shortest.Layers)) {
+	for _, found := range c.index.byID {
+		if m := found.manifest; !giveUp && !found.deleting && k.isTooDeep(m) && (shortest == nil || len(m.Layers) < len(shortest.Layers)) {
 			shortest = m
 		}
 	}
-	if c.compacting = shortest != nil; c.compacting {
-		c.retain(shortest.Ref())
+	if k.running = shortest != nil; k.running {
+		c.index.retain(shortest.Ref())
 	}
 	return shortest
 }
 
 // shorten merges all of a chain but its base layers, which stay shared, in every snapshot that begins with that chain.
-func (c *Catalog) shorten(ctx context.Context, long []string, base int) error {
-	d, err := c.newDraft(ctx, Naming{})
+func (k *compactor) shorten(ctx context.Context, long []string, base int) error {
+	c, owner := k.catalog, tenant.Caller(ctx)
+	d, err := c.NewDraft(ctx, Naming{}, Exempt)
 	if err != nil {
 		return err
 	}
-	defer d.close(ctx, nil)
-	d.exempt = true
+	defer d.Close(ctx, nil)
 	merged, err := d.addMerged(ctx, long[base:])
 	if err != nil {
 		return err
 	}
-	if _, err := c.storage().PersistLayers(ctx, &storage.Chain{Layers: []string{merged}}); err != nil {
+	if _, err := c.layers.client.PersistLayers(ctx, &storage.Chain{Layers: []string{merged}}); err != nil {
 		return err
 	}
-	for {
-		if found, err := c.relayerOne(ctx, long, append(slices.Clip(long[:base]), merged)); err != nil || !found {
-			return err
-		}
+	// A tenant's merged layer is not for others, though it may stand for the administrator's layers alone.
+	applies := func(m *Manifest) bool {
+		return (owner == tenant.Admin || owner == m.Owner) && len(m.Layers) >= len(long) && slices.Equal(m.Layers[:len(long)], long)
 	}
-}
-
-// relayerOne takes the lock for one manifest at a time, so that spawns are not held up.
-func (c *Catalog) relayerOne(ctx context.Context, long, short []string) (found bool, err error) {
-	var unused garbage
-	defer func() { c.discard(ctx, unused) }()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for id, candidate := range c.byID {
-		old := candidate.manifest
-		// A tenant's merged layer is not for others, though it may stand for the administrator's layers alone.
-		if owner := tenant.Caller(ctx); owner != tenant.Admin && owner != old.Owner {
-			continue
-		}
-		if len(old.Layers) < len(long) || !slices.Equal(old.Layers[:len(long)], long) {
-			continue
-		}
-		shortened := *old
-		shortened.Layers = slices.Concat(short, old.Layers[len(long):])
-		shortened.OwnLayers = c.countOwn(shortened.Layers)
-		err := fsutil.WriteJSON(filepath.Join(c.directory(id), manifestFile), &shortened)
-		if fsutil.Changed(err) {
-			candidate.manifest = &shortened
-			c.useLayers(shortened.Layers)
-		}
-		if err == nil { // otherwise either chain may be on disk, and the next start-up sweeps the other
-			c.dropLayers(old.Layers, &unused)
-		}
-		return true, err
+	for _, candidate := range c.manifests(applies) {
+		err = cmp.Or(err, c.rewrite(ctx, candidate.ID, func(m *Manifest) {
+			if applies(m) {
+				m.Layers = slices.Concat(long[:base], []string{merged}, m.Layers[len(long):])
+				m.OwnLayers = c.ledger.countOwn(m.Layers)
+			}
+		}))
 	}
-	return false, nil
+	return err
 }

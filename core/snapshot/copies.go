@@ -1,16 +1,24 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
 	"path/filepath"
 	"slices"
-	"time"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/snapshot/objstore"
+	"github.com/forkd/forkd/core/tenant"
 )
+
+// Copies is this host's part in a cluster's snapshots: it mirrors the directory, and caches what is in the store.
+type Copies struct {
+	catalog   *Catalog
+	importing keyed.Locks
+}
 
 // Stored is a snapshot in a cluster's store.
 type Stored struct {
@@ -19,18 +27,19 @@ type Stored struct {
 }
 
 // Export puts the snapshot with an id into the cluster's store, where any node can Import it.
-func (c *Catalog) Export(ctx context.Context, id string) (stored Stored, err error) {
+func (p *Copies) Export(ctx context.Context, id string) (stored Stored, err error) {
+	c := p.catalog
 	manifest, err := c.AcquireID(id)
 	if err != nil {
 		return stored, err
 	}
 	defer c.Release(ctx, manifest.Ref())
 	c.mu.Lock()
-	found := c.byID[id]
+	found := c.index.byID[id]
 	stored = Stored{id, found.root}
 	c.mu.Unlock()
 	if stored.Root.Size == 0 {
-		if stored.Root, err = c.send(ctx, manifest, c.Directory.StoreOf(id)); err == nil {
+		if stored.Root, err = c.Transfers.send(ctx, manifest, c.Directory.StoreOf(id)); err == nil {
 			c.mu.Lock()
 			defer c.mu.Unlock()
 			found.root = stored.Root
@@ -39,9 +48,10 @@ func (c *Catalog) Export(ctx context.Context, id string) (stored Stored, err err
 	return stored, err
 }
 
-// Import returns a held snapshot, which it fetches unless it is here.
-func (c *Catalog) Import(ctx context.Context, stored Stored) (*Manifest, error) {
-	unlock, err := c.importing.Lock(ctx, stored.ID)
+// Import returns an acquired snapshot, which it fetches unless it is here.
+func (p *Copies) Import(ctx context.Context, stored Stored) (*Manifest, error) {
+	c := p.catalog
+	unlock, err := p.importing.Lock(ctx, stored.ID)
 	if err != nil {
 		return nil, err
 	}
@@ -50,81 +60,63 @@ func (c *Catalog) Import(ctx context.Context, stored Stored) (*Manifest, error) 
 		return manifest, nil
 	}
 	t := c.Directory.StoreOf(stored.ID)
-	link, err := c.link(t)
-	if err != nil {
-		return nil, err
-	}
 	t.Lazy = true
-	from, err := openSource(ctx, t, link, stored.Root)
+	from, err := openSource(ctx, t, c.Cache, stored.Root)
 	if err != nil {
 		return nil, err
 	}
-	d, err := c.newDraft(ctx, Naming{})
+	d, err := c.NewDraft(tenant.As(ctx, from.manifest.Owner), Naming{}, Free)
 	if err != nil {
 		return nil, err
 	}
-	defer d.close(ctx, nil)
-	d.naming.Owner = from.manifest.Owner
-	c.countCopy(d, 1)
-	defer c.countCopy(d, -1)
+	defer d.Close(ctx, nil)
 	manifest := from.manifest.withoutLayers()
 	manifest.ID, manifest.Naming, manifest.ImageLayers = stored.ID, Naming{Owner: manifest.Owner, BranchedFrom: manifest.BranchedFrom}, from.manifest.ImageLayers
 	if manifest.Layers, err = d.fetch(ctx, from); err != nil {
 		return nil, err
 	}
-	manifest.Brought = c.broughtOf(manifest.blobs())
+	manifest.Brought = c.ledger.broughtOf(manifest.blobs())
 	return d.install(&manifest, stored.Root)
 }
 
-func (c *Catalog) countCopy(d *draft, more int) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	d.isCopy, c.copying = true, c.copying+more
-}
-
-// install is commit for a snapshot that has its id already, and perhaps a tag.
-func (d *draft) install(manifest *Manifest, root objstore.Object) (*Manifest, error) {
+// install is Commit for a snapshot that has its id already, and perhaps a tag.
+func (d *Draft) install(manifest *Manifest, root objstore.Object) (*Manifest, error) {
 	c, final := d.catalog, d.catalog.directory(manifest.ID)
-	c.directories.Lock()
-	defer c.directories.Unlock()
-	if err := errors.Join(os.RemoveAll(d.layerDir()), os.RemoveAll(final), fsutil.Commit(d.path(""), final)); err != nil {
-		return nil, err
+	defer c.files.Acquire(manifest.ID)()
+	if here, err := c.AcquireID(manifest.ID); err == nil { // its deletion has failed
+		return here, nil
 	}
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	found := c.byID[manifest.ID]
-	if found == nil {
-		found = &entry{}
-	} else {
-		manifest.Naming = found.manifest.Naming
+	manifest.Naming = cmp.Or(c.index.byID[manifest.ID], &entry{manifest: manifest}).manifest.Naming
+	c.mu.Unlock()
+	if err := errors.Join(os.RemoveAll(d.LayerDir()), os.RemoveAll(final), fsutil.Commit(d.Path(""), final)); err != nil {
+		return nil, err
 	}
 	if err := fsutil.WriteJSON(filepath.Join(final, manifestFile), manifest); err != nil {
 		return nil, errors.Join(err, os.RemoveAll(final))
 	}
-	c.byID[manifest.ID], found.manifest, found.absent, found.root, found.used = found, manifest, false, root, time.Now()
-	c.useLayers(manifest.Layers)
-	c.retain(manifest.Ref())
-	return manifest, nil
-}
-
-func (c *Catalog) isHere(id string) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.byID[id] != nil && !c.byID[id].absent
+	found := cmp.Or(c.index.byID[manifest.ID], &entry{manifest: manifest})
+	manifest.Naming = found.manifest.Naming // the directory may have changed it meanwhile
+	c.index.byID[manifest.ID], found.manifest, found.absent, found.deleting, found.root = found, manifest, false, false, root
+	c.index.useLayers(manifest.Layers)
+	return c.index.acquire(found), nil
 }
 
 // Cached returns the ids of the listed snapshots that are on this host, those that were used last first.
-func (c *Catalog) Cached() (ids []string) {
+func (p *Copies) Cached() (ids []string) {
+	c := p.catalog
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, found := range c.lastUsedFirst() {
+	for _, found := range c.index.lastUsedFirst() {
 		ids = append(ids, found.manifest.ID)
 	}
 	return ids
 }
 
-func (c *Catalog) lastUsedFirst() (cached []*entry) {
-	for _, found := range c.byTag {
+func (x *index) lastUsedFirst() (cached []*entry) {
+	for _, found := range x.byTag {
 		if !found.absent && found.root.Size > 0 {
 			cached = append(cached, found)
 		}
@@ -133,32 +125,33 @@ func (c *Catalog) lastUsedFirst() (cached []*entry) {
 	return cached
 }
 
-// mustStay needs the lock. A tenant's own copy is what its quota counts.
-func (c *Catalog) mustStay(found *entry) bool {
+// mustStay needs mu. A tenant's own copy is what its quota counts.
+func (found *entry) mustStay() bool {
 	m := found.manifest
 	return found.refs > 0 || m.Tag == "" || found.root.Size == 0 || m.OwnLayers > 0 || (m.PoolSize != nil && *m.PoolSize > 0)
 }
 
 // Evict drops the copies that were used longest ago, until those that nothing uses are within the cache's limit.
-func (c *Catalog) Evict(ctx context.Context) {
+func (p *Copies) Evict(ctx context.Context) {
+	c := p.catalog
 	counted := map[string]bool{}
 	var copies []*Manifest
 	c.mu.Lock()
-	for _, found := range c.byID {
+	for _, found := range c.index.byID {
 		for _, id := range found.manifest.Layers {
-			counted[id] = counted[id] || c.mustStay(found)
+			counted[id] = counted[id] || found.mustStay()
 		}
 	}
-	for _, found := range c.lastUsedFirst() {
-		if !c.mustStay(found) {
+	for _, found := range c.index.lastUsedFirst() {
+		if !found.mustStay() {
 			copies = append(copies, found.manifest)
 		}
 	}
 	c.mu.Unlock()
-	room := c.Cache.Limit
+	capacity := c.Cache.Limit
 	for _, m := range copies {
 		own := slices.DeleteFunc(slices.Clone(m.Layers), func(id string) bool { return counted[id] })
-		paths, _ := c.locate(ctx, own) // it may be gone
+		paths, _ := c.layers.locate(ctx, own) // it may be gone
 		for _, blob := range m.Brought {
 			if !counted[string(blob)] {
 				own, paths = append(own, string(blob)), append(paths, c.Images.Path(blob))
@@ -168,24 +161,23 @@ func (c *Catalog) Evict(ctx context.Context) {
 		for _, path := range paths {
 			size += fsutil.Allocated(path)
 		}
-		if size > room {
-			c.evict(ctx, m)
+		if size > capacity {
+			p.evict(ctx, m)
 			continue
 		}
-		room -= size
+		capacity -= size
 		for _, id := range own {
 			counted[id] = true
 		}
 	}
 }
 
-func (c *Catalog) evict(ctx context.Context, m *Manifest) {
-	var unused garbage
-	defer func() { c.discard(ctx, unused) }()
+func (p *Copies) evict(ctx context.Context, m *Manifest) {
+	c := p.catalog
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if found := c.byID[m.ID]; found != nil && found.manifest == m && !c.mustStay(found) {
+	defer c.unlock(ctx)
+	if found := c.index.byID[m.ID]; found != nil && found.manifest == m && !found.mustStay() {
 		found.manifest, found.absent = new(m.withoutLayers()), true
-		c.dropData(m, &unused)
+		c.index.dropData(m)
 	}
 }

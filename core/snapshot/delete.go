@@ -4,12 +4,14 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"maps"
 	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/tenant/event"
@@ -30,23 +32,27 @@ const (
 // Delete removes a tag. The data goes with its last user, so children and descendants never break.
 func (c *Catalog) Delete(ctx context.Context, tag string, descendants Descendants) error {
 	c.refresh(ctx, "")
-	_, err := c.delete(ctx, descendants, func() ([]*entry, error) {
-		if c.forgetFailure(tenant.Key(tenant.Caller(ctx), tag)) {
-			return nil, nil
-		}
-		found, err := c.owned(tenant.Caller(ctx), tag)
-		return []*entry{found}, err
-	})
+	caller := tenant.Caller(ctx)
+	if c.forgetFailures(caller, func(failed string) bool { return failed == tag }) {
+		return nil
+	}
+	found, err := c.find(ctx, tag)
+	if err != nil {
+		return err
+	} else if found.manifest.Owner != caller {
+		return errdefs.Forbidden.Errorf("snapshot %s is the administrator's, and is shared read-only", tag)
+	}
+	_, err = c.delete(ctx, descendants, found.manifest)
 	return err
 }
 
-// forgetFailure reports whether the key was that of a draft that failed.
-func (c *Catalog) forgetFailure(key string) bool {
-	failed := c.pending[key].Failure != nil
-	if failed {
-		delete(c.pending, key)
-	}
-	return failed
+// forgetFailures drops an owner's chosen tags whose draft has failed, and reports whether there were any.
+func (c *Catalog) forgetFailures(owner string, chosen func(tag string) bool) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	before := len(c.index.pending)
+	maps.DeleteFunc(c.index.pending, func(_ string, s Summary) bool { return s.Owner == owner && s.Failure != nil && chosen(s.Tag) })
+	return len(c.index.pending) < before
 }
 
 // DeleteMatching is Delete for all that have the labels. It returns the tags that it removed.
@@ -55,115 +61,137 @@ func (c *Catalog) DeleteMatching(ctx context.Context, labels map[string]string, 
 		return nil, errdefs.Invalid.Errorf("label is required, to say which snapshots to delete")
 	}
 	c.refresh(ctx, "")
-	return c.delete(ctx, descendants, func() ([]*entry, error) { return c.matching(tenant.Caller(ctx), labels), nil })
+	return c.delete(ctx, descendants, c.matching(tenant.Caller(ctx), labels)...)
 }
 
 // DeleteCheckpoints deletes the chosen ones of any owner, and keeps what descends from them.
 func (c *Catalog) DeleteCheckpoints(ctx context.Context, chosen func(sandbox, tag string) bool) error {
-	_, err := c.delete(ctx, Keep, func() (checkpoints []*entry, _ error) {
-		for _, found := range c.byTag {
-			if m := found.manifest; m.Checkpoint && chosen(m.BranchedFrom, m.Tag) {
-				checkpoints = append(checkpoints, found)
-			}
-		}
-		return checkpoints, nil
-	})
-	return err
+	return c.untag(ctx, c.manifests(func(m *Manifest) bool { return m.Checkpoint && chosen(m.BranchedFrom, m.Tag) })...)
 }
 
-// delete calls choose under the lock.
-func (c *Catalog) delete(ctx context.Context, descendants Descendants, choose func() ([]*entry, error)) (tags []string, err error) {
-	var unused garbage
-	defer func() { c.discard(ctx, unused) }()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	chosen, err := choose()
-	if err != nil {
-		return nil, err
-	}
-	switch below := c.descendantsOf(tenant.Caller(ctx), chosen); {
-	case descendants == Cascade:
-		chosen = append(below, chosen...)
-	case descendants == Refuse && len(below) > 0:
-		return nil, errdefs.Conflict.Errorf("%.200s has the descendants %.200s: use cascade to delete them too, or force to keep them",
-			strings.Join(tagsOf(chosen), ", "), strings.Join(tagsOf(below), ", "))
-	}
-	tags = tagsOf(chosen)
-	if err := c.withdraw(ctx, chosen); err != nil {
-		return nil, err
-	}
-	return tags, c.untagAll(chosen, &unused)
-}
-
-func (c *Catalog) untagAll(chosen []*entry, unused *garbage) error {
-	for _, found := range chosen {
-		if found.manifest.Tag != "" { // or the directory was quicker
-			if err := c.untag(found, unused); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
+// matching returns an owner's tagged snapshots that have the labels.
+func (c *Catalog) matching(owner string, labels map[string]string) []*Manifest {
+	return c.manifests(func(m *Manifest) bool { return m.Tag != "" && m.Owner == owner && label.Match(m.Labels, labels) })
 }
 
 // descendantsOf returns an owner's other tagged snapshots that have one of these as an ancestor.
 // A checkpoint is part of its sandbox, and so is none.
-func (c *Catalog) descendantsOf(owner string, ancestors []*entry) (below []*entry) {
+func (c *Catalog) descendantsOf(owner string, ancestors []*Manifest) []*Manifest {
 	ids := map[string]bool{}
 	for _, ancestor := range ancestors {
-		ids[ancestor.manifest.ID] = true
+		ids[ancestor.ID] = true
 	}
-	for _, found := range c.byTag {
-		if found.manifest.Owner == owner && !found.manifest.Checkpoint && !ids[found.manifest.ID] && slices.ContainsFunc(found.manifest.Ancestors, func(id string) bool { return ids[id] }) {
-			below = append(below, found)
-		}
-	}
-	return below
+	return slices.DeleteFunc(c.matching(owner, nil), func(m *Manifest) bool {
+		return m.Checkpoint || ids[m.ID] || !slices.ContainsFunc(m.Ancestors, func(id string) bool { return ids[id] })
+	})
 }
 
-func tagsOf(entries []*entry) []string {
-	tags := make([]string, len(entries))
-	for i, found := range entries {
-		tags[i] = found.manifest.Tag
+func (c *Catalog) delete(ctx context.Context, descendants Descendants, chosen ...*Manifest) ([]string, error) {
+	if below := c.descendantsOf(tenant.Caller(ctx), chosen); descendants == Cascade {
+		chosen = append(below, chosen...)
+	} else if descendants == Refuse && len(below) > 0 {
+		return nil, errdefs.Conflict.Errorf("%.200s has the descendants %.200s: use cascade to delete them too, or force to keep them",
+			strings.Join(tagsOf(chosen), ", "), strings.Join(tagsOf(below), ", "))
+	}
+	for _, m := range chosen {
+		if c.isListed(m.Naming) {
+			if err := c.Directory.Withdraw(ctx, m); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return tagsOf(chosen), c.untag(ctx, chosen...)
+}
+
+func tagsOf(manifests []*Manifest) []string {
+	tags := make([]string, len(manifests))
+	for i, m := range manifests {
+		tags[i] = m.Tag
 	}
 	slices.Sort(tags)
 	return tags
 }
 
-func (c *Catalog) untag(found *entry, unused *garbage) (err error) {
-	unnamed := *found.manifest
-	unnamed.Naming = Naming{Owner: unnamed.Owner, BranchedFrom: unnamed.BranchedFrom}
-	path := filepath.Join(c.directory(unnamed.ID), manifestFile)
-	if found.refs > 0 {
-		err = fsutil.WriteJSON(path, &unnamed)
-	} else if !found.absent {
-		err = fsutil.Remove(path) // which also works on a full disk
+func (c *Catalog) untag(ctx context.Context, manifests ...*Manifest) error {
+	for _, m := range manifests {
+		if err := c.rewrite(ctx, m.ID, (*Manifest).dropName); err != nil {
+			return err
+		}
 	}
-	if !fsutil.Changed(err) {
+	return nil
+}
+
+func (m *Manifest) dropName() { m.Naming = Naming{Owner: m.Owner, BranchedFrom: m.BranchedFrom} }
+
+// rewrite edits a manifest on disk, and then in the index. It calls edit under mu, once for each.
+func (c *Catalog) rewrite(ctx context.Context, id string, edit func(*Manifest)) (err error) {
+	unlockFiles := c.files.Acquire(id)
+	c.mu.Lock()
+	defer c.unlock(ctx)
+	defer unlockFiles()
+	found := c.index.byID[id]
+	if found == nil {
+		return nil
+	}
+	written := *found.manifest
+	edit(&written)
+	absent, wasDeleted, deleting := found.absent, found.deleting, written.Tag == "" && found.refs == 0
+	found.deleting, found.refs = wasDeleted || deleting, found.refs+1
+	defer c.index.release(Ref{Snapshot: id})
+	c.mu.Unlock()
+	if path := filepath.Join(c.directory(id), manifestFile); !absent && deleting {
+		err = fsutil.Remove(path) // which also works on a full disk
+	} else if !absent {
+		err = fsutil.WriteJSON(path, &written)
+	}
+	c.mu.Lock()
+	if found.deleting = wasDeleted; !fsutil.Changed(err) {
 		return err
 	}
-	if found.expiry != nil {
-		found.expiry.Stop()
+	old, changed := found.manifest, *found.manifest // it may have been displaced meanwhile
+	edit(&changed)
+	found.deleting, found.displaced = deleting, found.displaced && written.Tag != ""
+	c.setManifest(found, &changed)
+	c.index.useLayers(changed.Layers)
+	if err == nil || slices.Equal(old.Layers, changed.Layers) { // otherwise either chain may be on disk, and the next start-up sweeps the other
+		c.index.dropLayers(old.Layers)
 	}
-	delete(c.byTag, found.manifest.key())
-	c.Events.Publish(event.Removed, c.Summarize(found.manifest))
-	found.manifest = &unnamed
-	c.collect(found, unused)
 	return err
 }
 
-// scheduleExpiry needs the lock.
+// setManifest files an entry under its manifest's tag, which it takes from any other in the same step. It needs mu.
+func (c *Catalog) setManifest(found *entry, m *Manifest) {
+	if old := found.manifest; old.Tag != "" && m.Tag == "" {
+		if found.expiry != nil {
+			found.expiry.Stop()
+		}
+		delete(c.index.byTag, old.Key())
+		c.Events.Publish(event.Removed, c.Summarize(old))
+	}
+	found.manifest = m
+	other := c.index.byTag[m.Key()]
+	if m.Tag == "" || other == found {
+		return
+	} else if other != nil {
+		// Until unlock has rewritten it, both have the tag on disk. After a crash the newer keeps it.
+		unnamed := *other.manifest
+		unnamed.dropName()
+		c.setManifest(other, &unnamed)
+		other.displaced, c.index.unused.displaced = true, append(c.index.unused.displaced, unnamed.ID)
+	}
+	c.index.byTag[m.Key()] = found
+	c.scheduleExpiry(found)
+	c.Events.Publish(event.Created, c.Summarize(m))
+}
+
+// scheduleExpiry needs mu.
 func (c *Catalog) scheduleExpiry(found *entry) {
-	if found.manifest.ExpiresAt.IsZero() {
+	m := found.manifest
+	if m.ExpiresAt.IsZero() {
 		return
 	}
 	expire := func(ctx context.Context) {
-		_, err := c.delete(ctx, Keep, func() ([]*entry, error) {
-			if found.manifest.Tag == "" {
-				return nil, nil
-			}
-			return []*entry{found}, nil
-		})
+		_, err := c.delete(ctx, Keep, m)
 		if err != nil && !errors.Is(err, context.Canceled) {
 			slog.Warn("deleting a snapshot whose time is up", "error", err)
 			c.mu.Lock()
@@ -171,7 +199,7 @@ func (c *Catalog) scheduleExpiry(found *entry) {
 			found.expiry.Reset(time.Minute)
 		}
 	}
-	found.expiry = time.AfterFunc(time.Until(found.manifest.ExpiresAt), func() {
+	found.expiry = time.AfterFunc(time.Until(m.ExpiresAt), func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.inBackground(expire)

@@ -55,12 +55,12 @@ func (c *Catalog) List(ctx context.Context, labels map[string]string) []Summary 
 	defer c.mu.Unlock()
 	var ready, pending []Summary
 	caller := tenant.Caller(ctx)
-	for _, found := range c.byTag {
-		if c.visible(caller, found.manifest.Tag) == found {
+	for _, found := range c.index.byTag {
+		if c.index.visible(caller, found.manifest.Tag) == found {
 			ready = append(ready, c.Summarize(found.manifest).SeenBy(caller))
 		}
 	}
-	for _, summary := range c.pending {
+	for _, summary := range c.index.pending {
 		if summary.Owner == caller {
 			pending = append(pending, summary)
 		}
@@ -95,40 +95,19 @@ func (c *Catalog) Detail(ctx context.Context, tag string) (Detail, error) {
 	if err != nil {
 		return Detail{}, err
 	}
-	chain, err := c.openIndexes(ctx, manifest.Layers)
+	chain, err := c.layers.openIndexes(ctx, manifest.Layers)
 	if err != nil {
 		return Detail{}, err
 	}
 	detail.StateBytes = state.Size()
 	detail.MemoryBytes, detail.DiskBytes = layer.TotalOf(chain.Pieces(layer.Memory)), layer.TotalOf(chain.Pieces(layer.Disk))
-	detail.Ancestors, detail.Dependents = c.relatives(tenant.Caller(ctx), manifest)
+	c.mu.Lock()
+	detail.Ancestors, detail.Dependents = c.index.relatives(tenant.Caller(ctx), manifest)
+	c.mu.Unlock()
 	if len(detail.Ancestors) > 0 {
 		detail.ParentHash = c.topHash(ctx, detail.Ancestors[len(detail.Ancestors)-1])
 	}
 	return detail, nil
-}
-
-func (c *Catalog) relatives(caller string, manifest *Manifest) (ancestors, dependents []string) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	ancestors, dependents = []string{}, []string{}
-	for _, id := range c.stillTagged(manifest.Ancestors) {
-		if ancestor := c.byID[id].manifest; ancestor.VisibleTo(caller) {
-			ancestors = append(ancestors, ancestor.Tag)
-		}
-	}
-	for _, other := range c.byTag {
-		if above := c.stillTagged(other.manifest.Ancestors); len(above) > 0 && above[len(above)-1] == manifest.ID && other.manifest.VisibleTo(caller) {
-			dependents = append(dependents, other.manifest.Tag)
-		}
-	}
-	slices.Sort(dependents)
-	return ancestors, dependents
-}
-
-// stillTagged needs the lock.
-func (c *Catalog) stillTagged(ids []string) []string {
-	return slices.DeleteFunc(slices.Clone(ids), func(id string) bool { return c.byID[id] == nil || c.byID[id].manifest.Tag == "" })
 }
 
 // topHash is empty for a snapshot that has just been deleted.
@@ -138,7 +117,7 @@ func (c *Catalog) topHash(ctx context.Context, tag string) string {
 		return ""
 	}
 	defer c.Release(ctx, manifest.Ref())
-	top, err := c.openPersisted(ctx, manifest.Layers[len(manifest.Layers)-1:])
+	top, err := c.layers.openPersisted(ctx, manifest.Layers[len(manifest.Layers)-1:])
 	if err != nil {
 		return ""
 	}

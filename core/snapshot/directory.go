@@ -2,17 +2,15 @@ package snapshot
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"log/slog"
-	"path/filepath"
 	"slices"
 
-	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/snapshot/objstore"
 	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/tenant"
-	"github.com/forkd/forkd/core/tenant/event"
 )
 
 // Directory is a cluster's list of tags, which it mirrors in the catalog. No call is made under the catalog's lock.
@@ -34,9 +32,6 @@ type Listing struct {
 	Root     objstore.Object `json:"root"`
 }
 
-// Key is the name under which a directory files the tag.
-func (n Naming) Key() string { return n.key() }
-
 // isListed is false for a checkpoint, which would put a push before each step.
 func (c *Catalog) isListed(n Naming) bool { return c.Directory != nil && n.Tag != "" && !n.Checkpoint }
 
@@ -56,104 +51,68 @@ func (c *Catalog) refresh(ctx context.Context, tag string) {
 }
 
 // list stores a snapshot, and then gives it its tag in the cluster.
-func (c *Catalog) list(ctx context.Context, manifest *Manifest) (objstore.Object, error) {
-	root, err := c.send(ctx, manifest, c.Directory.StoreOf(manifest.ID))
+func (p *Copies) list(ctx context.Context, manifest *Manifest) (objstore.Object, error) {
+	root, err := p.catalog.Transfers.send(ctx, manifest, p.catalog.Directory.StoreOf(manifest.ID))
 	if err != nil {
 		return root, err
 	}
 	listing := Listing{manifest.withoutLayers(), root}
 	// The stages may be long, and come with the rest from the store. A blank one says that there are any.
 	listing.Manifest.Recipe.Stages = make([]recipe.Stage, min(len(manifest.Recipe.Stages), 1))
-	return root, c.Directory.Publish(ctx, listing)
+	return root, p.catalog.Directory.Publish(ctx, listing)
 }
 
 // Contribute lists a tag that the host had before it joined.
-func (c *Catalog) Contribute(ctx context.Context, m *Manifest) error {
-	held, err := c.AcquireID(m.ID)
+func (p *Copies) Contribute(ctx context.Context, m *Manifest) error {
+	acquired, err := p.catalog.AcquireID(m.ID)
 	if err != nil {
 		return err
 	}
-	defer c.Release(ctx, held.Ref())
-	_, err = c.list(ctx, held)
+	defer p.catalog.Release(ctx, acquired.Ref())
+	_, err = p.list(ctx, acquired)
 	return err
 }
 
 // Listed returns the snapshots whose tags belong in the directory. Those that are not on this host have no layers.
-func (c *Catalog) Listed() (all []*Manifest) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, found := range c.byTag {
-		if c.isListed(found.manifest.Naming) {
-			all = append(all, found.manifest)
-		}
-	}
-	return all
+func (p *Copies) Listed() []*Manifest {
+	return p.catalog.manifests(func(m *Manifest) bool { return p.catalog.isListed(m.Naming) })
 }
 
-// Mirror makes a key mean what the directory says: a listing, or with nil nothing.
-func (c *Catalog) Mirror(ctx context.Context, key string, listing *Listing) {
-	var unused garbage
-	defer func() { c.discard(ctx, unused) }()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if listing != nil && c.drafts[listing.Manifest.ID] { // its commit is about to do all this
-		return
-	}
-	var err error
-	if old := c.byTag[key]; old != nil && c.isListed(old.manifest.Naming) && (listing == nil || listing.Manifest.ID != old.manifest.ID) {
-		err = c.untag(old, &unused)
-	}
-	if err == nil && listing != nil {
-		err = c.mirror(*listing)
-	}
-	if err != nil {
+// Mirror makes a key mean what the directory says: a listing, or with nil nothing. It does I/O only if that is a change.
+func (p *Copies) Mirror(ctx context.Context, key string, listing *Listing) {
+	if err := p.mirror(ctx, key, listing); err != nil {
 		slog.Warn("following a change of the cluster's snapshots", "tag", key, "error", err)
 	}
 }
 
-func (c *Catalog) mirror(listing Listing) error {
-	found := c.byID[listing.Manifest.ID]
-	if found == nil {
-		found = &entry{manifest: new(listing.Manifest.withoutLayers()), absent: true}
-		found.manifest.migrate()
-		c.byID[listing.Manifest.ID] = found
-	}
-	found.root = listing.Root
-	was, _ := json.Marshal(found.manifest.Naming)
-	if is, _ := json.Marshal(listing.Manifest.Naming); !bytes.Equal(was, is) {
-		renamed := *found.manifest
-		if renamed.Naming = listing.Manifest.Naming; !found.absent {
-			if err := fsutil.WriteJSON(filepath.Join(c.directory(renamed.ID), manifestFile), &renamed); !fsutil.Changed(err) {
-				return err
-			}
+func (p *Copies) mirror(ctx context.Context, key string, listing *Listing) error {
+	c := p.catalog
+	c.mu.Lock()
+	if listing == nil {
+		old := cmp.Or(c.index.byTag[key], &entry{manifest: &Manifest{}}).manifest
+		if c.mu.Unlock(); !c.isListed(old.Naming) {
+			return nil
 		}
-		found.manifest = &renamed
+		return c.untag(ctx, old)
 	}
-	if key := found.manifest.key(); c.byTag[key] != found {
-		c.byTag[key] = found
-		c.scheduleExpiry(found)
-		c.Events.Publish(event.Created, c.Summarize(found.manifest))
-	}
-	return nil
-}
-
-// withdraw lets go of the lock, which it needs, while it takes tags out of the directory.
-func (c *Catalog) withdraw(ctx context.Context, chosen []*entry) error {
-	var listed []*Manifest
-	for _, found := range chosen {
-		if c.isListed(found.manifest.Naming) {
-			listed = append(listed, found.manifest)
-		}
-	}
-	if len(listed) == 0 {
+	listed := listing.Manifest.withoutLayers()
+	if c.index.drafts[listed.ID] != nil { // its commit is about to do all this
+		c.mu.Unlock()
 		return nil
 	}
-	c.mu.Unlock()
-	defer c.mu.Lock()
-	for _, m := range listed {
-		if err := c.Directory.Withdraw(ctx, m); err != nil {
-			return err
-		}
+	if c.index.byID[listed.ID] == nil {
+		listed.migrate()
+		c.index.add(&listed).absent = true
 	}
-	return nil
+	found := c.index.byID[listed.ID]
+	found.root = listing.Root
+	c.setManifest(found, found.manifest)
+	was, _ := json.Marshal(found.manifest.Naming)
+	is, _ := json.Marshal(listed.Naming)
+	found.refs++
+	defer c.Release(ctx, Ref{Snapshot: listed.ID})
+	if c.unlock(ctx); bytes.Equal(was, is) {
+		return nil
+	}
+	return c.rewrite(ctx, listed.ID, func(m *Manifest) { m.Naming = listed.Naming })
 }

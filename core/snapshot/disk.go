@@ -18,7 +18,7 @@ type Disks struct {
 	Launcher *vm.Launcher
 }
 
-// Save returns, held, an unnamed snapshot of the disk of an instance that is stopped or has ended.
+// Save returns, acquired, an unnamed snapshot of the disk of an instance that is stopped or has ended.
 func (d Disks) Save(ctx context.Context, instanceID, head string, env []string, synced bool) (*Manifest, error) {
 	b, err := d.Catalog.NewBranch(ctx, head, BranchOptions{Env: env, Hold: true})
 	if err != nil {
@@ -36,7 +36,7 @@ func (d Disks) Save(ctx context.Context, instanceID, head string, env []string, 
 	return b.Commit(ctx, capture)
 }
 
-// RecoverFiles returns, held, a snapshot to boot in place of a held one: its disk, with the files that were only in its
+// RecoverFiles returns, acquired, a snapshot to boot in place of an acquired one: its disk, with the files that were only in its
 // memory. If that memory cannot be restored, or the guest does not flush, the result's DiskSynced tells how good the disk is.
 // It runs a VM for a moment, on the reservation for the VM that will boot the result.
 func (d Disks) RecoverFiles(ctx context.Context, reservation *admission.Reservation, m *Manifest, limits cgroup.Limits) (*Manifest, error) {

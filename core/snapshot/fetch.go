@@ -29,9 +29,16 @@ type source struct {
 	manifest *Manifest
 }
 
-func openSource(ctx context.Context, t Transfer, link transfer.Link, root objstore.Object) (from *source, err error) {
-	from = &source{Transfer: t, link: link}
-	if from.root, err = link.Root(ctx, root); err != nil {
+// openSource reads a root, or with none the one that the URL names.
+func openSource(ctx context.Context, t Transfer, cache *transfer.Cache, root objstore.Object) (from *source, err error) {
+	from = &source{Transfer: t}
+	if from.link, err = t.open(cache); err == nil && root.Size == 0 {
+		root, err = from.link.Store.Resolve(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if from.root, err = from.link.Root(ctx, root); err != nil {
 		return nil, err
 	} else if len(from.root.Layers) > maxFetchedLayers {
 		return nil, errdefs.TooLarge.Errorf("a stored snapshot is limited to %d layers", maxFetchedLayers)
@@ -65,10 +72,10 @@ type fetching struct {
 }
 
 // fetch gives the draft the source's device state, blobs and layers, and returns the chain.
-func (d *draft) fetch(ctx context.Context, from *source) (chain []string, err error) {
+func (d *Draft) fetch(ctx context.Context, from *source) (chain []string, err error) {
 	c := d.catalog
 	defer c.Cache.Trim()
-	if chain, err = d.holdShared(ctx, from); err != nil {
+	if chain, err = d.acquireShared(ctx, from); err != nil {
 		return nil, err
 	}
 	f, err := d.plan(ctx, from, len(chain))
@@ -85,11 +92,11 @@ func (d *draft) fetch(ctx context.Context, from *source) (chain []string, err er
 			return nil, err
 		}
 	}
-	if err := f.state.checkWhole(from.link, f.state.SHA256); err != nil {
+	if err := f.state.checkWhole(ctx, from.link, f.state.SHA256); err != nil {
 		return nil, err
 	}
 	for blob, file := range f.blobs {
-		if err := file.checkWhole(from.link, string(blob[len("sha256:"):])); err != nil {
+		if err := file.checkWhole(ctx, from.link, string(blob[len("sha256:"):])); err != nil {
 			return nil, err
 		} else if err := d.adoptBlob(file.path, blob); err != nil {
 			return nil, err
@@ -105,30 +112,30 @@ func (d *draft) fetch(ctx context.Context, from *source) (chain []string, err er
 	return chain, nil
 }
 
-// holdShared returns the longest start of the source's chain that the host has. A layer's id stands
+// acquireShared returns the longest start of the source's chain that the host has. A layer's id stands
 // for all that lies beneath it too, so one from the middle of another chain would not do.
-func (d *draft) holdShared(ctx context.Context, from *source) (longest []string, err error) {
+func (d *Draft) acquireShared(ctx context.Context, from *source) (longest []string, err error) {
 	c := d.catalog
-	var holds []Ref
+	var refs []Ref
 	c.mu.Lock()
-	for _, found := range c.byID {
+	for _, found := range c.index.byID {
 		if m := found.manifest; !found.absent && (m.Owner == tenant.Admin || m.Owner == d.naming.Owner) {
-			holds = append(holds, Ref{Layers: m.Layers})
-			c.useLayers(m.Layers)
+			refs = append(refs, Ref{Layers: m.Layers})
+			c.index.useLayers(m.Layers)
 		}
 	}
 	c.mu.Unlock()
-	defer c.Release(ctx, holds...)
+	defer c.Release(ctx, refs...)
 	same := map[string]bool{}
-	for _, hold := range holds {
-		for depth, id := range hold.Layers[:min(len(hold.Layers), len(from.root.Layers))] {
+	for _, ref := range refs {
+		for depth, id := range ref.Layers[:min(len(ref.Layers), len(from.root.Layers))] {
 			if _, known := same[id]; !known {
-				same[id] = c.isLayer(ctx, id, from, depth)
+				same[id] = c.layers.matches(ctx, id, from, depth)
 			}
 			if !same[id] {
 				break
 			} else if depth >= len(longest) {
-				longest = hold.Layers[:depth+1]
+				longest = ref.Layers[:depth+1]
 			}
 		}
 	}
@@ -137,34 +144,23 @@ func (d *draft) holdShared(ctx context.Context, from *source) (longest []string,
 	return slices.Clone(longest), context.Cause(ctx)
 }
 
-func (c *Catalog) isLayer(ctx context.Context, id string, from *source, depth int) bool {
-	directories, err := c.locate(ctx, []string{id})
-	if err != nil || c.arrivals.isStuck(id) {
-		return false
-	}
-	l, err := layer.Open(directories[0])
-	return err == nil && l.Persisted() && !slices.ContainsFunc(layer.Parts, func(part layer.Part) bool {
-		return l.Parts[part].SHA256 != from.root.Layers[depth][part].SHA256 || l.Parts[part].Size != from.sizeOf(part)
-	})
-}
-
 // plan fetches the indexes of what is lacking, and refuses what does not fit the manifest or the disk.
-func (d *draft) plan(ctx context.Context, from *source, shared int) (*fetching, error) {
+func (d *Draft) plan(ctx context.Context, from *source, shared int) (*fetching, error) {
 	c, f := d.catalog, &fetching{blobs: map[image.Digest]*wanted{}}
 	want := func(file transfer.File, path string) *wanted {
 		f.all = append(f.all, &wanted{File: file, path: path})
 		return f.all[len(f.all)-1]
 	}
-	f.state = want(from.root.State, d.path(stateFile))
+	f.state = want(from.root.State, d.StatePath())
 	for i, blob := range from.manifest.blobs() {
 		if !c.Images.Has(blob) && f.blobs[blob] == nil {
-			f.blobs[blob] = want(from.root.Blobs[blob], filepath.Join(d.layerDir(), fmt.Sprint("blob-", i)))
+			f.blobs[blob] = want(from.root.Blobs[blob], filepath.Join(d.LayerDir(), fmt.Sprint("blob-", i)))
 		}
 	}
 	for i, files := range from.root.Layers[shared:] {
 		parts := map[layer.Part]*wanted{}
 		for _, part := range layer.Parts {
-			parts[part] = want(files[part], filepath.Join(d.layerDir(), fmt.Sprint(i), string(part)))
+			parts[part] = want(files[part], filepath.Join(d.LayerDir(), fmt.Sprint(i), string(part)))
 		}
 		parts[layer.Memory].later = from.Lazy && c.Backends.Memory.Info.GetAwaitsArrival()
 		f.layers = append(f.layers, parts)
@@ -204,8 +200,8 @@ func (w *wanted) fetch(ctx context.Context, link transfer.Link) error {
 
 var errNotItsHash = errdefs.Invalid.Errorf("a stored file does not have the hash that its snapshot declares")
 
-func (w *wanted) checkWhole(link transfer.Link, expected string) error {
-	sum, err := transfer.HashFile(w.path)
+func (w *wanted) checkWhole(ctx context.Context, link transfer.Link, expected string) error {
+	sum, err := fsutil.HashFile(ctx, w.path)
 	return w.check(link, sum, expected, err)
 }
 
@@ -218,7 +214,7 @@ func (w *wanted) check(link transfer.Link, sum, expected string, err error) erro
 	return err
 }
 
-func (d *draft) addFetched(ctx context.Context, from *source, parts map[layer.Part]*wanted) (string, error) {
+func (d *Draft) addFetched(ctx context.Context, from *source, parts map[layer.Part]*wanted) (string, error) {
 	memory := parts[layer.Memory]
 	contents := map[layer.Part]layer.Content{}
 	for part, file := range parts {
@@ -241,9 +237,9 @@ func (d *draft) addFetched(ctx context.Context, from *source, parts map[layer.Pa
 		return id, d.addLayerAs(ctx, id, l.Dir)
 	}
 	// On record first, or after a crash its holes would pass for zeros.
-	expected := &arrival{Layer: id, From: from.Transfer, File: memory.File, index: memory.index}
-	if err := d.catalog.arrivals.record(expected); err != nil {
-		return "", errors.Join(err, d.catalog.arrivals.drop(id))
+	expected := &lazyLayer{Layer: id, From: from.Transfer, File: memory.File, index: memory.index}
+	if err := d.catalog.layers.lazy.record(expected); err != nil {
+		return "", errors.Join(err, d.catalog.layers.lazy.drop(id))
 	}
-	return id, cmp.Or(d.addLayerAs(ctx, id, l.Dir), d.catalog.expect(ctx, expected))
+	return id, cmp.Or(d.addLayerAs(ctx, id, l.Dir), d.catalog.layers.expect(ctx, expected))
 }

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
@@ -20,7 +21,6 @@ import (
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/vm"
-	"github.com/forkd/forkd/core/vm/backend"
 )
 
 const (
@@ -29,6 +29,10 @@ const (
 
 	manifestFile = "manifest.json"
 	stateFile    = "vmstate"
+
+	minMemoryMiB, maxMemoryMiB = 192, 1 << 22
+	minDiskMiB, maxDiskMiB     = 64, 1 << 20
+	maxVCPUs                   = 32
 )
 
 // Manifest describes a snapshot. It holds no path, so a data directory can be moved.
@@ -61,7 +65,7 @@ type Manifest struct {
 	DiskSynced    bool     `json:"disk_synced,omitempty"`
 	Hypervisor    Platform `json:"hypervisor"`
 	AgentProtocol int      `json:"agent_protocol"`
-	// AgentRevision is agentRevision as it was when its agent was built.
+	// AgentRevision is the constant as it was when its agent was built.
 	AgentRevision int `json:"agent_revision,omitempty"`
 	// HostKernel is the release of Linux under which the device state was captured.
 	HostKernel string `json:"host_kernel,omitempty"`
@@ -75,7 +79,7 @@ type Naming struct {
 	Shared *bool `json:"shared,omitempty"`
 	// PoolSize is nil until the administrator has said how many children to keep ready.
 	PoolSize *int `json:"pool_size,omitempty"`
-	// Tag is empty for a snapshot that is kept only while it is held.
+	// Tag is empty for a snapshot that is kept only while it is referenced.
 	Tag          string            `json:"tag"`
 	Labels       map[string]string `json:"labels,omitempty"`
 	ExpiresAt    time.Time         `json:"expires_at,omitzero"`
@@ -128,13 +132,11 @@ type Platform struct {
 	CPU         string `json:"cpu"`
 }
 
-func platformOf(backends *backend.Set) Platform {
-	info := backends.Hypervisor.Info
-	return Platform{Name: backends.Hypervisor.Name, Version: info.GetVersion(), StateFormat: info.GetStateFormat(), CPU: info.GetCpu()}
-}
-
 // Platform is this host's.
-func (c *Catalog) Platform() Platform { return platformOf(c.Backends) }
+func (c *Catalog) Platform() Platform {
+	info := c.Backends.Hypervisor.Info
+	return Platform{Name: c.Backends.Hypervisor.Name, Version: info.GetVersion(), StateFormat: info.GetStateFormat(), CPU: info.GetCpu()}
+}
 
 // Restores reports whether a host can restore what was captured on another.
 func (p Platform) Restores(made Platform) bool {
@@ -158,7 +160,7 @@ func parseManifest(data []byte, source string) (*Manifest, error) {
 	// The version is read alone, since a newer format may have changed any other field.
 	var header struct{ Format int }
 	if json.Unmarshal(data, &header) == nil && header.Format > Format {
-		return nil, errdefs.Unsupported.Errorf("%s has format %d and this forkd reads %d: upgrade forkd", source, header.Format, Format)
+		return nil, fsutil.CheckFormat(source, header.Format, Format)
 	}
 	m := &Manifest{}
 	err := json.Unmarshal(data, m)
@@ -243,4 +245,19 @@ func (m *Manifest) Name() string {
 		return m.ID
 	}
 	return m.Tag
+}
+
+// CheckShape refuses sizes that are out of range.
+func CheckShape(machine vm.Machine, mostMemoryMiB int64) error {
+	return errors.Join(
+		within("vcpus", int64(machine.VCPUs), 1, maxVCPUs),
+		within("memory_mib", machine.MemoryMiB, minMemoryMiB, mostMemoryMiB),
+		within("disk_mib", machine.DiskMiB, minDiskMiB, maxDiskMiB))
+}
+
+func within(name string, value, least, most int64) error {
+	if value < least || value > most {
+		return errdefs.Invalid.Errorf("%s is %d, and must be from %d to %d", name, value, least, most)
+	}
+	return nil
 }

@@ -39,12 +39,12 @@ func (m *Manifest) migrate() {
 }
 
 // inheritRecipe gives a branch of the first release the recipe of the build that it descends from.
-func (c *Catalog) inheritRecipe(branch *Manifest) {
+func (x *index) inheritRecipe(branch *Manifest) {
 	if branch.Inputs != "" || len(branch.Recipe.Stages) > 0 {
 		return
 	}
 	for _, id := range slices.Backward(branch.Ancestors) {
-		if ancestor := c.byID[id]; ancestor == nil {
+		if ancestor := x.byID[id]; ancestor == nil {
 			return // it may have been a build, with a stage of its own
 		} else if ancestor.manifest.Inputs != "" {
 			branch.Recipe = ancestor.manifest.Recipe

@@ -20,6 +20,7 @@ import (
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/storage"
+	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/vm/admission"
 )
@@ -29,7 +30,7 @@ type content struct{ memory, disk []byte }
 
 func (c content) clone() content { return content{slices.Clone(c.memory), slices.Clone(c.disk)} }
 
-// runner is an instance, with the holds that a sandbox would have for it.
+// runner is an instance, with the references that a sandbox would have for it.
 type runner struct {
 	*vm.Instance
 	head, mapped Ref
@@ -73,7 +74,7 @@ func TestEveryViewMatchesTheModel(t *testing.T) {
 	}
 }
 
-func (w *world) ctx() context.Context { return w.t.Context() }
+func (w *world) ctx() context.Context { return tenant.As(w.t.Context(), tenant.Admin) }
 
 func (w *world) anyTag() string {
 	return slices.Sorted(maps.Keys(w.tagged))[w.random.IntN(len(w.tagged))]
@@ -100,24 +101,24 @@ func (w *world) scribble(data []byte) layer.Extent {
 }
 
 func (w *world) addBase() {
-	d, err := w.catalog.newDraft(w.ctx(), Naming{Tag: "base"})
+	d, err := w.catalog.NewDraft(w.ctx(), Naming{Tag: "base"}, Charged)
 	require.NoError(w.t, err)
-	defer d.close(w.ctx(), nil)
+	defer d.Close(w.ctx(), nil)
 	base := content{make([]byte, machineBytes), make([]byte, machineBytes)}
 	var extents [2][]layer.Extent
 	for i, data := range [][]byte{base.memory, base.disk} {
 		extents[i] = []layer.Extent{{Length: 12 * page}}
 		copy(data, bytes.Repeat([]byte{9}, 12*page))
-		require.NoError(w.t, layer.Create(filepath.Join(d.layerDir(), string(layer.Parts[i])), machineBytes, func(file *os.File) error {
+		require.NoError(w.t, layer.Create(filepath.Join(d.LayerDir(), string(layer.Parts[i])), machineBytes, func(file *os.File) error {
 			_, err := file.Write(data[:12*page])
 			return err
 		}))
 	}
-	_, err = layer.Finish(d.layerDir(), extents[0], extents[1])
-	require.NoError(w.t, errors.Join(err, os.WriteFile(d.path(stateFile), nil, 0o600)))
-	id, err := d.addLayer(w.ctx(), d.layerDir())
+	_, err = layer.Finish(d.LayerDir(), extents[0], extents[1])
+	require.NoError(w.t, errors.Join(err, os.WriteFile(d.StatePath(), nil, 0o600)))
+	id, err := d.AddLayer(w.ctx(), d.LayerDir())
 	require.NoError(w.t, err)
-	_, err = d.publish(w.ctx(), Manifest{Layers: []string{id}, Machine: vm.Machine{MemoryMiB: 1, DiskMiB: 1}, Hypervisor: platformOf(w.catalog.Backends)})
+	_, err = d.Publish(w.ctx(), Manifest{Layers: []string{id}, Machine: vm.Machine{MemoryMiB: 1, DiskMiB: 1}, Hypervisor: w.catalog.Platform()})
 	require.NoError(w.t, err)
 	w.tagged["base"] = base
 }
@@ -242,7 +243,7 @@ func (w *world) check(tag string) {
 	defer w.catalog.Release(w.ctx(), manifest.Ref())
 	for _, request := range []*storage.ViewMemoryRequest{{}, {File: true, MaxPatchBytes: machineBytes}, {File: true}} {
 		request.Chain = manifest.Layers
-		view, err := w.catalog.storage().ViewMemory(w.ctx(), request)
+		view, err := w.catalog.layers.client.ViewMemory(w.ctx(), request)
 		require.NoError(w.t, err)
 		found, err := readMemory(view.GetFile(), memory.DecodePieces(append(view.GetPieces(), view.GetPatches()...)))
 		require.NoError(w.t, err)
@@ -257,7 +258,7 @@ func (w *world) check(tag string) {
 
 func (w *world) requireAllSpaceReturns() {
 	require.Eventually(w.t, func() bool {
-		return !slices.ContainsFunc(w.catalog.List(w.ctx(), nil), func(s Summary) bool { return w.catalog.isTooDeep(s.Manifest) })
+		return !slices.ContainsFunc(w.catalog.List(w.ctx(), nil), func(s Summary) bool { return w.catalog.compactor.isTooDeep(s.Manifest) })
 	}, time.Minute, time.Millisecond)
 	for len(w.runners) > 0 {
 		w.kill()
@@ -266,9 +267,9 @@ func (w *world) requireAllSpaceReturns() {
 		require.NoError(w.t, w.catalog.Delete(w.ctx(), tag, Keep))
 	}
 	w.catalog.Close()
-	held, err := w.catalog.storage().List(w.ctx(), &storage.ListRequest{})
+	left, err := w.catalog.layers.client.List(w.ctx(), &storage.ListRequest{})
 	require.NoError(w.t, err)
-	require.Empty(w.t, append(held.GetLayers(), held.GetDisks()...))
+	require.Empty(w.t, append(left.GetLayers(), left.GetDisks()...))
 	directories, err := os.ReadDir(w.catalog.Dir)
 	require.NoError(w.t, err)
 	require.Empty(w.t, directories)

@@ -1,6 +1,8 @@
 package snapshot
 
 import (
+	"context"
+
 	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -13,7 +15,7 @@ type Pooled struct {
 
 // SetPoolSize is for one of the administrator's snapshots. The size stays with the tag when that is built anew.
 func (c *Catalog) SetPoolSize(tag string, size int) error {
-	_, err := c.amend(tag, func(naming *Naming) { naming.PoolSize = &size })
+	_, err := c.amend(tenant.As(context.Background(), tenant.Admin), tag, func(naming *Naming) { naming.PoolSize = &size })
 	return err
 }
 
@@ -22,7 +24,7 @@ func (c *Catalog) Pools(usual int) map[string]Pooled {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	pools := map[string]Pooled{}
-	for _, found := range c.byTag {
+	for _, found := range c.index.byTag {
 		m, size := found.manifest, 0
 		if m.PoolSize != nil {
 			size = *m.PoolSize
@@ -30,7 +32,7 @@ func (c *Catalog) Pools(usual int) map[string]Pooled {
 			size = usual
 		}
 		if size > 0 && !found.absent {
-			pools[c.localOf(m)] = Pooled{m.Tag, size}
+			pools[c.index.localOf(m)] = Pooled{m.Tag, size}
 		}
 	}
 	return pools

@@ -50,11 +50,13 @@ func newRig(t *testing.T, storageBackend string, seed uint64) *rig {
 	}
 	images, err := image.Open(dir)
 	require.NoError(t, err)
-	catalog, err := Open(Options{Dir: filepath.Join(dir, "snapshots"), Backends: set, Images: images, CompactDepth: 3, PatchBytes: 16 * page})
+	reconciler := reconcile.New()
+	t.Cleanup(reconciler.Close)
+	catalog, err := Open(Options{Reconciler: reconciler, Dir: filepath.Join(dir, "snapshots"), Backends: set, Images: images, CompactDepth: 3, PatchBytes: 16 * page})
 	require.NoError(t, err)
 	t.Cleanup(catalog.Close)
 	controller := admission.NewController(admission.Options{Memory: admission.Memory{Private: func(int) int64 { return 0 }}})
-	return &rig{catalog, vm.NewLauncher(set, images, filepath.Join(dir, "instances"), controller, reconcile.New()), vmm}
+	return &rig{catalog, vm.NewLauncher(set, images, filepath.Join(dir, "instances"), controller, reconciler), vmm}
 }
 
 func startPlugin[Server, Client any](t *testing.T, kind plugin.Kind[Server, Client], name, dir string) Client {

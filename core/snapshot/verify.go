@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -40,27 +41,22 @@ func Inspect(options Options) (*Inspection, error) {
 	return i, err
 }
 
-// Check reads all that a hold keeps, and returns the first damage.
-func (i *Inspection) Check(ctx context.Context, hold Ref) error {
+// Check reads all that a reference keeps, and returns the first damage.
+func (i *Inspection) Check(ctx context.Context, ref Ref) error {
 	var errs []error
-	if manifest := i.Manifests[hold.Snapshot]; manifest != nil {
+	if manifest := i.Manifests[ref.Snapshot]; manifest != nil {
 		_, err := os.Stat(filepath.Join(i.Dir, manifest.ID, stateFile))
 		errs = append(errs, err)
 		for _, blob := range manifest.blobs() {
 			errs = append(errs, remember(i.Blobs, blob, func() error { return i.Images.Verify(ctx, blob) }))
 		}
-	} else if hold.Snapshot != "" {
-		errs = append(errs, fmt.Errorf("its snapshot %s is missing or unreadable", hold.Snapshot))
+	} else if ref.Snapshot != "" {
+		errs = append(errs, fmt.Errorf("its snapshot %s is missing or unreadable", ref.Snapshot))
 	}
-	for _, id := range hold.Layers {
+	for _, id := range ref.Layers {
 		errs = append(errs, remember(i.Layers, id, func() error { return i.checkLayer(ctx, id) }))
 	}
-	for _, err := range errs {
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+	return cmp.Or(errs...)
 }
 
 func remember[Key comparable](outcomes map[Key]error, key Key, check func() error) error {
@@ -80,7 +76,7 @@ func (i *Inspection) checkLayer(ctx context.Context, id string) error {
 		return err
 	}
 	for _, part := range layer.Parts {
-		if part == layer.Memory && fsutil.Exists(arrivalsBeside(i.Dir).recordOf(id)) {
+		if part == layer.Memory && fsutil.Exists(lazyLayersBeside(i.Dir).recordOf(id)) {
 			continue
 		}
 		if hash, err := l.Hash(part); err != nil {

@@ -100,7 +100,7 @@ type Local struct {
 
 // Self describes this node as it is now.
 func (l *Local) Self() *Node {
-	cached := l.Snapshots.Cached()
+	cached := l.Snapshots.Copies.Cached()
 	cached = cached[:min(len(cached), advertised)]
 	slices.Sort(cached)
 	return &Node{

@@ -54,8 +54,8 @@ func (m *Migrator) upload(ctx context.Context, record sandbox.Record) (sent objs
 func (m *Migrator) pack(ctx context.Context, record sandbox.Record) (_ []byte, err error) {
 	if record.Remote == nil {
 		record.Remote = &sandbox.RemoteSnapshots{}
-		if record.Remote.Head, err = m.Snapshots.Export(ctx, record.Head.Snapshot); err == nil && record.Origin != "" {
-			record.Remote.Origin, err = m.Snapshots.Export(ctx, record.Origin)
+		if record.Remote.Head, err = m.Snapshots.Copies.Export(ctx, record.Head.Snapshot); err == nil && record.Origin != "" {
+			record.Remote.Origin, err = m.Snapshots.Copies.Export(ctx, record.Origin)
 		}
 		if err != nil {
 			return nil, err
@@ -120,7 +120,7 @@ func (m *Migrator) fetch(ctx context.Context, s *sandbox.Sandbox) error {
 	var head snapshot.Ref
 	for _, stored := range []snapshot.Stored{remote.Origin, remote.Head} {
 		if stored.ID != "" {
-			manifest, err := m.Snapshots.Import(ctx, stored)
+			manifest, err := m.Snapshots.Copies.Import(ctx, stored)
 			if err != nil {
 				return err
 			}

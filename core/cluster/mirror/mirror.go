@@ -70,18 +70,18 @@ type Tags struct {
 // NewTags follows the cluster's tags once the node has started.
 func NewTags(local *membership.Local) *Tags {
 	return &Tags{local, newMirror(local, kube.Custom("Snapshot", "snapshots"), func(ctx context.Context, key string, listing *snapshot.Listing) error {
-		local.Snapshots.Mirror(ctx, key, listing)
+		local.Snapshots.Copies.Mirror(ctx, key, listing)
 		return nil
 	})}
 }
 
 // Join gives the cluster the data directory's own snapshots. The default one gives way to the cluster's, since every host makes one.
 func (t *Tags) Join(ctx context.Context) error {
-	for _, own := range t.Snapshots.Listed() {
+	for _, own := range t.Snapshots.Copies.Listed() {
 		listed, err := t.listings.Get(ctx, own.Key())
 		if err == nil && listed == nil {
 			slog.Info("giving a snapshot to the cluster", "tag", own.Tag)
-			err = t.Snapshots.Contribute(ctx, own)
+			err = t.Snapshots.Copies.Contribute(ctx, own)
 		} else if err == nil && listed.Manifest.ID != own.ID {
 			err = snapshot.ErrTagTaken
 		}
@@ -97,7 +97,7 @@ func (t *Tags) Join(ctx context.Context) error {
 
 // Sync mirrors every tag as it is cached.
 func (t *Tags) Sync(ctx context.Context) {
-	syncAll(ctx, t.listings, t.Snapshots.Listed(), (*snapshot.Manifest).Key)
+	syncAll(ctx, t.listings, t.Snapshots.Copies.Listed(), (*snapshot.Manifest).Key)
 }
 
 // Refresh asks the API server first.

@@ -112,7 +112,7 @@ func (s *Scheduler) spawn(ctx context.Context, o Order) (_ []sandbox.Status, err
 	} else if err = s.Sandboxes.Check(o.Spec); err != nil {
 		return nil, err
 	} else if o.Snapshot.Root.Size > 0 {
-		manifest, err = s.Snapshots.Import(ctx, o.Snapshot)
+		manifest, err = s.Snapshots.Copies.Import(ctx, o.Snapshot)
 	} else {
 		manifest, err = s.Snapshots.Acquire(ctx, o.Model.SnapshotTag)
 	}

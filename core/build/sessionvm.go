@@ -1,4 +1,4 @@
-package snapshot
+package build
 
 import (
 	"context"
@@ -11,6 +11,7 @@ import (
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/vm/cgroup"
 )
@@ -20,10 +21,7 @@ const settleTime = 500 * time.Millisecond
 
 var parentIdentity = guest.Identity{Hostname: "forkd", Reseed: true}
 
-// Renew does to the running guest what is done to each child. Work may call it.
-func (s *Session) Renew(ctx context.Context) error { return s.vm.Renew(ctx, parentIdentity) }
-
-func (s *Session) stop(ctx context.Context) error {
+func (s *session) stop(ctx context.Context) error {
 	vm := s.vm
 	if s.vm = nil; vm == nil {
 		return nil
@@ -31,27 +29,27 @@ func (s *Session) stop(ctx context.Context) error {
 	return vm.Destroy(ctx, errors.New("the build has ended"))
 }
 
-func (s *Session) onImageLayer() bool { return s.head != nil && len(s.head.MemoryLayers()) == 0 }
+func (s *session) onImageLayer() bool { return s.head != nil && len(s.head.MemoryLayers()) == 0 }
 
 // continuesChain is false where the disk is blank, or is copied from a snapshot whose machine has another shape or that is being remade.
-func (s *Session) continuesChain() bool {
+func (s *session) continuesChain() bool {
 	return s.onImageLayer() || (s.head != nil && s.head.Machine == s.machine && !s.remaking)
 }
 
-// run leaves the site with a VM that is at its head.
-func (s *Session) run(ctx context.Context, step Step) (err error) {
+// run leaves the session with a VM that is at its head.
+func (s *session) run(ctx context.Context, step cachedStep) (err error) {
 	// The guest that unpacked an image has its memory full of it, and was booted without it.
-	if s.onImageLayer() && !step.DiskOnly {
+	if s.onImageLayer() && !step.diskOnly {
 		err = s.stop(ctx)
 	}
 	if err != nil || s.vm != nil {
 		return err
 	}
-	c, origin := s.builder.Catalog, vm.Origin{}
+	c, origin := s.catalog, vm.Origin{}
 	if s.continuesChain() {
 		origin, err = c.Origin(ctx, s.head, s.onImageLayer())
 	} else {
-		origin.DiskTemplate = s.draft.path("template")
+		origin.DiskTemplate = s.draft.Path("template")
 		defer os.Remove(origin.DiskTemplate)
 		err = s.writeDisk(ctx, origin.DiskTemplate)
 	}
@@ -59,34 +57,34 @@ func (s *Session) run(ctx context.Context, step Step) (err error) {
 		return err
 	}
 	if origin.Machine = s.machine; origin.Memory == nil {
-		s.Report("booting")
+		s.log.Line("booting")
 	}
-	if s.vm, err = s.builder.Launcher.Start(ctx, s.Reservation, vm.UseOf(s.machine, cgroup.Limits{}), origin); err != nil {
+	if s.vm, err = s.launcher.Start(ctx, s.reservation, vm.UseOf(s.machine, cgroup.Limits{}), origin); err != nil {
 		return err
 	}
-	s.Started(s.vm)
-	if err := s.vm.Open(ctx, parentIdentity, s.Egress); err != nil || s.Booted == nil || s.continuesChain() {
+	s.metered.Store(s.vm)
+	if err := s.vm.Open(ctx, parentIdentity, s.egress); err != nil || s.booted == nil || s.continuesChain() {
 		return err
 	}
-	return s.Booted(ctx, s.vm.Guest)
+	return s.booted(ctx, s.vm.Guest)
 }
 
-func (s *Session) writeDisk(ctx context.Context, path string) error {
+func (s *session) writeDisk(ctx context.Context, path string) error {
 	if s.head == nil {
 		return image.FormatDisk(ctx, path, s.machine.DiskMiB)
 	}
-	c, disk := s.builder.Catalog, s.head
+	c, disk := s.catalog, s.head
 	if !disk.DiskSynced {
 		var err error
-		if disk, err = (Disks{c, s.builder.Launcher}).RecoverFiles(ctx, s.Reservation, disk, cgroup.Limits{}); err != nil {
+		if disk, err = (snapshot.Disks{Catalog: c, Launcher: s.launcher}).RecoverFiles(ctx, s.reservation, disk, cgroup.Limits{}); err != nil {
 			return err
 		}
 		defer c.Release(ctx, disk.Ref())
 	}
 	if !disk.DiskSynced {
-		s.Warn(s.head.Name() + ": " + DiskBehind)
+		s.warn(s.head.Name() + ": " + snapshot.DiskBehind)
 	}
-	chain, err := c.openChain(ctx, disk.Layers)
+	chain, err := c.OpenChain(ctx, disk.Layers)
 	if err != nil {
 		return err
 	}
@@ -97,11 +95,11 @@ func (s *Session) writeDisk(ctx context.Context, path string) error {
 }
 
 // workAndSave fills the draft with the result, and returns the start of its manifest.
-func (s *Session) workAndSave(ctx context.Context, d *draft, step Step) (manifest Manifest, capture *vm.Capture, err error) {
+func (s *session) workAndSave(ctx context.Context, d *snapshot.Draft, step cachedStep) (manifest snapshot.Manifest, capture *vm.Capture, err error) {
 	if err := s.run(ctx, step); err != nil {
 		return manifest, nil, err
 	}
-	if err := step.Work(ctx, s.vm.Guest); err != nil {
+	if err := step.work(ctx, s.vm.Guest); err != nil {
 		return manifest, nil, err
 	}
 	if err := s.vm.Guest.Sync(ctx); err != nil {
@@ -110,11 +108,11 @@ func (s *Session) workAndSave(ctx context.Context, d *draft, step Step) (manifes
 	if manifest, err = s.nextManifest(); err != nil {
 		return manifest, nil, err
 	}
-	beneath, err := s.builder.Catalog.openChain(ctx, manifest.Layers)
+	beneath, err := s.catalog.OpenChain(ctx, manifest.Layers)
 	if err != nil {
 		return manifest, nil, err
 	}
-	if step.DiskOnly {
+	if step.diskOnly {
 		manifest.ImageLayers++
 		capture, err = s.captureDisk(ctx, d)
 	} else {
@@ -122,7 +120,7 @@ func (s *Session) workAndSave(ctx context.Context, d *draft, step Step) (manifes
 		if last {
 			time.Sleep(settleTime)
 		}
-		capture, err = s.vm.Capture(ctx, vm.CaptureOptions{State: d.path(stateFile), Dir: d.layerDir(), Hold: last})
+		capture, err = s.vm.Capture(ctx, vm.CaptureOptions{State: d.StatePath(), Dir: d.LayerDir(), Hold: last})
 	}
 	if err == nil {
 		err = finishLayer(ctx, capture, beneath)
@@ -130,7 +128,7 @@ func (s *Session) workAndSave(ctx context.Context, d *draft, step Step) (manifes
 	if err != nil {
 		return manifest, nil, err
 	}
-	id, err := d.addLayer(ctx, d.layerDir())
+	id, err := d.AddLayer(ctx, d.LayerDir())
 	manifest.Layers = append(manifest.Layers, id)
 	return manifest, capture, err
 }
@@ -149,33 +147,36 @@ func finishLayer(ctx context.Context, capture *vm.Capture, beneath layer.Chain) 
 	return err
 }
 
-func (s *Session) nextManifest() (Manifest, error) {
-	c, manifest := s.builder.Catalog, Manifest{}
+func (s *session) nextManifest() (snapshot.Manifest, error) {
+	c, manifest := s.catalog, snapshot.Manifest{}
 	if s.continuesChain() {
-		// Taken anew, since compaction may have shortened its chain.
+		// Acquired anew, since compaction may have shortened its chain.
 		head, err := c.AcquireID(s.head.ID)
 		if err != nil {
 			return manifest, err
 		}
 		s.advance(head)
-		manifest = c.childOf(head)
+		manifest = c.ChildOf(head)
 	}
-	manifest.AgentProtocol, manifest.AgentRevision = wire.Version, agentRevision
+	manifest.AgentProtocol, manifest.AgentRevision = wire.Version, snapshot.AgentRevision
 	if s.head != nil && !s.onImageLayer() && (!s.remaking || !c.CanUpgradeAgent(s.head)) {
 		manifest.AgentProtocol, manifest.AgentRevision = s.head.AgentProtocol, s.head.AgentRevision
 	}
-	manifest.Machine, manifest.Hypervisor, manifest.LastStep = s.machine, platformOf(c.Backends), s.LastStep()
+	if s.head != nil && s.head.StepKey != "" {
+		manifest.LastStep = s.head.ID
+	}
+	manifest.Machine, manifest.Hypervisor = s.machine, c.Platform()
 	manifest.HostKernel, manifest.DiskSynced, manifest.Remakeable = host.KernelRelease(), true, false
 	return manifest, nil
 }
 
-func (s *Session) captureDisk(ctx context.Context, d *draft) (*vm.Capture, error) {
-	if err := os.WriteFile(d.path(stateFile), nil, 0o600); err != nil {
+func (s *session) captureDisk(ctx context.Context, d *snapshot.Draft) (*vm.Capture, error) {
+	if err := os.WriteFile(d.StatePath(), nil, 0o600); err != nil {
 		return nil, err
 	}
 	if err := s.vm.Pause(ctx); err != nil {
 		return nil, err
 	}
-	capture, err := s.builder.Launcher.CaptureDisk(ctx, s.vm.ID, s.machine, d.layerDir())
+	capture, err := s.launcher.CaptureDisk(ctx, s.vm.ID, s.machine, d.LayerDir())
 	return capture, errors.Join(err, s.vm.Resume(ctx))
 }

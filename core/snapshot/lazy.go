@@ -2,16 +2,13 @@ package snapshot
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/snapshot/transfer"
 )
@@ -22,8 +19,8 @@ const (
 	refetchDelay            = 10 * time.Second
 )
 
-// arrival is a layer in use whose memory is still being fetched. Its exported fields are on disk.
-type arrival struct {
+// lazyLayer is a layer in use whose memory is still being fetched. Its exported fields are on disk.
+type lazyLayer struct {
 	Format int           `json:"format"`
 	Layer  string        `json:"layer"`
 	From   Transfer      `json:"from"`
@@ -43,28 +40,9 @@ type arrival struct {
 	download *transfer.Download
 }
 
-func (a *arrival) path() string { return filepath.Join(a.dir, string(layer.Memory)) }
+func (a *lazyLayer) path() string { return filepath.Join(a.dir, string(layer.Memory)) }
 
-// expect starts to fetch a layer that the storage backend has.
-func (c *Catalog) expect(ctx context.Context, a *arrival) error {
-	directories, err := c.locate(ctx, []string{a.Layer})
-	if err != nil {
-		return err
-	}
-	a.From.Progress = nil
-	if a.link, err = c.link(a.From); err != nil {
-		return err
-	}
-	a.dir, a.filling = directories[0], make(chan struct{}, 1)
-	a.life, a.end = context.WithCancel(c.lifetime)
-	if err := c.arrivals.add(a); err != nil {
-		return err
-	}
-	go c.arrivals.fillInTime(a)
-	return nil
-}
-
-func (a *arrival) open(ctx context.Context) (_ *transfer.Download, err error) {
+func (a *lazyLayer) open(ctx context.Context) (_ *transfer.Download, err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.index == nil {
@@ -80,7 +58,7 @@ func (a *arrival) open(ctx context.Context) (_ *transfer.Download, err error) {
 	return a.download, err
 }
 
-func (s *arrivals) fillInTime(a *arrival) {
+func (s *lazyLayers) fillInTime(a *lazyLayer) {
 	sleep := func(delay time.Duration) bool {
 		select {
 		case <-time.After(delay):
@@ -106,7 +84,7 @@ func (s *arrivals) fillInTime(a *arrival) {
 }
 
 // fill returns nil once the layer is whole.
-func (s *arrivals) fill(ctx context.Context, a *arrival) (err error) {
+func (s *lazyLayers) fill(ctx context.Context, a *lazyLayer) (err error) {
 	select {
 	case a.filling <- struct{}{}:
 		defer func() { <-a.filling }()
@@ -135,8 +113,8 @@ func (s *arrivals) fill(ctx context.Context, a *arrival) (err error) {
 	return s.drop(a.Layer)
 }
 
-// await returns once all of some held layers is here.
-func (s *arrivals) await(ctx context.Context, layers []string) error {
+// await returns once all of some referenced layers is here.
+func (s *lazyLayers) await(ctx context.Context, layers []string) error {
 	for _, id := range layers {
 		if a := s.get(id); a != nil {
 			if err := s.fill(ctx, a); err != nil {
@@ -145,17 +123,4 @@ func (s *arrivals) await(ctx context.Context, layers []string) error {
 		}
 	}
 	return nil
-}
-
-// resumeArrivals takes up those of the last daemon.
-func (c *Catalog) resumeArrivals(ctx context.Context) error {
-	records, err := c.arrivals.recorded()
-	for _, a := range records {
-		if failure := c.expect(ctx, a); errors.Is(failure, errdefs.NotFound) || errors.Is(failure, os.ErrNotExist) {
-			err = errors.Join(err, c.arrivals.drop(a.Layer))
-		} else {
-			err = errors.Join(err, failure)
-		}
-	}
-	return err
 }

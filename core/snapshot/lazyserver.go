@@ -17,36 +17,36 @@ import (
 	"github.com/forkd/forkd/core/plugin/memory"
 )
 
-const arrivalFormat = 1
+const lazyFormat = 1
 
-// arrivals keeps the layers that are still arriving on record, and answers the memory backend's asks for their pages.
-type arrivals struct {
+// lazyLayers keeps the lazy layers on record, and answers the memory backend's asks for their pages.
+type lazyLayers struct {
 	dir       string
 	lastAsked atomic.Int64
 
 	mu       sync.Mutex
-	byLayer  map[string]*arrival
+	byLayer  map[string]*lazyLayer
 	listener net.Listener
 }
 
-func arrivalsBeside(snapshots string) *arrivals {
-	return &arrivals{dir: filepath.Join(filepath.Dir(snapshots), "arriving"), byLayer: map[string]*arrival{}}
+func lazyLayersBeside(snapshots string) *lazyLayers {
+	return &lazyLayers{dir: filepath.Join(filepath.Dir(snapshots), "arriving"), byLayer: map[string]*lazyLayer{}}
 }
 
-func (s *arrivals) recordOf(layer string) string { return filepath.Join(s.dir, layer+".json") }
-func (s *arrivals) socket() string               { return filepath.Join(s.dir, "socket") }
+func (s *lazyLayers) recordOf(layer string) string { return filepath.Join(s.dir, layer+".json") }
+func (s *lazyLayers) socket() string               { return filepath.Join(s.dir, "socket") }
 
-func (s *arrivals) record(a *arrival) error {
-	a.Format = arrivalFormat
+func (s *lazyLayers) record(a *lazyLayer) error {
+	a.Format = lazyFormat
 	return errors.Join(os.MkdirAll(s.dir, 0o700), fsutil.Sync(filepath.Dir(s.dir)), fsutil.WriteJSON(s.recordOf(a.Layer), a))
 }
 
-func (s *arrivals) recorded() (all []*arrival, err error) {
+func (s *lazyLayers) recorded() (all []*lazyLayer, err error) {
 	names, err := fsutil.Names(s.dir)
 	for _, name := range names {
-		if a, path := new(arrival), filepath.Join(s.dir, name); filepath.Ext(name) == ".json" {
-			if err := fsutil.ReadJSON(path, a); a.Format > arrivalFormat {
-				return nil, errdefs.Unsupported.Errorf("%s has format %d and this forkd reads %d: upgrade forkd", path, a.Format, arrivalFormat)
+		if a, path := new(lazyLayer), filepath.Join(s.dir, name); filepath.Ext(name) == ".json" {
+			if err := fsutil.ReadJSON(path, a); a.Format > lazyFormat {
+				return nil, fsutil.CheckFormat(path, a.Format, lazyFormat)
 			} else if err != nil {
 				return nil, err
 			}
@@ -56,26 +56,26 @@ func (s *arrivals) recorded() (all []*arrival, err error) {
 	return all, err
 }
 
-func (s *arrivals) add(a *arrival) error {
+func (s *lazyLayers) add(a *lazyLayer) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.byLayer[a.Layer] = a
 	return s.listen()
 }
 
-func (s *arrivals) get(layer string) *arrival {
+func (s *lazyLayers) get(layer string) *lazyLayer {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.byLayer[layer]
 }
 
-func (s *arrivals) isStuck(layer string) bool {
+func (s *lazyLayers) isStuck(layer string) bool {
 	a := s.get(layer)
 	return a != nil && a.stuck.Load()
 }
 
 // drop is for a layer that is whole, or gone.
-func (s *arrivals) drop(layer string) error {
+func (s *lazyLayers) drop(layer string) error {
 	if err := fsutil.Remove(s.recordOf(layer)); err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
@@ -89,7 +89,7 @@ func (s *arrivals) drop(layer string) error {
 }
 
 // mark tells the memory backend which of a view's files it must ask for.
-func (s *arrivals) mark(view *memory.View, layers []string) {
+func (s *lazyLayers) mark(view *memory.View, layers []string) {
 	for _, id := range layers {
 		if a := s.get(id); a != nil {
 			view.ArrivalSocket, view.Arriving = s.socket(), append(view.Arriving, a.path())
@@ -98,7 +98,7 @@ func (s *arrivals) mark(view *memory.View, layers []string) {
 }
 
 // listen needs mu.
-func (s *arrivals) listen() error {
+func (s *lazyLayers) listen() error {
 	if s.listener != nil {
 		return nil
 	}
@@ -126,7 +126,7 @@ func (s *arrivals) listen() error {
 }
 
 // listenIfAsked is for a guest that the last daemon started, and that has not learnt yet that its memory is whole.
-func (s *arrivals) listenIfAsked() error {
+func (s *lazyLayers) listenIfAsked() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !fsutil.Exists(s.dir) {
@@ -135,7 +135,7 @@ func (s *arrivals) listenIfAsked() error {
 	return s.listen()
 }
 
-func (s *arrivals) close() {
+func (s *lazyLayers) close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.listener != nil {
@@ -144,7 +144,7 @@ func (s *arrivals) close() {
 	}
 }
 
-func (s *arrivals) answer(conn net.Conn) {
+func (s *lazyLayers) answer(conn net.Conn) {
 	defer conn.Close()
 	for asks, answers := json.NewDecoder(conn), json.NewEncoder(conn); ; {
 		var ask memory.ArrivalAsk
@@ -154,9 +154,9 @@ func (s *arrivals) answer(conn net.Conn) {
 	}
 }
 
-func (s *arrivals) serve(ask memory.ArrivalAsk) memory.ArrivalAnswer {
+func (s *lazyLayers) serve(ask memory.ArrivalAsk) memory.ArrivalAnswer {
 	s.lastAsked.Store(time.Now().UnixNano())
-	var a *arrival
+	var a *lazyLayer
 	s.mu.Lock()
 	for _, candidate := range s.byLayer {
 		if candidate.path() == ask.Path {
