@@ -4,6 +4,8 @@ import (
 	"encoding/xml"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -22,6 +24,10 @@ func TestBenchCommand(t *testing.T) {
 	args, wanted := []string{"bench", "--output", output, "--samples=1", "--children=2", "--depth=2", "--pause-mib=512"}, "spawn from the pool / floor"
 	if testenv.InLab() {
 		args, wanted = append(args, "--only=batch"), "spawn of 2 / floor"
+	} else if !isSoak() {
+		// Most of the time would go to these, which watch idle children and branch twenty times over.
+		quick := slices.DeleteFunc(bench.Names(), func(name string) bool { return name == "footprint" || name == "pause" })
+		args = append(args, "--only="+strings.Join(quick, ","))
 	}
 	table := d.ok(t, args...)
 	var report bench.Report

@@ -188,10 +188,5 @@ func (b box) start(t testing.TB, script string) <-chan ending {
 	return ended
 }
 
-// rounds is how often to repeat something: in full only in `make test-all`, and outside the lab.
-func rounds(full int) int {
-	if !testenv.All() || testenv.InLab() {
-		return 3
-	}
-	return full
-}
+// rounds is how often to repeat something: in full only in `make soak`.
+func rounds(full int) int { return soakOr(full, 3) }

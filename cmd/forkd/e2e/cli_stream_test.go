@@ -117,11 +117,11 @@ func peakMemory(t testing.TB, pid int) (kibibytes int) {
 	return kibibytes
 }
 
-func TestAGibibyteOfOutput(t *testing.T) {
+func TestLargeOutputPassesInBoundedMemory(t *testing.T) {
 	testenv.Slow(t)
-	count := 16 << 10
+	count := soakOr(16<<10, 3<<10) // 1 GiB, or three times the bound
 	if testenv.InLab() {
-		count /= 16
+		count = 1 << 10
 	}
 	d := newDaemon(t)
 	cmd := d.command("exec", "--timeout-secs=0", d.one(t).ID, "--", "bash", "-c", "echo; read x; "+blocksScript(count)+"; read x")

@@ -15,12 +15,6 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 )
 
-func slowFleet(t *testing.T, count int) *fleet {
-	testenv.RequireHypervisor(t, "qemu")
-	testenv.Slow(t)
-	return newFleet(t, count, shortLease)
-}
-
 func (b box) store(t testing.TB) {
 	t.Helper()
 	require.True(t, b.do(t, b.daemon.Pause).Stored)
@@ -56,8 +50,8 @@ func untilAvailable(t testing.TB, call func() error) {
 	})
 }
 
-func TestClusterLosesANode(t *testing.T) {
-	f := slowFleet(t, 3)
+func aNodeIsLost(t *testing.T, f *fleet) {
+	testenv.Slow(t)
 	lost, other := f.nodes[0], f.nodes[1]
 	boxes := lost.hosting(t, 4)
 	running, stored, woken, killed := boxes[0], boxes[1], boxes[2], boxes[3]
@@ -95,9 +89,8 @@ func TestClusterLosesANode(t *testing.T) {
 	require.ErrorIs(t, err, errdefs.NotFound)
 }
 
-func TestClusterCutsANodeOff(t *testing.T) {
-	f := slowFleet(t, 1)
-	other, far := f.nodes[0], f.add(t, true)
+func aNodeIsCutOff(t *testing.T, f *fleet) {
+	other, far := f.nodes[0], f.nodes[1]
 	boxes := far.hosting(t, 2)
 	running, stored := boxes[0], boxes[1]
 	stored.store(t)
@@ -128,8 +121,8 @@ func TestClusterCutsANodeOff(t *testing.T) {
 	require.Equal(t, 1, f.vmCount())
 }
 
-func TestClusterDrainsNodes(t *testing.T) {
-	f := slowFleet(t, 3)
+func nodesAreDrained(t *testing.T, f *fleet) {
+	testenv.Slow(t)
 	first, ctx := f.nodes[0], within(t)
 	boxes := first.hosting(t, 2)
 	boxes[1].store(t)
@@ -175,19 +168,19 @@ func TestClusterDrainsNodes(t *testing.T) {
 	last.awaitState(t, second, api.NodeReady)
 }
 
-func TestClusterOutlastsItsAPIServer(t *testing.T) {
-	f := slowFleet(t, 2)
+func theAPIServerIsDown(t *testing.T, f *fleet) {
 	owner, other, ctx := f.nodes[0], f.nodes[1], within(t)
 	boxes := owner.hosting(t, 2)
 	running, stored := boxes[0].through(other), boxes[1].through(other)
 	stored.store(t)
 	tag := running.branch(t)
+	earlier := map[*node]int{owner: len(owner.log()), other: len(other.log())}
 	f.kube.API.Stop()
 	for _, n := range f.nodes {
-		eventually(t, n.name+" notices", func() bool { return strings.Contains(n.log(), "disconnected from the cluster") })
+		eventually(t, n.name+" notices", func() bool { return strings.Contains(n.log()[earlier[n]:], "disconnected from the cluster") })
 	}
 
-	running.sh(t, "sleep 20") // longer than a Lease
+	running.sh(t, "sleep 14") // longer than a Lease
 	running.requireOwnState(t)
 	_, err := other.Resume(ctx, stored.ID)
 	require.ErrorIs(t, err, errdefs.Unavailable)
@@ -209,8 +202,7 @@ func TestClusterOutlastsItsAPIServer(t *testing.T) {
 	require.ElementsMatch(t, []string{"python", tag}, other.tagList(t))
 }
 
-func TestClusterOutlastsItsStore(t *testing.T) {
-	f := slowFleet(t, 2)
+func theStoreIsDown(t *testing.T, f *fleet) {
 	owner, other, ctx := f.nodes[0], f.nodes[1], within(t)
 	boxes := owner.hosting(t, 2)
 	running, late := boxes[0].through(other), boxes[1].through(other)

@@ -13,23 +13,6 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 )
 
-func TestFeaturesOfOneHostWorkInACluster(t *testing.T) {
-	f := slowFleet(t, 1)
-	f.add(t, false, "FORKD_LIMITS_CACHE_BYTES=0")
-	for _, test := range []struct {
-		name string
-		run  func(*testing.T, *fleet)
-	}{
-		{"builds", buildsReachEveryNode}, {"the cache", copiesAreDropped}, {"repeats", repeatsMeet}, {"workspaces", workspacesHaveOneNode},
-		{"a move", aMoveKeepsAll}, // last, since it drains a node
-	} {
-		t.Run(test.name, func(t *testing.T) {
-			test.run(t, f)
-			f.killAll(t)
-		})
-	}
-}
-
 func buildsReachEveryNode(t *testing.T, f *fleet) {
 	f.nodes[0].ok(t, "snapshot", "--tag", "built", "--from", "python", "--run", "echo built >/srv/built")
 	for _, n := range f.nodes {

@@ -93,7 +93,7 @@ type node struct {
 }
 
 // shortLease is for tests that wait for one to run out. It is long enough for a busy host.
-const shortLease = "FORKD_CLUSTER_LEASE_SECS=16"
+const shortLease = "FORKD_CLUSTER_LEASE_SECS=12"
 
 func newFleet(t testing.TB, count int, env ...string) *fleet {
 	f := &fleet{store: newStore(t), env: env}

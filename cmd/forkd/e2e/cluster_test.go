@@ -23,15 +23,67 @@ import (
 
 func TestCluster(t *testing.T) {
 	testenv.RequireHypervisor(t, "qemu")
-	f := newFleet(t, 3)
-	for name, test := range map[string]func(*testing.T, *fleet){
-		"any node takes any call": anyNodeTakesAnyCall, "tags": tagsAreShared, "writes": spawnsCostNoWrites, "quotas": quotasHoldAcrossNodes,
-		"volumes": volumesDrawTheirSandboxes, "restart": restartKeepsSandboxes, "access": accessIsNarrow,
-	} {
-		t.Run(name, func(t *testing.T) {
-			test(t, f)
-			f.killAll(t)
-		})
+	testenv.WithoutRaceDetector(t) // for the push of the first snapshot
+	lease := []string{shortLease}
+	if !testenv.All() {
+		lease = nil
+	}
+	f := newFleet(t, 3, lease...)
+	f.run(t, "any node takes any call", anyNodeTakesAnyCall)
+	f.run(t, "tags", tagsAreShared)
+	f.run(t, "writes", spawnsCostNoWrites)
+	f.run(t, "quotas", quotasHoldAcrossNodes)
+	f.run(t, "volumes", volumesDrawTheirSandboxes)
+	f.run(t, "restart", restartKeepsSandboxes)
+	f.run(t, "access", accessIsNarrow)
+	f.run(t, "a node is lost", aNodeIsLost)
+	f.run(t, "nodes are drained", nodesAreDrained) // last, since one stays drained
+}
+
+// TestClusterOfTwo has its cases share a fleet, which takes longer to start than most of them take to run.
+func TestClusterOfTwo(t *testing.T) {
+	testenv.RequireHypervisor(t, "qemu")
+	testenv.Slow(t)
+	f := newFleet(t, 1, shortLease)
+	f.add(t, true)
+	f.run(t, "a node is cut off", aNodeIsCutOff)
+	f.run(t, "the API server is down", theAPIServerIsDown)
+	f.run(t, "the store is down", theStoreIsDown)
+
+	f.restart(t, nil, []string{"FORKD_LIMITS_CACHE_BYTES=0"})
+	f.run(t, "builds", buildsReachEveryNode)
+	f.run(t, "the cache", copiesAreDropped)
+	f.run(t, "repeats", repeatsMeet)
+	f.run(t, "workspaces", workspacesHaveOneNode)
+	f.run(t, "a move", aMoveKeepsAll)
+
+	roomForTwo := []string{"FORKD_LIMITS_CHILD_RESERVE_BYTES=400MiB", "FORKD_LIMITS_MEMORY_BYTES=1190MiB"}
+	f.restart(t, roomForTwo, roomForTwo)
+	f.run(t, "full nodes give all or none, and spill forks", fullNodesSpillForks)
+}
+
+// run leaves no sandbox and no tag to the next case. After a failure there is no next one.
+func (f *fleet) run(t *testing.T, name string, test func(*testing.T, *fleet)) {
+	if !t.Run(name, func(t *testing.T) {
+		test(t, f)
+		f.killAll(t)
+		for _, tag := range slices.DeleteFunc(f.nodes[0].tagList(t), func(tag string) bool { return tag == "python" }) {
+			require.NoError(t, f.nodes[0].DeleteSnapshot(within(t), tag, client.DeleteOptions{Force: true}))
+		}
+	}) {
+		t.FailNow()
+	}
+}
+
+// restart ends any drain, and gives each node more settings.
+func (f *fleet) restart(t *testing.T, env ...[]string) {
+	for i, n := range f.nodes {
+		n.signal(t, syscall.SIGTERM)
+		n.env = append(n.env, env[i]...)
+		require.NoError(t, n.serve())
+		for _, each := range f.nodes {
+			each.awaitState(t, n, api.NodeReady)
+		}
 	}
 }
 
@@ -253,11 +305,7 @@ func accessIsNarrow(t *testing.T, f *fleet) {
 	require.Equal(t, http.StatusNotFound, status)
 }
 
-func TestFullNodesGiveAllOrNoneAndSpillForks(t *testing.T) {
-	testenv.RequireHypervisor(t, "qemu")
-	testenv.Slow(t)
-	// Each has room for two.
-	f := newFleet(t, 2, "FORKD_LIMITS_CHILD_RESERVE_BYTES=400MiB", "FORKD_LIMITS_MEMORY_BYTES=1190MiB")
+func fullNodesSpillForks(t *testing.T, f *fleet) {
 	_, err := f.nodes[0].Spawn(within(t), api.SpawnRequest{SnapshotTag: "python", ChildOptions: api.ChildOptions{N: new(5)}})
 	require.ErrorIs(t, err, errdefs.Unavailable)
 	require.Zero(t, f.vmCount())

@@ -104,7 +104,7 @@ func copyInBoundedMemory(t *testing.T, from, to string) {
 func TestLargeFilesGoEachWayInBoundedMemory(t *testing.T) {
 	testenv.NotInLab(t)
 	testenv.Slow(t)
-	for _, mib := range []int64{200, 1024} {
+	for _, mib := range soakOr([]int64{200, 1024}, []int64{200}) {
 		t.Run(fmt.Sprint(mib, "MiB"), func(t *testing.T) {
 			local, remote := t.TempDir()+"/large", shared.one(t).ID+":/srv/large"
 			sent, received := sha256.New(), sha256.New()

@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -110,12 +111,15 @@ func (s *stage) requireNothingLeft() {
 }
 
 // TestDaemonIsKilledAtEachStep learns the calls that a move makes to the hypervisor and the storage, and kills the daemon after each.
+// Outside `make soak` the moves share the calls that they have in common.
 func TestDaemonIsKilledAtEachStep(t *testing.T) {
 	testenv.Slow(t)
 	testenv.NotInLab(t)
 	d, _ := newFaultyDaemon(t, "layers")
 	s, faults := newStage(t, d), d.faultsDir()
-	for what, prepare := range s.moves() {
+	moves, killedAfter := s.moves(), map[string]bool{}
+	for _, what := range slices.Sorted(maps.Keys(moves)) {
+		prepare := moves[what]
 		m, trace := prepare(), filepath.Join(faults, traceFile)
 		require.NoError(t, os.WriteFile(trace, nil, 0o600))
 		require.NoError(t, m.try())
@@ -126,10 +130,13 @@ func TestDaemonIsKilledAtEachStep(t *testing.T) {
 		s.tidy()
 		var crashes []string
 		for _, method := range slices.Compact(slices.Sorted(strings.FieldsSeq(string(traced)))) {
+			if killedAfter[method] && len(crashes) > 0 && !isSoak() {
+				continue
+			}
 			m, armed := prepare(), filepath.Join(faults, "kill after "+method)
 			require.NoError(t, os.WriteFile(armed, fmt.Append(nil, d.process.Process.Pid), 0o600))
 			refusal := s.tryThroughACrash(m, func() bool { return os.Remove(armed) != nil }, func() error {
-				crashes = append(crashes, method)
+				crashes, killedAfter[method] = append(crashes, method), true
 				return d.serve()
 			})
 			require.NoError(t, s.settle(m, refusal), "%s, killed after %s", what, method)

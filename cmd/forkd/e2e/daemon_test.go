@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -156,43 +155,4 @@ func TestSecondDaemonOnOneDirectoryIsRefused(t *testing.T) {
 	require.Contains(t, second.stderr, fmt.Sprintf("another daemon (pid %d", shared.process.Process.Pid))
 	require.Equal(t, shared.URL(), shared.ok(t, "start"))
 	require.Equal(t, "2", shared.one(t).eval(t, "1 + 1"))
-}
-
-func TestPlainUserWithAnEmptyEnvironment(t *testing.T) {
-	testenv.NotInLab(t)
-	testenv.Slow(t)
-	const nobody = 65534
-	if os.Geteuid() != 0 {
-		t.Skip("every test here runs as a plain user")
-	}
-	if kvm, err := os.Stat("/dev/kvm"); host.CheckKVM() == nil && (err != nil || kvm.Mode()&0o006 != 0o006) {
-		t.Skip("the parent was made on KVM, which a stranger may not use on this host")
-	}
-	// Copies, since the originals may be in a directory that only root can enter.
-	home, err := os.MkdirTemp("", "forkd-user-")
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, os.RemoveAll(home)) })
-	copyAll := func(args ...string) {
-		output, err := exec.Command("cp", append([]string{"-rL", "--sparse=always"}, args...)...).CombinedOutput()
-		require.NoError(t, err, "%s", output)
-	}
-	copyAll(prepared, home+"/data")
-	copyAll(testenv.Program("forkd"), testenv.Program("forkd-agent"), home)
-	env := []string{"FORKD_DATA_DIR=" + home + "/data", "FORKD_LISTEN=127.0.0.1:0", "FORKD_HYPERVISOR=" + testenv.Hypervisor()}
-	if program, err := host.FindProgram(os.Getenv("FORKD_FIRECRACKER"), "firecracker"); err == nil {
-		copyAll(program, home+"/firecracker")
-		env = append(env, "FORKD_FIRECRACKER="+home+"/firecracker")
-	}
-	require.NoError(t, exec.Command("chown", "-R", fmt.Sprintf("%d:%d", nobody, nobody), home).Run())
-	forkd := func(args ...string) string {
-		cmd := exec.Command(home+"/forkd", args...)
-		cmd.Env, cmd.Dir = env, home
-		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
-		output, err := cmd.CombinedOutput()
-		require.NoError(t, err, "%s", output)
-		return string(output)
-	}
-	t.Cleanup(func() { forkd("stop", "--kill") })
-	forkd("snapshot", "--tag", "mine", "--run", "echo by nobody >/made")
-	require.Equal(t, "by nobody\n", forkd("run", "--tag", "mine", "--", "cat", "/made"))
 }

@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -68,13 +67,14 @@ func TestBranchThatFailsAtEachStep(t *testing.T) {
 	harmless := []string{"before Resume", "after Resume", "before RebaseDisk", "after RebaseDisk"}
 	faults := []string{"after Capture", "after SealDisk", "after AddLayer", "before RebaseDisk"}
 	backends := []string{"layers"}
-	if testenv.All() {
+	if testenv.All() && !testenv.InLab() {
+		backends = append(backends, "files")
+	}
+	// Package integration fails each step on fakes. These show that the real backends lose no change either.
+	if isSoak() {
 		faults = nil
 		for _, step := range []string{"Pause", "SealDisk", "Capture", "Resume", "FinishCapture", "LocateLayers", "ExportSeal", "AddLayer", "PersistLayers", "RebaseDisk"} {
-			// In the lab each takes 20 s, and a step that failed late is the harder case.
-			if faults = append(faults, "after "+step); !testenv.InLab() {
-				faults, backends = append(faults, "before "+step), []string{"layers", "files"}
-			}
+			faults = append(faults, "before "+step, "after "+step)
 		}
 	}
 	for _, backend := range backends {
@@ -98,36 +98,6 @@ func TestBranchThatFailsAtEachStep(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestOtherChangesThatFailLeaveTheSandboxAsItWas(t *testing.T) {
-	testenv.NotInLab(t)
-	testenv.Slow(t)
-	d, arm := newFaultyDaemon(t, "layers")
-	w, ctx := newWitness(t, d), within(t)
-	attempt := func(fault string, call func(context.Context, string) (api.Sandbox, error)) {
-		fired := arm(fault)
-		_, err := call(ctx, w.ID)
-		require.True(t, fired(), fault)
-		require.ErrorIs(t, err, errdefs.DiskFull, fault)
-		w.change(t)
-		require.Len(t, d.vmms(), 1)
-	}
-	attempt("after AddLayer", d.Pause)
-	attempt("after Boot", d.Restart)
-	attempt("after Load", func(ctx context.Context, id string) (api.Sandbox, error) { return d.Rollback(ctx, id, "python") })
-	w.requireTrueCopy(t)
-	w.do(t, d.Pause)
-	attempt("before Load", d.Resume)
-
-	arm("before PersistLayers")
-	w.branchWith(t, api.BranchRequest{Tag: "later", Wait: new(false)})
-	eventually(t, "its failure is listed", func() bool {
-		listed, err := d.Snapshots(ctx)
-		return err == nil && listed[len(listed)-1].Status == api.StatusFailed
-	})
-	w.branchWith(t, api.BranchRequest{Tag: "later"})
-	d.childOf(t, "later").live(t, "", w.whole)
 }
 
 func TestBranchOnAFullDisk(t *testing.T) {

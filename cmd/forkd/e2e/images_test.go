@@ -173,10 +173,10 @@ func (d *daemon) bytesBesideMemory(t testing.TB) (beside, memory int64) {
 	return beside, memory
 }
 
-func TestTwentyImagesStoreTheirBaseOnce(t *testing.T) {
+func TestImagesStoreTheirBaseOnce(t *testing.T) {
 	testenv.NotInLab(t)
 	testenv.Slow(t)
-	count, d, registry := 20, newDaemon(t), ocitest.NewRegistry(t)
+	count, d, registry := soakOr(20, 2), newDaemon(t), ocitest.NewRegistry(t)
 	var content int64
 	counted := func(entries []ocitest.Entry) v1.Layer {
 		archive := ocitest.Tar(t, entries...)

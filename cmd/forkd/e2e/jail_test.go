@@ -283,7 +283,7 @@ func TestManySpawnsAndKillsLeaveTheHostAsItWas(t *testing.T) {
 	testenv.Slow(t)
 	const batch = 10
 	// Its uids are not those of the daemons that other passes run meanwhile.
-	total, d := 200, newDir(t, "FORKD_JAIL_FIRST_ID=1900000000")
+	total, d := soakOr(200, 2*batch), newDir(t, "FORKD_JAIL_FIRST_ID=1900000000")
 	if testenv.InLab() {
 		total, d.cgroup = batch, delegate(t)
 	} else if cgroups.Mode() == cgroups.Unified {

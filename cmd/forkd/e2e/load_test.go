@@ -19,14 +19,14 @@ import (
 	"github.com/forkd/forkd/core/base/testenv"
 )
 
-func TestTwoHundredChildrenAllAnswer(t *testing.T) {
+func TestManyChildrenAllAnswer(t *testing.T) {
 	testenv.NotInLab(t)
 	testenv.Slow(t)
-	const count = 200
+	count := soakOr(200, 24)
 	d := newDaemon(t)
 	capacity, err := d.Capacity(within(t))
 	require.NoError(t, err)
-	if capacity.Host.FreeMemoryMiB < count*80 {
+	if capacity.Host.FreeMemoryMiB < int64(count*80) {
 		t.Skipf("SKIPPING: it needs %d MiB of free memory", count*80)
 	}
 	children := d.spawn(t, count)
@@ -44,31 +44,6 @@ func TestTwoHundredChildrenAllAnswer(t *testing.T) {
 	}
 	require.NoError(t, all.Wait())
 	require.Len(t, d.vmms(), count)
-}
-
-func TestOneSpawnTooManyAtOnceIsRefusedAndTheRestAnswer(t *testing.T) {
-	testenv.NotInLab(t)
-	testenv.Slow(t)
-	const room = 16
-	owner := newTenantDaemon(t).newTenant(t, "racing", api.Quota{MaxSandboxes: new(room)})
-	outcomes, ctx := make(chan error), within(t)
-	for range room + 1 {
-		go func() {
-			children, err := owner.Spawn(ctx, api.SpawnRequest{SnapshotTag: "python"})
-			if err == nil {
-				err = failure(owner.Eval(ctx, children[0].ID, api.EvalRequest{Code: "1", TimeoutSecs: new(0.0)}))
-			}
-			outcomes <- err
-		}()
-	}
-	var refusals []error
-	for range room + 1 {
-		if err := <-outcomes; err != nil {
-			refusals = append(refusals, err)
-		}
-	}
-	require.Len(t, refusals, 1)
-	require.ErrorContains(t, refusals[0], "max_sandboxes")
 }
 
 func TestStalledClientsHoldUpOnlyTheirOwnTenant(t *testing.T) {

@@ -12,10 +12,12 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
@@ -122,10 +124,17 @@ func TestMisbehavingAgentHarmsOnlyItsOwnSandbox(t *testing.T) {
 	}
 	require.Equal(t, "1", bystander.fork(t, 1)[0].eval(t, "kept"))
 	// The host needs no agent to save a guest or to end it.
+	var pauses sync.WaitGroup // together, since each waits for a flush that never comes
 	for name, rogue := range rogues {
 		if name == "no greeting" || !testenv.InLab() {
-			require.Equal(t, "paused", rogue.do(t, d.Pause).State, name)
+			pauses.Go(func() {
+				paused, err := d.Pause(calls, rogue.ID)
+				assert.Equal(t, []any{nil, "paused"}, []any{err, paused.State}, name)
+			})
 		}
+	}
+	pauses.Wait()
+	for _, rogue := range rogues {
 		rogue.kill(t)
 		require.Error(t, <-outcomes)
 	}

@@ -231,7 +231,7 @@ func TestSpawnsAndKillsLeaveTheHostAsItWas(t *testing.T) {
 		}
 		state := w.hostState(t)
 		namespaces, descriptors := heldNamespaces(helper)
-		for range 20 {
+		for range soakOr(20, 2) {
 			children := d.spawn(t, 10)
 			children[0].eval(t, probes)
 			require.Equal(t, hostAddress+"/", children[0].probe(t, `fetch, "web.test"`))

@@ -238,10 +238,7 @@ len(conn.makefile("rb").read())`))
 
 // children all listen on one port of their own cards, and fetch, at the same time.
 func (s scene) children(t *testing.T) {
-	n := 3
-	if testenv.All() {
-		n = 20
-	}
+	n := rounds(20)
 	const serve = `
 listener = socket.create_server(("", 8000))
 def serve():

@@ -50,13 +50,17 @@ func TestPipInstallsFromAnIndex(t *testing.T) {
 	const install = "pip install --disable-pip-version-check --index-url http://index.test/simple --trusted-host index.test answer"
 	onEachNetwork(t, func(t *testing.T, w *internet, d *daemon) {
 		w.packageIndex(t)
-		b := d.spawnFrom(t, "python", api.ChildOptions{Network: new(allowing("index.test:80"))})[0]
-		b.sh(t, install)
-		require.Equal(t, "42", b.eval(t, "import answer; answer.value"))
-
-		_, err := d.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "built", From: "python", Run: []string{install}})
-		require.NoError(t, err)
-		require.Equal(t, "42", d.childOf(t, "built").eval(t, "import answer; answer.value"))
+		// A sandbox and a build take one backend each, since pip is slow under emulation.
+		onNetns := strings.HasSuffix(t.Name(), "netns")
+		if onNetns || isSoak() {
+			b := d.spawnFrom(t, "python", api.ChildOptions{Network: new(allowing("index.test:80"))})[0]
+			b.sh(t, install)
+			require.Equal(t, "42", b.eval(t, "import answer; answer.value"))
+		}
+		if !onNetns || isSoak() {
+			require.NoError(t, failure(d.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "built", From: "python", Run: []string{install}})))
+			require.Equal(t, "42", d.childOf(t, "built").eval(t, "import answer; answer.value"))
+		}
 	})
 }
 
@@ -78,7 +82,8 @@ func TestSnapshotsMoveBetweenNetworks(t *testing.T) {
 	}
 }
 
-func TestPlainUserForksAndFetches(t *testing.T) {
+// The user has no variable but forkd's own.
+func TestPlainUserBuildsForksAndFetches(t *testing.T) {
 	testenv.RequireVMs(t)
 	testenv.Slow(t)
 	const nobody = 65534
@@ -116,6 +121,10 @@ func TestPlainUserForksAndFetches(t *testing.T) {
 	forkd("eval", source, probes)
 	child := forkd("fork", source)
 	require.Equal(t, fmt.Sprintf("('%s/', 'ok')", hostAddress), forkd("eval", child, `fetch("web.test"), attempt(ping, "web.test")`))
+	if !testenv.InLab() {
+		forkd("snapshot", "--tag", "mine", "--run", "echo by nobody >/made")
+		require.Equal(t, "by nobody", forkd("run", "--tag", "mine", "--", "cat", "/made"))
+	}
 }
 
 // output runs a command on the host, which must succeed.

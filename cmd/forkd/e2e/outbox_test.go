@@ -102,6 +102,7 @@ func TestACrashOrARollbackReleasesNothingTwice(t *testing.T) {
 }
 
 func TestOnlyThePatchThatPassesNotifies(t *testing.T) {
+	testenv.Slow(t)
 	testenv.NotInLab(t)
 	python := filepath.Join(os.Getenv("FORKD_TEST_WHEELHOUSE"), "../bin/python")
 	if !filepath.IsAbs(python) {

@@ -50,7 +50,7 @@ func TestSecrets(t *testing.T) {
 			t.Run("only its host gets the value", s.recipients)
 			t.Run("an echo is hidden, though split or compressed", s.echoes)
 			t.Run("a reply streams, until the value changes", s.stream)
-			if backend != "netns" && (!testenv.All() || testenv.InLab()) { // the rest has little to do with the backend
+			if backend != "netns" && !isSoak() { // the rest has little to do with the backend
 				return
 			}
 			t.Run("git, pip and Python", s.programs)

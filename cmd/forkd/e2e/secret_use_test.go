@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -18,12 +19,21 @@ import (
 	"github.com/forkd/forkd/core/config/datadir"
 )
 
-func TestNodeUsesASecret(t *testing.T) {
+func TestNodeIsBuiltOnFirstUseAndUsesASecret(t *testing.T) {
 	testenv.Slow(t)
 	testenv.NotInLab(t)
 	w, value := newInternet(t), rand.Text()
 	hosts := newSecretHosts(t, w)
-	b := w.daemon(t, "FORKD_NETWORK=user", "SSL_CERT_FILE="+hosts.roots).spawnFrom(t, "node", api.ChildOptions{Secrets: apiKey(value)})[0]
+	d := w.daemon(t, "FORKD_NETWORK=user", "SSL_CERT_FILE="+hosts.roots)
+	first := d.command("run", "--tag", "node", "--", "node", "--print", "6 * 7")
+	var stdout, stderr strings.Builder
+	first.Stdout, first.Stderr = &stdout, &stderr
+	w.onHost(t, first.Start)
+	require.NoError(t, first.Wait(), stderr.String())
+	require.Equal(t, "42\n", stdout.String())
+	require.Contains(t, stderr.String(), "=> booting", "the first use shows the build's log")
+
+	b := d.spawnFrom(t, "node", api.ChildOptions{Secrets: apiKey(value)})[0]
 	require.Equal(t, "200", b.sh(t, `node --eval '
 require("https").get("https://api.example.com/", {headers: {authorization: process.env.API_KEY}}, reply => console.log(String(reply.resume().statusCode)))'`))
 	require.Equal(t, "api "+value, hosts.take())

@@ -22,6 +22,33 @@ import (
 
 func isSoak() bool { return os.Getenv("FORKD_TEST_SOAK") != "" }
 
+// soakOr chooses between the size for `make soak` and one that is just enough for the test's assertions.
+func soakOr[Size any](long, short Size) Size {
+	if isSoak() {
+		return long
+	}
+	return short
+}
+
+// TestSoakRunsTheLongForms has the tests that depend on isSoak, but for those that `make soak` names itself.
+func TestSoakRunsTheLongForms(t *testing.T) {
+	if !isSoak() {
+		t.Skip("`make soak` runs it")
+	}
+	for name, test := range map[string]func(*testing.T){
+		"kills at each step": TestDaemonIsKilledAtEachStep, "failed branches": TestBranchThatFailsAtEachStep,
+		"images": TestImagesStoreTheirBaseOnce, "children": TestManyChildrenAllAnswer, "bench": TestBenchCommand,
+		"files": TestLargeFilesGoEachWayInBoundedMemory, "output": TestLargeOutputPassesInBoundedMemory,
+		"jails": TestManySpawnsAndKillsLeaveTheHostAsItWas, "links": TestSpawnsAndKillsLeaveTheHostAsItWas,
+		"network": TestNetwork, "secrets": TestSecrets, "pip": TestPipInstallsFromAnIndex,
+		"appends": TestSandboxesAppendToAVolumeWhileOthersFork, "tools": TestOrdinaryToolsWorkOnAVolume,
+		"generations": TestGenerations, "pauses": TestPause, "rollbacks": TestRollback, "chains": TestLongChainsAreCompactedInTheBackground,
+		"instants": TestMemoryAndDiskAreFromOneInstant, "streams": TestStreamsLoseAndRepeatNothingAcrossBranches,
+	} {
+		t.Run(name, test)
+	}
+}
+
 // keepAddress has the next daemons listen where this one does, so that clients find them.
 func (d *daemon) keepAddress() {
 	d.env = append(d.env, "FORKD_LISTEN="+strings.TrimPrefix(d.URL(), "http://"))
@@ -85,11 +112,10 @@ func (d *daemon) footprint(t *testing.T) (f footprint) {
 
 // TestSoak kills during the first two thirds. The rest runs on one daemon, so that what that leaks shows.
 func TestSoak(t *testing.T) {
+	testenv.Slow(t)
 	testenv.NotInLab(t)
-	testenv.WithoutRaceDetector(t)
 	const clients, tenants = 16, 4
-	usual := map[bool]string{false: "60", true: "240"}[testenv.All()]
-	total, err := strconv.Atoi(cmp.Or(os.Getenv("FORKD_TEST_SOAK"), usual))
+	total, err := strconv.Atoi(cmp.Or(os.Getenv("FORKD_TEST_SOAK"), "120"))
 	require.NoError(t, err)
 	seed, err := strconv.ParseUint(cmp.Or(os.Getenv("FORKD_TEST_SEED"), "1"), 10, 64)
 	require.NoError(t, err)

@@ -192,27 +192,21 @@ func TestAnotherUserGetsAnotherInterpreter(t *testing.T) {
 func TestShippedTemplatesAreBuiltOnFirstUse(t *testing.T) {
 	testenv.Slow(t)
 	testenv.NotInLab(t)
-	d := newDaemon(t)
-	t.Run("python-data, once for all who ask", func(t *testing.T) {
+	d := newTenantDaemon(t)
+	t.Run("python-data, once for all tenants", func(t *testing.T) {
+		one, two := d.newTenant(t, "one", api.Quota{}), d.newTenant(t, "two", api.Quota{})
 		var spawns errgroup.Group
 		for range 2 {
-			spawns.Go(func() error {
-				_, err := d.Spawn(t.Context(), api.SpawnRequest{SnapshotTag: "python-data"})
-				return err
-			})
+			spawns.Go(func() error { return failure(one.Spawn(t.Context(), api.SpawnRequest{SnapshotTag: "python-data"})) })
 		}
 		require.NoError(t, spawns.Wait())
+		require.Equal(t, []string{"python", "python-data"}, two.tagList(t))
 		var log strings.Builder
 		_, err := d.FollowBuild(within(t), "python-data", &log)
 		require.NoError(t, err)
 		require.Equal(t, 1, strings.Count(log.String(), "booting"), log.String())
 		chart := "import io; png = io.BytesIO(); pd.Series([1, 2]).plot(); plt.savefig(png); plt.close(); PIL.Image.open(png).size"
 		require.Equal(t, "(640, 480)", d.childOf(t, "python-data").eval(t, chart))
-	})
-	t.Run("node, with its log on the command line", func(t *testing.T) {
-		result := d.forkd("run", "--tag", "node", "--", "node", "--print", "6 * 7")
-		require.Equal(t, "42\n", result.stdout, result.stderr)
-		require.Contains(t, result.stderr, "=> booting")
 	})
 	t.Run("coding-agent, as the base of another", func(t *testing.T) {
 		_, err := d.CreateSnapshot(t.Context(), api.SnapshotRequest{Tag: "mine", From: "coding-agent"})

@@ -305,20 +305,17 @@ func tenantLasts(t *testing.T, d *daemon) {
 	require.Equal(t, "[]", namesake.ok(t, "workspace", "list", "--json"))
 }
 
-func TestTenantsPackagesGoIntoItsGuestAndTemplatesAreShared(t *testing.T) {
+func TestTenantsPackagesGoIntoItsGuest(t *testing.T) {
 	testenv.NotInLab(t)
 	testenv.Slow(t)
 	mirror, _ := debianMirror(t, map[string]string{"tiny-tool": "bash"})
 	d := newTenantDaemon(t, "FORKD_DEBIAN_MIRROR="+mirror)
-	one, two := d.newTenant(t, "one", api.Quota{}), d.newTenant(t, "two", api.Quota{})
+	one := d.newTenant(t, "one", api.Quota{})
 	_, err := one.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "tools", Packages: []string{"tiny-tool"}})
 	require.ErrorContains(t, err, "NO_PUBKEY", "the guest's keys do not know this mirror")
 	var log strings.Builder
 	_, _ = one.FollowBuild(within(t), "tools", &log)
 	require.Contains(t, log.String(), "[1/1] packages tiny-tool")
-
-	require.Equal(t, "42", one.childOf(t, "node").sh(t, "node --print '6 * 7'"))
-	require.Equal(t, []string{"node", "python"}, two.tagList(t))
 }
 
 func TestTenantCanOnlyNarrowItsNetwork(t *testing.T) {

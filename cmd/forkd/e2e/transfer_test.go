@@ -88,7 +88,7 @@ func (b box) noiseHashes(t testing.TB) string {
 }
 
 func TestPushAndPullWithS3(t *testing.T) {
-	testenv.WithoutRaceDetector(t)
+	testenv.Slow(t)
 	store, ctx := newStore(t), within(t)
 	m := newMeter(t, store.Address)
 	settings := append(store.Settings(), "FORKD_S3_ENDPOINT="+m.url)

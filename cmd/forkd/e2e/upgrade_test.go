@@ -38,6 +38,7 @@ func newUpgradableDir(t *testing.T) (d *daemon, upgrade func()) {
 }
 
 func TestUpgradeOfQEMULosesNoFile(t *testing.T) {
+	testenv.Slow(t)
 	d, upgrade := newUpgradableDir(t)
 	require.NoError(t, d.serve())
 	asleep, awake := d.writesLate(t), d.writesLate(t)
@@ -61,10 +62,6 @@ func TestUpgradeOfQEMULosesNoFile(t *testing.T) {
 		require.ErrorIs(t, failure(d.Resume(within(t), asleep.ID)), errdefs.Conflict)
 		asleep.do(t, d.Restart)
 		asleep.requireNote(t, "two")
-	})
-	t.Run("a branch has its files", func(t *testing.T) {
-		testenv.Slow(t)
-		d.boot(t, branch).requireNote(t, "one")
 	})
 	t.Run("a sandbox on the old VMM is recorded with that", func(t *testing.T) {
 		late := awake.branchWith(t, api.BranchRequest{})

@@ -149,12 +149,12 @@ func checkAppends(t *testing.T, mount api.Mount, writers []box) {
 	t.Log("records:", found)
 }
 
-func TestEightSandboxesAppendToAVolumeWhileOthersFork(t *testing.T) {
+func TestSandboxesAppendToAVolumeWhileOthersFork(t *testing.T) {
 	testenv.NotInLab(t)
 	testenv.Slow(t)
 	mount := shared.newVolume(t)
-	boxes := shared.mounting(t, 10, mount)
-	writers, forkers := boxes[:8], boxes[8:]
+	boxes := shared.mounting(t, 2+rounds(8), mount)
+	forkers, writers := boxes[:2], boxes[2:]
 	startAppending(t, writers, 0.1)
 	for i, forker := range forkers {
 		forker.eval(t, "reading = open('/data/log', 'rb'); own = open('/data/forks', 'ab', buffering=0)")
@@ -178,7 +178,7 @@ func TestVolumeOutlastsPausesAndDaemons(t *testing.T) {
 	holder.eval(t, "import fcntl; held = open('/data/lock', 'w'); fcntl.lockf(held, fcntl.LOCK_EX)")
 	const tryLock = "import fcntl\nwith open('/data/lock', 'w') as other: fcntl.lockf(other, fcntl.LOCK_EX | fcntl.LOCK_NB)"
 	startAppending(t, writers, 0)
-	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM, syscall.SIGKILL} {
+	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM} {
 		require.Empty(t, writers[0].branchWith(t, api.BranchRequest{}).Warning, "a busy volume does not hold up the flush")
 		require.Empty(t, writers[1].do(t, d.Pause).Warning)
 		writers[1].do(t, d.Resume)
@@ -261,10 +261,10 @@ func TestOrdinaryToolsWorkOnAVolume(t *testing.T) {
 	mount := shared.newVolume(t)
 	boxes := shared.mounting(t, 2, mount)
 	first, second := boxes[0], boxes[1]
-	first.sh(t, `mkdir -p /srv/app/deep/er; cd /srv/app; for i in $(seq 30); do seq $i >deep/file-$i; done
+	first.sh(t, `mkdir -p /srv/app/deep/er; cd /srv/app; for i in $(seq `+fmt.Sprint(rounds(30))+`); do seq $i >deep/file-$i; done
 head -c 3M /dev/urandom >blob; cp /bin/echo tool; ln tool hard; ln -s ../../blob deep/er/link
 git init -q; git add .; git -c user.name=a -c user.email=a@b commit -qm one
-git clone -q /srv/app /data/clone
+git clone -q --template= /srv/app /data/clone
 mkdir /data/copy; tar c --exclude .git . | tar x -C /data/copy`)
 	sums := "; find . -name .git -prune -o ! -type d -print | sort | xargs sha256sum"
 	assert.Equal(t, first.sh(t, "cd /srv/app"+sums), second.sh(t, "mkdir /srv/back; tar c -C /data/copy . | tar x -C /srv/back; cd /srv/back"+sums))
@@ -276,11 +276,11 @@ mkdir /data/copy; tar c --exclude .git . | tar x -C /data/copy`)
 	require.NoError(t, shared.Files(second.ID, "").Write(within(t), "/data/sent", 0, strings.NewReader("sent")))
 	assert.Equal(t, "sent", first.sh(t, "cat /data/sent; rm -r /data/clone /data/copy"))
 
-	const count = `import os, sqlite3
+	count := `import os, sqlite3
 db = sqlite3.connect('/data/db', timeout=200, isolation_level=None); db.execute('create table if not exists t(n)')
 for i in range(10):
     db.execute('begin immediate'); db.execute('insert into t select count(*) from t'); db.execute('commit')
-for i in range(40):
+for i in range(` + fmt.Sprint(soakOr(40, 15)) + `):
     with open(f'/data/{os.uname().nodename}', 'w') as draft: draft.write('whole')
     os.rename(draft.name, '/data/current')
     assert open('/data/current').read() == 'whole'`

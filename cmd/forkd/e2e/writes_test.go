@@ -76,19 +76,30 @@ func isDurableStep(call string) bool {
 	return (verb == "fsync" || verb == "rename" || verb == "remove") && slices.Contains([]string{"store.db", "snapshots/*", "snapshots/*/manifest.json", "layers", "layers/*"}, path)
 }
 
-// faultsAt takes turns with the two errors, except in `make soak`.
-func faultsAt(point writePoint, place int) (faults []string) {
-	needsSpace, durable := fillDisk(point.call, true) != 0, isDurableStep(point.call)
-	if isSoak() || durable || !needsSpace || place%2 == 0 {
-		faults = append(faults, "EIO")
+// attempt is a fault at a point: "EIO", "ENOSPC" or "kill".
+type attempt struct {
+	point writePoint
+	fault string
+}
+
+// attemptsAt has each fault at every point where it can strike in `make soak`, and otherwise at a few that are evenly spread.
+func attemptsAt(points []writePoint) (attempts []attempt) {
+	for _, kind := range []struct {
+		fault   string
+		few     int
+		strikes func(call string) bool
+	}{
+		{"EIO", 2, func(string) bool { return true }},
+		{"ENOSPC", 2, func(call string) bool { return fillDisk(call, true) != 0 }},
+		{"kill", 1, isDurableStep},
+	} {
+		open := slices.DeleteFunc(slices.Clone(points), func(point writePoint) bool { return !kind.strikes(point.call) })
+		count := soakOr(len(open), min(kind.few, len(open)))
+		for i := range count {
+			attempts = append(attempts, attempt{open[(2*i+1)*len(open)/(2*count)], kind.fault})
+		}
 	}
-	if needsSpace && (isSoak() || place%2 == 1) {
-		faults = append(faults, "ENOSPC")
-	}
-	if durable {
-		faults = append(faults, "kill")
-	}
-	return faults
+	return attempts
 }
 
 // TestEachWriteFails learns the system calls by which a move changes the data directory. At each in turn
@@ -99,12 +110,19 @@ func TestEachWriteFails(t *testing.T) {
 	if os.Geteuid() != 0 {
 		t.Skip("SKIPPING: it traps the system calls of other processes, which takes root")
 	}
+	var missed, reached int
 	for what := range new(stage).moves() {
-		t.Run(what, func(t *testing.T) { failEachWrite(t, what) })
+		t.Run(what, func(t *testing.T) {
+			tried, hits := failEachWrite(t, what)
+			t.Log(hits, "of", tried, "faults struck")
+			require.Greater(t, hits, soakOr(tried/2, 0))
+			missed, reached = missed+tried-hits, reached+hits
+		})
 	}
+	require.Greater(t, reached, missed)
 }
 
-func failEachWrite(t *testing.T, what string) {
+func failEachWrite(t *testing.T, what string) (tried, hits int) {
 	// Compaction then follows nearly every capture.
 	d := newDir(t, "FORKD_NETWORK=none", "FORKD_COMPACT_DEPTH=2")
 	p := &trap{dir: d.dir}
@@ -121,40 +139,38 @@ func failEachWrite(t *testing.T, what string) {
 	require.NoError(t, s.settle(m, nil))
 	s.tidy()
 
-	reached := map[string]int{}
+	attempts := attemptsAt(points)
 	m = prepare()
-	for i, point := range points {
-		for _, fault := range faultsAt(point, i) {
-			pid, where := d.process.Process.Pid, fmt.Sprint(fault, " at ", point)
-			disarm := p.arm(point, map[string]func(string, bool) syscall.Errno{"EIO": failOnce, "ENOSPC": fillDisk, "kill": func(string, bool) syscall.Errno {
-				_ = syscall.Kill(pid, syscall.SIGKILL)
-				return 0
-			}}[fault])
-			var hit bool
-			refusal := s.tryThroughACrash(m, func() bool { hit = disarm(); return hit && fault == "kill" }, serve)
-			if hit {
-				reached[fault]++
-			}
-			if fault == "ENOSPC" && refusal != nil {
-				require.ErrorIs(t, refusal, errdefs.DiskFull, where)
-			}
-			// What a failed removal leaves is swept by the next daemon, and what a failed sync leaves is read by it.
-			if hit && fault != "kill" && (isDurableStep(point.call) || strings.HasPrefix(point.call, "remove")) {
-				restart()
-			}
-			before := s.describe(m.touches)
-			require.NoError(t, s.settle(m, refusal), where)
-			if refusal == nil || before != s.describe(m.touches) || what == "pause" || what == "resume" {
-				require.LessOrEqual(t, len(d.vmms()), len(s.sandboxes), where)
-				s.tidy()
-				m = prepare()
-			}
+	for _, each := range attempts {
+		point, fault := each.point, each.fault
+		pid, where := d.process.Process.Pid, fmt.Sprint(fault, " at ", point)
+		disarm := p.arm(point, map[string]func(string, bool) syscall.Errno{"EIO": failOnce, "ENOSPC": fillDisk, "kill": func(string, bool) syscall.Errno {
+			_ = syscall.Kill(pid, syscall.SIGKILL)
+			return 0
+		}}[fault])
+		var hit bool
+		refusal := s.tryThroughACrash(m, func() bool { hit = disarm(); return hit && fault == "kill" }, serve)
+		if hit {
+			hits++
+		}
+		if fault == "ENOSPC" && refusal != nil {
+			require.ErrorIs(t, refusal, errdefs.DiskFull, where)
+		}
+		// What a failed removal leaves is swept by the next daemon, and what a failed sync leaves is read by it.
+		if hit && fault != "kill" && (isDurableStep(point.call) || strings.HasPrefix(point.call, "remove")) {
+			restart()
+		}
+		before := s.describe(m.touches)
+		require.NoError(t, s.settle(m, refusal), where)
+		if refusal == nil || before != s.describe(m.touches) || what == "pause" || what == "resume" {
+			require.LessOrEqual(t, len(d.vmms()), len(s.sandboxes), where)
+			s.tidy()
+			m = prepare()
 		}
 	}
-	require.Greater(t, reached["EIO"]+reached["ENOSPC"], len(points)/2)
-	t.Log(len(points), "writes:", reached)
 	restart()
 	s.requireNothingLeft()
 	d.signal(t, syscall.SIGTERM)
 	d.ok(t, "doctor", "--verify")
+	return len(attempts), hits
 }
