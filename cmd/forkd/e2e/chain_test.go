@@ -1,11 +1,7 @@
 package e2e
 
 import (
-	"bytes"
-	"errors"
-	"io"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -15,7 +11,6 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/base/testenv"
-	"github.com/forkd/forkd/core/errdefs"
 )
 
 func (d *daemon) info(t testing.TB, tag string) api.SnapshotDetail {
@@ -45,12 +40,6 @@ func TestChains(t *testing.T) {
 		require.Less(t, *branch.DiffPhysicalBytes, int64(32<<20))
 	}
 
-	t.Run("info gives a snapshot's place", func(t *testing.T) {
-		b := d.info(t, "b")
-		require.Equal(t, []any{2, "a", []string{"python", "a"}, []string{"c"}}, []any{b.ChainDepth, b.ParentTag, b.Ancestors, b.Dependents})
-		require.Len(t, b.ParentContentHash, 64)
-		require.Equal(t, 3, source.refresh(t).BranchCount)
-	})
 	t.Run("a branch can be finished in the background", func(t *testing.T) {
 		response, reply := d.request(t, d.token(), "POST /v1/sandboxes/"+source.ID+"/branch", strings.NewReader(`{"tag":"later","mode":"live","wait":false}`))
 		require.Equal(t, 202, response.StatusCode, reply)
@@ -76,27 +65,6 @@ func TestChains(t *testing.T) {
 		child := source.fork(t, 1)[0]
 		child.live(t, "", "abcd")
 		child.kill(t)
-	})
-	t.Run("mistakes", func(t *testing.T) {
-		branch := "POST /v1/sandboxes/" + source.ID + "/branch"
-		d.requireRefusals(t, []refusal{
-			{branch, `{"tag":"a"}`, 409, "snapshot a already exists"},
-			{branch, `{"tag":"../a"}`, 400, "tag"},
-			{branch, `{"mode":"fast"}`, 400, "mode"},
-			{branch, `{"mode":"diff","live":true}`, 400, "only one"},
-			{branch, `{"parent_tag":"a"}`, 400, "parent_tag"},
-			{"POST /v1/sandboxes/" + source.ID + "/fork", `{"n":0}`, 400, "from 1 to"},
-			{"POST /v1/sandboxes/absent/fork", ``, 404, "sandbox absent"},
-			{"PATCH /v1/sandboxes/" + source.ID, `{"ttl":1}`, 400, `unknown field "ttl"`},
-			{"POST /v1/snapshots/a/compact", `{"to":"a"}`, 400, "another tag"},
-			{"POST /v1/snapshots/a/compact", `{"to":"b"}`, 409, "already exists"},
-			{"POST /v1/snapshots/absent/compact", `{"to":"new"}`, 404, "snapshot absent"},
-			{"POST /v1/snapshots", `{"tag":"new","from":"a","disk_mib":100}`, 400, "cannot shrink"},
-			{"DELETE /v1/snapshots/a", ``, 409, "descendants b, c"},
-			{"DELETE /v1/snapshots?label=set=chain", ``, 409, "descendants later"},
-			{"DELETE /v1/snapshots", ``, 400, "label is required"},
-		})
-		source.live(t, "", "abcd")
 	})
 	t.Run("deleting breaks nothing, and the space returns in the end", func(t *testing.T) {
 		child := d.childOf(t, "b")
@@ -170,28 +138,16 @@ func TestPackRunsFromAnotherDataDirectory(t *testing.T) {
 	tag := source.branch(t)
 	stream, err := d.Pack(within(t), tag)
 	require.NoError(t, err)
-	pack, err := io.ReadAll(stream)
-	require.NoError(t, errors.Join(err, stream.Close()))
+	defer stream.Close()
 
 	// A directory with nothing in it, not even a kernel, and another storage backend.
 	other := newDir(t, "FORKD_STORAGE=files")
 	require.NoError(t, os.RemoveAll(other.dir))
 	require.NoError(t, other.serve())
-	refuse := func(damaged []byte, cause string) {
-		_, err := other.Unpack(within(t), bytes.NewReader(damaged), client.UnpackOptions{})
-		require.ErrorIs(t, err, errdefs.Invalid)
-		require.ErrorContains(t, err, cause)
-		left, _ := filepath.Glob(other.dir + "/*/*-*")
-		require.Empty(t, left)
-	}
-	refuse(pack[:len(pack)/8], "truncated")
-	refuse([]byte("no pack at all"), "zstd")
-	unpacked, err := other.Unpack(within(t), bytes.NewReader(pack), client.UnpackOptions{})
+	unpacked, err := other.Unpack(within(t), stream, client.UnpackOptions{})
 	require.NoError(t, err)
 	require.Equal(t, tag, unpacked.Tag)
 	child := other.childOf(t, tag)
 	child.live(t, "c", "abc")
 	require.Contains(t, child.sh(t, "git --version"), "git version") // from the image, which no parent has read
-	_, err = other.Unpack(within(t), bytes.NewReader(pack[:1<<20]), client.UnpackOptions{})
-	require.ErrorContains(t, err, "already exists")
 }

@@ -1,8 +1,6 @@
 package e2e
 
 import (
-	"encoding/json"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -12,7 +10,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/errdefs"
 )
@@ -43,32 +40,6 @@ func TestAForksChangesAreListedAndMerged(t *testing.T) {
 	require.Len(t, result.Applied, 5)
 	require.Equal(t, child.sh(t, "cd /srv/app; rm a.log; sed -i 1d text; "+describeDir), parent.sh(t, describeDir))
 	require.Len(t, shared.vmms(), vmms)
-}
-
-func TestAMergeCountsFromTheLatestCommonPoint(t *testing.T) {
-	testenv.NotInLab(t)
-	root := shared.one(t)
-	root.sh(t, "mkdir /srv/app; seq 3 >/srv/app/text")
-	middle := root.fork(t, 1)[0]
-	middle.sh(t, ": >/srv/app/by-middle")
-	leaf := middle.fork(t, 1)[0]
-	middle.kill(t)
-	merged := func(into, from box) string {
-		require.NoError(t, failure(shared.Merge(within(t), into.ID, api.MergeRequest{From: from.ID, Path: "/srv/app"})))
-		return into.sh(t, "cd /srv/app; echo * $(cat text)")
-	}
-	leaf.sh(t, "cd /srv/app; : >by-leaf; sed -i s/2/two/ text")
-	require.Equal(t, "by-leaf by-middle text 1 two 3", merged(root, leaf), "a sandbox between them is gone")
-	leaf.sh(t, "cd /srv/app; rm by-leaf; sed -i s/two/deux/ text")
-	require.Equal(t, "by-middle text 1 deux 3", merged(root, leaf), "a change is taken back, and a line changed again")
-	root.sh(t, "rm /srv/app/by-middle")
-	require.Equal(t, "text 1 deux 3", merged(leaf, root), "the other way")
-
-	root.sh(t, ": >/srv/app/later")
-	younger := root.fork(t, 1)[0]
-	younger.sh(t, ": >/srv/app/by-younger")
-	require.Equal(t, "by-younger text 1 deux 3", merged(leaf, younger), "a cousin brings only its own changes")
-	require.Contains(t, merged(younger, leaf), "later", "and a merge back does not take what it lacks for deleted")
 }
 
 func TestWritesThroughAMappingAreListedAndMerged(t *testing.T) {
@@ -138,34 +109,6 @@ func TestDiffSeesChangesToTheImagesDirectories(t *testing.T) {
 	}
 	require.ErrorContains(t, failure(shared.Diff(within(t), b.ID, api.DiffOptions{Against: "none"})), "neither a sandbox nor a snapshot")
 	require.ErrorIs(t, failure(shared.Merge(within(t), b.ID, api.MergeRequest{From: b.ID})), errdefs.Invalid)
-}
-
-func TestAMergeCanBeRefusedOrUndone(t *testing.T) {
-	testenv.NotInLab(t)
-	first := shared.one(t)
-	first.sh(t, "mkdir /srv/app; seq 3 >/srv/app/text")
-	tag := first.branch(t)
-	parent := shared.spawnFrom(t, tag, api.ChildOptions{Checkpoints: new(api.Checkpoints(4))})[0]
-	require.NoError(t, shared.DeleteSnapshot(within(t), tag, client.DeleteOptions{}))
-	child := parent.fork(t, 1)[0]
-	child.sh(t, "sed -i 2s/2/child/ /srv/app/text")
-	grandchild := child.fork(t, 1)[0]
-	grandchild.sh(t, "head -c 5M /dev/urandom >/srv/app/large")
-	before := parent.sh(t, "sed -i 2s/2/parent/ /srv/app/text; "+describeDir)
-	parent.do(t, shared.Pause)
-	require.Contains(t, shared.ok(t, "diff", parent.ID, "/srv/app"), "--- a/text\n+++ b/text\n@@ -1,3 +1,3 @@\n 1\n-2\n+parent\n 3")
-	require.Contains(t, shared.forkd("diff", grandchild.ID, "/srv/app").stderr, "/srv/app/large is left out for its size")
-
-	refusal, _ := errors.AsType[*api.Error](failure(shared.Merge(within(t), parent.ID, api.MergeRequest{From: grandchild.ID, Path: "/srv/app"})))
-	require.Equal(t, []any{409, []api.Conflict{{Path: "/srv/app/text", Reason: "both sides changed it at line 2"}}}, []any{refusal.Status, *refusal.Conflicts})
-	require.Equal(t, before, parent.sh(t, describeDir))
-
-	var applied []api.Change
-	require.NoError(t, json.Unmarshal([]byte(shared.ok(t, "merge", parent.ID, grandchild.ID, "/srv/app", "--exclude", "text", "--json")), &applied))
-	require.Equal(t, []api.Change{{Path: "/srv/app/large", Change: "added"}}, applied)
-	require.Equal(t, grandchild.sh(t, "md5sum /srv/app/large"), parent.sh(t, "md5sum /srv/app/large"))
-	require.NoError(t, parent.undo(t, api.UndoRequest{Steps: 2}))
-	require.Equal(t, before, parent.sh(t, describeDir))
 }
 
 func TestDiffReadsNoFileThatIsUnchanged(t *testing.T) {

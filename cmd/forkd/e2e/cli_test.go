@@ -149,3 +149,11 @@ func TestAutoTakesTheBestHypervisorThatWorks(t *testing.T) {
 	}
 	require.Regexp(t, `ok +hypervisor +`+wanted, newDir(t, "FORKD_HYPERVISOR=auto").ok(t, "doctor"))
 }
+
+// exitsWith runs forkd, which must end with the status and name the cause.
+func (d *daemon) exitsWith(t *testing.T, status int, cause string, args ...string) {
+	t.Helper()
+	result := d.forkd(args...)
+	require.Equal(t, status, result.status, "%v: %s", args, result.stderr)
+	require.Contains(t, result.stderr, cause, args)
+}

@@ -212,13 +212,18 @@ func theStoreIsDown(t *testing.T, f *fleet) {
 
 	running.requireOwnState(t)
 	other.one(t).kill(t)
-	_, err := other.Branch(ctx, running.ID, api.BranchRequest{Tag: "refused"})
-	require.ErrorIs(t, err, errdefs.Unavailable)
-	require.ErrorContains(t, err, "the store does not answer")
-	_, err = other.Rollback(ctx, far.ID, tag)
-	require.ErrorIs(t, err, errdefs.Unavailable)
+	var calls sync.WaitGroup // together, since each waits until it gives the store up
+	var branchErr, rollbackErr error
+	calls.Go(func() { _, branchErr = other.Branch(ctx, running.ID, api.BranchRequest{Tag: "refused"}) })
+	calls.Go(func() { _, rollbackErr = other.Rollback(ctx, far.ID, tag) })
+	paused, err := other.Pause(ctx, late.ID)
+	calls.Wait()
+	require.ErrorIs(t, branchErr, errdefs.Unavailable)
+	require.ErrorContains(t, branchErr, "the store does not answer")
+	require.ErrorIs(t, rollbackErr, errdefs.Unavailable)
 	far.requireOwnState(t)
-	require.False(t, late.do(t, other.Pause).Stored)
+	require.NoError(t, err)
+	require.False(t, paused.Stored)
 
 	require.NoError(t, f.store.Start())
 	eventually(t, "what was paused meanwhile is stored", func() bool { return late.refresh(t).Stored })

@@ -107,7 +107,7 @@ func newFleet(t testing.TB, count int, env ...string) *fleet {
 	return f
 }
 
-func (f *fleet) add(t testing.TB, withCables bool, env ...string) *node {
+func (f *fleet) add(t testing.TB, withCables bool) {
 	n := &node{name: fmt.Sprint("node-", len(f.nodes)), peerAddress: "127.0.0.1:" + rig.FreePort()}
 	apiAddress, advertised := f.kube.Address, n.peerAddress
 	if withCables {
@@ -118,7 +118,7 @@ func (f *fleet) add(t testing.TB, withCables bool, env ...string) *node {
 	require.NoError(t, err)
 	n.daemon = newDir(t, slices.Concat(settings, f.store.Settings(), []string{
 		allowTenants, "FORKD_NETWORK=none", "FORKD_CLUSTER_LISTEN=" + n.peerAddress, "FORKD_CLUSTER_ADDRESS=" + advertised,
-	}, f.env, env)...)
+	}, f.env)...)
 	t.Cleanup(func() {
 		if t.Failed() {
 			t.Logf("the log of %s:\n%s", n.name, n.log())
@@ -129,7 +129,6 @@ func (f *fleet) add(t testing.TB, withCables bool, env ...string) *node {
 	for _, each := range f.nodes {
 		each.awaitState(t, n, api.NodeReady)
 	}
-	return n
 }
 
 // awaitState waits for what this node says of another.

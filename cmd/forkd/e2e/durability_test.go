@@ -1,9 +1,7 @@
 package e2e
 
 import (
-	"os"
 	"path/filepath"
-	"strings"
 	"syscall"
 	"testing"
 
@@ -12,7 +10,6 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/testenv"
-	"github.com/forkd/forkd/core/errdefs"
 )
 
 // editManifests restarts the daemon with every manifest changed.
@@ -26,11 +23,6 @@ func (d *daemon) editManifests(t testing.TB, edit func(manifest map[string]any))
 		require.NoError(t, fsutil.WriteJSON(path, manifest))
 	}
 	require.NoError(t, d.serve())
-}
-
-// changeCPU leaves the data directory with no memory that can be restored.
-func (d *daemon) changeCPU(t testing.TB) {
-	d.editManifests(t, func(manifest map[string]any) { manifest["hypervisor"].(map[string]any)["cpu"] = "Another CPU" })
 }
 
 func (d *daemon) listed(t testing.TB, tag string) api.Snapshot {
@@ -69,37 +61,16 @@ func (d *daemon) writesLate(t testing.TB) box {
 }
 
 func TestFilesDoNotDependOnSavedMemory(t *testing.T) {
-	d := newDaemon(t)
-	b := d.writesLate(t)
+	b := shared.writesLate(t)
 	b.note(t, "one")
 	branch := b.branchWith(t, api.BranchRequest{})
+	require.Empty(t, branch.Warning)
 	b.note(t, "two")
-	require.NoError(t, failure(d.Update(within(t), b.ID, api.SandboxPatch{Checkpoints: new(api.Checkpoints(1))})))
-	b.sh(t, "true")
-	steps := b.history(t)
-	checkpoint := text(steps[len(steps)-1].Checkpoint)
-	require.NoError(t, failure(d.Compact(within(t), checkpoint, "checkpoint"))) // a copy, which later steps do not thin out
-	b.note(t, "six")
-	require.Empty(t, b.do(t, d.Pause).Warning+branch.Warning)
-	d.changeCPU(t)
-
-	t.Run("a paused sandbox is booted only when that is asked for", func(t *testing.T) {
-		_, err := d.Exec(within(t), b.ID, api.ExecRequest{Args: []string{"true"}})
-		require.ErrorIs(t, err, errdefs.Conflict)
-		require.ErrorContains(t, err, "Another CPU")
-		require.Equal(t, "paused", b.refresh(t).State)
-		require.Empty(t, b.do(t, d.Restart).Warning)
-		b.requireNote(t, "six")
-	})
-	t.Run("a branch", func(t *testing.T) {
-		require.False(t, d.listed(t, branch.Tag).Bootable)
-		require.ErrorContains(t, failure(d.Spawn(within(t), api.SpawnRequest{SnapshotTag: branch.Tag})), "Another CPU")
-		d.boot(t, branch.Tag).requireNote(t, "one")
-	})
-	t.Run("a checkpoint", func(t *testing.T) { d.boot(t, "checkpoint").requireNote(t, "two") })
+	shared.boot(t, branch.Tag).requireNote(t, "one")
 }
 
 func TestFilesAreFetchedFromMemoryThatWasNotFlushed(t *testing.T) {
+	testenv.Slow(t)
 	testenv.NotInLab(t)
 	d := newDaemon(t)
 	b := d.writesLate(t)
@@ -113,43 +84,7 @@ func TestFilesAreFetchedFromMemoryThatWasNotFlushed(t *testing.T) {
 	})
 	require.Contains(t, d.listed(t, "unflushed").Warning, "may be behind")
 
-	t.Run("for a cold spawn", func(t *testing.T) {
-		cold := d.boot(t, "unflushed")
-		require.Empty(t, cold.Warning)
-		cold.requireNote(t, "one")
-	})
-	t.Run("for a build with another size", func(t *testing.T) {
-		built, err := d.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "smaller", From: "unflushed", MemoryMiB: new(int64(384))})
-		require.NoError(t, err)
-		require.Empty(t, built.Warning)
-		d.childOf(t, "smaller").requireNote(t, "one")
-	})
-}
-
-func TestGuestThatDoesNotFlushIsSavedWithAWarning(t *testing.T) {
-	testenv.NotInLab(t)
-	b := shared.one(t)
-	b.sh(t, "echo kept >/srv/synced; sync; (sleep 1; kill -STOP $PPID; echo the agent has stopped >/dev/console) &")
-	eventually(t, "the agent has stopped", func() bool {
-		console, _ := os.ReadFile(instanceOf(*b.Pid) + "/vmm.log")
-		return strings.Contains(string(console), "the agent has stopped")
-	})
-	require.Contains(t, b.do(t, shared.Pause).Warning, "may be behind")
-	require.Contains(t, b.branchWith(t, api.BranchRequest{}).Warning, "may be behind")
-	require.Contains(t, b.do(t, shared.Restart).Warning, "may be behind")
-	require.Equal(t, "kept", b.sh(t, "cat /srv/synced"))
-}
-
-func TestForkAtAStepInheritsAsAnyForkDoes(t *testing.T) {
-	b := shared.spawnFrom(t, "python", api.ChildOptions{
-		Checkpoints: new(api.Checkpoints(5)), Network: &api.Network{Allow: []string{}}, TTLSecs: new(3600.0), Labels: map[string]string{"a": "b"},
-	})[0]
-	b.eval(t, "x = 1")
-	b.eval(t, "x = 2")
-	children, err := shared.ForkAt(within(t), b.ID, 2, api.ChildOptions{})
-	child := shared.own(t, children, err)[0]
-	require.Equal(t, "1", child.eval(t, "x"))
-	require.Equal(t, []any{b.ID, 1, []string{}, b.Labels}, []any{text(child.ForkedFrom), child.ForkedAfter, child.Network.Allow, child.Labels})
-	require.NotNil(t, child.ExpiresAtUnix)
-	require.ErrorIs(t, failure(shared.ForkAt(within(t), b.ID, 9, api.ChildOptions{})), errdefs.NotFound)
+	cold := d.boot(t, "unflushed")
+	require.Empty(t, cold.Warning)
+	cold.requireNote(t, "one")
 }

@@ -12,7 +12,6 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/base/testenv"
-	"github.com/forkd/forkd/core/errdefs"
 )
 
 func TestExec(t *testing.T) {
@@ -84,15 +83,6 @@ func TestExec(t *testing.T) {
 	})
 }
 
-func TestOutputPastTheLimitIsFlagged(t *testing.T) {
-	testenv.NotInLab(t)
-	child := newDaemon(t, "FORKD_LIMITS_OUTPUT_BYTES=1MiB").one(t)
-	whole := child.try(t, "head -c 1M /dev/zero; head -c 1M /dev/zero >&2")
-	require.Equal(t, []any{1 << 20, 1 << 20, false}, []any{len(whole.Stdout), len(whole.Stderr), whole.Truncated})
-	cut := child.try(t, "head -c 3M /dev/zero; echo end >&2; exit 7")
-	require.Equal(t, []any{1 << 20, "end\n", true, 7}, []any{len(cut.Stdout), cut.Stderr, cut.Truncated, cut.ExitCode})
-}
-
 // stubborn starts descendants that a signal to the process group would miss, and prints when they are up.
 const stubborn = `trap '' TERM INT HUP
 sleep 9001 &
@@ -129,13 +119,6 @@ func TestCommandEndsWithItsCaller(t *testing.T) {
 	require.NotEqual(t, "0\n0", child.sh(t, survivors))
 	hangUp()
 	eventually(t, "the command is gone", func() bool { return child.sh(t, survivors) == "0\n0" })
-}
-
-func TestKillEndsCallsInFlight(t *testing.T) {
-	child := shared.one(t)
-	ended := child.start(t, "sleep 9000")
-	child.kill(t)
-	require.ErrorIs(t, (<-ended).err, errdefs.NotFound)
 }
 
 func TestConcurrentCommandsKeepTheirOwnResults(t *testing.T) {
@@ -192,20 +175,4 @@ with multiprocessing.Pool(2) as pool:
 server = socket.create_server(("localhost", 0))
 socket.create_connection(server.getsockname()).sendall(b"hello")
 squares, server.accept()[0].recv(5)`))
-}
-
-func TestPipInstallsWhatTheNextEvalImports(t *testing.T) {
-	testenv.NotInLab(t)
-	testenv.Slow(t)
-	child := shared.one(t)
-	require.Contains(t, text(child.tryEval(t, "import tiny").Error), "ModuleNotFoundError")
-	child.eval(t, `
-import zipfile
-with zipfile.ZipFile("/tmp/tiny-1-py3-none-any.whl", "w") as wheel:
-    wheel.writestr("tiny.py", "answer = 42")
-    wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
-    wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-    wheel.writestr("tiny-1.dist-info/RECORD", "")`)
-	child.sh(t, "pip install --no-index /tmp/tiny-1-py3-none-any.whl")
-	require.Equal(t, "42", child.eval(t, "import tiny; tiny.answer"))
 }

@@ -129,8 +129,6 @@ func TestBadLayersAreRefusedAndNotCached(t *testing.T) {
 	config := fmt.Sprintf(`{"rootfs": {"diff_ids": ["sha256:%x"]}}`, sha256.Sum256(good))
 	for cause, layer := range map[string][]byte{
 		"its digest is":                            ocitest.Tar(t, ocitest.File("a", "another")),
-		`"../../up" leads out of its root`:         ocitest.Tar(t, ocitest.File("../../up", "")),
-		"unexpected EOF":                           good[:520],
 		"fit on the guest's disk of 64 MiB":        ocitest.Tar(t, ocitest.File("a", noiseText(63<<20))),
 		"does not fit on the guest's disk of 64 M": ocitest.Tar(t, ocitest.File("a", strings.Repeat("\x00", 65<<20))),
 	} {

@@ -130,6 +130,9 @@ func TestMisbehavingAgentHarmsOnlyItsOwnSandbox(t *testing.T) {
 			pauses.Go(func() {
 				paused, err := d.Pause(calls, rogue.ID)
 				assert.Equal(t, []any{nil, "paused"}, []any{err, paused.State}, name)
+				if name == "no reply" {
+					assert.Contains(t, paused.Warning, "may be behind")
+				}
 			})
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"syscall"
@@ -54,6 +55,7 @@ func TestPipInstallsFromAnIndex(t *testing.T) {
 		onNetns := strings.HasSuffix(t.Name(), "netns")
 		if onNetns || isSoak() {
 			b := d.spawnFrom(t, "python", api.ChildOptions{Network: new(allowing("index.test:80"))})[0]
+			require.Contains(t, text(b.tryEval(t, "import answer").Error), "ModuleNotFoundError")
 			b.sh(t, install)
 			require.Equal(t, "42", b.eval(t, "import answer; answer.value"))
 		}
@@ -100,7 +102,10 @@ func TestPlainUserBuildsForksAndFetches(t *testing.T) {
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, os.RemoveAll(home)) })
 	env := []string{"FORKD_DATA_DIR=" + home + "/data", "FORKD_LISTEN=127.0.0.1:0", "FORKD_HYPERVISOR=" + testenv.Hypervisor(), "FORKD_DNS=" + resolverAddress}
-	copies := map[string]string{"data": prepared, "forkd": testenv.Program("forkd"), "forkd-agent": testenv.Program("forkd-agent")}
+	data := filepath.Join(t.TempDir(), "data")
+	require.NoError(t, cloneDir(prepared, data))
+	w.output(t, exec.Command("find", data, "-lname", "*/templates/*", "-delete")) // whose images are large
+	copies := map[string]string{"data": data, "forkd": testenv.Program("forkd"), "forkd-agent": testenv.Program("forkd-agent")}
 	if program, err := host.FindProgram(os.Getenv("FORKD_FIRECRACKER"), "firecracker"); err == nil {
 		copies["firecracker"], env = program, append(env, "FORKD_FIRECRACKER="+home+"/firecracker")
 	}

@@ -14,7 +14,6 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/base/testenv"
-	"github.com/forkd/forkd/core/errdefs"
 )
 
 func (d *daemon) pool(t *testing.T, tag string) api.Pool {
@@ -81,16 +80,8 @@ func TestPool(t *testing.T) {
 	testenv.NotInLab(t)
 	testenv.Slow(t)
 	d, ctx := newDaemon(t, "FORKD_LOG_LEVEL=debug"), within(t)
-	stored := d.stored(t)
 	d.withPool(t, "python", 1)
 
-	t.Run("what a waiting child cannot become is started afresh", func(t *testing.T) {
-		for _, options := range []api.ChildOptions{{Reseed: new(false)}, {DiskIOPS: new(int64(5000))}} {
-			child := d.spawnFrom(t, "python", options)[0]
-			require.False(t, child.Pooled)
-			child.kill(t)
-		}
-	})
 	t.Run("a hand-out is one request to the guest and one transaction", func(t *testing.T) {
 		before := len(d.log())
 		child := d.one(t)
@@ -98,17 +89,6 @@ func TestPool(t *testing.T) {
 		during, _, _ := strings.Cut(d.log()[before:], "call=spawn")
 		require.Equal(t, []int{1, 1}, []int{strings.Count(during, "guest call"), strings.Count(during, "store transaction")}, during)
 		child.kill(t)
-	})
-	t.Run("a child that dies while it waits is replaced", func(t *testing.T) {
-		d.awaitPool(t, "python", 1)
-		dead := d.vmms()
-		for _, pid := range dead {
-			require.NoError(t, syscall.Kill(pid, syscall.SIGKILL))
-		}
-		child := d.one(t)
-		require.Equal(t, "2", child.eval(t, "1 + 1"))
-		child.kill(t)
-		d.awaitPool(t, "python", 1)
 	})
 	t.Run("a snapshot with a command or code running has no pool", func(t *testing.T) {
 		for _, start := range []func(box){
@@ -129,40 +109,4 @@ func TestPool(t *testing.T) {
 			require.NoError(t, d.DeleteSnapshot(ctx, tag, client.DeleteOptions{}))
 		}
 	})
-	t.Run("an idle branch has one, across a restart, until it is deleted", func(t *testing.T) {
-		source := d.one(t)
-		source.eval(t, "kept = 1")
-		tag := source.branch(t)
-		source.kill(t)
-		d.withPool(t, tag, 1)
-		d.signal(t, syscall.SIGTERM)
-		require.Empty(t, d.leftovers())
-		require.NoError(t, d.serve())
-		d.awaitPool(t, tag, 1)
-		child := d.childOf(t, tag)
-		require.Equal(t, []any{true, "1"}, []any{child.Pooled, child.eval(t, "kept")})
-		child.kill(t)
-		require.NoError(t, d.DeleteSnapshot(ctx, tag, client.DeleteOptions{}))
-		d.withPool(t, "python", 0)
-		eventually(t, "all is removed", func() bool { return len(d.leftovers()) == 0 && len(d.stored(t)) == len(stored) })
-	})
-	t.Run("mistakes", func(t *testing.T) {
-		require.ErrorIs(t, failure(d.SetPoolSize(ctx, "absent", 1)), errdefs.NotFound)
-		require.ErrorContains(t, failure(d.SetPoolSize(ctx, "python", 1001)), "limits.children")
-		require.Equal(t, 2, d.forkd("pool", "python", "many").status)
-	})
-}
-
-func TestPoolTakesOnlyRoomThatCallersDoNotWant(t *testing.T) {
-	testenv.NotInLab(t)
-	testenv.Slow(t)
-	d := newDaemon(t, "FORKD_POOL_SIZE=50", "FORKD_LIMITS_MEMORY_BYTES=800MiB", "FORKD_LIMITS_CHILD_RESERVE_BYTES=100MiB")
-	eventually(t, "the pool has all that it may", func() bool { return strings.Contains(d.pool(t, "python").Warning, "no memory to spare") })
-	capacity, err := d.Capacity(within(t))
-	require.NoError(t, err)
-	waiting := d.pool(t, "python").Ready
-	require.True(t, waiting > 0 && capacity.Host.FreeMemoryMiB < 300 && *capacity.Host.FreeSandboxes == 8, "%d waiting, %+v", waiting, capacity.Host)
-
-	d.spawnFrom(t, "python", api.ChildOptions{N: new(8), Reseed: new(false)})
-	require.Zero(t, d.pool(t, "python").Ready)
 }

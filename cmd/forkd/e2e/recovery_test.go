@@ -48,6 +48,7 @@ func TestSandboxComesBackAsItWasWhenAllIsKilled(t *testing.T) {
 		return now, procText(t, *b.Pid, "cgroup")
 	}
 	before, groups := settings()
+	steps := b.history(t)
 
 	for _, pid := range d.plugins() {
 		require.NoError(t, syscall.Kill(pid, syscall.SIGKILL))
@@ -58,6 +59,8 @@ func TestSandboxComesBackAsItWasWhenAllIsKilled(t *testing.T) {
 	after, sameGroups := settings()
 	require.Equal(t, []any{before, groups}, []any{after, sameGroups})
 	require.Equal(t, []int{*b.Pid}, d.vmms())
+	require.Len(t, b.history(t), 2)
+	require.Equal(t, steps[0], b.history(t)[0])
 	conn, err := net.Dial("tcp", port.HostAddr)
 	require.NoError(t, err)
 	defer conn.Close()

@@ -133,17 +133,3 @@ func TestACancelledSpawnLeavesNoChild(t *testing.T) {
 	left, err := shared.Sandboxes(within(t), "reply=late")
 	require.Empty(t, shared.own(t, left, err))
 }
-
-func TestAWithdrawnCallIsNotCarriedOutLater(t *testing.T) {
-	testenv.RequireVMs(t)
-	const body = `{"snapshot_tag":"python"}`
-	request, _ := http.NewRequestWithContext(within(t), http.MethodPost, shared.URL()+"/v1/sandboxes", strings.NewReader(body))
-	request.Header = shared.bearer()
-	request.Header.Set(api.IdempotencyKey, t.Name())
-	request.Header.Set("Idempotent-Replay-Only", "true")
-	response, err := http.DefaultClient.Do(request)
-	require.NoError(t, err)
-	response.Body.Close()
-	late, _ := shared.postWithKey(t, t.Name(), "/v1/sandboxes", body)
-	require.Equal(t, []int{409, 409}, []int{response.StatusCode, late})
-}

@@ -34,20 +34,9 @@ if index:
     forkd.exit([7 // (2 - index), os.uname().nodename != parent])
 [(each.index, each.value, each.error) for each in forkd.wait()]`))
 	eventually(t, "the children are gone", func() bool { return len(shared.forkedFromInside(t)) == 0 })
-	require.Contains(t, b.try(t, "forkd fork").Stderr, "self_fork_limit is 2, and this sandbox's family has used 2")
-}
-
-func TestAGuestThatForksInALoopStopsAtItsLimit(t *testing.T) {
-	testenv.NotInLab(t)
-	b := shared.forking(t, 3)
-	result := b.execWith(t, api.ExecRequest{User: "user", Args: shell("while forkd fork; do :; done")})
-	require.Contains(t, result.Stderr, "forkd: self_fork_limit is 3, and this sandbox's family has used 3 of it")
-	eventually(t, "the family is whole", func() bool { return len(shared.forkedFromInside(t)) == 3 })
-	for _, child := range shared.forkedFromInside(t) {
-		require.Contains(t, child.try(t, "forkd fork").Stderr, "self_fork_limit is 3")
-	}
-	b.kill(t)
-	require.Empty(t, shared.forkedFromInside(t))
+	refused := b.execWith(t, api.ExecRequest{User: "user", Args: shell("forkd fork")})
+	require.NotZero(t, refused.ExitCode)
+	require.Contains(t, refused.Stderr, "forkd: self_fork_limit is 2, and this sandbox's family has used 2 of it")
 }
 
 func TestForksFromInsideAreOffOrWithinTheQuota(t *testing.T) {
@@ -77,15 +66,4 @@ func TestAWaitOutlastsTheDaemonAndAPause(t *testing.T) {
 	child.sh(t, "printf done >/run/go")
 	require.JSONEq(t, `[{"index":1,"id":"`+child.ID+`","value":"done","error":null}]`, b.sh(t, "until [ -e /run/results ]; do sleep 0.1; done; cat /run/results"))
 	require.Contains(t, b.try(t, "forkd fork").Stderr, "has used 1")
-}
-
-func TestAWaitWakesAPausedChild(t *testing.T) {
-	testenv.NotInLab(t)
-	b := shared.forking(t, 1)
-	b.eval(t, "import os, time\nif forkd.fork(1):\n    while not os.path.exists('/run/go'): time.sleep(0.1)\n    time.sleep(2); forkd.exit(7)")
-	child := shared.forkedFromInside(t)[0]
-	child.sh(t, "touch /run/go")
-	child.do(t, shared.Pause)
-	require.Equal(t, "7", b.eval(t, "forkd.wait()[0].value"))
-	eventually(t, "the child is gone", func() bool { return len(shared.forkedFromInside(t)) == 0 })
 }

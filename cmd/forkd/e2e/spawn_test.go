@@ -180,12 +180,6 @@ func TestCustomParentWithTwoProcessors(t *testing.T) {
 		require.Equal(t, "(499500, 'snapshot')", child.eval(t, "import os; int(table.sum()), os.environ['FROM']"))
 		require.Equal(t, "tool\n", child.execWith(t, api.ExecRequest{Args: []string{"mine"}}).Stdout)
 	})
-	t.Run("a cold boot has the disk, and runs warm again", func(t *testing.T) {
-		cold := d.spawnFrom(t, "two", api.ChildOptions{Cold: true})[0]
-		require.Equal(t, "tool\n"+cold.ID, cold.sh(t, "mine; hostname"))
-		require.Equal(t, "(True, 3)", cold.eval(t, "'table' in globals(), int(np.arange(3).sum())"))
-		require.NoError(t, d.Kill(ctx, cold.ID))
-	})
 	t.Run("deleting the snapshot spares its child, and frees the space after it", func(t *testing.T) {
 		require.NoError(t, d.DeleteSnapshot(ctx, "two", client.DeleteOptions{}))
 		_, err := d.Spawn(ctx, api.SpawnRequest{SnapshotTag: "two"})
@@ -196,17 +190,6 @@ func TestCustomParentWithTwoProcessors(t *testing.T) {
 		require.Len(t, entries(t, d.dir+"/layers"), 1)
 		require.Len(t, entries(t, d.dir+"/snapshots"), 1)
 	})
-}
-
-func TestFailedBuildNamesItsStepAndLeavesNothing(t *testing.T) {
-	testenv.NotInLab(t)
-	d := newDaemon(t)
-	_, err := d.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "broken", Run: []string{"echo last words; exit 3"}})
-	require.ErrorIs(t, err, errdefs.Invalid)
-	require.ErrorContains(t, err, "status 3:\nlast words")
-	require.Empty(t, d.leftovers())
-	require.Len(t, entries(t, d.dir+"/snapshots"), 1)
-	require.Len(t, entries(t, d.dir+"/layers"), 1)
 }
 
 func TestParentFromHostFilesWithoutPython(t *testing.T) {

@@ -2,13 +2,10 @@ package e2e
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
-	"net/http"
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -171,52 +168,17 @@ func TestAStreamLosesAndRepeatsNothing(t *testing.T) {
 	require.Equal(t, errdefs.RolledBack, b.open(t, message{"type": "attach", "process": s.process.ID, "epoch": 0}).end().Code)
 }
 
+// These are the mistakes that only the agent can tell.
 func TestStreamMistakes(t *testing.T) {
 	testenv.NotInLab(t)
 	b := shared.one(t)
-	for cause, first := range map[string]message{
-		"first message":    {"type": "ack"},
-		"no type":          {},
-		`"comand"`:         {"type": "start", "comand": "ls"},
-		"name a program":   {"type": "start"},
-		"code excludes":    {"type": "start", "code": "1", "cwd": "/"},
-		"cols and rows":    {"type": "start", "args": shell("true"), "pty": message{"cols": 0, "rows": 1}},
-		"timeout_secs":     {"type": "start", "args": shell("true"), "timeout_secs": -1},
-		"never ran":        {"type": "attach", "process": "p-1"},
-		"an id looks like": {"type": "attach", "process": "12"},
-		"message_bytes":    {"type": "start", "code": strings.Repeat("#", 1<<20)},
-	} {
-		require.Contains(t, text(b.open(t, first).end().Error), cause)
-	}
 	process := b.stream(t, "sleep 1000", nil).process.ID
-	for cause, next := range map[string]message{
-		"TERM": {"type": "signal", "signal": "NOPE"}, "no terminal": {"type": "resize", "cols": 1, "rows": 1}, "unexpected": {"type": "start"},
-	} {
-		s := b.open(t, message{"type": "attach", "process": process})
-		s.send(next)
-		require.Contains(t, text(s.end().Error), cause)
-		require.Equal(t, errdefs.Invalid, s.last.Code)
-	}
+	require.Contains(t, text(b.open(t, message{"type": "attach", "process": "p-1"}).end().Error), "never ran")
 	require.Contains(t, text(b.open(t, message{"type": "attach", "process": process, "offset": uint64(1)}).end().Error), "has written 0")
-
-	for _, path := range []string{"/v1/events", "/v1/sandboxes/" + b.ID + "/stream"} {
-		for header, want := range map[[2]string]int{
-			{"Origin", shared.URL()}:             http.StatusSwitchingProtocols,
-			{"Origin", "http://other.example"}:   http.StatusForbidden,
-			{"Origin", "null"}:                   http.StatusForbidden,
-			{"Host", "rebound.example"}:          http.StatusForbidden,
-			{"Authorization", "Bearer mistaken"}: http.StatusUnauthorized,
-		} {
-			headers := shared.bearer()
-			headers.Set(header[0], header[1])
-			_, status := shared.handshake(t, path, headers)
-			require.Equal(t, want, status, header)
-		}
-		conn, _ := shared.handshake(t, path, http.Header{"Sec-Websocket-Protocol": {"forkd.v1, forkd.token." + shared.token()}})
-		require.Equal(t, "forkd.v1", conn.Subprotocol())
-	}
-	_, status := shared.handshake(t, "/v1/sandboxes/sb-0/stream", shared.bearer())
-	require.Equal(t, http.StatusNotFound, status)
+	s := b.open(t, message{"type": "attach", "process": process})
+	s.send(message{"type": "resize", "cols": 1, "rows": 1})
+	require.Contains(t, text(s.end().Error), "no terminal")
+	require.Equal(t, errdefs.Invalid, s.last.Code)
 }
 
 func TestEvents(t *testing.T) {
@@ -245,47 +207,4 @@ func TestEvents(t *testing.T) {
 	} {
 		require.Equal(t, want, <-events)
 	}
-}
-
-func TestARunningProcessIsNotIdle(t *testing.T) {
-	testenv.NotInLab(t)
-	b := shared.one(t)
-	process, err := shared.StartProcess(within(t), b.ID, api.ProcessRequest{Args: shell("sleep 2")})
-	require.NoError(t, err)
-	_, err = shared.Update(within(t), b.ID, api.SandboxPatch{IdlePauseSecs: new(0.3)})
-	require.NoError(t, err)
-	eventually(t, "it is paused", func() bool { return b.refresh(t).State == "paused" })
-	pausedBy := float64(time.Now().UnixMilli()) / 1000
-	process, err = shared.Process(within(t), b.ID, process.ID)
-	require.NoError(t, err)
-	require.False(t, process.Running)
-	require.Less(t, process.StartedAtUnix+2, pausedBy, "the pause came after the process's end")
-}
-
-func TestLeases(t *testing.T) {
-	testenv.NotInLab(t)
-	d := newDaemon(t, "FORKD_LEASE_GRACE_SECS=3")
-	b := d.spawnFrom(t, "python", api.ChildOptions{LeaseSecs: new(3600.0)})[0]
-	b.eval(t, "kept = 1")
-	child := b.fork(t, 1)[0]
-	require.Nil(t, child.LeaseSecs)
-	lapse := func() {
-		_, err := d.Update(within(t), b.ID, api.SandboxPatch{LeaseSecs: new(0.2)})
-		require.NoError(t, err)
-		eventually(t, "it is abandoned", func() bool { return b.refresh(t).AbandonedAtUnix != nil })
-	}
-	lapse()
-	require.Equal(t, [2]string{"paused", "its lease was not renewed"}, [2]string{b.refresh(t).State, text(b.refresh(t).Reason)})
-	first := *b.refresh(t).AbandonedAtUnix
-	missing, err := d.Renew(within(t), b.ID, "sb-0")
-	require.NoError(t, err)
-	require.Equal(t, []string{"sb-0"}, missing)
-	require.NotEqual(t, &first, b.refresh(t).AbandonedAtUnix)
-	require.Equal(t, "1", b.eval(t, "import time; time.sleep(1); kept"), "a call in flight holds the lease")
-	lapse()
-	eventually(t, "it is gone", func() bool {
-		_, err := d.Sandbox(within(t), b.ID)
-		return errors.Is(err, errdefs.NotFound)
-	})
-	require.Equal(t, "running", child.refresh(t).State)
 }

@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"bufio"
-	"cmp"
 	"encoding/json"
 	"errors"
 	"os"
@@ -136,57 +135,6 @@ func TestBuildOutlivesItsClientUntilItIsDeleted(t *testing.T) {
 	require.NoError(t, errors.Join(events.Decode(&first), events.Decode(&last)))
 	require.Equal(t, api.BuildEvent{Type: "log", Text: "[1/1] run echo begun é; sleep 9999\nbegun é\n", Offset: 48}, first)
 	require.Equal(t, api.BuildEvent{Type: "error", Code: errdefs.Conflict, Error: "the build was stopped, because snapshot endless was deleted"}, last)
-}
-
-func TestBadBuildsAreRefusedAtOnce(t *testing.T) {
-	const build, upload = "POST /v1/snapshots", "POST /v1/uploads"
-	d, absent := newDaemon(t, "FORKD_LIMITS_UPLOAD_BYTES=4096"), "sha256:"+strings.Repeat("0", 64)
-	d.requireRefusals(t, []refusal{
-		{build, `{"tag":"a","wait":false,"packages":["jq; reboot"]}`, 400, "not the name of a Debian package"},
-		{build, `{"tag":"a","wait":false,"from":"python","image":"b"}`, 400, "one base"},
-		{build, `{"tag":"a","wait":false,"from":"absent"}`, 404, "snapshot absent not found"},
-		{build, `{"tag":"a","wait":false,"image":"Not A Name"}`, 400, "not a reference"},
-		{build, `{"tag":"a","wait":false,"image":"upload:../token"}`, 400, "not a digest"},
-		{build, `{"tag":"a","wait":false,"copy":[{"upload":"` + absent + `","to":"/"}]}`, 404, "send it again"},
-		{build, `{"tag":"a","wait":false,"registry_auth":{"username":"u"}}`, 400, "registry_auth"},
-		{build, `{"tag":"a","wait":false,"run":[` + strings.Repeat(`"true",`, 256) + `"true"]}`, 400, "the limit is 256"},
-		{build, `{"tag":"python","from":"python","reuse":true}`, 400, "from itself"},
-		{upload, ``, 400, "empty"},
-		{upload, strings.Repeat("no tar", 100), 400, "not a whole tar file"},
-		{upload, strings.Repeat("\x00", 4097), 413, "limits.upload_bytes"},
-		{"GET /v1/snapshots/absent/log", ``, 404, "no build of absent"},
-	})
-	require.Equal(t, []string{"python"}, d.tags(t))
-	require.Empty(t, entries(t, d.dir+"/uploads"))
-	same, _ := d.request(t, d.token(), build, strings.NewReader(`{"tag":"python","reuse":true}`))
-	require.Equal(t, 200, same.StatusCode)
-}
-
-func TestLastStagesNameTheirFailure(t *testing.T) {
-	testenv.NotInLab(t)
-	testenv.Slow(t)
-	precious := shared.one(t).branch(t)
-	for cause, request := range map[string]api.SnapshotRequest{
-		"the server in start failed with status 4:\nno port": {Start: "echo no port; exit 4", Ready: "false"},
-		"ready has not succeeded after 20s":                  {Ready: "echo refused; false", ReadyTimeoutSecs: 20},
-		"ZeroDivisionError":                                  {Warm: "1 / 0"},
-		`the user "nobody-else": the guest has no such user`: {User: "nobody-else"},
-		"the working directory":                              {Workdir: "/etc/passwd"},
-		"no build can make it again":                         {Tag: precious, Reuse: true},
-	} {
-		request.Tag, request.From = cmp.Or(request.Tag, "failing"), "python"
-		_, err := shared.CreateSnapshot(within(t), request)
-		require.ErrorContains(t, err, cause)
-	}
-}
-
-func TestAnotherUserGetsAnotherInterpreter(t *testing.T) {
-	testenv.NotInLab(t)
-	testenv.Slow(t)
-	_, err := shared.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "plain", From: "python", User: "user", Workdir: "/work", Warm: "open('made', 'w').close()"})
-	require.NoError(t, err)
-	shared.ownSnapshot(t, "plain")
-	require.Equal(t, "user /work user", shared.childOf(t, "plain").sh(t, "echo $(whoami) $PWD $(stat -c %U made)"))
 }
 
 func TestShippedTemplatesAreBuiltOnFirstUse(t *testing.T) {

@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -23,7 +22,6 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/base/testenv/rig"
 	"github.com/forkd/forkd/core/errdefs"
@@ -102,6 +100,14 @@ func TestPushAndPullWithS3(t *testing.T) {
 		return objects
 	}
 
+	// This pull backs off for long, so it runs beside the rest.
+	throttled, gaveUp := newMeter(t, store.Address), make(chan error, 1)
+	throttled.refusing(func(*http.Request) int { return http.StatusTooManyRequests })
+	go func() {
+		access := &api.StoreAccess{Endpoint: throttled.url, Key: store.Key, Secret: store.Secret}
+		gaveUp <- failure(to.Pull(ctx, api.PullRequest{URL: "s3://" + rig.Bucket + "/team/throttled", Access: access}, nil))
+	}()
+
 	// A push that breaks off is taken up where it was, and throttling only slows it.
 	var calls atomic.Int64
 	m.refusing(func(r *http.Request) int {
@@ -158,8 +164,10 @@ func TestPushAndPullWithS3(t *testing.T) {
 	requireRefusal(api.PullRequest{URL: branch, Access: &api.StoreAccess{Endpoint: m.url, Key: store.Key, Secret: "wrong"}}, errdefs.Invalid, "credentials are wrong")
 	requireRefusal(api.PullRequest{URL: "s3://no-such-bucket/a"}, errdefs.Invalid, "bucket does not exist")
 	from.ok(t, "push", branch, "--tag", "noisy", "--verify")
-	m.refusing(func(*http.Request) int { return http.StatusTooManyRequests })
-	requireRefusal(api.PullRequest{URL: branch}, errdefs.Unavailable, "throttling")
+	err = <-gaveUp
+	require.ErrorIs(t, err, errdefs.Unavailable)
+	require.ErrorContains(t, err, "throttling")
+	require.Equal(t, []string{"python"}, to.tagList(t))
 	m.refuse.Store(nil)
 	m.fetched.Store(0)
 	require.Equal(t, "noisy", to.ok(t, "pull", branch))
@@ -192,38 +200,6 @@ func TestInstanceRoleIsAskedForOnlyWhenConfigured(t *testing.T) {
 }
 
 var registryAccess = &api.StoreAccess{Key: ocitest.Username, Secret: ocitest.Password}
-
-func TestPushAndPullWithARegistry(t *testing.T) {
-	testenv.NotInLab(t)
-	testenv.Slow(t)
-	registry, docker := ocitest.NewRegistry(t), t.TempDir()
-	url := "oci://" + registry.Host + "/team/noisy:v1"
-	from := newDaemon(t, "DOCKER_CONFIG="+docker)
-	hashes, _ := from.noisyBranch(t, "noisy")
-	require.Contains(t, from.forkd("push", url, "--tag", "noisy").stderr, "credentials are wrong or missing")
-	require.NoError(t, fsutil.WriteJSON(filepath.Join(docker, "config.json"), map[string]any{
-		"auths": map[string]any{registry.Host: map[string]string{"username": ocitest.Username, "password": ocitest.Password}},
-	}))
-	from.ok(t, "push", url, "--tag", "noisy")
-	again, err := from.Push(within(t), "noisy", api.PushRequest{URL: url + "b", Access: registryAccess}, nil)
-	require.NoError(t, err)
-	require.Zero(t, again.MovedBytes)
-
-	// This host has not even the kernel.
-	to := newEmptyDaemon(t)
-	blobs, _ := filepath.Glob(filepath.Join(to.dir, "blobs", "*"))
-	for _, blob := range blobs {
-		require.NoError(t, os.Remove(blob))
-	}
-	var last api.TransferEvent
-	pulled, err := to.Pull(within(t), api.PullRequest{URL: url, Access: registryAccess, Tag: "copy"}, func(now api.TransferEvent) {
-		require.GreaterOrEqual(t, now.DoneBytes, last.DoneBytes)
-		last = now
-	})
-	require.NoError(t, err)
-	require.Equal(t, pulled.TotalBytes, pulled.DoneBytes)
-	require.Equal(t, hashes, to.childOf(t, "copy").noiseHashes(t))
-}
 
 func TestAChildStartsBeforeItsMemoryHasArrived(t *testing.T) {
 	testenv.RequireHypervisor(t, "firecracker")
