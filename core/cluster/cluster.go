@@ -47,7 +47,6 @@ type Cluster struct {
 	Accounts *mirror.Tenants
 
 	scheduler  *placement.Scheduler
-	drainer    migration.Drainer
 	inventory  *inventory
 	relay      relay
 	end        context.CancelFunc
@@ -67,7 +66,7 @@ func Connect(ctx context.Context, cfg config.Config, occupied bool) (*Cluster, e
 	c := &Cluster{Local: members.Local, Members: members, Peers: peers, Migrator: migration.New(members), Quotas: quota.New(members, peers), Tags: mirror.NewTags(members.Local)}
 	c.Lifetime, c.end = context.WithCancel(tenant.As(context.Background(), tenant.Admin))
 	c.Accounts = mirror.NewTenants(members, peers, c.Tags, c.Quotas, c.Migrator.Records)
-	c.scheduler, c.drainer.Migrator = placement.New(members, peers, c.Quotas, c.Migrator, c.Accounts), c.Migrator
+	c.scheduler = placement.New(members, peers, c.Quotas, c.Migrator, c.Accounts)
 	c.inventory = &inventory{Local: c.Local, members: members, peers: peers, stored: c.Migrator.Records, rosters: kube.NewTable[roster](c.API, kube.Custom("Roster", "rosters"), false)}
 	c.relay = relay{members: members, peers: peers, leaving: make(chan struct{})}
 	peer.Stream(peers, "select", c.inventory.serveSelect)
@@ -219,7 +218,7 @@ func (c *Cluster) followCordon(ctx context.Context) {
 	}
 	slog.Info("draining, since the node is cordoned")
 	c.background.Go(func() {
-		_, err := c.drainer.Evacuate(c.Lifetime)
+		_, err := c.Migrator.Evacuate(c.Lifetime)
 		membership.Warn(c.Lifetime, "draining", err)
 	})
 }
@@ -235,5 +234,5 @@ func (c *Cluster) Drain(ctx context.Context, ifCordoned bool) (none migration.Dr
 	} else {
 		c.Cordoned.Store(true)
 	}
-	return c.drainer.Evacuate(ctx)
+	return c.Migrator.Evacuate(ctx)
 }

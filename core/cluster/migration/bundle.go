@@ -38,43 +38,33 @@ func WithoutMergeBases(r sandbox.Record) sandbox.Record {
 
 // upload puts a paused sandbox's snapshots and bundle into the store.
 func (m *Migrator) upload(ctx context.Context, record sandbox.Record) (sent objstore.Object, err error) {
-	encoded, err := m.pack(ctx, record)
-	if err != nil {
-		return sent, err
-	}
-	store, err := m.OpenStore(record.ID)
-	if err != nil {
-		return sent, err
-	} else if sent, err = store.Put(ctx, encoded); err != nil {
-		return sent, err
-	}
-	return sent, store.Publish(ctx, sent, []objstore.Object{sent})
-}
-
-func (m *Migrator) pack(ctx context.Context, record sandbox.Record) (_ []byte, err error) {
 	if record.Remote == nil {
 		record.Remote = &sandbox.RemoteSnapshots{}
 		if record.Remote.Head, err = m.Snapshots.Copies.Export(ctx, record.Head.Snapshot); err == nil && record.Origin != "" {
 			record.Remote.Origin, err = m.Snapshots.Copies.Export(ctx, record.Origin)
 		}
 		if err != nil {
-			return nil, err
+			return sent, err
 		}
 	}
 	record.Head.Layers, record.Ownership, record.Node = nil, sandbox.Stored, ""
 	bundle := Bundle{Format: bundleFormat, Record: WithoutMergeBases(record), Outbox: map[string][]byte{}}
 	if bundle.History, err = os.ReadFile(m.history.Path(record.ID)); err != nil && !errors.Is(err, os.ErrNotExist) {
-		return nil, err
+		return sent, err
 	}
 	ledger := string(m.outbox.LedgerOf(record.ID))
 	names, err := fsutil.Names(ledger)
 	for i := 0; i < len(names) && err == nil; i++ {
 		bundle.Outbox[names[i]], err = os.ReadFile(filepath.Join(ledger, names[i]))
 	}
-	if err != nil {
-		return nil, err
+	encoded, encodeErr := json.Marshal(bundle)
+	store, openErr := m.OpenStore(record.ID)
+	if err = errors.Join(err, encodeErr, openErr); err != nil {
+		return sent, err
+	} else if sent, err = store.Put(ctx, encoded); err != nil {
+		return sent, err
 	}
-	return json.Marshal(bundle)
+	return sent, store.Publish(ctx, sent, []objstore.Object{sent})
 }
 
 // download adds a sandbox that the cluster has made this node's. Its snapshots are fetched when they are first needed.

@@ -14,13 +14,6 @@ import (
 // drainPasses is how often a drain looks again, for children that were forked meanwhile.
 const drainPasses = 5
 
-// Drainer empties this node.
-type Drainer struct {
-	Migrator *Migrator
-	// mu is held through a drain.
-	mu sync.Mutex
-}
-
 // Drained says what became of a node's sandboxes.
 type Drained struct {
 	Moved []string
@@ -29,24 +22,24 @@ type Drained struct {
 }
 
 // Evacuate pauses this node's sandboxes and gives them to others, for as long as the node is draining.
-func (d *Drainer) Evacuate(ctx context.Context) (drained Drained, err error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
+func (m *Migrator) Evacuate(ctx context.Context) (drained Drained, err error) {
+	m.draining.Lock()
+	defer m.draining.Unlock()
 	ctx = tenant.As(ctx, tenant.Admin)
-	d.Migrator.members.Heartbeat(ctx)
+	m.members.Heartbeat(ctx)
 	var mu sync.Mutex
 	note := func(list *[]string, id string) {
 		mu.Lock()
 		defer mu.Unlock()
 		*list = append(*list, id)
 	}
-	for pass := 0; err == nil && pass < drainPasses && d.Migrator.IsDraining(); pass++ {
+	for pass := 0; err == nil && pass < drainPasses && m.IsDraining(); pass++ {
 		var group errgroup.Group
 		group.SetLimit(transfersAtOnce)
-		for _, members := range d.familiesBut(drained.Stayed) {
+		for _, members := range m.familiesBut(drained.Stayed) {
 			group.Go(func() error {
 				for _, s := range members {
-					if moved, err := d.evict(ctx, s); err == nil && moved {
+					if moved, err := m.evict(ctx, s); err == nil && moved {
 						note(&drained.Moved, s.ID)
 					} else if err == nil {
 						note(&drained.Stayed, s.ID)
@@ -63,8 +56,8 @@ func (d *Drainer) Evacuate(ctx context.Context) (drained Drained, err error) {
 }
 
 // familiesBut puts the youngest first, so that a parent finds its children where it wakes.
-func (d *Drainer) familiesBut(left []string) map[string][]*sandbox.Sandbox {
-	all, families := d.Migrator.Sandboxes.All(), map[string][]*sandbox.Sandbox{}
+func (m *Migrator) familiesBut(left []string) map[string][]*sandbox.Sandbox {
+	all, families := m.Sandboxes.All(), map[string][]*sandbox.Sandbox{}
 	slices.SortFunc(all, func(a, b *sandbox.Sandbox) int { return b.Record().CreatedAt.Compare(a.Record().CreatedAt) })
 	for _, s := range all {
 		if head := family(s.Record()); !slices.Contains(left, s.ID) {
@@ -74,9 +67,8 @@ func (d *Drainer) familiesBut(left []string) map[string][]*sandbox.Sandbox {
 	return families
 }
 
-func (d *Drainer) evict(ctx context.Context, s *sandbox.Sandbox) (moved bool, err error) {
-	m, record := d.Migrator, s.Record()
-	if record.State == sandbox.Failed {
+func (m *Migrator) evict(ctx context.Context, s *sandbox.Sandbox) (moved bool, err error) {
+	if record := s.Record(); record.State == sandbox.Failed {
 		return false, nil
 	} else if to := m.successor(record, m.Snapshots.Platform(), m.Key); to != nil && !isPinned(record) {
 		return true, m.migrate(ctx, s, to.Key)

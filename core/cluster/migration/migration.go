@@ -3,13 +3,14 @@
 // A sandbox belongs to one node: the one that its id names, unless it has a Record that says otherwise.
 // It changes nodes only while it is paused and stored, and only by compare-and-swap of that Record.
 //
-// Lock order: storing, then the sandbox's own.
+// Lock order: draining, storing, then the sandbox's own.
 package migration
 
 import (
 	"cmp"
 	"context"
 	"errors"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -69,6 +70,7 @@ type Migrator struct {
 	outbox  *outbox.Service
 	// storing and receiving have a lock for each sandbox.
 	storing, receiving keyed.Locks
+	draining           sync.Mutex
 	// lookups bounds the questions to the API server that callers without a token can cause.
 	lookups chan struct{}
 }
