@@ -94,3 +94,8 @@ func (c *Client) Unpack(ctx context.Context, pack io.Reader, options UnpackOptio
 	query := url.Values{"tag": {options.Tag}, "replace": {fmt.Sprint(options.Replace)}}
 	return exchange[api.Snapshot](ctx, c.transport, http.MethodPost, snapshots+"/unpack?"+query.Encode(), nil, pack)
 }
+
+// ResumeWith is Resume with a wait for capacity other than the sandbox's own.
+func (c *Client) ResumeWith(ctx context.Context, id string, request api.ResumeRequest) (api.Sandbox, error) {
+	return call[api.Sandbox](ctx, c.transport, http.MethodPost, sandboxes+segment(id)+"/resume", request)
+}

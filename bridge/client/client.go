@@ -17,7 +17,19 @@ import (
 )
 
 // Client is safe for concurrent use. It sets no time limit of its own.
-type Client struct{ transport *transport }
+type Client struct {
+	transport *transport
+	operatorCalls
+	volumeCalls
+	workspaceCalls
+}
+
+// Client declares the calls on sandboxes and snapshots itself, and takes the others from these.
+type (
+	operatorCalls  struct{ transport *transport }
+	volumeCalls    struct{ transport *transport }
+	workspaceCalls struct{ transport *transport }
+)
 
 // New returns a client of the daemon at address, such as "http://127.0.0.1:8889".
 // If FORKD_CA_CERT names a PEM file, that alone is trusted for https.
@@ -31,7 +43,8 @@ func New(address, token string) (*Client, error) {
 	if pooled.TLSClientConfig, err = trust(os.Getenv("FORKD_CA_CERT")); err != nil {
 		return nil, err
 	}
-	return &Client{&transport{url: strings.TrimRight(address, "/"), token: token, http: &http.Client{Transport: pooled}, tls: pooled.TLSClientConfig.Clone()}}, nil
+	t := &transport{url: strings.TrimRight(address, "/"), token: token, http: &http.Client{Transport: pooled}, tls: pooled.TLSClientConfig.Clone()}
+	return &Client{t, operatorCalls{t}, volumeCalls{t}, workspaceCalls{t}}, nil
 }
 
 func trust(file string) (*tls.Config, error) {

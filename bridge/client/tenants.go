@@ -10,51 +10,46 @@ import (
 const tenants = "/v1/tenants"
 
 // CreateTenant adds a tenant. The reply has its token, which is never shown again.
-func (c *Client) CreateTenant(ctx context.Context, request api.TenantRequest) (api.Tenant, error) {
+func (c operatorCalls) CreateTenant(ctx context.Context, request api.TenantRequest) (api.Tenant, error) {
 	return call[api.Tenant](ctx, c.transport, http.MethodPost, tenants, request)
 }
 
 // Tenants lists the tenants, with their usage.
-func (c *Client) Tenants(ctx context.Context) ([]api.Tenant, error) {
+func (c operatorCalls) Tenants(ctx context.Context) ([]api.Tenant, error) {
 	return call[[]api.Tenant](ctx, c.transport, http.MethodGet, tenants, nil)
 }
 
 // Tenant describes a tenant.
-func (c *Client) Tenant(ctx context.Context, name string) (api.Tenant, error) {
+func (c operatorCalls) Tenant(ctx context.Context, name string) (api.Tenant, error) {
 	return call[api.Tenant](ctx, c.transport, http.MethodGet, tenants+segment(name), nil)
 }
 
 // UpdateTenant changes a tenant's quota or network policy.
-func (c *Client) UpdateTenant(ctx context.Context, name string, patch api.TenantPatch) (api.Tenant, error) {
+func (c operatorCalls) UpdateTenant(ctx context.Context, name string, patch api.TenantPatch) (api.Tenant, error) {
 	return call[api.Tenant](ctx, c.transport, http.MethodPatch, tenants+segment(name), patch)
 }
 
 // DeleteTenant erases all that a tenant owns.
-func (c *Client) DeleteTenant(ctx context.Context, name string) error {
+func (c operatorCalls) DeleteTenant(ctx context.Context, name string) error {
 	return c.transport.do(ctx, http.MethodDelete, tenants+segment(name))
 }
 
 // IssueToken gives a tenant another token.
-func (c *Client) IssueToken(ctx context.Context, name string, request api.TokenRequest) (api.Token, error) {
+func (c operatorCalls) IssueToken(ctx context.Context, name string, request api.TokenRequest) (api.Token, error) {
 	return call[api.Token](ctx, c.transport, http.MethodPost, tenants+segment(name)+"/tokens", request)
 }
 
 // RevokeToken ends one of a tenant's tokens, and the calls in flight with it.
-func (c *Client) RevokeToken(ctx context.Context, name, id string) error {
+func (c operatorCalls) RevokeToken(ctx context.Context, name, id string) error {
 	return c.transport.do(ctx, http.MethodDelete, tenants+segment(name)+"/tokens"+segment(id))
 }
 
 // ShareSnapshot lets every tenant use one of the administrator's snapshots, or ends that.
-func (c *Client) ShareSnapshot(ctx context.Context, tag string, shared bool) (api.Snapshot, error) {
+func (c operatorCalls) ShareSnapshot(ctx context.Context, tag string, shared bool) (api.Snapshot, error) {
 	return call[api.Snapshot](ctx, c.transport, http.MethodPatch, snapshots+segment(tag), api.SnapshotPatch{Shared: shared})
 }
 
 // Capacity says what is free, on the host and for the caller.
-func (c *Client) Capacity(ctx context.Context) (api.Capacity, error) {
+func (c operatorCalls) Capacity(ctx context.Context) (api.Capacity, error) {
 	return call[api.Capacity](ctx, c.transport, http.MethodGet, "/v1/capacity", nil)
-}
-
-// ResumeWith is Resume with a wait for capacity other than the sandbox's own.
-func (c *Client) ResumeWith(ctx context.Context, id string, request api.ResumeRequest) (api.Sandbox, error) {
-	return call[api.Sandbox](ctx, c.transport, http.MethodPost, sandboxes+segment(id)+"/resume", request)
 }

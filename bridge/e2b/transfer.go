@@ -108,9 +108,6 @@ func (g *guestServer) write(r *http.Request, c call, name string, metadata map[s
 	if err == nil {
 		written, err = g.stat(r.Context(), c, name)
 	}
-	if err == nil && len(written.Metadata) < len(metadata) {
-		err = errdefs.Unsupported.Errorf("the file was written without its metadata, which this snapshot's agent is too old for: build the snapshot again")
-	}
 	return uploaded{written.Name, "file", written.Path, written.Metadata}, err
 }
 

@@ -196,12 +196,8 @@ func (g *guestServer) poll(ctx context.Context, c call, in watcherRequest) (map[
 	case <-w.caughtUp: // for a poll that gave up
 	default:
 	}
-	var flushes bool
-	err = g.onFile(ctx, c, "", func(client *guest.Client, _ guest.Path) error {
-		flushes, err = client.FlushWatch(ctx, w.job)
-		return err
-	})
-	if err == nil && flushes {
+	err = g.onFile(ctx, c, "", func(client *guest.Client, _ guest.Path) error { return client.FlushWatch(ctx, w.job) })
+	if err == nil {
 		err = w.await(ctx)
 	}
 	if err != nil {

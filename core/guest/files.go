@@ -114,13 +114,10 @@ func (c files) WatchAs(ctx context.Context, job uint64, target Path, recursive b
 	return c.namedFileJob(ctx, job, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_WATCH, Recursive: recursive}, nil, decoding(each))
 }
 
-// FlushWatch has a watch with Detail send READY after all events so far. It reports false for an agent that is too old to.
-func (c files) FlushWatch(ctx context.Context, job uint64) (bool, error) {
-	pong, err := c.Ping(ctx)
-	if err == nil && pong.GetDetail() {
-		_, err = c.Feed(ctx, job, Input{Data: []byte{0}})
-	}
-	return pong.GetDetail(), err
+// FlushWatch has a watch with Detail send READY after all events so far.
+func (c files) FlushWatch(ctx context.Context, job uint64) error {
+	_, err := c.Feed(ctx, job, Input{Data: []byte{0}})
+	return err
 }
 
 // Remove deletes a file, a link, or a directory with all in it.

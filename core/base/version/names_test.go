@@ -45,6 +45,8 @@ func declared(t *testing.T, dir string) (names []string) {
 					names = append(names, node.Name.Name+signature(node.Type))
 				} else if owner := strings.TrimPrefix(types.ExprString(node.Recv.List[0].Type), "*"); ast.IsExported(owner) {
 					names = append(names, owner+"."+node.Name.Name+signature(node.Type))
+				} else if strings.HasSuffix(owner, "Calls") { // which client.Client embeds
+					names = append(names, "Client."+node.Name.Name+signature(node.Type))
 				}
 			case *ast.ValueSpec:
 				for _, name := range node.Names {
