@@ -1,7 +1,5 @@
 package snapshot
 
-import ()
-
 // The memory of a built snapshot is a cache. On a host that cannot restore it, or has a newer agent, the disk is booted and the
 // recipe is run. The result is a snapshot without a tag, which lasts as long as the original does.
 
