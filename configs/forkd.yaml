@@ -77,7 +77,7 @@ limits:
   host_reserve_bytes: 128MiB
   # The private memory and reserves of all children together. 0 leaves that to the host.
   memory_bytes: 0
-  # Calls of one tenant that may wait for room.
+  # Calls of one tenant that may wait for capacity.
   queued: 10000
   open_calls: 16384
   # The size at which audit.log starts a new file. 0 keeps no log.

@@ -15,7 +15,7 @@ func (h tenantHandlers) capacity(ctx context.Context, _ *none) (api.Capacity, er
 	disk, err := fsutil.FreeSpace(h.engine.Config.DataDir)
 	return api.Capacity{
 		Host: api.HostCapacity{
-			FreeSandboxes: host.Room, FreeMemoryMiB: host.FreeBytes >> 20, FreeDiskMiB: disk >> 20, ChildReserveMiB: host.ReserveBytes >> 20, CPUs: runtime.NumCPU(),
+			FreeSandboxes: host.Vacancies, FreeMemoryMiB: host.FreeBytes >> 20, FreeDiskMiB: disk >> 20, ChildReserveMiB: host.ReserveBytes >> 20, CPUs: runtime.NumCPU(),
 		},
 		Tenant: api.TenantCapacity{
 			Name: nullIfZero(caller), Quota: encodeQuota(quota), Usage: usage,

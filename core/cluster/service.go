@@ -77,7 +77,7 @@ func (s Service) Fork(ctx context.Context, id string, request sandbox.Request) (
 	if err != nil {
 		return nil, err
 	}
-	like, capacity := parent.Record(), s.c.Admission.Capacity().Room
+	like, capacity := parent.Record(), s.c.Admission.Capacity().Vacancies
 	if capacity == nil || *capacity >= request.Count || request.Tentative || like.Tentative || len(like.Volumes)+len(request.Volumes) > 0 {
 		return s.Service.Fork(ctx, id, request)
 	} else if err := s.c.Sandboxes.Check(request); err != nil {

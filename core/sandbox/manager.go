@@ -142,7 +142,7 @@ func (m *Manager) forget(s *Sandbox) {
 
 // Close lets go of the sandboxes, which run on for the next daemon. It waits for operations and kills that are under way.
 func (m *Manager) Close() {
-	m.awaitErasures() // a parent's kill goes on to its children
+	m.AwaitErasures() // a parent's kill goes on to its children
 	all := m.All()
 	for _, s := range all {
 		_ = s.LockRecord(context.Background(), func(e *Editor) error {
@@ -153,10 +153,11 @@ func (m *Manager) Close() {
 	for _, s := range all {
 		s.letGo()
 	}
-	m.awaitErasures()
+	m.AwaitErasures()
 }
 
-func (m *Manager) awaitErasures() {
+// AwaitErasures waits until the sandboxes that have been removed so far are erased.
+func (m *Manager) AwaitErasures() {
 	m.mu.Lock()
 	erasing := slices.Collect(maps.Keys(m.erasing))
 	m.mu.Unlock()

@@ -30,7 +30,7 @@ func (m *Manager) eachOwned(owner string, act func(*Sandbox) error) error {
 }
 
 func (m *Manager) eraseTenant(ctx context.Context) error {
-	defer m.awaitErasures() // of those that another call has killed, which may still use the tenant's volumes
+	defer m.AwaitErasures() // of those that another call has killed, which may still use the tenant's volumes
 	return m.eachOwned(tenant.Caller(ctx), func(s *Sandbox) error { return m.Kill(ctx, s.ID) })
 }
 

@@ -105,7 +105,7 @@ func (l *Local) Self() *Node {
 	slices.Sort(cached)
 	return &Node{
 		Key: l.Key, Name: l.Name, Address: l.Config.Cluster.Address, Platform: l.Snapshots.Platform(),
-		CPUs: runtime.NumCPU(), Running: l.Sandboxes.Count(func(string) bool { return true })[sandbox.Running], Capacity: l.Admission.Capacity().Room, Cached: cached,
+		CPUs: runtime.NumCPU(), Running: l.Sandboxes.Count(func(string) bool { return true })[sandbox.Running], Capacity: l.Admission.Capacity().Vacancies, Cached: cached,
 		RenewedAt: time.Now().UTC(), LeaseSecs: l.Config.Cluster.LeaseSecs, Draining: l.IsDraining(), Fresh: true,
 	}
 }

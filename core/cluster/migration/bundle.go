@@ -85,6 +85,7 @@ func (m *Migrator) download(ctx context.Context, id string, object objstore.Obje
 	} else if err != nil || record.ID != id || plugin.CheckID(id) != nil || record.Remote == nil || record.State != sandbox.Paused {
 		return errdefs.Invalid.Errorf("what the store has for sandbox %.80s is not that sandbox, paused", id)
 	}
+	m.Sandboxes.AwaitErasures() // it may have left this node a moment ago
 	files := map[string][]byte{}
 	if len(bundle.History) > 0 {
 		files[m.history.Path(record.ID)] = bundle.History

@@ -101,7 +101,7 @@ func (s *Scheduler) start(ctx context.Context, order Order) (startReply, error) 
 		}
 	}
 	children, err := s.spawn(idempotency.With(tenant.As(ctx, order.Caller), order.Call), order)
-	return startReply{children, s.Admission.Capacity().Room, errors.Is(err, admission.ErrFull), errors.Is(err, ErrRepeated)}, err
+	return startReply{children, s.Admission.Capacity().Vacancies, errors.Is(err, admission.ErrFull), errors.Is(err, ErrRepeated)}, err
 }
 
 // spawn never queues, since other nodes' shares may be waiting for it.

@@ -90,7 +90,7 @@ func (c *Controller) Admit(ctx context.Context, request Request) ([]*Reservation
 	}
 	a, w := c.account(request.Owner), &waiter{request, make(chan []*Reservation, 1)}
 	if len(a.queue) >= c.options.MaxQueued {
-		return nil, errdefs.OverQuota.Errorf("%d calls are waiting for room already, which is the limit (limits.queued)", len(a.queue))
+		return nil, errdefs.OverQuota.Errorf("%d calls are waiting for capacity already, which is the limit (limits.queued)", len(a.queue))
 	}
 	a.queue = append(a.queue, w)
 	c.dispatch()
@@ -135,12 +135,12 @@ func (c *Controller) admitNow(request Request) ([]*Reservation, error) {
 	if err := c.CheckQuota(request.Owner, c.account(request.Owner).used, request.total()); err != nil {
 		return nil, err
 	}
-	room := c.vacancies()
+	vacancies := c.vacancies()
 	if w := c.next(); w != nil && w.Owner != request.Owner && c.share(w.Request) <= c.share(request) {
-		room -= w.Count
+		vacancies -= w.Count
 	}
-	if request.Count > room {
-		return nil, c.options.Memory.errFull(max(room, 0), request.Count)
+	if request.Count > vacancies {
+		return nil, c.options.Memory.errFull(max(vacancies, 0), request.Count)
 	}
 	return c.grant(request), nil
 }

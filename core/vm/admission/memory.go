@@ -33,9 +33,9 @@ func (m Memory) couldHold(count int) bool {
 // ErrFull is wrapped by a refusal for want of the host's memory.
 var ErrFull = errors.New("the host is full")
 
-func (m Memory) errFull(room, asked int) error {
+func (m Memory) errFull(vacancies, asked int) error {
 	return errdefs.Unavailable.Errorf("%w: it has room for %d more children at %d MiB each (limits.child_reserve_bytes), and %d were asked for",
-		ErrFull, room, m.ChildReserve>>20, asked)
+		ErrFull, vacancies, m.ChildReserve>>20, asked)
 }
 
 // freeBytes is what VMs may still take, their reserves included. Warm VMs give way to them.
@@ -78,8 +78,8 @@ func (c *Controller) CheckFree() error {
 type Capacity struct {
 	// FreeBytes is what is neither in use nor reserved.
 	FreeBytes, ReserveBytes int64
-	// Room is how many more VMs would be admitted, in the place of warm VMs if need be, or nil for any number.
-	Room *int
+	// Vacancies is how many more VMs would be admitted, in the place of warm VMs if need be, or nil for any number.
+	Vacancies *int
 }
 
 // Capacity describes the host.
@@ -89,7 +89,7 @@ func (c *Controller) Capacity() Capacity {
 	reserve := c.options.Memory.ChildReserve
 	capacity := Capacity{FreeBytes: max(c.freeBytes()-reserve*int64(len(c.reservations)), 0), ReserveBytes: reserve}
 	if reserve > 0 {
-		capacity.Room = new(int(capacity.FreeBytes / reserve))
+		capacity.Vacancies = new(int(capacity.FreeBytes / reserve))
 	}
 	capacity.FreeBytes = max(capacity.FreeBytes-c.warmCost(), 0)
 	return capacity

@@ -156,7 +156,7 @@ func (s *Set) Isolation() string {
 	return "kvm"
 }
 
-// NetworkWarning says what may keep guests from the network and how to mend it, or is nil.
+// NetworkWarning says what may keep guests from the network and how to fix it, or is nil.
 func (s *Set) NetworkWarning() error {
 	links := s.Network
 	if links.Info.GetLinkKind() == network.LinkKind_LINK_KIND_ISOLATED && len(links.Passed) > 0 {
