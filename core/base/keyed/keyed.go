@@ -1,4 +1,4 @@
-// Package keyed has a lock for each of any number of keys.
+// Package keyed has a lock, or a value, for each of any number of keys.
 package keyed
 
 import (

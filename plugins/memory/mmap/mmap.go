@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
@@ -24,14 +25,15 @@ const maxRemembered = 1024
 type backend struct {
 	memory.UnimplementedMemoryServer
 
-	mu        sync.Mutex
-	instances map[string]struct{}
-	warmed    map[string]func() error
+	instances keyed.Table[struct{}]
+
+	mu     sync.Mutex
+	warmed map[string]func() error
 }
 
 // New returns the backend.
 func New(plugin.Env) memory.MemoryServer {
-	return &backend{instances: map[string]struct{}{}, warmed: map[string]func() error{}}
+	return &backend{warmed: map[string]func() error{}}
 }
 
 func (*backend) Probe(context.Context, *memory.ProbeRequest) (*memory.Info, error) {
@@ -49,14 +51,13 @@ func (b *backend) Prepare(_ context.Context, request *memory.PrepareRequest) (*m
 	if info.Size() != view.GetSize() {
 		return nil, errdefs.Invalid.Errorf("%s has %d bytes, and the guest %d", view.GetFile(), info.Size(), view.GetSize())
 	}
-	err = b.warmer(view.GetFile())()
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if err != nil {
+	if err := b.warmer(view.GetFile())(); err != nil {
+		b.mu.Lock()
+		defer b.mu.Unlock()
 		delete(b.warmed, view.GetFile())
 		return nil, err
 	}
-	b.instances[request.GetId()] = struct{}{}
+	b.instances.Put(request.GetId(), struct{}{})
 	return &memory.Source{Kind: memory.SourceKind_SOURCE_KIND_FILE, Path: view.GetFile(), Patches: view.GetPatches()}, nil
 }
 
@@ -89,14 +90,10 @@ func warm(path string) error {
 }
 
 func (b *backend) Release(_ context.Context, instance *memory.Instance) (*memory.Released, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	delete(b.instances, instance.GetId())
+	b.instances.Take(instance.GetId())
 	return &memory.Released{}, nil
 }
 
 func (b *backend) List(context.Context, *memory.ListRequest) (*memory.Instances, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return &memory.Instances{Ids: slices.Sorted(maps.Keys(b.instances))}, nil
+	return &memory.Instances{Ids: slices.Sorted(maps.Keys(b.instances.All()))}, nil
 }

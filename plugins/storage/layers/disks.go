@@ -33,10 +33,8 @@ func (d *disk) Hold() bool {
 func (d *disk) Release() { d.opens.Add(-1) }
 
 func (b *backend) anyDiskOpen() bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, d := range b.disks {
-		if mount := d.servedBy.Load(); d.opens.Load() > 0 && (mount == nil || !isClosed(mount.Ended())) {
+	for _, d := range b.disks.All() {
+		if mount := d.servedBy.Load(); d.opens.Load() > 0 && (mount == nil || mount.Served.Err() == nil) {
 			return true
 		}
 	}
@@ -45,23 +43,15 @@ func (b *backend) anyDiskOpen() bool {
 
 func (b *backend) diskDir(id string) string { return filepath.Join(b.DisksDir, id) }
 
-// loadedDisk returns nil if this helper has not met the disk.
-func (b *backend) loadedDisk(id string) *disk {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.disks[id]
-}
-
 func (b *backend) addDisk(id string, content *cowdisk.Disk) *disk {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.disks[id] = &disk{Disk: content, released: make(chan struct{})}
-	return b.disks[id]
+	d := &disk{Disk: content, released: make(chan struct{})}
+	b.disks.Put(id, d)
+	return d
 }
 
 // loadDisk needs the instance's lock.
 func (b *backend) loadDisk(id string) (*disk, error) {
-	if d := b.loadedDisk(id); d != nil {
+	if d := b.disks.Get(id); d != nil {
 		return d, nil
 	}
 	if !cowdisk.Exists(b.diskDir(id)) {
@@ -78,7 +68,7 @@ func noDisk(id string) error { return errdefs.NotFound.Errorf("instance %s has n
 
 // findDisk does not wait for a call on a disk that is loaded.
 func (b *backend) findDisk(id string) (*disk, error) {
-	if d := b.loadedDisk(id); d != nil {
+	if d := b.disks.Get(id); d != nil {
 		return d, nil
 	}
 	defer b.locks.Acquire(id)()
@@ -183,7 +173,7 @@ func (b *backend) RebaseDisk(_ context.Context, request *storage.RebaseRequest) 
 }
 
 func (b *backend) Wait(ctx context.Context, instance *storage.Instance) (*storage.Lost, error) {
-	d := b.loadedDisk(instance.GetId())
+	d := b.disks.Get(instance.GetId())
 	if d == nil && !cowdisk.Exists(b.diskDir(instance.GetId())) {
 		return nil, noDisk(instance.GetId())
 	}
@@ -191,7 +181,7 @@ func (b *backend) Wait(ctx context.Context, instance *storage.Instance) (*storag
 		return &storage.Lost{Reason: "the storage helper that served its disk has ended"}, nil
 	}
 	select {
-	case <-d.servedBy.Load().Ended():
+	case <-d.servedBy.Load().Served.Done():
 		return &storage.Lost{Reason: "the FUSE mount that served its disk was cut off"}, nil
 	case <-d.released:
 		return &storage.Lost{Reason: "its disk was released"}, nil
@@ -204,12 +194,8 @@ func (b *backend) ReleaseDisk(_ context.Context, instance *storage.Instance) (*s
 	id := instance.GetId()
 	defer b.forget(diskPrefix + id)
 	defer b.locks.Acquire(id)()
-	b.mu.Lock()
-	d := b.disks[id]
-	delete(b.disks, id)
-	b.mu.Unlock()
 	var err error
-	if d != nil {
+	if d := b.disks.Take(id); d != nil {
 		close(d.released)
 		err = d.Close()
 	}

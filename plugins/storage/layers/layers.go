@@ -36,8 +36,8 @@ type backend struct {
 	// locks are by instance.
 	locks keyed.Locks
 
-	mu    sync.Mutex
-	disks map[string]*disk
+	// disks are those that this helper has met.
+	disks keyed.Table[*disk]
 
 	mountMu sync.Mutex
 	mount   *fusefs.Mount
@@ -46,13 +46,9 @@ type backend struct {
 
 // New returns the backend, which must be served with ServeDetached.
 func New(env plugin.Env) storage.StorageServer {
-	b := &backend{
-		Store:    layerstore.New(env),
-		mountDir: filepath.Join(env.StateDir, "mount"),
-		disks:    map[string]*disk{},
-	}
+	b := &backend{Store: layerstore.New(env), mountDir: filepath.Join(env.StateDir, "mount")}
 	b.bases = &bases{open: b.Open, inUse: map[string]*base{}}
-	b.views = &views{dir: b.mountDir, grace: viewGrace, byTop: map[string]*view{}, byBase: map[string]*workingSet{}}
+	b.views = &views{dir: b.mountDir, grace: viewGrace}
 	// Paths that an earlier helper gave out work again from here on. Probe reports a failure.
 	_, _ = b.mounted()
 	return b
@@ -65,7 +61,7 @@ func (b *backend) mounted() (*fusefs.Mount, error) {
 	if b.retired {
 		return nil, errdefs.Unavailable.Errorf("the storage helper is ending")
 	}
-	if b.mount != nil && !isClosed(b.mount.Ended()) {
+	if b.mount != nil && b.mount.Served.Err() == nil {
 		return b.mount, nil
 	}
 	mount, err := fusefs.New(b.mountDir, b.find)
@@ -76,19 +72,10 @@ func (b *backend) mounted() (*fusefs.Mount, error) {
 	return mount, nil
 }
 
-func isClosed(signal <-chan struct{}) bool {
-	select {
-	case <-signal:
-		return true
-	default:
-		return false
-	}
-}
-
 // find resolves a name in the mount.
 func (b *backend) find(name string) fusefs.File {
 	if top, isView := strings.CutPrefix(name, viewPrefix); isView {
-		if v := b.views.get(top); v != nil {
+		if v := b.views.byTop.Get(top); v != nil {
 			return v
 		}
 	} else if id, isDisk := strings.CutPrefix(name, diskPrefix); isDisk && plugin.CheckID(id) == nil {

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/layer"
 )
 
@@ -15,12 +16,10 @@ const viewGrace = time.Minute
 
 // views are the flat memory files, by their chains' top layers.
 type views struct {
-	dir   string
-	grace time.Duration
-
-	mu     sync.Mutex
-	byTop  map[string]*view
-	byBase map[string]*workingSet
+	dir    string
+	grace  time.Duration
+	byTop  keyed.Table[*view]
+	byBase keyed.Table[*workingSet]
 }
 
 // view has its layers open only while it is in use or was just handed out, so that the
@@ -40,16 +39,10 @@ type view struct {
 	expiry   *time.Timer
 }
 
-func (s *views) get(top string) *view {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.byTop[top]
-}
-
 func (s *views) path(top string) string { return filepath.Join(s.dir, viewPrefix+top) }
 
 func (s *views) Find(top string) string {
-	v := s.get(top)
+	v := s.byTop.Get(top)
 	if v == nil {
 		return ""
 	}
@@ -67,16 +60,8 @@ func (s *views) Make(top string, chain layer.Chain) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	s.mu.Lock()
-	base := filepath.Base(chain[0].Dir)
-	if s.byBase[base] == nil {
-		s.byBase[base] = newWorkingSet()
-	}
-	if s.byTop[top] == nil {
-		s.byTop[top] = &view{size: size, needs: s.byBase[base]}
-	}
-	v := s.byTop[top]
-	s.mu.Unlock()
+	needs := s.byBase.Ensure(filepath.Base(chain[0].Dir), newWorkingSet())
+	v := s.byTop.Ensure(top, &view{size: size, needs: needs})
 
 	v.mu.Lock()
 	defer v.mu.Unlock()
@@ -92,12 +77,8 @@ func (s *views) Make(top string, chain layer.Chain) (string, error) {
 }
 
 func (s *views) remove(top string) {
-	s.mu.Lock()
-	v := s.byTop[top]
-	delete(s.byTop, top)
-	delete(s.byBase, top)
-	s.mu.Unlock()
-	if v != nil {
+	s.byBase.Take(top)
+	if v := s.byTop.Take(top); v != nil {
 		v.mu.Lock()
 		defer v.mu.Unlock()
 		v.promise(0)

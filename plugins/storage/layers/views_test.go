@@ -98,12 +98,12 @@ func TestViewHasHolesAndOutlivesItsLayersOnlyWhileOpen(t *testing.T) {
 
 func TestViewIsFoundOnlyWhileInUseOrPromised(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := &views{dir: "mount", grace: time.Minute, byTop: map[string]*view{}, byBase: map[string]*workingSet{}}
+		s := &views{dir: "mount", grace: time.Minute}
 		chain := layer.Chain{{Parts: map[layer.Part]layer.Content{layer.Memory: {Size: page}}}}
 		require.Empty(t, s.Find("top"))
 		path, err := s.Make("top", chain)
 		require.NoError(t, err)
-		v := s.get("top")
+		v := s.byTop.Get("top")
 
 		time.Sleep(s.grace - time.Second)
 		require.True(t, v.Hold())

@@ -5,6 +5,7 @@ package fusefs
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -25,10 +26,10 @@ const (
 
 // Mount is a mounted directory.
 type Mount struct {
+	// Served ends when the kernel has stopped using the mount.
+	Served context.Context
 	dir    string
 	fs     *fileSystem
-	server *fuse.Server
-	ended  chan struct{}
 }
 
 // New creates dir and mounts it. find returns the file of a name, or nil.
@@ -43,9 +44,8 @@ func New(dir string, find func(name string) File) (*Mount, error) {
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return nil, err
 	}
-	m := &Mount{dir: dir, fs: newFileSystem(find), ended: make(chan struct{})}
-	var err error
-	m.server, err = fuse.NewServer(m.fs, dir, &fuse.MountOptions{
+	fs := newFileSystem(find)
+	server, err := fuse.NewServer(fs, dir, &fuse.MountOptions{
 		Name: "forkd", FsName: "forkd",
 		DirectMountStrict: os.Geteuid() == 0,
 		// For VMMs under uids of their own, whose jails hold single files. The directory above keeps all others out.
@@ -59,24 +59,22 @@ func New(dir string, find func(name string) File) (*Mount, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("mounting %s: %w", dir, err), Detach(dir))
 	}
+	served, end := context.WithCancel(context.Background())
 	go func() {
-		m.server.Serve()
-		close(m.ended)
+		server.Serve()
+		end()
 	}()
-	return m, nil
+	return &Mount{Served: served, dir: dir, fs: fs}, nil
 }
 
 // Path is where other processes open a file.
 func (m *Mount) Path(name string) string { return filepath.Join(m.dir, name) }
 
-// Ended is closed when the kernel has stopped using the mount.
-func (m *Mount) Ended() <-chan struct{} { return m.ended }
-
 // Forget drops a name that find no longer knows, and its cached pages once nobody has it open.
 // It waits for look-ups in flight, so the caller must hold no lock that find takes.
 func (m *Mount) Forget(name string) {
 	if m.fs.unlink(name) {
-		m.server.EntryNotify(fuse.FUSE_ROOT_ID, name)
+		m.fs.server.EntryNotify(fuse.FUSE_ROOT_ID, name)
 	}
 }
 

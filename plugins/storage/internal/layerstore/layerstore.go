@@ -26,7 +26,7 @@ type Store struct {
 	locks keyed.Locks
 	cache layer.Cache
 	// standsAlone remembers, by directory, a check that costs a seek for each extent.
-	standsAlone sync.Map
+	standsAlone keyed.Table[func() bool]
 }
 
 // New returns the store of a data directory's layers.
@@ -115,7 +115,7 @@ func (s *Store) RemoveLayer(_ context.Context, request *storage.Layer) (*storage
 	defer s.locks.Acquire(request.GetId())()
 	dir := filepath.Join(s.dir, request.GetId())
 	defer s.cache.Forget(dir)
-	defer s.standsAlone.Delete(dir)
+	defer s.standsAlone.Take(dir)
 	return &storage.Done{}, os.RemoveAll(dir)
 }
 
@@ -163,10 +163,5 @@ func (s *Store) View(request *storage.ViewMemoryRequest, flats Flats) (*memory.V
 }
 
 func (s *Store) isWhole(base *layer.Layer) bool {
-	known, ok := s.standsAlone.Load(base.Dir)
-	if !ok {
-		known = base.StandsAlone(layer.Memory)
-		s.standsAlone.Store(base.Dir, known)
-	}
-	return known.(bool)
+	return s.standsAlone.Ensure(base.Dir, sync.OnceValue(func() bool { return base.StandsAlone(layer.Memory) }))()
 }
