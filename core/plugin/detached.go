@@ -108,7 +108,9 @@ func (f *forwarder) intercept(ctx context.Context, request any, info *grpc.Unary
 		return handle(ctx, request) // go-plugin's own
 	}
 	for retried := false; ; retried = true {
+		f.mu.Lock()
 		link, err := f.connect()
+		f.mu.Unlock()
 		if err != nil {
 			return nil, toStatus(err)
 		}
@@ -125,13 +127,8 @@ func (f *forwarder) intercept(ctx context.Context, request any, info *grpc.Unary
 	}
 }
 
+// connect needs the lock.
 func (f *forwarder) connect() (*helperLink, error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return f.connectLocked()
-}
-
-func (f *forwarder) connectLocked() (*helperLink, error) {
 	if f.link != nil {
 		select {
 		case <-f.link.gone:
@@ -206,7 +203,7 @@ func (f *forwarder) leave() {
 		return
 	}
 	// Only another helper can clean up after a dead one.
-	if link, err := f.connectLocked(); err == nil {
+	if link, err := f.connect(); err == nil {
 		link.hangUp()
 	}
 }

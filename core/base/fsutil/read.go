@@ -6,6 +6,7 @@ import (
 	"encoding/hex"
 	"io"
 	"os"
+	"strings"
 
 	"github.com/forkd/forkd/core/errdefs"
 )
@@ -50,4 +51,10 @@ func (r cancellable) Read(p []byte) (int, error) {
 		return 0, err
 	}
 	return r.source.Read(p)
+}
+
+// Text returns a small file, such as one in /proc, without the space around it. It is empty if it cannot be read.
+func Text(path string) string {
+	content, _ := os.ReadFile(path)
+	return strings.TrimSpace(string(content))
 }

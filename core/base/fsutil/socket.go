@@ -22,19 +22,25 @@ func DialUnix(ctx context.Context, path string) (conn net.Conn, err error) {
 	return conn, err
 }
 
-// ListenUnix creates a listening socket for another process to inherit, however long its path is.
-func ListenUnix(path string) (socket *os.File, err error) {
+// Listen listens on a socket, however long its path is. Closing it leaves the path.
+func Listen(path string) (listener *net.UnixListener, err error) {
 	err = withShortPath(path, func(short string) error {
-		listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: short, Net: "unix"})
-		if err != nil {
-			return err
+		if listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: short, Net: "unix"}); err == nil {
+			listener.SetUnlinkOnClose(false)
 		}
-		defer listener.Close()
-		listener.SetUnlinkOnClose(false)
-		socket, err = listener.File()
 		return err
 	})
-	return socket, err
+	return listener, err
+}
+
+// ListenUnix is Listen for a socket that another process inherits.
+func ListenUnix(path string) (*os.File, error) {
+	listener, err := Listen(path)
+	if err != nil {
+		return nil, err
+	}
+	defer listener.Close()
+	return listener.File()
 }
 
 func withShortPath(path string, use func(short string) error) error {

@@ -6,6 +6,8 @@ import (
 	"path"
 	"strconv"
 	"strings"
+
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // memoryFiles names a memory controller's figures in one version of control groups.
@@ -24,8 +26,7 @@ func Headroom() (available, total int64) { return HeadroomOf(os.Getpid()) }
 func HeadroomOf(pid int) (available, total int64) {
 	info := procFields("/proc/meminfo")
 	available, total = kibibytes(info["MemAvailable"]), kibibytes(info["MemTotal"])
-	groups, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", pid))
-	for line := range strings.Lines(string(groups)) {
+	for line := range strings.Lines(fsutil.Text(fmt.Sprintf("/proc/%d/cgroup", pid))) {
 		switch fields := strings.SplitN(strings.TrimSpace(line), ":", 3); {
 		case len(fields) < 3:
 		case fields[1] == "":
@@ -43,7 +44,9 @@ func (f memoryFiles) bound(group string, available, total int64) (int64, int64) 
 	for group = path.Clean("/" + group); ; group = path.Dir(group) {
 		dir := path.Join(f.mount, group)
 		if limit := readCount(path.Join(dir, f.limit)); limit > 0 && limit < hostTotal {
-			available, total = min(available, limit-readCount(path.Join(dir, f.usage))+f.cached(dir)), min(total, limit)
+			stat := Counters(path.Join(dir, "memory.stat"))
+			cached := stat[f.statPrefix+"active_file"] + stat[f.statPrefix+"inactive_file"]
+			available, total = min(available, limit-readCount(path.Join(dir, f.usage))+cached), min(total, limit)
 		}
 		if group == "/" {
 			return available, total
@@ -51,21 +54,19 @@ func (f memoryFiles) bound(group string, available, total int64) (int64, int64) 
 	}
 }
 
-func (f memoryFiles) cached(dir string) (bytes int64) {
-	stat, _ := os.ReadFile(path.Join(dir, "memory.stat"))
-	for line := range strings.Lines(string(stat)) {
-		if name, value, _ := strings.Cut(line, " "); name == f.statPrefix+"active_file" || name == f.statPrefix+"inactive_file" {
-			count, _ := strconv.ParseInt(strings.TrimSpace(value), 10, 64)
-			bytes += count
-		}
+// Counters reads a cgroup's file of "name count" lines. A missing file has none.
+func Counters(file string) map[string]int64 {
+	counters := map[string]int64{}
+	for line := range strings.Lines(fsutil.Text(file)) {
+		name, count, _ := strings.Cut(strings.TrimSpace(line), " ")
+		counters[name], _ = strconv.ParseInt(count, 10, 64)
 	}
-	return bytes
+	return counters
 }
 
 // readCount is 0 for a file that is missing or says "max".
 func readCount(file string) int64 {
-	text, _ := os.ReadFile(file)
-	count, _ := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	count, _ := strconv.ParseInt(fsutil.Text(file), 10, 64)
 	return count
 }
 

@@ -3,10 +3,11 @@ package host
 
 import (
 	"fmt"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // CPUModel names the CPU closely enough to tell whether a snapshot can run on it.
@@ -17,10 +18,7 @@ func CPUModel() string {
 func cpuField(name string) string { return procFields("/proc/cpuinfo")[name] }
 
 // KernelRelease is as uname -r prints it.
-func KernelRelease() string {
-	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
-	return strings.TrimSpace(string(release))
-}
+func KernelRelease() string { return fsutil.Text("/proc/sys/kernel/osrelease") }
 
 // TotalMemory is the size of the host's memory in bytes.
 func TotalMemory() int64 { return kibibytes(procFields("/proc/meminfo")["MemTotal"]) }
@@ -41,8 +39,7 @@ func ProcessMemory(pid int) Memory {
 
 // procFields reads "name: value" lines up to the first empty one.
 func procFields(path string) map[string]string {
-	text, _ := os.ReadFile(path)
-	first, _, _ := strings.Cut(string(text), "\n\n")
+	first, _, _ := strings.Cut(fsutil.Text(path), "\n\n")
 	fields := map[string]string{}
 	for line := range strings.Lines(first) {
 		if name, value, ok := strings.Cut(line, ":"); ok {

@@ -10,15 +10,13 @@ import (
 	"github.com/forkd/forkd/core/base/fsutil"
 )
 
-const ownNetworkNamespace = "/proc/thread-self/ns/net"
-
 // NewNetworkNamespace makes an empty one. It lasts while its file, a socket or a process holds it.
 func NewNetworkNamespace() (namespace *os.File, err error) {
-	err = onBorrowedThread(func() (err error) {
+	err = OnSpareThread(func() (err error) {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return fmt.Errorf("making a network namespace: %w", err)
 		}
-		namespace, err = os.Open(ownNetworkNamespace)
+		namespace, err = os.Open("/proc/thread-self/ns/net")
 		return err
 	})
 	return namespace, err
@@ -27,7 +25,7 @@ func NewNetworkNamespace() (namespace *os.File, err error) {
 // InNetworkNamespace runs work in a network namespace. The sockets, devices and
 // processes that it makes belong there; the goroutines that it starts do not.
 func InNetworkNamespace(namespace *os.File, work func() error) error {
-	return onBorrowedThread(func() error {
+	return OnSpareThread(func() error {
 		// Not by Fd: if the file were closed meanwhile, its number could be another namespace's.
 		if err := fsutil.WithDescriptor(namespace, func(fd int) error { return unix.Setns(fd, unix.CLONE_NEWNET) }); err != nil {
 			return fmt.Errorf("entering a network namespace: %w", err)
@@ -36,21 +34,18 @@ func InNetworkNamespace(namespace *os.File, work func() error) error {
 	})
 }
 
-// onBorrowedThread lets work change its thread's network namespace.
-func onBorrowedThread(work func() error) error {
+// OnSpareThread lets work change its thread for good: the thread ends with it.
+func OnSpareThread(work func() error) error {
 	done := make(chan error)
 	go func() {
 		runtime.LockOSThread()
-		home, err := os.Open(ownNetworkNamespace)
-		if err == nil {
-			defer home.Close()
-			err = work()
+		// The first thread cannot end, and would keep a namespace alive. Holding it sends the work elsewhere.
+		if unix.Gettid() == os.Getpid() {
+			defer runtime.UnlockOSThread()
+			done <- OnSpareThread(work)
+			return
 		}
-		// A thread that cannot go home stays locked, and so ends with this goroutine.
-		if home == nil || unix.Setns(int(home.Fd()), unix.CLONE_NEWNET) == nil {
-			runtime.UnlockOSThread()
-		}
-		done <- err
+		done <- work()
 	}()
 	return <-done
 }

@@ -4,36 +4,30 @@ import "github.com/forkd/forkd/core/layer"
 
 // EncodeExtents converts the layer format's extents for the wire.
 func EncodeExtents(extents []layer.Extent) []*Extent {
-	encoded := make([]*Extent, len(extents))
-	for i, extent := range extents {
-		encoded[i] = &Extent{Offset: extent.Offset, Length: extent.Length}
-	}
-	return encoded
+	return convert(extents, func(e layer.Extent) *Extent { return &Extent{Offset: e.Offset, Length: e.Length} })
 }
 
 // DecodeExtents is the reverse of EncodeExtents.
 func DecodeExtents(encoded []*Extent) []layer.Extent {
-	extents := make([]layer.Extent, len(encoded))
-	for i, extent := range encoded {
-		extents[i] = layer.Extent{Offset: extent.GetOffset(), Length: extent.GetLength()}
-	}
-	return extents
+	return convert(encoded, func(e *Extent) layer.Extent { return layer.Extent{Offset: e.GetOffset(), Length: e.GetLength()} })
 }
 
 // EncodePieces converts a chain's pieces for the wire.
 func EncodePieces(pieces []layer.Piece) []*Piece {
-	encoded := make([]*Piece, len(pieces))
-	for i, piece := range pieces {
-		encoded[i] = &Piece{Path: piece.Path, Offset: piece.Offset, Length: piece.Length}
-	}
-	return encoded
+	return convert(pieces, func(p layer.Piece) *Piece { return &Piece{Path: p.Path, Offset: p.Offset, Length: p.Length} })
 }
 
 // DecodePieces is the reverse of EncodePieces.
 func DecodePieces(encoded []*Piece) []layer.Piece {
-	pieces := make([]layer.Piece, len(encoded))
-	for i, piece := range encoded {
-		pieces[i] = layer.Piece{Extent: layer.Extent{Offset: piece.GetOffset(), Length: piece.GetLength()}, Path: piece.GetPath()}
+	return convert(encoded, func(p *Piece) layer.Piece {
+		return layer.Piece{Extent: layer.Extent{Offset: p.GetOffset(), Length: p.GetLength()}, Path: p.GetPath()}
+	})
+}
+
+func convert[From, To any](from []From, one func(From) To) []To {
+	to := make([]To, len(from))
+	for i, item := range from {
+		to[i] = one(item)
 	}
-	return pieces
+	return to
 }

@@ -2,18 +2,16 @@
 package cgroup
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"time"
 
 	"github.com/containerd/cgroups/v3"
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -119,18 +117,10 @@ func (h Host) Create(name string, limits Limits) error {
 
 // RanOutOfMemory reports whether the kernel has killed one of the group's processes for lack of memory.
 func (g Group) RanOutOfMemory() bool {
-	for _, directory := range g {
-		for _, file := range []string{"memory.events", "memory.oom_control"} {
-			counters, _ := os.ReadFile(filepath.Join(directory, file))
-			for line := range bytes.Lines(counters) {
-				if count, found := bytes.CutPrefix(line, []byte("oom_kill ")); found {
-					kills, _ := strconv.Atoi(string(bytes.TrimSpace(count)))
-					return kills > 0
-				}
-			}
-		}
-	}
-	return false
+	return slices.ContainsFunc(g, func(directory string) bool {
+		kills := func(file string) int64 { return host.Counters(filepath.Join(directory, file))["oom_kill"] }
+		return kills("memory.events") > 0 || kills("memory.oom_control") > 0
+	})
 }
 
 // Remove is for after the processes have ended. It is safe to repeat.

@@ -25,12 +25,10 @@ func (legacy) directory(controller string) (string, error) {
 
 func (l legacy) create(name string, limits Limits, maxThreads int64, controllers []string) error {
 	resources := &specs.LinuxResources{}
+	available := map[string]cgroup1.Subsystem{"memory": cgroup1.NewMemory(mountPoint), "cpu": cgroup1.NewCpu(mountPoint), "pids": cgroup1.NewPids(mountPoint)}
 	var subsystems []cgroup1.Subsystem
-	if limits.MemoryMiB != 0 {
-		subsystems = append(subsystems, cgroup1.NewMemory(mountPoint))
-	}
-	if limits.CPU != 0 {
-		subsystems = append(subsystems, cgroup1.NewCpu(mountPoint))
+	for _, controller := range controllers {
+		subsystems = append(subsystems, available[controller])
 	}
 	if limits.MemoryMiB > 0 {
 		resources.Memory = &specs.LinuxMemory{Limit: new(limits.MemoryMiB << 20), Swappiness: new(uint64(0))}
@@ -42,7 +40,6 @@ func (l legacy) create(name string, limits Limits, maxThreads int64, controllers
 		resources.CPU = &specs.LinuxCPU{Quota: &quota, Period: &period}
 	}
 	if slices.Contains(controllers, "pids") {
-		subsystems = append(subsystems, cgroup1.NewPids(mountPoint))
 		resources.Pids = &specs.LinuxPids{Limit: &maxThreads}
 	}
 	_, err := cgroup1.New(cgroup1.NestedPath(name), resources, cgroup1.WithHierarchy(func() ([]cgroup1.Subsystem, error) { return subsystems, nil }))

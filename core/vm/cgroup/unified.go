@@ -58,10 +58,7 @@ func stepDown(group string) error {
 	return nil
 }
 
-func words(group, file string) []string {
-	text, _ := os.ReadFile(path.Join(group, file))
-	return strings.Fields(string(text))
-}
+func words(group, file string) []string { return strings.Fields(fsutil.Text(path.Join(group, file))) }
 
 func (u unified) directory(controller string) (string, error) {
 	directory := path.Join(mountPoint, u.parent)

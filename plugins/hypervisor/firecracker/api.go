@@ -29,12 +29,6 @@ type api struct {
 	http *http.Client
 }
 
-func withAPI(v *vmm.VMM, use func(api) error) error {
-	a := newAPI(v.Socket(vmm.ControlSocket), v.Ended())
-	defer a.Close()
-	return use(a)
-}
-
 // newAPI connects at the first call, unless the VMM has ended by then.
 func newAPI(socket string, ended <-chan struct{}) api {
 	connect := func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx, socket, ended) }

@@ -101,13 +101,15 @@ func begin(ctx context.Context, v *vmm.VMM, files []string, start func(api) erro
 	if err := v.Admit(append(files, vmm.ImageFile, vmm.DiskFile)); err != nil {
 		return err
 	}
-	if err := withAPI(v, start); err != nil {
+	a := newAPI(v.Socket(vmm.ControlSocket), v.Ended())
+	defer a.Close()
+	if err := start(a); err != nil {
 		return err
 	}
 	if err := v.Settle(); err != nil {
 		return err
 	}
-	return withAPI(v, func(a api) error { return a.imposeRates(ctx, v.Rates) })
+	return a.imposeRates(ctx, v.Rates)
 }
 
 func failure[Reply any](_ Reply, err error) error { return err }

@@ -105,7 +105,7 @@ func checkFaultAccess(v *vmm.VMM) error {
 	if !v.Jailed() || fsutil.Exists(faultDevice) {
 		return nil
 	}
-	if allowed, _ := os.ReadFile("/proc/sys/vm/unprivileged_userfaultfd"); strings.TrimSpace(string(allowed)) == "0" {
+	if fsutil.Text("/proc/sys/vm/unprivileged_userfaultfd") == "0" {
 		return errdefs.Unsupported.Errorf("a VMM in a jail cannot have a userfaultfd without %s: "+
 			"run `sysctl vm.unprivileged_userfaultfd=1`, or choose the memory backend mmap", faultDevice)
 	}
@@ -116,8 +116,7 @@ func checkIsolatedLink() error {
 	if err := unix.Access("/dev/net/tun", unix.R_OK|unix.W_OK); err != nil {
 		return errdefs.Unsupported.Errorf("Firecracker needs /dev/net/tun (%w): load the module tun, and give the device its usual mode 0666", err)
 	}
-	restricted, _ := os.ReadFile("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
-	if os.Geteuid() != 0 && strings.TrimSpace(string(restricted)) == "1" {
+	if os.Geteuid() != 0 && fsutil.Text("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1" {
 		return errdefs.Unsupported.Errorf("AppArmor keeps plain users from making Firecracker's tap: run as root, " +
 			"or set kernel.apparmor_restrict_unprivileged_userns=0")
 	}

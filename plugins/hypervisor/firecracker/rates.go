@@ -7,16 +7,17 @@ import (
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 
+	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 
 // imposeRates is for a guest that has just begun, or is about to be resumed.
-func (a api) imposeRates(ctx context.Context, rates vmm.Rates) error {
+func (a api) imposeRates(ctx context.Context, rates *hypervisor.Rates) error {
 	return a.setRates(ctx, rates, bucket)
 }
 
 // liftRates is for a paused guest. Its state would hold them, and pass them on to every child.
-func (a api) liftRates(ctx context.Context, rates vmm.Rates) error {
+func (a api) liftRates(ctx context.Context, rates *hypervisor.Rates) error {
 	return a.setRates(ctx, rates, func(int64) *models.TokenBucket { return bucket(0) })
 }
 
@@ -26,16 +27,16 @@ func bucket(perSecond int64) *models.TokenBucket {
 }
 
 // setRates makes no call for a device that has no limit.
-func (a api) setRates(ctx context.Context, rates vmm.Rates, bucketFor func(int64) *models.TokenBucket) error {
-	if rates.DiskBytes > 0 || rates.DiskOperations > 0 {
-		limiter := &models.RateLimiter{Bandwidth: bucketFor(rates.DiskBytes), Ops: bucketFor(rates.DiskOperations)}
+func (a api) setRates(ctx context.Context, rates *hypervisor.Rates, bucketFor func(int64) *models.TokenBucket) error {
+	if rates.GetDiskBytes() > 0 || rates.GetDiskOperations() > 0 {
+		limiter := &models.RateLimiter{Bandwidth: bucketFor(rates.GetDiskBytes()), Ops: bucketFor(rates.GetDiskOperations())}
 		if err := a.send(ctx, http.MethodPatch, "/drives/"+vmm.DiskFile, models.PartialDrive{DriveID: new(vmm.DiskFile), RateLimiter: limiter}, nil); err != nil {
 			return err
 		}
 	}
-	if rates.NetworkBytes == 0 {
+	if rates.GetNetworkBytes() == 0 {
 		return nil
 	}
-	limiter := &models.RateLimiter{Bandwidth: bucketFor(rates.NetworkBytes)}
+	limiter := &models.RateLimiter{Bandwidth: bucketFor(rates.GetNetworkBytes())}
 	return a.send(ctx, http.MethodPatch, "/network-interfaces/eth0", models.PartialNetworkInterface{IfaceID: new("eth0"), RxRateLimiter: limiter, TxRateLimiter: limiter}, nil)
 }

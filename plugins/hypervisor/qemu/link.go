@@ -25,16 +25,16 @@ func linkKinds(major, minor int) []network.LinkKind {
 }
 
 // netdevFor returns the value of -netdev, and the files for QEMU with any that it needs added.
-func netdevFor(link vmm.Link, files []*os.File) (string, []*os.File, error) {
+func netdevFor(v *vmm.VMM, files []*os.File) (string, []*os.File, error) {
 	const firstFile = 3
-	switch link.Kind {
+	switch v.Link.Kind {
 	case network.LinkKind_LINK_KIND_TAP:
 		// With a header on its frames, the NIC would offer offloads, and its snapshots would load on a tap alone.
-		tap, err := link.OpenTap()
+		tap, err := v.OpenTap()
 		return fmt.Sprint("tap,fd=", firstFile+len(files)), append(files, tap), err
 	case network.LinkKind_LINK_KIND_ENDPOINT:
-		_ = os.Remove(link.Endpoint) // that of a start that failed
-		socket, err := fsutil.ListenUnix(link.Endpoint)
+		_ = os.Remove(v.Link.Endpoint) // that of a start that failed
+		socket, err := fsutil.ListenUnix(v.Link.Endpoint)
 		return fmt.Sprint("stream,server=on,addr.type=fd,addr.str=", firstFile+len(files)), append(files, socket), err
 	default:
 		return noLink, files, nil
@@ -44,7 +44,7 @@ func netdevFor(link vmm.Link, files []*os.File) (string, []*os.File, error) {
 // awaitLink returns when a guest may send. QEMU sets up a stream in the
 // background, and crashes on a frame that comes sooner. By the time it has
 // hung up on a client, it is done.
-func awaitLink(ctx context.Context, link vmm.Link) {
+func awaitLink(ctx context.Context, link *network.Link) {
 	if link.Kind != network.LinkKind_LINK_KIND_ENDPOINT {
 		return
 	}

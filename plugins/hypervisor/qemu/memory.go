@@ -85,14 +85,6 @@ func readPatches(patches []layer.Piece) ([]byte, error) {
 	return content, nil
 }
 
-func applyPatches(pid int, size int64, extents []layer.Extent, content []byte) error {
-	m, err := findMapping(pid, size)
-	if err != nil {
-		return err
-	}
-	return m.transfer(unix.ProcessVMWritev, extents, content)
-}
-
 func (m mapping) copyTo(target *os.File, extents []layer.Extent) error {
 	buffer := make([]byte, 1<<20)
 	for batch := range batches(extents, int64(len(buffer))) {

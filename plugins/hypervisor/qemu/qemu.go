@@ -15,6 +15,8 @@ import (
 	"strings"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest/wire"
@@ -156,7 +158,11 @@ func (d *driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadR
 		if _, err := m.running(); err != nil {
 			return err
 		}
-		if err := applyPatches(v.Pid(), request.GetMachine().GetMemoryMib()<<20, layer.Extents(patches), content); err != nil {
+		mapped, err := findMapping(v.Pid(), request.GetMachine().GetMemoryMib()<<20)
+		if err != nil {
+			return err
+		}
+		if err := mapped.transfer(unix.ProcessVMWritev, layer.Extents(patches), content); err != nil {
 			return err
 		}
 		go feed()
@@ -169,7 +175,7 @@ func (d *driver) start(v *vmm.VMM, machine *hypervisor.Machine, args []string, f
 	control, controlErr := v.Listen(vmm.ControlSocket)
 	channel, channelErr := v.Listen(vmm.ChannelSocket)
 	files = append([]*os.File{control, channel}, files...)
-	netdev, files, linkErr := netdevFor(v.Link, files)
+	netdev, files, linkErr := netdevFor(v, files)
 	err := errors.Join(controlErr, channelErr, linkErr)
 	if err == nil {
 		needed := []string{vmm.ImageFile, vmm.DiskFile}

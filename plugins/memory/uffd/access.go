@@ -1,12 +1,12 @@
 package uffd
 
 import (
-	"bytes"
 	"errors"
 	"os"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -36,7 +36,7 @@ func checkAccessAt(device, sysctl string, root bool) error {
 		return errdefs.Unsupported.Errorf("this kernel has no userfaultfd: boot one with CONFIG_USERFAULTFD, or choose the memory backend mmap")
 	}
 	// A plain user's VMM runs in a user namespace, where this process's capabilities do not count.
-	if allowed, _ := os.ReadFile(sysctl); !root && bytes.HasPrefix(allowed, []byte("0")) {
+	if !root && fsutil.Text(sysctl) == "0" {
 		err = unix.EPERM
 	}
 	if err != nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/plugin/conformance"
 	"github.com/forkd/forkd/core/plugin/memory"
 )
@@ -163,7 +164,7 @@ func TestVMMThatHasEndedIsNoFailure(t *testing.T) {
 	}
 	h, request, socket := newHandler(t), fullView(t, "python", pages), filepath.Join(t.TempDir(), "socket")
 	h.record(request, 1)
-	listener, err := listen(socket)
+	listener, err := fsutil.Listen(socket)
 	require.NoError(t, err)
 	vmm := exec.Command(os.Args[0], "-test.run=^"+t.Name()+"$")
 	vmm.Env = append(os.Environ(), socketVariable+"="+socket)

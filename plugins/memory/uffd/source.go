@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 
@@ -26,7 +25,10 @@ type source struct {
 }
 
 func openSource(path string, view *view, sets *workingSets) (*source, error) {
-	listener, err := listen(path)
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return nil, err
+	}
+	listener, err := fsutil.Listen(path)
 	if err != nil {
 		return nil, err
 	}
@@ -49,22 +51,6 @@ func openSource(path string, view *view, sets *workingSets) (*source, error) {
 		<-held.Done()
 	}()
 	return s, nil
-}
-
-func listen(path string) (net.Listener, error) {
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return nil, err
-	}
-	socket, err := fsutil.ListenUnix(path)
-	if err != nil {
-		return nil, err
-	}
-	defer socket.Close()
-	listener, err := net.FileListener(socket)
-	if err != nil {
-		_ = os.Remove(path)
-	}
-	return listener, err
 }
 
 // serve returns nil if the VMM has ended or the source was stopped.

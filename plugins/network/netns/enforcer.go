@@ -116,8 +116,7 @@ func (e *enforcer) installWith(queue expr.Any) (err error) {
 	}
 	replaceTable(e.rules.Conn, slotTable)
 	for _, chain := range slotChains(queue) {
-		e.rules.AddChain(chain.Chain)
-		chain.addRules(e.rules.Conn)
+		e.rules.addRules(e.rules.AddChain(chain.Chain), nil, chain.rules...)
 	}
 	if err := e.rules.Flush(); err != nil {
 		return err
@@ -195,7 +194,7 @@ func (e *enforcer) listen() error {
 func (e *enforcer) Enforce(policy *policy.Policy) error {
 	if closed := closedRanges(policy); !slices.Equal(closed, e.closed) {
 		e.rules.FlushChain(privateChain)
-		chain{privateChain, privateRules(policy)}.addRules(e.rules.Conn)
+		e.rules.addRules(privateChain, nil, privateRules(policy)...)
 		if err := e.rules.Flush(); err != nil {
 			return fmt.Errorf("changing the slot's rules: %w", err)
 		}

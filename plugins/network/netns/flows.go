@@ -5,9 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"os"
-	"strconv"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -41,23 +39,7 @@ func startedFlow(packet header.IPv4) (firewall.Flow, bool) {
 			return firewall.Flow{}, false
 		}
 	}
-	return flowTo(packet.Protocol(), packet.DestinationAddressSlice(), port), true
-}
-
-func flowTo(protocol uint8, ip net.IP, port uint16) firewall.Flow {
-	address, _ := netip.AddrFromSlice(ip.To4())
-	flow := firewall.Flow{Destination: netip.AddrPortFrom(address, port)}
-	switch protocol {
-	case unix.IPPROTO_TCP:
-		flow.Protocol = firewall.TCP
-	case unix.IPPROTO_UDP:
-		flow.Protocol = firewall.UDP
-	case unix.IPPROTO_ICMP:
-		flow.Protocol = firewall.ICMP
-	default:
-		flow.Protocol = strconv.Itoa(int(protocol))
-	}
-	return flow
+	return firewall.FlowTo(packet.Protocol(), packet.DestinationAddressSlice(), port), true
 }
 
 // endFlows ends the flows of a namespace that the firewall no longer allows.
@@ -68,7 +50,7 @@ func endFlows(namespace *os.File, fw *firewall.Firewall) error {
 			verdict := make(chan bool)
 			go func() {
 				relayed := tracked.Reverse.SrcIP.Equal(firewall.Gateway.AsSlice())
-				verdict <- !fw.Allows(flowTo(tracked.Forward.Protocol, tracked.Forward.DstIP, tracked.Forward.DstPort), relayed)
+				verdict <- !fw.Allows(firewall.FlowTo(tracked.Forward.Protocol, tracked.Forward.DstIP, tracked.Forward.DstPort), relayed)
 			}()
 			return <-verdict
 		})

@@ -31,16 +31,8 @@ const (
 
 var sharedGuard = &nftables.Table{Name: guardName, Family: nftables.TableFamilyIPv4}
 
-// forwarding is one helper's part in that.
-type forwarding struct {
-	owner owner
-	// own lasts as long as the connection holder. Both are unset until there is something to guard.
-	own    *nftables.Table
-	holder nft
-}
-
-// ensure guards an interface before it turns its forwarding on.
-func (f *forwarding) ensure(host nft) error {
+// ensureForwarding guards an interface before it turns its forwarding on.
+func (h *hostRules) ensureForwarding(host nft) error {
 	names, err := interfaceNames()
 	if err != nil {
 		return err
@@ -64,7 +56,7 @@ func (f *forwarding) ensure(host nft) error {
 			}
 		}
 	}
-	if err := f.guard(host, guarded); err != nil {
+	if err := h.guard(host, guarded); err != nil {
 		return err
 	}
 	for _, name := range off {
@@ -72,27 +64,27 @@ func (f *forwarding) ensure(host nft) error {
 	}
 	// Writing 0 to ip_forward turns off the slots' veths too.
 	for _, name := range names {
-		if strings.HasPrefix(name, f.owner.devices()) && forwardingOf(name) == "0" {
+		if strings.HasPrefix(name, h.owner.devices()) && forwardingOf(name) == "0" {
 			err = errors.Join(err, setForwarding(name, "1"))
 		}
 	}
 	return err
 }
 
-func (f *forwarding) guard(host nft, links []netlink.Link) (err error) {
-	if f.own == nil && len(links) > 0 {
-		if f.holder, err = openNFT(); err != nil {
+func (h *hostRules) guard(host nft, links []netlink.Link) (err error) {
+	if h.ownGuard == nil && len(links) > 0 {
+		if h.holder, err = openNFT(); err != nil {
 			return err
 		}
-		own := &nftables.Table{Name: guardName + "-" + string(f.owner), Family: nftables.TableFamilyIPv4}
-		if err := f.holder.addOwnedTable(own); err != nil {
-			f.holder.close()
+		own := &nftables.Table{Name: guardName + "-" + string(h.owner), Family: nftables.TableFamilyIPv4}
+		if err := h.holder.addOwnedTable(own); err != nil {
+			h.holder.close()
 			return err
 		}
-		f.own = own
+		h.ownGuard = own
 	}
-	if f.own != nil {
-		return errors.Join(loadGuard(f.holder, f.own, links), loadGuard(host, sharedGuard, links))
+	if h.ownGuard != nil {
+		return errors.Join(loadGuard(h.holder, h.ownGuard, links), loadGuard(host, sharedGuard, links))
 	}
 	// An earlier helper's guard may cover interfaces that have been taken back since.
 	if _, absent := host.ListTable(guardName); absent == nil {
@@ -124,18 +116,15 @@ func loadGuard(host nft, table *nftables.Table, links []netlink.Link) error {
 		host.AddTable(table)
 	}
 	host.FlushChain(host.AddChain(forward))
-	for _, statements := range rules {
-		host.AddRule(&nftables.Rule{Table: table, Chain: forward, Exprs: statements, UserData: commentData(comment)})
-	}
+	host.addRules(forward, commentData(comment), rules...)
 	return host.Flush()
 }
 
-// leave gives up the helper's own guard.
-func (f *forwarding) leave() {
-	if f.own != nil {
-		f.holder.DelTable(f.own)
-		_ = f.holder.Flush() // closing removes it too, but not at once
-		f.holder.close()
+func (h *hostRules) dropOwnGuard() {
+	if h.ownGuard != nil {
+		h.holder.DelTable(h.ownGuard)
+		_ = h.holder.Flush() // closing removes it too, but not at once
+		h.holder.close()
 	}
 }
 
@@ -163,15 +152,11 @@ const interfaceSettings = "/proc/sys/net/ipv4/conf/"
 // interfaceNames is sorted, so that every daemon makes the same guard.
 func interfaceNames() ([]string, error) {
 	names, err := fsutil.Names(interfaceSettings)
-	slices.Sort(names)
 	return slices.DeleteFunc(names, func(name string) bool { return name == "all" || name == "default" }), err
 }
 
 // forwardingOf is empty for an interface that has gone.
-func forwardingOf(name string) string {
-	state, _ := os.ReadFile(interfaceSettings + name + "/forwarding")
-	return strings.TrimSpace(string(state))
-}
+func forwardingOf(name string) string { return fsutil.Text(interfaceSettings + name + "/forwarding") }
 
 func setForwarding(name, state string) error {
 	if err := sysctl("ipv4/conf/"+name+"/forwarding", state); !errors.Is(err, os.ErrNotExist) {

@@ -11,6 +11,8 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // repairInterval is how soon guests get their network back after the host's firewall was reloaded.
@@ -19,8 +21,10 @@ const repairInterval = 2 * time.Second
 // hostRules keeps what slots need of the host's rules. None of it enforces a
 // policy, so whoever removes it can only cut guests off.
 type hostRules struct {
-	owner      owner
-	forwarding forwarding
+	owner owner
+	// ownGuard lasts as long as the connection holder. Both are unset until there is something to guard.
+	ownGuard *nftables.Table
+	holder   nft
 	// stopping is received from only between repairs.
 	stopping chan struct{}
 	// checked is the last generation of the rules that was in order.
@@ -29,9 +33,9 @@ type hostRules struct {
 }
 
 func startHostRules(owner owner) (*hostRules, error) {
-	h := &hostRules{owner: owner, forwarding: forwarding{owner: owner}, stopping: make(chan struct{})}
-	if err := errors.Join(withNFT(h.ensureTable), withNFT(h.forwarding.ensure)); err != nil {
-		h.forwarding.leave()
+	h := &hostRules{owner: owner, stopping: make(chan struct{})}
+	if err := errors.Join(withNFT(h.ensureTable), withNFT(h.ensureForwarding)); err != nil {
+		h.dropOwnGuard()
 		return nil, err
 	}
 	h.repair()
@@ -62,7 +66,7 @@ func (h *hostRules) keep() {
 
 func (h *hostRules) stop() {
 	h.stopping <- struct{}{}
-	h.forwarding.leave()
+	h.dropOwnGuard()
 }
 
 // repair looks at the host's rules only if they have changed, since there may be many thousands.
@@ -77,7 +81,7 @@ func (h *hostRules) repair() {
 		}
 		return err
 	})
-	err = errors.Join(err, withNFT(h.forwarding.ensure))
+	err = errors.Join(err, withNFT(h.ensureForwarding))
 	if err != nil && !h.failing {
 		slog.Warn("the host's firewall may keep guests from the network", "error", err)
 	}
@@ -94,12 +98,8 @@ func (h *hostRules) ensureTable(host nft) error {
 		return nil
 	}
 	replaceTable(host.Conn, nat.Table)
-	h.add(host, host.AddChain(nat.Chain), then(&expr.Masq{}, device(expr.MetaKeyIIFNAME, h.owner.devices())))
+	host.addRules(host.AddChain(nat.Chain), commentData(h.owner.table()), then(&expr.Masq{}, device(expr.MetaKeyIIFNAME, h.owner.devices())))
 	return host.Flush()
-}
-
-func (h *hostRules) add(host nft, chain *nftables.Chain, statements rule) {
-	host.AddRule(&nftables.Rule{Table: chain.Table, Chain: chain, Exprs: statements, UserData: commentData(h.owner.table())})
 }
 
 // ensurePassage copes with chains whose policy is drop, which no other table can
@@ -113,8 +113,9 @@ func (h *hostRules) ensurePassage(host nft) error {
 		}
 		found, failure := host.commented(chain, h.owner.table())
 		if failure == nil && len(found) == 0 {
-			h.add(host, chain, then(accept, device(expr.MetaKeyIIFNAME, h.owner.devices())))
-			h.add(host, chain, then(accept, device(expr.MetaKeyOIFNAME, h.owner.devices())))
+			host.addRules(chain, commentData(h.owner.table()),
+				then(accept, device(expr.MetaKeyIIFNAME, h.owner.devices())),
+				then(accept, device(expr.MetaKeyOIFNAME, h.owner.devices())))
 			failure = host.Flush()
 		}
 		if failure != nil {
@@ -155,8 +156,7 @@ func removeRules(owner owner) {
 }
 
 func legacyFirewallWarning() string {
-	tables, _ := os.ReadFile("/proc/thread-self/net/ip_tables_names")
-	if !slices.Contains(strings.Fields(string(tables)), "filter") {
+	if !slices.Contains(strings.Fields(fsutil.Text("/proc/thread-self/net/ip_tables_names")), "filter") {
 		return ""
 	}
 	return "the host uses iptables-legacy, whose rules forkd cannot see. If its FORWARD policy is DROP, " +

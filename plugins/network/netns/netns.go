@@ -130,10 +130,7 @@ func (l link) Describe() *network.Link {
 	}
 }
 
-func (l link) Abandon() {
-	l.close()
-	l.namespace.Close()
-}
+func (l link) Abandon() { l.destroy() }
 
 func (l link) Release() {
 	l.Firewall().Close()

@@ -66,15 +66,9 @@ func (n nft) addOwnedTable(table *nftables.Table) error {
 // commented returns the handles of a chain's rules that have a comment. Unlike
 // GetRules it does not decode what the rules do, which can fail on other software's.
 func (n nft) commented(chain *nftables.Chain, comment string) (handles []uint64, err error) {
-	dump, err := request(unix.NFT_MSG_GETRULE, netlink.Dump, chain.Table.Family,
+	rules, err := n.query(unix.NFT_MSG_GETRULE, netlink.Dump, chain.Table.Family,
 		nameAttribute(unix.NFTA_RULE_TABLE, chain.Table.Name), nameAttribute(unix.NFTA_RULE_CHAIN, chain.Name))
-	if err != nil {
-		return nil, err
-	}
-	rules, err := n.socket.Execute(dump)
-	for _, rule := range rules {
-		fields, malformed := fieldsOf(rule)
-		err = errors.Join(err, malformed)
+	for _, fields := range rules {
 		if string(fields[unix.NFTA_RULE_USERDATA]) == string(commentData(comment)) {
 			handles = append(handles, binary.BigEndian.Uint64(fields[unix.NFTA_RULE_HANDLE]))
 		}
@@ -84,26 +78,37 @@ func (n nft) commented(chain *nftables.Chain, comment string) (handles []uint64,
 
 // generation changes whenever any rule in the namespace does.
 func (n nft) generation() (string, error) {
-	get, err := request(unix.NFT_MSG_GETGEN, 0, nftables.TableFamilyUnspecified)
-	if err != nil {
-		return "", err
-	}
-	replies, err := n.socket.Execute(get)
+	replies, err := n.query(unix.NFT_MSG_GETGEN, 0, nftables.TableFamilyUnspecified)
 	if err != nil || len(replies) == 0 {
 		return "", err
 	}
-	fields, err := fieldsOf(replies[0])
-	return string(fields[unix.NFTA_GEN_ID]), err
+	return string(replies[0][unix.NFTA_GEN_ID]), nil
 }
 
-func fieldsOf(reply netlink.Message) (map[uint16][]byte, error) {
-	const header = 4
-	attributes, err := netlink.UnmarshalAttributes(reply.Data[min(header, len(reply.Data)):])
-	fields := map[uint16][]byte{}
-	for _, attribute := range attributes {
-		fields[attribute.Type] = attribute.Data
+// query returns the attributes of each reply, by their types.
+func (n nft) query(kind int, flags netlink.HeaderFlags, family nftables.TableFamily, attributes ...netlink.Attribute) (replies []map[uint16][]byte, err error) {
+	get, err := request(kind, flags, family, attributes...)
+	if err != nil {
+		return nil, err
 	}
-	return fields, err
+	messages, err := n.socket.Execute(get)
+	for _, message := range messages {
+		const header = 4
+		decoded, malformed := netlink.UnmarshalAttributes(message.Data[min(header, len(message.Data)):])
+		fields := map[uint16][]byte{}
+		for _, attribute := range decoded {
+			fields[attribute.Type] = attribute.Data
+		}
+		replies, err = append(replies, fields), errors.Join(err, malformed)
+	}
+	return replies, err
+}
+
+// addRules queues rules at the end of a chain. The comment is nil, or from commentData.
+func (n nft) addRules(chain *nftables.Chain, comment []byte, rules ...rule) {
+	for _, statements := range rules {
+		n.AddRule(&nftables.Rule{Table: chain.Table, Chain: chain, Exprs: statements, UserData: comment})
+	}
 }
 
 func commentData(comment string) []byte {

@@ -99,12 +99,6 @@ func privateRules(egress *policy.Policy) []rule {
 	return rules
 }
 
-func (c chain) addRules(batch *nftables.Conn) {
-	for _, statements := range c.rules {
-		batch.AddRule(&nftables.Rule{Table: c.Table, Chain: c.Chain, Exprs: statements})
-	}
-}
-
 // replaceTable queues the removal of a table, whether or not there is one, and its return as an empty one.
 func replaceTable(batch *nftables.Conn, table *nftables.Table) {
 	batch.DelTable(batch.AddTable(table))

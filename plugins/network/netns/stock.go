@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/forkd/forkd/plugins/network/internal/firewall"
@@ -26,26 +27,25 @@ type stock struct {
 	uplinks *uplinks
 	// working counts what runs in the background.
 	working sync.WaitGroup
+	made    atomic.Uint64
 
-	mu     sync.Mutex
-	ready  []*slot
-	made   uint64
-	refill *time.Timer // nil unless one is due or under way
-	closed bool
+	mu        sync.Mutex
+	ready     []*slot
+	refilling bool // a refill is due or under way
+	closed    bool
 }
 
 func newStock(outside *firewall.Host, uplinks *uplinks) *stock {
 	s := &stock{outside: outside, uplinks: uplinks}
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	s.refillIfLow()
 	return s
 }
 
-// refillIfLow leaves a few slots' places empty, since those that are out may soon come back. The caller holds mu.
+// refillIfLow leaves a few slots' places empty, since those that are out may soon come back. The caller holds mu, or the only reference.
 func (s *stock) refillIfLow() {
-	if s.refill == nil && len(s.ready) < stockSize/2 {
-		s.refill = time.AfterFunc(refillDelay, func() { s.inBackground(s.fill) })
+	if !s.refilling && len(s.ready) < stockSize/2 {
+		s.refilling = true
+		time.AfterFunc(refillDelay, func() { s.inBackground(s.fill) })
 	}
 }
 
@@ -80,10 +80,7 @@ func (s *stock) takeOldest() (oldest *slot) {
 func (s *stock) build() (*slot, error) {
 	built, err := newSlot(s.outside, s.uplinks)
 	if err == nil {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.made++
-		built.age = s.made
+		built.age = s.made.Add(1)
 	}
 	return built, err
 }
@@ -100,7 +97,7 @@ func (s *stock) fill() {
 	defer func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.refill = nil
+		s.refilling = false
 	}()
 	for s.wants(math.MaxUint64) {
 		built, err := s.build()

@@ -35,7 +35,7 @@ func (s *guestStack) forwardEcho(packet header.IPv4) {
 		return
 	}
 	server := packet.DestinationAddress()
-	pass := s.firewall.Open(flowTo(firewall.ICMP, server, 0))
+	pass := s.firewall.Open(firewall.FlowTo(packet.Protocol(), server.AsSlice(), 0))
 	if pass == nil {
 		return
 	}

@@ -25,7 +25,8 @@ const (
 
 // forwardTCP resets a connection that is denied, or that the server does not take.
 func (s *guestStack) forwardTCP(request *tcp.ForwarderRequest) {
-	pass := s.firewall.Open(flowTo(firewall.TCP, request.ID().LocalAddress, request.ID().LocalPort))
+	id := request.ID()
+	pass := s.firewall.Open(firewall.FlowTo(syscall.IPPROTO_TCP, id.LocalAddress.AsSlice(), id.LocalPort))
 	if pass == nil {
 		request.Complete(true)
 		return
@@ -61,7 +62,7 @@ func (s stream) Reset() { s.endpoint.Abort() }
 
 // forwardUDP takes the first datagram of a flow. If it reports false, the stack answers that the port is unreachable.
 func (s *guestStack) forwardUDP(id stack.TransportEndpointID, packet *stack.PacketBuffer) (taken bool) {
-	pass := s.firewall.Open(flowTo(firewall.UDP, id.LocalAddress, id.LocalPort))
+	pass := s.firewall.Open(firewall.FlowTo(syscall.IPPROTO_UDP, id.LocalAddress.AsSlice(), id.LocalPort))
 	if pass == nil {
 		return false
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 
 	"gvisor.dev/gvisor/pkg/buffer"
 	"gvisor.dev/gvisor/pkg/tcpip"
@@ -145,13 +144,9 @@ func (s *guestStack) screen(frame header.Ethernet) bool {
 		}
 		s.forwardEcho(packet)
 	default:
-		s.firewall.Admit(flowTo(fmt.Sprint(packet.Protocol()), packet.DestinationAddress(), 0))
+		s.firewall.Admit(firewall.FlowTo(packet.Protocol(), packet.DestinationAddressSlice(), 0))
 	}
 	return false
-}
-
-func flowTo(protocol string, address tcpip.Address, port uint16) firewall.Flow {
-	return firewall.Flow{Protocol: protocol, Destination: netip.AddrPortFrom(netip.AddrFrom4(address.As4()), port)}
 }
 
 func (s *guestStack) send() {

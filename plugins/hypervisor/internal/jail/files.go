@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/base/host"
 )
 
 // Access is what a program may do with a file: the flags of its mount.
@@ -120,7 +122,7 @@ func Add(namespace *os.File, user User, files []File) error {
 		return err
 	}
 	defer p.close()
-	return onSpareThread(func() error {
+	return host.OnSpareThread(func() error {
 		if err := enter(namespace); err != nil {
 			return err
 		}
@@ -134,7 +136,7 @@ func Add(namespace *os.File, user User, files []File) error {
 // Withdraw takes files out of a jail, if they are in it. It fails if the program has
 // kept a descriptor or a mapping of one, so after it the program cannot change them.
 func Withdraw(namespace *os.File, targets ...string) error {
-	return onSpareThread(func() error {
+	return host.OnSpareThread(func() error {
 		if err := enter(namespace); err != nil {
 			return err
 		}

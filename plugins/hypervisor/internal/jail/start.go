@@ -7,6 +7,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/base/host"
 )
 
 // User is who a program runs as.
@@ -43,7 +45,7 @@ func (t *Template) Start(cell Cell, args []string, process syscall.ProcAttr) (pi
 	attr := *process.Sys
 	attr.Chroot, attr.Credential = root, &syscall.Credential{Uid: cell.User.UID, Gid: cell.User.GID, Groups: []uint32{cell.User.UID}}
 	process.Dir, process.Sys = WorkDir, &attr
-	err = onSpareThread(func() (err error) {
+	err = host.OnSpareThread(func() (err error) {
 		if err := t.build(cell, files); err != nil {
 			return err
 		}

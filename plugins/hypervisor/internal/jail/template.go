@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/host"
 )
 
 const (
@@ -67,7 +68,7 @@ func NewTemplate(scratch string, contents Contents) (*Template, error) {
 		shown = slices.Concat(shown, libraries, []string{filepath.Join(Prefix(t.program), "lib"), filepath.Join(Prefix(t.program), "lib64")})
 	}
 	shown = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(shown))), func(path string) bool { return !fsutil.Exists(resolved(path)) })
-	err := onSpareThread(func() (err error) {
+	err := host.OnSpareThread(func() (err error) {
 		if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 			return fmt.Errorf("making a mount namespace: %w", err)
 		}

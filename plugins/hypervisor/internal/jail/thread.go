@@ -4,26 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime"
 
 	"golang.org/x/sys/unix"
 )
-
-// onSpareThread lets work change its thread for good: the thread ends with it.
-func onSpareThread(work func() error) error {
-	done := make(chan error)
-	go func() {
-		runtime.LockOSThread()
-		// The first thread cannot end, and would keep a jail alive. Holding it sends the work elsewhere.
-		if unix.Gettid() == os.Getpid() {
-			defer runtime.UnlockOSThread()
-			done <- onSpareThread(work)
-			return
-		}
-		done <- work()
-	}()
-	return <-done
-}
 
 // enter moves a spare thread into a mount namespace.
 func enter(namespace *os.File) error {

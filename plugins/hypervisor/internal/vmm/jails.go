@@ -115,7 +115,7 @@ func (v *VMM) startJailed(command Command, process syscall.ProcAttr) (pid int, e
 	if err := errors.Join(os.MkdirAll(cell.Dir, 0o700), setDirMode(cell.Dir, v.User.UID, mode)); err != nil {
 		return 0, err
 	}
-	if cell.Network, err = v.Link.openNamespace(); err != nil {
+	if cell.Network, err = v.openLinkNamespace(); err != nil {
 		return 0, err
 	}
 	defer cell.Network.Close()

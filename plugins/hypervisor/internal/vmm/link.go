@@ -10,21 +10,9 @@ import (
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 )
 
-// Link is a network.Link, as a VMM's record keeps it.
-type Link struct {
-	Kind      network.LinkKind `json:"kind"`
-	Namespace string           `json:"namespace,omitempty"`
-	Tap       string           `json:"tap,omitempty"`
-	Endpoint  string           `json:"endpoint,omitempty"`
-}
-
-func linkOf(link *network.Link) Link {
-	return Link{Kind: link.GetKind(), Namespace: link.GetNamespace(), Tap: link.GetTap(), Endpoint: link.GetEndpoint()}
-}
-
-// within runs start in the network namespace of the link's tap, if it has one.
-func (l Link) within(start func() error) error {
-	namespace, err := l.openNamespace()
+// inLinkNamespace runs start in the network namespace of the link's tap, if it has one.
+func (v *VMM) inLinkNamespace(start func() error) error {
+	namespace, err := v.openLinkNamespace()
 	if err != nil {
 		return err
 	} else if namespace == nil {
@@ -34,10 +22,10 @@ func (l Link) within(start func() error) error {
 	return host.InNetworkNamespace(namespace, start)
 }
 
-// openNamespace returns nil for a link that has none.
-func (l Link) openNamespace() (namespace *os.File, err error) {
-	if l.Kind == network.LinkKind_LINK_KIND_TAP {
-		if namespace, err = os.Open(l.Namespace); err != nil {
+// openLinkNamespace returns nil for a link that has none.
+func (v *VMM) openLinkNamespace() (namespace *os.File, err error) {
+	if v.Link.Kind == network.LinkKind_LINK_KIND_TAP {
+		if namespace, err = os.Open(v.Link.Namespace); err != nil {
 			err = fmt.Errorf("the link's network namespace: %w", err)
 		}
 	}
@@ -45,9 +33,9 @@ func (l Link) openNamespace() (namespace *os.File, err error) {
 }
 
 // OpenTap attaches to the link's tap, for a VMM that inherits it. Its frames have no header.
-func (l Link) OpenTap() (tap *os.File, err error) {
-	err = l.within(func() (err error) {
-		tap, err = jail.OpenTap(l.Tap)
+func (v *VMM) OpenTap() (tap *os.File, err error) {
+	err = v.inLinkNamespace(func() (err error) {
+		tap, err = jail.OpenTap(v.Link.Tap)
 		return err
 	})
 	return tap, err

@@ -24,13 +24,11 @@ const (
 var crashStart = regexp.MustCompile(`BUG: |kernel BUG at|Oops: |Kernel panic`)
 
 func trimLog(until context.Context, path string) {
-	ticker := time.NewTicker(trimInterval)
-	defer ticker.Stop()
 	for {
 		select {
 		case <-until.Done():
 			return
-		case <-ticker.C:
+		case <-time.After(trimInterval):
 		}
 		if info, err := os.Stat(path); err != nil || info.Size() < 2*keptLog {
 			continue

@@ -50,16 +50,14 @@ type server struct {
 	records string
 	jails   jails
 	program program
-	// locks guard each VMM's fields, and are taken before mu.
+	// locks guard each VMM's fields.
 	locks keyed.Locks
-
-	mu   sync.Mutex
-	vmms map[string]*VMM
+	vmms  keyed.Table[*VMM]
 }
 
 // NewServer serves the hypervisor contract with a driver.
 func NewServer(env plugin.Env, driver Driver) hypervisor.HypervisorServer {
-	s := &server{driver: driver, records: env.StateDir, vmms: map[string]*VMM{}}
+	s := &server{driver: driver, records: env.StateDir}
 	s.probe = sync.OnceValues(func() (*hypervisor.Info, error) {
 		info, err := driver.Probe()
 		if err == nil {
@@ -78,9 +76,7 @@ func (s *server) Probe(context.Context, *hypervisor.ProbeRequest) (*hypervisor.I
 
 // find adopts a VMM that an earlier run of the plugin started. The caller holds its lock.
 func (s *server) find(id string) (*VMM, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if v := s.vmms[id]; v != nil {
+	if v := s.vmms.Get(id); v != nil {
 		return v, nil
 	}
 	v := &VMM{id: id, jails: &s.jails, recordPath: filepath.Join(s.records, id)}
@@ -92,7 +88,7 @@ func (s *server) find(id string) (*VMM, error) {
 		v.findUnrecorded()
 		v.watch()
 	}
-	s.vmms[id] = v
+	s.vmms.Put(id, v)
 	return v, nil
 }
 
@@ -149,15 +145,12 @@ func (s *server) Launch(ctx context.Context, request *hypervisor.LaunchRequest) 
 		return &hypervisor.Done{}, launched.checkStarted()
 	}
 	v := &VMM{id: request.GetId(), jails: &s.jails, recordPath: filepath.Join(s.records, request.GetId()), record: record{
-		Dir: request.GetDir(), Link: linkOf(request.GetLink()), Cgroups: confinement.GetCgroups(), User: user,
-		Rates: Rates{DiskBytes: rates.GetDiskBytes(), DiskOperations: rates.GetDiskOperations(), NetworkBytes: rates.GetNetworkBytes()},
+		Dir: request.GetDir(), Link: request.GetLink(), Cgroups: confinement.GetCgroups(), User: user, Rates: rates,
 	}}
 	if err := v.explain(v.startOnce(func() error { return errors.Join(v.save(), s.driver.Launch(ctx, v)) })); err != nil {
 		return nil, errors.Join(err, s.stop(context.WithoutCancel(ctx), v))
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.vmms[v.id] = v
+	s.vmms.Put(v.id, v)
 	return &hypervisor.Done{}, nil
 }
 
@@ -253,9 +246,7 @@ func (s *server) stop(ctx context.Context, v *VMM) error {
 		return err
 	}
 	v.HangUp()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.vmms, v.id)
+	s.vmms.Take(v.id)
 	return errors.Join(os.RemoveAll(v.recordPath+fsutil.DraftSuffix), os.RemoveAll(v.recordPath))
 }
 

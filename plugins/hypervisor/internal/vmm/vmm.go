@@ -14,6 +14,8 @@ import (
 
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
+	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 )
 
@@ -38,22 +40,15 @@ const deathNotice = 200 * time.Millisecond
 
 // record is what a later run of the plugin needs. It is not synced: a VMM does not outlive the host.
 type record struct {
-	Dir     string   `json:"dir"`
-	Process identity `json:"process"`
-	Link    Link     `json:"link"`
-	Cgroups []string `json:"cgroups,omitempty"`
+	Dir     string        `json:"dir"`
+	Process identity      `json:"process"`
+	Link    *network.Link `json:"link"`
+	Cgroups []string      `json:"cgroups,omitempty"`
 	// User is zero for a VMM that is in no jail.
-	User  jail.User `json:"user,omitzero"`
-	Rates Rates     `json:"rates,omitzero"`
+	User  jail.User         `json:"user,omitzero"`
+	Rates *hypervisor.Rates `json:"rates,omitzero"`
 	// MemoryBytes is 0 until the VMM has a guest.
 	MemoryBytes int64 `json:"memory_bytes"`
-}
-
-// Rates are a hypervisor.Rates, as a VMM's record keeps them.
-type Rates struct {
-	DiskBytes      int64 `json:"disk_bytes,omitempty"`
-	DiskOperations int64 `json:"disk_operations,omitempty"`
-	NetworkBytes   int64 `json:"network_bytes,omitempty"`
 }
 
 // VMM is one instance's process and directory.
@@ -165,7 +160,7 @@ func (v *VMM) Start(command Command) error {
 	if process := (syscall.ProcAttr{Dir: v.Dir, Files: descriptors, Sys: &attr}); v.Jailed() {
 		pid, err = v.startJailed(command, process)
 	} else {
-		err = v.Link.within(func() (err error) {
+		err = v.inLinkNamespace(func() (err error) {
 			pid, err = syscall.ForkExec(args[0], args, &process)
 			return err
 		})

@@ -4,12 +4,16 @@
 package firewall
 
 import (
+	"cmp"
 	"context"
+	"net"
 	"net/netip"
 	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/forkd/forkd/core/egress/policy"
@@ -28,6 +32,14 @@ const (
 type Flow struct {
 	Protocol    string
 	Destination netip.AddrPort
+}
+
+var protocols = map[uint8]string{unix.IPPROTO_TCP: TCP, unix.IPPROTO_UDP: UDP, unix.IPPROTO_ICMP: ICMP}
+
+// FlowTo takes the fields of an IPv4 packet. A protocol that links do not carry is named by its number.
+func FlowTo(protocol uint8, ip net.IP, port uint16) Flow {
+	address, _ := netip.AddrFromSlice(ip.To4())
+	return Flow{Protocol: cmp.Or(protocols[protocol], strconv.Itoa(int(protocol))), Destination: netip.AddrPortFrom(address, port)}
 }
 
 // Verdict is what to do with a flow.
@@ -118,38 +130,31 @@ func (fw *Firewall) Allows(flow Flow, inspected bool) bool {
 
 // Admit judges a new flow, and logs a denial. It may have to wait for the host's resolver.
 func (fw *Firewall) Admit(flow Flow) Verdict {
-	switch plan, ok := fw.admit(fw.rules.Load(), flow); {
-	case !ok:
-		return Deny
-	case plan.inspect:
-		return Intercept
-	}
-	return Allow
+	verdict, _ := fw.admit(fw.rules.Load(), flow)
+	return verdict
 }
 
 // DenyOverLimit logs the denial of a flow that is over the guest's limit.
 func (fw *Firewall) DenyOverLimit(flow Flow) { fw.denials.addFlow(flow, nil, "too many connections") }
 
-// plan is how an admitted flow is carried. One that has a proxy is also inspected.
-type plan struct {
-	inspect bool
-	proxy   *intercept.Proxy
-}
-
-func (fw *Firewall) admit(current *rules, flow Flow) (_ plan, ok bool) {
+// admit also returns the proxy, for an intercepted flow that may be to a secret's host.
+func (fw *Firewall) admit(current *rules, flow Flow) (Verdict, *intercept.Proxy) {
 	names, reason := fw.decide(current, flow, true)
 	if reason != "" {
 		fw.denials.addFlow(flow, names, reason)
-		return plan{}, false
+		return Deny, nil
 	}
 	if flow.Protocol != TCP || flow.Destination.Addr() == Gateway {
-		return plan{}, true
+		return Allow, nil
 	}
 	covered := func(name string) bool { return current.proxy.Covers(name, flow.Destination.Port()) }
 	if current.proxy != nil && slices.ContainsFunc(names, covered) {
-		return plan{inspect: true, proxy: current.proxy}, true
+		return Intercept, current.proxy
 	}
-	return plan{inspect: needsInspection(current.policy, flow.Destination)}, true
+	if needsInspection(current.policy, flow.Destination) {
+		return Intercept, nil
+	}
+	return Allow, nil
 }
 
 // decide returns the names of the flow's address, and why it is denied if it is.

@@ -42,15 +42,15 @@ func (fw *Firewall) Open(flow Flow) *Pass {
 		pass.Close()
 		return nil
 	}
-	// Rules that come meanwhile may look at the pass before it has its plan.
+	// Rules that come meanwhile may look at the pass before it has its verdict.
 	for current := fw.rules.Load(); ; {
-		plan, ok := fw.admit(current, flow)
-		if !ok {
+		verdict, proxy := fw.admit(current, flow)
+		if verdict == Deny {
 			pass.Close()
 			return nil
 		}
-		pass.proxy.Store(plan.proxy)
-		pass.inspected.Store(plan.inspect)
+		pass.proxy.Store(proxy)
+		pass.inspected.Store(verdict == Intercept)
 		decided := current
 		if current = fw.rules.Load(); current == decided {
 			return pass

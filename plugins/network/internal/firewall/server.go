@@ -49,19 +49,15 @@ type server struct {
 	starting sync.Mutex
 	started  bool
 
-	// locks are taken before mu.
 	locks keyed.Locks
-
-	mu    sync.Mutex
-	links map[string]Link
+	links keyed.Table[Link]
 }
 
 // NewServer serves the network contract with a driver, in a detached helper.
 // The setting "dns" names the resolvers.
 func NewServer(env plugin.Env, build func(*Host) Driver) network.NetworkServer {
 	host, err := NewHost(env.Settings["dns"])
-	driver := build(host)
-	return &server{driver: driver, unfit: err, dir: env.StateDir, links: map[string]Link{}}
+	return &server{driver: build(host), unfit: err, dir: env.StateDir}
 }
 
 func (s *server) Probe(context.Context, *network.ProbeRequest) (*network.Info, error) {
@@ -82,28 +78,19 @@ func (s *server) start() (err error) {
 	return err
 }
 
-func (s *server) known(id string) Link {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.links[id]
-}
-
 // find returns a link, and otherwise gets one from the driver. The caller holds its lock.
 func (s *server) find(id string, get func(dir string) (Link, error)) (Link, error) {
-	if link := s.known(id); link != nil {
+	if link := s.links.Get(id); link != nil {
 		return link, nil
 	}
 	if err := s.start(); err != nil {
 		return nil, err
 	}
 	link, err := get(filepath.Join(s.dir, id))
-	if err != nil {
-		return nil, err
+	if err == nil {
+		s.links.Put(id, link)
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.links[id] = link
-	return link, nil
+	return link, err
 }
 
 func (s *server) Prepare(_ context.Context, instance *network.Instance) (*network.Link, error) {
@@ -147,14 +134,14 @@ func (s *server) SetPolicy(_ context.Context, request *network.PolicyRequest) (*
 	link.Firewall().adopt(next)
 	if err := link.Enforce(next.policy); err != nil {
 		// Half a policy is none: the link stays closed until it is bound again.
-		s.take(request.GetId()).Abandon()
+		s.links.Take(request.GetId()).Abandon()
 		return nil, err
 	}
 	return &network.Done{}, nil
 }
 
 func (s *server) Wait(ctx context.Context, instance *network.Instance) (*network.Done, error) {
-	if link := s.known(instance.GetId()); link != nil && link.Firewall().rules.Load() != nil {
+	if link := s.links.Get(instance.GetId()); link != nil && link.Firewall().rules.Load() != nil {
 		select {
 		case <-link.Firewall().open.Done():
 		case <-ctx.Done():
@@ -165,23 +152,15 @@ func (s *server) Wait(ctx context.Context, instance *network.Instance) (*network
 }
 
 func (s *server) Denials(_ context.Context, instance *network.Instance) (*network.DenialList, error) {
-	if link := s.known(instance.GetId()); link != nil {
+	if link := s.links.Get(instance.GetId()); link != nil {
 		return link.Firewall().denials.list(), nil
 	}
 	return &network.DenialList{}, nil
 }
 
-func (s *server) take(id string) Link {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	link := s.links[id]
-	delete(s.links, id)
-	return link
-}
-
 func (s *server) Release(_ context.Context, instance *network.Instance) (*network.Done, error) {
 	defer s.locks.Acquire(instance.GetId())()
-	if link := s.take(instance.GetId()); link != nil {
+	if link := s.links.Take(instance.GetId()); link != nil {
 		link.Release()
 	}
 	return &network.Done{}, os.RemoveAll(filepath.Join(s.dir, instance.GetId()))

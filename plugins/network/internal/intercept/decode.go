@@ -2,7 +2,6 @@ package intercept
 
 import (
 	"bufio"
-	"bytes"
 	"compress/flate"
 	"compress/gzip"
 	"compress/zlib"
@@ -105,37 +104,27 @@ func decodeStream(source io.Reader, open decoder) io.Reader {
 // decodeMessages reads messages that each follow a byte of flags and four of length.
 func decodeMessages(source io.Reader, open decoder) io.Reader {
 	const compressedBit, headerSize = 1, 5
-	message := io.MultiReader()
-	next := func() (io.Reader, error) {
-		header := make([]byte, headerSize)
+	payload, buffer := &io.LimitedReader{R: source}, make([]byte, maskChunk)
+	return &pieces{next: func() ([]byte, error) {
+		if payload.N > 0 { // the rest of a message that is not compressed
+			n, err := payload.Read(buffer)
+			return buffer[:n], err
+		}
+		header := buffer[:headerSize]
 		if _, err := io.ReadFull(source, header); err != nil {
 			return nil, err
 		}
-		payload := io.LimitReader(source, int64(binary.BigEndian.Uint32(header[1:])))
+		payload.N = int64(binary.BigEndian.Uint32(header[1:]))
 		if header[0]&compressedBit == 0 {
-			return io.MultiReader(bytes.NewReader(header), payload), nil
+			return header, nil
 		}
 		plain, err := io.ReadAll(io.LimitReader(decodeStream(payload, open), maxMessage+1))
 		if err != nil || len(plain) > maxMessage {
 			return nil, errUnknownCoding
 		}
-		_, err = io.Copy(io.Discard, payload)
-		header = binary.BigEndian.AppendUint32([]byte{header[0] &^ compressedBit}, uint32(len(plain)))
-		return io.MultiReader(bytes.NewReader(header), bytes.NewReader(plain)), err
-	}
-	return readerFunc(func(p []byte) (int, error) {
-		for {
-			n, err := message.Read(p)
-			if !errors.Is(err, io.EOF) {
-				return n, err
-			} else if n > 0 {
-				return n, nil
-			}
-			following, err := next()
-			if err != nil {
-				return 0, err
-			}
-			message = following
+		if _, err := io.Copy(io.Discard, payload); err != nil {
+			return nil, err
 		}
-	})
+		return append(binary.BigEndian.AppendUint32([]byte{header[0] &^ compressedBit}, uint32(len(plain))), plain...), nil
+	}}
 }

@@ -36,7 +36,7 @@ type Proxy struct {
 	connections, requests chan struct{}
 }
 
-// New needs no authority if there are no secrets.
+// New checks the secrets and the authority.
 func New(authority *network.Authority, secrets []*network.Secret) (*Proxy, error) {
 	p := &Proxy{connections: make(chan struct{}, maxConnections), requests: make(chan struct{}, maxRequests)}
 	for _, given := range secrets {
@@ -54,11 +54,9 @@ func New(authority *network.Authority, secrets []*network.Secret) (*Proxy, error
 		s.disguises = disguisesOf(s)
 		p.secrets = append(p.secrets, s)
 	}
-	if len(secrets) > 0 {
-		var err error
-		if p.issuer, err = newIssuer(authority); err != nil {
-			return nil, errdefs.Invalid.Errorf("the certificate authority for secrets: %w", err)
-		}
+	var err error
+	if p.issuer, err = newIssuer(authority); err != nil {
+		return nil, errdefs.Invalid.Errorf("the certificate authority for secrets: %w", err)
 	}
 	return p, nil
 }
