@@ -81,8 +81,8 @@ func spawn(t *testing.T, c *caller, options api.ChildOptions) ([]api.Sandbox, er
 	return c.Spawn(t.Context(), api.SpawnRequest{SnapshotTag: base, ChildOptions: options})
 }
 
-func listed(t *testing.T, c *caller, labels ...string) []box {
-	return c.Boxes(c.Sandboxes(t.Context(), labels...))
+func listed(t *testing.T, c *caller) []box {
+	return c.Boxes(c.Sandboxes(t.Context()))
 }
 
 func tags(t *testing.T, c *caller, labels ...string) (names []string) {
