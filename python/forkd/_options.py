@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
+
+from typing_extensions import Required, TypedDict
 
 from forkd._calls import StrPath
 
@@ -22,13 +23,10 @@ class Secret(TypedDict):
     hosts: Sequence[str]
 
 
-class _MountPoint(TypedDict):
-    path: StrPath
-
-
-class Mount(_MountPoint, total=False):
+class Mount(TypedDict, total=False):
     """The volume `name`, or the administrator's directory `host_path`, at a guest's `path`."""
 
+    path: Required[StrPath]
     name: str
     host_path: StrPath
     read_only: bool

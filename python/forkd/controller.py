@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from typing_extensions import Unpack
 
 from forkd import _calls, _local_files, _process_calls
 from forkd._calls import DEFAULT_TAG, DEFAULT_TIMEOUT_SECS, BranchMode, StrPath, given, segment
 from forkd._daemon import Daemon
 from forkd._errors import ControllerError, UsageError
+from forkd._options import TenantOptions
 from forkd._sync.client import DEFAULT_PATIENCE_SECS, Client
 from forkd._sync.lifecycle import discard
 from forkd._wire import Call
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-    from forkd._options import TenantOptions
 
 __all__ = ["BranchMode", "Controller", "ControllerError"]
 

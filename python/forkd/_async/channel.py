@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+
+from typing_extensions import Self
 
 from forkd._asyncio.concurrency import interruptible
 from forkd._asyncio.network import WebSocket
@@ -27,7 +27,7 @@ class AsyncChannel:
         self._socket = WebSocket()
         self.url = endpoint.url + path
 
-    async def open(self, patience: float | None) -> None:
+    async def open(self, patience: float | None) -> Self:
         # Only those who stream pay for importing websockets.
         from websockets.exceptions import InvalidProxy, InvalidStatus, WebSocketException
 
@@ -46,6 +46,7 @@ class AsyncChannel:
             raise DaemonTimeoutError(f"{daemon} did not answer in time") from error
         except (OSError, EOFError, WebSocketException) as error:
             raise NotConnectedError(f"{daemon} cannot be reached: {error}") from error
+        return self
 
     async def send(self, message: Json) -> None:
         """A broken connection shows in `receive`, after all that came before the break."""
@@ -59,19 +60,15 @@ class AsyncChannel:
 
     async def receive(self, timeout: float | None) -> Json | bytes | None:
         """The next message, or None after `timeout`. An error message is raised."""
-        with interruptible(self.close), self._translating():
-            message = await self._socket.receive(timeout)
+        from websockets.exceptions import ConnectionClosed
+
+        with interruptible(self.close):
+            try:
+                message = await self._socket.receive(timeout)
+            except ConnectionClosed as error:
+                daemon = f"the daemon at {self._endpoint.url}"
+                raise DaemonConnectionError(f"the connection to {daemon} broke: {error}") from error
         return decode_message(message, self.url) if isinstance(message, str) else message
 
     def close(self) -> None:
         self._socket.abort()
-
-    @contextmanager
-    def _translating(self) -> Iterator[None]:
-        from websockets.exceptions import ConnectionClosed
-
-        try:
-            yield
-        except ConnectionClosed as error:
-            daemon = f"the daemon at {self._endpoint.url}"
-            raise DaemonConnectionError(f"the connection to {daemon} broke: {error}") from error

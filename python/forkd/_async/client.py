@@ -13,7 +13,7 @@ from forkd import _calls
 from forkd._async import transport
 from forkd._async.channel import AsyncChannel
 from forkd._async.interrupts import AsyncOnInterrupt
-from forkd._asyncio.concurrency import blocking, sleep, undoable
+from forkd._asyncio.concurrency import blocking, settled, sleep, undoable
 from forkd._daemon import Daemon
 from forkd._endpoint import Endpoint
 from forkd._errors import (
@@ -33,9 +33,10 @@ _WITHDRAW_SECS = 30.0
 _MAX_LINE_BYTES = 16 << 20
 _FIRST_DELAY_SECS, _MAX_DELAY_SECS = 0.05, 2.0
 
-_shown_remakes: dict[str, Call[None]] = {}
-
+OnText = Callable[[str], object]
 Undo = Callable[[Reply], Awaitable[object]]
+
+_shown_remakes: dict[str, OnText] = {}
 
 
 class AsyncClient:
@@ -56,22 +57,38 @@ class AsyncClient:
 
     async def _show_remake(self, tag: str) -> None:
         """Print its steps, unless another call does that already. Raise its failure."""
-        call = _calls.build_log(tag, 0)
-        url = await self.url_of(call)
-        if _shown_remakes.setdefault(url, call) is not call:
+
+        def show(text: str) -> None:
+            for line in text.splitlines():
+                if line.startswith("=> ") and line.isprintable():
+                    print("forkd:", line[3:], file=sys.stderr)
+
+        url = await self.url_of(_calls.build_log(tag, 0))
+        if _shown_remakes.setdefault(url, show) is not show:
             return
         try:
-            async with aclosing(self.messages(call)) as messages:
-                async for message in messages:
-                    if message["type"] == "done":
-                        return
-                    for line in message["text"].splitlines():
-                        if line.startswith("=> ") and line.isprintable():
-                            print("forkd:", line[3:], file=sys.stderr)
+            await self.follow_build(tag, show, patience=0)
         except (DaemonConnectionError, NotFoundError):
             pass  # the spawn waits for it all the same
         finally:
             del _shown_remakes[url]
+
+    async def follow_build(self, tag: str, on_log: OnText | None, patience: float | None) -> None:
+        """Wait for the build's end. `patience` is how long a broken connection is tried again."""
+        retries, offset = AsyncRetries(patience), 0
+        while True:
+            try:
+                async with aclosing(self.messages(_calls.build_log(tag, offset))) as messages:
+                    async for message in messages:
+                        if message["type"] == "done":
+                            return
+                        if message["type"] == "log":
+                            retries.reset()
+                            offset = message["offset"]
+                            if on_log:
+                                await settled(on_log(message["text"]))
+            except DaemonConnectionError as error:
+                await retries.pause_after(error)
 
     async def prepare(self, command: tuple[str, ...]) -> bool:
         """Run a `forkd` command for the daemon, if it is our own."""
@@ -107,14 +124,7 @@ class AsyncClient:
         raise DaemonConnectionError(f"the daemon ended {await self.url_of(call)} early")
 
     async def channel(self, path: str) -> AsyncChannel:
-        endpoint = await self._endpoint()
-        channel = AsyncChannel(endpoint, path)
-        try:
-            await channel.open(self.patience)
-        except NotConnectedError as error:
-            channel = AsyncChannel(await self._instead_of(endpoint, error), path)
-            await channel.open(self.patience)
-        return channel
+        return await self._reach(lambda where: AsyncChannel(where, path).open(self.patience))
 
     async def url_of(self, call: Call[Reply]) -> str:
         return (await self._endpoint()).url + call.path
@@ -153,12 +163,15 @@ class AsyncClient:
                 await retries.pause_after(error)
 
     async def _attempt(self, call: Call[Reply]) -> Reply:
+        return await self._reach(lambda where: transport.send(where, call, self.patience))
+
+    async def _reach(self, use: Callable[[Endpoint], Awaitable[Reply]]) -> Reply:
         endpoint = await self._endpoint()
         try:
-            return await transport.send(endpoint, call, self.patience)
+            return await use(endpoint)
         except NotConnectedError as error:
             endpoint = await self._instead_of(endpoint, error)
-        return await transport.send(endpoint, call, self.patience)
+        return await use(endpoint)
 
     async def _endpoint(self) -> Endpoint:
         return self.daemon.known_endpoint() or await blocking(self.daemon.endpoint)

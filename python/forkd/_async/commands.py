@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from forkd import _process_calls
-from forkd._async.handle import OnText, Owner
+from forkd._async.client import OnText
+from forkd._async.handle import Owner
 from forkd._async.interrupts import AsyncOnInterrupt
 from forkd._async.process import AsyncProcess
 from forkd._asyncio.starting import opening

@@ -10,7 +10,7 @@ from typing import Any, Generic
 
 from forkd import _leases
 from forkd._async.lifecycle import Child
-from forkd._asyncio.concurrency import Mailbox, background, gather, settled, shielded, sleep
+from forkd._asyncio.concurrency import Queue, background, gather, settled, shielded, sleep
 from forkd._attempts import Attempt, Candidate, Exploration, Transcript, Verdict, verdict_of
 from forkd._errors import ForkdError, UsageError, WaitTimeoutError
 
@@ -40,7 +40,7 @@ class AsyncExplorer(Generic[Child, Candidate]):
         self._options = {**options, "tentative": True}
         self._children: list[Child] = []
         self._scored: dict[int, Child] = {}
-        self._verdicts = [Mailbox[Verdict]() for _ in self._attempts]
+        self._verdicts = [Queue[Verdict]() for _ in self._attempts]
         self._is_good_enough = False
 
     async def __aenter__(self) -> AsyncExplorer[Child, Candidate]:
@@ -101,15 +101,15 @@ class AsyncExplorer(Generic[Child, Candidate]):
         async def work() -> None:
             try:
                 value: object = await settled(attempt(child, self._attempts[index].candidate))
-                verdicts.put(verdict_of(value))
+                verdicts.put_nowait(verdict_of(value))
             except BaseException as error:  # even sys.exit() fails only this attempt
-                verdicts.put({"outcome": "failed", "error": error})
+                verdicts.put_nowait({"outcome": "failed", "error": error})
 
         async def alarm() -> None:
             if self._timeout:
                 await sleep(self._timeout)
                 error = WaitTimeoutError(f"the attempt was stopped after {self._timeout} s")
-                verdicts.put({"outcome": "timed_out", "error": error})
+                verdicts.put_nowait({"outcome": "timed_out", "error": error})
 
         async with background(work), background(alarm):
             verdict = await verdicts.get()
@@ -124,7 +124,7 @@ class AsyncExplorer(Generic[Child, Candidate]):
         if enough is not None and (enough(score) if callable(enough) else score >= enough):
             self._is_good_enough = True
             for verdicts in self._verdicts:
-                verdicts.put({"outcome": "stopped"})
+                verdicts.put_nowait({"outcome": "stopped"})
         self._scored[index] = child
         rivals = list(self._scored)
         best = self._best(rivals)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Awaitable, Callable, Iterable
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 from urllib.parse import urlencode
+
+from typing_extensions import Self, Unpack
 
 from forkd import _git, _leases
 from forkd._async.explorer import DEFAULT_CONCURRENCY, AsyncExplorer, GoodEnough
@@ -20,9 +22,6 @@ from forkd._errors import UsageError
 from forkd._options import SpawnOptions
 from forkd._records import Change, HistoryEntry, OutboxItem
 from forkd._wire import Call, Json
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
 Patterns = str | Iterable[str]
 

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncGenerator, Callable
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
+
+from typing_extensions import Self
 
 from forkd._async.client import AsyncClient
 from forkd._async.interrupts import AsyncOnInterrupt
 from forkd._asyncio.concurrency import Puller
 from forkd._errors import ControllerError, GapError, WaitTimeoutError
 from forkd._wire import Json
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 Item = TypeVar("Item")
 

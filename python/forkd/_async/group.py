@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar, overload
+from typing import TypeVar, overload
+
+from typing_extensions import Self
 
 from forkd._async.lifecycle import Child
 from forkd._async.many import DEFAULT_CONCURRENCY, outcomes
@@ -13,9 +15,6 @@ from forkd._asyncio.concurrency import Lock, settled, shielded
 from forkd._asyncio.starting import opening
 from forkd._calls import Command, StrPath
 from forkd._results import CommandResult, EvalResult, Output
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 Value = TypeVar("Value")
 OnChildText = Callable[[Child, str], object]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from forkd import _calls, _process_calls
-from forkd._async.client import AsyncClient
+from forkd._async.client import AsyncClient, OnText
 from forkd._async.commands import AsyncCommands
 from forkd._async.files import AsyncFiles
-from forkd._async.handle import OnOutput, OnText
+from forkd._async.handle import OnOutput
 from forkd._async.outbox import AsyncOutbox
 from forkd._async.ports import AsyncPorts
 from forkd._async.process import AsyncEvaluation

@@ -8,9 +8,11 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from forkd._async.client import AsyncClient
+from typing_extensions import Self
+
+from forkd._async.client import AsyncClient, OnText
 from forkd._async.interrupts import AsyncOnInterrupt
 from forkd._async.stream import AsyncStream
 from forkd._asyncio.concurrency import settled, shielded
@@ -22,10 +24,6 @@ from forkd._records import ProcessInfo
 from forkd._results import Chunk, Output
 from forkd._wire import Call, Json
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
-OnText = Callable[[str], object]
 OnOutput = Callable[[Output], object]
 
 

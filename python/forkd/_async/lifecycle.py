@@ -7,7 +7,9 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
+
+from typing_extensions import Self
 
 from forkd import _calls, _leases
 from forkd._async.client import AsyncClient
@@ -18,9 +20,6 @@ from forkd._options import NetworkPolicy, Secret
 from forkd._records import Denial, HistoryEntry, SandboxInfo
 from forkd._tags import Tagged, tag_of
 from forkd._wire import Call, Json
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 Child = TypeVar("Child", bound="AsyncLifecycle")
 

@@ -6,8 +6,8 @@ from base64 import b64encode
 from contextlib import nullcontext
 from signal import Signals
 
-from forkd._async.client import AsyncRetries
-from forkd._async.handle import AsyncHandle, OnOutput, OnText, Owner
+from forkd._async.client import AsyncRetries, OnText
+from forkd._async.handle import AsyncHandle, OnOutput, Owner
 from forkd._asyncio.concurrency import Lock, background
 from forkd._calls import given
 from forkd._errors import ForkdError, StdinClosedError

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
+
+from typing_extensions import Self
 
 from forkd._async.handle import AsyncHandle
 from forkd._async.interrupts import AsyncOnInterrupt
 from forkd._async.lifecycle import Child
 from forkd._async.many import outcomes
-from forkd._asyncio.concurrency import Mailbox, background, shielded
+from forkd._asyncio.concurrency import Queue, background, shielded
 from forkd._results import Chunk
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 Started = TypeVar("Started", bound=AsyncHandle)
 Result = TypeVar("Result")
@@ -52,22 +51,22 @@ class AsyncProcessGroup(Generic[Child, Started, Result]):
     async def __aiter__(self) -> AsyncGenerator[tuple[Child, Chunk | Exception], None]:
         """Each child's output as it is written, and its error if it has one. Nothing is kept."""
         # A chunk stays with its process until it is taken, so leaving the loop loses none.
-        news: Mailbox[tuple[int, Exception | None] | None] = Mailbox()
-        taken: list[Mailbox[None]] = [Mailbox() for _ in self.processes]
+        news: Queue[tuple[int, Exception | None] | None] = Queue()
+        taken: list[Queue[None]] = [Queue() for _ in self.processes]
 
         async def follow(index: int) -> None:
             try:
                 stream = self._process(index)._stream
                 with stream.reading():
                     while await stream.fill():
-                        news.put((index, None))
+                        news.put_nowait((index, None))
                         await taken[index].get()
             except Exception as error:
-                news.put((index, error))
+                news.put_nowait((index, error))
 
         async def follow_all() -> None:
             await outcomes(follow, range(len(self.processes)))
-            news.put(None)
+            news.put_nowait(None)
 
         async with background(follow_all):
             while True:
@@ -77,7 +76,7 @@ class AsyncProcessGroup(Generic[Child, Started, Result]):
                     return
                 index, error = latest
                 item = error or self._process(index)._stream.reader.take()
-                taken[index].put(None)
+                taken[index].put_nowait(None)
                 yield self._children[index], item
 
     async def wait(self) -> list[Result | Exception]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import builtins
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+
+from typing_extensions import Self, Unpack
 
 from forkd import _calls
 from forkd._async.client import AsyncClient
@@ -22,9 +23,6 @@ from forkd._errors import UsageError
 from forkd._options import SpawnOptions
 from forkd._records import Event, HistoryEntry, SandboxInfo, event_of
 from forkd._tags import Tagged, source_of
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
 
 class AsyncSandbox(AsyncExploring, Startable):

@@ -5,23 +5,20 @@ from __future__ import annotations
 import builtins
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import aclosing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from typing_extensions import Self, Unpack
 
 from forkd import _calls, _transfer
-from forkd._async.client import AsyncClient, AsyncRetries
-from forkd._async.handle import OnText
-from forkd._asyncio.concurrency import blocking, settled
+from forkd._async.client import AsyncClient, OnText
+from forkd._asyncio.concurrency import blocking
 from forkd._calls import StrPath
 from forkd._daemon import Daemon
-from forkd._errors import DaemonConnectionError, NotFoundError
+from forkd._errors import NotFoundError
 from forkd._options import BuildOptions
 from forkd._tags import Tagged, source_of
 from forkd._wire import Json
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
 _SIGNS_OF_FIRST_USE = ("run `forkd setup`", f"snapshot {_calls.DEFAULT_TAG} not found")
 
@@ -72,13 +69,13 @@ class AsyncSnapshot(Tagged):
         call = _calls.create_snapshot(request)
         await client.send(call)
         try:
-            await _follow(client, tag, on_log)
+            await client.follow_build(tag, on_log, client.patience)
         except NotFoundError as error:
             is_first_use = any(sign in str(error) for sign in _SIGNS_OF_FIRST_USE)
             if not (is_first_use and await client.prepare(_calls.remedy(call, error))):
                 raise
             await client.send(call)
-            await _follow(client, tag, on_log)
+            await client.follow_build(tag, on_log, client.patience)
         return cls(daemon, tag)
 
     @classmethod
@@ -121,21 +118,3 @@ def _is_path(image: str) -> bool:
     is_archive = image.endswith((".tar", ".tar.gz", ".tgz"))
     is_layout = os.path.isfile(os.path.join(image, "oci-layout"))
     return is_archive or is_layout or image.startswith((".", "~")) or os.path.isabs(image)
-
-
-async def _follow(client: AsyncClient, tag: str, on_log: OnText | None) -> None:
-    """Wait for the build's end. It goes on through a broken connection."""
-    retries, offset = AsyncRetries(client.patience), 0
-    while True:
-        try:
-            async with aclosing(client.messages(_calls.build_log(tag, offset))) as messages:
-                async for message in messages:
-                    if message["type"] == "done":
-                        return
-                    if message["type"] == "log":
-                        retries.reset()
-                        offset = message["offset"]
-                        if on_log:
-                            await settled(on_log(message["text"]))
-        except DaemonConnectionError as error:
-            await retries.pause_after(error)

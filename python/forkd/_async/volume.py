@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import builtins
-from typing import TYPE_CHECKING
+
+from typing_extensions import Self
 
 from forkd._async.client import AsyncClient
 from forkd._async.files import AsyncFiles
@@ -14,9 +15,6 @@ from forkd._file_calls import guest_path
 from forkd._options import Mount
 from forkd._records import VolumeInfo
 from forkd._wire import Call
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 
 class AsyncVolume:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from asyncio import Lock, sleep
+from asyncio import Lock, Queue, sleep
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +14,7 @@ from forkd._asyncio.starting import Startable
 from forkd._threads import scopes
 from forkd._threads.concurrency import FINISH_SECS, GRACE_SECS
 
-__all__ = ["Lock", "Startable", "sleep"]
+__all__ = ["Lock", "Queue", "Startable", "sleep"]
 
 Value = TypeVar("Value")
 
@@ -47,17 +47,6 @@ class Puller(Generic[Value]):
                 self._pending.add_done_callback(_retrieve)
                 await _stop([self._pending])
             await self._items.aclose()
-
-
-class Mailbox(Generic[Value]):
-    def __init__(self) -> None:
-        self._items: asyncio.Queue[Value] = asyncio.Queue()
-
-    def put(self, item: Value) -> None:
-        self._items.put_nowait(item)
-
-    async def get(self) -> Value:
-        return await self._items.get()
 
 
 def interruptible(wake: Callable[[], object]) -> AbstractContextManager[None]:

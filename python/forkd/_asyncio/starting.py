@@ -8,10 +8,9 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from forkd._errors import UsageError
+from typing_extensions import Self
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from forkd._errors import UsageError
 
 Parameters = ParamSpec("Parameters")
 Resource = TypeVar("Resource", bound=AbstractAsyncContextManager[Any])

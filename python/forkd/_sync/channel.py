@@ -4,8 +4,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+
+from typing_extensions import Self
 
 from forkd._endpoint import Endpoint
 from forkd._errors import (
@@ -28,7 +28,7 @@ class Channel:
         self._socket = WebSocket()
         self.url = endpoint.url + path
 
-    def open(self, patience: float | None) -> None:
+    def open(self, patience: float | None) -> Self:
         # Only those who stream pay for importing websockets.
         from websockets.exceptions import InvalidProxy, InvalidStatus, WebSocketException
 
@@ -47,6 +47,7 @@ class Channel:
             raise DaemonTimeoutError(f"{daemon} did not answer in time") from error
         except (OSError, EOFError, WebSocketException) as error:
             raise NotConnectedError(f"{daemon} cannot be reached: {error}") from error
+        return self
 
     def send(self, message: Json) -> None:
         """A broken connection shows in `receive`, after all that came before the break."""
@@ -60,19 +61,15 @@ class Channel:
 
     def receive(self, timeout: float | None) -> Json | bytes | None:
         """The next message, or None after `timeout`. An error message is raised."""
-        with interruptible(self.close), self._translating():
-            message = self._socket.receive(timeout)
+        from websockets.exceptions import ConnectionClosed
+
+        with interruptible(self.close):
+            try:
+                message = self._socket.receive(timeout)
+            except ConnectionClosed as error:
+                daemon = f"the daemon at {self._endpoint.url}"
+                raise DaemonConnectionError(f"the connection to {daemon} broke: {error}") from error
         return decode_message(message, self.url) if isinstance(message, str) else message
 
     def close(self) -> None:
         self._socket.abort()
-
-    @contextmanager
-    def _translating(self) -> Iterator[None]:
-        from websockets.exceptions import ConnectionClosed
-
-        try:
-            yield
-        except ConnectionClosed as error:
-            daemon = f"the daemon at {self._endpoint.url}"
-            raise DaemonConnectionError(f"the connection to {daemon} broke: {error}") from error

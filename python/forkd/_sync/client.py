@@ -25,7 +25,7 @@ from forkd._errors import (
 from forkd._sync import transport
 from forkd._sync.channel import Channel
 from forkd._sync.interrupts import OnInterrupt
-from forkd._threads.concurrency import blocking, sleep, undoable
+from forkd._threads.concurrency import blocking, settled, sleep, undoable
 from forkd._wire import Call, Json, Reply, decode_message
 
 DEFAULT_PATIENCE_SECS = 60.0
@@ -34,9 +34,10 @@ _WITHDRAW_SECS = 30.0
 _MAX_LINE_BYTES = 16 << 20
 _FIRST_DELAY_SECS, _MAX_DELAY_SECS = 0.05, 2.0
 
-_shown_remakes: dict[str, Call[None]] = {}
-
+OnText = Callable[[str], object]
 Undo = Callable[[Reply], object]
+
+_shown_remakes: dict[str, OnText] = {}
 
 
 class Client:
@@ -57,22 +58,38 @@ class Client:
 
     def _show_remake(self, tag: str) -> None:
         """Print its steps, unless another call does that already. Raise its failure."""
-        call = _calls.build_log(tag, 0)
-        url = self.url_of(call)
-        if _shown_remakes.setdefault(url, call) is not call:
+
+        def show(text: str) -> None:
+            for line in text.splitlines():
+                if line.startswith("=> ") and line.isprintable():
+                    print("forkd:", line[3:], file=sys.stderr)
+
+        url = self.url_of(_calls.build_log(tag, 0))
+        if _shown_remakes.setdefault(url, show) is not show:
             return
         try:
-            with closing(self.messages(call)) as messages:
-                for message in messages:
-                    if message["type"] == "done":
-                        return
-                    for line in message["text"].splitlines():
-                        if line.startswith("=> ") and line.isprintable():
-                            print("forkd:", line[3:], file=sys.stderr)
+            self.follow_build(tag, show, patience=0)
         except (DaemonConnectionError, NotFoundError):
             pass  # the spawn waits for it all the same
         finally:
             del _shown_remakes[url]
+
+    def follow_build(self, tag: str, on_log: OnText | None, patience: float | None) -> None:
+        """Wait for the build's end. `patience` is how long a broken connection is tried again."""
+        retries, offset = Retries(patience), 0
+        while True:
+            try:
+                with closing(self.messages(_calls.build_log(tag, offset))) as messages:
+                    for message in messages:
+                        if message["type"] == "done":
+                            return
+                        if message["type"] == "log":
+                            retries.reset()
+                            offset = message["offset"]
+                            if on_log:
+                                settled(on_log(message["text"]))
+            except DaemonConnectionError as error:
+                retries.pause_after(error)
 
     def prepare(self, command: tuple[str, ...]) -> bool:
         """Run a `forkd` command for the daemon, if it is our own."""
@@ -108,14 +125,7 @@ class Client:
         raise DaemonConnectionError(f"the daemon ended {self.url_of(call)} early")
 
     def channel(self, path: str) -> Channel:
-        endpoint = self._endpoint()
-        channel = Channel(endpoint, path)
-        try:
-            channel.open(self.patience)
-        except NotConnectedError as error:
-            channel = Channel(self._instead_of(endpoint, error), path)
-            channel.open(self.patience)
-        return channel
+        return self._reach(lambda where: Channel(where, path).open(self.patience))
 
     def url_of(self, call: Call[Reply]) -> str:
         return (self._endpoint()).url + call.path
@@ -154,12 +164,15 @@ class Client:
                 retries.pause_after(error)
 
     def _attempt(self, call: Call[Reply]) -> Reply:
+        return self._reach(lambda where: transport.send(where, call, self.patience))
+
+    def _reach(self, use: Callable[[Endpoint], Reply]) -> Reply:
         endpoint = self._endpoint()
         try:
-            return transport.send(endpoint, call, self.patience)
+            return use(endpoint)
         except NotConnectedError as error:
             endpoint = self._instead_of(endpoint, error)
-        return transport.send(endpoint, call, self.patience)
+        return use(endpoint)
 
     def _endpoint(self) -> Endpoint:
         return self.daemon.known_endpoint() or blocking(self.daemon.endpoint)

@@ -15,7 +15,8 @@ from forkd._local_files import as_bytes
 from forkd._process_calls import process_info
 from forkd._records import ProcessInfo
 from forkd._results import CommandResult
-from forkd._sync.handle import OnText, Owner
+from forkd._sync.client import OnText
+from forkd._sync.handle import Owner
 from forkd._sync.interrupts import OnInterrupt
 from forkd._sync.process import Process
 from forkd._wire import Call

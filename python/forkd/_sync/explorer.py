@@ -13,7 +13,7 @@ from forkd import _leases
 from forkd._attempts import Attempt, Candidate, Exploration, Transcript, Verdict, verdict_of
 from forkd._errors import ForkdError, UsageError, WaitTimeoutError
 from forkd._sync.lifecycle import Child
-from forkd._threads.concurrency import Mailbox, background, gather, settled, shielded, sleep
+from forkd._threads.concurrency import Queue, background, gather, settled, shielded, sleep
 
 DEFAULT_CONCURRENCY = 8
 GoodEnough = float | Callable[[float], bool] | None
@@ -41,7 +41,7 @@ class Explorer(Generic[Child, Candidate]):
         self._options = {**options, "tentative": True}
         self._children: list[Child] = []
         self._scored: dict[int, Child] = {}
-        self._verdicts = [Mailbox[Verdict]() for _ in self._attempts]
+        self._verdicts = [Queue[Verdict]() for _ in self._attempts]
         self._is_good_enough = False
 
     def __enter__(self) -> Explorer[Child, Candidate]:
@@ -102,15 +102,15 @@ class Explorer(Generic[Child, Candidate]):
         def work() -> None:
             try:
                 value: object = settled(attempt(child, self._attempts[index].candidate))
-                verdicts.put(verdict_of(value))
+                verdicts.put_nowait(verdict_of(value))
             except BaseException as error:  # even sys.exit() fails only this attempt
-                verdicts.put({"outcome": "failed", "error": error})
+                verdicts.put_nowait({"outcome": "failed", "error": error})
 
         def alarm() -> None:
             if self._timeout:
                 sleep(self._timeout)
                 error = WaitTimeoutError(f"the attempt was stopped after {self._timeout} s")
-                verdicts.put({"outcome": "timed_out", "error": error})
+                verdicts.put_nowait({"outcome": "timed_out", "error": error})
 
         with background(work), background(alarm):
             verdict = verdicts.get()
@@ -125,7 +125,7 @@ class Explorer(Generic[Child, Candidate]):
         if enough is not None and (enough(score) if callable(enough) else score >= enough):
             self._is_good_enough = True
             for verdicts in self._verdicts:
-                verdicts.put({"outcome": "stopped"})
+                verdicts.put_nowait({"outcome": "stopped"})
         self._scored[index] = child
         rivals = list(self._scored)
         best = self._best(rivals)

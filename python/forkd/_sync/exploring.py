@@ -6,8 +6,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 from urllib.parse import urlencode
+
+from typing_extensions import Self, Unpack
 
 from forkd import _git, _leases
 from forkd._attempts import Candidate, Exploration
@@ -21,9 +23,6 @@ from forkd._sync.lifecycle import Lifecycle
 from forkd._sync.repo import RepoCopy
 from forkd._threads.concurrency import blocking, settled
 from forkd._wire import Call, Json
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
 Patterns = str | Iterable[str]
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
+
+from typing_extensions import Self
 
 from forkd._errors import ControllerError, GapError, WaitTimeoutError
 from forkd._sync.client import Client
 from forkd._sync.interrupts import OnInterrupt
 from forkd._threads.concurrency import Puller
 from forkd._wire import Json
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 Item = TypeVar("Item")
 

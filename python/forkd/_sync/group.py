@@ -4,7 +4,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar, overload
+from typing import TypeVar, overload
+
+from typing_extensions import Self
 
 from forkd._calls import Command, StrPath
 from forkd._results import CommandResult, EvalResult, Output
@@ -13,9 +15,6 @@ from forkd._sync.many import DEFAULT_CONCURRENCY, outcomes
 from forkd._sync.process import Evaluation, Process
 from forkd._sync.process_group import ProcessGroup
 from forkd._threads.concurrency import Lock, settled, shielded
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 Value = TypeVar("Value")
 OnChildText = Callable[[Child, str], object]

@@ -9,10 +9,10 @@ from forkd import _calls, _process_calls
 from forkd._attempts import Transcript
 from forkd._errors import EvalError
 from forkd._results import EvalResult
-from forkd._sync.client import Client
+from forkd._sync.client import Client, OnText
 from forkd._sync.commands import Commands
 from forkd._sync.files import Files
-from forkd._sync.handle import OnOutput, OnText
+from forkd._sync.handle import OnOutput
 from forkd._sync.outbox import Outbox
 from forkd._sync.ports import Ports
 from forkd._sync.process import Evaluation

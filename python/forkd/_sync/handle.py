@@ -9,7 +9,9 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
+
+from typing_extensions import Self
 
 from forkd._attempts import Transcript
 from forkd._calls import given, segment
@@ -17,16 +19,12 @@ from forkd._errors import ForkdError, GapError, NotFoundError, RolledBackError, 
 from forkd._process_calls import process_info
 from forkd._records import ProcessInfo
 from forkd._results import Chunk, Output
-from forkd._sync.client import Client
+from forkd._sync.client import Client, OnText
 from forkd._sync.interrupts import OnInterrupt
 from forkd._sync.stream import Stream
 from forkd._threads.concurrency import settled, shielded
 from forkd._wire import Call, Json
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
-OnText = Callable[[str], object]
 OnOutput = Callable[[Output], object]
 
 

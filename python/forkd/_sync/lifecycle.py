@@ -8,7 +8,9 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
+
+from typing_extensions import Self
 
 from forkd import _calls, _leases
 from forkd._calls import BranchMode, given
@@ -19,9 +21,6 @@ from forkd._sync.client import Client
 from forkd._sync.guest import Guest
 from forkd._tags import Tagged, tag_of
 from forkd._wire import Call, Json
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 Child = TypeVar("Child", bound="Lifecycle")
 

@@ -12,8 +12,8 @@ from forkd._errors import ForkdError, StdinClosedError
 from forkd._local_files import as_bytes
 from forkd._records import ProcessInfo
 from forkd._results import CommandResult, EvalResult
-from forkd._sync.client import Retries
-from forkd._sync.handle import Handle, OnOutput, OnText, Owner
+from forkd._sync.client import OnText, Retries
+from forkd._sync.handle import Handle, OnOutput, Owner
 from forkd._threads.concurrency import Lock, background
 
 _INPUT_BYTES = 512 << 10

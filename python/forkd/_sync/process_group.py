@@ -4,17 +4,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
+
+from typing_extensions import Self
 
 from forkd._results import Chunk
 from forkd._sync.handle import Handle
 from forkd._sync.interrupts import OnInterrupt
 from forkd._sync.lifecycle import Child
 from forkd._sync.many import outcomes
-from forkd._threads.concurrency import Mailbox, background, shielded
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from forkd._threads.concurrency import Queue, background, shielded
 
 Started = TypeVar("Started", bound=Handle)
 Result = TypeVar("Result")
@@ -51,22 +50,22 @@ class ProcessGroup(Generic[Child, Started, Result]):
     def __iter__(self) -> Generator[tuple[Child, Chunk | Exception], None, None]:
         """Each child's output as it is written, and its error if it has one. Nothing is kept."""
         # A chunk stays with its process until it is taken, so leaving the loop loses none.
-        news: Mailbox[tuple[int, Exception | None] | None] = Mailbox()
-        taken: list[Mailbox[None]] = [Mailbox() for _ in self.processes]
+        news: Queue[tuple[int, Exception | None] | None] = Queue()
+        taken: list[Queue[None]] = [Queue() for _ in self.processes]
 
         def follow(index: int) -> None:
             try:
                 stream = self._process(index)._stream
                 with stream.reading():
                     while stream.fill():
-                        news.put((index, None))
+                        news.put_nowait((index, None))
                         taken[index].get()
             except Exception as error:
-                news.put((index, error))
+                news.put_nowait((index, error))
 
         def follow_all() -> None:
             outcomes(follow, range(len(self.processes)))
-            news.put(None)
+            news.put_nowait(None)
 
         with background(follow_all):
             while True:
@@ -76,7 +75,7 @@ class ProcessGroup(Generic[Child, Started, Result]):
                     return
                 index, error = latest
                 item = error or self._process(index)._stream.reader.take()
-                taken[index].put(None)
+                taken[index].put_nowait(None)
                 yield self._children[index], item
 
     def wait(self) -> list[Result | Exception]:

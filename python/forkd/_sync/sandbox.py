@@ -6,7 +6,8 @@ from __future__ import annotations
 import builtins
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+
+from typing_extensions import Self, Unpack
 
 from forkd import _calls
 from forkd._calls import DEFAULT_TIMEOUT_SECS
@@ -22,9 +23,6 @@ from forkd._sync.group import Group
 from forkd._sync.lifecycle import start_children
 from forkd._tags import Tagged, source_of
 from forkd._threads.concurrency import Startable, shielded
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
 
 class Sandbox(Exploring, Startable):

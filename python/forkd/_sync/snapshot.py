@@ -6,23 +6,20 @@ from __future__ import annotations
 import builtins
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from typing_extensions import Self, Unpack
 
 from forkd import _calls, _transfer
 from forkd._calls import StrPath
 from forkd._daemon import Daemon
-from forkd._errors import DaemonConnectionError, NotFoundError
+from forkd._errors import NotFoundError
 from forkd._options import BuildOptions
-from forkd._sync.client import Client, Retries
-from forkd._sync.handle import OnText
+from forkd._sync.client import Client, OnText
 from forkd._tags import Tagged, source_of
-from forkd._threads.concurrency import blocking, settled
+from forkd._threads.concurrency import blocking
 from forkd._wire import Json
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
 _SIGNS_OF_FIRST_USE = ("run `forkd setup`", f"snapshot {_calls.DEFAULT_TAG} not found")
 
@@ -71,13 +68,13 @@ class Snapshot(Tagged):
         call = _calls.create_snapshot(request)
         client.send(call)
         try:
-            _follow(client, tag, on_log)
+            client.follow_build(tag, on_log, client.patience)
         except NotFoundError as error:
             is_first_use = any(sign in str(error) for sign in _SIGNS_OF_FIRST_USE)
             if not (is_first_use and client.prepare(_calls.remedy(call, error))):
                 raise
             client.send(call)
-            _follow(client, tag, on_log)
+            client.follow_build(tag, on_log, client.patience)
         return cls(daemon, tag)
 
     @classmethod
@@ -120,21 +117,3 @@ def _is_path(image: str) -> bool:
     is_archive = image.endswith((".tar", ".tar.gz", ".tgz"))
     is_layout = os.path.isfile(os.path.join(image, "oci-layout"))
     return is_archive or is_layout or image.startswith((".", "~")) or os.path.isabs(image)
-
-
-def _follow(client: Client, tag: str, on_log: OnText | None) -> None:
-    """Wait for the build's end. It goes on through a broken connection."""
-    retries, offset = Retries(client.patience), 0
-    while True:
-        try:
-            with closing(client.messages(_calls.build_log(tag, offset))) as messages:
-                for message in messages:
-                    if message["type"] == "done":
-                        return
-                    if message["type"] == "log":
-                        retries.reset()
-                        offset = message["offset"]
-                        if on_log:
-                            settled(on_log(message["text"]))
-        except DaemonConnectionError as error:
-            retries.pause_after(error)

@@ -4,7 +4,8 @@
 from __future__ import annotations
 
 import builtins
-from typing import TYPE_CHECKING
+
+from typing_extensions import Self
 
 from forkd._calls import StrPath, segment
 from forkd._daemon import Daemon
@@ -15,9 +16,6 @@ from forkd._records import VolumeInfo
 from forkd._sync.client import Client
 from forkd._sync.files import Files
 from forkd._wire import Call
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 
 class Volume:

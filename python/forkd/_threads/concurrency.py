@@ -58,11 +58,13 @@ class Puller(Generic[Value]):
             self._items.close()
 
 
-class Mailbox(Generic[Value]):
+class Queue(Generic[Value]):
+    """As asyncio's: a wait for an item can be interrupted."""
+
     def __init__(self) -> None:
         self._items: SimpleQueue[tuple[Value] | None] = SimpleQueue()
 
-    def put(self, item: Value) -> None:
+    def put_nowait(self, item: Value) -> None:
         self._items.put((item,))
 
     def get(self) -> Value:
@@ -83,7 +85,7 @@ def sleep(seconds: float) -> None:
 def undoable(function: Callable[[], Value], undo: Callable[[Value], object]) -> Value:
     """An interrupt lets it finish and then undoes it, since only its result says what it began."""
     future: Future[Value] = Future()
-    scope, over = Scope(), Mailbox[None]()
+    scope, over = Scope(), Queue[None]()
 
     def work() -> None:
         if not future.set_running_or_notify_cancel():
@@ -92,7 +94,7 @@ def undoable(function: Callable[[], Value], undo: Callable[[Value], object]) -> 
             future.set_result(scope.run(function))
         except BaseException as error:
             future.set_exception(error)
-        over.put(None)
+        over.put_nowait(None)
 
     def clean_up() -> None:
         if future.cancel():
