@@ -1,7 +1,5 @@
 """Write forkd/_sync from forkd/_async. With --check, only say whether it is current."""
 
-from __future__ import annotations
-
 import re
 import subprocess
 import sys

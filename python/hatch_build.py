@@ -1,7 +1,5 @@
 """Builds the Go programs into the wheel, on the one platform where they run."""
 
-from __future__ import annotations
-
 import os
 import platform
 import re

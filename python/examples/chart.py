@@ -3,8 +3,6 @@
 python chart.py [PNG]
 """
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Fork children from the warm parent, and compare that with booting one."""
 
-from __future__ import annotations
-
 import statistics
 import sys
 import time

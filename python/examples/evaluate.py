@@ -5,8 +5,6 @@
 TASKS is UTF-8 and has one JSON object a line, with the texts `id`, `solution` and `test`.
 """
 
-from __future__ import annotations
-
 import json
 import sys
 from pathlib import Path

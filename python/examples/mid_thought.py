@@ -1,7 +1,5 @@
 """Fork an agent's sandbox halfway through its work, try each next step, and keep the best."""
 
-from __future__ import annotations
-
 from forkd import Sandbox
 
 # The work so far: variables, a file, and a program that is waiting for its input.

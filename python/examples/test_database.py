@@ -3,8 +3,6 @@
 pytest test_database.py
 """
 
-from __future__ import annotations
-
 from ast import literal_eval
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """What an exploration gives."""
 
-from __future__ import annotations
-
 import io
 import math
 import threading

@@ -1,7 +1,5 @@
 """The routes that several classes call, and the parts of a request. No I/O."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike

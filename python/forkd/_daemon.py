@@ -1,7 +1,5 @@
 """The daemon that a client's arguments and environment name."""
 
-from __future__ import annotations
-
 from forkd._endpoint import Endpoint, named_endpoint, setting
 from forkd._local import LocalDaemon, local_daemon
 

@@ -1,7 +1,5 @@
 """A daemon's address, and the token and certificate that go with it."""
 
-from __future__ import annotations
-
 import os
 import sys
 from dataclasses import dataclass, field

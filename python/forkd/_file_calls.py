@@ -1,7 +1,5 @@
 """The requests for a guest's or a volume's files. No I/O."""
 
-from __future__ import annotations
-
 import os
 from base64 import b64decode
 from collections.abc import Iterable

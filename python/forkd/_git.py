@@ -1,7 +1,5 @@
 """A git repository on this machine, through the script that the command line uses too."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import tempfile

@@ -4,8 +4,6 @@ The daemon matches the patterns, with the command line's code. It gets only name
 content of what is left out.
 """
 
-from __future__ import annotations
-
 import os
 from base64 import b64encode
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The sandboxes that this process owns: their leases are renewed, and its exit kills them."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import threading

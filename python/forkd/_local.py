@@ -1,7 +1,5 @@
 """The daemon on this machine, which the `forkd` program finds, starts and sets up."""
 
-from __future__ import annotations
-
 import json
 import os
 import threading

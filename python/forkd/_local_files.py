@@ -1,7 +1,5 @@
 """Files on this machine that a call streams from or to."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

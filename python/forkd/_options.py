@@ -1,7 +1,5 @@
 """The types of keyword arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from typing_extensions import Required, TypedDict

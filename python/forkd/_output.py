@@ -1,7 +1,5 @@
 """Turns the messages of a process's stream into chunks and a result. No I/O."""
 
-from __future__ import annotations
-
 import codecs
 import json
 from collections import deque

@@ -1,7 +1,5 @@
 """The requests that run commands and code, and their results. No I/O."""
 
-from __future__ import annotations
-
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from typing import Any

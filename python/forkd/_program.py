@@ -1,7 +1,5 @@
 """Finds and runs the `forkd` program."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

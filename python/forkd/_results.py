@@ -1,7 +1,5 @@
 """What commands and code give."""
 
-from __future__ import annotations
-
 from base64 import b64decode
 from dataclasses import dataclass, field
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """How a daemon is reached: TLS, proxy and headers, the same for HTTP and websockets."""
 
-from __future__ import annotations
-
 import os
 import socket
 import ssl

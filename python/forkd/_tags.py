@@ -1,7 +1,5 @@
 """Lets a snapshot stand wherever its tag can."""
 
-from __future__ import annotations
-
 from forkd._daemon import Daemon
 
 

@@ -3,8 +3,6 @@
 Names are sorted and owners left out, so that without times the same files give the same bytes.
 """
 
-from __future__ import annotations
-
 import os
 import stat
 import tarfile

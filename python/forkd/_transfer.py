@@ -3,8 +3,6 @@
 Disks block, so there is no async form of this: the async client runs it on a thread.
 """
 
-from __future__ import annotations
-
 import os
 import posixpath
 import stat

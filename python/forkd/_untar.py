@@ -4,8 +4,6 @@ tarfile only parses here: its own extraction has no filter before Python 3.10.12
 links. Every directory on a path is checked to be a real one, and every file arrives by a rename.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

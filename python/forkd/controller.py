@@ -1,7 +1,5 @@
 """The REST API, with replies as plain dicts and lists."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A websocket to the daemon, with this package's errors."""
 
-from __future__ import annotations
-
 import json
 
 from typing_extensions import Self

@@ -1,7 +1,5 @@
 """Takes calls to the right daemon, and gets a local one ready when a call needs it."""
 
-from __future__ import annotations
-
 import secrets
 import sys
 import time

@@ -1,7 +1,5 @@
 """A sandbox's `commands`."""
 
-from __future__ import annotations
-
 import builtins
 from collections.abc import Mapping
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The part of a sandbox that tries several paths, compares them, and goes back."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Awaitable, Callable, Iterable
 from operator import itemgetter

@@ -1,7 +1,5 @@
 """An open stream of changes: a watched directory's, or the daemon's."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import AsyncGenerator, Callable
 from typing import Generic, TypeVar

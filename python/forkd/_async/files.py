@@ -1,7 +1,5 @@
 """A sandbox's or a volume's `files`."""
 
-from __future__ import annotations
-
 import builtins
 import io
 import warnings

@@ -1,7 +1,5 @@
 """Several sandboxes, worked on all at once."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar, overload
 

@@ -1,7 +1,5 @@
 """The part of a sandbox that works inside the guest."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from forkd import _calls, _process_calls

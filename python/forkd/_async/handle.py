@@ -1,7 +1,5 @@
 """Reading and ending what runs in a guest, be it a command or code."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import AsyncGenerator, Callable

@@ -1,7 +1,5 @@
 """What happens on the way out after Ctrl-C or cancellation."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
 
 from forkd._asyncio.concurrency import shielded

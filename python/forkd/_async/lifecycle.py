@@ -1,7 +1,5 @@
 """The part of a sandbox that forks, saves, pauses and ends it."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """One function on many things at once, where a failure hides no other result."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial

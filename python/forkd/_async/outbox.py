@@ -1,7 +1,5 @@
 """A sandbox's `outbox`."""
 
-from __future__ import annotations
-
 import builtins
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A sandbox's `ports`."""
 
-from __future__ import annotations
-
 import builtins
 
 from forkd._async.client import AsyncClient

@@ -1,7 +1,5 @@
 """A command, or a piece of code, that runs in a guest."""
 
-from __future__ import annotations
-
 from base64 import b64encode
 from contextlib import nullcontext
 from signal import Signals

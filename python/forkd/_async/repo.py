@@ -1,7 +1,5 @@
 """Copies a git repository into a sandbox, and brings what was done there back as branches."""
 
-from __future__ import annotations
-
 import re
 import secrets
 import tempfile

@@ -1,7 +1,5 @@
 """Saved machines, and building them."""
 
-from __future__ import annotations
-
 import builtins
 import os
 from collections.abc import Mapping, Sequence

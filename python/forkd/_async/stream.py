@@ -1,7 +1,5 @@
 """The output of one process, over as many connections as it takes."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

@@ -1,7 +1,5 @@
 """Sends a Call over HTTP, on connections that the process shares."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 

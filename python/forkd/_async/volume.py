@@ -1,7 +1,5 @@
 """Directories that sandboxes share."""
 
-from __future__ import annotations
-
 import builtins
 
 from typing_extensions import Self

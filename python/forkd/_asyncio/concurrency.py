@@ -1,7 +1,5 @@
 """Waiting, and doing several things at once, with asyncio."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 from asyncio import Lock, Queue, sleep

@@ -1,7 +1,5 @@
 """HTTP connections and websockets on the running event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections import defaultdict, deque

@@ -1,7 +1,5 @@
 """Lets `await x` and `async with x` both start something."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Generator

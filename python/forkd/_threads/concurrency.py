@@ -1,7 +1,5 @@
 """Waiting, and doing several things at once, with threads."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait

@@ -1,7 +1,5 @@
 """Blocking HTTP connections and websockets that another thread can break."""
 
-from __future__ import annotations
-
 import logging
 import os
 import socket

@@ -1,7 +1,5 @@
 """Cancellation for threads. Ctrl-C reaches only the main one, which passes it on."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
