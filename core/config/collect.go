@@ -2,6 +2,7 @@ package config
 
 import (
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/forkd/forkd/core/config/document"
@@ -40,16 +41,16 @@ func (c *collector) addTable(prefix string, parent document.Node) error {
 	for _, child := range parent.Children {
 		key := prefix + strings.ToLower(child.Key)
 		var err error
-		switch s, known := findSetting(key); {
-		case known:
-			err = c.addValue(s, child)
+		switch at := slices.IndexFunc(settings, func(s setting) bool { return s.key == key }); {
+		case at >= 0:
+			err = c.addValue(settings[at], child)
 		case child.Kind == document.Table && len(child.Children) > 0:
 			// For an unknown section too: a whole key gets the better suggestion.
 			err = c.addTable(key+".", child)
-		case len(keysUnder(key)) == 0:
-			err = document.ErrorAt(child.Line, "unknown key %.100q: did you mean %q?", key, nearestKey(key))
+		case len(keysFrom(key+".")) == 0:
+			err = document.ErrorAt(child.Line, "unknown key %.100q: did you mean %q?", key, document.Nearest(key, keysFrom("")))
 		case child.Kind != document.Table && child.Kind != document.Null:
-			err = document.ErrorAt(child.Line, "%s is a section, with the keys %s", key, strings.Join(keysUnder(key), ", "))
+			err = document.ErrorAt(child.Line, "%s is a section, with the keys %s", key, strings.Join(keysFrom(key+"."), ", "))
 		}
 		if err != nil {
 			return err

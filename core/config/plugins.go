@@ -6,12 +6,19 @@ import (
 	"strings"
 )
 
-var pluginSettingStart = regexp.MustCompile(`^\s*((?:hypervisor|memory|storage|network)\.` + namePattern + `\.[\w.-]+)\s*=\s*`)
+const pluginSettingName = `(?:hypervisor|memory|storage|network)\.` + namePattern + `\.[\w.-]+`
+
+var (
+	pluginSettingStart = regexp.MustCompile(`^(` + pluginSettingName + `)\s*=\s*`)
+	// A comma separates entries only where a new one follows, so that values may hold commas too.
+	separatingComma = regexp.MustCompile(`,([ \t]*` + pluginSettingName + `[ \t]*=)`)
+	nonBlankLine    = regexp.MustCompile(`\S.*`)
+)
 
 func assignPluginSettings(c *Config, value any) error {
 	entries, isList := value.([]string)
 	if text := textOf(value); !isList && text != "" {
-		entries = splitPluginSettings(text)
+		entries = nonBlankLine.FindAllString(separatingComma.ReplaceAllString(text, "\n$1"), -1)
 	}
 	seen := map[string]bool{}
 	for _, entry := range entries {
@@ -31,22 +38,4 @@ func assignPluginSettings(c *Config, value any) error {
 		c.PluginSettings = append(c.PluginSettings, name+"="+entry[len(start[0]):])
 	}
 	return nil
-}
-
-// splitPluginSettings splits at line ends, and at each comma that a new entry
-// follows, so that values may hold commas too.
-func splitPluginSettings(text string) (entries []string) {
-	for line := range strings.Lines(text) {
-		if line = strings.TrimSpace(line); line == "" {
-			continue
-		}
-		start := 0
-		for i := range len(line) {
-			if line[i] == ',' && pluginSettingStart.MatchString(line[i+1:]) {
-				entries, start = append(entries, line[start:i]), i+1
-			}
-		}
-		entries = append(entries, line[start:])
-	}
-	return entries
 }

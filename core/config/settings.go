@@ -110,29 +110,12 @@ func textOf(value any) string {
 	return strings.TrimSpace(fmt.Sprint(value))
 }
 
-func findSetting(key string) (setting, bool) {
+// keysFrom lists the keys that start with prefix.
+func keysFrom(prefix string) (keys []string) {
 	for _, s := range settings {
-		if s.key == key {
-			return s, true
-		}
-	}
-	return setting{}, false
-}
-
-// keysUnder lists the keys of a section, and nothing if there is no such section.
-func keysUnder(section string) (keys []string) {
-	for _, s := range settings {
-		if strings.HasPrefix(s.key, section+".") {
+		if strings.HasPrefix(s.key, prefix) {
 			keys = append(keys, s.key)
 		}
 	}
 	return keys
-}
-
-func nearestKey(unknown string) string {
-	keys := make([]string, len(settings))
-	for i, s := range settings {
-		keys[i] = s.key
-	}
-	return document.Nearest(unknown, keys)
 }

@@ -2,6 +2,7 @@ package config
 
 import (
 	"errors"
+	"math"
 	"net"
 	"net/netip"
 	"net/url"
@@ -21,8 +22,17 @@ var (
 )
 
 func countFrom(least int) func(string) (int, error) {
-	return func(text string) (int, error) { return document.Count(text, least) }
+	return func(text string) (int, error) { return document.Count(text, least, math.MaxInt32) }
 }
+
+// parseFirstID keeps clear of the system's ids, and of those that some programs take for negative.
+func parseFirstID(text string) (uint32, error) {
+	id, err := document.Count(text, 1000, math.MaxInt32-JailIDs)
+	return uint32(id), err
+}
+
+// parseThreads leaves room for a VMM's CPUs and its workers for disks, and stays within what a cgroup takes.
+func parseThreads(text string) (int, error) { return document.Count(text, 128, 1<<22) }
 
 func sizeFrom(least int64) func(string) (int64, error) {
 	return func(text string) (int64, error) { return document.Size(text, least) }

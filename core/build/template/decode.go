@@ -3,6 +3,7 @@ package template
 import (
 	"errors"
 	"maps"
+	"math"
 	"path"
 	"regexp"
 	"slices"
@@ -14,13 +15,6 @@ import (
 
 // field reads one key's value.
 type field func(key string, n document.Node) error
-
-// otherNames are what people call the keys, beyond a slip of the finger.
-var otherNames = map[string]string{
-	"base": `"from" (a snapshot) or "image"`, "name": `"tag"`, "apt": `"packages"`, "files": `"copy"`, "setup": `"run"`, "commands": `"run"`,
-	"environment": `"env"`, "cwd": `"workdir"`, "cmd": `"start"`, "command": `"start"`, "entrypoint": `"start"`, "healthcheck": `"ready"`,
-	"cpu": `"vcpus"`, "ram": `"memory"`, "mem": `"memory"`, "src": `"from"`, "source": `"from"`, "dest": `"to"`, "dst": `"to"`, "chown": `"owner"`,
-}
 
 // sameKey gives the key for which a name of the REST API stands.
 var sameKey = map[string]string{"memory_mib": "memory", "disk_mib": "disk", "ready_timeout_secs": "ready_timeout"}
@@ -37,7 +31,7 @@ func (t *Template) fill(root document.Node) error {
 		"copy": each(copyInto(&copies)), "run": each(runInto(&commands)), "steps": each(stepInto(&mixed)),
 		"warm": lines(&t.Warm), "start": verbatim(&t.Start), "ready": verbatim(&t.Ready),
 		"ready_timeout": parsed(&t.ReadyTimeout, parseDuration),
-		"vcpus":         parsed(&t.VCPUs, func(text string) (int, error) { return document.Count(text, 1) }),
+		"vcpus":         parsed(&t.VCPUs, parseCount),
 		"memory":        parsed(&t.MemoryMiB, parseMebibytes), "disk": parsed(&t.DiskMiB, parseMebibytes),
 	})
 	if err != nil {
@@ -85,7 +79,7 @@ func readTable(what string, table document.Node, fields map[string]field) (map[s
 		}
 		read, ok := fields[key]
 		if !ok {
-			return nil, document.ErrorAt(child.Line, "unknown key %.100q: did you mean %s?", child.Key, suggest(key, known))
+			return nil, document.ErrorAt(child.Line, "unknown key %.100q: did you mean %q? The keys of %s are %s", child.Key, document.Nearest(key, known), what, strings.Join(known, ", "))
 		}
 		if first, repeated := lines[key]; repeated {
 			return nil, document.ErrorAt(child.Line, "%s is set twice, first on line %d", key, first)
@@ -97,13 +91,6 @@ func readTable(what string, table document.Node, fields map[string]field) (map[s
 		}
 	}
 	return lines, nil
-}
-
-func suggest(key string, known []string) string {
-	if other := otherNames[key]; other != "" && slices.Contains(known, strings.Split(other, `"`)[1]) {
-		return other
-	}
-	return `"` + document.Nearest(key, known) + `"`
 }
 
 func stepInto(steps *[]Step) field {
@@ -152,9 +139,11 @@ func copyInto(steps *[]Step) field {
 	}
 }
 
+func parseCount(text string) (int, error) { return document.Count(text, 1, math.MaxInt32) }
+
 // parseMebibytes takes a bare number as MiB.
 func parseMebibytes(text string) (int64, error) {
-	if count, err := document.Count(text, 1); err == nil {
+	if count, err := parseCount(text); err == nil {
 		return int64(count), nil
 	}
 	size, err := document.Size(text, 1<<20)
@@ -166,7 +155,7 @@ func parseMebibytes(text string) (int64, error) {
 
 // parseDuration takes a bare number as seconds.
 func parseDuration(text string) (time.Duration, error) {
-	if seconds, err := document.Count(text, 1); err == nil {
+	if seconds, err := parseCount(text); err == nil {
 		return time.Duration(seconds) * time.Second, nil
 	}
 	duration, err := time.ParseDuration(strings.ReplaceAll(text, " ", ""))

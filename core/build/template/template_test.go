@@ -56,8 +56,8 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 func TestMistakesHaveTheirLineAndCause(t *testing.T) {
 	for text, want := range map[string]string{
 		"tag: a\npackges: [jq]":            `line 2: unknown key "packges": did you mean "packages"?`,
-		"base: python":                     `did you mean "from" (a snapshot) or "image"?`,
-		"copy:\n  - from: a\n    dest: b":  `line 3: unknown key "dest": did you mean "to"?`,
+		"base: python":                     "The keys of a template are copy, disk, env, from, ignore, ",
+		"copy:\n  - from: a\n    dest: b":  "The keys of a copy are from, owner, to",
 		"memory: 1G\nmemory_mib: 1":        "line 2: memory is set twice, first on line 1",
 		"\nmemory: lots":                   `line 2: memory cannot be "lots": want a size`,
 		"memory: 1.5":                      "want a size",

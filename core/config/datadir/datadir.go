@@ -82,10 +82,7 @@ func ReadAddress(dir string) (address Address, err error) {
 // TokenPath returns the file that holds the administrator's token.
 func TokenPath(dir string) string { return filepath.Join(dir, tokenFile) }
 
-// Token returns the administrator's token, and makes it the first time.
-func (c *Claim) Token() (string, error) { return EnsureToken(c.Dir) }
-
-// EnsureToken is Token for code that works under the claim.
+// EnsureToken returns the administrator's token, and makes it the first time. The caller has the claim.
 func EnsureToken(dir string) (string, error) {
 	if !fsutil.Exists(TokenPath(dir)) {
 		if err := WriteToken(dir, rand.Text()); err != nil {

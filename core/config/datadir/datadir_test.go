@@ -63,7 +63,7 @@ func TestReleaseRemovesOnlyAnUnusedDirectoryOfItsOwn(t *testing.T) {
 	assert.NoDirExists(t, made)
 
 	claim := take(t, made)
-	_, err := claim.Token()
+	_, err := EnsureToken(claim.Dir)
 	require.NoError(t, err)
 	claim.Release()
 	assert.FileExists(t, TokenPath(made))
@@ -73,7 +73,7 @@ func TestTheTokenIsMadeOnceAndIsPrivate(t *testing.T) {
 	token := func(dir string) string {
 		claim := take(t, dir)
 		defer claim.Release()
-		token, err := claim.Token()
+		token, err := EnsureToken(claim.Dir)
 		require.NoError(t, err)
 		return token
 	}
@@ -94,7 +94,7 @@ func TestTokenFileForms(t *testing.T) {
 	defer claim.Release()
 	read := func(text string) (string, error) {
 		require.NoError(t, os.WriteFile(TokenPath(claim.Dir), []byte(text), 0o600))
-		return claim.Token()
+		return EnsureToken(claim.Dir)
 	}
 	for _, text := range []string{word, word + "\n", "\ufeff" + word + "\r\n", "\n\t " + word + " \n\n"} {
 		token, err := read(text)

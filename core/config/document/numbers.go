@@ -15,11 +15,11 @@ const maxSize = 1 << 50
 // ambiguous matches a fraction without a unit, and 1.500, which some read as fifteen hundred.
 var ambiguous = regexp.MustCompile(`\.\d*[1-9]\d* ?[bB]?$|^[1-9]\d{0,2}\.\d{3}(\D|$)`)
 
-// Count reads a whole number of at least least.
-func Count(text string, least int) (int, error) {
+// Count reads a whole number from least to most.
+func Count(text string, least, most int) (int, error) {
 	number, err := strconv.ParseFloat(text, 64)
-	if err != nil || number != math.Trunc(number) || number < float64(least) || number > math.MaxInt32 || ambiguous.MatchString(text) {
-		return 0, fmt.Errorf("want a whole number from %d to 2147483647, in plain digits", least)
+	if err != nil || number != math.Trunc(number) || number < float64(least) || number > float64(most) || ambiguous.MatchString(text) {
+		return 0, fmt.Errorf("want a whole number from %d to %d, in plain digits", least, most)
 	}
 	return int(number), nil
 }
