@@ -3,7 +3,7 @@ package bench
 import (
 	"bytes"
 	"context"
-	_ "embed" // for the scripts
+	_ "embed" // for the script
 	"encoding/json"
 	"fmt"
 	"net"
@@ -11,16 +11,10 @@ import (
 	"os/exec"
 	"slices"
 	"time"
-
-	"github.com/forkd/forkd/core/config/datadir"
 )
 
-var (
-	//go:embed warm_eval.py
-	warmEvalScript string
-	//go:embed e2b_command.py
-	e2bCommandScript string
-)
+//go:embed clients.py
+var clientsScript string
 
 func (r *rig) measureEval(ctx context.Context) error {
 	if !r.canImport(ctx, "eval", "forkd") {
@@ -33,7 +27,7 @@ func (r *rig) measureEval(ctx context.Context) error {
 	p := &r.report
 	web, channel, eval := p.timing("bare HTTP round trip"), p.timing("bare round trip to the guest"), p.timing("warm eval from Python")
 	err = r.withBareChannel(ctx, func(conn net.Conn) error {
-		return alternate(ctx, r.fewSamples(), func() error { return r.timeInPython(ctx, warmEvalScript, child[0].ID, eval, web) }, func() error {
+		return alternate(ctx, r.fewSamples(), func() error { return r.timeInPython(ctx, "eval", child[0].ID, eval, web) }, func() error {
 			for i := range warmUp + timedCalls {
 				began := time.Now()
 				if err := echo(conn); err != nil {
@@ -60,7 +54,7 @@ func (r *rig) measureE2B(ctx context.Context) error {
 		return err
 	}
 	theirs, ours := r.report.timing("login shell through E2B's SDK"), r.report.timing("login shell through forkd's client")
-	if err = r.timeInPython(ctx, e2bCommandScript, child[0].ID, theirs, ours); err == nil {
+	if err = r.timeInPython(ctx, "e2b", child[0].ID, theirs, ours); err == nil {
 		r.report.atMost("command through E2B's SDK / forkd's client", theirs.Median/ours.Median, 1.25)
 	}
 	return err
@@ -74,15 +68,11 @@ func (r *rig) canImport(ctx context.Context, name, modules string) bool {
 	return err == nil
 }
 
-// timeInPython runs a script that has two calls alternate.
-func (r *rig) timeInPython(ctx context.Context, script, id string, first, second *Series) error {
-	token, err := datadir.ReadToken(r.data)
-	if err != nil {
-		return err
-	}
+// timeInPython has a case's two calls alternate in clients.py.
+func (r *rig) timeInPython(ctx context.Context, name, id string, first, second *Series) error {
 	var said bytes.Buffer
-	cmd := exec.CommandContext(ctx, r.Python, "-c", script, id, fmt.Sprint(warmUp+timedCalls))
-	cmd.Env, cmd.Stderr = slices.Concat(os.Environ(), r.E2BEnv(), []string{"E2B_DEBUG=", "FORKD_URL=" + r.URL(), "FORKD_TOKEN=" + token}), &said
+	cmd := exec.CommandContext(ctx, r.Python, "-c", clientsScript, name, id, fmt.Sprint(warmUp+timedCalls))
+	cmd.Env, cmd.Stderr = slices.Concat(os.Environ(), r.E2BEnv(), []string{"E2B_DEBUG=", "FORKD_URL=" + r.URL(), "FORKD_TOKEN=" + r.token}), &said
 	var trials [warmUp + timedCalls][2]float64
 	output, err := cmd.Output()
 	if err == nil {

@@ -15,13 +15,7 @@ const attempts = 8
 func (r *rig) measureExploring(ctx context.Context) error {
 	fork, explore := r.report.timing(fmt.Sprint("fork and kill of ", attempts)), r.report.timing(fmt.Sprint("explore of ", attempts))
 	trial := func(series *Series, work func(source string) error) func() error {
-		return func() error {
-			source, err := r.warmChildren(ctx, 1)
-			if err == nil {
-				err = series.time(attempts, func() error { return work(source[0].ID) })
-			}
-			return errors.Join(err, r.kill(ctx, source))
-		}
+		return r.sourceTrial(ctx, func(source string) error { return series.time(attempts, func() error { return work(source) }) })
 	}
 	err := alternate(ctx, r.fewSamples(), trial(fork, func(source string) error {
 		children, err := r.Fork(ctx, source, api.ChildOptions{N: new(attempts)})

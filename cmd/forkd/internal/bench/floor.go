@@ -6,9 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"runtime"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/guest"
@@ -20,9 +17,6 @@ import (
 	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/plugins/hypervisor/bare"
 )
-
-// parallelism keeps every CPU busy while some guests wait.
-func parallelism() int { return 2 * runtime.GOMAXPROCS(0) }
 
 // floor is VMMs that this process starts itself, on the daemon's own snapshot. Their
 // directories and disks are made before the clock starts, and their guests are not renewed.
@@ -79,19 +73,14 @@ func (r *rig) newFloor(ctx context.Context, tag string, count int, diffable bool
 
 // start returns when each guest has computed its first result.
 func (f *floor) start(ctx context.Context) error {
-	var group errgroup.Group
-	group.SetLimit(parallelism())
-	for i, g := range f.guests {
-		group.Go(func() error {
-			vm, err := f.restore(ctx, g)
-			if err != nil {
-				return err
-			}
-			f.vms[i], f.clients[i] = vm, guest.Connect(vm.Channel, vm.Vsock)
-			return f.eval(ctx, i, firstResult)
-		})
-	}
-	return group.Wait()
+	return inParallel(len(f.guests), func(i int) error {
+		vm, err := f.restore(ctx, f.guests[i])
+		if err != nil {
+			return err
+		}
+		f.vms[i], f.clients[i] = vm, guest.Connect(vm.Channel, vm.Vsock)
+		return f.eval(ctx, i, firstResult)
+	})
 }
 
 func (f *floor) eval(ctx context.Context, i int, code string) error {

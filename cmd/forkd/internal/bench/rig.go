@@ -1,16 +1,14 @@
 package bench
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"syscall"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
@@ -39,21 +37,25 @@ type rig struct {
 
 	dir, data string
 	lock      *os.File
-	daemon    *exec.Cmd
+	token     string
 	// child is what each spawn and fork asks for.
 	child   api.ChildOptions
 	restore bare.Restore
 }
 
-func (r *rig) command(args ...string) *exec.Cmd {
+// forkd runs this program on the rig's data directory.
+func (r *rig) forkd(args ...string) error {
 	cmd := exec.Command("/proc/self/exe", args...)
 	if cmd.Path, _ = os.Executable(); r.ConfigFile != "" {
 		cmd.Args = append(cmd.Args, "--config", r.ConfigFile)
 	}
 	cmd.Env = append(os.Environ(), "FORKD_DATA_DIR="+r.data, "FORKD_PLUGIN_DIR="+r.Config.PluginDir, "FORKD_LISTEN=127.0.0.1:0",
 		"FORKD_URL=", "FORKD_TOKEN=", "FORKD_POOL_SIZE=0", "FORKD_COMPACT_DEPTH=0")
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // so that after Ctrl-C it is still there to kill its children
-	return cmd
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // so that Ctrl-C leaves no daemon half started, and no children
+	if said, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("forkd %s on %s: %w: %s", args[0], r.data, err, bytes.TrimSpace(said))
+	}
+	return nil
 }
 
 func (r *rig) open(ctx context.Context) (err error) {
@@ -73,7 +75,7 @@ func (r *rig) open(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if err := r.serve(ctx); err != nil {
+	if err := r.start(); err != nil {
 		return err
 	}
 	r.Progress("booting the parent")
@@ -94,31 +96,17 @@ func linkFiles(from, to string) error {
 	return err
 }
 
-func (r *rig) serve(ctx context.Context) error {
-	log, err := os.Create(filepath.Join(r.dir, "daemon.log"))
-	if err != nil {
-		return err
-	}
-	defer log.Close()
+func (r *rig) start() error {
 	cgroup.Open() // under cgroup v2 the daemon can set limits only if this process has made way, as a daemon does
-	r.daemon = r.command("serve")
-	r.daemon.Stderr = log
-	if err := r.daemon.Start(); err != nil {
+	if err := r.forkd("start"); err != nil {
 		return err
 	}
-	ctx, exited := context.WithCancelCause(ctx)
-	go func() {
-		_ = r.daemon.Wait()
-		said, _ := os.ReadFile(log.Name())
-		exited(fmt.Errorf("the benchmark's daemon has ended: %s", strings.TrimSpace(string(said))))
-	}()
-	var address datadir.Address
-	if err := local.Poll(ctx, func() (bool, error) { address, err = datadir.ReadAddress(r.data); return err == nil, nil }); err != nil {
-		return err
-	}
-	token, err := datadir.ReadToken(r.data)
+	address, err := datadir.ReadAddress(r.data)
 	if err == nil {
-		r.Client, err = client.New(address.URL, token)
+		r.token, err = datadir.ReadToken(r.data)
+	}
+	if err == nil {
+		r.Client, err = client.New(address.URL, r.token)
 	}
 	return err
 }
@@ -147,8 +135,8 @@ func (r *rig) describe(ctx context.Context) error {
 
 func (r *rig) clear() error {
 	if fsutil.Exists(r.data) {
-		if said, err := r.command("stop", "--kill").CombinedOutput(); err != nil {
-			return fmt.Errorf("stopping the daemon of %s: %w: %s", r.data, err, said)
+		if err := r.forkd("stop", "--kill"); err != nil {
+			return err
 		}
 	}
 	names, err := fsutil.Names(r.dir)
@@ -185,12 +173,7 @@ func (r *rig) eval(ctx context.Context, id, code string) error {
 
 // answered returns when each child has computed its first result.
 func (r *rig) answered(ctx context.Context, children []api.Sandbox) error {
-	var group errgroup.Group
-	group.SetLimit(parallelism())
-	for _, child := range children {
-		group.Go(func() error { return r.eval(ctx, child.ID, firstResult) })
-	}
-	return group.Wait()
+	return inParallel(len(children), func(i int) error { return r.eval(ctx, children[i].ID, firstResult) })
 }
 
 // warmChildren returns children that have answered.
@@ -203,12 +186,7 @@ func (r *rig) warmChildren(ctx context.Context, count int) ([]api.Sandbox, error
 }
 
 func (r *rig) kill(ctx context.Context, children []api.Sandbox) error {
-	var group errgroup.Group
-	group.SetLimit(parallelism())
-	for _, child := range children {
-		group.Go(func() error { return r.Kill(context.WithoutCancel(ctx), child.ID) })
-	}
-	return group.Wait()
+	return inParallel(len(children), func(i int) error { return r.Kill(context.WithoutCancel(ctx), children[i].ID) })
 }
 
 func (r *rig) killAll(ctx context.Context) error {

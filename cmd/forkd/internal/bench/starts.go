@@ -30,6 +30,17 @@ func (r *rig) spawnTrial(ctx context.Context, series *Series, tag string, count 
 	return r.childrenTrial(ctx, series, count, func() ([]api.Sandbox, error) { return r.spawn(ctx, tag, count) })
 }
 
+// sourceTrial gives work a sandbox of its own that has answered.
+func (r *rig) sourceTrial(ctx context.Context, work func(source string) error) func() error {
+	return func() error {
+		source, err := r.warmChildren(ctx, 1)
+		if err == nil {
+			err = work(source[0].ID)
+		}
+		return errors.Join(err, r.kill(ctx, source))
+	}
+}
+
 func (r *rig) floorTrial(ctx context.Context, series *Series, count int) func() error {
 	return func() error {
 		f, err := r.newFloor(ctx, parent, count, false)
@@ -98,13 +109,9 @@ func (r *rig) measureSpawn(ctx context.Context) error {
 
 func (r *rig) measureFork(ctx context.Context) error {
 	spawn, fork := r.report.timing("spawn, beside the fork"), r.report.timing("fork of a running sandbox")
-	forkTrial := func() error {
-		source, err := r.warmChildren(ctx, 1)
-		if err == nil {
-			err = r.childrenTrial(ctx, fork, 1, func() ([]api.Sandbox, error) { return r.Fork(ctx, source[0].ID, r.child) })()
-		}
-		return errors.Join(err, r.kill(ctx, source))
-	}
+	forkTrial := r.sourceTrial(ctx, func(source string) error {
+		return r.childrenTrial(ctx, fork, 1, func() ([]api.Sandbox, error) { return r.Fork(ctx, source, r.child) })()
+	})
 	if err := alternate(ctx, r.Samples, r.spawnTrial(ctx, spawn, parent, 1), forkTrial); err != nil {
 		return err
 	}

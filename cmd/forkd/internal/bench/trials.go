@@ -4,7 +4,10 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"runtime"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 )
 
 const (
@@ -60,6 +63,16 @@ func alternate(ctx context.Context, rounds int, trials ...func() error) error {
 		}
 	}
 	return nil
+}
+
+// inParallel keeps every CPU busy while some guests wait.
+func inParallel(count int, work func(i int) error) error {
+	var group errgroup.Group
+	group.SetLimit(2 * runtime.GOMAXPROCS(0))
+	for i := range count {
+		group.Go(func() error { return work(i) })
+	}
+	return group.Wait()
 }
 
 // fewSamples is for a case that takes seconds.
