@@ -16,7 +16,7 @@ type branchFlags struct {
 	tag, mode string
 	noWait    bool
 	labels    []string
-	ttl       optionalSecs
+	ttl       *float64
 }
 
 func (f *branchFlags) branch(ctx context.Context, cmd *cobra.Command, daemon connection, id string) error {
@@ -24,7 +24,7 @@ func (f *branchFlags) branch(ctx context.Context, cmd *cobra.Command, daemon con
 	if err != nil {
 		return err
 	}
-	request := api.BranchRequest{Tag: f.tag, Mode: f.mode, Wait: new(!f.noWait), Labels: labels, TTLSecs: f.ttl.orZero()}
+	request := api.BranchRequest{Tag: f.tag, Mode: f.mode, Wait: new(!f.noWait), Labels: labels, TTLSecs: orZero(f.ttl)}
 	saved, err := daemon.Branch(ctx, id, request)
 	if err != nil {
 		return err
@@ -53,7 +53,7 @@ func branchCommand() *cobra.Command {
 	flags.StringVar(&branching.mode, "mode", api.ModeDiff, "diff stores what changed, full starts a chain of its own, live is diff")
 	flags.BoolVar(&branching.noWait, "no-wait", false, "return once the sandbox runs again, before the snapshot is written")
 	flags.StringArrayVarP(&branching.labels, "label", "l", nil, "give the snapshot the label key=value")
-	flags.Var(&branching.ttl, "ttl-secs", "delete the tag after this long; 0 is never")
+	flags.Var(secondsFlag(&branching.ttl), "ttl-secs", "delete the tag after this long; 0 is never")
 	return addJSONFlag(cmd)
 }
 
@@ -76,21 +76,18 @@ func rollbackCommand() *cobra.Command {
 
 func restartCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "restart ID", Short: "Boot a sandbox from its own disk, also after it has failed", Args: cobra.ExactArgs(1)}
-	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error) {
-		return daemon.Restart(ctx, args[0])
-	})
+	return changeCommand(cmd, oneArg((*client.Client).Restart))
 }
 
 func setCommand() *cobra.Command {
-	var lifetime lifetimeFlags
+	var patch api.SandboxPatch
 	var egress egressFlags
-	var checkpoints checkpointsFlag
 	var entries []string
 	var clearLabels, clearNetwork, clearSecrets bool
 	cmd := &cobra.Command{Use: "set ID", Short: "Change a sandbox's time to live, idle pause, labels, network, secrets or checkpoints", Args: cobra.ExactArgs(1)}
-	lifetime.bind(cmd)
+	bindLifetime(cmd, &patch.TTLSecs, &patch.IdlePauseSecs)
 	egress.bind(cmd)
-	bindCheckpoints(cmd, &checkpoints)
+	bindCheckpoints(cmd, &patch.Checkpoints)
 	cmd.Flags().StringArrayVarP(&entries, "label", "l", nil, "key=value; those given replace all its labels")
 	cmd.Flags().BoolVar(&clearLabels, "clear-labels", false, "remove all its labels")
 	bindClearNetwork(cmd, &clearNetwork)
@@ -98,15 +95,13 @@ func setCommand() *cobra.Command {
 	cmd.MarkFlagsOneRequired("ttl-secs", "idle-pause-secs", "label", "clear-labels", "allow", "deny", "offline", "clear-network", "secret", "clear-secrets", "checkpoints")
 	cmd.MarkFlagsMutuallyExclusive("secret", "clear-secrets")
 	cmd.MarkFlagsMutuallyExclusive("label", "clear-labels")
-	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error) {
-		labels, err := parseLabels(entries)
-		if err != nil {
+	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (_ api.Sandbox, err error) {
+		if patch.Labels, err = parseLabels(entries); err != nil {
 			return api.Sandbox{}, err
 		}
 		if clearLabels {
-			labels = map[string]string{}
+			patch.Labels = map[string]string{}
 		}
-		patch := api.SandboxPatch{TTLSecs: lifetime.ttl.given, IdlePauseSecs: lifetime.idlePause.given, Labels: labels, Checkpoints: checkpoints.given}
 		if patch.Network, patch.Secrets, err = egress.options(ctx, daemon, args[0]); err != nil {
 			return api.Sandbox{}, err
 		}
@@ -125,11 +120,11 @@ func pauseCommand() *cobra.Command {
 }
 
 func resumeCommand() *cobra.Command {
-	var wait optionalSecs
+	var request api.ResumeRequest
 	cmd := changeEachCommand("resume ID...", "Wake paused sandboxes", func(daemon *client.Client, ctx context.Context, id string) (api.Sandbox, error) { //nolint:revive // a method expression's order
-		return daemon.ResumeWith(ctx, id, api.ResumeRequest{WaitSecs: wait.given})
+		return daemon.ResumeWith(ctx, id, request)
 	})
-	bindWait(cmd, &wait)
+	bindWait(cmd, &request.WaitSecs)
 	return cmd
 }
 

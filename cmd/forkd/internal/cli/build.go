@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/base/label"
 )
 
 // buildFlags describe a snapshot that the daemon prepares.
@@ -160,8 +161,11 @@ func snapshotDiffCommand() *cobra.Command {
 
 // checkTagIsFree spares long work whose result could not be named.
 func checkTagIsFree(ctx context.Context, daemon connection, tag string) error {
-	taken, err := hasSnapshot(ctx, daemon, tag)
-	if taken {
+	if err := label.CheckTag(tag); err != nil {
+		return err
+	}
+	snapshots, err := daemon.Snapshots(ctx)
+	if slices.ContainsFunc(snapshots, func(s api.Snapshot) bool { return s.Tag == tag }) {
 		return fmt.Errorf("the snapshot %s already exists", tag)
 	}
 	return err

@@ -7,7 +7,6 @@ import (
 	"os"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 
 	"github.com/forkd/forkd/bridge/api"
 )
@@ -42,7 +41,7 @@ func printChanges(cmd *cobra.Command, changes []api.Change) error {
 // printPatches is exact for a pipe, and gives a terminal no control characters.
 func printPatches(changes []api.Change) (incomplete error) {
 	for _, change := range changes {
-		if term.IsTerminal(int(os.Stdout.Fd())) {
+		if isTerminal(os.Stdout) {
 			change.Patch = plainText(change.Patch, "\n\t")
 		}
 		if _, err := fmt.Print(change.Patch); err != nil {

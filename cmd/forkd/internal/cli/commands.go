@@ -4,10 +4,26 @@ import (
 	"context"
 
 	"github.com/spf13/cobra"
+
+	"github.com/forkd/forkd/bridge/client"
 )
 
 // daemonCall gets from the daemon what a command prints.
 type daemonCall[Reply any] func(ctx context.Context, daemon connection, args []string) (Reply, error)
+
+// noArgs makes a daemonCall of one of the client's methods.
+func noArgs[Reply any](method func(*client.Client, context.Context) (Reply, error)) daemonCall[Reply] {
+	return func(ctx context.Context, daemon connection, _ []string) (Reply, error) {
+		return method(daemon.Client, ctx)
+	}
+}
+
+// oneArg is noArgs for a method that takes the command's argument.
+func oneArg[Reply any](method func(*client.Client, context.Context, string) (Reply, error)) daemonCall[Reply] {
+	return func(ctx context.Context, daemon connection, args []string) (Reply, error) {
+		return method(daemon.Client, ctx, args[0])
+	}
+}
 
 // printing completes a command that makes one call, and shows the reply unless that fails.
 func printing[Reply any](cmd *cobra.Command, call daemonCall[Reply], show func(Reply) error) *cobra.Command {
@@ -29,6 +45,15 @@ func valueCommand[Reply any](cmd *cobra.Command, call daemonCall[Reply], text fu
 // tableCommand is printing for a list.
 func tableCommand[Item any](cmd *cobra.Command, call daemonCall[[]Item], header string, row func(Item) []any) *cobra.Command {
 	return printing(cmd, call, func(items []Item) error { return printTable(cmd, items, header, row) })
+}
+
+// eachCommand completes a command that does the same to each of its arguments, and prints nothing.
+func eachCommand(cmd *cobra.Command, call func(*client.Client, context.Context, string) error) *cobra.Command {
+	cmd.Args = cobra.MinimumNArgs(1)
+	cmd.RunE = withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, names []string) error {
+		return forEach(names, func(_ int, name string) error { return call(daemon.Client, ctx, name) })
+	})
+	return cmd
 }
 
 // parentCommand has only subcommands. Without its Args and RunE, a misspelt verb would print the help and succeed.

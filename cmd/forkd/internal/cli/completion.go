@@ -41,8 +41,8 @@ func completeNames(cmd *cobra.Command) {
 
 // knownNames never starts a daemon, and has no way to report a failure.
 func knownNames(cmd *cobra.Command, operand string) (names []string) {
-	daemon := runningDaemon(cmd)
-	if daemon == nil {
+	daemon, err := connect(cmd, false)
+	if err != nil {
 		return nil
 	}
 	if operand == "ID" {

@@ -47,7 +47,7 @@ const (
 // withDaemon makes a command's body that calls the daemon, starting a local one if none is named and none answers.
 func withDaemon(run func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
-		daemon, err := connect(cmd)
+		daemon, err := connect(cmd, true)
 		if err != nil {
 			return err
 		}
@@ -55,7 +55,7 @@ func withDaemon(run func(ctx context.Context, cmd *cobra.Command, daemon connect
 	}
 }
 
-func connect(cmd *cobra.Command) (daemon connection, err error) {
+func connect(cmd *cobra.Command, mayStart bool) (daemon connection, err error) {
 	cfg, err := loadConfig(cmd)
 	if err != nil {
 		return daemon, err
@@ -64,35 +64,16 @@ func connect(cmd *cobra.Command) (daemon connection, err error) {
 		daemon.Client, err = clientOf(cmd, cfg, address)
 		return daemon, err
 	}
-	return connectLocal(cmd, cfg)
-}
-
-// runningDaemon is nil unless one is named or runs already.
-func runningDaemon(cmd *cobra.Command) (daemon *client.Client) {
-	cfg, err := loadConfig(cmd)
-	if err != nil {
-		return nil
-	}
-	address := givenURL(cmd)
-	if address == "" {
-		return findLocal(cmd, cfg)
-	}
-	daemon, _ = clientOf(cmd, cfg, address)
-	return daemon
+	return connectLocal(cmd, cfg, mayStart)
 }
 
 // clientOf sends the data directory's token to no other host.
 func clientOf(cmd *cobra.Command, cfg config.Config, address string) (*client.Client, error) {
 	token := givenToken(cmd)
-	if token == "" && isLoopbackURL(address) {
+	if parsed, err := url.Parse(address); token == "" && err == nil && client.IsLoopback(parsed.Host) {
 		token = localToken(cfg) // without one, the daemon says what is missing
 	}
 	return client.New(address, token)
-}
-
-func isLoopbackURL(address string) bool {
-	parsed, err := url.Parse(address)
-	return err == nil && client.IsLoopback(parsed.Host)
 }
 
 // firstUse runs call, and again after preparing a local daemon that lacks what it needs.

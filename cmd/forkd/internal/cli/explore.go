@@ -25,7 +25,7 @@ type exploreFlags struct {
 	tag, repo          string
 	repoPath           string
 	count, concurrency int
-	timeout, wait      optionalSecs
+	timeout, wait      *float64
 	goodEnough         float64
 	dryRun             bool
 	secrets            secretsFlag
@@ -67,7 +67,7 @@ func exploreCommand() *cobra.Command {
 	flags.StringVar(&f.trial.Score, "score", "", "a shell command whose last line is the score (default: 1)")
 	flags.Float64Var(&f.goodEnough, "good-enough", 0, "stop at the first score that is at least this")
 	flags.IntVar(&f.concurrency, "concurrency", client.DefaultConcurrency, "how many run at once")
-	flags.Var(&f.timeout, "timeout-secs", "stop each attempt after this long (default: no limit)")
+	flags.Var(secondsFlag(&f.timeout), "timeout-secs", "stop each attempt after this long (default: no limit)")
 	flags.BoolVar(&f.dryRun, "dry-run", false, "leave the sandbox as it was, and release no outbox")
 	flags.StringVar(&f.repo, "repo", "", "work in a copy of this git repository, and bring each attempt back as a branch")
 	flags.StringVar(&f.repoPath, "repo-path", "", "where the copy goes (default: the working directory if that holds the project, else repo in it)")
@@ -111,7 +111,7 @@ func (f *exploreFlags) parse(cmd *cobra.Command, args []string) (id string, err 
 func (f *exploreFlags) explore(ctx context.Context, cmd *cobra.Command, daemon connection, id string) (result explored, err error) {
 	exploration := client.Exploration{
 		Count: len(f.trial.Commands), Try: f.trial.Try(daemon.Client), Concurrency: f.concurrency, DiscardWinner: f.dryRun, KeepOutbox: f.dryRun,
-		Timeout: time.Duration(min(f.timeout.orZero(), 1e9) * float64(time.Second)), Children: api.ChildOptions{Secrets: f.secrets.given, WaitSecs: f.wait.given},
+		Timeout: time.Duration(min(orZero(f.timeout), 1e9) * float64(time.Second)), Children: api.ChildOptions{Secrets: f.secrets.given, WaitSecs: f.wait},
 	}
 	if cmd.Flags().Changed("good-enough") {
 		exploration.GoodEnough = &f.goodEnough

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math"
@@ -36,33 +37,29 @@ func unlessZero[T int | int64 | float64](value T) *T {
 	return &value
 }
 
-// optionalSecs is a flag for which 0 differs from not being given.
-type optionalSecs struct{ given *float64 }
-
-func (*optionalSecs) Type() string { return "float" }
-
-func (s *optionalSecs) String() string {
-	if s.given == nil {
-		return ""
-	}
-	return strconv.FormatFloat(*s.given, 'f', -1, 64)
+// flagValue hands a flag's text to set. The help shows kind after the flag's name.
+type flagValue struct {
+	kind string
+	set  func(text string) error
 }
 
-func (s *optionalSecs) Set(text string) error {
-	seconds, err := strconv.ParseFloat(text, 64)
-	if err != nil || seconds < 0 || math.IsNaN(seconds) || math.IsInf(seconds, 0) {
-		return errors.New("it is not a number of seconds, from 0 up")
-	}
-	s.given = &seconds
-	return nil
+func (v flagValue) Type() string          { return v.kind }
+func (flagValue) String() string          { return "" }
+func (v flagValue) Set(text string) error { return v.set(text) }
+
+// secondsFlag leaves into nil unless it is given, since 0 means something.
+func secondsFlag(into **float64) flagValue {
+	return flagValue{"float", func(text string) error {
+		seconds, err := strconv.ParseFloat(text, 64)
+		if err != nil || seconds < 0 || math.IsNaN(seconds) || math.IsInf(seconds, 0) {
+			return errors.New("it is not a number of seconds, from 0 up")
+		}
+		*into = &seconds
+		return nil
+	}}
 }
 
-func (s *optionalSecs) orZero() float64 {
-	if s.given == nil {
-		return 0
-	}
-	return *s.given
-}
+func orZero(seconds *float64) float64 { return *cmp.Or(seconds, new(0.0)) }
 
 // parseLabels gives nil for none, which a request leaves out: an empty map would erase inherited labels.
 func parseLabels(entries []string) (map[string]string, error) {

@@ -11,22 +11,15 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 )
 
-func bindCheckpoints(cmd *cobra.Command, budget *checkpointsFlag) {
-	cmd.Flags().Var(budget, "checkpoints", "take a snapshot before each command and eval, and with =N keep that many; 0 is off")
+func bindCheckpoints(cmd *cobra.Command, budget **api.Checkpoints) {
+	cmd.Flags().Var(flagValue{"int", func(text string) error {
+		*budget = new(api.Checkpoints)
+		if (*budget).UnmarshalJSON([]byte(text)) != nil || strings.Contains(text, ".") {
+			return fmt.Errorf("it is not a number from 0 to %d", api.MaxCheckpoints)
+		}
+		return nil
+	}}, "checkpoints", "take a snapshot before each command and eval, and with =N keep that many; 0 is off")
 	cmd.Flags().Lookup("checkpoints").NoOptDefVal = fmt.Sprint(api.DefaultCheckpoints)
-}
-
-type checkpointsFlag struct{ given *api.Checkpoints }
-
-func (*checkpointsFlag) Type() string   { return "int" }
-func (*checkpointsFlag) String() string { return "" }
-
-func (f *checkpointsFlag) Set(text string) error {
-	f.given = new(api.Checkpoints)
-	if f.given.UnmarshalJSON([]byte(text)) != nil || strings.Contains(text, ".") {
-		return fmt.Errorf("it is not a number from 0 to %d", api.MaxCheckpoints)
-	}
-	return nil
 }
 
 func undoCommand() *cobra.Command {

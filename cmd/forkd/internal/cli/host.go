@@ -78,7 +78,7 @@ func serveCommand() *cobra.Command {
 func startCommand() *cobra.Command {
 	return addJSONFlag(addListenFlag(hostCommand("start", "Start the daemon in the background unless it runs, and print its URL",
 		func(cmd *cobra.Command, cfg config.Config) error {
-			daemon, err := ensureLocal(cmd, cfg)
+			daemon, err := findLocal(cmd, cfg, true)
 			if err != nil {
 				return err
 			}
@@ -90,16 +90,12 @@ func stopCommand() *cobra.Command {
 	var kill, pause bool
 	cmd := hostCommand("stop", "End the local daemon; its sandboxes run on for the next one", func(cmd *cobra.Command, cfg config.Config) error {
 		ctx := cmd.Context()
-		daemon := local.Find(ctx, cfg, givenToken(cmd) != "")
-		if daemon == nil && (kill || pause) && engine.HasInstances(cfg.DataDir) {
-			var err error
-			if daemon, err = ensureLocal(cmd, cfg); err != nil { // only a daemon can end them
-				return err
-			}
-		}
-		if daemon == nil {
+		daemon, err := findLocal(cmd, cfg, (kill || pause) && engine.HasInstances(cfg.DataDir)) // only a daemon can end them
+		if errors.Is(err, errNoDaemon) {
 			note("no daemon is running on " + cfg.DataDir)
 			return nil
+		} else if err != nil {
+			return err
 		}
 		token := ""
 		if daemon.TokenFile == "" {

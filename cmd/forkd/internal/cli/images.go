@@ -16,10 +16,10 @@ import (
 
 // templateFlags are those that build and from-image share.
 type templateFlags struct {
-	tag, kernel string
-	env, labels []string
-	noCache     bool
-	login       loginFlags
+	tag, kernel     string
+	env, labels     []string
+	noCache, dryRun bool
+	login           loginFlags
 }
 
 func (f *templateFlags) bind(cmd *cobra.Command) *cobra.Command {
@@ -35,7 +35,6 @@ func (f *templateFlags) bind(cmd *cobra.Command) *cobra.Command {
 func buildCommand() *cobra.Command {
 	var building templateFlags
 	var file string
-	var dryRun bool
 	cmd := &cobra.Command{
 		Use: "build [DIR|FILE]", Short: "Build a snapshot from a template file, repeating only the steps that changed", Args: cobra.MaximumNArgs(1),
 		Example: "  forkd build --tag app\n  forkd build -f ci/forkd.yaml",
@@ -51,14 +50,11 @@ func buildCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if dryRun {
-				return building.show(cmd.Context(), source{loaded, path, filepath.Dir(path)})
-			}
 			return building.build(cmd, source{loaded, path, filepath.Dir(path)})
 		},
 	}
 	cmd.Flags().StringVarP(&file, "file", "f", "", "the template (default: forkd.yaml, .yml, .toml or .json)")
-	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "check the template and print the request that it makes, with no daemon")
+	cmd.Flags().BoolVar(&building.dryRun, "dry-run", false, "check the template and print the request that it makes, with no daemon")
 	return building.bind(cmd)
 }
 
@@ -120,33 +116,25 @@ func (f *templateFlags) build(cmd *cobra.Command, from source) error {
 		return err
 	}
 	defer draft.close()
+	if f.dryRun {
+		if err := draft.complete(ctx, digestOnly); err != nil {
+			return err
+		}
+		return printJSON(draft.request)
+	}
 	if draft.request.RegistryAuth, err = f.login.credentials(ctx, draft.request.Image); err != nil {
 		return err
 	}
-	daemon, err := connect(cmd)
+	daemon, err := connect(cmd, true)
 	if err != nil {
 		return err
 	}
-	request, err := draft.complete(ctx, daemon.Upload)
-	if err != nil {
+	if err := draft.complete(ctx, daemon.Upload); err != nil {
 		return err
 	}
-	built, err := usingSnapshot(ctx, daemon, request.From, func() (api.Snapshot, error) { return followBuild(ctx, daemon, request) })
+	built, err := usingSnapshot(ctx, daemon, draft.request.From, func() (api.Snapshot, error) { return followBuild(ctx, daemon, draft.request) })
 	if err != nil {
 		return err
 	}
 	return printValue(cmd, built, built.Tag)
-}
-
-func (f *templateFlags) show(ctx context.Context, from source) error {
-	draft, err := f.draft(from)
-	if err != nil {
-		return err
-	}
-	defer draft.close()
-	request, err := draft.complete(ctx, digestOnly)
-	if err != nil {
-		return err
-	}
-	return printJSON(request)
 }

@@ -4,17 +4,19 @@ package cli
 
 import (
 	"context"
+	"errors"
 
 	"github.com/spf13/cobra"
 
-	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/cmd/forkd/internal/local"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/config/datadir"
 )
 
-func connectLocal(cmd *cobra.Command, cfg config.Config) (daemon connection, err error) {
-	found, err := ensureLocal(cmd, cfg)
+var errNoDaemon = errors.New("no daemon is running")
+
+func connectLocal(cmd *cobra.Command, cfg config.Config, mayStart bool) (daemon connection, err error) {
+	found, err := findLocal(cmd, cfg, mayStart)
 	if err != nil {
 		return daemon, err
 	}
@@ -30,9 +32,12 @@ func connectLocal(cmd *cobra.Command, cfg config.Config) (daemon connection, err
 	return daemon, err
 }
 
-func ensureLocal(cmd *cobra.Command, cfg config.Config) (*local.Daemon, error) {
+// findLocal fails with errNoDaemon if none runs and none may be started.
+func findLocal(cmd *cobra.Command, cfg config.Config, mayStart bool) (*local.Daemon, error) {
 	if found := local.Find(cmd.Context(), cfg, givenToken(cmd) != ""); found != nil {
 		return found, nil
+	} else if !mayStart {
+		return nil, errNoDaemon
 	}
 	var serveArgs []string
 	for _, name := range []string{"config", "data-dir", "listen"} {
@@ -45,14 +50,6 @@ func ensureLocal(cmd *cobra.Command, cfg config.Config) (*local.Daemon, error) {
 		note("started a daemon at " + started.URL + "; `forkd stop` ends it")
 	}
 	return started, err
-}
-
-// findLocal is nil unless a daemon runs already.
-func findLocal(cmd *cobra.Command, cfg config.Config) (daemon *client.Client) {
-	if found := local.Find(cmd.Context(), cfg, givenToken(cmd) != ""); found != nil {
-		daemon, _ = found.Client(givenToken(cmd))
-	}
-	return daemon
 }
 
 func localToken(cfg config.Config) string {

@@ -7,7 +7,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/config"
 )
 
@@ -24,8 +23,8 @@ func hostCommands() (commands []*cobra.Command) {
 	return commands
 }
 
-func connectLocal(*cobra.Command, config.Config) (connection, error) {
+func connectLocal(*cobra.Command, config.Config, bool) (connection, error) {
 	return connection{}, errNotAHost
 }
-func findLocal(*cobra.Command, config.Config) *client.Client { return nil }
-func localToken(config.Config) string                        { return "" }
+
+func localToken(config.Config) string { return "" }

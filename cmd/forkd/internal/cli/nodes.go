@@ -9,15 +9,14 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/client"
 )
 
 func nodesCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "nodes", Short: "List a cluster's nodes", Args: cobra.NoArgs,
 	}
-	return tableCommand(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Node, error) {
-		return daemon.Nodes(ctx)
-	}, "NAME STATE RUNNING ROOM CACHED ADDRESS CPU", func(n api.Node) []any {
+	return tableCommand(cmd, noArgs((*client.Client).Nodes), "NAME STATE RUNNING ROOM CACHED ADDRESS CPU", func(n api.Node) []any {
 		capacity := "any"
 		if n.FreeSandboxes != nil {
 			capacity = fmt.Sprint(*n.FreeSandboxes)

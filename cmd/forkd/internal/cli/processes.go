@@ -10,15 +10,14 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/client"
 )
 
 func psCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "ps ID", Short: "List a sandbox's processes, and the last that ended", Args: cobra.ExactArgs(1),
 	}
-	return tableCommand(cmd, func(ctx context.Context, daemon connection, args []string) ([]api.Process, error) {
-		return daemon.Processes(ctx, args[0])
-	}, "PROCESS PID KIND STATE AGE COMMAND", func(p api.Process) []any {
+	return tableCommand(cmd, oneArg((*client.Client).Processes), "PROCESS PID KIND STATE AGE COMMAND", func(p api.Process) []any {
 		state := "running"
 		if p.Exit != nil {
 			state = fmt.Sprint("exited ", p.Exit.ExitCode)

@@ -5,14 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/core/base/label"
 )
 
 func imagesCommand() *cobra.Command {
@@ -31,22 +29,11 @@ func imagesCommand() *cobra.Command {
 	})
 }
 
-// hasSnapshot also refuses a malformed tag.
-func hasSnapshot(ctx context.Context, daemon connection, tag string) (bool, error) {
-	if err := label.CheckTag(tag); err != nil {
-		return false, err
-	}
-	snapshots, err := daemon.Snapshots(ctx)
-	return slices.ContainsFunc(snapshots, func(s api.Snapshot) bool { return s.Tag == tag }), err
-}
-
 func snapshotInfoCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "snapshot-info TAG", Short: "Show a snapshot's sizes and its place in a chain", Args: cobra.ExactArgs(1),
 	}
-	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.SnapshotDetail, error) {
-		return daemon.SnapshotInfo(ctx, args[0])
-	}, formatDetail)
+	return valueCommand(cmd, oneArg((*client.Client).SnapshotInfo), formatDetail)
 }
 
 func formatDetail(detail api.SnapshotDetail) string {

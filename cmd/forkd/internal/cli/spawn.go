@@ -24,34 +24,27 @@ func bindMemoryLimit(cmd *cobra.Command, mebibytes *int64) {
 	cmd.Flags().Int64Var(mebibytes, "memory-limit-mib", 0, "the most host memory that it may have of its own")
 }
 
-func bindWait(cmd *cobra.Command, wait *optionalSecs) {
-	cmd.Flags().Var(wait, "wait-secs", "queue for this long if the quota or the host has no capacity")
+func bindWait(cmd *cobra.Command, wait **float64) {
+	cmd.Flags().Var(secondsFlag(wait), "wait-secs", "queue for this long if the quota or the host has no capacity")
 }
 
-// lifetimeFlags say when a sandbox is killed or paused.
-type lifetimeFlags struct{ ttl, idlePause optionalSecs }
-
-func (f *lifetimeFlags) bind(cmd *cobra.Command) {
-	cmd.Flags().Var(&f.ttl, "ttl-secs", "kill it this long from now; 0 is never")
-	cmd.Flags().Var(&f.idlePause, "idle-pause-secs", "pause it after this long without a call; 0 is never")
+func bindLifetime(cmd *cobra.Command, ttl, idlePause **float64) {
+	cmd.Flags().Var(secondsFlag(ttl), "ttl-secs", "kill it this long from now; 0 is never")
+	cmd.Flags().Var(secondsFlag(idlePause), "idle-pause-secs", "pause it after this long without a call; 0 is never")
 }
 
 // spawnFlags are shared by the commands that start sandboxes.
 type spawnFlags struct {
+	// child has the options that a flag sets as they are.
+	child       api.ChildOptions
 	tag         string
 	env, labels []string
-	cold        bool
 	memoryLimit int64
 	cpuLimit    float64
-	wait        optionalSecs
 	diskRate    float64
 	diskIOPS    int64
 	networkRate float64
-	lifetime    lifetimeFlags
 	egress      egressFlags
-	volumes     mountFlags
-	checkpoints checkpointsFlag
-	selfForks   *int
 }
 
 func (f *spawnFlags) bind(cmd *cobra.Command) {
@@ -59,20 +52,20 @@ func (f *spawnFlags) bind(cmd *cobra.Command) {
 	flags.StringVar(&f.tag, "tag", "", startingTagUsage)
 	flags.StringArrayVarP(&f.env, "env", "e", nil, "set NAME=value, or pass on NAME from here")
 	flags.StringArrayVarP(&f.labels, "label", "l", nil, "give it the label key=value")
-	flags.BoolVar(&f.cold, "cold", false, "boot from the disk instead of restoring memory")
+	flags.BoolVar(&f.child.Cold, "cold", false, "boot from the disk instead of restoring memory")
 	bindMemoryLimit(cmd, &f.memoryLimit)
 	flags.Float64Var(&f.cpuLimit, "cpu-limit", 0, "the most CPUs' worth of time that it may use, such as 0.5")
-	bindWait(cmd, &f.wait)
+	bindWait(cmd, &f.child.WaitSecs)
 	flags.Float64Var(&f.diskRate, "disk-mib-per-sec", 0, "the most that it may read and write on its disk in a second")
 	flags.Int64Var(&f.diskIOPS, "disk-iops", 0, "the most reads and writes of its disk in a second")
 	flags.Float64Var(&f.networkRate, "network-mib-per-sec", 0, "the most that its network may carry in a second, in each direction (Firecracker only)")
-	f.lifetime.bind(cmd)
+	bindLifetime(cmd, &f.child.TTLSecs, &f.child.IdlePauseSecs)
 	f.egress.bind(cmd)
-	f.volumes.bind(cmd)
-	bindCheckpoints(cmd, &f.checkpoints)
+	bindVolumes(cmd, &f.child.Volumes)
+	bindCheckpoints(cmd, &f.child.Checkpoints)
 	flags.Func("self-fork-limit", "let it have this `number` of descendants by forks from inside", func(text string) error {
 		limit, err := strconv.Atoi(text)
-		if f.selfForks = &limit; err != nil {
+		if f.child.SelfForkLimit = &limit; err != nil {
 			return errors.New("it is not a whole number")
 		}
 		return nil
@@ -82,15 +75,14 @@ func (f *spawnFlags) bind(cmd *cobra.Command) {
 
 // options takes the id of a fork's source, or none.
 func (f *spawnFlags) options(ctx context.Context, daemon connection, source string, count int) (api.ChildOptions, error) {
-	env, envErr := parseEnv(f.env)
-	labels, labelsErr := parseLabels(f.labels)
-	network, secrets, egressErr := f.egress.options(ctx, daemon, source)
-	return api.ChildOptions{
-		N: &count, Env: env, Labels: labels, Cold: f.cold, MemoryLimitMiB: unlessZero(f.memoryLimit), CPULimit: unlessZero(f.cpuLimit),
-		DiskMiBPerSec: unlessZero(f.diskRate), DiskIOPS: unlessZero(f.diskIOPS), NetworkMiBPerSec: unlessZero(f.networkRate),
-		WaitSecs: f.wait.given, Volumes: f.volumes, Checkpoints: f.checkpoints.given, SelfForkLimit: f.selfForks,
-		TTLSecs: f.lifetime.ttl.given, IdlePauseSecs: f.lifetime.idlePause.given, Network: network, Secrets: secrets,
-	}, cmp.Or(envErr, labelsErr, egressErr)
+	var envErr, labelsErr, egressErr error
+	child := f.child
+	child.N, child.MemoryLimitMiB, child.CPULimit = &count, unlessZero(f.memoryLimit), unlessZero(f.cpuLimit)
+	child.DiskMiBPerSec, child.DiskIOPS, child.NetworkMiBPerSec = unlessZero(f.diskRate), unlessZero(f.diskIOPS), unlessZero(f.networkRate)
+	child.Env, envErr = parseEnv(f.env)
+	child.Labels, labelsErr = parseLabels(f.labels)
+	child.Network, child.Secrets, egressErr = f.egress.options(ctx, daemon, source)
+	return child, cmp.Or(envErr, labelsErr, egressErr)
 }
 
 func (f *spawnFlags) spawn(ctx context.Context, daemon connection, count int) ([]api.Sandbox, error) {
@@ -100,14 +92,6 @@ func (f *spawnFlags) spawn(ctx context.Context, daemon connection, count int) ([
 	}
 	request := api.SpawnRequest{SnapshotTag: startingTag(f.tag), ChildOptions: options}
 	return usingSnapshot(ctx, daemon, request.SnapshotTag, func() ([]api.Sandbox, error) { return warnOf(daemon.Spawn(ctx, request)) })
-}
-
-func (f *spawnFlags) fork(ctx context.Context, daemon connection, id string, step, count int) ([]api.Sandbox, error) {
-	options, err := f.options(ctx, daemon, id, count)
-	if err != nil {
-		return nil, err
-	}
-	return warnOf(daemon.ForkAt(ctx, id, step, options))
 }
 
 func forkCommand() *cobra.Command {
@@ -134,6 +118,10 @@ func forkCommand() *cobra.Command {
 		if len(args) == 0 {
 			return flags.spawn(ctx, daemon, count)
 		}
-		return flags.fork(ctx, daemon, args[0], step, count)
+		options, err := flags.options(ctx, daemon, args[0], count)
+		if err != nil {
+			return nil, err
+		}
+		return warnOf(daemon.ForkAt(ctx, args[0], step, options))
 	}, func(children []api.Sandbox) string { return strings.Join(idsOf(children), "\n") })
 }

@@ -17,42 +17,34 @@ func pushCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "push URL --tag TAG", Short: "Store a snapshot in S3 or a registry, and print the URL", Args: cobra.ExactArgs(1),
 		Example: "  forkd push s3://bucket/team/tables --tag tables\n  forkd push oci://registry.example/team/tables:v1 --tag tables",
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-			done, err := transfer(cmd, args[0], "sent", func(access *api.StoreAccess, progress func(api.TransferEvent)) (api.TransferEvent, error) {
-				return daemon.Push(ctx, tag, api.PushRequest{URL: args[0], Access: access, Verify: verify}, progress)
-			})
-			if err != nil {
-				return err
-			}
-			return printValue(cmd, done, args[0])
-		}),
 	}
 	cmd.Flags().StringVar(&tag, "tag", "", "the snapshot")
 	cmd.Flags().BoolVar(&verify, "verify", false, "read back what the store has, and send again what is damaged")
-	_ = cmd.MarkFlagRequired("tag")
-	return addJSONFlag(cmd)
+	requireFlags(cmd, "tag")
+	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.TransferEvent, error) {
+		return transfer(cmd, args[0], "sent", func(access *api.StoreAccess, progress func(api.TransferEvent)) (api.TransferEvent, error) {
+			return daemon.Push(ctx, tag, api.PushRequest{URL: args[0], Access: access, Verify: verify}, progress)
+		})
+	}, func(api.TransferEvent) string { return cmd.Flags().Arg(0) })
 }
 
 func pullCommand() *cobra.Command {
 	var request api.PullRequest
 	cmd := &cobra.Command{
 		Use: "pull URL", Short: "Add a snapshot from S3 or a registry, and print its tag", Args: cobra.ExactArgs(1),
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-			done, err := transfer(cmd, args[0], "fetched", func(access *api.StoreAccess, progress func(api.TransferEvent)) (api.TransferEvent, error) {
-				request.URL, request.Access = args[0], access
-				return daemon.Pull(ctx, request, progress)
-			})
-			if err != nil {
-				return err
-			}
-			warn(done.Snapshot.Tag, done.Snapshot.Warning)
-			return printValue(cmd, done, done.Snapshot.Tag)
-		}),
 	}
 	cmd.Flags().StringVar(&request.Tag, "tag", "", "the snapshot's name (default: the one that it was pushed from)")
 	cmd.Flags().BoolVar(&request.Replace, "force", false, "replace a snapshot of that name")
 	cmd.Flags().BoolVar(&request.Lazy, "lazy", false, "with the memory backend uffd, end before the memory has arrived")
-	return addJSONFlag(cmd)
+	return printing(cmd, func(ctx context.Context, daemon connection, args []string) (api.TransferEvent, error) {
+		return transfer(cmd, args[0], "fetched", func(access *api.StoreAccess, progress func(api.TransferEvent)) (api.TransferEvent, error) {
+			request.URL, request.Access = args[0], access
+			return daemon.Pull(ctx, request, progress)
+		})
+	}, func(done api.TransferEvent) error {
+		warn(done.Snapshot.Tag, done.Snapshot.Warning)
+		return printValue(cmd, done, done.Snapshot.Tag)
+	})
 }
 
 // transfer gives the daemon the caller's own credentials, if it has any, and shows the progress.

@@ -140,10 +140,8 @@ func (d *buildDraft) close() {
 	}
 }
 
-type sendFunc func(context.Context, io.Reader) (id string, err error)
-
 // complete streams each upload to send.
-func (d *buildDraft) complete(ctx context.Context, send sendFunc) (api.SnapshotRequest, error) {
+func (d *buildDraft) complete(ctx context.Context, send func(context.Context, io.Reader) (id string, err error)) error {
 	for _, upload := range d.uploads {
 		err := consume(piped(upload.write), upload.size, isTerminal(os.Stderr), func(archive io.Reader) error {
 			id, err := send(ctx, archive)
@@ -151,10 +149,10 @@ func (d *buildDraft) complete(ctx context.Context, send sendFunc) (api.SnapshotR
 			return err
 		})
 		if err != nil {
-			return d.request, err
+			return err
 		}
 	}
-	return d.request, nil
+	return nil
 }
 
 // piped is a reader of what write writes.

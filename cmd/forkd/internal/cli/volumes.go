@@ -18,9 +18,7 @@ func volumeCommand() *cobra.Command {
 		Use: "volume", Short: "Keep directories that sandboxes share, and that outlive them",
 		Example: "  forkd volume create data\n  forkd volume cp ./tables data:/\n  forkd run --volume data:/data -- ls /data",
 	}
-	create := makingVolume("create NAME", "Make an empty volume", func(ctx context.Context, daemon connection, args []string) (api.Volume, error) {
-		return daemon.CreateVolume(ctx, args[0])
-	})
+	create := makingVolume("create NAME", "Make an empty volume", oneArg((*client.Client).CreateVolume))
 	clone := makingVolume("clone SOURCE NAME", "Make a volume that is a copy of another", func(ctx context.Context, daemon connection, args []string) (api.Volume, error) {
 		return daemon.CloneVolume(ctx, args[0], args[1])
 	})
@@ -75,19 +73,15 @@ func volumeDeleteCommand() *cobra.Command {
 	}
 }
 
-// mountFlags is nil unless the flag was given, so that a fork has its source's.
-type mountFlags []api.Mount
-
-func (*mountFlags) Type() string   { return "mount" }
-func (*mountFlags) String() string { return "" }
-
-func (f *mountFlags) bind(cmd *cobra.Command) {
-	cmd.Flags().VarP(f, "volume", "v", `mount a volume as NAME:PATH[:ro], or a directory of the daemon's host as /DIR:PATH[:ro]; "none" for a fork without any`)
+// bindVolumes leaves mounts nil unless the flag is given, so that a fork has its source's.
+func bindVolumes(cmd *cobra.Command, mounts *[]api.Mount) {
+	cmd.Flags().VarP(flagValue{"mount", func(text string) error { return addMount(mounts, text) }},
+		"volume", "v", `mount a volume as NAME:PATH[:ro], or a directory of the daemon's host as /DIR:PATH[:ro]; "none" for a fork without any`)
 }
 
-func (f *mountFlags) Set(text string) error {
+func addMount(mounts *[]api.Mount, text string) error {
 	if text == "none" {
-		*f = mountFlags{}
+		*mounts = []api.Mount{}
 		return nil
 	}
 	parts := strings.Split(text, ":")
@@ -101,6 +95,6 @@ func (f *mountFlags) Set(text string) error {
 	if strings.Contains(mount.Name, "/") || strings.HasPrefix(mount.Name, ".") {
 		mount.Name, mount.HostPath = "", mount.Name
 	}
-	*f = append(*f, mount)
+	*mounts = append(*mounts, mount)
 	return nil
 }

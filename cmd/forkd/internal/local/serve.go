@@ -52,11 +52,11 @@ func Serve(ctx context.Context, cfg config.Config) error {
 		return err
 	}
 	defer claim.Release()
-	listeners, err := openListeners(cfg)
-	if err != nil {
+	var listeners listeners
+	defer listeners.close()
+	if err := listeners.open(cfg); err != nil {
 		return err
 	}
-	defer listeners.close()
 	if options.Registry.Config.Cluster.Address, err = listeners.advertised(cfg); err != nil {
 		return err
 	}
@@ -72,7 +72,7 @@ func Serve(ctx context.Context, cfg config.Config) error {
 		return err
 	}
 	defer e.Close()
-	token, err := claim.Token()
+	token, err := datadir.EnsureToken(cfg.DataDir)
 	if err != nil {
 		return err
 	}
@@ -82,7 +82,7 @@ func Serve(ctx context.Context, cfg config.Config) error {
 	}
 	logStart(e, url)
 	listeners.logExposure()
-	serving := listeners.all()
+	serving := slices.Compact([]net.Listener{listeners.public, listeners.local})
 	if e.Cluster != nil {
 		serving = append(serving, tls.NewListener(listeners.peers, e.Cluster.Peers.TLS))
 	}

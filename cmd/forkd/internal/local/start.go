@@ -102,7 +102,7 @@ func Start(ctx context.Context, cfg config.Config, serveArgs []string, progress 
 	defer cancel()
 	for tries := 0; ; tries++ {
 		daemon, err := startOnce(ctx, cfg, serveArgs)
-		if exit, ok := errors.AsType[*exec.ExitError](err); !ok || exit.ExitCode() != ExitBusy {
+		if !errors.Is(err, errBusy) {
 			return daemon, err
 		}
 		if tries == 2 {
@@ -117,14 +117,7 @@ func Start(ctx context.Context, cfg config.Config, serveArgs []string, progress 
 	}
 }
 
-// startFailure is what a daemon said before it gave up.
-type startFailure struct {
-	said string
-	exit error
-}
-
-func (f startFailure) Error() string { return "the daemon did not start: " + f.said }
-func (f startFailure) Unwrap() error { return f.exit }
+var errBusy = errors.New("another forkd has the data directory")
 
 func startOnce(ctx context.Context, cfg config.Config, serveArgs []string) (*Daemon, error) {
 	self, err := os.Executable()
@@ -158,15 +151,18 @@ func startOnce(ctx context.Context, cfg config.Config, serveArgs []string) (*Dae
 		case <-ctx.Done():
 			_ = cmd.Process.Signal(syscall.SIGTERM)
 			return nil, context.Cause(ctx)
-		case exit := <-exited:
+		case <-exited:
+			if cmd.ProcessState.ExitCode() == ExitBusy {
+				return nil, errBusy
+			}
 			said, _ := io.ReadAll(io.NewSectionReader(log, logged, 1<<16))
-			if logged == 0 && cmd.ProcessState.ExitCode() != ExitBusy {
+			if logged == 0 {
 				_ = os.Remove(log.Name())
 				if newDir {
 					_ = os.Remove(cfg.DataDir)
 				}
 			}
-			return nil, startFailure{strings.TrimPrefix(strings.TrimSpace(string(said)), "forkd: "), exit}
+			return nil, errors.New("the daemon did not start: " + strings.TrimPrefix(strings.TrimSpace(string(said)), "forkd: "))
 		}
 	}
 }

@@ -23,19 +23,32 @@ type listeners struct {
 	peers net.Listener
 }
 
-func openListeners(cfg config.Config) (listeners, error) {
-	l, err := openForClients(cfg)
-	if err == nil && cfg.Cluster.Store != "" {
-		if l.peers, err = net.Listen("tcp", cfg.Cluster.Listen); err != nil {
-			l.close()
-			return l, errdefs.Conflict.Errorf("cluster.listen: %w", err)
+// open needs a close even after an error.
+func (l *listeners) open(cfg config.Config) (err error) {
+	if l.public, err = listen(cfg.Listen); err != nil {
+		return err
+	}
+	if l.local = l.public; cfg.TLSCert != "" {
+		keys := &keyPair{certFile: cfg.TLSCert, keyFile: cfg.TLSKey}
+		if err := keys.reload(); err != nil {
+			return err
+		}
+		// Websockets and the proxy take over a connection, which HTTP/2 does not allow.
+		l.public = tls.NewListener(l.public, &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: []string{"http/1.1"}, GetCertificate: keys.get})
+		if l.local, err = listen("127.0.0.1:0"); err != nil {
+			return err
 		}
 	}
-	return l, err
+	if cfg.Cluster.Store != "" {
+		if l.peers, err = net.Listen("tcp", cfg.Cluster.Listen); err != nil {
+			return errdefs.Conflict.Errorf("cluster.listen: %w", err)
+		}
+	}
+	return nil
 }
 
 // advertised is where the other nodes reach this one.
-func (l listeners) advertised(cfg config.Config) (string, error) {
+func (l *listeners) advertised(cfg config.Config) (string, error) {
 	if l.peers == nil || cfg.Cluster.Address != "" {
 		return cfg.Cluster.Address, nil
 	} else if l.peers.Addr().(*net.TCPAddr).IP.IsUnspecified() {
@@ -44,41 +57,15 @@ func (l listeners) advertised(cfg config.Config) (string, error) {
 	return l.peers.Addr().String(), nil
 }
 
-func openForClients(cfg config.Config) (l listeners, err error) {
-	keys := &keyPair{certFile: cfg.TLSCert, keyFile: cfg.TLSKey}
-	if cfg.TLSCert != "" {
-		if err := keys.reload(); err != nil {
-			return l, err
-		}
-	}
-	if l.public, err = listen(cfg.Listen); err != nil || cfg.TLSCert == "" {
-		return listeners{public: l.public, local: l.public}, err
-	}
-	if l.local, err = listen("127.0.0.1:0"); err != nil {
-		l.public.Close()
-		return l, err
-	}
-	// Websockets and the proxy take over a connection, which HTTP/2 does not allow.
-	l.public = tls.NewListener(l.public, &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: []string{"http/1.1"}, GetCertificate: keys.get})
-	return l, nil
-}
-
-func (l listeners) all() []net.Listener {
-	if l.public == l.local {
-		return []net.Listener{l.public}
-	}
-	return []net.Listener{l.public, l.local}
-}
-
 // tlsURL is empty without TLS.
-func (l listeners) tlsURL() string {
+func (l *listeners) tlsURL() string {
 	if l.public == l.local {
 		return ""
 	}
 	return localURL("https", l.public.Addr().String())
 }
 
-func (l listeners) logExposure() {
+func (l *listeners) logExposure() {
 	if address := l.public.Addr().String(); l.public != l.local {
 		slog.Info("listening with TLS", "address", address)
 	} else if !client.IsLoopback(address) {
@@ -86,12 +73,11 @@ func (l listeners) logExposure() {
 	}
 }
 
-func (l listeners) close() {
-	for _, listener := range l.all() {
-		listener.Close()
-	}
-	if l.peers != nil {
-		l.peers.Close()
+func (l *listeners) close() {
+	for _, listener := range []net.Listener{l.public, l.local, l.peers} {
+		if listener != nil {
+			listener.Close()
+		}
 	}
 }
 
