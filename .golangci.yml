@@ -43,6 +43,9 @@ linters:
             - { pkg: github.com/forkd/forkd/core/snapshot, desc: it is in a higher layer }
         core-below-build:
           files: ["${base-path}/core/{tenant,egress,image,guest,config,plugin,vm,volume,snapshot}/**", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/forkd/forkd/core/build/template # which only reads template files
           deny:
             - { pkg: github.com/forkd/forkd/core/build, desc: it is in a higher layer }
             - { pkg: github.com/forkd/forkd/core/sandbox, desc: it is in a higher layer }

@@ -58,6 +58,7 @@ func (v *Verification) setAside(subject string, problem error, repair bool, dir 
 // Verify checks the records of a data directory against its files, and those against their hashes.
 // The caller has claimed the directory. A repair erases nothing.
 func Verify(ctx context.Context, registry backend.Registry, repair bool) (v Verification, err error) {
+	ctx = tenant.As(ctx, tenant.Admin)
 	e := &Engine{Config: registry.Config}
 	defer e.Close()
 	inUse, err := e.backendsInUse()

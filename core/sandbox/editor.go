@@ -74,7 +74,7 @@ func (e *Editor) set(record Record, inst *vm.Instance) {
 	s := e.Sandbox
 	before, old := s.current()
 	if old != nil && old != inst {
-		old.Vacate()
+		old.Retire()
 	}
 	if old != inst || before.State != record.State {
 		s.m.followVolumes(record, inst)

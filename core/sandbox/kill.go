@@ -50,7 +50,7 @@ func (e *Editor) Remove(why error) error {
 	}
 	e.endLife(why)
 	if inst != nil {
-		inst.Vacate()
+		inst.Retire()
 	}
 	m.forget(s)
 	if s.WasKilled() {

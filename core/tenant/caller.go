@@ -3,6 +3,8 @@ package tenant
 
 import (
 	"context"
+	"log/slog"
+	"runtime/debug"
 	"strings"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -18,9 +20,16 @@ func As(ctx context.Context, name string) context.Context {
 	return context.WithValue(ctx, callerKey{}, name)
 }
 
-// Caller names the tenant for whom a call is made.
+// nobody is no tenant's name. So it owns nothing, has no quota, and is not the administrator.
+const nobody = "(nobody)"
+
+// Caller names the tenant for whom a call is made. A context that names none is a bug, and its calls are refused.
 func Caller(ctx context.Context) string {
-	name, _ := ctx.Value(callerKey{}).(string)
+	name, named := ctx.Value(callerKey{}).(string)
+	if !named {
+		slog.Error("a call names no caller", "stack", string(debug.Stack()))
+		return nobody
+	}
 	return name
 }
 

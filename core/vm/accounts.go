@@ -90,9 +90,12 @@ func (inst *Instance) Reservation() *admission.Reservation {
 	return inst.launcher.accountOf(inst.ID).reservation
 }
 
-// Vacate frees the reservation of a VM that is about to be removed, so that whoever sees its sandbox stop also finds the quota free.
-func (inst *Instance) Vacate() {
-	if a := inst.launcher.accountOf(inst.ID); !a.lingering {
-		a.leave()
+// Retire is for a VM that is about to be removed, so that whoever sees its sandbox stop also finds the quota free.
+func (inst *Instance) Retire() {
+	if a := inst.launcher.accountOf(inst.ID); a.occupant != nil && !a.lingering {
+		a.occupant.Retire()
 	}
 }
+
+// Vacate is for a warm VM that is about to be checked out, on a reservation that the caller has already.
+func (inst *Instance) Vacate() { inst.launcher.accountOf(inst.ID).leave() }

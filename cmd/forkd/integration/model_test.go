@@ -30,9 +30,8 @@ const (
 	modelQuota               = 8
 	// One call of a backend in so many fails.
 	faultOdds = 40
-	// Storage.RemoveLayer is missing because core does not try it again before its next start.
 	modelFaults = restoreSteps + captureSteps + "Hypervisor.Boot Storage.LocateLayers Storage.PersistLayers Storage.ViewMemory " +
-		"Storage.RebaseDisk Hypervisor.Resume Hypervisor.Stop Memory.Release Network.Release Storage.ReleaseDisk"
+		"Storage.RebaseDisk Hypervisor.Resume Hypervisor.Stop Memory.Release Network.Release Storage.ReleaseDisk Storage.RemoveLayer"
 	// outageCalls is more than core tries to resume a guest.
 	outageCalls = 8
 	undefined   = "NameError: name 'x' is not defined"

@@ -10,7 +10,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/layer"
 )
 
@@ -179,6 +178,3 @@ func (l Link) SetAside(ctx context.Context, file File, path string) {
 		release()
 	}
 }
-
-// HashFile returns a file's SHA-256.
-func HashFile(path string) (string, error) { return fsutil.HashFile(context.Background(), path) }

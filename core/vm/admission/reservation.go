@@ -147,6 +147,9 @@ func (o *Occupant) Up(pid int) {
 	})
 }
 
+// Retire stops counting a VM that is about to end against its owner's quota. It counts against the host until Leave.
+func (o *Occupant) Retire() { o.reservation.change(func() { o.use = Use{} }) }
+
 // Leave takes the VM off its reservation. It is safe to repeat.
 func (o *Occupant) Leave() {
 	r := o.reservation

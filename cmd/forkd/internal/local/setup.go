@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/forkd/forkd/core/tenant"
+
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/base/fsutil"
@@ -139,6 +141,7 @@ func buildHere(ctx context.Context, cfg config.Config, progress Progress) error 
 		return err
 	}
 	defer claim.Release()
+	ctx = tenant.As(ctx, tenant.Admin)
 	e, err := engine.Open(ctx, options)
 	if err != nil {
 		return err
