@@ -73,7 +73,7 @@ func TestCloneIsACopyOfItsOwn(t *testing.T) {
 	require.NoError(t, r.extract(&tar.Header{Name: "a/file", Size: draftStep, Mode: 0o750}, link("a/up", "../b")))
 	archiveOf := func(name string) []string {
 		var archive bytes.Buffer
-		require.NoError(t, r.Use(t.Context(), name, func(f Files) error { return f.Archive(t.Context(), ".", &archive) }))
+		require.NoError(t, r.Use(asAdmin(t), name, func(f Files) error { return f.Archive(asAdmin(t), ".", &archive) }))
 		var entries []string
 		for reader := tar.NewReader(&archive); ; {
 			header, err := reader.Next()
@@ -84,14 +84,14 @@ func TestCloneIsACopyOfItsOwn(t *testing.T) {
 		}
 	}
 	size := r.bytes()
-	clone, err := r.Clone(t.Context(), "v", "copy")
+	clone, err := r.Clone(asAdmin(t), "v", "copy")
 	require.NoError(t, err)
 	assert.Equal(t, size, clone.Bytes)
 	require.NoError(t, r.files(func(f Files) error { return f.Remove("a") }))
 	assert.Equal(t, []string{"a/ drwxr-xr-x", "a/file -rwxr-x---", "a/up ../bLrwxrwxrwx"}, archiveOf("copy"))
 	assert.Empty(t, archiveOf("v"))
 	assert.EqualValues(t, entryCost, r.bytes())
-	_, err = r.Clone(t.Context(), "v", "copy")
+	_, err = r.Clone(asAdmin(t), "v", "copy")
 	assert.ErrorIs(t, err, errdefs.Conflict)
 }
 

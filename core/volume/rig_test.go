@@ -31,7 +31,7 @@ func newRig(t *testing.T) *rig {
 	r.Manager, err = Open(Parts{DataDir: dir, Store: records, Limits: config.Limits{VolumeBytes: 4 << 20, VolumeOpenFiles: 4}})
 	require.NoError(t, err)
 	t.Cleanup(func() { r.Close(); records.Close() })
-	_, err = r.Create(t.Context(), "v")
+	_, err = r.Create(asAdmin(t), "v")
 	require.NoError(t, err)
 	return r
 }
@@ -43,7 +43,7 @@ func (r *rig) restart() {
 	require.NoError(r.t, err)
 }
 
-func (r *rig) files(work func(Files) error) error { return r.Use(context.Background(), "v", work) }
+func (r *rig) files(work func(Files) error) error { return r.Use(asAdmin(r.t), "v", work) }
 
 func (r *rig) write(name, content string) error {
 	return r.files(func(f Files) error { return f.WriteFile(name, guest.KeepMode, strings.NewReader(content)) })
@@ -56,7 +56,7 @@ func (r *rig) read(name string) (string, error) {
 }
 
 func (r *rig) bytes() int64 {
-	status, err := r.Get(r.t.Context(), "v")
+	status, err := r.Get(asAdmin(r.t), "v")
 	require.NoError(r.t, err)
 	return status.Bytes
 }
@@ -70,7 +70,7 @@ type caller struct {
 
 func (r *rig) sandbox(id string, mount Mount) *caller {
 	mount.Path = "/data"
-	mounts, err := r.Resolve(r.t.Context(), tenant.Admin, []Mount{mount})
+	mounts, err := r.Resolve(asAdmin(r.t), tenant.Admin, []Mount{mount})
 	require.NoError(r.t, err)
 	r.Follow(Sandbox{ID: id, Mounts: mounts})
 	return &caller{session: r.session(id), t: r.t}
@@ -114,3 +114,5 @@ func (c *caller) open(name string) func(op wire.VolumeOp, data string) *wire.Vol
 		return &wire.VolumeCall{Op: op, Node: node, Handle: create.Handle, Access: unix.O_RDWR, Data: []byte(data)}
 	}
 }
+
+func asAdmin(t testing.TB) context.Context { return tenant.As(t.Context(), tenant.Admin) }

@@ -17,13 +17,6 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 )
 
-func usageOf(t *testing.T, d *daemontest.Daemon, name string) api.Usage {
-	t.Helper()
-	described, err := d.Tenant(t.Context(), name)
-	require.NoError(t, err)
-	return described.Usage
-}
-
 func TestAVMThatCannotBeStoppedIsCountedUntilItIs(t *testing.T) {
 	for name, c := range map[string]struct {
 		end  func(t *testing.T, c *daemontest.Caller, b daemontest.Box)
@@ -51,14 +44,14 @@ func TestAVMThatCannotBeStoppedIsCountedUntilItIs(t *testing.T) {
 				c.end(t, acme, b)
 				daemontest.Advance(time.Hour)
 				require.True(t, old.Alive())
-				assert.Equal(t, c.left+1, usageOf(t, d, "acme").Sandboxes)
+				assert.Equal(t, c.left+1, usage(t, acme).Sandboxes)
 				_, err := acme.Spawn(t.Context(), api.SpawnRequest{SnapshotTag: daemontest.Base})
 				require.ErrorIs(t, err, errdefs.OverQuota)
 
 				stuck.Clear()
 				daemontest.Advance(time.Minute)
 				assert.False(t, old.Alive())
-				assert.Equal(t, c.left, usageOf(t, d, "acme").Sandboxes)
+				assert.Equal(t, c.left, usage(t, acme).Sandboxes)
 			})
 		})
 	}
@@ -133,7 +126,7 @@ func TestTheVMThatADiffReadsIsAdmittedLikeAnyOther(t *testing.T) {
 		acme := d.NewTenant("acme", api.Quota{MaxSandboxes: new(1)})
 		b := acme.Start()
 		b.Sh("echo new >/note")
-		size := usageOf(t, d, "acme").MemoryMiB
+		size := usage(t, acme).MemoryMiB
 		diff := func(maxMemoryMiB int64) error {
 			_, err := d.UpdateTenant(t.Context(), "acme", api.TenantPatch{Quota: api.Quota{MaxMemoryMiB: &maxMemoryMiB}})
 			if err == nil {
@@ -149,10 +142,10 @@ func TestTheVMThatADiffReadsIsAdmittedLikeAnyOther(t *testing.T) {
 
 		loading := d.Block("Hypervisor.Load")
 		ended := inBackground(func() error { return diff(2 * size) })
-		assert.Equal(t, 2*size, usageOf(t, d, "acme").MemoryMiB)
+		assert.Equal(t, 2*size, usage(t, acme).MemoryMiB)
 		loading.Clear()
 		require.NoError(t, <-ended)
-		assert.Equal(t, size, usageOf(t, d, "acme").MemoryMiB)
+		assert.Equal(t, size, usage(t, acme).MemoryMiB)
 	})
 }
 

@@ -41,7 +41,7 @@ func (r *rig) require(ctx context.Context, t *testing.T, key string, size, run i
 func TestAKeyIsItsCallersForTenMinutes(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var r rig
-		admin, acme := t.Context(), tenant.As(t.Context(), "acme")
+		admin, acme := asAdmin(t), tenant.As(t.Context(), "acme")
 		r.require(admin, t, "a", 1, 1)
 		r.require(acme, t, "a", 1, 2)
 		time.Sleep(keptFor - time.Second)
@@ -59,20 +59,20 @@ func TestARepeatWaitsForTheFirstAndTakesOverIfThatDidNothing(t *testing.T) {
 		var r rig
 		for want, first := range map[int]*Reply{7: {Status: 7}, 1: nil} {
 			go func() {
-				_, _ = r.Do(t.Context(), fmt.Sprint(want), nil, func(context.Context) *Reply {
+				_, _ = r.Do(asAdmin(t), fmt.Sprint(want), nil, func(context.Context) *Reply {
 					time.Sleep(time.Minute)
 					return first
 				})
 			}()
 			synctest.Wait()
-			r.require(t.Context(), t, fmt.Sprint(want), 0, want)
+			r.require(asAdmin(t), t, fmt.Sprint(want), 0, want)
 		}
 	})
 }
 
 func TestWhatIsKeptIsBounded(t *testing.T) {
 	var r rig
-	ctx := t.Context()
+	ctx := asAdmin(t)
 	r.require(ctx, t, "old", maxKeptBytes/2, 1)
 	r.require(ctx, t, "new", maxKeptBytes/2+1, 2)
 	r.require(ctx, t, "huge", maxKeptBytes+1, 3)
@@ -90,12 +90,14 @@ func TestWhatIsKeptIsBounded(t *testing.T) {
 
 func TestBadKeysAreRefused(t *testing.T) {
 	var r rig
-	r.require(t.Context(), t, "a", 0, 1)
-	_, err := r.Do(t.Context(), "a", []byte("other"), nil)
+	r.require(asAdmin(t), t, "a", 0, 1)
+	_, err := r.Do(asAdmin(t), "a", []byte("other"), nil)
 	require.ErrorContains(t, err, "another request")
 	for _, key := range []string{"", "é", strings.Repeat("k", maxKeyLength+1)} {
-		_, err := r.send(t.Context(), key, 0)
+		_, err := r.send(asAdmin(t), key, 0)
 		require.ErrorIs(t, err, errdefs.Invalid)
 	}
 	require.Equal(t, 1, r.runs)
 }
+
+func asAdmin(t testing.TB) context.Context { return tenant.As(t.Context(), tenant.Admin) }
