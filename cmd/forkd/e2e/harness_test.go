@@ -225,7 +225,7 @@ func (d *daemon) finish() error {
 	if left := d.leftovers(); len(left) > 0 {
 		return fmt.Errorf("left behind: %v", left)
 	}
-	if strings.Contains(d.log(), "DATA RACE") {
+	if strings.Contains(d.log(), "DATA RACE") || strings.Contains(d.log(), "a call names no caller") {
 		return errors.New(d.log())
 	}
 	return nil
