@@ -3,6 +3,7 @@ package client
 
 import (
 	"bytes"
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"net"
@@ -84,4 +85,27 @@ func segment(name string) string {
 		name += " " // so that it is refused as a name, and not read as a step up
 	}
 	return "/" + url.PathEscape(name)
+}
+
+const snapshots, sandboxes = "/v1/snapshots", "/v1/sandboxes"
+
+// Health needs no token.
+func (c *Client) Health(ctx context.Context) (api.Health, error) {
+	return call[api.Health](ctx, c.transport, http.MethodGet, "/healthz", nil)
+}
+
+// Version returns the daemon's version.
+func (c *Client) Version(ctx context.Context) (api.Version, error) {
+	return call[api.Version](ctx, c.transport, http.MethodGet, "/version", nil)
+}
+
+// DashboardURL returns a link that signs a browser in with the client's token, once.
+func (c *Client) DashboardURL(ctx context.Context) (string, error) {
+	link, err := call[api.DashboardLink](ctx, c.transport, http.MethodPost, "/v1/dashboard/links", nil)
+	return c.transport.url + link.Path, err
+}
+
+// StopDaemon asks the daemon to stop, and does not wait for that.
+func (c *Client) StopDaemon(ctx context.Context) error {
+	return c.transport.do(ctx, http.MethodPost, "/v1/daemon/stop", nil)
 }

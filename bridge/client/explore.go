@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -70,9 +71,10 @@ type explorer struct {
 	client *Client
 	Exploration
 
-	mu sync.Mutex
 	// alive are the children whose leases are renewed.
-	alive  map[string]bool
+	alive keyed.Table[bool]
+
+	mu     sync.Mutex
 	result Explored
 	best   string
 }
@@ -82,7 +84,7 @@ func (c *Client) Explore(ctx context.Context, id string, exploration Exploration
 	if exploration.Count < 1 || exploration.Concurrency < 0 {
 		return Explored{}, errdefs.Invalid.Errorf("an exploration needs at least one attempt, and a concurrency of at least 1")
 	}
-	e := &explorer{client: c, Exploration: exploration, alive: map[string]bool{}, result: Explored{Attempts: make([]Attempt, exploration.Count)}}
+	e := &explorer{client: c, Exploration: exploration, result: Explored{Attempts: make([]Attempt, exploration.Count)}}
 	renewing, stop := context.WithCancel(context.WithoutCancel(ctx))
 	defer stop()
 	go e.renewLeases(renewing)
@@ -122,7 +124,7 @@ func (e *explorer) crown(ctx context.Context, id string) (err error) {
 		sandbox, err = e.client.Sandbox(ctx, id)
 	} else if id != "" {
 		if sandbox, err = e.client.Adopt(ctx, id, e.best); err == nil {
-			e.forget(e.best)
+			e.alive.Take(e.best)
 		}
 		release.From = ""
 	}
@@ -170,10 +172,9 @@ func (e *explorer) fork(ctx context.Context, id string, count int) (ids []string
 	} else {
 		children, err = e.client.Fork(ctx, id, options)
 	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
 	for _, child := range children {
-		ids, e.alive[child.ID] = append(ids, child.ID), true
+		e.alive.Put(child.ID, true)
+		ids = append(ids, child.ID)
 	}
 	return ids, err
 }
@@ -223,24 +224,14 @@ func (e *explorer) judge(attempt Attempt, child string) (loser string) {
 	return loser
 }
 
-func (e *explorer) children() []string {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return slices.Collect(maps.Keys(e.alive))
-}
-
-func (e *explorer) forget(child string) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	delete(e.alive, child)
-}
+func (e *explorer) children() []string { return slices.Collect(maps.Keys(e.alive.All())) }
 
 // discard leaves a child that it cannot kill to its lease.
 func (e *explorer) discard(ctx context.Context, children ...string) {
 	for _, child := range children {
 		if child != "" {
 			_ = e.client.Kill(context.WithoutCancel(ctx), child)
-			e.forget(child)
+			e.alive.Take(child)
 		}
 	}
 }

@@ -39,11 +39,6 @@ func (f Files) route(route, path string, more ...string) string {
 	return f.owner + route + "?" + query.Encode()
 }
 
-func (f Files) put(ctx context.Context, route string, content io.Reader) error {
-	_, err := exchange[empty](ctx, f.transport, http.MethodPut, route, nil, content)
-	return err
-}
-
 // Open streams a file. Reading fails if the stream is cut short. Close it.
 func (f Files) Open(ctx context.Context, path string) (io.ReadCloser, error) {
 	return f.transport.open(ctx, f.route("/files", path))
@@ -53,9 +48,9 @@ func (f Files) Open(ctx context.Context, path string) (io.ReadCloser, error) {
 // With a mode of 0 a file keeps its permissions, and a new one gets 0644.
 func (f Files) Write(ctx context.Context, path string, mode fs.FileMode, content io.Reader) error {
 	if mode.Perm() == 0 {
-		return f.put(ctx, f.route("/files", path), content)
+		return f.transport.do(ctx, http.MethodPut, f.route("/files", path), content)
 	}
-	return f.put(ctx, f.route("/files", path, "mode", fmt.Sprintf("%#o", mode.Perm())), content)
+	return f.transport.do(ctx, http.MethodPut, f.route("/files", path, "mode", fmt.Sprintf("%#o", mode.Perm())), content)
 }
 
 // Archive streams a directory's contents as a tar, as Open does a file. The guest chooses its names: trust none.
@@ -65,7 +60,7 @@ func (f Files) Archive(ctx context.Context, path string) (io.ReadCloser, error) 
 
 // Extract unpacks a tar in a directory, which it makes if need be.
 func (f Files) Extract(ctx context.Context, path string, archive io.Reader) error {
-	return f.put(ctx, f.route("/archive", path), archive)
+	return f.transport.do(ctx, http.MethodPut, f.route("/archive", path), archive)
 }
 
 // Stat describes a file, or what a symbolic link leads to.
@@ -85,7 +80,7 @@ func (f Files) List(ctx context.Context, path string) ([]api.FileEntry, error) {
 
 // Remove deletes a file, a link, or a directory with all in it.
 func (f Files) Remove(ctx context.Context, path string) error {
-	return f.transport.do(ctx, http.MethodDelete, f.route("/files", path))
+	return f.transport.do(ctx, http.MethodDelete, f.route("/files", path), nil)
 }
 
 // Move gives a file or directory a new path, and makes that path's parents.
@@ -104,8 +99,7 @@ func (f Files) post(ctx context.Context, route string, request any, paths ...str
 			return errdefs.Invalid.Errorf("%q is not UTF-8, which this call needs", path)
 		}
 	}
-	_, err := call[empty](ctx, f.transport, http.MethodPost, f.owner+route, request)
-	return err
+	return f.transport.do(ctx, http.MethodPost, f.owner+route, request)
 }
 
 // Watch yields an event of the type "ready", and then each change to a file or in a directory.

@@ -78,11 +78,16 @@ func (p *Process) Follow(ctx context.Context, offset uint64, receive func(Output
 		for acknowledged := offset; err == nil; {
 			var reply api.StreamReply
 			var output Output
-			if reply, output, err = p.transport.receive(conn); err != nil {
+			switch data, err := p.transport.receive(conn, &reply); {
+			case err != nil:
 				return err
-			} else if reply.Type == api.MessageExit && reply.ProcessExit != nil {
+			case reply.Type == api.MessageExit && reply.ProcessExit != nil:
 				exit = *reply.ProcessExit
 				return nil
+			case len(data) >= api.OutputHeaderBytes:
+				output = Output{Stream: data[0], Data: data[api.OutputHeaderBytes:]}
+			case reply.Gap != nil:
+				output.Lost = reply.To - reply.From
 			}
 			if connected(); output.Lost > 0 || len(output.Data) > 0 {
 				offset, err = offset+output.Lost+uint64(len(output.Data)), receive(output)
@@ -97,18 +102,8 @@ func (p *Process) Follow(ctx context.Context, offset uint64, receive func(Output
 	return exit, err
 }
 
-func (t *transport) receive(conn *wsconn.Conn) (reply api.StreamReply, output Output, err error) {
-	data, err := t.receiveInto(conn, &reply)
-	if len(data) >= api.OutputHeaderBytes {
-		output = Output{Stream: data[0], Data: data[api.OutputHeaderBytes:]}
-	} else if reply.Gap != nil {
-		output.Lost = reply.To - reply.From
-	}
-	return reply, output, err
-}
-
-// receiveInto decodes a text message, and returns a binary one.
-func (t *transport) receiveInto(conn *wsconn.Conn, reply any) ([]byte, error) {
+// receive decodes a text message, and returns a binary one.
+func (t *transport) receive(conn *wsconn.Conn, reply any) ([]byte, error) {
 	kind, data, err := conn.ReadMessage()
 	if err != nil {
 		return nil, t.unreachable(err)
@@ -134,7 +129,7 @@ func (c *Client) Events(ctx context.Context, receive func(api.Event) error) erro
 	defer conn.Close()
 	for err == nil {
 		var event api.Event
-		if _, err = c.transport.receiveInto(conn, &event); err == nil {
+		if _, err = c.transport.receive(conn, &event); err == nil {
 			err = receive(event)
 		}
 	}

@@ -22,7 +22,7 @@ func (c *Client) Ports(ctx context.Context, id string) ([]api.Port, error) {
 
 // Unpublish also ends the port's connections.
 func (c *Client) Unpublish(ctx context.Context, id string, port int) error {
-	return c.transport.do(ctx, http.MethodDelete, fmt.Sprintf("/v1/sandboxes%s/ports/%d", segment(id), port))
+	return c.transport.do(ctx, http.MethodDelete, fmt.Sprintf("/v1/sandboxes%s/ports/%d", segment(id), port), nil)
 }
 
 // Tunnel is a TCP connection to a guest, through the daemon.
@@ -39,10 +39,4 @@ func (c *Client) Dial(ctx context.Context, id string, port int) (Tunnel, error) 
 		return nil, err
 	}
 	return &wsconn.Pipe{Conn: conn}, nil
-}
-
-// Renew renews the sandboxes' leases, and returns the ids of those that are gone.
-func (c *Client) Renew(ctx context.Context, ids ...string) (missing []string, err error) {
-	result, err := call[api.RenewResult](ctx, c.transport, http.MethodPost, "/v1/sandboxes/renew", api.RenewRequest{IDs: append([]string{}, ids...)})
-	return result.Missing, err
 }

@@ -44,19 +44,17 @@ func (p *Process) path(action string) string {
 
 // Kill returns once the process has ended, with all that it started.
 func (p *Process) Kill(ctx context.Context) error {
-	return p.transport.do(ctx, http.MethodDelete, p.path(""))
+	return p.transport.do(ctx, http.MethodDelete, p.path(""), nil)
 }
 
 // Signal sends a signal, such as "TERM", to the process's group.
 func (p *Process) Signal(ctx context.Context, signal string) error {
-	_, err := call[empty](ctx, p.transport, http.MethodPost, p.path("/signal"), api.SignalRequest{Signal: signal})
-	return err
+	return p.transport.do(ctx, http.MethodPost, p.path("/signal"), api.SignalRequest{Signal: signal})
 }
 
 // Resize resizes the process's terminal.
 func (p *Process) Resize(ctx context.Context, size api.Window) error {
-	_, err := call[empty](ctx, p.transport, http.MethodPost, p.path("/resize"), size)
-	return err
+	return p.transport.do(ctx, http.MethodPost, p.path("/resize"), size)
 }
 
 // Send returns once the process has taken the input, or takes no more.

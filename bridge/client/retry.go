@@ -1,7 +1,6 @@
 package client
 
 import (
-	"bytes"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -18,12 +17,10 @@ const retryFor, retryDelay = 10 * time.Second, 200 * time.Millisecond
 // withdrawFor bounds the clean-up after a spawn or a fork was cancelled.
 const withdrawFor = 30 * time.Second
 
-// errLost is wrapped by a failure after which the daemon may or may not have done the work.
-var errLost = errors.New("the reply was lost")
-
+// lostReply is a failure after which the daemon may or may not have done the work.
 type lostReply struct{ error }
 
-func (e lostReply) Unwrap() []error { return []error{e.error, errLost} }
+func (e lostReply) Unwrap() error { return e.error }
 
 // callOnce is a POST that the daemon carries out at most once, so it is sent again if its reply is lost.
 func callOnce[Reply any](ctx context.Context, t *transport, path string, request any) (reply Reply, err error) {
@@ -48,24 +45,17 @@ func startChildren(ctx context.Context, c *Client, path string, request any) ([]
 }
 
 func callWith[Reply any](ctx context.Context, t *transport, path string, header http.Header, request any) (reply Reply, err error) {
-	body, err := encode(request)
-	if err != nil {
-		return reply, err
-	}
-	send := func() (Reply, error) {
-		return exchange[Reply](ctx, t, http.MethodPost, path, header, bytes.NewReader(body))
-	}
-	reply, err = send()
+	reply, err = exchange[Reply](ctx, t, http.MethodPost, path, header, request)
 	if dial, failed := errors.AsType[*net.OpError](err); failed && dial.Op == "dial" {
 		return reply, err
 	}
-	for began := time.Now(); errors.Is(err, errLost) && time.Since(began) < retryFor; {
+	for began := time.Now(); errors.As(err, new(lostReply)) && time.Since(began) < retryFor; {
 		select {
 		case <-ctx.Done():
 			return reply, err
 		case <-time.After(retryDelay):
 		}
-		reply, err = send()
+		reply, err = exchange[Reply](ctx, t, http.MethodPost, path, header, request)
 	}
 	return reply, err
 }

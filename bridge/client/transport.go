@@ -25,7 +25,18 @@ type transport struct {
 	tls *tls.Config
 }
 
-func (t *transport) send(ctx context.Context, method, path string, header http.Header, body io.Reader) (*http.Response, error) {
+// send streams content if it is a reader, and otherwise sends it as JSON. nil is no body.
+func (t *transport) send(ctx context.Context, method, path string, header http.Header, content any) (*http.Response, error) {
+	body, isStream := content.(io.Reader)
+	if !isStream && content != nil {
+		var text bytes.Buffer
+		encoder := json.NewEncoder(&text)
+		encoder.SetEscapeHTML(false)
+		if err := encoder.Encode(content); err != nil {
+			return nil, err
+		}
+		body = &text
+	}
 	request, err := http.NewRequestWithContext(ctx, method, t.url+path, body)
 	if err != nil {
 		return nil, err
@@ -70,25 +81,16 @@ func (t *transport) unreachable(err error) error {
 	return errdefs.Unavailable.Errorf("the daemon at %s does not answer: %w", t.url, lostReply{err})
 }
 
-type empty struct{}
-
-func call[Reply any](ctx context.Context, t *transport, method, path string, request any) (reply Reply, err error) {
-	body, err := encode(request)
-	if err != nil {
-		return reply, err
-	}
-	return exchange[Reply](ctx, t, method, path, nil, bytes.NewReader(body))
+func call[Reply any](ctx context.Context, t *transport, method, path string, request any) (Reply, error) {
+	return exchange[Reply](ctx, t, method, path, nil, request)
 }
 
-func exchange[Reply any](ctx context.Context, t *transport, method, path string, header http.Header, body io.Reader) (reply Reply, err error) {
-	response, err := t.send(ctx, method, path, header, body)
+func exchange[Reply any](ctx context.Context, t *transport, method, path string, header http.Header, request any) (reply Reply, err error) {
+	response, err := t.send(ctx, method, path, header, request)
 	if err != nil {
 		return reply, err
 	}
 	defer response.Body.Close()
-	if _, ignored := any(reply).(empty); ignored {
-		return reply, nil
-	}
 	text, err := io.ReadAll(response.Body)
 	if err != nil {
 		err = lostReply{err}
@@ -98,19 +100,12 @@ func exchange[Reply any](ctx context.Context, t *transport, method, path string,
 	return reply, fmt.Errorf("reading the reply of %s: %w", t.url, err)
 }
 
-func encode(request any) ([]byte, error) {
-	if request == nil {
-		return nil, nil
+// do is call for a route that has no reply.
+func (t *transport) do(ctx context.Context, method, path string, request any) error {
+	response, err := t.send(ctx, method, path, nil, request)
+	if err == nil {
+		response.Body.Close()
 	}
-	var body bytes.Buffer
-	encoder := json.NewEncoder(&body)
-	encoder.SetEscapeHTML(false)
-	err := encoder.Encode(request)
-	return body.Bytes(), err
-}
-
-func (t *transport) do(ctx context.Context, method, path string) error {
-	_, err := call[empty](ctx, t, method, path, nil)
 	return err
 }
 

@@ -31,7 +31,7 @@ func (c volumeCalls) CloneVolume(ctx context.Context, source, name string) (api.
 
 // DeleteVolume erases a volume that no sandbox mounts.
 func (c volumeCalls) DeleteVolume(ctx context.Context, name string) error {
-	return c.transport.do(ctx, http.MethodDelete, volumes+segment(name))
+	return c.transport.do(ctx, http.MethodDelete, volumes+segment(name), nil)
 }
 
 // VolumeFiles reaches a volume's files with no sandbox. Every path starts at its root, and none can be watched.

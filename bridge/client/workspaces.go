@@ -36,5 +36,5 @@ func (c workspaceCalls) ResumeWorkspace(ctx context.Context, name string) (api.W
 
 // DeleteWorkspace also removes its sandbox and what was saved.
 func (c workspaceCalls) DeleteWorkspace(ctx context.Context, name string) error {
-	return c.transport.do(ctx, http.MethodDelete, workspaces+segment(name))
+	return c.transport.do(ctx, http.MethodDelete, workspaces+segment(name), nil)
 }

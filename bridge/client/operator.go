@@ -31,7 +31,7 @@ func (c operatorCalls) UpdateTenant(ctx context.Context, name string, patch api.
 
 // DeleteTenant erases all that a tenant owns.
 func (c operatorCalls) DeleteTenant(ctx context.Context, name string) error {
-	return c.transport.do(ctx, http.MethodDelete, tenants+segment(name))
+	return c.transport.do(ctx, http.MethodDelete, tenants+segment(name), nil)
 }
 
 // IssueToken gives a tenant another token.
@@ -41,7 +41,7 @@ func (c operatorCalls) IssueToken(ctx context.Context, name string, request api.
 
 // RevokeToken ends one of a tenant's tokens, and the calls in flight with it.
 func (c operatorCalls) RevokeToken(ctx context.Context, name, id string) error {
-	return c.transport.do(ctx, http.MethodDelete, tenants+segment(name)+"/tokens"+segment(id))
+	return c.transport.do(ctx, http.MethodDelete, tenants+segment(name)+"/tokens"+segment(id), nil)
 }
 
 // ShareSnapshot lets every tenant use one of the administrator's snapshots, or ends that.
@@ -52,4 +52,24 @@ func (c operatorCalls) ShareSnapshot(ctx context.Context, tag string, shared boo
 // Capacity says what is free, on the host and for the caller.
 func (c operatorCalls) Capacity(ctx context.Context) (api.Capacity, error) {
 	return call[api.Capacity](ctx, c.transport, http.MethodGet, "/v1/capacity", nil)
+}
+
+// Nodes lists a cluster's nodes. A host that is alone has none.
+func (c operatorCalls) Nodes(ctx context.Context) ([]api.Node, error) {
+	return call[[]api.Node](ctx, c.transport, http.MethodGet, "/v1/nodes", nil)
+}
+
+// Drain hands the sandboxes of the node that answers to other nodes.
+func (c operatorCalls) Drain(ctx context.Context, request api.DrainRequest) (api.DrainResult, error) {
+	return call[api.DrainResult](ctx, c.transport, http.MethodPost, "/v1/daemon/drain", request)
+}
+
+// Pools lists the warm pools.
+func (c operatorCalls) Pools(ctx context.Context) ([]api.Pool, error) {
+	return call[[]api.Pool](ctx, c.transport, http.MethodGet, "/v1/pools", nil)
+}
+
+// SetPoolSize says how many children of a snapshot to keep ready. It does not wait for them.
+func (c operatorCalls) SetPoolSize(ctx context.Context, tag string, size int) (api.Pool, error) {
+	return call[api.Pool](ctx, c.transport, http.MethodPut, "/v1/pools"+segment(tag), api.PoolRequest{Size: size})
 }
