@@ -19,7 +19,7 @@ type ChildOptions struct {
 	TTLSecs        *float64          `json:"ttl_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Kill it after this long. 0 is never"`
 	IdlePauseSecs  *float64          `json:"idle_pause_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a call. 0 is never"`
 	LeaseSecs      *float64          `json:"lease_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a renewal, and kill it a day later. A fork does not inherit it"`
-	WaitSecs       *float64          `json:"wait_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Queue for this long if the quota or the host has no room. Its wake-ups do the same"`
+	WaitSecs       *float64          `json:"wait_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Queue for this long if the quota or the host has no capacity. Its wake-ups do the same"`
 	Network        *Network          `json:"network,omitempty" doc:"Where it may go. Default: the public internet"`
 	Secrets        map[string]Secret `json:"secrets,omitzero" doc:"By the name of the variable that holds the placeholder"`
 	Volumes        []Mount           `json:"volumes,omitzero" doc:"What to mount. In a fork it replaces the source's list"`

@@ -51,7 +51,7 @@ type Usage struct {
 	Sandboxes int     `json:"sandboxes" doc:"Running or starting"`
 	Paused    int     `json:"paused"`
 	Failed    int     `json:"failed"`
-	Queued    int     `json:"queued" doc:"Calls that wait for room"`
+	Queued    int     `json:"queued" doc:"Calls that wait for capacity"`
 	MemoryMiB int64   `json:"memory_mib"`
 	CPU       float64 `json:"cpu"`
 	DiskBytes int64   `json:"disk_bytes" doc:"Not counted for the administrator"`
@@ -90,5 +90,5 @@ type SnapshotPatch struct {
 
 // ResumeRequest says how to wake a sandbox.
 type ResumeRequest struct {
-	WaitSecs *float64 `json:"wait_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Queue for room for this long. Default: as at its spawn"`
+	WaitSecs *float64 `json:"wait_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Queue for capacity for this long. Default: as at its spawn"`
 }

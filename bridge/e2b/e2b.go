@@ -14,6 +14,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/server"
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/tenant/audit"
 )
@@ -35,8 +36,11 @@ type controlPlane struct {
 type guestServer struct {
 	*server.Server
 	envd, interpreter mux
-	watchers          watchers
-	runs              runs
+	// watching keeps a sandbox within maxWatchers.
+	watching sync.Mutex
+	watchers keyed.Table[*watcher]
+	// runs has the means to interrupt what each context is running.
+	runs keyed.Table[func()]
 }
 
 // New returns the bridge.
@@ -71,7 +75,7 @@ func (b *Bridge) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		b.serveSandbox(w, r)
 		return
 	}
-	known, leave, err := b.Auth.ByToken(w, r, TokenOf(r))
+	known, leave, err := b.Authenticate(w, r, TokenOf(r))
 	if err != nil {
 		reject(w, r, err, "E2B_API_KEY is missing or wrong: `forkd e2b env` prints it")
 		return

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"sync"
 
 	"github.com/forkd/forkd/bridge/internal/codec"
 	"github.com/forkd/forkd/core/errdefs"
@@ -66,7 +65,9 @@ func (g *guestServer) interpreterRoutes() {
 	for pattern, op := range map[string]string{"POST /contexts/{context}/restart": "restart", "DELETE /contexts/{context}": "remove"} {
 		route(routes, pattern, func(w http.ResponseWriter, r *http.Request, _ none) (reply, error) {
 			id := r.PathValue("context")
-			g.runs.interrupt(targetOf(r.Context()).ID, id)
+			if interrupt := g.runs.Get(targetOf(r.Context()).key(id)); interrupt != nil {
+				interrupt()
+			}
 			return g.ask(w, r, event{"op": op, "id": id}, fmt.Sprintf("# %s the context %s", op, id))
 		})
 	}
@@ -82,8 +83,8 @@ func (g *guestServer) ask(w http.ResponseWriter, r *http.Request, request event,
 		return reply{}, err
 	}
 	interrupt := func() { g.controlIfRunning(ctx, t.ref(process), codec.Kill()) }
-	out := &execution{w: w, limit: g.Engine.Config.Limits.OutputBytes, onStart: func(id string) { g.runs.note(t.ID, id, interrupt) }}
-	defer func() { g.runs.note(t.ID, out.context, nil) }()
+	out := &execution{w: w, limit: g.Engine.Config.Limits.OutputBytes, onStart: func(id string) { g.runs.Put(t.key(id), interrupt) }}
+	defer func() { g.runs.Take(t.key(out.context)) }()
 	stop := keepAlive(keepAliveInterval, out.keepAlive)
 	exit, err := g.Engine.Commands.Follow(ctx, t.ref(process), losslessReader(0, "OutputError: ", out.take))
 	if stop(); err != nil {
@@ -94,22 +95,4 @@ func (g *guestServer) ask(w http.ResponseWriter, r *http.Request, request event,
 		err = errors.New(cmp.Or(failure, "InterpreterError: it has ended"))
 	}
 	return out.finish(err)
-}
-
-// runs has the means to interrupt what each context is running.
-type runs struct{ all sync.Map }
-
-// note takes nil at the end of a run.
-func (r *runs) note(sandboxID, contextID string, interrupt func()) {
-	if key := [2]string{sandboxID, contextID}; interrupt == nil {
-		r.all.Delete(key)
-	} else {
-		r.all.Store(key, interrupt)
-	}
-}
-
-func (r *runs) interrupt(sandboxID, contextID string) {
-	if interrupt, found := r.all.Load([2]string{sandboxID, contextID}); found {
-		interrupt.(func())()
-	}
 }

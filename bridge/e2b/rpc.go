@@ -101,11 +101,11 @@ func streaming[In any](g *guestServer, procedure string, idle event, handle func
 		if err != nil || seconds == 0 {
 			seconds = usualKeepAlive
 		}
-		stop := sync.OnceFunc(keepAlive(time.Duration(seconds)*time.Second, func() {
+		stop := keepAlive(time.Duration(seconds)*time.Second, func() {
 			if begun.Load() {
 				_ = send(idle) // a client that is gone ends ctx
 			}
-		}))
+		})
 		defer stop()
 		err = handle(ctx, callOf(ctx, request.Header()), *request.Msg, send)
 		if stop(); begun.Load() {

@@ -1,6 +1,7 @@
 package e2b
 
 import (
+	"cmp"
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/base64"
@@ -15,6 +16,7 @@ import (
 	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 const (
@@ -92,4 +94,28 @@ func checkExpiry(text string) error {
 		return errdefs.Unauthorized.Errorf("signature is already expired")
 	}
 	return nil
+}
+
+// SandboxOf tells a cluster's router the sandbox of a request that is not for the control plane, or "" if it names none.
+func (b *Bridge) SandboxOf(r *http.Request) (id string, isTraffic bool) {
+	if !b.isForSandbox(r) {
+		return "", false
+	}
+	_, id = b.Site(r)
+	if id = cmp.Or(id, r.Header.Get(idHeader)); id != "" || !hasSignature(r) {
+		return id, true
+	} else if id, _, _ = b.findSigner(r, "", b.ownRecords()); id != "" {
+		return id, true
+	}
+	// One at a time, since anybody can send a signature, and each asks all the nodes.
+	b.searching.Lock()
+	defer b.searching.Unlock()
+	if r.Context().Err() == nil {
+		id, _, _ = b.findSigner(r, "", recordsOf(b.Engine.Sandboxes.List(tenant.As(r.Context(), tenant.Admin), sandbox.Query{})))
+	}
+	return id, true
+}
+
+func (b *Bridge) ownRecords() []sandbox.Record {
+	return recordsOf(b.Engine.Local.Select(sandbox.Query{Caller: tenant.Admin}))
 }

@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"maps"
 	"net/http"
+	"sync"
 	"time"
 
 	"github.com/forkd/forkd/bridge/server"
@@ -47,6 +48,9 @@ type targetKey struct{}
 
 func targetOf(ctx context.Context) target { return ctx.Value(targetKey{}).(target) }
 
+// key files a context or a watcher under its sandbox.
+func (t target) key(id string) string { return t.ID + "/" + id }
+
 // userOr gives the user that a request names, or else the image's, or else E2B's.
 func (t target) userOr(named string) string { return cmp.Or(named, t.User, defaultUser) }
 
@@ -65,7 +69,7 @@ func (b *Bridge) serveSandbox(w http.ResponseWriter, r *http.Request) {
 		reject(w, r, err, err.Error())
 		return
 	}
-	known, leave, err := b.Auth.ByTokenID(w, r, tokenID)
+	known, leave, err := b.AuthenticateID(w, r, tokenID)
 	if err != nil {
 		reject(w, r, err, "the API key that this sandbox's token came from was revoked: connect again")
 		return
@@ -153,21 +157,16 @@ func (b *Bridge) proxy(w http.ResponseWriter, r *http.Request, id, number string
 
 // keepAlive calls send at each interval until stop returns.
 func keepAlive(interval time.Duration, send func()) (stop func()) {
-	ticker, stopping, stopped := time.NewTicker(interval), make(chan struct{}), make(chan struct{})
+	stopping := make(chan struct{})
 	go func() {
-		defer close(stopped)
-		for {
+		for ticks := time.Tick(interval); ; {
 			select {
-			case <-ticker.C:
+			case <-ticks:
 				send()
 			case <-stopping:
 				return
 			}
 		}
 	}()
-	return func() {
-		ticker.Stop()
-		close(stopping)
-		<-stopped
-	}
+	return sync.OnceFunc(func() { stopping <- struct{}{} })
 }

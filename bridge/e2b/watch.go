@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"maps"
 	mathrand "math/rand/v2"
 	"strings"
 	"sync"
@@ -78,42 +79,23 @@ type watcher struct {
 	bytes  int
 }
 
-// watchers are by sandbox and id.
-type watchers struct {
-	mu  sync.Mutex
-	all map[string]map[string]*watcher
-}
-
-func (ws *watchers) add(sandboxID, id string, w *watcher) error {
-	ws.mu.Lock()
-	defer ws.mu.Unlock()
-	if len(ws.all[sandboxID]) >= maxWatchers {
+func (g *guestServer) addWatcher(c call, id string, w *watcher) error {
+	g.watching.Lock()
+	defer g.watching.Unlock()
+	own := g.watchers.All()
+	maps.DeleteFunc(own, func(key string, _ *watcher) bool { return !strings.HasPrefix(key, c.key("")) })
+	if len(own) >= maxWatchers {
 		return errdefs.OverQuota.Errorf("the sandbox has its limit of %d watchers", maxWatchers)
-	} else if ws.all == nil {
-		ws.all = map[string]map[string]*watcher{}
 	}
-	if ws.all[sandboxID] == nil {
-		ws.all[sandboxID] = map[string]*watcher{}
-	}
-	ws.all[sandboxID][id] = w
+	g.watchers.Put(c.key(id), w)
 	return nil
 }
 
-func (ws *watchers) find(sandboxID, id string) (*watcher, error) {
-	ws.mu.Lock()
-	defer ws.mu.Unlock()
-	if found := ws.all[sandboxID][id]; found != nil {
+func (g *guestServer) findWatcher(c call, id string) (*watcher, error) {
+	if found := g.watchers.Get(c.key(id)); found != nil {
 		return found, nil
 	}
 	return nil, errdefs.NotFound.Errorf("watcher %.80s not found: it was stopped, its directory is gone, it had over %d MiB of unread events, or the daemon has restarted", id, maxUnreadBytes>>20)
-}
-
-func (ws *watchers) remove(sandboxID, id string) {
-	ws.mu.Lock()
-	defer ws.mu.Unlock()
-	if delete(ws.all[sandboxID], id); len(ws.all[sandboxID]) == 0 {
-		delete(ws.all, sandboxID)
-	}
 }
 
 func (g *guestServer) watchRoutes() {
@@ -128,10 +110,10 @@ func (g *guestServer) watchRoutes() {
 	unary(g, filesystemService+"CreateWatcher", g.createWatcher)
 	unary(g, filesystemService+"GetWatcherEvents", g.poll)
 	unary(g, filesystemService+"RemoveWatcher", func(_ context.Context, c call, in watcherRequest) (none, error) {
-		w, err := g.watchers.find(c.ID, in.WatcherID)
+		w, err := g.findWatcher(c, in.WatcherID)
 		if err == nil {
 			w.stop(nil)
-			g.watchers.remove(c.ID, in.WatcherID)
+			g.watchers.Take(c.key(in.WatcherID))
 		}
 		return none{}, err
 	})
@@ -139,12 +121,12 @@ func (g *guestServer) watchRoutes() {
 
 func (g *guestServer) createWatcher(ctx context.Context, c call, in watchRequest) (watcherRequest, error) {
 	w, id := &watcher{job: mathrand.Uint64() | 1, caughtUp: make(chan struct{}, 1)}, rand.Text()
-	if err := g.watchers.add(c.ID, id, w); err != nil {
+	if err := g.addWatcher(c, id, w); err != nil {
 		return watcherRequest{}, err
 	}
 	w.life, w.stop = context.WithCancelCause(tenant.As(g.Lifetime, tenant.Caller(ctx)))
 	go func() {
-		defer g.watchers.remove(c.ID, id)
+		defer g.watchers.Take(c.key(id))
 		w.stop(g.watch(w.life, c, in, w.job, w.keep))
 	}()
 	err := w.await(ctx)
@@ -186,7 +168,7 @@ func (w *watcher) await(ctx context.Context) error {
 
 // poll gives every event from before it was called.
 func (g *guestServer) poll(ctx context.Context, c call, in watcherRequest) (map[string][]*fileEvent, error) {
-	w, err := g.watchers.find(c.ID, in.WatcherID)
+	w, err := g.findWatcher(c, in.WatcherID)
 	if err != nil {
 		return nil, err
 	}

@@ -13,7 +13,10 @@ import (
 	"github.com/forkd/forkd/bridge/internal/codec"
 	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/build"
+	"github.com/forkd/forkd/core/build/template"
+	"github.com/forkd/forkd/core/config/document"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/image/oci"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
@@ -29,7 +32,11 @@ func (h buildHandlers) addRoutes(m *mux) {
 	m.alsoAnswers(buildPath, http.StatusCreated, http.StatusOK)
 	m.alsoAnswers(buildPath, http.StatusCreated, http.StatusAccepted)
 	register(m, route{"build-log", http.MethodGet, buildLogPath, "Follow a tag's latest build, as JSON lines", 0}, h.buildLog)
-	registerJSON(m, route{"upload", http.MethodPost, uploadsPath, "Send a tar for a build", http.StatusCreated}.streamed(m), h.upload)
+	registerJSON(m, route{"upload", http.MethodPost, uploadsPath, "Send a tar for a build", http.StatusCreated}.streamed(m),
+		func(ctx context.Context, in *rawRequest) (api.Upload, error) {
+			id, err := h.builds.Uploads.Add(tenant.Caller(ctx), in.request.Body, max(in.request.ContentLength, 0))
+			return api.Upload{Upload: id}, err
+		})
 	registerJSON(m, route{"match-ignored", http.MethodPost, uploadsPath + "/ignored", "Say which paths an ignore file leaves out of a build", 0}, matchIgnored)
 	paths := m.api.OpenAPI().Paths
 	paths[buildLogPath].Get.Responses["200"].Content = m.streamOf(linesType, api.BuildEvent{})
@@ -123,7 +130,31 @@ func nextBuildEvent(ctx context.Context, followed *build.Build, offset int64) ap
 	return api.BuildEvent{Type: api.BuildDone, Snapshot: new(encodeSnapshot(result.Summary))}
 }
 
-func (h buildHandlers) upload(ctx context.Context, in *rawRequest) (api.Upload, error) {
-	id, err := h.builds.Uploads.Add(tenant.Caller(ctx), in.request.Body, max(in.request.ContentLength, 0))
-	return api.Upload{Upload: id}, err
+// matchTimeout bounds the work that one request's patterns can cause.
+const matchTimeout = 30 * time.Second
+
+// matchIgnored gives every client the command line's reading of an ignore file.
+func matchIgnored(ctx context.Context, in *body[api.IgnoreRequest]) (result api.IgnoreResult, err error) {
+	text, err := document.Text(in.Body.File)
+	if err != nil {
+		return result, errdefs.Invalid.Errorf("the ignore file: %w", err)
+	}
+	matcher, err := template.ParseIgnore(text)
+	if err != nil {
+		return result, err
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, matchTimeout, errdefs.TooLarge.Errorf("the ignore file has too many patterns to match in %s", matchTimeout))
+	defer cancel()
+	result = api.IgnoreResult{Ignored: make([]bool, len(in.Body.Paths)), Exceptions: matcher.Exclusions()}
+	for i, name := range in.Body.Paths {
+		if err := guest.CheckPath("paths", name); err != nil {
+			return result, err
+		} else if ctx.Err() != nil {
+			return result, context.Cause(ctx)
+		}
+		if result.Ignored[i], err = matcher.MatchesOrParentMatches(name); err != nil {
+			return result, errdefs.Invalid.Errorf("the patterns of files to ignore: %w", err)
+		}
+	}
+	return result, nil
 }

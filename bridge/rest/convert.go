@@ -45,3 +45,8 @@ func unixSeconds(at time.Time) float64 {
 	}
 	return float64(at.UnixMilli()) / 1000
 }
+
+// each is encodeAll for a handler that takes an encoder.
+func each[From, To any](encode func(From) To) func([]From) []To {
+	return func(items []From) []To { return encodeAll(items, encode) }
+}

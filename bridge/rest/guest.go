@@ -24,7 +24,7 @@ type guestHandlers struct{ commands *commands.Service }
 func (h guestHandlers) addRoutes(m *mux) {
 	registerJSON(m, route{"exec", http.MethodPost, sandboxPath + "/exec", "Run a program", 0}.runsGuestCode(m), h.exec)
 	registerJSON(m, route{"eval", http.MethodPost, sandboxPath + "/eval", "Run Python in the warm interpreter", 0}.runsGuestCode(m), h.eval)
-	registerJSON(m, route{"ping", http.MethodPost, sandboxPath + "/ping", "Ask the guest whether it is there", 0}, h.ping)
+	registerJSON(m, route{"ping", http.MethodPost, sandboxPath + "/ping", "Ask the guest whether it is there", 0}, answering[sandboxInput](h.commands.Ping, encodePong))
 }
 
 func timeout(seconds *float64) time.Duration {
@@ -98,10 +98,9 @@ func encodeEnding(outcome *commands.Outcome) api.Ending {
 	}
 }
 
-func (h guestHandlers) ping(ctx context.Context, in *sandboxInput) (api.Pong, error) {
-	pong, err := h.commands.Ping(ctx, in.ID)
+func encodePong(pong *wire.Pong) api.Pong {
 	return api.Pong{
 		Pong: true, NumpyVersion: cmp.Or(pong.GetNumpyVersion(), "not-installed"),
 		Pid: int(pong.GetInterpreterPid()), AgentLang: "python", WarmupReady: pong.GetInterpreterPid() != 0,
-	}, err
+	}
 }

@@ -12,11 +12,7 @@ import (
 )
 
 func addHistoryRoutes(m *mux, steps *history.Service) {
-	registerJSON(m, route{"history", http.MethodGet, sandboxPath + "/history", "List the commands and code that a sandbox has run", 0},
-		func(ctx context.Context, in *sandboxInput) ([]api.HistoryEntry, error) {
-			entries, err := steps.List(ctx, in.ID)
-			return encodeAll(entries, encodeStep), err
-		})
+	registerJSON(m, route{"history", http.MethodGet, sandboxPath + "/history", "List the commands and code that a sandbox has run", 0}, answering[sandboxInput](steps.List, each(encodeStep)))
 	registerJSON(m, route{"undo", http.MethodPost, sandboxPath + "/undo", "Go back to the checkpoint from before a step", 0},
 		func(ctx context.Context, in *sandboxCall[*api.UndoRequest]) (api.Sandbox, error) {
 			request := valueOr(in.Body, api.UndoRequest{})

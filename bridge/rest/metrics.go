@@ -3,20 +3,21 @@ package rest
 import (
 	"bytes"
 	"context"
+	"net/http"
 	"runtime"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/common/expfmt"
 
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/base/version"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/tenant"
 )
 
-type metrics struct{ registry *prometheus.Registry }
-
-func newMetrics(e *engine.Engine, latency latency) metrics {
+func newRegistry(e *engine.Engine, latency latency) *prometheus.Registry {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(latency.calls, latency.pauses)
 	gauge := func(name, help string, labels prometheus.Labels, read func() int) {
@@ -37,7 +38,7 @@ func newMetrics(e *engine.Engine, latency latency) metrics {
 	gauge("forkd_branches_in_flight", "Captures that are being written.", nil, func() int { inFlight, _ := e.Local.Capturing(); return inFlight })
 	gauge("forkd_branch_concurrency_cap", "How many may be at once; more wait.", nil, func() int { _, limit := e.Local.Capturing(); return limit })
 	gauge("forkd_goroutines", "The daemon's goroutines.", nil, runtime.NumGoroutine)
-	return metrics{registry}
+	return registry
 }
 
 type metricsReply struct {
@@ -45,8 +46,8 @@ type metricsReply struct {
 	Body        []byte
 }
 
-func (m metrics) serve(context.Context, *none) (*metricsReply, error) {
-	families, err := m.registry.Gather()
+func gather(registry *prometheus.Registry) (*metricsReply, error) {
+	families, err := registry.Gather()
 	if err != nil {
 		return nil, err
 	}
@@ -60,3 +61,40 @@ func (m metrics) serve(context.Context, *none) (*metricsReply, error) {
 }
 
 func anyOwner(string) bool { return true }
+
+// latency holds the histograms of /metrics.
+type latency struct {
+	calls  *prometheus.HistogramVec
+	pauses prometheus.Histogram
+}
+
+func newLatency() latency {
+	// From a warm eval to the build of an image.
+	buckets := []float64{.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 300}
+	return latency{
+		calls: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "forkd_call_duration_seconds", Help: "How long calls took to begin their reply, by the operation's id in /openapi.json.", Buckets: buckets,
+		}, []string{"call", "outcome"}),
+		pauses: prometheus.NewHistogram(prometheus.HistogramOpts{
+			Name: "forkd_branch_pause_seconds", Help: "How long branches stopped their source.", Buckets: buckets,
+		}),
+	}
+}
+
+func (l latency) observe(r route, began time.Time, err error) {
+	if r.status == http.StatusSwitchingProtocols { // its work begins after its handler
+		return
+	}
+	outcome := "ok"
+	if err != nil {
+		outcome = string(server.ToAPI(err).Code)
+	}
+	l.calls.WithLabelValues(r.id, outcome).Observe(time.Since(began).Seconds())
+}
+
+// observePause leaves out the branches that stopped nothing.
+func (l latency) observePause(micros int64) {
+	if micros > 0 {
+		l.pauses.Observe((time.Duration(micros) * time.Microsecond).Seconds())
+	}
+}

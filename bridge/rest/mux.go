@@ -61,7 +61,7 @@ func (m *mux) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	pattern := server.Match(m.routes, r)
 	if r.URL.Path != HealthPath {
-		known, leave, err := m.server.Auth.ByHeader(w, r)
+		known, leave, err := m.authenticate(w, r)
 		if err != nil {
 			if server.HangUpAfter(w); errors.Is(err, errdefs.Unauthorized) {
 				w.Header().Set("WWW-Authenticate", "Bearer")
@@ -75,6 +75,14 @@ func (m *mux) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if err := m.dispatch(w, r, pattern); err != nil {
 		server.WriteError(w, err)
 	}
+}
+
+func (m *mux) authenticate(w http.ResponseWriter, r *http.Request) (known *http.Request, leave func(), err error) {
+	token, found := server.BearerToken(r)
+	if !found {
+		return nil, nil, errdefs.Unauthorized.Errorf("a token is required: send \"Authorization: Bearer TOKEN\", with the token from the daemon's data directory")
+	}
+	return m.server.Authenticate(w, r, token)
 }
 
 // dispatch has answered unless it returns an error.

@@ -1,7 +1,6 @@
 package rest
 
 import (
-	"context"
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
@@ -10,13 +9,11 @@ import (
 )
 
 func addNetworkRoutes(m *mux, local *sandbox.Manager) {
-	registerJSON(m, route{"list-denials", http.MethodGet, sandboxPath + "/network/denials", "List what a sandbox's policy has refused lately", 0},
-		func(ctx context.Context, in *sandboxInput) ([]api.Denial, error) {
-			denials, err := local.Denials(ctx, in.ID)
-			return encodeAll(denials, func(d sandbox.Denial) api.Denial {
-				return api.Denial{AtUnix: unixSeconds(d.At), Protocol: d.Protocol, Destination: d.Destination, Name: d.Name, Reason: d.Reason, Count: d.Count}
-			}), err
-		})
+	registerJSON(m, route{"list-denials", http.MethodGet, sandboxPath + "/network/denials", "List what a sandbox's policy has refused lately", 0}, answering[sandboxInput](local.Denials, each(encodeDenial)))
+}
+
+func encodeDenial(d sandbox.Denial) api.Denial {
+	return api.Denial{AtUnix: unixSeconds(d.At), Protocol: d.Protocol, Destination: d.Destination, Name: d.Name, Reason: d.Reason, Count: d.Count}
 }
 
 // decodeSecrets keeps nil, which changes nothing, apart from an empty map, which removes all.

@@ -10,11 +10,7 @@ import (
 )
 
 func addOutboxRoutes(m *mux, outboxes *outbox.Service) {
-	registerJSON(m, route{"list-outbox", http.MethodGet, sandboxPath + "/outbox", "List the actions that a sandbox has released or queued", 0},
-		func(ctx context.Context, in *sandboxInput) ([]api.OutboxItem, error) {
-			items, err := outboxes.List(ctx, in.ID)
-			return encodeAll(items, encodeItem), err
-		})
+	registerJSON(m, route{"list-outbox", http.MethodGet, sandboxPath + "/outbox", "List the actions that a sandbox has released or queued", 0}, answering[sandboxInput](outboxes.List, each(encodeItem)))
 	registerJSON(m, route{"release-outbox", http.MethodPost, sandboxPath + "/outbox/release", "Carry out queued actions, under the sandbox's network policy", 0},
 		func(ctx context.Context, in *sandboxCall[*api.ReleaseRequest]) ([]api.OutboxItem, error) {
 			items, err := outboxes.Release(ctx, in.ID, outbox.ReleaseSpec(valueOr(in.Body, api.ReleaseRequest{})))

@@ -2,6 +2,7 @@ package rest
 
 import (
 	"context"
+	"fmt"
 	"net/http"
 	"strconv"
 
@@ -38,55 +39,42 @@ func (in ProcessInput) ref() commands.ProcessRef {
 	return ref
 }
 
-type processHandlers struct{ commands *commands.Service }
-
-func (h processHandlers) addRoutes(m *mux) {
-	registerJSON(m, route{"start-process", http.MethodPost, processesPath, "Start a command or code that runs on without its caller", http.StatusCreated}.runsGuestCode(m), h.startProcess)
-	registerJSON(m, route{"list-processes", http.MethodGet, processesPath, "List those that run, and the last that ended", 0}, h.listProcesses)
-	registerJSON(m, route{"get-process", http.MethodGet, processPath, "Describe a process", 0}, h.getProcess)
-	register(m, route{"kill-process", http.MethodDelete, processPath, "End a process and all that it started", 0}, h.killProcess)
-	registerJSON(m, route{"feed-process", http.MethodPost, processPath + "/input", "Write to a process's standard input", 0}, h.feedProcess)
-	register(m, route{"signal-process", http.MethodPost, processPath + "/signal", "Send a signal to a process's group", 0}, h.signalProcess)
-	register(m, route{"resize-process", http.MethodPost, processPath + "/resize", "Resize a process's terminal", 0}, h.resizeProcess)
-}
-
-func (h processHandlers) startProcess(ctx context.Context, in *sandboxCall[api.ProcessRequest]) (api.Process, error) {
-	spec, err := codec.ProcessSpec(in.Body)
-	if err != nil {
-		return api.Process{}, err
-	}
-	process, err := h.commands.StartProcess(ctx, in.ID, spec)
-	return codec.Process(process), err
-}
-
-func (h processHandlers) listProcesses(ctx context.Context, in *sandboxInput) ([]api.Process, error) {
-	processes, err := h.commands.Processes(ctx, in.ID)
-	return encodeAll(processes, codec.Process), err
-}
-
-func (h processHandlers) getProcess(ctx context.Context, in *ProcessInput) (api.Process, error) {
-	process, err := h.commands.Control(ctx, in.ref(), &wire.Control{})
-	return codec.Process(process), err
-}
-
-func (h processHandlers) killProcess(ctx context.Context, in *ProcessInput) (*none, error) {
-	_, err := h.commands.Control(ctx, in.ref(), codec.Kill())
-	return nil, err
-}
-
-func (h processHandlers) feedProcess(ctx context.Context, in *processCall[api.InputRequest]) (api.InputResult, error) {
-	taken, err := h.commands.Feed(ctx, in.ref(), guest.Input{Data: in.Body.Data, Offset: in.Body.Offset, Close: in.Body.Close})
-	return api.InputResult{Offset: taken.GetOffset(), Closed: taken.GetClosed()}, err
-}
-
-func (h processHandlers) signalProcess(ctx context.Context, in *processCall[api.SignalRequest]) (*none, error) {
-	return nil, h.commands.Signal(ctx, in.ref(), codec.Signal(in.Body.Signal))
-}
-
-func (h processHandlers) resizeProcess(ctx context.Context, in *processCall[api.Window]) (*none, error) {
-	control, err := codec.Resize(in.Body)
-	if err == nil {
-		_, err = h.commands.Control(ctx, in.ref(), control)
-	}
-	return nil, err
+func addProcessRoutes(m *mux, processes *commands.Service) {
+	registerJSON(m, route{"start-process", http.MethodPost, processesPath, "Start a command or code that runs on without its caller", http.StatusCreated}.runsGuestCode(m),
+		func(ctx context.Context, in *sandboxCall[api.ProcessRequest]) (api.Process, error) {
+			spec, err := codec.ProcessSpec(in.Body)
+			if err != nil {
+				return api.Process{}, err
+			}
+			process, err := processes.StartProcess(ctx, in.ID, spec)
+			return codec.Process(process), err
+		})
+	registerJSON(m, route{"list-processes", http.MethodGet, processesPath, "List those that run, and the last that ended", 0}, answering[sandboxInput](processes.Processes, each(codec.Process)))
+	registerJSON(m, route{"get-process", http.MethodGet, processPath, "Describe a process", 0},
+		func(ctx context.Context, in *ProcessInput) (api.Process, error) {
+			process, err := processes.Control(ctx, in.ref(), &wire.Control{})
+			return codec.Process(process), err
+		})
+	register(m, route{"kill-process", http.MethodDelete, processPath, "End a process and all that it started", 0},
+		func(ctx context.Context, in *ProcessInput) (*none, error) {
+			_, err := processes.Control(ctx, in.ref(), codec.Kill())
+			return nil, err
+		})
+	registerJSON(m, route{"feed-process", http.MethodPost, processPath + "/input", "Write to a process's standard input", 0},
+		func(ctx context.Context, in *processCall[api.InputRequest]) (api.InputResult, error) {
+			taken, err := processes.Feed(ctx, in.ref(), guest.Input{Data: in.Body.Data, Offset: in.Body.Offset, Close: in.Body.Close})
+			return api.InputResult{Offset: taken.GetOffset(), Closed: taken.GetClosed()}, err
+		})
+	register(m, route{"signal-process", http.MethodPost, processPath + "/signal", "Send a signal to a process's group", 0},
+		func(ctx context.Context, in *processCall[api.SignalRequest]) (*none, error) {
+			return nil, processes.Signal(ctx, in.ref(), fmt.Sprint(in.Body.Signal))
+		})
+	register(m, route{"resize-process", http.MethodPost, processPath + "/resize", "Resize a process's terminal", 0},
+		func(ctx context.Context, in *processCall[api.Window]) (*none, error) {
+			control, err := codec.Resize(in.Body)
+			if err == nil {
+				_, err = processes.Control(ctx, in.ref(), control)
+			}
+			return nil, err
+		})
 }

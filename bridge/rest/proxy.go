@@ -18,12 +18,10 @@ const (
 	subprotocols = "Sec-Websocket-Protocol"
 )
 
-type proxyHandlers struct{ ports *ports.Service }
-
-func (h proxyHandlers) addRoutes(m *mux) {
+func addProxyRoute(m *mux, tunnels *ports.Service) {
 	pattern := proxyPath + "{path...}"
 	m.traits[pattern] |= isStreamed
-	m.routes.HandleFunc(pattern, h.proxyByPath)
+	m.routes.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) { proxyByPath(tunnels, w, r) })
 	operation := &huma.Operation{
 		OperationID: "proxy", Method: http.MethodGet, Path: proxyPath + "{path}",
 		Summary:   "Call the guest's HTTP or websocket server, with any method",
@@ -35,13 +33,13 @@ func (h proxyHandlers) addRoutes(m *mux) {
 	m.api.OpenAPI().AddOperation(operation)
 }
 
-func (h proxyHandlers) proxyByPath(w http.ResponseWriter, r *http.Request) {
+func proxyByPath(tunnels *ports.Service, w http.ResponseWriter, r *http.Request) {
 	port, err := server.ParsePort("port:", r.PathValue("port"))
 	if err != nil {
 		server.WriteError(w, err)
 		return
 	}
-	h.proxy(w, r, r.PathValue("id"), port, func(out *http.Request) {
+	proxy(tunnels, w, r, r.PathValue("id"), port, func(out *http.Request) {
 		segments := strings.SplitN(r.URL.EscapedPath(), "/", strings.Count(proxyPath, "/")+1)
 		out.URL.Path, out.URL.RawPath = "/"+r.PathValue("path"), "/"+segments[len(segments)-1]
 		for _, credential := range []string{"Authorization", "Cookie", subprotocols} {
@@ -54,12 +52,12 @@ func (h proxyHandlers) proxyByPath(w http.ResponseWriter, r *http.Request) {
 	}, server.Confine)
 }
 
-func (h proxyHandlers) proxy(w http.ResponseWriter, r *http.Request, id string, port uint16, editRequest func(*http.Request), editReply func(http.Header)) {
+func proxy(tunnels *ports.Service, w http.ResponseWriter, r *http.Request, id string, port uint16, editRequest func(*http.Request), editReply func(http.Header)) {
 	if err := server.CheckOrigin(r); err != nil {
 		server.WriteError(w, err)
 		return
 	}
-	server.Proxy{Ports: h.ports, Sandbox: id, Port: port, EditRequest: editRequest, EditReply: editReply, Fail: func(err error, connected bool) {
+	server.Proxy{Ports: tunnels, Sandbox: id, Port: port, EditRequest: editRequest, EditReply: editReply, Fail: func(err error, connected bool) {
 		failure := server.ToAPI(err)
 		if connected {
 			failure.Status = http.StatusBadGateway

@@ -16,7 +16,6 @@ import (
 	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/bridge/web"
 	"github.com/forkd/forkd/core/base/version"
-	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/tenant/audit"
 )
 
@@ -34,17 +33,17 @@ func Handler(s *server.Server, tickets *web.Tickets) http.Handler {
 	e, routes := s.Engine, http.NewServeMux()
 	m := &mux{server: s, routes: routes, api: humago.New(routes, config), traits: map[string]trait{}, latency: newLatency()}
 	tenantHandlers{e}.addRoutes(m)
-	addDaemonRoutes(m, e, s.Stop)
+	addDaemonRoutes(m, e, tickets)
 	addNodeRoutes(m, e.Cluster)
-	snapshotHandlers{e}.addRoutes(m)
-	sandboxHandlers{e.Sandboxes, e.Spawn}.addRoutes(m)
+	addSnapshotRoutes(m, e)
+	addSandboxRoutes(m, e)
 	guestHandlers{e.Commands}.addRoutes(m)
-	branchingHandlers{e.Sandboxes, e.History, m.latency}.addRoutes(m)
+	addBranchingRoutes(m, e.Sandboxes, e.History)
 	addHistoryRoutes(m, e.History)
 	changeHandlers{e.Changes}.addRoutes(m)
 	addOutboxRoutes(m, e.Outbox)
-	packHandlers{e}.addRoutes(m)
-	transferHandlers{e}.addRoutes(m)
+	addPackRoutes(m, e)
+	addTransferRoutes(m, e)
 	addPoolRoutes(m, e.Pool)
 	addWorkspaceRoutes(m, e)
 	addFileRoutes(m, e.Commands)
@@ -52,11 +51,10 @@ func Handler(s *server.Server, tickets *web.Tickets) http.Handler {
 	addVolumeFileRoutes(m, e.Volumes)
 	buildHandlers{e.Builds}.addRoutes(m)
 	addNetworkRoutes(m, e.Local)
-	processHandlers{e.Commands}.addRoutes(m)
-	portHandlers{e.Sandboxes, e.Ports, s}.addRoutes(m)
-	proxyHandlers{e.Ports}.addRoutes(m)
+	addProcessRoutes(m, e.Commands)
+	addPortRoutes(m, e)
+	addProxyRoute(m, e.Ports)
 	addWebsocketRoutes(m, e.Sandboxes, e.Ports)
-	addDashboardRoutes(m, tickets)
 	return m
 }
 
@@ -120,23 +118,31 @@ func registerJSON[In, Out any](m *mux, r route, handle func(context.Context, *In
 	})
 }
 
+// named is an input that has only the name in its path.
+type named interface{ name() string }
+
+func (in nameInput) name() string     { return in.Name }
+func (in snapshotInput) name() string { return in.Tag }
+func (in sandboxInput) name() string  { return in.ID }
+
+// answering makes a handler of a call that takes a name, and of the encoder of its result.
+func answering[In named, Result, Out any](call func(context.Context, string) (Result, error), encode func(Result) Out) func(context.Context, *In) (Out, error) {
+	return func(ctx context.Context, in *In) (out Out, _ error) {
+		result, err := call(ctx, (*in).name())
+		if err == nil {
+			out = encode(result)
+		}
+		return out, err
+	}
+}
+
+// doing is answering for a call that has no result.
+func doing[In named](call func(context.Context, string) error) func(context.Context, *In) (*none, error) {
+	return func(ctx context.Context, in *In) (*none, error) { return nil, call(ctx, (*in).name()) }
+}
+
 // alsoAnswers documents a second status of success for a POST, with the same body as the first.
 func (m *mux) alsoAnswers(path string, usual, other int) {
 	responses := m.api.OpenAPI().Paths[path].Post.Responses
 	responses[strconv.Itoa(other)] = &huma.Response{Description: http.StatusText(other), Content: responses[strconv.Itoa(usual)].Content}
-}
-
-func addDaemonRoutes(m *mux, e *engine.Engine, stop func()) {
-	registerJSON(m, route{"health", http.MethodGet, HealthPath, "Whether the daemon is up", 0},
-		func(context.Context, *none) (api.Health, error) { return api.Health{OK: true}, nil })
-	registerJSON(m, route{"version", http.MethodGet, "/version", "The daemon's version", 0},
-		func(context.Context, *none) (api.Version, error) {
-			return api.Version{Version: version.Version, API: "v1"}, nil
-		})
-	register(m, route{"metrics", http.MethodGet, "/metrics", "Prometheus metrics", 0}.adminOnly(m), newMetrics(e, m.latency).serve)
-	register(m, route{"stop-daemon", http.MethodPost, "/v1/daemon/stop", "Stop the daemon; sandboxes run on", http.StatusAccepted}.adminOnly(m),
-		func(context.Context, *none) (*none, error) {
-			stop()
-			return nil, nil
-		})
 }

@@ -30,36 +30,35 @@ type LabelFilter struct {
 	Label []string `query:"label,explode" doc:"key=value; all must match"`
 }
 
-type sandboxHandlers struct {
-	sandboxes sandbox.Service
-	start     func(context.Context, string, sandbox.Request, engine.SpawnOptions) ([]sandbox.Status, error)
-}
-
-func (h sandboxHandlers) addRoutes(m *mux) {
-	registerJSON(m, route{"list-sandboxes", http.MethodGet, "/v1/sandboxes", "List sandboxes", 0}, h.listSandboxes)
-	registerJSON(m, route{"spawn", http.MethodPost, "/v1/sandboxes", "Start children of a snapshot: all or none", http.StatusCreated}, h.spawn)
-	registerJSON(m, route{"renew-leases", http.MethodPost, "/v1/sandboxes/renew", "Renew the leases of sandboxes", 0}, h.renew)
-	registerJSON(m, route{"get-sandbox", http.MethodGet, sandboxPath, "Describe a sandbox", 0}, h.getSandbox)
-	registerJSON(m, route{"update-sandbox", http.MethodPatch, sandboxPath, "Change a sandbox's settings", 0}, h.update)
-	register(m, route{"kill-sandbox", http.MethodDelete, sandboxPath, "End a sandbox and erase its disk", 0}, h.kill)
-}
-
-func (h sandboxHandlers) listSandboxes(ctx context.Context, in *LabelFilter) ([]api.Sandbox, error) {
-	labels, err := label.Parse(in.Label)
-	if err != nil {
-		return nil, err
-	}
-	return encodeAll(h.sandboxes.List(ctx, sandbox.Query{Labels: labels, Measured: true}), encodeSandbox), nil
-}
-
 type spawnInput struct {
 	NoRemakeWait bool `header:"Forkd-No-Remake-Wait" doc:"If the snapshot is stale, start its remake and answer 409 at once. Follow the snapshot's log, and call again"`
 	Body         api.SpawnRequest
 }
 
-func (h sandboxHandlers) spawn(ctx context.Context, in *spawnInput) ([]api.Sandbox, error) {
-	children, err := h.start(ctx, in.Body.SnapshotTag, decodeSpec(in.Body.ChildOptions), engine.SpawnOptions{NoRemakeWait: in.NoRemakeWait})
-	return encodeChildren(ctx, children), err
+func addSandboxRoutes(m *mux, e *engine.Engine) {
+	registerJSON(m, route{"list-sandboxes", http.MethodGet, "/v1/sandboxes", "List sandboxes", 0},
+		func(ctx context.Context, in *LabelFilter) ([]api.Sandbox, error) {
+			labels, err := label.Parse(in.Label)
+			if err != nil {
+				return nil, err
+			}
+			return encodeAll(e.Sandboxes.List(ctx, sandbox.Query{Labels: labels, Measured: true}), encodeSandbox), nil
+		})
+	registerJSON(m, route{"spawn", http.MethodPost, "/v1/sandboxes", "Start children of a snapshot: all or none", http.StatusCreated},
+		func(ctx context.Context, in *spawnInput) ([]api.Sandbox, error) {
+			children, err := e.Spawn(ctx, in.Body.SnapshotTag, decodeSpec(in.Body.ChildOptions), engine.SpawnOptions{NoRemakeWait: in.NoRemakeWait})
+			return encodeChildren(ctx, children), err
+		})
+	registerJSON(m, route{"renew-leases", http.MethodPost, "/v1/sandboxes/renew", "Renew the leases of sandboxes", 0},
+		func(ctx context.Context, in *body[api.RenewRequest]) (api.RenewResult, error) {
+			return api.RenewResult{Missing: e.Sandboxes.Renew(ctx, in.Body.IDs)}, nil
+		})
+	registerJSON(m, route{"get-sandbox", http.MethodGet, sandboxPath, "Describe a sandbox", 0}, answering[sandboxInput](e.Sandboxes.Get, encodeSandbox))
+	registerJSON(m, route{"update-sandbox", http.MethodPatch, sandboxPath, "Change a sandbox's settings", 0},
+		func(ctx context.Context, in *sandboxCall[api.SandboxPatch]) (api.Sandbox, error) {
+			return encoded(e.Sandboxes.Update(ctx, in.ID, decodeSettings(in.Body)))
+		})
+	register(m, route{"kill-sandbox", http.MethodDelete, sandboxPath, "End a sandbox and erase its disk", 0}, doing[sandboxInput](e.Sandboxes.Kill))
 }
 
 func encodeChildren(ctx context.Context, children []sandbox.Status) []api.Sandbox {
@@ -85,22 +84,6 @@ func decodeSettings(patch api.SandboxPatch) sandbox.Settings {
 		Labels: patch.Labels, TTL: optionalDuration(patch.TTLSecs), IdlePause: optionalDuration(patch.IdlePauseSecs), Lease: optionalDuration(patch.LeaseSecs),
 		Network: (*sandbox.Network)(patch.Network), Secrets: decodeSecrets(patch.Secrets), Checkpoints: (*int)(patch.Checkpoints),
 	}
-}
-
-func (h sandboxHandlers) getSandbox(ctx context.Context, in *sandboxInput) (api.Sandbox, error) {
-	return encoded(h.sandboxes.Get(ctx, in.ID))
-}
-
-func (h sandboxHandlers) update(ctx context.Context, in *sandboxCall[api.SandboxPatch]) (api.Sandbox, error) {
-	return encoded(h.sandboxes.Update(ctx, in.ID, decodeSettings(in.Body)))
-}
-
-func (h sandboxHandlers) renew(ctx context.Context, in *body[api.RenewRequest]) (api.RenewResult, error) {
-	return api.RenewResult{Missing: h.sandboxes.Renew(ctx, in.Body.IDs)}, nil
-}
-
-func (h sandboxHandlers) kill(ctx context.Context, in *sandboxInput) (*none, error) {
-	return nil, h.sandboxes.Kill(ctx, in.ID)
 }
 
 func encoded(status sandbox.Status, err error) (api.Sandbox, error) {

@@ -59,7 +59,7 @@ func ServeSite(s *server.Server, w http.ResponseWriter, r *http.Request, id, num
 		server.WriteError(w, errdefs.Unauthorized.Errorf("open the whole url of a port that is published, with its %s", keyName))
 		return
 	}
-	proxyHandlers{s.Engine.Ports}.proxy(w, r.WithContext(tenant.As(r.Context(), status.Tenant)), id, status.Ports[index].Port, func(out *http.Request) {
+	proxy(s.Engine.Ports, w, r.WithContext(tenant.As(r.Context(), status.Tenant)), id, status.Ports[index].Port, func(out *http.Request) {
 		out.URL.RawQuery = withoutKey(out.URL.RawQuery, "&")
 		if out.Header.Set("Cookie", withoutKey(out.Header.Get("Cookie"), "; ")); out.Header.Get("Cookie") == "" {
 			out.Header.Del("Cookie")

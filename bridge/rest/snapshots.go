@@ -23,46 +23,6 @@ type snapshotCall[Request any] struct {
 	Body Request
 }
 
-type snapshotHandlers struct{ engine *engine.Engine }
-
-func (h snapshotHandlers) addRoutes(m *mux) {
-	registerJSON(m, route{"list-snapshots", http.MethodGet, "/v1/snapshots", "List snapshots", 0}, h.listSnapshots)
-	registerJSON(m, route{"delete-snapshots", http.MethodDelete, "/v1/snapshots", "Delete snapshots by label, and list their tags", 0}, h.deleteSnapshots)
-	registerJSON(m, route{"snapshot-info", http.MethodGet, snapshotPath + "/info", "A snapshot's sizes and chain", 0}, h.snapshotInfo)
-	registerJSON(m, route{"compact", http.MethodPost, snapshotPath + "/compact", "Copy a snapshot to one that has no chain", 0}, h.compact)
-	register(m, route{"delete-snapshot", http.MethodDelete, snapshotPath, "Delete a snapshot, or stop its build; its children run on", 0}, h.deleteSnapshot)
-}
-
-func (h snapshotHandlers) listSnapshots(ctx context.Context, in *LabelFilter) ([]api.Snapshot, error) {
-	labels, err := label.Parse(in.Label)
-	if err != nil {
-		return nil, err
-	}
-	return encodeAll(h.engine.Snapshots.List(ctx, labels), encodeSnapshot), nil
-}
-
-func (h snapshotHandlers) snapshotInfo(ctx context.Context, in *snapshotInput) (api.SnapshotDetail, error) {
-	detail, err := h.engine.Snapshots.Detail(ctx, in.Tag)
-	if err != nil {
-		return api.SnapshotDetail{}, err
-	}
-	info := api.SnapshotDetail{
-		Tag: detail.Tag, Dir: detail.Dir, CreatedAtUnix: detail.CreatedAt.Unix(),
-		MemoryLogicalBytes: detail.Manifest.Machine.MemoryMiB << 20, MemoryPhysicalBytes: detail.MemoryBytes, DiskPhysicalBytes: detail.DiskBytes,
-		VMStateBytes: detail.StateBytes, ChainDepth: len(detail.Manifest.MemoryLayers()) - 1,
-		Dependents: detail.Dependents, Ancestors: detail.Ancestors, ParentContentHash: detail.ParentHash,
-	}
-	if len(detail.Ancestors) > 0 {
-		info.ParentTag = detail.Ancestors[len(detail.Ancestors)-1]
-	}
-	return info, nil
-}
-
-func (h snapshotHandlers) compact(ctx context.Context, in *snapshotCall[api.CompactRequest]) (api.Snapshot, error) {
-	summary, err := h.engine.Snapshots.Compact(ctx, in.Tag, in.Body.To)
-	return encodeSnapshot(summary), err
-}
-
 // DeleteFlags is exported only because huma reads no other embedded type.
 type DeleteFlags struct {
 	Cascade bool `query:"cascade" doc:"Delete descendants too"`
@@ -86,26 +46,56 @@ type deleteInput struct {
 	DeleteFlags
 }
 
-func (h snapshotHandlers) deleteSnapshot(ctx context.Context, in *deleteInput) (*none, error) {
-	descendants, err := in.decode()
-	if err != nil {
-		return nil, err
-	}
-	return nil, h.engine.DeleteSnapshot(ctx, in.Tag, descendants)
-}
-
 type deleteByLabelInput struct {
 	LabelFilter
 	DeleteFlags
 }
 
-func (h snapshotHandlers) deleteSnapshots(ctx context.Context, in *deleteByLabelInput) ([]string, error) {
-	descendants, flagsErr := in.decode()
-	labels, labelsErr := label.Parse(in.Label)
-	if err := errors.Join(flagsErr, labelsErr); err != nil {
-		return nil, err
+func addSnapshotRoutes(m *mux, e *engine.Engine) {
+	registerJSON(m, route{"list-snapshots", http.MethodGet, "/v1/snapshots", "List snapshots", 0},
+		func(ctx context.Context, in *LabelFilter) ([]api.Snapshot, error) {
+			labels, err := label.Parse(in.Label)
+			if err != nil {
+				return nil, err
+			}
+			return encodeAll(e.Snapshots.List(ctx, labels), encodeSnapshot), nil
+		})
+	registerJSON(m, route{"delete-snapshots", http.MethodDelete, "/v1/snapshots", "Delete snapshots by label, and list their tags", 0},
+		func(ctx context.Context, in *deleteByLabelInput) ([]string, error) {
+			descendants, flagsErr := in.decode()
+			labels, labelsErr := label.Parse(in.Label)
+			if err := errors.Join(flagsErr, labelsErr); err != nil {
+				return nil, err
+			}
+			return e.Snapshots.DeleteMatching(ctx, labels, descendants)
+		})
+	registerJSON(m, route{"snapshot-info", http.MethodGet, snapshotPath + "/info", "A snapshot's sizes and chain", 0}, answering[snapshotInput](e.Snapshots.Detail, encodeDetail))
+	registerJSON(m, route{"compact", http.MethodPost, snapshotPath + "/compact", "Copy a snapshot to one that has no chain", 0},
+		func(ctx context.Context, in *snapshotCall[api.CompactRequest]) (api.Snapshot, error) {
+			summary, err := e.Snapshots.Compact(ctx, in.Tag, in.Body.To)
+			return encodeSnapshot(summary), err
+		})
+	register(m, route{"delete-snapshot", http.MethodDelete, snapshotPath, "Delete a snapshot, or stop its build; its children run on", 0},
+		func(ctx context.Context, in *deleteInput) (*none, error) {
+			descendants, err := in.decode()
+			if err != nil {
+				return nil, err
+			}
+			return nil, e.DeleteSnapshot(ctx, in.Tag, descendants)
+		})
+}
+
+func encodeDetail(detail snapshot.Detail) api.SnapshotDetail {
+	info := api.SnapshotDetail{
+		Tag: detail.Tag, Dir: detail.Dir, CreatedAtUnix: detail.CreatedAt.Unix(),
+		MemoryLogicalBytes: detail.Manifest.Machine.MemoryMiB << 20, MemoryPhysicalBytes: detail.MemoryBytes, DiskPhysicalBytes: detail.DiskBytes,
+		VMStateBytes: detail.StateBytes, ChainDepth: len(detail.Manifest.MemoryLayers()) - 1,
+		Dependents: detail.Dependents, Ancestors: detail.Ancestors, ParentContentHash: detail.ParentHash,
 	}
-	return h.engine.Snapshots.DeleteMatching(ctx, labels, descendants)
+	if len(detail.Ancestors) > 0 {
+		info.ParentTag = detail.Ancestors[len(detail.Ancestors)-1]
+	}
+	return info
 }
 
 func encodeSnapshot(summary snapshot.Summary) api.Snapshot {

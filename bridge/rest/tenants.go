@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"context"
 	"net/http"
+	"runtime"
 	"slices"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/tenant"
@@ -37,9 +39,12 @@ func (h tenantHandlers) addRoutes(m *mux) {
 			found, err := tenants.Get(in.Name)
 			return h.encodeTenant(found), err
 		})
-	registerJSON(m, route{"update-tenant", http.MethodPatch, tenantPath, "Change a tenant's quota or network policy", 0}.adminOnly(m), h.updateTenant)
-	register(m, route{"delete-tenant", http.MethodDelete, tenantPath, "Delete a tenant, and erase all that it owns", 0}.adminOnly(m),
-		func(ctx context.Context, in *nameInput) (*none, error) { return nil, tenants.Delete(ctx, in.Name) })
+	registerJSON(m, route{"update-tenant", http.MethodPatch, tenantPath, "Change a tenant's quota or network policy", 0}.adminOnly(m),
+		func(ctx context.Context, in *namedCall[api.TenantPatch]) (api.Tenant, error) {
+			updated, err := h.engine.UpdateTenant(ctx, in.Name, func(settings *tenant.Settings) { patchSettings(settings, in.Body) })
+			return h.encodeTenant(updated), err
+		})
+	register(m, route{"delete-tenant", http.MethodDelete, tenantPath, "Delete a tenant, and erase all that it owns", 0}.adminOnly(m), doing[nameInput](tenants.Delete))
 	registerJSON(m, route{"issue-token", http.MethodPost, tenantPath + "/tokens", "Give a tenant another token", http.StatusCreated}.adminOnly(m), h.issueToken)
 	register(m, route{"revoke-token", http.MethodDelete, tenantPath + "/tokens/{token_id}", "Revoke a token, and end its calls", 0}.adminOnly(m),
 		func(_ context.Context, in *tokenInput) (*none, error) { return nil, tenants.Revoke(in.Name, in.ID) })
@@ -62,11 +67,6 @@ func (h tenantHandlers) createTenant(ctx context.Context, in *body[api.TenantReq
 	encoded := h.encodeTenant(created)
 	encoded.Token = issued.Secret
 	return encoded, nil
-}
-
-func (h tenantHandlers) updateTenant(ctx context.Context, in *namedCall[api.TenantPatch]) (api.Tenant, error) {
-	updated, err := h.engine.UpdateTenant(ctx, in.Name, func(settings *tenant.Settings) { patchSettings(settings, in.Body) })
-	return h.encodeTenant(updated), err
 }
 
 func patchSettings(settings *tenant.Settings, patch api.TenantPatch) {
@@ -119,4 +119,27 @@ func encodeUsage(usage engine.Usage) api.Usage {
 		Sandboxes: usage.Sandboxes, Paused: usage.Paused, Failed: usage.Failed, Queued: usage.Queued,
 		MemoryMiB: usage.MemoryMiB, CPU: usage.CPU(), DiskBytes: usage.DiskBytes,
 	}
+}
+
+func (h tenantHandlers) capacity(ctx context.Context, _ *none) (api.Capacity, error) {
+	caller, host := tenant.Caller(ctx), h.engine.Admission.Capacity()
+	quota, usage := h.engine.Tenants.SettingsOf(caller).Quota, encodeUsage(h.engine.Usage(caller))
+	disk, err := fsutil.FreeSpace(h.engine.Config.DataDir)
+	return api.Capacity{
+		Host: api.HostCapacity{
+			FreeSandboxes: host.Vacancies, FreeMemoryMiB: host.FreeBytes >> 20, FreeDiskMiB: disk >> 20, ChildReserveMiB: host.ReserveBytes >> 20, CPUs: runtime.NumCPU(),
+		},
+		Tenant: api.TenantCapacity{
+			Name: nullIfZero(caller), Quota: encodeQuota(quota), Usage: usage,
+			FreeSandboxes: left(quota.Sandboxes, usage.Sandboxes), FreeMemoryMiB: left(quota.MemoryMiB, usage.MemoryMiB),
+			FreeDiskMiB: left(quota.DiskMiB, (usage.DiskBytes+1<<20-1)>>20), FreeCPU: left(quota.CPU, usage.CPU),
+		},
+	}, err
+}
+
+func left[T int | int64 | float64](limit *T, used T) *T {
+	if limit == nil {
+		return nil
+	}
+	return new(max(*limit-used, 0))
 }

@@ -21,24 +21,21 @@ const (
 	progressInterval   = 500 * time.Millisecond
 )
 
-type transferHandlers struct{ engine *engine.Engine }
-
 // A tenant could otherwise make the daemon call any address, and with the daemon's own credentials.
-func (h transferHandlers) addRoutes(m *mux) {
-	snapshots := h.engine.Snapshots
+func addTransferRoutes(m *mux, e *engine.Engine) {
 	register(m, route{"push", http.MethodPost, pushPath, "Store a snapshot in S3 or a registry, with progress as JSON lines", 0}.adminOnly(m),
 		func(ctx context.Context, in *snapshotCall[api.PushRequest]) (*huma.StreamResponse, error) {
-			return h.transfer(in.Body.URL, in.Body.Access, func(t snapshot.Transfer) (snapshot.Summary, error) {
+			return streamTransfer(e, in.Body.URL, in.Body.Access, func(t snapshot.Transfer) (snapshot.Summary, error) {
 				t.Verify = in.Body.Verify
-				return snapshots.Transfers.Push(ctx, in.Tag, t)
+				return e.Snapshots.Transfers.Push(ctx, in.Tag, t)
 			})
 		})
 	register(m, route{"pull", http.MethodPost, pullPath, "Add a stored snapshot, with progress as JSON lines", 0}.adminOnly(m),
 		func(ctx context.Context, in *body[api.PullRequest]) (*huma.StreamResponse, error) {
-			return h.transfer(in.Body.URL, in.Body.Access, func(t snapshot.Transfer) (snapshot.Summary, error) {
+			return streamTransfer(e, in.Body.URL, in.Body.Access, func(t snapshot.Transfer) (snapshot.Summary, error) {
 				t.Lazy = in.Body.Lazy
-				summary, err := snapshots.Transfers.Pull(ctx, in.Body.Tag, in.Body.Replace, t)
-				return h.engine.Builds.Localize(ctx, summary), err
+				summary, err := e.Snapshots.Transfers.Pull(ctx, in.Body.Tag, in.Body.Replace, t)
+				return e.Builds.Localize(ctx, summary), err
 			})
 		})
 	for _, path := range []string{pushPath, pullPath} {
@@ -46,11 +43,11 @@ func (h transferHandlers) addRoutes(m *mux) {
 	}
 }
 
-func (h transferHandlers) transfer(url string, given *api.StoreAccess, run func(snapshot.Transfer) (snapshot.Summary, error)) (_ *huma.StreamResponse, err error) {
+func streamTransfer(e *engine.Engine, url string, given *api.StoreAccess, run func(snapshot.Transfer) (snapshot.Summary, error)) (_ *huma.StreamResponse, err error) {
 	t := snapshot.Transfer{URL: url, Progress: &transfer.Progress{}}
 	if given != nil {
 		t.Access = objstore.Access{Endpoint: given.Endpoint, Region: given.Region, Key: given.Key, Secret: given.Secret, Token: given.Token}
-	} else if t.Access, err = objstore.FindAccess(url, h.engine.Config.S3); err != nil {
+	} else if t.Access, err = objstore.FindAccess(url, e.Config.S3); err != nil {
 		return nil, err
 	}
 	return download(linesType, func(reply *server.LateReply) (err error) {
@@ -79,4 +76,40 @@ func (h transferHandlers) transfer(url string, given *api.StoreAccess, run func(
 			}
 		}
 	}), nil
+}
+
+const (
+	packPath, unpackPath = "/v1/snapshots/{tag}/pack", "/v1/snapshots/unpack"
+	packType             = "application/zstd"
+)
+
+type unpackInput struct {
+	Tag     string `query:"tag" doc:"Default: the tag that it was packed with"`
+	Replace bool   `query:"replace" doc:"Take the tag from a snapshot that has it, once the pack has proved good"`
+	rawRequest
+}
+
+func addPackRoutes(m *mux, e *engine.Engine) {
+	register(m, route{"pack", http.MethodGet, packPath, "A snapshot with its whole chain, as one file", 0},
+		func(ctx context.Context, in *snapshotInput) (*huma.StreamResponse, error) {
+			manifest, err := e.Snapshots.Acquire(ctx, in.Tag)
+			if err != nil {
+				return nil, err
+			}
+			return download(packType, func(reply *server.LateReply) error {
+				defer e.Snapshots.Release(ctx, manifest.Ref())
+				return e.Snapshots.Transfers.Pack(ctx, manifest, reply)
+			}), nil
+		})
+	registerJSON(m, route{"unpack", http.MethodPost, unpackPath, "Add the snapshot of a pack", http.StatusCreated}.streamed(m),
+		func(ctx context.Context, in *unpackInput) (api.Snapshot, error) {
+			if err := e.CheckUnpack(ctx); err != nil {
+				return api.Snapshot{}, err
+			}
+			summary, err := e.Snapshots.Transfers.Unpack(ctx, in.Tag, in.Replace, in.request.Body)
+			return encodeSnapshot(e.Builds.Localize(ctx, summary)), err
+		})
+	paths, stream := m.api.OpenAPI().Paths, m.streamOf(packType, nil)
+	paths[packPath].Get.Responses["200"].Content = stream
+	paths[unpackPath].Post.RequestBody = &huma.RequestBody{Required: true, Content: stream}
 }

@@ -23,22 +23,13 @@ func addWorkspaceRoutes(m *mux, e *engine.Engine) {
 		func(ctx context.Context, in *body[api.WorkspaceRequest]) (api.Workspace, error) {
 			return reply(e.CreateWorkspace(ctx, in.Body.Name, in.Body.SnapshotTag, cgroup.Limits{MemoryMiB: valueOr(in.Body.MemoryLimitMiB, 0)}))
 		})
-	registerJSON(m, route{"get-workspace", http.MethodGet, workspacePath, "Describe a workspace", 0},
-		func(ctx context.Context, in *nameInput) (api.Workspace, error) {
-			return reply(workspaces.Get(ctx, in.Name))
-		})
+	registerJSON(m, route{"get-workspace", http.MethodGet, workspacePath, "Describe a workspace", 0}, answering[nameInput](workspaces.Get, encodeWorkspace))
 	registerJSON(m, route{"suspend-workspace", http.MethodPost, workspacePath + "/suspend", "Save its sandbox as a snapshot, and kill it", 0},
 		func(ctx context.Context, in *namedCall[*api.SuspendRequest]) (api.Workspace, error) {
 			return reply(workspaces.Suspend(ctx, in.Name))
 		})
-	registerJSON(m, route{"resume-workspace", http.MethodPost, workspacePath + "/resume", "Start a new sandbox from what was saved", 0},
-		func(ctx context.Context, in *nameInput) (api.Workspace, error) {
-			return reply(workspaces.Resume(ctx, in.Name))
-		})
-	register(m, route{"delete-workspace", http.MethodDelete, workspacePath, "Delete it, its sandbox and what was saved", 0},
-		func(ctx context.Context, in *nameInput) (*none, error) {
-			return nil, workspaces.Delete(ctx, in.Name)
-		})
+	registerJSON(m, route{"resume-workspace", http.MethodPost, workspacePath + "/resume", "Start a new sandbox from what was saved", 0}, answering[nameInput](workspaces.Resume, encodeWorkspace))
+	register(m, route{"delete-workspace", http.MethodDelete, workspacePath, "Delete it, its sandbox and what was saved", 0}, doing[nameInput](workspaces.Delete))
 }
 
 func encodeWorkspace(w workspace.Workspace) api.Workspace {

@@ -23,53 +23,37 @@ const revocationGrace = time.Second
 
 type sessionKey struct{}
 
-// Authenticator finds out who a request's caller is.
-type Authenticator struct {
-	adminHash [sha256.Size]byte
-	tenants   *tenant.Registry
-	open      openCalls
-}
-
-// ByHeader returns the request with the caller of its bearer token in the context. Call leave when it has been answered.
-func (a *Authenticator) ByHeader(w http.ResponseWriter, r *http.Request) (known *http.Request, leave func(), err error) {
-	token, found := BearerToken(r)
-	if !found {
-		return nil, nil, errdefs.Unauthorized.Errorf("a token is required: send \"Authorization: Bearer TOKEN\", with the token from the daemon's data directory")
+// Authenticate returns the request with the token's caller in the context. Call leave when it has been answered.
+func (s *Server) Authenticate(w http.ResponseWriter, r *http.Request, token string) (known *http.Request, leave func(), err error) {
+	if s.isAdmin(token) {
+		return s.AuthenticateID(w, r, "")
 	}
-	return a.ByToken(w, r, token)
+	session, found := s.Engine.Tenants.Enter(token)
+	return s.admit(w, r, session, found)
 }
 
-// ByToken is ByHeader for a token that came in any way.
-func (a *Authenticator) ByToken(w http.ResponseWriter, r *http.Request, token string) (known *http.Request, leave func(), err error) {
-	if a.isAdmin(token) {
-		return a.ByTokenID(w, r, "")
-	}
-	session, found := a.tenants.Enter(token)
-	return a.admit(w, r, session, found)
-}
-
-func (a *Authenticator) isAdmin(token string) bool {
+func (s *Server) isAdmin(token string) bool {
 	given := sha256.Sum256([]byte(token))
-	return subtle.ConstantTimeCompare(given[:], a.adminHash[:]) == 1
+	return subtle.ConstantTimeCompare(given[:], s.adminHash[:]) == 1
 }
 
-// ByTokenID is for a caller who has proved a right that comes from a token. The administrator's has no id.
-func (a *Authenticator) ByTokenID(w http.ResponseWriter, r *http.Request, id string) (known *http.Request, leave func(), err error) {
+// AuthenticateID is for a caller who has proved a right that comes from a token. The administrator's has no id.
+func (s *Server) AuthenticateID(w http.ResponseWriter, r *http.Request, id string) (known *http.Request, leave func(), err error) {
 	if id == "" {
 		audit.Of(r.Context()).Role = "admin"
 		return r.WithContext(tenant.As(r.Context(), tenant.Admin)), func() {}, nil
 	}
-	session, found := a.tenants.EnterByID(id)
-	return a.admit(w, r, session, found)
+	session, found := s.Engine.Tenants.EnterByID(id)
+	return s.admit(w, r, session, found)
 }
 
-func (a *Authenticator) admit(w http.ResponseWriter, r *http.Request, session tenant.Session, found bool) (known *http.Request, leave func(), err error) {
+func (s *Server) admit(w http.ResponseWriter, r *http.Request, session tenant.Session, found bool) (known *http.Request, leave func(), err error) {
 	entry := audit.Of(r.Context())
 	if !found {
 		return nil, nil, errdefs.Unauthorized.Errorf("the token is wrong: FORKD_TOKEN must match the file \"token\" in the daemon's data directory, or be a tenant's that was not revoked")
 	}
 	entry.Role, entry.Tenant, entry.TokenID = "tenant", session.Tenant, session.TokenID
-	if err := a.open.add(session.Tenant); err != nil {
+	if err := s.open.add(session.Tenant); err != nil {
 		session.Leave()
 		return nil, nil, err
 	}
@@ -86,7 +70,7 @@ func (a *Authenticator) admit(w http.ResponseWriter, r *http.Request, session te
 			<-cut
 		}
 		cancel()
-		a.open.remove(session.Tenant)
+		s.open.remove(session.Tenant)
 		session.Leave()
 	}, nil
 }
@@ -136,11 +120,11 @@ func (s *Server) LifetimeFor(r *http.Request) (context.Context, context.CancelFu
 }
 
 // identify names a token's caller, and begins no call.
-func (a *Authenticator) identify(token string) (caller string, known bool) {
-	if a.isAdmin(token) {
+func (s *Server) identify(token string) (caller string, known bool) {
+	if s.isAdmin(token) {
 		return tenant.Admin, true
 	}
-	session, known := a.tenants.Enter(token)
+	session, known := s.Engine.Tenants.Enter(token)
 	if known {
 		session.Leave()
 	}

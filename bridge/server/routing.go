@@ -46,7 +46,7 @@ const TicketTopic = "tickets"
 
 // TargetOf is for a call of the REST API or of E2B's control plane, whose paths are alike.
 func (s *Server) TargetOf(r *http.Request, token string) Target {
-	caller, known := s.Auth.identify(token)
+	caller, known := s.identify(token)
 	if !known {
 		return Target{}
 	}

@@ -26,15 +26,13 @@ type Options struct {
 // Server is the state that the protocols share.
 type Server struct {
 	Options
-	Auth *Authenticator
+	adminHash [sha256.Size]byte
+	open      openCalls
 }
 
 // New returns a server.
 func New(options Options) *Server {
-	e := options.Engine
-	return &Server{options, &Authenticator{
-		adminHash: sha256.Sum256([]byte(options.Token)), tenants: e.Tenants, open: openCalls{limit: e.Config.Limits.OpenCalls, byTenant: map[string]int{}},
-	}}
+	return &Server{options, sha256.Sum256([]byte(options.Token)), openCalls{limit: options.Engine.Config.Limits.OpenCalls, byTenant: map[string]int{}}}
 }
 
 // Sign returns 32 hexadecimal digits that only a holder of the administrator's token can derive from the parts.

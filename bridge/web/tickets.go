@@ -3,10 +3,13 @@ package web
 import (
 	"crypto/rand"
 	"io"
+	"maps"
 	"net/http"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/forkd/forkd/core/base/keyed"
 )
 
 const (
@@ -20,46 +23,33 @@ const (
 // Tickets keep a token out of the URL that opens the browser, which other users can see in the list of processes.
 // The zero value is ready.
 type Tickets struct {
-	mu     sync.Mutex
-	tokens map[string]string
-	issued map[string][]string
+	// issuing keeps a token within ticketsEach.
+	issuing sync.Mutex
+	open    keyed.Table[grant]
+}
+
+type grant struct {
+	token string
+	at    time.Time
 }
 
 // Issue returns a ticket that gives the token once, for a few minutes.
 func (t *Tickets) Issue(token string) string {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.tokens == nil {
-		t.tokens, t.issued = map[string]string{}, map[string][]string{}
-	} else if len(t.issued[token]) >= ticketsEach {
-		t.take(t.issued[token][0])
+	t.issuing.Lock()
+	defer t.issuing.Unlock()
+	own := t.open.All()
+	maps.DeleteFunc(own, func(_ string, other grant) bool { return other.token != token })
+	if len(own) >= ticketsEach {
+		t.open.Take(slices.MinFunc(slices.Collect(maps.Keys(own)), func(a, b string) int { return own[a].at.Compare(own[b].at) }))
 	}
 	ticket := rand.Text()
-	t.tokens[ticket], t.issued[token] = token, append(t.issued[token], ticket)
-	time.AfterFunc(ticketLife, func() { t.lockAndTake(ticket) })
+	t.open.Put(ticket, grant{token, time.Now()})
+	time.AfterFunc(ticketLife, func() { t.open.Take(ticket) })
 	return ticket
 }
 
-func (t *Tickets) lockAndTake(ticket string) string {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.take(ticket)
-}
-
-func (t *Tickets) take(ticket string) string {
-	token, found := t.tokens[ticket]
-	if !found {
-		return ""
-	}
-	delete(t.tokens, ticket)
-	if t.issued[token] = slices.DeleteFunc(t.issued[token], func(other string) bool { return other == ticket }); len(t.issued[token]) == 0 {
-		delete(t.issued, token)
-	}
-	return token
-}
-
 func (t *Tickets) redeem(w http.ResponseWriter, r *http.Request) {
-	if token := t.lockAndTake(r.Header.Get(ticketHeader)); token != "" {
+	if token := t.open.Take(r.Header.Get(ticketHeader)).token; token != "" {
 		_, _ = io.WriteString(w, token)
 	} else {
 		http.Error(w, "This link has been used, or is too old. Run forkd ui again.", http.StatusUnauthorized)

@@ -1,13 +1,15 @@
 package ws
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
+	"encoding/json"
+	"fmt"
 	"io"
 	"net/http"
 	"time"
-
-	"github.com/forkd/forkd/core/sandbox/commands"
+	"unicode/utf8"
 
 	"github.com/gorilla/websocket"
 
@@ -17,6 +19,7 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/sandbox/commands"
 )
 
 // openingTime is how long a client has for its first message.
@@ -123,7 +126,7 @@ func (s *stream) obey(ctx context.Context, request api.StreamRequest, input []by
 		}
 		return nil
 	case api.MessageSignal:
-		return s.commands.Signal(ctx, s.ref, codec.Signal(request.Signal))
+		return s.commands.Signal(ctx, s.ref, fmt.Sprint(request.Signal))
 	case api.MessageKill:
 		_, err := s.commands.Control(ctx, s.ref, codec.Kill())
 		return err
@@ -186,4 +189,27 @@ func (s *stream) sendOutput(offset uint64, chunk *wire.Chunk) (err error) {
 		s.reader.Acknowledge(s.next)
 	}
 	return err
+}
+
+// decodeMessage returns input as a request with no type.
+func decodeMessage(binary bool, message []byte) (request api.StreamRequest, input []byte, err error) {
+	switch {
+	case binary && (len(message) == 0 || message[0] != api.StreamStdin):
+		return request, nil, errdefs.Invalid.Errorf("a binary message must begin with the byte %d, for standard input", api.StreamStdin)
+	case binary:
+		return request, message[1:], nil
+	case !utf8.Valid(message): // the decoder would replace such bytes in silence
+		return request, nil, errdefs.Invalid.Errorf("a message is malformed: it is not UTF-8")
+	}
+	decoder := json.NewDecoder(bytes.NewReader(message))
+	decoder.DisallowUnknownFields()
+	switch err := decoder.Decode(&request); {
+	case err != nil:
+		return request, nil, errdefs.Invalid.Errorf("a message is malformed: %.200s", err)
+	case len(bytes.Trim(message[decoder.InputOffset():], " \t\r\n")) > 0:
+		return request, nil, errdefs.Invalid.Errorf("a message is malformed: something follows its JSON object")
+	case request.Type == "":
+		return request, nil, errdefs.Invalid.Errorf("a message has no type")
+	}
+	return request, nil, nil
 }

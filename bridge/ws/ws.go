@@ -17,8 +17,10 @@ import (
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/bridge/internal/wsconn"
 	"github.com/forkd/forkd/bridge/server"
+	"github.com/forkd/forkd/core/base/relay"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
 )
 
 const (
@@ -105,3 +107,11 @@ func discard(conn *wsconn.Conn) {
 }
 
 var errClientGone = errors.New("the client has hung up")
+
+// Tunnel carries one connection to a guest, and closes it.
+func (b Bridge) Tunnel(w http.ResponseWriter, r *http.Request, tunnel *guest.Tunnel) {
+	defer tunnel.Close()
+	if conn := b.upgrade(w, r); conn != nil {
+		_ = relay.Join(tunnel.Context(), &wsconn.Pipe{Conn: conn}, tunnel)
+	}
+}

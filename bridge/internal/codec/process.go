@@ -2,7 +2,6 @@
 package codec
 
 import (
-	"fmt"
 	"math"
 	"time"
 
@@ -50,9 +49,6 @@ func Resize(size api.Window) (*wire.Control, error) {
 
 // Kill is the control that ends a process.
 func Kill() *wire.Control { return &wire.Control{Action: &wire.Control_Kill{Kill: true}} }
-
-// Signal takes a name or a number.
-func Signal(signal any) string { return fmt.Sprint(signal) }
 
 // Process encodes a process.
 func Process(process commands.Process) api.Process {
