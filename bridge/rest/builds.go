@@ -32,7 +32,7 @@ func (h buildHandlers) addRoutes(m *mux) {
 	m.alsoAnswers(buildPath, http.StatusCreated, http.StatusOK)
 	m.alsoAnswers(buildPath, http.StatusCreated, http.StatusAccepted)
 	register(m, route{"build-log", http.MethodGet, buildLogPath, "Follow a tag's latest build, as JSON lines", 0}, h.buildLog)
-	registerJSON(m, route{"upload", http.MethodPost, uploadsPath, "Send a tar for a build", http.StatusCreated}.streamed(m),
+	registerJSON(m, route{"upload", http.MethodPost, uploadsPath, "Send a tar for a build", http.StatusCreated}.with(m, streamed),
 		func(ctx context.Context, in *rawRequest) (api.Upload, error) {
 			id, err := h.builds.Uploads.Add(tenant.Caller(ctx), in.request.Body, max(in.request.ContentLength, 0))
 			return api.Upload{Upload: id}, err

@@ -22,9 +22,9 @@ func addDaemonRoutes(m *mux, e *engine.Engine, tickets *web.Tickets) {
 			return api.Version{Version: version.Version, API: "v1"}, nil
 		})
 	registry := newRegistry(e, m.latency)
-	register(m, route{"metrics", http.MethodGet, "/metrics", "Prometheus metrics", 0}.adminOnly(m),
+	register(m, route{"metrics", http.MethodGet, "/metrics", "Prometheus metrics", 0}.with(m, adminOnly),
 		func(context.Context, *none) (*metricsReply, error) { return gather(registry) })
-	register(m, route{"stop-daemon", http.MethodPost, "/v1/daemon/stop", "Stop the daemon; sandboxes run on", http.StatusAccepted}.adminOnly(m),
+	register(m, route{"stop-daemon", http.MethodPost, "/v1/daemon/stop", "Stop the daemon; sandboxes run on", http.StatusAccepted}.with(m, adminOnly),
 		func(context.Context, *none) (*none, error) {
 			m.server.Stop()
 			return nil, nil
@@ -37,14 +37,14 @@ func addDaemonRoutes(m *mux, e *engine.Engine, tickets *web.Tickets) {
 }
 
 func addNodeRoutes(m *mux, c *cluster.Cluster) {
-	registerJSON(m, route{"list-nodes", http.MethodGet, "/v1/nodes", "List a cluster's nodes; a host that is alone has none", 0}.adminOnly(m),
+	registerJSON(m, route{"list-nodes", http.MethodGet, "/v1/nodes", "List a cluster's nodes; a host that is alone has none", 0}.with(m, adminOnly),
 		func(context.Context, *none) ([]api.Node, error) {
 			if c == nil {
 				return []api.Node{}, nil
 			}
 			return encodeAll(c.Nodes(), func(n *cluster.Node) api.Node { return encodeNode(n, c.IsSelf(n)) }), nil
 		})
-	registerJSON(m, route{"drain", http.MethodPost, "/v1/daemon/drain", "Pause this node's sandboxes, and hand them to other nodes", 0}.adminOnly(m),
+	registerJSON(m, route{"drain", http.MethodPost, "/v1/daemon/drain", "Pause this node's sandboxes, and hand them to other nodes", 0}.with(m, adminOnly),
 		func(ctx context.Context, in *body[*api.DrainRequest]) (api.DrainResult, error) {
 			if c == nil {
 				return api.DrainResult{}, errdefs.Unsupported.Errorf("this daemon is in no cluster: `forkd stop --pause` keeps its sandboxes through a reboot")
@@ -71,11 +71,11 @@ func encodeNode(n *cluster.Node, self bool) api.Node {
 }
 
 func addPoolRoutes(m *mux, pools *pool.Pool) {
-	registerJSON(m, route{"list-pools", http.MethodGet, "/v1/pools", "List the warm pools", 0}.adminOnly(m),
+	registerJSON(m, route{"list-pools", http.MethodGet, "/v1/pools", "List the warm pools", 0}.with(m, adminOnly),
 		func(context.Context, *none) ([]api.Pool, error) {
 			return encodeAll(pools.List(), encodePool), nil
 		})
-	registerJSON(m, route{"set-pool-size", http.MethodPut, "/v1/pools/{tag}", "Say how many children of a snapshot to keep ready", 0}.adminOnly(m),
+	registerJSON(m, route{"set-pool-size", http.MethodPut, "/v1/pools/{tag}", "Say how many children of a snapshot to keep ready", 0}.with(m, adminOnly),
 		func(_ context.Context, in *snapshotCall[api.PoolRequest]) (api.Pool, error) {
 			status, err := pools.SetSize(in.Tag, in.Body.Size)
 			return encodePool(status), err

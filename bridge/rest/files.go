@@ -4,79 +4,34 @@ import (
 	"context"
 	"encoding/json"
 	"io"
+	"net/http"
 	"path"
 	"strconv"
 	"strings"
 	"syscall"
 	"unicode/utf8"
 
-	"github.com/danielgtaylor/huma/v2"
-
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
+	"github.com/forkd/forkd/core/sandbox/commands"
 )
 
 const fileType, archiveType = "application/octet-stream", "application/x-tar"
 
-// fileTree is a sandbox's or a volume's files.
-type fileTree interface {
-	ReadFile(name string, output io.Writer) error
-	WriteFile(name string, mode uint32, content io.Reader) error
-	Stat(name string, follow bool) (*wire.FileEntry, error)
-	ListDir(name string, each func(*wire.FileEntry) error) error
-	Remove(name string) error
-	Move(from, to string) error
-	Mkdir(name string) error
-	Archive(ctx context.Context, dir string, output io.Writer) error
-	Extract(dir string, archive io.Reader) error
+// FileInput is exported because huma skips an embedded type that is not.
+type FileInput struct {
+	ID   string `path:"id"`
+	Path string `query:"path" required:"true" doc:"A relative one starts where commands do"`
+	User string `query:"user" doc:"Whose rights and ownership apply. Default: as for commands"`
 }
-
-// fileRef names a file. Its owner is a sandbox or a volume.
-type fileRef struct{ owner, path, user string }
-
-// fileHandlers serve the routes that sandboxes and volumes both have.
-type fileHandlers struct {
-	use func(context.Context, fileRef, func(fileTree) error) error
-}
-
-// Their parameters differ in name, so the handlers see each input through an interface.
-type (
-	fileCall interface{ file() fileRef }
-	statCall interface {
-		fileCall
-		follows() bool
-	}
-	uploadCall interface {
-		fileCall
-		content() io.Reader
-	}
-	writeCall interface {
-		uploadCall
-		mode() (uint32, error)
-	}
-	bodyCall[Request any] interface {
-		parts() (owner string, body Request)
-	}
-)
-
-// taking gives a handler of an interface the input type In, from which huma reads the parameters.
-func taking[In, Call, Out any](handle func(context.Context, Call) (Out, error)) func(context.Context, *In) (Out, error) {
-	_ = any(new(In)).(Call) // fails at start-up, not at the first call
-	return func(ctx context.Context, in *In) (Out, error) { return handle(ctx, any(in).(Call)) }
-}
-
-func (in sandboxCall[Request]) parts() (string, Request) { return in.ID, in.Body }
-func (in namedCall[Request]) parts() (string, Request)   { return in.Name, in.Body }
 
 // FollowInput is exported for the same reason as FileInput.
 type FollowInput struct {
 	Follow bool `query:"follow" doc:"Describe what a symbolic link leads to"`
 }
-
-func (in FollowInput) follows() bool { return in.Follow }
 
 // ModeInput is exported for the same reason as FileInput.
 type ModeInput struct {
@@ -94,79 +49,117 @@ func (in ModeInput) mode() (uint32, error) {
 	return uint32(bits), nil
 }
 
-func (m *mux) documentFileStreams(files, archive string) {
-	paths := m.api.OpenAPI().Paths
-	for path, mediaType := range map[string]string{files: fileType, archive: archiveType} {
-		paths[path].Get.Responses["200"].Content = m.streamOf(mediaType, nil)
-		paths[path].Put.RequestBody = &huma.RequestBody{Content: m.streamOf(mediaType, nil)}
-	}
-	paths[files+"/list"].Get.Responses["200"].Content = m.streamOf(jsonType, []api.FileEntry{})
+type watchInput struct {
+	FileInput
+	Recursive bool `query:"recursive" doc:"Also watch the directories below, present and future"`
 }
 
-func (h fileHandlers) read(ctx context.Context, in fileCall) (*huma.StreamResponse, error) {
-	return download(fileType, func(reply *server.LateReply) error {
-		return h.use(ctx, in.file(), func(files fileTree) error { return files.ReadFile(in.file().path, reply) })
-	}), nil
-}
-
-func (h fileHandlers) archive(ctx context.Context, in fileCall) (*huma.StreamResponse, error) {
-	return download(archiveType, func(reply *server.LateReply) error {
-		return h.use(ctx, in.file(), func(files fileTree) error { return files.Archive(ctx, in.file().path, reply) })
-	}), nil
-}
-
-func (h fileHandlers) write(ctx context.Context, in writeCall) (*none, error) {
-	mode, err := in.mode()
-	if err != nil {
-		return nil, err
-	}
-	return nil, h.use(ctx, in.file(), func(files fileTree) error { return files.WriteFile(in.file().path, mode, in.content()) })
-}
-
-func (h fileHandlers) extract(ctx context.Context, in uploadCall) (*none, error) {
-	return nil, h.use(ctx, in.file(), func(files fileTree) error { return files.Extract(in.file().path, in.content()) })
-}
-
-func (h fileHandlers) remove(ctx context.Context, in fileCall) (*none, error) {
-	return nil, h.use(ctx, in.file(), func(files fileTree) error { return files.Remove(in.file().path) })
-}
-
-func (h fileHandlers) move(ctx context.Context, in bodyCall[api.MoveRequest]) (*none, error) {
-	owner, move := in.parts()
-	return nil, h.use(ctx, fileRef{owner, move.From, move.User}, func(files fileTree) error { return files.Move(move.From, move.To) })
-}
-
-func (h fileHandlers) mkdir(ctx context.Context, in bodyCall[api.MkdirRequest]) (*none, error) {
-	owner, dir := in.parts()
-	return nil, h.use(ctx, fileRef{owner, dir.Path, dir.User}, func(files fileTree) error { return files.Mkdir(dir.Path) })
-}
-
-func (h fileHandlers) stat(ctx context.Context, in statCall) (api.FileEntry, error) {
-	var entry *wire.FileEntry
-	err := h.use(ctx, in.file(), func(files fileTree) (err error) {
-		entry, err = files.Stat(in.file().path, in.follows())
-		return err
-	})
-	return encodeFileEntry(entry), err
-}
-
-// list writes its array as the entries come, since a directory may have millions.
-func (h fileHandlers) list(ctx context.Context, in fileCall) (*huma.StreamResponse, error) {
-	return download(jsonType, func(reply *server.LateReply) error {
-		before, last := "[", "[]\n"
-		each := func(entry *wire.FileEntry) error {
-			if _, err := io.WriteString(reply, before); err != nil {
+func addFileRoutes(m *mux, service *commands.Service) {
+	const files, archive = sandboxPath + "/files", sandboxPath + "/archive"
+	type (
+		statInput struct {
+			FileInput
+			FollowInput
+		}
+		writeInput struct {
+			FileInput
+			ModeInput
+			rawRequest
+		}
+		extractInput struct {
+			FileInput
+			rawRequest
+		}
+	)
+	registerDownload(m, route{"read-file", http.MethodGet, files, "Read a file", 0}, fileType, nil,
+		func(ctx context.Context, in *FileInput, reply *server.LateReply) error {
+			return service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, file guest.Path) error { return c.ReadFile(ctx, file, reply) })
+		})
+	registerUpload(m, route{"write-file", http.MethodPut, files, "Write a file, and make its parents", 0}, fileType,
+		func(ctx context.Context, in *writeInput) (*none, error) {
+			mode, err := in.mode()
+			if err != nil {
+				return nil, err
+			}
+			return nil, service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, file guest.Path) error { return c.WriteFile(ctx, file, mode, in.content()) })
+		})
+	register(m, route{"remove-file", http.MethodDelete, files, "Remove a file, or a directory with all in it", 0},
+		func(ctx context.Context, in *FileInput) (*none, error) {
+			return nil, service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, file guest.Path) error { return c.Remove(ctx, file) })
+		})
+	registerDownload(m, route{"list-files", http.MethodGet, files + "/list", "List a directory", 0}, jsonType, []api.FileEntry{},
+		func(ctx context.Context, in *FileInput, reply *server.LateReply) error {
+			return writeListing(reply, func(each func(*wire.FileEntry) error) error {
+				return service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, dir guest.Path) error { return c.ListDir(ctx, dir, each) })
+			})
+		})
+	registerJSON(m, route{"stat-file", http.MethodGet, files + "/stat", "Describe a file", 0},
+		func(ctx context.Context, in *statInput) (api.FileEntry, error) {
+			var entry *wire.FileEntry
+			err := service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, file guest.Path) (err error) {
+				entry, err = c.Stat(ctx, file, in.Follow)
+				return err
+			})
+			return encodeFileEntry(entry), err
+		})
+	register(m, route{"move-file", http.MethodPost, files + "/move", "Move a file or directory", 0},
+		func(ctx context.Context, in *sandboxCall[api.MoveRequest]) (*none, error) {
+			return nil, service.Files(ctx, in.ID, in.Body.From, in.Body.User, func(c *guest.Client, from guest.Path) error { return c.Move(ctx, from, in.Body.To) })
+		})
+	register(m, route{"make-folder", http.MethodPost, files + "/mkdir", "Make a directory and its parents", 0},
+		func(ctx context.Context, in *sandboxCall[api.MkdirRequest]) (*none, error) {
+			return nil, service.Files(ctx, in.ID, in.Body.Path, in.Body.User, func(c *guest.Client, dir guest.Path) error { return c.Mkdir(ctx, dir) })
+		})
+	registerDownload(m, route{"watch-files", http.MethodGet, files + "/watch", "Follow changes, one JSON object a line", 0}, linesType, api.FileEvent{},
+		func(ctx context.Context, in *watchInput, reply *server.LateReply) error {
+			err := service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, watched guest.Path) error {
+				return c.Watch(ctx, watched, in.Recursive, func(event *wire.FileEvent) error {
+					change, known := fileChanges[event.GetChange()]
+					if !known {
+						return nil
+					}
+					return reply.Send(api.FileEvent{Type: change, Path: string(event.GetPath()), PathBase64: unlessUTF8(event.GetPath())})
+				})
+			})
+			if err == nil || !reply.Begun {
 				return err
 			}
-			before, last = ",", "]\n"
-			return json.NewEncoder(reply).Encode(encodeFileEntry(entry))
+			return reply.Send(api.FileEvent{Type: "error", Error: err.Error(), Code: errdefs.ClassOf(err)})
+		})
+	registerDownload(m, route{"read-archive", http.MethodGet, archive, "A directory's contents as a tar", 0}, archiveType, nil,
+		func(ctx context.Context, in *FileInput, reply *server.LateReply) error {
+			return service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, dir guest.Path) error { return c.Archive(ctx, dir, reply) })
+		})
+	registerUpload(m, route{"write-archive", http.MethodPut, archive, "Unpack a tar in a directory", 0}, archiveType,
+		func(ctx context.Context, in *extractInput) (*none, error) {
+			return nil, service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, dir guest.Path) error {
+				return c.Extract(ctx, dir, in.content(), guest.ExtractOptions{})
+			})
+		})
+}
+
+var fileChanges = map[wire.FileChange]string{
+	wire.FileChange_FILE_CHANGE_READY:    "ready",
+	wire.FileChange_FILE_CHANGE_CREATED:  "created",
+	wire.FileChange_FILE_CHANGE_MODIFIED: "modified",
+	wire.FileChange_FILE_CHANGE_REMOVED:  "removed",
+	wire.FileChange_FILE_CHANGE_OVERFLOW: "overflow",
+}
+
+// writeListing writes its array as the entries come, since a directory may have millions.
+func writeListing(reply io.Writer, list func(each func(*wire.FileEntry) error) error) error {
+	before, last := "[", "[]\n"
+	err := list(func(entry *wire.FileEntry) error {
+		if _, err := io.WriteString(reply, before); err != nil {
+			return err
 		}
-		err := h.use(ctx, in.file(), func(files fileTree) error { return files.ListDir(in.file().path, each) })
-		if err == nil {
-			_, err = io.WriteString(reply, last)
-		}
-		return err
-	}), nil
+		before, last = ",", "]\n"
+		return json.NewEncoder(reply).Encode(encodeFileEntry(entry))
+	})
+	if err == nil {
+		_, err = io.WriteString(reply, last)
+	}
+	return err
 }
 
 func encodeFileEntry(entry *wire.FileEntry) api.FileEntry {

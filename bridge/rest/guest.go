@@ -22,8 +22,8 @@ const defaultTimeoutSecs = 30
 type guestHandlers struct{ commands *commands.Service }
 
 func (h guestHandlers) addRoutes(m *mux) {
-	registerJSON(m, route{"exec", http.MethodPost, sandboxPath + "/exec", "Run a program", 0}.runsGuestCode(m), h.exec)
-	registerJSON(m, route{"eval", http.MethodPost, sandboxPath + "/eval", "Run Python in the warm interpreter", 0}.runsGuestCode(m), h.eval)
+	registerJSON(m, route{"exec", http.MethodPost, sandboxPath + "/exec", "Run a program", 0}.with(m, runsGuestCode), h.exec)
+	registerJSON(m, route{"eval", http.MethodPost, sandboxPath + "/eval", "Run Python in the warm interpreter", 0}.with(m, runsGuestCode), h.eval)
 	registerJSON(m, route{"ping", http.MethodPost, sandboxPath + "/ping", "Ask the guest whether it is there", 0}, answering[sandboxInput](h.commands.Ping, encodePong))
 }
 

@@ -22,9 +22,6 @@ var replayOnlyParameter = &huma.Param{
 	Description: "Only fetch the reply to the key. If there is none the answer is a 409, also to the call itself if that is still on its way",
 }
 
-// runsGuestCode marks a route whose failure may follow its effect, so that a failure is not tried again either.
-func (r route) runsGuestCode(m *mux) route { return r.with(m, isGuestCode) }
-
 // serveOnce is for a POST with a key.
 func (m *mux) serveOnce(w http.ResponseWriter, r *http.Request, pattern string, body []byte) error {
 	serve, replayOnly := m.routes.ServeHTTP, r.Header.Get(api.ReplayOnly) == "true"
@@ -36,7 +33,7 @@ func (m *mux) serveOnce(w http.ResponseWriter, r *http.Request, pattern string, 
 	return m.server.ServeOnce(w, r, append([]byte(r.URL.RequestURI()+"\n"), body...), serve, func(reply *idempotency.Reply) bool {
 		switch {
 		case reply.Status < http.StatusBadRequest, replayOnly:
-		case !m.has(pattern, isGuestCode):
+		case !m.has(pattern, runsGuestCode):
 			return false
 		case r.Context().Err() != nil:
 			failure := server.ToAPI(errdefs.Conflict.Errorf("the call with this Idempotency-Key was stopped when its connection broke, and may have done part of its work"))

@@ -37,11 +37,12 @@ type mux struct {
 type trait int
 
 const (
-	// isStreamed is for a route that bounds its body itself.
-	isStreamed trait = 1 << iota
-	isAdminOnly
-	// isGuestCode is for one whose failures count as replies to an idempotency key.
-	isGuestCode
+	// streamed leaves the request body unread and unbounded, for a handler that bounds it itself.
+	streamed trait = 1 << iota
+	// adminOnly refuses the route to tenants, before their request is read.
+	adminOnly
+	// runsGuestCode marks a route whose failure may follow its effect, so that a failure counts as the reply to an idempotency key.
+	runsGuestCode
 )
 
 func (m *mux) has(pattern string, wanted trait) bool { return m.traits[pattern]&wanted != 0 }
@@ -50,12 +51,6 @@ func (r route) with(m *mux, added trait) route {
 	m.traits[r.method+" "+r.path] |= added
 	return r
 }
-
-// streamed leaves the route's request body unread and unbounded, for a handler that takes it as a stream.
-func (r route) streamed(m *mux) route { return r.with(m, isStreamed) }
-
-// adminOnly refuses the route to tenants, before their request is read.
-func (r route) adminOnly(m *mux) route { return r.with(m, isAdminOnly) }
 
 func (m *mux) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
@@ -89,9 +84,9 @@ func (m *mux) authenticate(w http.ResponseWriter, r *http.Request) (known *http.
 func (m *mux) dispatch(w http.ResponseWriter, r *http.Request, pattern string) error {
 	if pattern == "" {
 		return m.refuseRoute(w, r)
-	} else if m.has(pattern, isAdminOnly) && tenant.Caller(r.Context()) != tenant.Admin {
+	} else if m.has(pattern, adminOnly) && tenant.Caller(r.Context()) != tenant.Admin {
 		return tenant.RequireAdmin(r.Context(), pattern)
-	} else if !m.has(pattern, isStreamed) {
+	} else if !m.has(pattern, streamed) {
 		if body, err := m.readBody(w, r); err != nil {
 			return err
 		} else if r.Method == http.MethodPost && r.Header[api.IdempotencyKey] != nil {

@@ -40,7 +40,7 @@ func (in ProcessInput) ref() commands.ProcessRef {
 }
 
 func addProcessRoutes(m *mux, processes *commands.Service) {
-	registerJSON(m, route{"start-process", http.MethodPost, processesPath, "Start a command or code that runs on without its caller", http.StatusCreated}.runsGuestCode(m),
+	registerJSON(m, route{"start-process", http.MethodPost, processesPath, "Start a command or code that runs on without its caller", http.StatusCreated}.with(m, runsGuestCode),
 		func(ctx context.Context, in *sandboxCall[api.ProcessRequest]) (api.Process, error) {
 			spec, err := codec.ProcessSpec(in.Body)
 			if err != nil {
@@ -71,10 +71,6 @@ func addProcessRoutes(m *mux, processes *commands.Service) {
 		})
 	register(m, route{"resize-process", http.MethodPost, processPath + "/resize", "Resize a process's terminal", 0},
 		func(ctx context.Context, in *processCall[api.Window]) (*none, error) {
-			control, err := codec.Resize(in.Body)
-			if err == nil {
-				_, err = processes.Control(ctx, in.ref(), control)
-			}
-			return nil, err
+			return nil, codec.Resize(ctx, processes, in.ref(), in.Body)
 		})
 }

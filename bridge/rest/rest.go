@@ -40,7 +40,7 @@ func Handler(s *server.Server, tickets *web.Tickets) http.Handler {
 	guestHandlers{e.Commands}.addRoutes(m)
 	addBranchingRoutes(m, e.Sandboxes, e.History)
 	addHistoryRoutes(m, e.History)
-	changeHandlers{e.Changes}.addRoutes(m)
+	addChangeRoutes(m, e.Changes)
 	addOutboxRoutes(m, e.Outbox)
 	addPackRoutes(m, e)
 	addTransferRoutes(m, e)
@@ -90,7 +90,7 @@ func register[In, Out any](m *mux, r route, handle func(context.Context, *In) (*
 	if r.path == HealthPath {
 		operation.Security = []map[string][]string{{}}
 	}
-	if r.method == http.MethodPost && !m.has(r.method+" "+r.path, isStreamed) {
+	if r.method == http.MethodPost && !m.has(r.method+" "+r.path, streamed) {
 		operation.Parameters = []*huma.Param{keyParameter, replayOnlyParameter}
 	}
 	huma.Register(m.api, operation, func(ctx context.Context, in *In) (*Out, error) {

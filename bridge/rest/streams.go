@@ -1,6 +1,7 @@
 package rest
 
 import (
+	"context"
 	"io"
 	"net/http"
 	"reflect"
@@ -10,6 +11,20 @@ import (
 
 	"github.com/forkd/forkd/bridge/server"
 )
+
+// registerDownload is register for a GET whose reply is a stream. mediaType and value are as for streamOf.
+func registerDownload[In any](m *mux, r route, mediaType string, value any, produce func(context.Context, *In, *server.LateReply) error) {
+	register(m, r, func(ctx context.Context, in *In) (*huma.StreamResponse, error) {
+		return download(mediaType, func(reply *server.LateReply) error { return produce(ctx, in, reply) }), nil
+	})
+	m.api.OpenAPI().Paths[r.path].Get.Responses["200"].Content = m.streamOf(mediaType, value)
+}
+
+// registerUpload is register for a PUT whose body is a stream.
+func registerUpload[In any](m *mux, r route, mediaType string, handle func(context.Context, *In) (*none, error)) {
+	register(m, r.with(m, streamed), handle)
+	m.api.OpenAPI().Paths[r.path].Put.RequestBody = &huma.RequestBody{Content: m.streamOf(mediaType, nil)}
+}
 
 // download is server.Download as a handler's reply.
 func download(mediaType string, produce func(*server.LateReply) error) *huma.StreamResponse {

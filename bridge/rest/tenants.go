@@ -29,26 +29,26 @@ type tenantHandlers struct{ engine *engine.Engine }
 
 func (h tenantHandlers) addRoutes(m *mux) {
 	tenants := h.engine.Tenants
-	registerJSON(m, route{"create-tenant", http.MethodPost, tenantsPath, "Add a tenant, and show its token once", http.StatusCreated}.adminOnly(m), h.createTenant)
-	registerJSON(m, route{"list-tenants", http.MethodGet, tenantsPath, "List tenants, with their usage", 0}.adminOnly(m),
+	registerJSON(m, route{"create-tenant", http.MethodPost, tenantsPath, "Add a tenant, and show its token once", http.StatusCreated}.with(m, adminOnly), h.createTenant)
+	registerJSON(m, route{"list-tenants", http.MethodGet, tenantsPath, "List tenants, with their usage", 0}.with(m, adminOnly),
 		func(context.Context, *none) ([]api.Tenant, error) {
 			return encodeAll(tenants.List(), h.encodeTenant), nil
 		})
-	registerJSON(m, route{"get-tenant", http.MethodGet, tenantPath, "Describe a tenant", 0}.adminOnly(m),
+	registerJSON(m, route{"get-tenant", http.MethodGet, tenantPath, "Describe a tenant", 0}.with(m, adminOnly),
 		func(_ context.Context, in *nameInput) (api.Tenant, error) {
 			found, err := tenants.Get(in.Name)
 			return h.encodeTenant(found), err
 		})
-	registerJSON(m, route{"update-tenant", http.MethodPatch, tenantPath, "Change a tenant's quota or network policy", 0}.adminOnly(m),
+	registerJSON(m, route{"update-tenant", http.MethodPatch, tenantPath, "Change a tenant's quota or network policy", 0}.with(m, adminOnly),
 		func(ctx context.Context, in *namedCall[api.TenantPatch]) (api.Tenant, error) {
 			updated, err := h.engine.UpdateTenant(ctx, in.Name, func(settings *tenant.Settings) { patchSettings(settings, in.Body) })
 			return h.encodeTenant(updated), err
 		})
-	register(m, route{"delete-tenant", http.MethodDelete, tenantPath, "Delete a tenant, and erase all that it owns", 0}.adminOnly(m), doing[nameInput](tenants.Delete))
-	registerJSON(m, route{"issue-token", http.MethodPost, tenantPath + "/tokens", "Give a tenant another token", http.StatusCreated}.adminOnly(m), h.issueToken)
-	register(m, route{"revoke-token", http.MethodDelete, tenantPath + "/tokens/{token_id}", "Revoke a token, and end its calls", 0}.adminOnly(m),
+	register(m, route{"delete-tenant", http.MethodDelete, tenantPath, "Delete a tenant, and erase all that it owns", 0}.with(m, adminOnly), doing[nameInput](tenants.Delete))
+	registerJSON(m, route{"issue-token", http.MethodPost, tenantPath + "/tokens", "Give a tenant another token", http.StatusCreated}.with(m, adminOnly), h.issueToken)
+	register(m, route{"revoke-token", http.MethodDelete, tenantPath + "/tokens/{token_id}", "Revoke a token, and end its calls", 0}.with(m, adminOnly),
 		func(_ context.Context, in *tokenInput) (*none, error) { return nil, tenants.Revoke(in.Name, in.ID) })
-	registerJSON(m, route{"share-snapshot", http.MethodPatch, snapshotPath, "Let tenants use a snapshot, or end that", 0}.adminOnly(m),
+	registerJSON(m, route{"share-snapshot", http.MethodPatch, snapshotPath, "Let tenants use a snapshot, or end that", 0}.with(m, adminOnly),
 		func(ctx context.Context, in *snapshotCall[api.SnapshotPatch]) (api.Snapshot, error) {
 			summary, err := h.engine.Snapshots.Share(ctx, in.Tag, in.Body.Shared)
 			return encodeSnapshot(summary), err

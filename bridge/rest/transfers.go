@@ -23,14 +23,14 @@ const (
 
 // A tenant could otherwise make the daemon call any address, and with the daemon's own credentials.
 func addTransferRoutes(m *mux, e *engine.Engine) {
-	register(m, route{"push", http.MethodPost, pushPath, "Store a snapshot in S3 or a registry, with progress as JSON lines", 0}.adminOnly(m),
+	register(m, route{"push", http.MethodPost, pushPath, "Store a snapshot in S3 or a registry, with progress as JSON lines", 0}.with(m, adminOnly),
 		func(ctx context.Context, in *snapshotCall[api.PushRequest]) (*huma.StreamResponse, error) {
 			return streamTransfer(e, in.Body.URL, in.Body.Access, func(t snapshot.Transfer) (snapshot.Summary, error) {
 				t.Verify = in.Body.Verify
 				return e.Snapshots.Transfers.Push(ctx, in.Tag, t)
 			})
 		})
-	register(m, route{"pull", http.MethodPost, pullPath, "Add a stored snapshot, with progress as JSON lines", 0}.adminOnly(m),
+	register(m, route{"pull", http.MethodPost, pullPath, "Add a stored snapshot, with progress as JSON lines", 0}.with(m, adminOnly),
 		func(ctx context.Context, in *body[api.PullRequest]) (*huma.StreamResponse, error) {
 			return streamTransfer(e, in.Body.URL, in.Body.Access, func(t snapshot.Transfer) (snapshot.Summary, error) {
 				t.Lazy = in.Body.Lazy
@@ -101,7 +101,7 @@ func addPackRoutes(m *mux, e *engine.Engine) {
 				return e.Snapshots.Transfers.Pack(ctx, manifest, reply)
 			}), nil
 		})
-	registerJSON(m, route{"unpack", http.MethodPost, unpackPath, "Add the snapshot of a pack", http.StatusCreated}.streamed(m),
+	registerJSON(m, route{"unpack", http.MethodPost, unpackPath, "Add the snapshot of a pack", http.StatusCreated}.with(m, streamed),
 		func(ctx context.Context, in *unpackInput) (api.Snapshot, error) {
 			if err := e.CheckUnpack(ctx); err != nil {
 				return api.Snapshot{}, err

@@ -5,7 +5,9 @@ import (
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/volume"
 )
 
@@ -53,8 +55,6 @@ type VolumeFileInput struct {
 	Path string `query:"path" required:"true" doc:"From the volume's root"`
 }
 
-func (in VolumeFileInput) file() fileRef { return fileRef{owner: in.Name, path: in.Path} }
-
 func addVolumeFileRoutes(m *mux, volumes *volume.Manager) {
 	const files, archive = volumePath + "/files", volumePath + "/archive"
 	type (
@@ -72,20 +72,58 @@ func addVolumeFileRoutes(m *mux, volumes *volume.Manager) {
 			rawRequest
 		}
 	)
-	h := fileHandlers{func(ctx context.Context, file fileRef, work func(fileTree) error) error {
-		if file.user != "" {
+	// A move and a mkdir share their bodies with a sandbox's, which may name a user.
+	useAs := func(ctx context.Context, name, user string, work func(volume.Files) error) error {
+		if user != "" {
 			return errdefs.Invalid.Errorf("user: a volume's files have no owners")
 		}
-		return volumes.Use(ctx, file.owner, func(files volume.Files) error { return work(files) })
-	}}
-	register(m, route{"read-volume-file", http.MethodGet, files, "Read a volume's file", 0}, taking[VolumeFileInput](h.read))
-	register(m, route{"write-volume-file", http.MethodPut, files, "Write a volume's file, and make its parents", 0}.streamed(m), taking[writeInput](h.write))
-	register(m, route{"remove-volume-file", http.MethodDelete, files, "Remove a volume's file, or a directory with all in it", 0}, taking[VolumeFileInput](h.remove))
-	register(m, route{"list-volume-files", http.MethodGet, files + "/list", "List a volume's directory", 0}, taking[VolumeFileInput](h.list))
-	registerJSON(m, route{"stat-volume-file", http.MethodGet, files + "/stat", "Describe a volume's file", 0}, taking[statInput](h.stat))
-	register(m, route{"move-volume-file", http.MethodPost, files + "/move", "Move a volume's file or directory", 0}, taking[namedCall[api.MoveRequest]](h.move))
-	register(m, route{"make-volume-folder", http.MethodPost, files + "/mkdir", "Make a volume's directory and its parents", 0}, taking[namedCall[api.MkdirRequest]](h.mkdir))
-	register(m, route{"read-volume-archive", http.MethodGet, archive, "A volume's directory as a tar", 0}, taking[VolumeFileInput](h.archive))
-	register(m, route{"write-volume-archive", http.MethodPut, archive, "Unpack a tar in a volume's directory", 0}.streamed(m), taking[extractInput](h.extract))
-	m.documentFileStreams(files, archive)
+		return volumes.Use(ctx, name, work)
+	}
+	registerDownload(m, route{"read-volume-file", http.MethodGet, files, "Read a volume's file", 0}, fileType, nil,
+		func(ctx context.Context, in *VolumeFileInput, reply *server.LateReply) error {
+			return volumes.Use(ctx, in.Name, func(f volume.Files) error { return f.ReadFile(in.Path, reply) })
+		})
+	registerUpload(m, route{"write-volume-file", http.MethodPut, files, "Write a volume's file, and make its parents", 0}, fileType,
+		func(ctx context.Context, in *writeInput) (*none, error) {
+			mode, err := in.mode()
+			if err != nil {
+				return nil, err
+			}
+			return nil, volumes.Use(ctx, in.Name, func(f volume.Files) error { return f.WriteFile(in.Path, mode, in.content()) })
+		})
+	register(m, route{"remove-volume-file", http.MethodDelete, files, "Remove a volume's file, or a directory with all in it", 0},
+		func(ctx context.Context, in *VolumeFileInput) (*none, error) {
+			return nil, volumes.Use(ctx, in.Name, func(f volume.Files) error { return f.Remove(in.Path) })
+		})
+	registerDownload(m, route{"list-volume-files", http.MethodGet, files + "/list", "List a volume's directory", 0}, jsonType, []api.FileEntry{},
+		func(ctx context.Context, in *VolumeFileInput, reply *server.LateReply) error {
+			return writeListing(reply, func(each func(*wire.FileEntry) error) error {
+				return volumes.Use(ctx, in.Name, func(f volume.Files) error { return f.ListDir(in.Path, each) })
+			})
+		})
+	registerJSON(m, route{"stat-volume-file", http.MethodGet, files + "/stat", "Describe a volume's file", 0},
+		func(ctx context.Context, in *statInput) (api.FileEntry, error) {
+			var entry *wire.FileEntry
+			err := volumes.Use(ctx, in.Name, func(f volume.Files) (err error) {
+				entry, err = f.Stat(in.Path, in.Follow)
+				return err
+			})
+			return encodeFileEntry(entry), err
+		})
+	register(m, route{"move-volume-file", http.MethodPost, files + "/move", "Move a volume's file or directory", 0},
+		func(ctx context.Context, in *namedCall[api.MoveRequest]) (*none, error) {
+			return nil, useAs(ctx, in.Name, in.Body.User, func(f volume.Files) error { return f.Move(in.Body.From, in.Body.To) })
+		})
+	register(m, route{"make-volume-folder", http.MethodPost, files + "/mkdir", "Make a volume's directory and its parents", 0},
+		func(ctx context.Context, in *namedCall[api.MkdirRequest]) (*none, error) {
+			return nil, useAs(ctx, in.Name, in.Body.User, func(f volume.Files) error { return f.Mkdir(in.Body.Path) })
+		})
+	registerDownload(m, route{"read-volume-archive", http.MethodGet, archive, "A volume's directory as a tar", 0}, archiveType, nil,
+		func(ctx context.Context, in *VolumeFileInput, reply *server.LateReply) error {
+			return volumes.Use(ctx, in.Name, func(f volume.Files) error { return f.Archive(ctx, in.Path, reply) })
+		})
+	registerUpload(m, route{"write-volume-archive", http.MethodPut, archive, "Unpack a tar in a volume's directory", 0}, archiveType,
+		func(ctx context.Context, in *extractInput) (*none, error) {
+			return nil, volumes.Use(ctx, in.Name, func(f volume.Files) error { return f.Extract(in.Path, in.content()) })
+		})
 }

@@ -131,11 +131,7 @@ func (s *stream) obey(ctx context.Context, request api.StreamRequest, input []by
 		_, err := s.commands.Control(ctx, s.ref, codec.Kill())
 		return err
 	case api.MessageResize:
-		control, err := codec.Resize(api.Window{Cols: request.Cols, Rows: request.Rows})
-		if err == nil {
-			_, err = s.commands.Control(ctx, s.ref, control)
-		}
-		return err
+		return codec.Resize(ctx, s.commands, s.ref, api.Window{Cols: request.Cols, Rows: request.Rows})
 	}
 	return errdefs.Invalid.Errorf("a message has the unexpected type %.40q", request.Type)
 }

@@ -2,6 +2,7 @@
 package codec
 
 import (
+	"context"
 	"math"
 	"time"
 
@@ -41,10 +42,13 @@ func window(size api.Window) (*wire.Window, error) {
 	return &wire.Window{Cols: uint32(size.Cols), Rows: uint32(size.Rows)}, nil
 }
 
-// Resize is the control that gives a terminal a size.
-func Resize(size api.Window) (*wire.Control, error) {
+// Resize gives a process's terminal a size.
+func Resize(ctx context.Context, processes *commands.Service, ref commands.ProcessRef, size api.Window) error {
 	resized, err := window(size)
-	return &wire.Control{Action: &wire.Control_Resize{Resize: resized}}, err
+	if err == nil {
+		_, err = processes.Control(ctx, ref, &wire.Control{Action: &wire.Control_Resize{Resize: resized}})
+	}
+	return err
 }
 
 // Kill is the control that ends a process.

@@ -113,9 +113,7 @@ func (l *Log) open() error {
 
 func (l *Log) close() error {
 	file := l.file
-	if l.file = nil; file == nil {
-		return nil
-	}
+	l.file = nil
 	return file.Close()
 }
 
