@@ -59,10 +59,11 @@ func (p *controlPlane) list(w http.ResponseWriter, r *http.Request, _ none) (rep
 		states = []string{"running"}
 	}
 	template := tagOf(query.Get("template"))
-	records := slices.DeleteFunc(recordsOf(p.Engine.Sandboxes.List(r.Context(), sandbox.Query{Labels: labels})), func(record sandbox.Record) bool {
-		return !slices.Contains(states, string(record.State)) || startOf(record).Before(since) || (template != "" && record.SnapshotTag != template)
+	found := slices.DeleteFunc(p.Engine.Sandboxes.List(r.Context(), sandbox.Query{Labels: labels}), func(s sandbox.Status) bool {
+		return !slices.Contains(states, string(s.State)) || startOf(s.Record).Before(since) || (template != "" && s.SnapshotTag != template)
 	})
-	return page(w, query, records, func(record sandbox.Record) string { return place(record.CreatedAt, record.ID) }, p.listed)
+	placeOf := func(s sandbox.Status) string { return place(s.CreatedAt, s.ID) }
+	return page(w, query, found, placeOf, func(s sandbox.Status) listed { return p.listed(s.Record) })
 }
 
 // parseMetadata undoes the two further encodings that the SDKs give each key and value.
@@ -75,11 +76,4 @@ func parseMetadata(text string) (map[string]string, error) {
 		labels[name], err = value, cmp.Or(err, nameErr, valueErr)
 	}
 	return labels, err
-}
-
-func recordsOf(statuses []sandbox.Status) (records []sandbox.Record) {
-	for _, status := range statuses {
-		records = append(records, status.Record)
-	}
-	return records
 }

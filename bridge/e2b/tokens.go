@@ -50,7 +50,7 @@ func (b *Bridge) signedBy(r *http.Request, header, sandboxID string) (tokenID st
 }
 
 // findSigner searches the sandboxes, since a signed URL need not name its own.
-func (b *Bridge) findSigner(r *http.Request, only string, among []sandbox.Record) (sandboxID, tokenID string, err error) {
+func (b *Bridge) findSigner(r *http.Request, only string, among []sandbox.Status) (sandboxID, tokenID string, err error) {
 	query, operation := r.URL.Query(), "write"
 	if r.Method == http.MethodGet || r.Method == http.MethodHead {
 		operation = "read"
@@ -58,10 +58,10 @@ func (b *Bridge) findSigner(r *http.Request, only string, among []sandbox.Record
 	if len(r.URL.RawQuery) > maxSignedQuery {
 		return "", "", errdefs.Invalid.Errorf("a signed URL's query is over the limit of %d bytes", maxSignedQuery)
 	}
-	for _, record := range among {
-		for _, tokenID := range b.tokenIDsOf(record.Tenant) {
-			if (only == "" || only == record.ID) && isSigned(query, operation, sign(b.Server, accessHeader, record.ID, tokenID)) {
-				return record.ID, tokenID, checkExpiry(query.Get("signature_expiration"))
+	for _, candidate := range among {
+		for _, tokenID := range b.tokenIDsOf(candidate.Tenant) {
+			if (only == "" || only == candidate.ID) && isSigned(query, operation, sign(b.Server, accessHeader, candidate.ID, tokenID)) {
+				return candidate.ID, tokenID, checkExpiry(query.Get("signature_expiration"))
 			}
 		}
 	}
@@ -104,18 +104,18 @@ func (b *Bridge) SandboxOf(r *http.Request) (id string, isTraffic bool) {
 	_, id = b.Site(r)
 	if id = cmp.Or(id, r.Header.Get(idHeader)); id != "" || !hasSignature(r) {
 		return id, true
-	} else if id, _, _ = b.findSigner(r, "", b.ownRecords()); id != "" {
+	} else if id, _, _ = b.findSigner(r, "", b.ownSandboxes()); id != "" {
 		return id, true
 	}
 	// One at a time, since anybody can send a signature, and each asks all the nodes.
 	b.searching.Lock()
 	defer b.searching.Unlock()
 	if r.Context().Err() == nil {
-		id, _, _ = b.findSigner(r, "", recordsOf(b.Engine.Sandboxes.List(tenant.As(r.Context(), tenant.Admin), sandbox.Query{})))
+		id, _, _ = b.findSigner(r, "", b.Engine.Sandboxes.List(tenant.As(r.Context(), tenant.Admin), sandbox.Query{}))
 	}
 	return id, true
 }
 
-func (b *Bridge) ownRecords() []sandbox.Record {
-	return recordsOf(b.Engine.Local.Select(sandbox.Query{Caller: tenant.Admin}))
+func (b *Bridge) ownSandboxes() []sandbox.Status {
+	return b.Engine.Local.Select(sandbox.Query{Caller: tenant.Admin})
 }

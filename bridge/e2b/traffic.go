@@ -96,7 +96,7 @@ func (b *Bridge) prove(r *http.Request, port, id string) (sandboxID, tokenID str
 	if tokenID, ok := b.signedBy(r, accessHeader, id); ok {
 		return id, tokenID, nil
 	} else if port == envdPort && hasSignature(r) {
-		return b.findSigner(r, id, b.ownRecords())
+		return b.findSigner(r, id, b.ownSandboxes())
 	} else if port == envdPort {
 		return "", "", errdefs.Unauthorized.Errorf("%s is missing, or is not this sandbox's", accessHeader)
 	} else if tokenID, ok := b.signedBy(r, trafficHeader, id); ok {

@@ -27,7 +27,9 @@ func addBranchingRoutes(m *mux, sandboxes sandbox.Service, steps *history.Servic
 			if summary.Manifest == nil {
 				reply.Status = http.StatusAccepted
 			}
-			m.latency.observePause(reply.Body.PauseMicros)
+			if micros := reply.Body.PauseMicros; micros > 0 { // some branches stop nothing
+				m.latency.pauses.Observe(float64(micros) / 1e6)
+			}
 			return reply, err
 		})
 	m.alsoAnswers(sandboxPath+"/branch", http.StatusCreated, http.StatusAccepted)

@@ -91,10 +91,3 @@ func (l latency) observe(r route, began time.Time, err error) {
 	}
 	l.calls.WithLabelValues(r.id, outcome).Observe(time.Since(began).Seconds())
 }
-
-// observePause leaves out the branches that stopped nothing.
-func (l latency) observePause(micros int64) {
-	if micros > 0 {
-		l.pauses.Observe((time.Duration(micros) * time.Microsecond).Seconds())
-	}
-}

@@ -29,7 +29,19 @@ type tenantHandlers struct{ engine *engine.Engine }
 
 func (h tenantHandlers) addRoutes(m *mux) {
 	tenants := h.engine.Tenants
-	registerJSON(m, route{"create-tenant", http.MethodPost, tenantsPath, "Add a tenant, and show its token once", http.StatusCreated}.with(m, adminOnly), h.createTenant)
+	registerJSON(m, route{"create-tenant", http.MethodPost, tenantsPath, "Add a tenant, and show its token once", http.StatusCreated}.with(m, adminOnly),
+		func(ctx context.Context, in *body[api.TenantRequest]) (api.Tenant, error) {
+			var settings tenant.Settings
+			patchSettings(&settings, api.TenantPatch{Quota: in.Body.Quota, Network: in.Body.Network})
+			created, issued, err := h.engine.CreateTenant(in.Body.Name, settings)
+			if err != nil {
+				return api.Tenant{}, err
+			}
+			audit.Of(ctx).Created = []string{created.Name, issued.ID}
+			encoded := h.encodeTenant(created)
+			encoded.Token = issued.Secret
+			return encoded, nil
+		})
 	registerJSON(m, route{"list-tenants", http.MethodGet, tenantsPath, "List tenants, with their usage", 0}.with(m, adminOnly),
 		func(context.Context, *none) ([]api.Tenant, error) {
 			return encodeAll(tenants.List(), h.encodeTenant), nil
@@ -45,7 +57,17 @@ func (h tenantHandlers) addRoutes(m *mux) {
 			return h.encodeTenant(updated), err
 		})
 	register(m, route{"delete-tenant", http.MethodDelete, tenantPath, "Delete a tenant, and erase all that it owns", 0}.with(m, adminOnly), doing[nameInput](tenants.Delete))
-	registerJSON(m, route{"issue-token", http.MethodPost, tenantPath + "/tokens", "Give a tenant another token", http.StatusCreated}.with(m, adminOnly), h.issueToken)
+	registerJSON(m, route{"issue-token", http.MethodPost, tenantPath + "/tokens", "Give a tenant another token", http.StatusCreated}.with(m, adminOnly),
+		func(ctx context.Context, in *namedCall[*api.TokenRequest]) (api.Token, error) {
+			issued, err := tenants.Issue(in.Name, valueOr(in.Body, api.TokenRequest{}).RevokeOthers)
+			if err != nil {
+				return api.Token{}, err
+			}
+			audit.Of(ctx).Created = []string{issued.ID}
+			encoded := encodeToken(issued.Token)
+			encoded.Token = issued.Secret
+			return encoded, nil
+		})
 	register(m, route{"revoke-token", http.MethodDelete, tenantPath + "/tokens/{token_id}", "Revoke a token, and end its calls", 0}.with(m, adminOnly),
 		func(_ context.Context, in *tokenInput) (*none, error) { return nil, tenants.Revoke(in.Name, in.ID) })
 	registerJSON(m, route{"share-snapshot", http.MethodPatch, snapshotPath, "Let tenants use a snapshot, or end that", 0}.with(m, adminOnly),
@@ -54,19 +76,6 @@ func (h tenantHandlers) addRoutes(m *mux) {
 			return encodeSnapshot(summary), err
 		})
 	registerJSON(m, route{"capacity", http.MethodGet, "/v1/capacity", "What is free, on the host and for the caller", 0}, h.capacity)
-}
-
-func (h tenantHandlers) createTenant(ctx context.Context, in *body[api.TenantRequest]) (api.Tenant, error) {
-	var settings tenant.Settings
-	patchSettings(&settings, api.TenantPatch{Quota: in.Body.Quota, Network: in.Body.Network})
-	created, issued, err := h.engine.CreateTenant(in.Body.Name, settings)
-	if err != nil {
-		return api.Tenant{}, err
-	}
-	audit.Of(ctx).Created = []string{created.Name, issued.ID}
-	encoded := h.encodeTenant(created)
-	encoded.Token = issued.Secret
-	return encoded, nil
 }
 
 func patchSettings(settings *tenant.Settings, patch api.TenantPatch) {
@@ -86,17 +95,6 @@ func patchLimit[T any](limit **T, given *T, remove bool) {
 		*limit = nil
 	}
 	*limit = cmp.Or(given, *limit)
-}
-
-func (h tenantHandlers) issueToken(ctx context.Context, in *namedCall[*api.TokenRequest]) (api.Token, error) {
-	issued, err := h.engine.Tenants.Issue(in.Name, valueOr(in.Body, api.TokenRequest{}).RevokeOthers)
-	if err != nil {
-		return api.Token{}, err
-	}
-	audit.Of(ctx).Created = []string{issued.ID}
-	encoded := encodeToken(issued.Token)
-	encoded.Token = issued.Secret
-	return encoded, nil
 }
 
 func (h tenantHandlers) encodeTenant(t tenant.Tenant) api.Tenant {

@@ -38,15 +38,13 @@ func New(socket *websocket.Conn) *Conn {
 		return nil
 	})
 	go func() {
-		ticker := time.NewTicker(pingInterval)
-		defer ticker.Stop()
-		for {
+		for ticks := time.Tick(pingInterval); ; {
 			select {
 			case <-broken.Done():
 				return
 			case data := <-pings:
 				_ = socket.WriteControl(websocket.PongMessage, []byte(data), time.Time{})
-			case <-ticker.C:
+			case <-ticks:
 				if err := socket.WriteControl(websocket.PingMessage, nil, time.Time{}); err != nil {
 					stop()
 				}
