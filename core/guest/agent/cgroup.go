@@ -95,26 +95,23 @@ func (g cgroup) pids() (pids []int) {
 		pid, _ := strconv.Atoi(string(field))
 		pids = append(pids, pid)
 	}
-	// Listing a group's many files is slow, and its count of links tells whether it has subgroups.
-	var status unix.Stat_t
-	if unix.Stat(string(g), &status) != nil || status.Nlink <= 2 {
-		return pids
-	}
-	entries, _ := os.ReadDir(string(g))
-	for _, entry := range entries {
-		if entry.IsDir() {
-			pids = append(pids, (g + "/" + cgroup(entry.Name())).pids()...)
-		}
+	for _, child := range g.children() {
+		pids = append(pids, child.pids()...)
 	}
 	return pids
 }
 
-func populatedGroups() (count int) {
-	entries, _ := os.ReadDir(workloadDir)
+func (g cgroup) children() (children []cgroup) {
+	// Listing a group's many files is slow, and its count of links tells whether it has subgroups.
+	var status unix.Stat_t
+	if unix.Stat(string(g), &status) != nil || status.Nlink <= 2 {
+		return nil
+	}
+	entries, _ := os.ReadDir(string(g))
 	for _, entry := range entries {
 		if entry.IsDir() {
-			count += cgroup(filepath.Join(workloadDir, entry.Name())).counter("cgroup.events", "populated")
+			children = append(children, g+"/"+cgroup(entry.Name()))
 		}
 	}
-	return count
+	return children
 }

@@ -22,7 +22,8 @@ import (
 
 // runFileJob carries out a file operation inside the agent, since an image need have no tools.
 // Input that was cut off ends in an error, not in io.EOF.
-func runFileJob(j *job, op *wire.FileOp, input io.Reader) {
+func runFileJob(j *job, op *wire.FileOp, input io.ReadCloser) {
+	defer input.Close()
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	go func() {

@@ -2,7 +2,7 @@ package agent
 
 import (
 	"fmt"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -18,30 +18,12 @@ const interruptGrace = 2 * time.Second
 type interpreter struct {
 	launcher *launcher
 	// slot is held by the job that runs. Go's channels serve waiters in order.
-	slot chan struct{}
-
-	mu     sync.Mutex
-	python *python
-}
-
-func newInterpreter(launcher *launcher) *interpreter {
-	return &interpreter{launcher: launcher, slot: make(chan struct{}, 1)}
-}
-
-func (in *interpreter) current() *python {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	return in.python
-}
-
-func (in *interpreter) replace(p *python) {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	in.python = p
+	slot   chan struct{}
+	python atomic.Pointer[python]
 }
 
 func (in *interpreter) describe() *wire.Pong {
-	if p := in.current(); p != nil && p.isReady() {
+	if p := in.python.Load(); p != nil && p.isReady() {
 		return &wire.Pong{InterpreterPid: int32(p.pid), NumpyVersion: p.numpyVersion}
 	}
 	return &wire.Pong{}
@@ -49,7 +31,7 @@ func (in *interpreter) describe() *wire.Pong {
 
 // renew never waits. No later code can run before it has taken effect.
 func (in *interpreter) renew(kind renewalKind) {
-	if p := in.current(); p != nil {
+	if p := in.python.Load(); p != nil {
 		p.renew(kind)
 	}
 }
@@ -86,7 +68,7 @@ func (in *interpreter) eval(j *job, request *wire.Start) {
 
 // ensure returns a running interpreter of the job's user. If that takes a fresh one, the job is told.
 func (in *interpreter) ensure(j *job, request *wire.Start) (*python, error) {
-	if p := in.current(); p != nil {
+	if p := in.python.Load(); p != nil {
 		cause := "the interpreter ran as another user"
 		switch {
 		case isClosed(p.ended):
@@ -99,7 +81,7 @@ func (in *interpreter) ensure(j *job, request *wire.Start) (*python, error) {
 		j.write(wire.Stream_STREAM_STDERR, fmt.Appendf(nil, "forkd: %s; this is a fresh one, without the earlier variables\n", cause))
 	}
 	p, err := startPython(in.launcher, request, j)
-	in.replace(p)
+	in.python.Store(p)
 	if err != nil {
 		return nil, fmt.Errorf("InterpreterError: eval needs Python in the image, and cannot start it: %w", err)
 	}
@@ -125,7 +107,7 @@ func (in *interpreter) await(j *job, p *python) *wire.Exit {
 			}
 			return exit
 		case <-p.ended:
-			in.replace(nil)
+			in.python.Store(nil)
 			failure := "InterpreterError: " + p.causeOfDeath()
 			if taken == len(steps) {
 				failure = "TimeoutError: the code ignored the interrupt, so the interpreter was killed"

@@ -29,7 +29,8 @@ type job struct {
 	// transfer marks work that means nothing without its caller.
 	transfer bool
 	// launched is closed once the work has begun, or has failed to.
-	launched chan struct{}
+	launched  chan struct{}
+	launching sync.Once
 
 	mu      sync.Mutex
 	changed sync.Cond
@@ -62,9 +63,7 @@ func newJob(timeout time.Duration) *job {
 func (j *job) stop(timedOut bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	select {
-	case <-j.stopped:
-	default:
+	if !isClosed(j.stopped) {
 		j.timedOut = timedOut
 		close(j.stopped)
 		j.changed.Broadcast()
@@ -79,13 +78,7 @@ func (j *job) abandon() {
 	j.dropBefore(j.end)
 }
 
-func (j *job) markLaunched() {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	if !isClosed(j.launched) {
-		close(j.launched)
-	}
-}
+func (j *job) markLaunched() { j.launching.Do(func() { close(j.launched) }) }
 
 func (j *job) markEnding() {
 	j.mu.Lock()

@@ -36,13 +36,8 @@ type launcher struct {
 
 func newLauncher() (*launcher, error) {
 	// Groups of an earlier worker: their processes run on, as background jobs do.
-	l := &launcher{tasksEach: workloadTasks() / 2}
-	entries, err := os.ReadDir(workloadDir)
-	for _, entry := range entries {
-		if entry.IsDir() {
-			l.lingering = append(l.lingering, cgroup(filepath.Join(workloadDir, entry.Name())))
-		}
-	}
+	l := &launcher{tasksEach: workloadTasks() / 2, lingering: cgroup(workloadDir).children()}
+	_, err := os.Stat(workloadDir)
 	return l, errors.Join(err, setOOMScore(agentOOMScore))
 }
 

@@ -18,35 +18,23 @@ var pipeBuffers = sync.Pool{New: func() any { return new([pipeReadSize]byte) }}
 // outputPipe carries one stream of a program to a sink. It reads until the last
 // writer is gone, so that a background job is not killed for printing.
 type outputPipe struct {
-	// programEnd is for the program. Close it after the start.
-	programEnd *os.File
-	raw        syscall.RawConn
-	sink       func([]byte)
+	raw  syscall.RawConn
+	sink func([]byte)
 	// backlog, if set, is the most that can be pending where the kernel does not count it.
 	backlog int
 	// moving is held while bytes are between the pipe and the sink.
 	moving sync.Mutex
 }
 
-func newOutputPipe(sink func([]byte)) (*outputPipe, error) {
-	ours, theirs, err := os.Pipe()
-	if err != nil {
-		return nil, err
-	}
-	return pumpFrom(ours, theirs, sink)
-}
-
-// pumpFrom takes over both ends.
-func pumpFrom(ours, theirs *os.File, sink func([]byte)) (p *outputPipe, err error) {
-	p = &outputPipe{programEnd: theirs, sink: sink}
-	if p.raw, err = ours.SyscallConn(); err != nil {
-		return nil, errors.Join(err, ours.Close(), theirs.Close())
-	}
+// pumpFrom takes over the agent's end of a pipe or a terminal.
+func pumpFrom(ours *os.File, sink func([]byte)) *outputPipe {
+	raw, _ := ours.SyscallConn() // it fails only for a nil file
+	p := &outputPipe{raw: raw, sink: sink}
 	go func() {
 		defer ours.Close()
-		_ = p.raw.Read(p.pump)
+		_ = raw.Read(p.pump)
 	}()
-	return p, nil
+	return p
 }
 
 // pump reports whether the pipe has ended.
@@ -103,12 +91,13 @@ func newStdio(stdin *os.File, sink func(wire.Stream, []byte)) (s *stdio, err err
 	}
 	s = &stdio{files: []*os.File{stdin}}
 	for _, stream := range []wire.Stream{wire.Stream_STREAM_STDOUT, wire.Stream_STREAM_STDERR} {
-		pipe, err := newOutputPipe(func(data []byte) { sink(stream, data) })
+		ours, theirs, err := os.Pipe()
 		if err != nil {
 			s.closeProgramEnds()
 			return nil, err
 		}
-		s.files, s.outputs = append(s.files, pipe.programEnd), append(s.outputs, pipe)
+		s.files = append(s.files, theirs)
+		s.outputs = append(s.outputs, pumpFrom(ours, func(data []byte) { sink(stream, data) }))
 	}
 	return s, nil
 }

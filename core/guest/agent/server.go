@@ -3,7 +3,6 @@ package agent
 import (
 	"errors"
 	"math/rand/v2"
-	"net"
 	"slices"
 	"sync"
 	"time"
@@ -20,20 +19,11 @@ import (
 const rememberedReleases = 256
 
 // recent is the last ids that were added.
-type recent struct {
-	ids   []uint64
-	added int
-}
+type recent []uint64
 
-func (r *recent) has(id uint64) bool { return slices.Contains(r.ids, id) }
+func (r recent) has(id uint64) bool { return slices.Contains(r, id) }
 
-func (r *recent) add(id uint64) {
-	if len(r.ids) < rememberedReleases {
-		r.ids = append(r.ids, id)
-	}
-	r.ids[r.added%rememberedReleases] = id
-	r.added++
-}
+func (r *recent) add(id uint64) { *r = append((*r)[max(0, len(*r)-rememberedReleases+1):], id) }
 
 var errUnknownJob = errors.New("no such job: the agent was killed and has restarted, or the job was released")
 
@@ -65,7 +55,7 @@ func newServer(launcher *launcher, identity *identity) *server {
 		incarnation: rand.Uint64(),
 		launcher:    launcher,
 		identity:    identity,
-		interpreter: newInterpreter(launcher),
+		interpreter: &interpreter{launcher: launcher, slot: make(chan struct{}, 1)},
 		running:     workloadProcesses(),
 		jobs:        map[uint64]*job{},
 	}
@@ -241,17 +231,10 @@ func (s *server) start(request *wire.Start) (*job, error) {
 		go s.interpreter.eval(j, request)
 	case *wire.Start_File:
 		j.transfer = true
-		input := j.input.open()
-		go func() {
-			defer input.Close()
-			runFileJob(j, work.File, input)
-		}()
-	case *wire.Start_Connect:
+		go runFileJob(j, work.File, j.input.open())
+	case *wire.Start_Connect, *wire.Start_Dial:
 		j.transfer = true
-		go runTunnel(j, func() (*net.TCPConn, error) { return dialLocal(uint16(work.Connect)) }, j.input.open())
-	case *wire.Start_Dial:
-		j.transfer = true
-		go runTunnel(j, func() (*net.TCPConn, error) { return dialOutside(work.Dial) }, j.input.open())
+		go runTunnel(j, request, j.input.open())
 	default:
 		j.fail(errTooOld)
 	}

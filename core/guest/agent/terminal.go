@@ -35,10 +35,7 @@ func openTerminal(j *job, window *wire.Window) (*stdio, error) {
 		return nil, errors.Join(errno, screen.Close())
 	}
 	programEnd := os.NewFile(peer, "terminal")
-	output, err := pumpFrom(screen, programEnd, func(data []byte) { j.write(wire.Stream_STREAM_STDOUT, data) })
-	if err != nil {
-		return nil, err
-	}
+	output := pumpFrom(screen, func(data []byte) { j.write(wire.Stream_STREAM_STDOUT, data) })
 	output.backlog = terminalBacklog
 	return &stdio{files: []*os.File{programEnd, programEnd, programEnd}, outputs: []*outputPipe{output}}, nil
 }

@@ -50,7 +50,7 @@ func (s *server) endOfWork(pid int) func() *wire.Exit {
 	var j *job
 	if found, ok := s.launcher.commands.Load(group); ok {
 		j = found.(*job)
-	} else if p := s.interpreter.current(); p != nil && p.group == group {
+	} else if p := s.interpreter.python.Load(); p != nil && p.group == group {
 		j = p.job.Load()
 	}
 	if j == nil {

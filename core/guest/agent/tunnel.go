@@ -16,9 +16,9 @@ const connectTimeout = 30 * time.Second
 
 // runTunnel joins the job to a server. The job ends with what the server
 // sends, and its input can go on until it is released.
-func runTunnel(j *job, dial func() (*net.TCPConn, error), input io.ReadCloser) {
+func runTunnel(j *job, request *wire.Start, input io.ReadCloser) {
 	defer input.Close()
-	conn, err := dial()
+	conn, err := dial(request)
 	if err != nil {
 		j.fail(err)
 		return
@@ -52,8 +52,14 @@ func relay(to io.Writer, from io.Reader) error {
 	return err
 }
 
-// dialLocal finds a server on whichever of the guest's addresses it listens.
-func dialLocal(port uint16) (conn *net.TCPConn, first error) {
+// dial reaches an address, or finds a port's server on whichever of the guest's addresses it listens.
+func dial(request *wire.Start) (conn *net.TCPConn, first error) {
+	if address := request.GetDial(); address != "" {
+		outside, err := net.DialTimeout("tcp", address, connectTimeout)
+		conn, _ = outside.(*net.TCPConn) // nil after a failure
+		return conn, err
+	}
+	port := uint16(request.GetConnect())
 	ctx, cancel := context.WithTimeout(context.Background(), connectTimeout)
 	defer cancel()
 	for _, address := range []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback(), netip.MustParsePrefix(guestAddress).Addr()} {
@@ -66,12 +72,4 @@ func dialLocal(port uint16) (conn *net.TCPConn, first error) {
 		}
 	}
 	return nil, fmt.Errorf("nothing answers on the guest's port %d: %w", port, first)
-}
-
-func dialOutside(address string) (*net.TCPConn, error) {
-	conn, err := net.DialTimeout("tcp", address, connectTimeout)
-	if err != nil {
-		return nil, err
-	}
-	return conn.(*net.TCPConn), nil
 }

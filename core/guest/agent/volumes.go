@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -35,19 +36,15 @@ type volumes struct {
 	// mu is held through each order to the process.
 	mu    sync.Mutex
 	paths []string
-
-	relayMu sync.Mutex
-	relay   *volumeRelay
+	relay atomic.Pointer[volumeRelay]
 }
 
 // running returns nil if the process is not.
 func (v *volumes) running() *volumeRelay {
-	v.relayMu.Lock()
-	defer v.relayMu.Unlock()
-	if v.relay == nil || isClosed(v.relay.ended) {
-		return nil
+	if relay := v.relay.Load(); relay != nil && !isClosed(relay.ended) {
+		return relay
 	}
-	return v.relay
+	return nil
 }
 
 func (v *volumes) mount(request *wire.Mounts) (err error) {
@@ -59,9 +56,7 @@ func (v *volumes) mount(request *wire.Mounts) (err error) {
 		if relay, err = startVolumeRelay(); err != nil {
 			return fmt.Errorf("starting the process that serves volumes: %w", err)
 		}
-		v.relayMu.Lock()
-		v.relay = relay
-		v.relayMu.Unlock()
+		v.relay.Store(relay)
 	}
 	v.paths = nil
 	for _, mount := range request.GetMounts() {

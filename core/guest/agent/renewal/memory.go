@@ -72,9 +72,7 @@ func bytesOf[T any](values []T) []byte {
 }
 
 func local(data []byte) []unix.Iovec {
-	vector := []unix.Iovec{{Base: unsafe.SliceData(data)}}
-	vector[0].SetLen(len(data))
-	return vector
+	return []unix.Iovec{{Base: unsafe.SliceData(data), Len: uint64(len(data))}}
 }
 
 // mayPoint reports whether a word could be the address of something that malloc has returned.

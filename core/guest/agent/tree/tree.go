@@ -45,10 +45,11 @@ func (d Disk) Do(ctx context.Context, directory string, op *wire.FileOp, input i
 		return d.apply(root, op.GetEdits(), input)
 	}
 	for _, name := range op.GetNames() {
-		if op.GetAction() == wire.FileAction_FILE_ACTION_INSPECT {
-			err = inspect(root, string(name), output)
-		} else {
-			_, err = copyFile(output, path.Join(root, string(name)))
+		var entry *wire.TreeEntry
+		if full := path.Join(root, string(name)); op.GetAction() != wire.FileAction_FILE_ACTION_INSPECT {
+			_, err = copyFile(output, full)
+		} else if entry, err = examine(full); entry != nil {
+			err = send(output, string(name), entry)
 		}
 		if err = errors.Join(err, ctx.Err()); err != nil {
 			return err
@@ -124,14 +125,6 @@ func send(output io.Writer, name string, entry *wire.TreeEntry) error {
 	entry.Name = []byte(name)
 	_, err := protodelim.MarshalTo(output, entry)
 	return err
-}
-
-func inspect(root, name string, output io.Writer) error {
-	entry, err := examine(path.Join(root, name))
-	if entry == nil {
-		return err
-	}
-	return send(output, name, entry)
 }
 
 // examine is describe with a file's digest, or a directory's count of children.

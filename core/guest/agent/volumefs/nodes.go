@@ -2,6 +2,7 @@ package volumefs
 
 import (
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -80,13 +81,8 @@ func (fs *fileSystem) describe(id uint64) *wire.VolumeNode {
 	for at, size := n, 0; at.parent != nil && size <= unix.PathMax; at, size = at.parent, size+len(at.name)+1 {
 		names = append(names, at.name)
 	}
-	described := &wire.VolumeNode{Inode: n.inode, Born: n.born}
-	for i, name := range slices.Backward(names) {
-		if described.Path = append(described.Path, name...); i > 0 {
-			described.Path = append(described.Path, '/')
-		}
-	}
-	return described
+	slices.Reverse(names)
+	return &wire.VolumeNode{Inode: n.inode, Born: n.born, Path: []byte(strings.Join(names, "/"))}
 }
 
 // ask makes a call about a node.

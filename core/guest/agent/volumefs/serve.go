@@ -41,12 +41,16 @@ func Send(socket *os.File, frame *wire.VolumeFrame) error {
 	return err
 }
 
-// host is the way to the host, through the agent.
+// host is the way to the host, through the agent, and the mounts that it has ordered.
 type host struct {
 	socket *os.File
 	// lastID numbers calls and handles, from where no earlier process did.
 	lastID  atomic.Uint64
 	waiting sync.Map
+
+	// mu is held through each order.
+	mu      sync.Mutex
+	mounted []*fileSystem
 }
 
 // call waits for as long as the host takes, since a call that was given up might yet be carried out.
@@ -63,8 +67,8 @@ func (h *host) call(call *wire.VolumeCall) *wire.VolumeAnswer {
 // Serve takes orders and answers from the agent until that hangs up.
 func Serve(socket *os.File) error {
 	debug.SetGCPercent(gcPercent)
-	table := &mountTable{host: &host{socket: socket}}
-	table.host.lastID.Store(rand.Uint64() >> 1)
+	h := &host{socket: socket}
+	h.lastID.Store(rand.Uint64() >> 1)
 	for frames := bufio.NewReader(socket); ; {
 		frame := new(wire.VolumeFrame)
 		if err := protodelim.UnmarshalFrom(frames, frame); errors.Is(err, io.EOF) {
@@ -73,37 +77,30 @@ func Serve(socket *os.File) error {
 			return err
 		}
 		if answer := frame.GetAnswer(); answer == nil {
-			go table.obey(frame)
-		} else if answered, ok := table.host.waiting.LoadAndDelete(answer.GetId()); ok {
+			go h.obey(frame)
+		} else if answered, ok := h.waiting.LoadAndDelete(answer.GetId()); ok {
 			answered.(chan *wire.VolumeAnswer) <- answer
 		}
 	}
 }
 
-// mountTable takes one order at a time.
-type mountTable struct {
-	host    *host
-	mu      sync.Mutex
-	mounted []*fileSystem
-}
-
-func (t *mountTable) obey(order *wire.VolumeFrame) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+func (h *host) obey(order *wire.VolumeFrame) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	done := &wire.VolumeFrame_Done{}
 	if order.GetFlush() != nil {
-		for _, fs := range t.mounted {
+		for _, fs := range h.mounted {
 			fs.flushMappings()
 		}
-	} else if err := t.reconcile(order.GetMounts()); err != nil {
+	} else if err := h.reconcile(order.GetMounts()); err != nil {
 		done.Done = err.Error()
 	}
-	_ = Send(t.host.socket, &wire.VolumeFrame{Content: done})
+	_ = Send(h.socket, &wire.VolumeFrame{Content: done})
 }
 
 // reconcile keeps the mounts that are still wanted, with their open files.
-func (t *mountTable) reconcile(wanted *wire.Mounts) error {
-	t.mounted = slices.DeleteFunc(t.mounted, func(fs *fileSystem) bool {
+func (h *host) reconcile(wanted *wire.Mounts) error {
+	h.mounted = slices.DeleteFunc(h.mounted, func(fs *fileSystem) bool {
 		unwanted := !slices.ContainsFunc(wanted.GetMounts(), fs.is)
 		if unwanted {
 			_ = unix.Unmount(fs.path, unix.MNT_DETACH)
@@ -111,15 +108,15 @@ func (t *mountTable) reconcile(wanted *wire.Mounts) error {
 		return unwanted
 	})
 	for _, mount := range wanted.GetMounts() {
-		at := slices.IndexFunc(t.mounted, func(fs *fileSystem) bool { return fs.is(mount) })
+		at := slices.IndexFunc(h.mounted, func(fs *fileSystem) bool { return fs.is(mount) })
 		if at < 0 {
-			fs, err := t.mount(mount)
+			fs, err := h.mount(mount)
 			if err != nil {
 				return fmt.Errorf("volumes: cannot mount %s at %s: %w", mount.GetLabel(), mount.GetPath(), err)
 			}
-			at, t.mounted = len(t.mounted), append(t.mounted, fs)
+			at, h.mounted = len(h.mounted), append(h.mounted, fs)
 		}
-		fs := t.mounted[at]
+		fs := h.mounted[at]
 		if !wanted.GetKeepLocks() {
 			fs.loseLocks()
 		}
@@ -128,14 +125,14 @@ func (t *mountTable) reconcile(wanted *wire.Mounts) error {
 	return nil
 }
 
-func (t *mountTable) mount(mount *wire.Mount) (*fileSystem, error) {
+func (h *host) mount(mount *wire.Mount) (*fileSystem, error) {
 	if _, err := os.Stat(mount.GetPath()); errors.Is(err, unix.ENOTCONN) { // an earlier process's
 		_ = unix.Unmount(mount.GetPath(), unix.MNT_DETACH)
 	}
 	if err := os.MkdirAll(mount.GetPath(), 0o755); err != nil {
 		return nil, err
 	}
-	fs := newFileSystem(t.host, mount)
+	fs := newFileSystem(h, mount)
 	server, err := fuse.NewServer(fs, mount.GetPath(), &fuse.MountOptions{
 		Name: "forkd", FsName: mount.GetLabel(), AllowOther: true, DirectMountStrict: true, DirectMountFlags: mountFlags,
 		MaxWrite: wire.MaxVolumeData, EnableLocks: true, DisableXAttrs: true, DisableSplice: true,
