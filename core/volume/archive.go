@@ -63,7 +63,7 @@ func (f Files) publish(at place, content io.Reader, mode uint32, modified *int64
 // entries turns a directory's contents into those of an archive. Only a regular file has content.
 func (f Files) entries(ctx context.Context, dir string, add func(header *tar.Header, content *os.File) error) error {
 	return f.onFile(dir, true, func(found *os.File, _ string) error {
-		return walk(found, "", func(e entry) (err error) {
+		return walk(found, func(e entry) (err error) {
 			header := &tar.Header{Name: e.path, Mode: int64(e.attr.GetMode() & 0o777), ModTime: time.Unix(0, e.attr.GetModified())}
 			var content *os.File
 			switch {
@@ -84,7 +84,7 @@ func (f Files) entries(ctx context.Context, dir string, add func(header *tar.Hea
 				return err
 			}
 			return add(header, content)
-		}, nil)
+		})
 	})
 }
 

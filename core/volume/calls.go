@@ -33,14 +33,13 @@ func (s *session) answer(call *wire.VolumeCall) *wire.VolumeAnswer {
 
 // harmfulTwice leaves out appends, which have their own way with the journal.
 func harmfulTwice(call *wire.VolumeCall) bool {
-	switch op := call.GetOp(); op {
+	switch call.GetOp() {
 	case wire.VolumeOp_VOLUME_OP_OPEN:
 		return call.GetFlags()&unix.O_TRUNC != 0
 	case wire.VolumeOp_VOLUME_OP_CHANGE:
 		return call.Size != nil
-	default:
-		return op > wire.VolumeOp_VOLUME_OP_LOOKUP && op < wire.VolumeOp_VOLUME_OP_STAT
 	}
+	return changesName(call.GetOp())
 }
 
 // dispatch goes by the groups in which the operations are numbered.
@@ -68,8 +67,19 @@ func errnoOf(err error) int32 {
 	return int32(errno)
 }
 
-func opensForWriting(call *wire.VolumeCall) bool {
-	return call.GetAccess() != unix.O_RDONLY || call.GetFlags()&unix.O_TRUNC != 0
+// isWrite reports whether a read-only mount refuses the call.
+func isWrite(call *wire.VolumeCall) bool {
+	switch call.GetOp() {
+	case wire.VolumeOp_VOLUME_OP_OPEN:
+		return call.GetAccess() != unix.O_RDONLY || call.GetFlags()&unix.O_TRUNC != 0
+	case wire.VolumeOp_VOLUME_OP_CHANGE, wire.VolumeOp_VOLUME_OP_WRITE, wire.VolumeOp_VOLUME_OP_APPEND:
+		return true
+	}
+	return changesName(call.GetOp())
+}
+
+func changesName(op wire.VolumeOp) bool {
+	return op > wire.VolumeOp_VOLUME_OP_LOOKUP && op < wire.VolumeOp_VOLUME_OP_STAT
 }
 
 // accessOf also serves a handle from before a fork, whose child may only read.
@@ -81,7 +91,11 @@ func (g *grant) accessOf(call *wire.VolumeCall) int {
 }
 
 func (s *session) checkOpenFiles() error {
-	if s.openFiles() >= s.manager.parts.Limits.VolumeOpenFiles {
+	count := 0
+	for _, g := range s.grants {
+		count += len(g.handles)
+	}
+	if count >= s.manager.parts.Limits.VolumeOpenFiles {
 		return unix.ENFILE
 	}
 	return nil
@@ -113,7 +127,7 @@ func (s *session) onHandle(g *grant, call *wire.VolumeCall, answer *wire.VolumeA
 		return nil
 	}
 	if opening := op == wire.VolumeOp_VOLUME_OP_OPEN; opening || g.handles[id] == nil {
-		found, _, err := g.findNode(call.GetNode())
+		found, err := g.findNode(call.GetNode())
 		if err != nil {
 			return err
 		}
@@ -164,7 +178,7 @@ func (g *grant) onNode(call *wire.VolumeCall, answer *wire.VolumeAnswer) (err er
 	var file *os.File
 	if h := g.handles[call.GetHandle()]; h != nil {
 		file = h.File
-	} else if file, _, err = g.findNode(call.GetNode()); err == nil {
+	} else if file, err = g.findNode(call.GetNode()); err == nil {
 		defer file.Close()
 	} else {
 		return err

@@ -98,9 +98,6 @@ func (f *directory) count(bytes int64) {
 
 // hold needs mu. A file that has lost its name was written off then.
 func (f *directory) hold(attr *wire.VolumeAttr) {
-	if f.open == nil {
-		f.open = map[uint64]int{}
-	}
 	if f.open[attr.GetInode()]++; f.open[attr.GetInode()] == 1 && attr.GetLinks() == 0 {
 		f.count(contentCost(attr))
 	}
@@ -133,7 +130,7 @@ func (f *directory) measure() {
 	top, err := os.Open(f.dir)
 	if err == nil {
 		defer top.Close()
-		err = walk(top, "", func(e entry) error {
+		err = walk(top, func(e entry) error {
 			if total += entryCost; !seen[e.attr.GetInode()] {
 				total += contentCost(e.attr)
 			}
@@ -141,7 +138,7 @@ func (f *directory) measure() {
 				seen[e.attr.GetInode()] = true
 			}
 			return nil
-		}, nil)
+		})
 	}
 	if err != nil && !os.IsNotExist(err) {
 		slog.Error("a volume cannot be measured, and counts as full", "volume", f.ID, "error", err)

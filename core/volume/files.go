@@ -206,28 +206,17 @@ func (f Files) Remove(name string) error {
 	if base := path.Base(name); name != "" && (base == "." || base == "..") {
 		return errdefs.Invalid.Errorf(`path: %.300q ends in "." or "..": name the directory to remove`, name)
 	}
-	return f.onPlace(name, 0, f.removeAll)
+	return f.onPlace(name, 0, func(at place) error { return f.removeAll(entry{place: at}) })
 }
 
-func (f Files) removeAll(at place) error {
-	if err := f.unlink(at, 0); !errors.Is(err, unix.EISDIR) {
+func (f Files) removeAll(e entry) error {
+	if err := f.unlink(e.place, 0); !errors.Is(err, unix.EISDIR) {
 		return err
 	}
-	dir, err := at.open(unix.O_PATH)
-	if err != nil {
+	if err := e.eachChild(f.removeAll); err != nil {
 		return err
 	}
-	defer dir.Close()
-	err = walk(dir, "", nil, func(e entry) error {
-		if isKind(e.attr, unix.S_IFDIR) {
-			return f.unlink(e.place, unix.AT_REMOVEDIR)
-		}
-		return f.unlink(e.place, 0)
-	})
-	if err != nil {
-		return err
-	}
-	return f.unlink(at, unix.AT_REMOVEDIR)
+	return f.unlink(e.place, unix.AT_REMOVEDIR)
 }
 
 // Move gives a file or directory a new name, and makes that name's parents.

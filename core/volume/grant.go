@@ -68,24 +68,20 @@ func (g *grant) close() {
 }
 
 // findNode fails with ESTALE unless the path still leads to the file that the guest means.
-func (g *grant) findNode(node *wire.VolumeNode) (*os.File, *wire.VolumeAttr, error) {
+func (g *grant) findNode(node *wire.VolumeNode) (*os.File, error) {
 	found, err := g.find(string(node.GetPath()))
 	if err == nil {
 		if attr, err := statAt(found, ""); err == nil && (idOf(attr) == idOf(node) || len(node.GetPath()) == 0) {
-			return found, attr, nil
+			return found, nil
 		}
 		found.Close()
 	} else if errno, ok := errors.AsType[unix.Errno](err); ok && errno != unix.ENOENT && errno != unix.ENOTDIR && errno != unix.ELOOP {
-		return nil, nil, errno
+		return nil, errno
 	}
 	if found = g.sighted.find(idOf(node)); found == nil {
-		return nil, nil, unix.ESTALE
+		return nil, unix.ESTALE
 	}
-	attr, err := statAt(found, "")
-	if err != nil {
-		return nil, nil, errors.Join(err, found.Close())
-	}
-	return found, attr, nil
+	return found, nil
 }
 
 // keep takes over an open file.

@@ -102,12 +102,14 @@ func (s *session) settle(call *begun) *wire.VolumeAnswer {
 	if g == nil {
 		return unknown
 	}
-	file, attr, err := g.findNode(call.Node)
+	file, err := g.findNode(call.Node)
 	if err != nil {
 		return unknown
 	}
 	defer file.Close()
+	attr, err := statAt(file, "")
 	switch size := attr.GetSize(); {
+	case err != nil:
 	case size == call.To:
 		return &wire.VolumeAnswer{Id: call.Call}
 	case size == call.From:
@@ -117,11 +119,3 @@ func (s *session) settle(call *begun) *wire.VolumeAnswer {
 	}
 	return unknown
 }
-
-func (j *journal) close() {
-	if j.file != nil {
-		j.file.Close()
-	}
-}
-
-func (j *journal) remove() { _ = os.Remove(j.path) }

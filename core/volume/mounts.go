@@ -125,7 +125,7 @@ func (m *Manager) hold(mount Mount) (*directory, error) {
 	if f == nil && mount.HostPath == "" {
 		return nil, notFound(mount.Name)
 	} else if f == nil {
-		f = &directory{dir: mount.HostPath}
+		f = &directory{dir: mount.HostPath, open: map[uint64]int{}}
 		m.directories[mount.HostPath] = f
 	}
 	f.holds++

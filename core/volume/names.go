@@ -23,7 +23,7 @@ func (g *grant) findPlace(node *wire.VolumeNode, name []byte) (place, error) {
 	} else if len(node.GetPath())+1+len(name) >= unix.PathMax {
 		return place{}, unix.ENAMETOOLONG
 	}
-	dir, _, err := g.findNode(node)
+	dir, err := g.findNode(node)
 	return place{dir, string(name)}, err
 }
 
@@ -45,7 +45,7 @@ func (s *session) onName(g *grant, call *wire.VolumeCall, answer *wire.VolumeAns
 		err = g.symlink(at, string(call.GetData()))
 	case wire.VolumeOp_VOLUME_OP_LINK:
 		var file *os.File
-		if file, _, err = g.findNode(call.GetOther()); err == nil {
+		if file, err = g.findNode(call.GetOther()); err == nil {
 			defer file.Close()
 			err = g.link(at, file)
 		}

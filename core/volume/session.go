@@ -3,6 +3,8 @@ package volume
 import (
 	"context"
 	"log/slog"
+	"maps"
+	"os"
 	"slices"
 	"time"
 
@@ -91,17 +93,14 @@ func (m *Manager) Start() error {
 func (m *Manager) End(id string) {
 	if s := m.session(id); s != nil {
 		s.close()
-		s.journal.remove()
+		_ = os.Remove(s.journal.path)
 	}
 }
 
 // Close leaves the guests' calls waiting for the next daemon.
 func (m *Manager) Close() {
 	m.mu.Lock()
-	var sessions []*session
-	for _, s := range m.sessions {
-		sessions = append(sessions, s)
-	}
+	sessions := slices.Collect(maps.Values(m.sessions))
 	m.mu.Unlock()
 	// All stop first, or one could take a lock that another still has.
 	for _, s := range sessions {
@@ -118,7 +117,7 @@ func (s *session) close() {
 		g.close()
 		s.manager.release(g.directory)
 	}
-	s.journal.close()
+	s.journal.file.Close() // harmless if it was never opened
 	s.manager.mu.Lock()
 	defer s.manager.mu.Unlock()
 	delete(s.manager.sessions, s.ID)
@@ -207,22 +206,4 @@ func (s *session) reset(server uint64) {
 	}
 	s.answers, s.journal.Server, s.journal.Done, s.journal.Begun = nil, server, nil, nil
 	s.note()
-}
-
-func (s *session) openFiles() (count int) {
-	for _, g := range s.grants {
-		count += len(g.handles)
-	}
-	return count
-}
-
-// writes are the calls that a read-only mount refuses, whatever their flags.
-var writes = []wire.VolumeOp{
-	wire.VolumeOp_VOLUME_OP_CREATE, wire.VolumeOp_VOLUME_OP_MKDIR, wire.VolumeOp_VOLUME_OP_SYMLINK, wire.VolumeOp_VOLUME_OP_LINK,
-	wire.VolumeOp_VOLUME_OP_UNLINK, wire.VolumeOp_VOLUME_OP_RMDIR, wire.VolumeOp_VOLUME_OP_RENAME, wire.VolumeOp_VOLUME_OP_CHANGE,
-	wire.VolumeOp_VOLUME_OP_WRITE, wire.VolumeOp_VOLUME_OP_APPEND,
-}
-
-func isWrite(call *wire.VolumeCall) bool {
-	return slices.Contains(writes, call.GetOp()) || (call.GetOp() == wire.VolumeOp_VOLUME_OP_OPEN && opensForWriting(call))
 }

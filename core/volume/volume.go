@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -107,7 +108,7 @@ func (m *Manager) path(names ...string) string {
 }
 
 func (m *Manager) newDir(record Record) *directory {
-	return &directory{Record: record, dir: m.path(record.ID), tenants: m.parts.Tenants, limit: m.parts.Limits.VolumeBytes}
+	return &directory{Record: record, dir: m.path(record.ID), tenants: m.parts.Tenants, limit: m.parts.Limits.VolumeBytes, open: map[uint64]int{}}
 }
 
 // Create makes an empty volume.
@@ -188,16 +189,13 @@ func (m *Manager) Get(ctx context.Context, name string) (Status, error) {
 
 // List describes the caller's volumes, by name.
 func (m *Manager) List(ctx context.Context) (statuses []Status) {
-	var owned []*directory
 	m.mu.Lock()
-	for _, f := range m.named {
-		if f.Tenant == tenant.Caller(ctx) {
-			owned = append(owned, f)
-		}
-	}
+	named := slices.Collect(maps.Values(m.named))
 	m.mu.Unlock()
-	for _, f := range owned {
-		statuses = append(statuses, f.status())
+	for _, f := range named {
+		if f.Tenant == tenant.Caller(ctx) {
+			statuses = append(statuses, f.status())
+		}
 	}
 	slices.SortFunc(statuses, func(a, b Status) int { return cmp.Compare(a.Name, b.Name) })
 	return statuses

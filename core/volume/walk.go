@@ -52,26 +52,27 @@ func eachChild(found *os.File, prefix string, visit func(entry) error) error {
 	}
 }
 
-// walk visits all that is under a directory, and follows no link. A directory's contents
-// come between its before and its after. Either may be nil.
-func walk(found *os.File, prefix string, before, after func(entry) error) error {
-	if len(prefix) > maxWalkedPath {
+// eachChild is the function of that name for a directory that a walk has come to.
+func (e entry) eachChild(visit func(entry) error) error {
+	if len(e.path) >= maxWalkedPath {
 		return unix.ENAMETOOLONG
 	}
-	return eachChild(found, prefix, func(e entry) (err error) {
-		if before != nil {
-			err = before(e)
-		}
-		if err == nil && isKind(e.attr, unix.S_IFDIR) {
-			var dir *os.File
-			if dir, err = e.open(unix.O_PATH); err == nil {
-				defer dir.Close()
-				err = walk(dir, e.path+"/", before, after)
-			}
-		}
-		if err == nil && after != nil {
-			err = after(e)
-		}
+	dir, err := e.open(unix.O_PATH)
+	if err != nil {
 		return err
-	})
+	}
+	defer dir.Close()
+	return eachChild(dir, e.path+"/", visit)
+}
+
+// walk visits all that is under a directory, each directory before its contents, and follows no link.
+func walk(found *os.File, visit func(entry) error) error {
+	var descend func(entry) error
+	descend = func(e entry) error {
+		if err := visit(e); err != nil || !isKind(e.attr, unix.S_IFDIR) {
+			return err
+		}
+		return e.eachChild(descend)
+	}
+	return eachChild(found, "", descend)
 }
