@@ -78,7 +78,7 @@ func (s *Store) FetchPackages(ctx context.Context, opts Options, system System, 
 	}
 	defer func() {
 		err = errors.Join(err, removeWorkspace(workspace.Name()))
-		release(workspace)
+		workspace.Close()
 	}()
 	root := workspace.Name()
 	sources, err := system.sources(ctx, opts.DebianMirror, filepath.Join(root, "empty"))

@@ -26,7 +26,7 @@ func (s *Store) Import(ctx context.Context, path string) (Digest, error) {
 	if err != nil {
 		return "", err
 	}
-	defer release(source)
+	defer source.Close()
 	return s.put(ctx, source)
 }
 
@@ -55,12 +55,13 @@ func (s *Store) create(fill func(*os.File) (Digest, error)) (Digest, error) {
 	if err != nil {
 		return "", err
 	}
-	defer release(lock)
+	defer lock.Close()
 	file, err := os.CreateTemp(s.blobs, stagingPrefix+"*")
 	if err != nil {
 		return "", err
 	}
-	defer discard(file)
+	defer os.Remove(file.Name()) // unless it was renamed into place
+	defer file.Close()
 	digest, err := fill(file)
 	if err != nil {
 		return "", err
@@ -78,7 +79,7 @@ func (s *Store) Adopt(path string, d Digest) error {
 	if err != nil {
 		return err
 	}
-	defer release(lock)
+	defer lock.Close()
 	return s.install(path, d)
 }
 
@@ -101,7 +102,7 @@ func (s *Store) lockForWriting() (*os.File, error) {
 		return nil, err
 	}
 	if err := unix.Flock(int(dir.Fd()), unix.LOCK_SH); err != nil {
-		release(dir)
+		dir.Close()
 		return nil, fmt.Errorf("lock %s: %w", s.blobs, err)
 	}
 	return dir, nil
@@ -117,7 +118,7 @@ func openRegular(path string) (*os.File, error) {
 		return nil, errdefs.Invalid.Errorf("cannot read %q: %w", path, errors.Unwrap(err))
 	}
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
-		release(file)
+		file.Close()
 		return nil, errdefs.Invalid.Errorf("%q is not a regular file", path)
 	}
 	return file, nil
@@ -130,13 +131,4 @@ func removeStaged(dir string) error {
 		err = errors.Join(err, os.Remove(filepath.Join(dir, name)))
 	}
 	return err
-}
-
-// release closes something that has no unwritten data to lose.
-func release(c io.Closer) { _ = c.Close() }
-
-// discard closes a staged file, and removes it unless it was renamed into place.
-func discard(file *os.File) {
-	release(file)
-	_ = os.Remove(file.Name())
 }

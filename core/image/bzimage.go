@@ -31,7 +31,7 @@ func (s *Store) ImportKernel(ctx context.Context, path string) (Digest, error) {
 	if err != nil {
 		return "", err
 	}
-	defer release(file)
+	defer file.Close()
 	header := make([]byte, bootHeaderEnd)
 	if _, err := file.ReadAt(header, 0); err != nil && !errors.Is(err, io.EOF) {
 		return "", err

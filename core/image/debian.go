@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -42,7 +43,7 @@ func (s *Store) bootstrap(ctx context.Context, opts Options, subject string, rec
 		if err := removeWorkspace(workspace.Name()); err != nil {
 			opts.report("could not clear the build directory: " + err.Error())
 		}
-		release(workspace)
+		workspace.Close()
 	}()
 
 	log := &buildLog{report: func(step string) { opts.report(subject + ": " + step) }}
@@ -71,22 +72,19 @@ func (s *Store) bootstrap(ctx context.Context, opts Options, subject string, rec
 // runPiped feeds the output of cmd, which leads a process group, to consume. It
 // stops the group when ctx ends or consume gives up; the latter is no runErr.
 func runPiped(ctx context.Context, cmd *exec.Cmd, consume func(io.Reader) error) (runErr, consumeErr error) {
-	reader, writer, err := os.Pipe()
-	if err != nil {
-		return err, nil
+	cmd.WaitDelay = stopGrace
+	reader, err := cmd.StdoutPipe()
+	if err == nil {
+		err = cmd.Start()
 	}
-	defer release(reader)
-	cmd.Stdout, cmd.WaitDelay = writer, stopGrace
-	err = cmd.Start()
-	release(writer)
 	if err != nil {
 		return err, nil
 	}
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	done := make(chan error, 1)
-	go func() { done <- superviseGroup(ctx, cmd) }()
-	defer context.AfterFunc(ctx, func() { release(reader) })()
+	var supervisor sync.WaitGroup
+	supervisor.Go(func() { superviseGroup(ctx, cmd.Process.Pid) })
+	defer context.AfterFunc(ctx, func() { reader.Close() })()
 
 	output := &endNoticer{source: reader}
 	if consumeErr = consume(output); consumeErr == nil {
@@ -97,15 +95,15 @@ func runPiped(ctx context.Context, cmd *exec.Cmd, consume func(io.Reader) error)
 	if gaveUp {
 		stop()
 	}
-	if runErr = <-done; gaveUp {
+	supervisor.Wait()
+	if runErr = cmd.Wait(); gaveUp {
 		runErr = nil
 	}
 	return runErr, consumeErr
 }
 
-// superviseGroup waits for cmd and leaves no member of its process group behind.
-func superviseGroup(ctx context.Context, cmd *exec.Cmd) error {
-	pid := cmd.Process.Pid
+// superviseGroup waits for a process group's leader to end, and leaves no member behind.
+func superviseGroup(ctx context.Context, pid int) {
 	exited := make(chan struct{})
 	go func() {
 		defer close(exited)
@@ -126,7 +124,6 @@ func superviseGroup(ctx context.Context, cmd *exec.Cmd) error {
 	}
 	_ = unix.Kill(-pid, unix.SIGKILL)
 	<-exited
-	return cmd.Wait()
 }
 
 // endNoticer tells a stream that was cut short from a reader that gave up.

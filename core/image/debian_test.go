@@ -149,7 +149,8 @@ func TestNextBuildClearsWhatAKilledOneLeft(t *testing.T) {
 	require.NoError(t, abandoned.Close())
 	inUse, err := store.newWorkspace()
 	require.NoError(t, err)
-	defer discard(inUse)
+	defer os.Remove(inUse.Name())
+	defer inUse.Close()
 
 	_, err = store.EnsureKernel(t.Context(), Options{})
 	require.NoError(t, err)

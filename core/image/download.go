@@ -14,7 +14,6 @@ var stallTimeout = time.Minute
 
 // download returns the body at address, of at most limit bytes.
 func download(ctx context.Context, address string, limit int64) ([]byte, error) {
-
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
 	if err != nil {
 		return nil, errdefs.Invalid.Errorf("cannot download: %w", err)
@@ -23,7 +22,7 @@ func download(ctx context.Context, address string, limit int64) ([]byte, error) 
 	if err != nil {
 		return nil, errdefs.Unavailable.Errorf("%w", err)
 	}
-	defer release(response.Body)
+	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
 		return nil, errdefs.Unavailable.Errorf("%s answered %s", request.URL.Redacted(), response.Status)
 	}

@@ -64,7 +64,7 @@ func EnsureFirecracker(ctx context.Context, dataDir, releasesURL string, progres
 	if err != nil {
 		return "", err
 	}
-	defer release(lock)
+	defer lock.Close()
 	if program := InstalledFirecracker(dataDir); program != "" {
 		return program, nil
 	}
@@ -128,15 +128,13 @@ func unpackPrograms(archive []byte) (map[string][]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	wanted := map[string]string{}
-	for _, name := range releasePrograms {
-		wanted["release-"+firecrackerPlatform+"/"+name+"-"+firecrackerPlatform] = name
-	}
 	programs := map[string][]byte{}
 	err = tarutil.Each(io.LimitReader(unpacked, maxUnpackedBytes), func(header *tar.Header, content io.Reader) (err error) {
-		if name, ok := wanted[path.Clean(header.Name)]; ok && header.Typeflag == tar.TypeReg {
-			if programs[name], err = readAtMost(content, maxProgramBytes); err != nil {
-				return fmt.Errorf("%s: %w", name, err)
+		for _, name := range releasePrograms {
+			if path.Clean(header.Name) == "release-"+firecrackerPlatform+"/"+name+"-"+firecrackerPlatform && header.Typeflag == tar.TypeReg {
+				if programs[name], err = readAtMost(content, maxProgramBytes); err != nil {
+					return fmt.Errorf("%s: %w", name, err)
+				}
 			}
 		}
 		return nil

@@ -25,7 +25,7 @@ func (s *Store) Initramfs(ctx context.Context, k Kernel, agentPath string, modul
 	if err != nil {
 		return "", fmt.Errorf("the guest agent: %w", err)
 	}
-	defer release(agent)
+	defer agent.Close()
 	program, err := io.ReadAll(agent)
 	if err != nil {
 		return "", err
@@ -51,44 +51,30 @@ func (s *Store) Initramfs(ctx context.Context, k Kernel, agentPath string, modul
 	return digest, s.writeRecord(name, record{Initramfs: digest})
 }
 
+// packInitramfs writes the "newc" format. The cpio library cannot write device numbers.
 func packInitramfs(agent []byte, modules []module) io.Reader {
-	var archive cpioArchive
-	archive.add(cpioEntry{name: "dev", mode: unix.S_IFDIR | 0o755})
-	archive.add(cpioEntry{name: "dev/console", mode: unix.S_IFCHR | 0o600, major: 5, minor: 1})
-	archive.add(cpioEntry{name: "dev/null", mode: unix.S_IFCHR | 0o666, major: 1, minor: 3})
-	archive.add(cpioEntry{name: "init", mode: unix.S_IFREG | 0o755, data: agent})
-	archive.add(cpioEntry{name: "modules", mode: unix.S_IFDIR | 0o755})
+	var archive []byte
+	inode := 0
+	add := func(name string, mode, major, minor int, data []byte) {
+		const owner, group, links, modified, hostMajor, hostMinor, checksum = 0, 0, 1, 0, 0, 0, 0
+		inode++
+		archive = append(archive, "070701"...)
+		for _, field := range []int{inode, mode, owner, group, links, modified, len(data), hostMajor, hostMinor, major, minor, len(name) + 1, checksum} {
+			archive = fmt.Appendf(archive, "%08X", field)
+		}
+		for _, part := range [][]byte{[]byte(name + "\x00"), data} {
+			archive = append(archive, part...)
+			archive = append(archive, make([]byte, -len(archive)&3)...)
+		}
+	}
+	add("dev", unix.S_IFDIR|0o755, 0, 0, nil)
+	add("dev/console", unix.S_IFCHR|0o600, 5, 1, nil)
+	add("dev/null", unix.S_IFCHR|0o666, 1, 3, nil)
+	add("init", unix.S_IFREG|0o755, 0, 0, agent)
+	add("modules", unix.S_IFDIR|0o755, 0, 0, nil)
 	for i, m := range modules {
-		archive.add(cpioEntry{name: fmt.Sprintf("modules/%03d-%s.ko", i, m.name), mode: unix.S_IFREG | 0o644, data: m.code})
+		add(fmt.Sprintf("modules/%03d-%s.ko", i, m.name), unix.S_IFREG|0o644, 0, 0, m.code)
 	}
-	archive.add(cpioEntry{name: "TRAILER!!!"})
-	return &archive
-}
-
-type cpioEntry struct {
-	name               string
-	mode, major, minor int
-	data               []byte
-}
-
-// cpioArchive writes the "newc" format. The cpio library cannot write device numbers.
-type cpioArchive struct {
-	bytes.Buffer
-	entries int
-}
-
-func (a *cpioArchive) add(e cpioEntry) {
-	const owner, group, links, modified, hostMajor, hostMinor, checksum = 0, 0, 1, 0, 0, 0, 0
-	a.entries++
-	a.WriteString("070701")
-	for _, field := range []int{
-		a.entries, e.mode, owner, group, links, modified, len(e.data),
-		hostMajor, hostMinor, e.major, e.minor, len(e.name) + 1, checksum,
-	} {
-		a.Write(fmt.Appendf(nil, "%08X", field))
-	}
-	for _, part := range [][]byte{[]byte(e.name + "\x00"), e.data} {
-		a.Write(part)
-		a.Write(make([]byte, -a.Len()&3))
-	}
+	add("TRAILER!!!", 0, 0, 0, nil)
+	return bytes.NewReader(archive)
 }

@@ -46,43 +46,40 @@ func (s *Store) Kernel() (Kernel, error) {
 // the package if need be, and apt checks its signature.
 func (s *Store) EnsureKernel(ctx context.Context, opts Options) (Kernel, error) {
 	return ensure(ctx, s, opts, s.Kernel, func() error {
-		var contents kernelContents
+		var kernel Kernel
+		var bzImage []byte
 		modules, err := s.putWritten(ctx, func(file *os.File) error {
-			return s.bootstrap(ctx, opts, "kernel", kernelRecipe, func(tree io.Reader) error {
-				return contents.split(tree, file)
+			return s.bootstrap(ctx, opts, "kernel", kernelRecipe, func(tree io.Reader) (err error) {
+				kernel.Release, bzImage, err = splitKernel(tree, file)
+				return err
 			})
 		})
 		if err != nil {
 			return err
 		}
-		kernel := Kernel{Release: contents.release, Modules: modules}
-		if kernel.ELF, err = s.putELF(ctx, kernelPackage, contents.bzImage); err != nil {
+		kernel.Modules = modules
+		if kernel.ELF, err = s.putELF(ctx, kernelPackage, bzImage); err != nil {
 			return err
 		}
-		if kernel.BzImage, err = s.put(ctx, bytes.NewReader(contents.bzImage)); err != nil {
+		if kernel.BzImage, err = s.put(ctx, bytes.NewReader(bzImage)); err != nil {
 			return err
 		}
 		return s.writeRecord(kernelRecord, record{Kernel: &kernel})
 	})
 }
 
-type kernelContents struct {
-	release string
-	bzImage []byte
-}
-
-// split keeps the kernel in a tar stream of unpacked packages, and writes its
+// splitKernel returns the kernel in a tar stream of unpacked packages, and writes its
 // modules to an archive of their own.
-func (c *kernelContents) split(tree io.Reader, modules io.Writer) error {
+func splitKernel(tree io.Reader, modules io.Writer) (version string, bzImage []byte, err error) {
 	out := tar.NewWriter(modules)
-	err := tarutil.Each(tree, func(header *tar.Header, content io.Reader) (err error) {
+	err = tarutil.Each(tree, func(header *tar.Header, content io.Reader) (err error) {
 		if header.Typeflag != tar.TypeReg {
 			return nil
 		}
 		name := strings.TrimPrefix(path.Clean("/"+header.Name), "/usr")
 		if release, ok := strings.CutPrefix(name, "/boot/vmlinuz-"); ok {
-			c.release = release
-			c.bzImage, err = readAtMost(content, maxKernelBytes)
+			version = release
+			bzImage, err = readAtMost(content, maxKernelBytes)
 		} else if inside, ok := strings.CutPrefix(name, "/lib/modules/"); ok {
 			_, inside, _ = strings.Cut(inside, "/")
 			// No times or owners, so that one package always gives one digest.
@@ -93,8 +90,8 @@ func (c *kernelContents) split(tree io.Reader, modules io.Writer) error {
 		}
 		return nil
 	})
-	if err == nil && c.release == "" {
-		return fmt.Errorf("%s holds no /boot/vmlinuz-*", kernelPackage)
+	if err == nil && version == "" {
+		return "", nil, fmt.Errorf("%s holds no /boot/vmlinuz-*", kernelPackage)
 	}
-	return cmp.Or(err, out.Close())
+	return version, bzImage, cmp.Or(err, out.Close())
 }

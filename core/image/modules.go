@@ -51,7 +51,7 @@ func (s *Store) loadOrder(ctx context.Context, k Kernel, names []string) ([]modu
 	if err != nil {
 		return nil, err
 	}
-	defer release(archive)
+	defer archive.Close()
 	set := moduleSet{release: k.Release, files: map[string]*io.SectionReader{}, settled: map[string]bool{}}
 	if err := set.index(archive); err != nil {
 		return nil, fmt.Errorf("read the modules of kernel %s: %w", k.Release, err)

@@ -17,7 +17,7 @@ import (
 // run between obtaining a digest and adding that digest to keep.
 func (s *Store) Prune(ctx context.Context, keep []Digest) error {
 	return ifUnlocked(s.assets, func() error {
-		return s.whenIdle(func() error {
+		return ifUnlocked(s.blobs, func() error {
 			if err := s.removeBlobsExcept(ctx, slices.Concat(keep, s.current())); err != nil {
 				return err
 			}
@@ -40,9 +40,7 @@ func (s *Store) Discard(blob Digest) error {
 	})
 }
 
-// whenIdle runs do if nothing is being written, and holds writers off meanwhile.
-func (s *Store) whenIdle(do func() error) error { return ifUnlocked(s.blobs, do) }
-
+// ifUnlocked runs do if it can take the lock, and holds others off meanwhile.
 func ifUnlocked(path string, do func() error) error {
 	lock, err := fsutil.TryLock(path)
 	if errors.Is(err, fsutil.ErrLocked) {
@@ -51,7 +49,7 @@ func ifUnlocked(path string, do func() error) error {
 	if err != nil {
 		return err
 	}
-	defer release(lock)
+	defer lock.Close()
 	return do()
 }
 

@@ -55,7 +55,7 @@ func (s *Store) writeRecord(name string, r record) error {
 	if err != nil {
 		return err
 	}
-	defer release(lock)
+	defer lock.Close()
 	r.Format = recordFormat
 	data, err := json.MarshalIndent(r, "", "  ")
 	if err != nil {

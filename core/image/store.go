@@ -115,12 +115,12 @@ func ensure[T any](ctx context.Context, s *Store, opts Options, find func() (T, 
 	if err != nil {
 		return none, err
 	}
-	defer release(lock)
+	defer lock.Close()
 	if found, err := find(); !errors.Is(err, errdefs.NotFound) {
 		return found, err
 	}
 	sweep := func() {
-		if err := s.whenIdle(s.removeLeftovers); err != nil {
+		if err := ifUnlocked(s.blobs, s.removeLeftovers); err != nil {
 			opts.report("could not clear an interrupted build: " + err.Error())
 		}
 	}

@@ -2,6 +2,7 @@ package image
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
@@ -44,11 +45,8 @@ func toolEnvironment(extra ...string) []string {
 	env := []string{"PATH=" + strings.Join(dirs, ":"), "LC_ALL=C.UTF-8"}
 	for _, name := range []string{"http_proxy", "https_proxy", "no_proxy"} {
 		// apt reads only the lower-case names.
-		for _, spelling := range []string{name, strings.ToUpper(name)} {
-			if value := os.Getenv(spelling); value != "" {
-				env = append(env, name+"="+value)
-				break
-			}
+		if value := cmp.Or(os.Getenv(name), os.Getenv(strings.ToUpper(name))); value != "" {
+			env = append(env, name+"="+value)
 		}
 	}
 	return append(env, extra...)

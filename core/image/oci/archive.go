@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"path"
 	"slices"
@@ -139,11 +140,7 @@ func blobPath(blob v1.Descriptor) string {
 }
 
 func (a archive) layoutImage(imageName string) (*Image, error) {
-	var index v1.IndexManifest
-	if err := a.decode("index.json", &index); err != nil {
-		return nil, err
-	}
-	fitting, err := forGuests(index.Manifests)
+	fitting, err := a.index("index.json")
 	if err != nil {
 		return nil, err
 	}
@@ -151,7 +148,9 @@ func (a archive) layoutImage(imageName string) (*Image, error) {
 		return []string{entry.Annotations["io.containerd.image.name"], entry.Annotations["org.opencontainers.image.ref.name"], entry.Digest.String()}
 	})
 	for depth := 0; err == nil && chosen.MediaType.IsIndex() && depth < maxNesting; depth++ {
-		chosen, err = a.withinIndex(chosen)
+		if fitting, err = a.index(blobPath(chosen)); err == nil {
+			chosen = fitting[0]
+		}
 	}
 	if err != nil {
 		return nil, err
@@ -167,16 +166,12 @@ func (a archive) layoutImage(imageName string) (*Image, error) {
 	return a.image(blobPath(manifest.Config), layers)
 }
 
-func (a archive) withinIndex(entry v1.Descriptor) (v1.Descriptor, error) {
-	var index v1.IndexManifest
-	if err := a.decode(blobPath(entry), &index); err != nil {
-		return entry, err
-	}
-	fitting, err := forGuests(index.Manifests)
+func (a archive) index(member string) ([]v1.Descriptor, error) {
+	document, err := a.read(member)
 	if err != nil {
-		return entry, err
+		return nil, err
 	}
-	return fitting[0], nil
+	return forGuests(fmt.Sprintf("%.200q", member), document)
 }
 
 // choose returns the image that has the name, or with no name the only one.

@@ -5,6 +5,7 @@ package oci
 import (
 	"bytes"
 	"crypto/sha256"
+	"encoding/json"
 	"fmt"
 	"io"
 	"path"
@@ -90,9 +91,14 @@ func lastOfEachName(env []string) (kept []string) {
 }
 
 // forGuests returns the entries of an index that can run here. One that names no platform may.
-func forGuests(entries []v1.Descriptor) (fitting []v1.Descriptor, err error) {
+// Errors refer to the index by label.
+func forGuests(label string, document []byte) (fitting []v1.Descriptor, err error) {
+	var index v1.IndexManifest
+	if err := json.Unmarshal(document, &index); err != nil {
+		return nil, errdefs.Invalid.Errorf("its %s is malformed: %.200s", label, err.Error())
+	}
 	var others []string
-	for _, entry := range entries {
+	for _, entry := range index.Manifests {
 		switch made := entry.Platform; {
 		case made == nil, made.OS == platform.OS && made.Architecture == platform.Architecture:
 			fitting = append(fitting, entry)

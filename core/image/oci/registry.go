@@ -28,7 +28,8 @@ type Credentials struct{ Username, Password, Token string }
 // Format keeps credentials out of logs and errors.
 func (Credentials) Format(w fmt.State, _ rune) { _, _ = io.WriteString(w, "(credentials)") }
 
-func (c Credentials) authenticator() authn.Authenticator {
+// Authenticator presents them to a registry.
+func (c Credentials) Authenticator() authn.Authenticator {
 	if c == (Credentials{}) {
 		return authn.Anonymous
 	}
@@ -68,7 +69,7 @@ func pullOver(ctx context.Context, network http.RoundTripper, reference string, 
 	if err != nil {
 		return nil, err
 	}
-	image, err := pull(parsed, remote.WithContext(ctx), remote.WithAuth(credentials.authenticator()),
+	image, err := pull(parsed, remote.WithContext(ctx), remote.WithAuth(credentials.Authenticator()),
 		remote.WithPlatform(platform), remote.WithTransport(stall.Transport{Network: network, Timeout: stallTimeout}), remote.WithUserAgent("forkd"))
 	if err != nil {
 		return nil, fmt.Errorf("the image %s: %w", reference, explain(err))
@@ -84,8 +85,10 @@ func pull(reference name.Reference, options ...remote.Option) (*Image, error) {
 	if found.MediaType.IsSchema1() {
 		return nil, errdefs.Unsupported.Errorf("it has Docker's first manifest format, which is obsolete: push it again")
 	}
-	if err := checkIndex(found); err != nil {
-		return nil, err
+	if found.MediaType.IsIndex() { // the library's error does not say which platforms there are
+		if _, err := forGuests("index", found.Manifest); err != nil {
+			return nil, err
+		}
 	}
 	image, err := found.Image()
 	if err != nil {
@@ -107,23 +110,6 @@ func pull(reference name.Reference, options ...remote.Option) (*Image, error) {
 		layers[i] = Layer{Size: listed.Size, open: func() (io.ReadCloser, error) { return download(image, listed.Digest) }}
 	}
 	return newImage(config, layers)
-}
-
-// checkIndex says which platforms there are, which the library's error does not.
-func checkIndex(found *remote.Descriptor) error {
-	if !found.MediaType.IsIndex() {
-		return nil
-	}
-	index, err := found.ImageIndex()
-	if err != nil {
-		return err
-	}
-	listed, err := index.IndexManifest()
-	if err != nil {
-		return errdefs.Invalid.Errorf("its index is malformed: %.200s", err.Error())
-	}
-	_, err = forGuests(listed.Manifests)
-	return err
 }
 
 func download(image v1.Image, digest v1.Hash) (body io.ReadCloser, err error) {

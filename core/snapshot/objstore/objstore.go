@@ -55,18 +55,18 @@ type backend interface {
 type Store struct {
 	URL     string
 	backend backend
-	// firstDelay doubles with each attempt.
-	firstDelay time.Duration
 }
 
 const (
 	attempts       = 7
 	attemptTimeout = 2 * time.Minute
+	// firstDelay doubles with each attempt.
+	firstDelay = 100 * time.Millisecond
 )
 
 // Open takes s3://BUCKET/PATH/NAME or oci://REGISTRY/REPOSITORY:TAG. It sends nothing yet.
 func Open(url string, access Access) (s *Store, err error) {
-	s = &Store{URL: url, firstDelay: 100 * time.Millisecond}
+	s = &Store{URL: url}
 	switch scheme, rest, _ := strings.Cut(url, "://"); {
 	case strings.Contains(strings.SplitN(rest, "/", 2)[0], "@"):
 		return nil, errdefs.Invalid.Errorf("a store's URL takes no credentials")
@@ -95,7 +95,7 @@ func retry[T any](ctx context.Context, s *Store, attempt func(context.Context) (
 		} else if !again {
 			return result, fmt.Errorf("%s: %w", s.URL, err)
 		}
-		delay := s.firstDelay << (tried - 1)
+		delay := firstDelay << (tried - 1)
 		select {
 		case <-time.After(delay/2 + rand.N(delay)):
 		case <-ctx.Done():

@@ -18,6 +18,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/image/oci"
 )
 
 const (
@@ -39,11 +40,8 @@ func openRepository(reference string, access Access) (*repository, error) {
 	if err != nil {
 		return nil, errdefs.Invalid.Errorf("oci://%.200s is not like oci://registry/repository:tag", reference)
 	}
-	r := &repository{reference: parsed, auth: authn.Anonymous}
-	if access.Key != "" || access.Token != "" {
-		r.auth = authn.FromConfig(authn.AuthConfig{Username: access.Key, Password: access.Secret, RegistryToken: access.Token})
-	}
-	return r, nil
+	credentials := oci.Credentials{Username: access.Key, Password: access.Secret, Token: access.Token}
+	return &repository{reference: parsed, auth: credentials.Authenticator()}, nil
 }
 
 func (r *repository) options(ctx context.Context) []remote.Option {

@@ -71,16 +71,26 @@ func (a *archive) next() (*tar.Header, error) {
 	return nil, a.frame.explain(err)
 }
 
-// beginHeader moves to the first entry, and returns its size.
-func (a *archive) beginHeader() (int64, error) {
+// readHeader reads the first entry.
+func (a *archive) readHeader() (*header, error) {
 	found, err := a.next()
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
 	if found == nil || found.Name != headerName {
-		return 0, a.identify(found)
+		return nil, a.identify(found)
 	}
-	return found.Size, a.admit(found)
+	if err := a.admit(found); err != nil {
+		return nil, err
+	}
+	if found.Size > maxHeader {
+		return nil, overLimit("bytes of header", maxHeader)
+	}
+	data := make([]byte, found.Size)
+	if err := a.fill(data); err != nil {
+		return nil, err
+	}
+	return parseHeader(data)
 }
 
 // identify says what an archive is that does not start as a pack does.

@@ -24,7 +24,7 @@ func Open(source io.Reader) (*Reader, error) {
 		return nil, err
 	}
 	r := &Reader{archive: archive}
-	if err = r.readHeader(); err == nil {
+	if r.header, err = archive.readHeader(); err == nil {
 		err = r.readManifest()
 	}
 	if err != nil {
@@ -32,22 +32,6 @@ func Open(source io.Reader) (*Reader, error) {
 		return nil, err
 	}
 	return r, nil
-}
-
-func (r *Reader) readHeader() error {
-	size, err := r.archive.beginHeader()
-	if err != nil {
-		return err
-	}
-	if size > maxHeader {
-		return overLimit("bytes of header", maxHeader)
-	}
-	data := make([]byte, size)
-	if err := r.archive.fill(data); err != nil {
-		return err
-	}
-	r.header, err = parseHeader(data)
-	return err
 }
 
 func (r *Reader) readManifest() error {
