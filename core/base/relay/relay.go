@@ -45,10 +45,8 @@ func pass(to, from Conn) error {
 	buffer := make([]byte, bufferSize)
 	for {
 		n, err := from.Read(buffer)
-		if n > 0 {
-			if _, refused := to.Write(buffer[:n]); refused != nil {
-				return nil
-			}
+		if n > 0 && !deliver(to, buffer[:n]) {
+			return nil
 		}
 		if errors.Is(err, io.EOF) {
 			_ = to.CloseWrite()
@@ -57,6 +55,11 @@ func pass(to, from Conn) error {
 			return err
 		}
 	}
+}
+
+func deliver(to Conn, data []byte) bool {
+	_, err := to.Write(data)
+	return err == nil
 }
 
 // Reset closes a connection so that its peer does not take what it has got for the whole.

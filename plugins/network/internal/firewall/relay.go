@@ -4,7 +4,6 @@ import (
 	"io"
 	"net"
 
-	"github.com/forkd/forkd/core/base/relay"
 	"github.com/forkd/forkd/plugins/network/internal/inspect"
 	"github.com/forkd/forkd/plugins/network/internal/intercept"
 )
@@ -75,4 +74,7 @@ func copyAll(to io.Writer, from io.Reader) error {
 // TCPStream is a Stream on one of the kernel's sockets.
 type TCPStream struct{ *net.TCPConn }
 
-func (s TCPStream) Reset() { relay.Reset(s.TCPConn) }
+func (s TCPStream) Reset() {
+	_ = s.SetLinger(0)
+	s.Close()
+}

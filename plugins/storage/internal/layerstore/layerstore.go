@@ -115,7 +115,7 @@ func (s *Store) RemoveLayer(_ context.Context, request *storage.Layer) (*storage
 	defer s.locks.Acquire(request.GetId())()
 	dir := filepath.Join(s.dir, request.GetId())
 	defer s.cache.Forget(dir)
-	defer s.standsAlone.Take(dir)
+	defer func() { s.standsAlone.Take(dir) }()
 	return &storage.Done{}, os.RemoveAll(dir)
 }
 
