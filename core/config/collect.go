@@ -9,17 +9,20 @@ import (
 )
 
 // readFile returns a file's checked values by dotted key, with paths made absolute.
-func readFile(path string) (values map[string]any, err error) {
+func readFile(path string) (map[string]any, error) {
 	if strings.HasPrefix(path, "~/") {
 		if home, err := homeOf(""); err == nil {
 			path = filepath.Join(home, path[2:])
 		}
 	}
+	c := collector{directory: filepath.Dir(path), values: map[string]any{}, lines: map[string]int{}}
 	root, err := document.Read(path)
-	if err == nil {
-		values, err = collect(root, filepath.Dir(path))
+	if root.Kind == document.Scalar || root.Kind == document.List {
+		err = document.ErrorAt(root.Line, "want keys and their values, such as listen and data_dir (in YAML, `key: value`)")
+	} else if err == nil {
+		err = c.addTable("", root)
 	}
-	return values, document.Locate(path, err)
+	return c.values, document.Locate(path, err)
 }
 
 // collector matches a parsed file against the known settings.
@@ -27,14 +30,6 @@ type collector struct {
 	directory string
 	values    map[string]any
 	lines     map[string]int
-}
-
-func collect(root document.Node, directory string) (map[string]any, error) {
-	if root.Kind != document.Table && root.Kind != document.Null {
-		return nil, document.ErrorAt(root.Line, "want keys and their values, such as listen and data_dir (in YAML, `key: value`)")
-	}
-	c := collector{directory: directory, values: map[string]any{}, lines: map[string]int{}}
-	return c.values, c.addTable("", root)
 }
 
 func (c *collector) addTable(prefix string, parent document.Node) error {

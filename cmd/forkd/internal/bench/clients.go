@@ -16,18 +16,26 @@ import (
 //go:embed clients.py
 var clientsScript string
 
-func (r *rig) measureEval(ctx context.Context) error {
-	if !r.canImport(ctx, "eval", "forkd") {
-		return nil
-	}
-	child, err := r.warmChildren(ctx, 1)
-	if err != nil {
-		return err
-	}
+// inPython is a case that times calls from Python to one child. It is left out unless the modules are there.
+func inPython(name, modules string, measure func(r *rig, ctx context.Context, child string) error) namedCase {
+	return namedCase{name, func(r *rig, ctx context.Context) error {
+		if exec.CommandContext(ctx, r.Python, "-c", "import "+modules).Run() != nil {
+			r.report.note("The case %s was left out: %s cannot import %s (--python).", name, r.Python, modules)
+			return nil //nolint:nilerr // the note says so
+		}
+		child, err := r.warmChildren(ctx, 1)
+		if err != nil {
+			return err
+		}
+		return measure(r, ctx, child[0].ID)
+	}}
+}
+
+func (r *rig) measureEval(ctx context.Context, child string) error {
 	p := &r.report
 	web, channel, eval := p.timing("bare HTTP round trip"), p.timing("bare round trip to the guest"), p.timing("warm eval from Python")
-	err = r.withBareChannel(ctx, func(conn net.Conn) error {
-		return alternate(ctx, r.fewSamples(), func() error { return r.timeInPython(ctx, "eval", child[0].ID, eval, web) }, func() error {
+	err := r.withBareChannel(ctx, func(conn net.Conn) error {
+		return alternate(ctx, r.fewSamples(), func() error { return r.timeInPython(ctx, "eval", child, eval, web) }, func() error {
 			for i := range warmUp + timedCalls {
 				began := time.Now()
 				if err := echo(conn); err != nil {
@@ -45,27 +53,13 @@ func (r *rig) measureEval(ctx context.Context) error {
 	return err
 }
 
-func (r *rig) measureE2B(ctx context.Context) error {
-	if !r.canImport(ctx, "e2b", "forkd, e2b") {
-		return nil
-	}
-	child, err := r.warmChildren(ctx, 1)
-	if err != nil {
-		return err
-	}
+func (r *rig) measureE2B(ctx context.Context, child string) error {
 	theirs, ours := r.report.timing("login shell through E2B's SDK"), r.report.timing("login shell through forkd's client")
-	if err = r.timeInPython(ctx, "e2b", child[0].ID, theirs, ours); err == nil {
+	err := r.timeInPython(ctx, "e2b", child, theirs, ours)
+	if err == nil {
 		r.report.atMost("command through E2B's SDK / forkd's client", theirs.Median/ours.Median, 1.25)
 	}
 	return err
-}
-
-func (r *rig) canImport(ctx context.Context, name, modules string) bool {
-	err := exec.CommandContext(ctx, r.Python, "-c", "import "+modules).Run()
-	if err != nil {
-		r.report.note("The case %s was left out: %s cannot import %s (--python).", name, r.Python, modules)
-	}
-	return err == nil
 }
 
 // timeInPython has a case's two calls alternate in clients.py.

@@ -41,22 +41,17 @@ func adoptCommand() *cobra.Command {
 }
 
 func logCommand() *cobra.Command {
-	return addJSONFlag(&cobra.Command{
-		Use: "log [ID]", Short: "Draw the tree of what a sandbox and its forks have run, or that of all sandboxes", Args: cobra.MaximumNArgs(1),
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
-			roots, err := lineagesOf(ctx, daemon, strings.Join(args, ""))
-			if err != nil {
-				return err
-			} else if wantsJSON(cmd) {
-				return printJSON(roots)
-			}
-			var drawing strings.Builder
-			for _, root := range roots {
-				root.draw(&drawing, "", "")
-			}
-			_, err = fmt.Print(drawing.String())
-			return err
-		}),
+	cmd := &cobra.Command{Use: "log [ID]", Short: "Draw the tree of what a sandbox and its forks have run, or that of all sandboxes", Args: cobra.MaximumNArgs(1)}
+	return printing(cmd, lineagesOf, func(roots []*lineage) error {
+		if wantsJSON(cmd) {
+			return printJSON(roots)
+		}
+		var drawing strings.Builder
+		for _, root := range roots {
+			root.draw(&drawing, "", "")
+		}
+		_, err := fmt.Print(drawing.String())
+		return err
 	})
 }
 

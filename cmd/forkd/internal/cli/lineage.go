@@ -19,7 +19,8 @@ type lineage struct {
 }
 
 // lineagesOf returns that of one sandbox, or without an id those of all whose source is gone or that have none.
-func lineagesOf(ctx context.Context, daemon connection, id string) ([]*lineage, error) {
+func lineagesOf(ctx context.Context, daemon connection, args []string) ([]*lineage, error) {
+	id := strings.Join(args, "")
 	sandboxes, err := daemon.Sandboxes(ctx)
 	if err != nil {
 		return nil, err

@@ -19,33 +19,27 @@ import (
 const parallelCalls = 8
 
 func lsCommand() *cobra.Command {
-	var labels []string
-	cmd := &cobra.Command{
-		Use: "ls", Short: "List sandboxes", Args: cobra.NoArgs,
-		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, _ []string) error {
-			sandboxes, err := daemon.Sandboxes(ctx, labels...)
-			if err != nil {
-				return err
-			}
-			columns := strings.Fields("ID SNAPSHOT STATE ISOLATION MEMORY AGE LABELS")
-			hasTenants := slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Tenant != "" })
+	cmd := &cobra.Command{Use: "ls", Short: "List sandboxes", Args: cobra.NoArgs}
+	labels := cmd.Flags().StringArrayP("label", "l", nil, "only those with the label key=value")
+	return printing(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Sandbox, error) {
+		return daemon.Sandboxes(ctx, *labels...)
+	}, func(sandboxes []api.Sandbox) error {
+		columns := strings.Fields("ID SNAPSHOT STATE ISOLATION MEMORY AGE LABELS")
+		hasTenants := slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Tenant != "" })
+		if hasTenants {
+			columns = append(columns, "TENANT")
+		}
+		if slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Node != "" }) {
+			columns = append(columns, "NODE")
+		}
+		return printTable(cmd, sandboxes, strings.Join(columns, " "), func(s api.Sandbox) []any {
+			row := []any{s.ID, s.SnapshotTag, s.State, s.Isolation, mebibytes(s.MemoryPrivateBytes), age(s.CreatedAtUnix), formatLabels(s.Labels)}
 			if hasTenants {
-				columns = append(columns, "TENANT")
+				row = append(row, s.Tenant)
 			}
-			if slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Node != "" }) {
-				columns = append(columns, "NODE")
-			}
-			return printTable(cmd, sandboxes, strings.Join(columns, " "), func(s api.Sandbox) []any {
-				row := []any{s.ID, s.SnapshotTag, s.State, s.Isolation, mebibytes(s.MemoryPrivateBytes), age(s.CreatedAtUnix), formatLabels(s.Labels)}
-				if hasTenants {
-					row = append(row, s.Tenant)
-				}
-				return append(row, s.Node)[:len(columns)]
-			})
-		}),
-	}
-	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "only those with the label key=value")
-	return addJSONFlag(cmd)
+			return append(row, s.Node)[:len(columns)]
+		})
+	})
 }
 
 func formatLabels(labels map[string]string) string {
