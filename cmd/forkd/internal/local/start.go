@@ -151,8 +151,8 @@ func startOnce(ctx context.Context, cfg config.Config, serveArgs []string) (*Dae
 		case <-ctx.Done():
 			_ = cmd.Process.Signal(syscall.SIGTERM)
 			return nil, context.Cause(ctx)
-		case <-exited:
-			if cmd.ProcessState.ExitCode() == ExitBusy {
+		case exit := <-exited:
+			if failure, ok := errors.AsType[*exec.ExitError](exit); ok && failure.ExitCode() == ExitBusy {
 				return nil, errBusy
 			}
 			said, _ := io.ReadAll(io.NewSectionReader(log, logged, 1<<16))
