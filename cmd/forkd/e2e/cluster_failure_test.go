@@ -53,12 +53,13 @@ func untilAvailable(t testing.TB, call func() error) {
 func aNodeIsLost(t *testing.T, f *fleet) {
 	testenv.Slow(t)
 	lost, other := f.nodes[0], f.nodes[1]
-	boxes := lost.hosting(t, 4)
-	running, stored, woken, killed := boxes[0], boxes[1], boxes[2], boxes[3]
+	boxes := lost.hosting(t, 3)
+	running, stored, woken := boxes[0], boxes[1], boxes[2]
 	tag := running.branch(t)
 	stored.store(t)
 	woken.store(t)
 	woken.eval(t, "later = 1")
+	killed := running.fork(t, 1)[0] // last, so that a roster which has it knows of the resume too
 	f.awaitRoster(t, killed)
 	lost.crash(t)
 	other.awaitState(t, lost, api.NodeLost)
