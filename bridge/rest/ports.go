@@ -47,13 +47,15 @@ func addPortRoutes(m *mux, e *engine.Engine) {
 			status, err := e.Sandboxes.Get(ctx, in.ID)
 			return encodeAll(status.Ports, func(port sandbox.Port) api.Port { return encodePort(m.server, in.request, in.ID, port) }), err
 		})
-	unpublish := func(ctx context.Context, in *portInput) (*none, error) {
-		return nil, e.Ports.Unpublish(ctx, in.ID, uint16(in.Port))
-	}
 	const summary = "Stop publishing a port, and end its connections"
-	register(m, route{"unpublish-port", http.MethodDelete, portPath, summary, 0}, unpublish)
+	register(m, route{"unpublish-port", http.MethodDelete, portPath, summary, 0},
+		func(ctx context.Context, in *portInput) (*none, error) {
+			return nil, e.Ports.Unpublish(ctx, in.ID, uint16(in.Port))
+		})
 	register(m, route{"unpublish-port-by-query", http.MethodDelete, portsPath, summary, 0},
-		func(ctx context.Context, in *portQuery) (*none, error) { return unpublish(ctx, (*portInput)(in)) })
+		func(ctx context.Context, in *portQuery) (*none, error) {
+			return nil, e.Ports.Unpublish(ctx, in.ID, uint16(in.Port))
+		})
 }
 
 func encodePort(s *server.Server, r *http.Request, id string, port sandbox.Port) api.Port {
