@@ -1,6 +1,7 @@
 package daemontest
 
 import (
+	"bufio"
 	"encoding/json"
 	"io"
 	"net/http"
@@ -105,7 +106,11 @@ func (c *Caller) Send(request *http.Request) Reply {
 	t := c.daemon.t
 	t.Helper()
 	request.Close = true
-	response, err := (&http.Transport{DialContext: c.daemon.Connect}).RoundTrip(request)
+	conn, err := c.daemon.Connect(request.Context(), "tcp", c.daemon.address)
+	require.NoError(t, err)
+	defer conn.Close()
+	go func() { _ = request.Write(conn) }() // the daemon may answer and hang up before it has read the body
+	response, err := http.ReadResponse(bufio.NewReader(conn), request)
 	require.NoError(t, err)
 	defer response.Body.Close()
 	return c.reply(response)
