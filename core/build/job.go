@@ -89,16 +89,6 @@ func (j *job) release(ctx context.Context) {
 	}
 }
 
-// close follows run, whose error it is given.
-func (j *job) close(ctx context.Context, failure error) {
-	if failure == nil {
-		j.service.kept.drop(ctx, j.Tag)
-		j.service.Uploads.settle(j.owner, j.imageUpload())
-	}
-	j.session.close(ctx)
-	j.release(ctx)
-}
-
 func (j *job) run(ctx context.Context) (Result, error) {
 	began := time.Now()
 	inputs, err := j.identify(ctx)

@@ -72,9 +72,9 @@ type Service struct {
 type Build struct {
 	Log *Log
 
-	owner   string
-	request Request
-	cancel  context.CancelCauseFunc
+	owner  string
+	recipe Recipe
+	cancel context.CancelCauseFunc
 	// The rest is set before done is closed.
 	done   chan struct{}
 	ended  time.Time
@@ -145,7 +145,7 @@ func (s *Service) Start(caller context.Context, request Request) (*Build, error)
 	if err := context.Cause(s.lifetime); err != nil {
 		return nil, err
 	}
-	if b := s.latest[key]; b != nil && !b.hasEnded() && request.Reuse && !request.NoCache && b.request.digest() == request.digest() {
+	if b := s.latest[key]; b != nil && !b.hasEnded() && request.Reuse && !request.NoCache && b.recipe.digest() == request.digest() {
 		s.Uploads.settle(owner, request.imageUpload())
 		return b, nil
 	}
@@ -157,8 +157,13 @@ func (s *Service) Start(caller context.Context, request Request) (*Build, error)
 		return nil, err
 	}
 	s.latest[key] = s.launch(j, func(ctx context.Context) (Result, error) {
+		defer j.release(ctx)
+		defer j.session.close(ctx)
 		result, err := j.run(ctx)
-		j.close(ctx, err)
+		if err == nil {
+			s.kept.drop(ctx, j.Tag)
+			s.Uploads.settle(owner, j.imageUpload())
+		}
 		return result, err
 	})
 	return s.latest[key], nil
@@ -167,7 +172,7 @@ func (s *Service) Start(caller context.Context, request Request) (*Build, error)
 // launch runs a job as its owner. It needs mu.
 func (s *Service) launch(j *job, run func(context.Context) (Result, error)) *Build {
 	ctx, cancel := context.WithCancelCause(tenant.As(s.lifetime, j.owner))
-	b := &Build{Log: j.log, owner: j.owner, request: Request{Recipe: j.Recipe}, cancel: cancel, done: make(chan struct{})}
+	b := &Build{Log: j.log, owner: j.owner, recipe: j.Recipe, cancel: cancel, done: make(chan struct{})}
 	s.running.Go(func() {
 		defer cancel(nil)
 		result, err := run(ctx)
@@ -199,7 +204,7 @@ func (b *Build) hasEnded() bool {
 	}
 }
 
-// Wait reslots the build's outcome. If ctx ends first, the build carries on.
+// Wait returns the build's outcome. If ctx ends first, the build carries on.
 func (b *Build) Wait(ctx context.Context) (Result, error) {
 	select {
 	case <-b.done:
@@ -209,7 +214,7 @@ func (b *Build) Wait(ctx context.Context) (Result, error) {
 	}
 }
 
-// Latest reslots a tag's last build, or the remake of the shared snapshot that it names.
+// Latest returns a tag's last build, or the remake of the shared snapshot that it names.
 func (s *Service) Latest(ctx context.Context, tag string) (*Build, error) {
 	if err := label.CheckTag(tag); err != nil {
 		return nil, err

@@ -49,13 +49,6 @@ type channel struct {
 	stopDialling func()
 }
 
-func newChannel(dial Dialer) *channel {
-	c := &channel{dial: dial, turn: make(chan struct{}, 1), stopDialling: func() {}}
-	c.closed, c.close = context.WithCancelCause(context.Background())
-	c.unparked, c.unpark = context.WithCancelCause(context.Background())
-	return c
-}
-
 // Close ends the connection. Calls in flight and later ones fail with cause.
 func (c *channel) Close(cause error) { c.close(cause) }
 

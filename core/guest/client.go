@@ -17,7 +17,9 @@ type Client struct {
 
 // NewClient returns a client that has not connected yet.
 func NewClient(dial Dialer) *Client {
-	c := newChannel(dial)
+	c := &channel{dial: dial, turn: make(chan struct{}, 1), stopDialling: func() {}}
+	c.closed, c.close = context.WithCancelCause(context.Background())
+	c.unparked, c.unpark = context.WithCancelCause(context.Background())
 	return &Client{c, jobs{c}, files{jobs{c}}}
 }
 

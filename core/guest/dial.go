@@ -35,29 +35,22 @@ func SocketDialer(socket string, vsock bool, port int) Dialer {
 }
 
 func connectVsock(conn net.Conn, port int) error {
+	const maxVsockAnswer = 32
 	// In one write: the VMM drops a connection whose line arrives in parts.
 	if _, err := conn.Write(fmt.Appendf(nil, "CONNECT %d\n", port)); err != nil {
 		return err
 	}
-	line, err := expectLine(conn, 32)
-	if err == nil && !strings.HasPrefix(line, "OK ") {
-		err = fmt.Errorf("the VMM answered %q", line)
-	}
-	return err
-}
-
-// expectLine reads up to a newline and no further: the guest's bytes may follow at once.
-func expectLine(conn io.Reader, limit int) (string, error) {
-	line := make([]byte, 0, limit)
-	for len(line) < limit {
-		var next [1]byte
-		if _, err := io.ReadFull(conn, next[:]); err != nil {
-			return "", err
-		}
-		if next[0] == '\n' {
+	// Up to the newline and no further: the guest's bytes may follow at once.
+	var line []byte
+	for next := make([]byte, 1); len(line) < maxVsockAnswer; line = append(line, next[0]) {
+		if _, err := io.ReadFull(conn, next); err != nil {
+			return err
+		} else if next[0] == '\n' {
 			break
 		}
-		line = append(line, next[0])
 	}
-	return string(line), nil
+	if !strings.HasPrefix(string(line), "OK ") {
+		return fmt.Errorf("the VMM answered %q", line)
+	}
+	return nil
 }

@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -156,6 +157,8 @@ func (c files) fileJob(ctx context.Context, target Path, op *wire.FileOp, input 
 	return c.namedFileJob(ctx, 0, target, op, input, output)
 }
 
+// namedFileJob uses neither input nor output, each of which may be nil, after its return.
+// If one fails, the job is stopped with its input cut off.
 func (c files) namedFileJob(ctx context.Context, job uint64, target Path, op *wire.FileOp, input io.Reader, output io.Writer) error {
 	if err := errors.Join(CheckPath("path", target.Name), CheckText("user", target.User)); err != nil {
 		return err
@@ -164,9 +167,17 @@ func (c files) namedFileJob(ctx context.Context, job uint64, target Path, op *wi
 		return errdefs.Invalid.Errorf("user: %.60q is not UTF-8", target.User)
 	}
 	op.Path, op.Dir, op.User, op.Detail = []byte(target.Name), target.Dir, target.User, target.Detail
-	start := &wire.Start{Job: job, Work: &wire.Start_File{File: op}, Batch: op.GetAction() != wire.FileAction_FILE_ACTION_WATCH}
-	exit, err := c.Transfer(ctx, start, input, output)
-	if err != nil || exit.GetHasResult() {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	sink := Sink{Live: op.GetAction() == wire.FileAction_FILE_ACTION_WATCH, Write: func(_ wire.Stream, data []byte) {
+		if output != nil && ctx.Err() == nil {
+			if _, err := output.Write(data); err != nil {
+				cancel(err)
+			}
+		}
+	}}
+	exit, err := c.runJob(ctx, &wire.Start{Job: job, Work: &wire.Start_File{File: op}, Fed: input != nil}, input, sink)
+	if err := cmp.Or(context.Cause(ctx), err); err != nil || exit.GetHasResult() {
 		return err
 	}
 	return FileErrorf(syscall.Errno(exit.GetErrno()), "%.4096s", exit.GetFailure())

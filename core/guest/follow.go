@@ -84,13 +84,11 @@ func (r *Reader) deliver(output *wire.Output) error {
 
 // keepPace speaks for a reader that is not asking for more: one that is slow, or whose read waits for the process.
 func (c jobs) keepPace(ctx context.Context, job uint64, r *Reader, reported *atomic.Uint64) {
-	ticker := time.NewTicker(heartbeat)
-	defer ticker.Stop()
-	for {
+	for ticks := time.Tick(heartbeat); ; {
 		select {
 		case <-ctx.Done():
 			return
-		case <-ticker.C:
+		case <-ticks:
 		case <-r.nudge:
 			if r.acknowledged.Load() < reported.Load()+wire.MaxData {
 				continue

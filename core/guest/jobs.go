@@ -77,26 +77,6 @@ func (c jobs) Eval(ctx context.Context, code Code, sink Sink) (*wire.Exit, error
 	return c.runJob(ctx, code.start(), nil, sink)
 }
 
-// Transfer runs a file operation. Either of input and output may be nil, and
-// neither is used after the return. If one fails, the job is stopped with its
-// input cut off. Set start.Batch unless the output must arrive as it is written.
-func (c jobs) Transfer(ctx context.Context, start *wire.Start, input io.Reader, output io.Writer) (*wire.Exit, error) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	start.Fed = input != nil
-	exit, err := c.runJob(ctx, start, input, Sink{Live: !start.GetBatch(), Write: func(_ wire.Stream, data []byte) {
-		if output != nil && ctx.Err() == nil {
-			if _, err := output.Write(data); err != nil {
-				cancel(err)
-			}
-		}
-	}})
-	if ctx.Err() != nil {
-		return nil, context.Cause(ctx)
-	}
-	return exit, err
-}
-
 func (c jobs) runJob(ctx context.Context, start *wire.Start, input io.Reader, sink Sink) (exit *wire.Exit, err error) {
 	var feeding sync.WaitGroup
 	defer feeding.Wait()

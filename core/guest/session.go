@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -24,9 +25,9 @@ type session struct {
 	outbox chan []byte
 	ended  context.Context
 	end    context.CancelCauseFunc
+	lastID atomic.Uint64
 
 	mu      sync.Mutex
-	lastID  uint64
 	waiting map[uint64]chan *wire.Reply
 	muted   bool
 }
@@ -100,7 +101,7 @@ func (s *session) receive(reader *wire.Reader) {
 	for replies := uint64(1); ; replies++ {
 		reply := new(wire.Reply)
 		err := reader.Message(s.number, reply)
-		if err == nil && replies > s.asked() { // or a flood would keep this busy for ever
+		if err == nil && replies > s.lastID.Load() { // or a flood would keep this busy for ever
 			err = errors.New("the agent sent more replies than there were requests")
 		}
 		if err != nil {
@@ -111,12 +112,6 @@ func (s *session) receive(reader *wire.Reader) {
 			waiter <- reply
 		}
 	}
-}
-
-func (s *session) asked() uint64 {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.lastID
 }
 
 func (s *session) forget(id uint64) chan *wire.Reply {
@@ -137,9 +132,8 @@ func (s *session) mute() {
 
 func (s *session) roundTrip(ctx context.Context, request *wire.Request) (*wire.Reply, error) {
 	waiter := make(chan *wire.Reply, 1)
+	request.Id = s.lastID.Add(1)
 	s.mu.Lock()
-	s.lastID++
-	request.Id = s.lastID
 	if !s.muted || request.GetSync() != nil {
 		s.waiting[request.Id] = waiter
 	}

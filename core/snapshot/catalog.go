@@ -49,9 +49,8 @@ type Catalog struct {
 	Transfers *Transfers
 	Copies    *Copies
 
-	layers    *layerStore
-	ledger    *ledger
-	compactor *compactor
+	layers *layerStore
+	ledger *ledger
 	// stockKernel is forkd's own, if the data directory had it at the start.
 	stockKernel image.Digest
 	// background is compaction and expiry, which end with lifetime.
@@ -60,9 +59,10 @@ type Catalog struct {
 	end        context.CancelFunc
 
 	// files has a lock for the files of each snapshot and layer, by id. It comes before mu, which is never held across I/O.
-	files keyed.Locks
-	mu    sync.Mutex
-	index *index
+	files      keyed.Locks
+	mu         sync.Mutex
+	index      *index
+	compacting bool
 }
 
 // Open reads the snapshots. Call Sweep once their references have been recovered.
@@ -72,7 +72,7 @@ func Open(options Options) (*Catalog, error) {
 		byID: map[string]*entry{}, byTag: map[string]*entry{}, byStep: map[string]*entry{},
 		pending: map[string]Summary{}, drafts: map[string]*Draft{}, layerUsers: map[string]int{}, ledger: c.ledger,
 	}
-	c.Transfers, c.Copies, c.compactor = &Transfers{c}, &Copies{catalog: c}, &compactor{catalog: c}
+	c.Transfers, c.Copies = &Transfers{c}, &Copies{catalog: c}
 	if kernel, err := c.Images.Kernel(); err == nil {
 		c.stockKernel = kernel.ELF
 	}
@@ -163,7 +163,7 @@ func (c *Catalog) relate(added *entry) {
 		x.byStep[m.StepKey] = added
 	}
 	if original := x.byID[m.RemadeFrom]; original != nil && c.IsStale(original.manifest) && c.isCurrent(m) {
-		x.remade.Store(m.RemadeFrom, m.ID)
+		x.remade.Put(m.RemadeFrom, m.ID)
 		added.refs++
 	}
 }

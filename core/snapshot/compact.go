@@ -36,55 +36,48 @@ func (d *Draft) addMerged(ctx context.Context, layers []string) (string, error) 
 	return d.AddLayer(ctx, d.LayerDir())
 }
 
-// compactor shortens, in the background, the chains that are deeper than CompactDepth.
-type compactor struct {
-	catalog *Catalog
-	// running is guarded by the catalog's mu.
-	running bool
+func (c *Catalog) isTooDeep(manifest *Manifest) bool {
+	return c.CompactDepth > 0 && len(manifest.MemoryLayers())-1 > c.CompactDepth
 }
 
-func (k *compactor) isTooDeep(manifest *Manifest) bool {
-	return k.catalog.CompactDepth > 0 && len(manifest.MemoryLayers())-1 > k.catalog.CompactDepth
-}
-
-// schedule needs mu. After a failure it waits for the next long chain.
-func (k *compactor) schedule() {
-	if k.running {
+// scheduleCompaction shortens, in the background, the chains that are deeper than CompactDepth.
+// It needs mu. After a failure it waits for the next long chain.
+func (c *Catalog) scheduleCompaction() {
+	if c.compacting {
 		return
 	}
-	k.running = true
-	k.catalog.inBackground(func(ctx context.Context) {
-		for deep := k.acquireTooDeep(false); deep != nil; {
-			err := k.shorten(tenant.As(ctx, deep.Owner), deep.Layers, deep.ImageLayers+1)
-			k.catalog.Release(ctx, deep.Ref())
+	c.compacting = true
+	c.inBackground(func(ctx context.Context) {
+		for deep := c.acquireTooDeep(false); deep != nil; {
+			err := c.shorten(tenant.As(ctx, deep.Owner), deep.Layers, deep.ImageLayers+1)
+			c.Release(ctx, deep.Ref())
 			if err != nil && ctx.Err() == nil {
 				slog.Warn("compacting a chain", "snapshot", deep.Name(), "error", err)
 			}
-			deep = k.acquireTooDeep(err != nil || ctx.Err() != nil)
+			deep = c.acquireTooDeep(err != nil || ctx.Err() != nil)
 		}
 	})
 }
 
 // acquireTooDeep returns the shortest chain that is too long, since fixing that
 // fixes its descendants too. When it returns nil, compaction has ended.
-func (k *compactor) acquireTooDeep(giveUp bool) (shortest *Manifest) {
-	c := k.catalog
+func (c *Catalog) acquireTooDeep(giveUp bool) (shortest *Manifest) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, found := range c.index.byID {
-		if m := found.manifest; !giveUp && !found.deleting && k.isTooDeep(m) && (shortest == nil || len(m.Layers) < len(shortest.Layers)) {
+		if m := found.manifest; !giveUp && !found.deleting && c.isTooDeep(m) && (shortest == nil || len(m.Layers) < len(shortest.Layers)) {
 			shortest = m
 		}
 	}
-	if k.running = shortest != nil; k.running {
+	if c.compacting = shortest != nil; c.compacting {
 		c.index.retain(shortest.Ref())
 	}
 	return shortest
 }
 
 // shorten merges all of a chain but its base layers, which stay shared, in every snapshot that begins with that chain.
-func (k *compactor) shorten(ctx context.Context, long []string, base int) error {
-	c, owner := k.catalog, tenant.Caller(ctx)
+func (c *Catalog) shorten(ctx context.Context, long []string, base int) error {
+	owner := tenant.Caller(ctx)
 	d, err := c.NewDraft(ctx, Naming{}, Exempt)
 	if err != nil {
 		return err

@@ -147,8 +147,8 @@ func (d *Draft) Commit(ctx context.Context, manifest Manifest, durable bool) (*M
 	c.relate(added)
 	c.setManifest(added, &manifest)
 	c.index.retain(manifest.Ref())
-	if c.compactor.isTooDeep(&manifest) {
-		c.compactor.schedule()
+	if c.isTooDeep(&manifest) {
+		c.scheduleCompaction()
 	}
 	return &manifest, nil
 }

@@ -1,10 +1,11 @@
 package snapshot
 
 import (
+	"cmp"
 	"slices"
-	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
@@ -24,7 +25,7 @@ type index struct {
 	drafts     map[string]*Draft
 	layerUsers map[string]int
 	// remade has, by a snapshot's id, the id of its stand-in on this host. It may be read without mu.
-	remade sync.Map
+	remade keyed.Table[string]
 	ledger *ledger
 	unused garbage
 }
@@ -153,19 +154,12 @@ func (x *index) dropData(m *Manifest) {
 	}
 	x.unused.snapshots = append(x.unused.snapshots, m.ID)
 	x.dropLayers(m.Layers)
-	if id, ok := x.remade.LoadAndDelete(m.ID); ok {
-		x.release(Ref{Snapshot: id.(string)})
-	}
+	x.release(Ref{Snapshot: x.remade.Take(m.ID)})
 	x.release(Ref{Snapshot: m.LastStep})
 }
 
 // localOf returns the id of the snapshot that is restored in place of m.
-func (x *index) localOf(m *Manifest) string {
-	if id, ok := x.remade.Load(m.ID); ok {
-		return id.(string)
-	}
-	return m.ID
-}
+func (x *index) localOf(m *Manifest) string { return cmp.Or(x.remade.Get(m.ID), m.ID) }
 
 func (x *index) release(ref Ref) {
 	x.dropLayers(ref.Layers)

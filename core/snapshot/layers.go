@@ -80,7 +80,8 @@ func (s *layerStore) expect(ctx context.Context, a *lazyLayer) error {
 	}
 	a.dir, a.filling = directories[0], make(chan struct{}, 1)
 	a.life, a.end = context.WithCancel(s.lifetime)
-	if err := s.lazy.add(a); err != nil {
+	s.lazy.byLayer.Put(a.Layer, a)
+	if err := s.lazy.listen(); err != nil {
 		return err
 	}
 	go s.lazy.fillInTime(a)

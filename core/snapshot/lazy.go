@@ -71,14 +71,10 @@ func (s *lazyLayers) fillInTime(a *lazyLayer) {
 			break
 		}
 	}
-	for {
-		err := s.fill(a.life, a)
-		if a.life.Err() != nil {
-			return
-		}
-		slog.Warn("fetching the rest of a snapshot's memory", "layer", a.Layer, "error", err)
-		if !sleep(refetchDelay) {
-			return
+	for a.life.Err() == nil {
+		if err := s.fill(a.life, a); a.life.Err() == nil {
+			slog.Warn("fetching the rest of a snapshot's memory", "layer", a.Layer, "error", err)
+			sleep(refetchDelay)
 		}
 	}
 }
@@ -91,7 +87,7 @@ func (s *lazyLayers) fill(ctx context.Context, a *lazyLayer) (err error) {
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-	if s.get(a.Layer) != a {
+	if s.byLayer.Get(a.Layer) != a {
 		return nil
 	}
 	defer func() { a.stuck.Store(err != nil && ctx.Err() == nil) }()
@@ -116,7 +112,7 @@ func (s *lazyLayers) fill(ctx context.Context, a *lazyLayer) (err error) {
 // await returns once all of some referenced layers is here.
 func (s *lazyLayers) await(ctx context.Context, layers []string) error {
 	for _, id := range layers {
-		if a := s.get(id); a != nil {
+		if a := s.byLayer.Get(id); a != nil {
 			if err := s.fill(ctx, a); err != nil {
 				return err
 			}

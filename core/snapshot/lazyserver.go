@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/memory"
@@ -23,14 +24,14 @@ const lazyFormat = 1
 type lazyLayers struct {
 	dir       string
 	lastAsked atomic.Int64
+	byLayer   keyed.Table[*lazyLayer]
 
 	mu       sync.Mutex
-	byLayer  map[string]*lazyLayer
-	listener net.Listener
+	listener *net.UnixListener
 }
 
 func lazyLayersBeside(snapshots string) *lazyLayers {
-	return &lazyLayers{dir: filepath.Join(filepath.Dir(snapshots), "arriving"), byLayer: map[string]*lazyLayer{}}
+	return &lazyLayers{dir: filepath.Join(filepath.Dir(snapshots), "arriving")}
 }
 
 func (s *lazyLayers) recordOf(layer string) string { return filepath.Join(s.dir, layer+".json") }
@@ -56,21 +57,8 @@ func (s *lazyLayers) recorded() (all []*lazyLayer, err error) {
 	return all, err
 }
 
-func (s *lazyLayers) add(a *lazyLayer) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.byLayer[a.Layer] = a
-	return s.listen()
-}
-
-func (s *lazyLayers) get(layer string) *lazyLayer {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.byLayer[layer]
-}
-
 func (s *lazyLayers) isStuck(layer string) bool {
-	a := s.get(layer)
+	a := s.byLayer.Get(layer)
 	return a != nil && a.stuck.Load()
 }
 
@@ -79,10 +67,7 @@ func (s *lazyLayers) drop(layer string) error {
 	if err := fsutil.Remove(s.recordOf(layer)); err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if a := s.byLayer[layer]; a != nil {
-		delete(s.byLayer, layer)
+	if a := s.byLayer.Take(layer); a != nil {
 		a.end()
 	}
 	return nil
@@ -91,24 +76,20 @@ func (s *lazyLayers) drop(layer string) error {
 // mark tells the memory backend which of a view's files it must ask for.
 func (s *lazyLayers) mark(view *memory.View, layers []string) {
 	for _, id := range layers {
-		if a := s.get(id); a != nil {
+		if a := s.byLayer.Get(id); a != nil {
 			view.ArrivalSocket, view.Arriving = s.socket(), append(view.Arriving, a.path())
 		}
 	}
 }
 
-// listen needs mu.
-func (s *lazyLayers) listen() error {
+func (s *lazyLayers) listen() (err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if s.listener != nil {
 		return nil
 	}
 	_ = os.Remove(s.socket()) // the last daemon's
-	socket, err := fsutil.ListenUnix(s.socket())
-	if err != nil {
-		return err
-	}
-	defer socket.Close()
-	if s.listener, err = net.FileListener(socket); err != nil {
+	if s.listener, err = fsutil.Listen(s.socket()); err != nil {
 		return err
 	}
 	go func(listener net.Listener) {
@@ -127,8 +108,6 @@ func (s *lazyLayers) listen() error {
 
 // listenIfAsked is for a guest that the last daemon started, and that has not learnt yet that its memory is whole.
 func (s *lazyLayers) listenIfAsked() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	if !fsutil.Exists(s.dir) {
 		return nil
 	}
@@ -157,13 +136,11 @@ func (s *lazyLayers) answer(conn net.Conn) {
 func (s *lazyLayers) serve(ask memory.ArrivalAsk) memory.ArrivalAnswer {
 	s.lastAsked.Store(time.Now().UnixNano())
 	var a *lazyLayer
-	s.mu.Lock()
-	for _, candidate := range s.byLayer {
+	for _, candidate := range s.byLayer.All() {
 		if candidate.path() == ask.Path {
 			a = candidate
 		}
 	}
-	s.mu.Unlock()
 	if a == nil {
 		return memory.ArrivalAnswer{Whole: true}
 	}

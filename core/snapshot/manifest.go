@@ -3,6 +3,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -240,12 +241,7 @@ func (m *Manifest) hasOtherKernel() bool {
 }
 
 // Name is its tag, or else its id.
-func (m *Manifest) Name() string {
-	if m.Tag == "" {
-		return m.ID
-	}
-	return m.Tag
-}
+func (m *Manifest) Name() string { return cmp.Or(m.Tag, m.ID) }
 
 // CheckShape refuses sizes that are out of range.
 func CheckShape(machine vm.Machine, mostMemoryMiB int64) error {

@@ -258,7 +258,7 @@ func (w *world) check(tag string) {
 
 func (w *world) requireAllSpaceReturns() {
 	require.Eventually(w.t, func() bool {
-		return !slices.ContainsFunc(w.catalog.List(w.ctx(), nil), func(s Summary) bool { return w.catalog.compactor.isTooDeep(s.Manifest) })
+		return !slices.ContainsFunc(w.catalog.List(w.ctx(), nil), func(s Summary) bool { return w.catalog.isTooDeep(s.Manifest) })
 	}, time.Minute, time.Millisecond)
 	for len(w.runners) > 0 {
 		w.kill()

@@ -184,7 +184,7 @@ func (c *Catalog) Sweep(ctx context.Context) error {
 	for _, found := range c.index.byTag {
 		c.scheduleExpiry(found)
 	}
-	c.compactor.schedule()
+	c.scheduleCompaction()
 	return err
 }
 

@@ -17,8 +17,7 @@ func (c *Catalog) isCurrent(m *Manifest) bool {
 
 // IsStale reports whether a snapshot has yet to be remade for this host.
 func (c *Catalog) IsStale(m *Manifest) bool {
-	_, remade := c.index.remade.Load(m.ID)
-	return !remade && m.Remakeable && !c.isCurrent(m)
+	return c.index.remade.Get(m.ID) == "" && m.Remakeable && !c.isCurrent(m)
 }
 
 // AcquireLocal returns, acquired, what to restore in place of an acquired snapshot, or nil if that has yet to be remade.

@@ -3,6 +3,7 @@ package recipe
 import (
 	"cmp"
 	"context"
+	"sync"
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -29,15 +30,15 @@ func (r Runner) serve(ctx context.Context, stage Stage) error {
 		return err
 	}
 	ctx, stop := context.WithCancelCause(ctx)
-	watched := make(chan struct{})
-	defer func() { stop(nil); <-watched }()
-	go func() {
-		defer close(watched)
+	var watcher sync.WaitGroup
+	defer watcher.Wait()
+	defer stop(nil)
+	watcher.Go(func() {
 		// One that ends well has left a daemon behind.
 		if err := r.watchServer(ctx, process.GetJob()); err != nil {
 			stop(err)
 		}
-	}()
+	})
 	if stage.Ready == "" {
 		return sleep(ctx, startGrace)
 	}
