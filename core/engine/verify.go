@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/forkd/forkd/core/base/reconcile"
+
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/image"
@@ -59,7 +61,7 @@ func (v *Verification) setAside(subject string, problem error, repair bool, dir 
 // The caller has claimed the directory. A repair erases nothing.
 func Verify(ctx context.Context, registry backend.Registry, repair bool) (v Verification, err error) {
 	ctx = tenant.As(ctx, tenant.Admin)
-	e := &Engine{Config: registry.Config}
+	e := &Engine{Config: registry.Config, reconciler: reconcile.New()}
 	defer e.Close()
 	inUse, err := e.backendsInUse()
 	if err != nil {

@@ -91,6 +91,8 @@ func (m *Manager) trust(ctx context.Context, inst *vm.Instance, record Record, f
 	if len(record.Secrets) == 0 {
 		return nil
 	}
+	ctx, stop := inst.WhileAlive(ctx) // a pause would otherwise hold the call until the next resume
+	defer stop()
 	err := m.Vault.Trust(ctx, inst.Guest, record.Env)
 	if err != nil && !firstTime && ctx.Err() == nil {
 		slog.Warn("a sandbox may be unable to use its secrets", "sandbox", record.ID, "error", err)
@@ -144,23 +146,24 @@ func (e *Editor) setLinks(ctx context.Context, egress vm.Egress) (err error) {
 	return err
 }
 
-// editEgress is Edit for a change of the network or the secrets. The guest has a part only in new secrets, and that is done outside the lock.
+// editEgress is Edit for a change of the network or the secrets. The guest is readied for new secrets afterwards,
+// so that one that hangs cannot put off the change. If it cannot be readied for its first, those are taken back.
 func (s *Sandbox) editEgress(ctx context.Context, newSecrets bool, edit func(*Record)) error {
-	next, trusted := s.current()
-	if first := len(next.Secrets) == 0; !newSecrets || !first {
-		trusted = nil
-	} else if edit(&next); trusted != nil {
-		if err := s.m.trust(ctx, trusted, next, true); err != nil && !trusted.HasEnded() {
-			return err
-		}
-	}
-	if err := s.LockRecord(ctx, func(e *Editor) error { return e.saveEgress(ctx, edit) }); err != nil {
+	first := len(s.Record().Secrets) == 0
+	err := s.LockRecord(ctx, func(e *Editor) error { return e.saveEgress(ctx, edit) })
+	record, inst := s.current()
+	if err != nil || !newSecrets || inst == nil {
 		return err
+	} else if err = s.m.trust(ctx, inst, record, first); err == nil || !first || inst.HasEnded() { // its next VM is readied when it starts
+		return nil
 	}
-	if record, inst := s.current(); newSecrets && inst != nil && inst != trusted { // last, so that a guest that hangs cannot put off the change
-		_ = s.m.trust(ctx, inst, record, false)
-	}
-	return nil
+	ctx = context.WithoutCancel(ctx)
+	return errors.Join(err, s.LockRecord(ctx, func(e *Editor) error {
+		return e.saveEgress(ctx, func(record *Record) {
+			record.Secrets = nil
+			record.setEnv(record.plainEnv())
+		})
+	}))
 }
 
 // saveEgress asks the backend before it stores anything, since the backend has the last word.

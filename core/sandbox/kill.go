@@ -6,12 +6,15 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/forkd/forkd/core/vm"
+
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/tenant/event"
 )
 
 // Kill ends a sandbox and erases all that it owns. It cancels the operation that is under way.
 func (m *Manager) Kill(ctx context.Context, id string) error {
+	ctx = context.WithoutCancel(ctx) // a caller that hangs up still wants it gone
 	s, err := m.Find(ctx, id)
 	if err == nil {
 		err = s.LockRecord(ctx, func(e *Editor) error { return e.kill(ctx) })
@@ -22,10 +25,10 @@ func (m *Manager) Kill(ctx context.Context, id string) error {
 	return s.AwaitErased()
 }
 
-// KillAll goes on after an error or the end of ctx, and passes over those that are gone.
+// KillAll goes on after an error, and passes over those that are gone.
 func (m *Manager) KillAll(ctx context.Context, ids []string) (err error) {
 	for _, id := range ids {
-		if failure := m.Kill(context.WithoutCancel(ctx), id); !errors.Is(failure, errdefs.NotFound) {
+		if failure := m.Kill(ctx, id); !errors.Is(failure, errdefs.NotFound) {
 			err = errors.Join(err, failure)
 		}
 	}
@@ -48,6 +51,7 @@ func (e *Editor) Remove(why error) error {
 	if err := m.records.Delete(s.ID); err != nil {
 		return err
 	}
+	s.removed = true
 	e.endLife(why)
 	if inst != nil {
 		inst.Retire()
@@ -84,15 +88,22 @@ func (s *Sandbox) letGo() {
 	(&Operation{Sandbox: s}).endCalls(inst, context.Cause(s.life))
 }
 
-func (s *Sandbox) erase(ctx context.Context) (err error) {
+func (s *Sandbox) erase(ctx context.Context) error {
+	if _, inst := s.current(); inst != nil && len(s.operating) > 0 { // its VM must outlast a capture, and goes offline meanwhile
+		_ = inst.SetEgress(ctx, vm.Egress{Policy: vm.PolicyOf(Network{Allow: []string{}})})
+	}
 	s.letGo()
 	s.m.Volumes.End(s.ID)
+	err := s.retire(ctx, s.Record())
 	for _, h := range s.m.hooks {
-		if h.Removed != nil {
-			err = errors.Join(err, s.m.Launcher.Reconciler.Do(ctx, "erasing sandbox "+s.ID, func(ctx context.Context) error { return h.Removed(ctx, s) }))
-		}
+		err = errors.Join(err, s.m.Launcher.Reconciler.Do(ctx, "erasing sandbox "+s.ID, func(ctx context.Context) error {
+			if h.Removed == nil || s.m.Has(s.ID) { // one that has moved away may be back, with files of the same names
+				return nil
+			}
+			return h.Removed(ctx, s)
+		}))
 	}
-	if err = errors.Join(err, s.retire(ctx, s.Record())); err != nil {
+	if err != nil {
 		return fmt.Errorf("sandbox %s is gone, and the daemon goes on trying to erase what it had: %w", s.ID, err)
 	}
 	return nil

@@ -4,6 +4,8 @@ import (
 	"context"
 	"log/slog"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
+
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/vm/admission"
@@ -31,7 +33,7 @@ func (m *Manager) Operate(ctx context.Context, id string, work func(context.Cont
 
 // Operate waits for the operation that is under way, and then runs one.
 func (s *Sandbox) Operate(ctx context.Context, work func(context.Context, *Operation) error) error {
-	ctx, stop := s.whileAlive(ctx)
+	ctx, stop := ctxutil.Either(ctx, s.life)
 	defer stop()
 	op, err := s.begin(ctx)
 	if err != nil {
@@ -71,15 +73,16 @@ func (s *Sandbox) settle(ctx context.Context) error {
 }
 
 // commit applies an edit to the record as it is now, and makes inst the VM, in one transaction. It returns the record as it was.
-// The caller releases that one's references.
+// The caller releases that one's references. Only a kill or a move stops it: a daemon that is stopping waits for it.
 func (op *Operation) commit(inst *vm.Instance, edit func(*Record)) (old Record, err error) {
-	err = op.LockRecord(context.Background(), func(e *Editor) error {
-		old = op.Record()
-		record := old
-		edit(&record)
-		return e.save(record, inst)
-	})
-	return old, err
+	_ = op.editing.Acquire(context.Background())
+	defer op.editing.Release()
+	if old = op.Record(); op.removed {
+		return old, context.Cause(op.life)
+	}
+	record := old
+	edit(&record)
+	return old, (&Editor{op.Sandbox}).save(record, inst)
 }
 
 // retire removes an old record's VM, if it has one, and only then releases what that was using. A failure is retried.

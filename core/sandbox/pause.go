@@ -6,6 +6,8 @@ import (
 	"errors"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
+
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/vm/admission"
 )
@@ -75,7 +77,7 @@ var errAsleep = errors.New("the sandbox needs a reservation")
 
 // awake calls then inside an operation, on a sandbox that it has woken if need be. It waits for capacity outside any operation.
 func (s *Sandbox) awake(ctx context.Context, options ResumeOptions, then func()) error {
-	ctx, stop := s.whileAlive(ctx)
+	ctx, stop := ctxutil.Either(ctx, s.life)
 	defer stop()
 	if err := s.waking.Acquire(ctx); err != nil { // one reservation serves all who want it awake
 		return err

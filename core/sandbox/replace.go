@@ -88,15 +88,15 @@ func (op *Operation) replace(ctx context.Context, manifest *snapshot.Manifest, h
 	if err != nil {
 		return errors.Join(err, inst.Destroy(ctx, err))
 	}
-	if !reflect.DeepEqual(old.Secrets, next.Secrets) { // they were changed while the VM started
-		_ = m.trust(ctx, inst, op.Record(), false)
-	}
 	if how == waking && op.parked != nil {
 		op.parked.Unpark(inst.Guest)
 		op.parked = nil
 	}
 	op.endCalls(oldInstance, errdefs.RolledBack.Errorf("sandbox %s was rolled back or restarted while the call ran", op.ID))
-	_ = op.retire(ctx, old) // the switch has succeeded
+	_ = op.retire(ctx, old)                            // the switch has succeeded
+	if !reflect.DeepEqual(old.Secrets, next.Secrets) { // they were changed while the VM started
+		_ = m.trust(ctx, inst, op.Record(), false)
+	}
 	return nil
 }
 

@@ -35,9 +35,11 @@ type Sandbox struct {
 	parked *guest.Client
 	// pinned are references that are off the record, and that its VM's disk may still read from.
 	pinned []snapshot.Ref
-	// editing is held by an Editor, and guards incoming: a VM whose link is open and that is not on record yet.
-	editing  Lock
+	// editing is held by an Editor, and guards the next two fields.
+	editing Lock
+	// incoming is a VM whose link is open and that is not on record yet.
 	incoming *vm.Instance
+	removed  bool
 
 	mu     sync.Mutex
 	record Record
@@ -108,13 +110,6 @@ func (s *Sandbox) WasKilled() bool { return errors.Is(context.Cause(s.life), err
 // AsOwner has the names that a call uses, and the bytes that it stores, be the sandbox's tenant's, whoever makes the call.
 func (s *Sandbox) AsOwner(ctx context.Context) context.Context {
 	return tenant.As(ctx, s.Record().Tenant)
-}
-
-// whileAlive returns a context that also ends with the sandbox's life.
-func (s *Sandbox) whileAlive(ctx context.Context) (_ context.Context, stop func()) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	unwatch := context.AfterFunc(s.life, func() { cancel(context.Cause(s.life)) })
-	return ctx, func() { unwatch(); cancel(nil) }
 }
 
 func (s *Sandbox) setLeaving(leaving bool) {

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
+
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
@@ -86,7 +88,11 @@ func (inst *Instance) releaseCalls() {
 // uninterrupted outlasts the caller, and not the instance.
 func (inst *Instance) uninterrupted(ctx context.Context) (context.Context, func()) {
 	ctx, timedOut := uninterrupted(ctx)
-	ctx, cancel := context.WithCancelCause(ctx)
-	stop := context.AfterFunc(inst.ended, func() { cancel(context.Cause(inst.ended)) })
-	return ctx, func() { stop(); cancel(nil); timedOut() }
+	ctx, stop := inst.WhileAlive(ctx)
+	return ctx, func() { stop(); timedOut() }
+}
+
+// WhileAlive returns a context that also ends with the instance.
+func (inst *Instance) WhileAlive(ctx context.Context) (_ context.Context, stop func()) {
+	return ctxutil.Either(ctx, inst.ended)
 }

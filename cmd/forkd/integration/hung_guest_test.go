@@ -165,3 +165,48 @@ func TestACallerThatWaitsForAnOperationCanGiveUp(t *testing.T) {
 		assert.Equal(t, "running", b.State(), "the pause was not carried out later")
 	})
 }
+
+func TestAHungGuestDoesNotDelayThePolicyThatComesWithItsFirstSecrets(t *testing.T) {
+	daemontest.Run(t, func(t *testing.T, d *daemontest.Daemon) {
+		b := d.Start()
+		b.VM().SetHung(true)
+		patched := inBackground(func() error {
+			_, err := d.Update(t.Context(), b.ID, api.SandboxPatch{
+				Network: &api.Network{Allow: []string{"api.test"}}, Secrets: map[string]api.Secret{"KEY": {Value: "a long secret", Hosts: []string{"api.test"}}},
+			})
+			return err
+		})
+		assert.True(t, b.VM().Egress().GetPolicy().GetRestricted())
+		require.Error(t, <-patched)
+		assert.True(t, b.VM().Egress().GetPolicy().GetRestricted())
+		assert.Empty(t, b.VM().Egress().GetSecrets())
+		assert.Empty(t, b.Info().Secrets)
+	})
+}
+
+func TestAKillDuringACaptureTakesTheGuestOfflineAtOnce(t *testing.T) {
+	daemontest.Run(t, func(t *testing.T, d *daemontest.Daemon) {
+		b := d.Start()
+		vm, writing := b.VM(), d.Block("Storage.ExportSeal")
+		_, err := d.Branch(t.Context(), b.ID, api.BranchRequest{Tag: "last", Wait: new(false)})
+		require.NoError(t, err)
+		killed := inBackground(func() error { return d.Kill(t.Context(), b.ID) })
+		assert.Equal(t, daemontest.Gone, b.State())
+		assert.True(t, vm.Egress().GetPolicy().GetRestricted())
+		writing.Clear()
+		require.NoError(t, <-killed)
+		assert.False(t, vm.Alive())
+		assert.Equal(t, "running", d.StartFrom("last").State(), "the branch was seen through")
+	})
+}
+
+func TestAPauseThatIsUnderWayOutlastsAShutdown(t *testing.T) {
+	daemontest.Run(t, func(t *testing.T, d *daemontest.Daemon) {
+		b := d.Start(api.ChildOptions{IdlePauseSecs: new(30.0)})
+		<-d.Inject(enginetest.Fault{Method: "Storage.ExportSeal", Delay: time.Second}).Reached
+		d.Shutdown()
+		assert.Empty(t, d.VMs())
+		d.StartDaemon()
+		assert.Equal(t, "paused", b.State())
+	})
+}
