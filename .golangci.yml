@@ -72,6 +72,7 @@ linters:
           allow:
             - github.com/forkd/forkd/core/guest
             - github.com/forkd/forkd/core/errdefs
+            - github.com/forkd/forkd/core/base/ctxutil
             - github.com/forkd/forkd/core/base/fsutil
             - github.com/forkd/forkd/core/base/tarutil
           deny:
@@ -82,6 +83,7 @@ linters:
           allow:
             - github.com/forkd/forkd/core/plugin
             - github.com/forkd/forkd/core/errdefs
+            - github.com/forkd/forkd/core/base/ctxutil
             - github.com/forkd/forkd/core/base/fsutil
             - github.com/forkd/forkd/core/guest/wire
             - github.com/forkd/forkd/core/base/host

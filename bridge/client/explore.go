@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/errdefs"
 )
@@ -241,12 +242,7 @@ func (e *explorer) renewLeases(ctx context.Context) {
 	if given := e.Children.LeaseSecs; given != nil && *given > 0 {
 		lease = time.Duration(*given * float64(time.Second))
 	}
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(lease / 4):
-			_, _ = e.client.Renew(ctx, e.children()...) // there are more rounds before a lease lapses
-		}
+	for ctxutil.Sleep(ctx, lease/4) == nil {
+		_, _ = e.client.Renew(ctx, e.children()...) // there are more rounds before a lease lapses
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/base/ctxutil"
 )
 
 // retryFor is how long after a connection has broken its call is sent again.
@@ -50,10 +51,8 @@ func callWith[Reply any](ctx context.Context, t *transport, path string, header 
 		return reply, err
 	}
 	for began := time.Now(); errors.As(err, new(lostReply)) && time.Since(began) < retryFor; {
-		select {
-		case <-ctx.Done():
-			return reply, err
-		case <-time.After(retryDelay):
+		if ctxutil.Sleep(ctx, retryDelay) != nil {
+			break
 		}
 		reply, err = exchange[Reply](ctx, t, http.MethodPost, path, header, request)
 	}

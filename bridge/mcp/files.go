@@ -11,6 +11,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -107,10 +108,7 @@ func (s *server) waitForText(ctx context.Context, in waitInput) (result waited, 
 		} else if err != nil {
 			return result, err
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(time.Duration(min(max(cmp.Or(in.PollIntervalMS, 200), 10), 1e6)) * time.Millisecond):
-		}
+		_ = ctxutil.Sleep(ctx, time.Duration(min(max(cmp.Or(in.PollIntervalMS, 200), 10), 1e6))*time.Millisecond) // the next look finds out
 	}
 }
 

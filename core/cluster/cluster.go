@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/cluster/kube"
 	"github.com/forkd/forkd/core/cluster/membership"
 	"github.com/forkd/forkd/core/cluster/migration"
@@ -100,13 +101,13 @@ func (c *Cluster) Start(ctx context.Context) error {
 	c.Members.Heartbeat(ctx)
 	interval := time.Duration(c.Config.Cluster.LeaseSecs) * time.Second / 4
 	c.background.Go(func() {
-		for c.sleep(time.Second) && (!c.Connected.Load() || c.sleep(interval-time.Second)) { // each second while it is disconnected
+		for ctxutil.Sleep(c.Lifetime, time.Second) == nil && (!c.Connected.Load() || ctxutil.Sleep(c.Lifetime, interval-time.Second) == nil) { // each second while it is disconnected
 			c.Members.Heartbeat(c.Lifetime)
 		}
 	})
 	c.repeat(time.Second, nil, func(ctx context.Context) {
 		c.report(ctx)
-		c.sleep(time.Duration(len(c.Members.Others())) * reportPause)
+		_ = ctxutil.Sleep(c.Lifetime, time.Duration(len(c.Members.Others()))*reportPause)
 	})
 	c.repeat(interval, c.Migrator.Pending, c.Migrator.Reconcile)
 	c.repeat(interval, nil, func(ctx context.Context) {
@@ -134,15 +135,6 @@ func (c *Cluster) Close() {
 		}
 	}
 	c.Peers.Transport.CloseIdleConnections()
-}
-
-// sleep reports whether the cluster is still open afterwards.
-func (c *Cluster) sleep(pause time.Duration) bool {
-	select {
-	case <-time.After(pause):
-	case <-c.Lifetime.Done():
-	}
-	return c.Lifetime.Err() == nil
 }
 
 // repeat works in the background while the API server answers: at each interval, and when it is asked to.

@@ -9,9 +9,8 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/forkd/forkd/core/base/reconcile"
-
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/reconcile"
 	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/sandbox"

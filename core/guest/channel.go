@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest/wire"
 )
@@ -78,16 +79,10 @@ func (c *channel) Suspend(ctx context.Context) (resume func(), err error) {
 
 // AwaitBoot returns once the agent answers, however long ctx lets that take.
 func (c *channel) AwaitBoot(ctx context.Context) error {
-	ctx, cancel := c.untilClosed(ctx)
+	ctx, cancel := ctxutil.Either(ctx, c.closed)
 	defer cancel()
 	_, err := c.connect(ctx, 0)
 	return err
-}
-
-func (c *channel) untilClosed(ctx context.Context) (context.Context, func()) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	stop := context.AfterFunc(c.closed, func() { cancel(context.Cause(c.closed)) })
-	return ctx, func() { stop(); cancel(nil) }
 }
 
 // connect returns the live session, or opens one within limit (0 is none).
@@ -106,10 +101,8 @@ func (c *channel) connect(ctx context.Context, limit time.Duration) (*session, e
 		case limit > 0 && silence > limit && !suspended && ctx.Err() == nil:
 			return nil, errdefs.Unavailable.Errorf("the guest has not answered for %s: %w", limit, err)
 		}
-		select {
-		case <-time.After(delay):
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
+		if err := ctxutil.Sleep(ctx, delay); err != nil {
+			return nil, err
 		}
 	}
 }
@@ -181,7 +174,7 @@ func (c *channel) call(ctx context.Context, request *wire.Request) (*wire.Reply,
 var errUnknownJob = errors.New("the guest's agent does not know the job: it was killed and has restarted")
 
 func (c *channel) deliver(ctx context.Context, request *wire.Request) (*wire.Reply, error) {
-	ctx, cancel := c.untilClosed(ctx)
+	ctx, cancel := ctxutil.Either(ctx, c.closed)
 	defer cancel()
 	var sentTo *session
 	for delay := time.Duration(0); ; delay = min(2*delay+time.Millisecond, maxRedialDelay) {

@@ -6,10 +6,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/forkd/forkd/core/vm"
-
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/tenant/event"
+	"github.com/forkd/forkd/core/vm"
 )
 
 // Kill ends a sandbox and erases all that it owns. It cancels the operation that is under way.

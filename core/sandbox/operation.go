@@ -5,7 +5,6 @@ import (
 	"log/slog"
 
 	"github.com/forkd/forkd/core/base/ctxutil"
-
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/vm/admission"

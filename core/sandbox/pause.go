@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/base/ctxutil"
-
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/vm/admission"
 )

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/snapshot/transfer"
 )
@@ -59,14 +60,7 @@ func (a *lazyLayer) open(ctx context.Context) (_ *transfer.Download, err error) 
 }
 
 func (s *lazyLayers) fillInTime(a *lazyLayer) {
-	sleep := func(delay time.Duration) bool {
-		select {
-		case <-time.After(delay):
-		case <-a.life.Done():
-		}
-		return a.life.Err() == nil
-	}
-	for began := time.Now(); sleep(quietTime); {
+	for began := time.Now(); ctxutil.Sleep(a.life, quietTime) == nil; {
 		if time.Since(time.Unix(0, s.lastAsked.Load())) >= quietTime || time.Since(began) >= longestYield {
 			break
 		}
@@ -74,7 +68,7 @@ func (s *lazyLayers) fillInTime(a *lazyLayer) {
 	for a.life.Err() == nil {
 		if err := s.fill(a.life, a); a.life.Err() == nil {
 			slog.Warn("fetching the rest of a snapshot's memory", "layer", a.Layer, "error", err)
-			sleep(refetchDelay)
+			_ = ctxutil.Sleep(a.life, refetchDelay)
 		}
 	}
 }

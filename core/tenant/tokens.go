@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/errdefs"
 )
@@ -130,10 +131,5 @@ func (s Session) Leave() { s.account.calls.Done() }
 
 // Bind returns a context that acts for the tenant, and ends when the token is revoked.
 func (s Session) Bind(parent context.Context) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancelCause(As(parent, s.Tenant))
-	stop := context.AfterFunc(s.Valid, func() { cancel(context.Cause(s.Valid)) })
-	return ctx, func() {
-		stop()
-		cancel(nil)
-	}
+	return ctxutil.Either(As(parent, s.Tenant), s.Valid)
 }

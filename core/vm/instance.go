@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
@@ -73,10 +74,7 @@ func watch[Request any, Reply interface{ GetReason() string }](inst *Instance, w
 		case errors.Is(err, errdefs.Unsupported): // it has nothing that can fail
 			return
 		default: // the plugin is away, which says nothing of the VMM
-			select {
-			case <-time.After(rewatchDelay):
-			case <-inst.ended.Done():
-			}
+			_ = ctxutil.Sleep(inst.ended, rewatchDelay)
 		}
 	}
 }

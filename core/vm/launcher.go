@@ -47,7 +47,7 @@ type Launcher struct {
 	backends    *backend.Set
 	images      *image.Store
 	dir         string
-	prelaunched prelaunched
+	prelaunched chan string
 	// starting has a slot for each VM that is being started.
 	starting *admission.FairSemaphore
 	// charged has the memory files that were read lately.
@@ -63,7 +63,7 @@ func NewLauncher(backends *backend.Set, images *image.Store, dir string, control
 	slots := 2 * runtime.GOMAXPROCS(0)
 	return &Launcher{
 		Admitter: controller, Controller: controller, Reconciler: reconciler, backends: backends, images: images, dir: dir,
-		starting: admission.NewFairSemaphore(slots, slots), accounts: map[string]account{},
+		starting: admission.NewFairSemaphore(slots, slots), prelaunched: make(chan string, slots), accounts: map[string]account{},
 	}
 }
 

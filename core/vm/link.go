@@ -5,8 +5,8 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
-	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/errdefs"
@@ -130,9 +130,7 @@ func (inst *Instance) keepBound(closed bool) {
 			}
 			warned = closed
 		}
-		select {
-		case <-time.After(rewatchDelay):
-		case <-inst.ended.Done():
+		if ctxutil.Sleep(inst.ended, rewatchDelay) != nil {
 			return
 		}
 	}

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/base/ctxutil"
-
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/plugin/hypervisor"

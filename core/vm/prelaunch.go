@@ -3,41 +3,25 @@ package vm
 import (
 	"context"
 	"errors"
-	"sync"
 )
 
-// prelaunched are instances that have their cgroups, link and empty VMM, and can take any snapshot.
-type prelaunched struct {
-	mu  sync.Mutex
-	ids []string
-}
+// A pre-launched instance has its cgroups, its link and an empty VMM, and can take any snapshot.
 
-// take returns "" if none fits. Rates are set at a VMM's launch, and a boot would gain nothing.
-func (b *prelaunched) take(origin Origin) string {
-	if origin.Memory == nil || origin.Rates != (Rates{}) {
+// takePrelaunched returns "" if there is none.
+func (l *Launcher) takePrelaunched() string {
+	select {
+	case id := <-l.prelaunched:
+		return id
+	default:
 		return ""
 	}
-	return b.takeBeyond(0)
 }
 
-func (b *prelaunched) takeBeyond(keep int) (id string) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if len(b.ids) > keep {
-		id, b.ids = b.ids[0], b.ids[1:]
+// Prelaunch does ahead what it can of one more start, unless so many are ready. It reports whether it did. Calls must not overlap.
+func (l *Launcher) Prelaunch(caller context.Context, wanted int) (added bool, err error) {
+	if len(l.prelaunched) >= min(wanted, cap(l.prelaunched)) {
+		return false, nil
 	}
-	return id
-}
-
-// Prelaunched returns how many are ready.
-func (l *Launcher) Prelaunched() int {
-	l.prelaunched.mu.Lock()
-	defer l.prelaunched.mu.Unlock()
-	return len(l.prelaunched.ids)
-}
-
-// Prelaunch does ahead what it can of the next launch.
-func (l *Launcher) Prelaunch(caller context.Context) error {
 	ctx, cancel := uninterrupted(caller)
 	defer cancel()
 	id, err := l.newDir()
@@ -45,18 +29,17 @@ func (l *Launcher) Prelaunch(caller context.Context) error {
 		err = l.launchVMM(ctx, id, l.UnsetLimits(), Rates{})
 	}
 	if err != nil {
-		return errors.Join(err, l.Remove(ctx, id, nil))
+		return false, errors.Join(err, l.Remove(ctx, id, nil))
 	}
-	l.prelaunched.mu.Lock()
-	defer l.prelaunched.mu.Unlock()
-	l.prelaunched.ids = append(l.prelaunched.ids, id)
-	return nil
+	l.prelaunched <- id
+	return true, nil
 }
 
-// TrimPrelaunched removes all but keep.
-func (l *Launcher) TrimPrelaunched(ctx context.Context, keep int) (err error) {
-	for id := l.prelaunched.takeBeyond(keep); id != ""; id = l.prelaunched.takeBeyond(keep) {
-		err = errors.Join(err, l.Remove(ctx, id, nil))
+// TrimPrelaunched removes all but keep. A failure is retried.
+func (l *Launcher) TrimPrelaunched(keep int) {
+	for len(l.prelaunched) > keep {
+		if id := l.takePrelaunched(); id != "" {
+			_ = l.Remove(context.Background(), id, nil)
+		}
 	}
-	return err
 }

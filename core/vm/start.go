@@ -67,7 +67,11 @@ type Origin struct {
 
 // startOne returns an instance that has not been renewed yet. On failure nothing of it is left.
 func (l *Launcher) startOne(ctx context.Context, origin Origin, claim claim) (*Instance, error) {
-	if id := l.prelaunched.take(origin); id != "" {
+	var id string
+	if origin.Memory != nil && origin.Rates == (Rates{}) { // rates are set at a VMM's launch, and a boot would gain nothing
+		id = l.takePrelaunched()
+	}
+	if id != "" {
 		// Its VMM may have ended while it waited.
 		if inst, err := l.start(ctx, id, origin, claim, func(context.Context) error { return l.limit(id, origin.Limits) }); err == nil || ctx.Err() != nil {
 			return inst, err

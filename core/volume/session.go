@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
@@ -173,13 +174,9 @@ func (s *session) pump(ctx context.Context) {
 		// An empty reply is rare from a guest that is in order.
 		if idle++; len(calls.GetCalls()) > 0 {
 			idle = 0
-		} else if err != nil || idle > 2 {
-			select {
-			case <-time.After(retryDelay):
-				// The guest's agent, or its file system, may have been killed.
-				_ = MountIn(ctx, s.Guest, s.Mounts, true)
-			case <-ctx.Done():
-			}
+		} else if (err != nil || idle > 2) && ctxutil.Sleep(ctx, retryDelay) == nil {
+			// The guest's agent, or its file system, may have been killed.
+			_ = MountIn(ctx, s.Guest, s.Mounts, true)
 		}
 	}
 }

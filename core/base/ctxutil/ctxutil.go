@@ -13,11 +13,11 @@ func Either(ctx, other context.Context) (_ context.Context, stop func()) {
 	return ctx, func() { unwatch(); cancel(nil) }
 }
 
-// Sleep reports false if ctx has ended, and then returns early.
-func Sleep(ctx context.Context, delay time.Duration) bool {
+// Sleep returns early, with the cause, if ctx ends.
+func Sleep(ctx context.Context, delay time.Duration) error {
 	select {
 	case <-time.After(delay):
 	case <-ctx.Done():
 	}
-	return ctx.Err() == nil
+	return context.Cause(ctx)
 }

@@ -6,6 +6,8 @@ import (
 	"log/slog"
 	"sync"
 	"time"
+
+	"github.com/forkd/forkd/core/base/ctxutil"
 )
 
 const firstDelay, longestDelay = time.Second, time.Minute
@@ -44,12 +46,7 @@ func (r *Reconciler) Do(ctx context.Context, what string, cleanUp func(context.C
 }
 
 func (r *Reconciler) retry(ctx context.Context, cleanUp func(context.Context) error) {
-	for delay := firstDelay; ; delay = min(2*delay, longestDelay) {
-		select {
-		case <-time.After(delay):
-		case <-r.lifetime.Done():
-			return
-		}
+	for delay := firstDelay; ctxutil.Sleep(r.lifetime, delay) == nil; delay = min(2*delay, longestDelay) {
 		if cleanUp(ctx) == nil {
 			return
 		}

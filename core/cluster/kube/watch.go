@@ -11,6 +11,8 @@ import (
 	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/watch"
+
+	"github.com/forkd/forkd/core/base/ctxutil"
 )
 
 const (
@@ -85,10 +87,8 @@ func (t *Table[T]) resync(ctx context.Context) error {
 func (t *Table[T]) follow(ctx context.Context) {
 	for ctx.Err() == nil {
 		err := t.watch(ctx)
-		select {
-		case <-ctx.Done():
+		if ctxutil.Sleep(ctx, watchDelay) != nil {
 			return
-		case <-time.After(watchDelay):
 		}
 		if apierrors.IsResourceExpired(err) || apierrors.IsGone(err) {
 			err = t.Reload(ctx)

@@ -14,6 +14,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/cluster/kube"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
@@ -186,14 +187,12 @@ func (m *Members) observe(key string) {
 
 // WhileLive returns a context that also ends when a node is lost.
 func (m *Members) WhileLive(parent context.Context, n *Node) (context.Context, func()) {
-	ctx, cancel := context.WithCancelCause(parent)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	stop := func() bool { return true }
 	if last := m.observed[n.Key]; last != nil {
-		stop = context.AfterFunc(last.live, func() { cancel(context.Cause(last.live)) })
+		return ctxutil.Either(parent, last.live)
 	}
-	return ctx, func() { stop(); cancel(nil) }
+	return context.WithCancel(parent)
 }
 
 // isOverdue counts only the time in which this node could have seen a renewal. It needs heartbeat.

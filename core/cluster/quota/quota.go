@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/cluster/kube"
 	"github.com/forkd/forkd/core/cluster/membership"
@@ -228,12 +229,10 @@ func (q *Quotas) Retry(ctx context.Context, owner string, wait time.Duration, at
 		return errdefs.OverQuota.Errorf("%d calls are waiting for capacity already, which is the limit (limits.queued)", limit)
 	}
 	for isFull(err) && time.Now().Before(deadline) {
-		select {
-		case <-time.After(min(pollInterval/2+rand.N(pollInterval), time.Until(deadline))):
-			err = attempt()
-		case <-ctx.Done():
-			return context.Cause(ctx)
+		if err := ctxutil.Sleep(ctx, min(pollInterval/2+rand.N(pollInterval), time.Until(deadline))); err != nil {
+			return err
 		}
+		err = attempt()
 	}
 	return err
 }

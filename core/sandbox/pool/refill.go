@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -36,21 +37,16 @@ func (p *Pool) wake() {
 }
 
 func (p *Pool) watchSnapshots(ctx context.Context) {
-	for ctx.Err() == nil {
+	for ctx.Err() == nil { // it subscribes again after it has fallen behind
 		events, cancel := p.m.Events.Subscribe(tenant.Admin)
+		stop := context.AfterFunc(ctx, cancel)
 		p.wake()
-		for open := true; open; {
-			select {
-			case change, more := <-events:
-				if _, isSnapshot := change.Subject.(snapshot.Summary); isSnapshot {
-					p.wake()
-				}
-				open = more
-			case <-ctx.Done():
-				open = false
+		for change := range events {
+			if _, isSnapshot := change.Subject.(snapshot.Summary); isSnapshot {
+				p.wake()
 			}
 		}
-		cancel()
+		stop()
 	}
 }
 
@@ -80,7 +76,7 @@ func (p *Pool) fill(ctx context.Context) bool {
 		p.trim(wanted)
 		lacking := p.lacking(wanted, max(1, runtime.GOMAXPROCS(0)/2))
 		if len(lacking) == 0 {
-			return p.prelaunch(ctx, prelaunchedFor(wanted))
+			return p.prelaunch(ctx, totalOf(wanted))
 		}
 		outcomes := make(chan error)
 		for _, id := range lacking {
@@ -99,30 +95,28 @@ func (p *Pool) fill(ctx context.Context) bool {
 
 // awaitLull returns false if ctx ends before callers have left half the slots for starting VMs free.
 func (p *Pool) awaitLull(ctx context.Context, rest time.Duration) bool {
-	for ; ; rest = headStart {
-		select {
-		case <-time.After(rest):
-		case <-ctx.Done():
-			return false
-		}
+	for ; ctxutil.Sleep(ctx, rest) == nil; rest = headStart {
 		if !p.m.Launcher.IsBusy() {
-			return ctx.Err() == nil
+			return true
 		}
 	}
+	return false
 }
 
-func prelaunchedFor(wanted map[string]snapshot.Pooled) (count int) {
+func totalOf(wanted map[string]snapshot.Pooled) (count int) {
 	for _, pooled := range wanted {
 		count += pooled.Size
 	}
-	return min(count, 2*runtime.GOMAXPROCS(0))
+	return count
 }
 
 func (p *Pool) prelaunch(ctx context.Context, count int) bool {
-	for launcher := p.m.Launcher; launcher.Prelaunched() < count && p.awaitLull(ctx, 0); {
-		if err := launcher.Prelaunch(ctx); err != nil {
+	for p.awaitLull(ctx, 0) {
+		if added, err := p.m.Launcher.Prelaunch(ctx, count); err != nil {
 			slog.Warn("starting a VMM ahead", "error", err)
 			return false
+		} else if !added {
+			break
 		}
 	}
 	return true
@@ -132,9 +126,7 @@ func (p *Pool) trim(wanted map[string]snapshot.Pooled) {
 	for more := true; more; {
 		more = p.remove(func(w *warmVM, place int) bool { return place >= wanted[w.Snapshot.ID].Size })
 	}
-	if err := p.m.Launcher.TrimPrelaunched(context.Background(), prelaunchedFor(wanted)); err != nil {
-		slog.Error("removing a VMM that was started ahead", "error", err)
-	}
+	p.m.Launcher.TrimPrelaunched(totalOf(wanted))
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	maps.DeleteFunc(p.faults, func(id string, _ error) bool { return wanted[id].Size == 0 })

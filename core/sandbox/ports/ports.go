@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/forkd/forkd/core/base/relay"
@@ -35,16 +36,14 @@ type Service struct {
 
 // state has one sandbox's listeners and connections.
 type state struct {
-	mu sync.Mutex
 	// listeners has the function that ends each published port.
-	listeners   map[uint16]func()
-	connections int
+	listeners   sync.Map
+	connections atomic.Int32
 }
 
 // New returns a service that publishes again the ports of the sandboxes that are recovered.
 func New(m *sandbox.Manager, loopbackOnly bool) *Service {
 	svc := &Service{m: m, loopbackOnly: loopbackOnly}
-	svc.states.New = func(*sandbox.Sandbox) *state { return &state{listeners: map[uint16]func(){}} }
 	m.Register(sandbox.Hooks{Added: svc.republish, Removed: func(_ context.Context, s *sandbox.Sandbox) error { svc.closeAll(s); return nil }})
 	return svc
 }
@@ -148,23 +147,18 @@ func (svc *Service) listen(s *sandbox.Sandbox, port uint16, address netip.AddrPo
 	}
 	ctx, cancel := context.WithCancel(s.AsOwner(s.Life()))
 	context.AfterFunc(ctx, func() { listener.Close() })
-	own := svc.states.Of(s)
-	own.mu.Lock()
-	defer own.mu.Unlock()
-	own.listeners[port] = func() {
+	svc.states.Of(s).listeners.Store(port, func() {
 		cancel()
 		listener.Close() // at once, so that the address is free when the call returns
-	}
+	})
 	go svc.accept(ctx, listener, s.ID, port)
 	return sandbox.Port{Port: port, HostAddr: netip.AddrPortFrom(address.Addr(), listener.Addr().(*net.TCPAddr).AddrPort().Port())}, nil
 }
 
 // stopper returns the function that ends the port's present listener, and no later one.
 func (own *state) stopper(port uint16) func() {
-	own.mu.Lock()
-	defer own.mu.Unlock()
-	if stop := own.listeners[port]; stop != nil {
-		return stop
+	if stop, found := own.listeners.Load(port); found {
+		return stop.(func())
 	}
 	return func() {}
 }
@@ -202,12 +196,13 @@ func (svc *Service) Dial(ctx context.Context, id string, port uint16) (*guest.Tu
 		return nil, err
 	}
 	own := svc.states.Of(s)
-	if !own.countConnection(1) {
+	if own.connections.Add(1) > maxConnections {
+		own.connections.Add(-1)
 		return nil, errdefs.Unavailable.Errorf("sandbox %s has its limit of %d connections", id, maxConnections)
 	}
 	dialed, failed := make(chan *guest.Tunnel), make(chan error, 1)
 	go func() {
-		defer own.countConnection(-1)
+		defer own.connections.Add(-1)
 		failed <- svc.m.Visit(ctx, id, func(v sandbox.Visit) error {
 			tunnel, err := v.Guest.Dial(ctx, port)
 			if err != nil {
@@ -224,13 +219,4 @@ func (svc *Service) Dial(ctx context.Context, id string, port uint16) (*guest.Tu
 	case err := <-failed:
 		return nil, err
 	}
-}
-
-func (own *state) countConnection(change int) (allowed bool) {
-	own.mu.Lock()
-	defer own.mu.Unlock()
-	if allowed = own.connections+change <= maxConnections; allowed {
-		own.connections += change
-	}
-	return allowed
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/sandbox"
@@ -63,8 +64,8 @@ func (svc *Service) awaitChildren(ctx context.Context, id string, wait *wire.Wai
 func (svc *Service) wakeChildren(ctx context.Context, id string, children []string) error {
 	for _, childID := range children {
 		for !svc.m.Has(childID) && svc.InTransit(id, childID) { // a family moves one by one
-			if !sleep(ctx, time.Second) {
-				return context.Cause(ctx)
+			if err := ctxutil.Sleep(ctx, time.Second); err != nil {
+				return err
 			}
 		}
 		if record, err := svc.m.Record(ctx, childID); err != nil || !record.IsChildOf(id) || record.State != sandbox.Paused || record.Family.Result != nil {

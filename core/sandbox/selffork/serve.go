@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
@@ -21,15 +22,6 @@ const (
 	guestRetry, storeRetry = time.Second, 10 * time.Second
 )
 
-// sleep reports false if ctx ends first.
-func sleep(ctx context.Context, delay time.Duration) bool {
-	select {
-	case <-time.After(delay):
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
-}
-
 // serve has one goroutine for each open ask. The guest keeps an ask until it is answered, so the next daemon finds it again.
 func (svc *Service) serve(ctx context.Context, s *sandbox.Sandbox, client *guest.Client) {
 	select {
@@ -39,12 +31,12 @@ func (svc *Service) serve(ctx context.Context, s *sandbox.Sandbox, client *guest
 	_ = s.LockRecord(ctx, func(*sandbox.Editor) error { return nil }) // until a new sandbox can be found
 	var known []uint64
 	open, slots := map[uint64]context.CancelFunc{}, make(chan struct{}, 2*wire.MaxAsks)
-	for ; ctx.Err() == nil; sleep(ctx, askInterval) {
+	for ; ctx.Err() == nil; _ = ctxutil.Sleep(ctx, askInterval) {
 		asks, err := client.AwaitAsks(ctx, known)
 		if errors.Is(err, errdefs.Unsupported) {
 			return
 		} else if err != nil {
-			sleep(ctx, guestRetry)
+			_ = ctxutil.Sleep(ctx, guestRetry)
 			continue
 		}
 		known = nil
@@ -79,14 +71,14 @@ func (svc *Service) answer(ctx context.Context, s *sandbox.Sandbox, client *gues
 		answer, spent, err = svc.awaitChildren(ctx, s.ID, kind.Wait)
 	case *wire.Ask_Exit:
 		for err = keepResult(ctx, s, kind.Exit); err != nil && ctx.Err() == nil; err = keepResult(ctx, s, kind.Exit) {
-			sleep(ctx, storeRetry) // its parent would wait for ever
+			_ = ctxutil.Sleep(ctx, storeRetry) // its parent would wait for ever
 		}
 	}
 	if err != nil {
 		answer = &wire.Answer{Error: strings.ToValidUTF8(err.Error(), "")}
 	}
 	// The answer itself ends ctx.
-	for answer.Ask = ask.GetId(); ctx.Err() == nil; sleep(ctx, guestRetry) {
+	for answer.Ask = ask.GetId(); ctx.Err() == nil; _ = ctxutil.Sleep(ctx, guestRetry) {
 		if client.Answer(context.WithoutCancel(ctx), answer) == nil {
 			if err := svc.m.KillAll(ctx, spent); err != nil {
 				slog.Warn("killing the children that a guest has waited for", "sandbox", s.ID, "error", err)

@@ -10,10 +10,10 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/errdefs"
@@ -57,21 +57,17 @@ type Manager struct {
 	sandboxes sandbox.Service
 	snapshots *snapshot.Catalog
 
-	mu     sync.Mutex
-	byName map[string]Workspace
-	// busy names those that are being changed.
-	busy map[string]bool
+	byName keyed.Table[Workspace]
+	// busy is held for a name that is being changed.
+	busy keyed.Locks
 }
 
 // Open reads the workspaces.
 func Open(s *store.Store, sandboxes sandbox.Service, snapshots *snapshot.Catalog) (*Manager, error) {
-	m := &Manager{
-		table:     store.NewTable(s, "workspaces", Workspace.key),
-		sandboxes: sandboxes, snapshots: snapshots, byName: map[string]Workspace{}, busy: map[string]bool{},
-	}
+	m := &Manager{table: store.NewTable(s, "workspaces", Workspace.key), sandboxes: sandboxes, snapshots: snapshots}
 	stored, err := m.table.All()
 	for _, w := range stored {
-		m.byName[w.key()] = w
+		m.byName.Put(w.key(), w)
 	}
 	return m, err
 }
@@ -90,9 +86,7 @@ func (m *Manager) withStatus(ctx context.Context, w Workspace) Workspace {
 
 // List returns the caller's workspaces by name.
 func (m *Manager) List(ctx context.Context) []Workspace {
-	m.mu.Lock()
-	all := slices.SortedFunc(maps.Values(m.byName), func(a, b Workspace) int { return cmp.Compare(a.Name, b.Name) })
-	m.mu.Unlock()
+	all := slices.SortedFunc(maps.Values(m.byName.All()), func(a, b Workspace) int { return cmp.Compare(a.Name, b.Name) })
 	all = slices.DeleteFunc(all, func(w Workspace) bool { return w.Tenant != tenant.Caller(ctx) })
 	for i := range all {
 		all[i] = m.withStatus(ctx, all[i])
@@ -102,10 +96,8 @@ func (m *Manager) List(ctx context.Context) []Workspace {
 
 // Get describes one workspace.
 func (m *Manager) Get(ctx context.Context, name string) (Workspace, error) {
-	m.mu.Lock()
-	w, ok := m.byName[keyOf(ctx, name)]
-	m.mu.Unlock()
-	if !ok {
+	w := m.byName.Get(keyOf(ctx, name))
+	if w.ID == "" {
 		return Workspace{}, errdefs.NotFound.Errorf("workspace %.80s not found", name)
 	}
 	return m.withStatus(ctx, w), nil
@@ -113,18 +105,10 @@ func (m *Manager) Get(ctx context.Context, name string) (Workspace, error) {
 
 // claim keeps other changes off a name until done is called.
 func (m *Manager) claim(ctx context.Context, name string) (done func(), err error) {
-	key := keyOf(ctx, name)
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.busy[key] {
+	if done, _ = m.busy.TryLock(keyOf(ctx, name)); done == nil {
 		return nil, errdefs.Conflict.Errorf("workspace %.80s is being changed by another call", name)
 	}
-	m.busy[key] = true
-	return func() {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		delete(m.busy, key)
-	}, nil
+	return done, nil
 }
 
 func (m *Manager) change(ctx context.Context, name string, step func(Workspace) error) (Workspace, error) {
@@ -149,9 +133,7 @@ func (m *Manager) save(w Workspace) error {
 	if err := m.table.Put(w); err != nil {
 		return err
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.byName[w.key()] = w
+	m.byName.Put(w.key(), w)
 	return nil
 }
 
@@ -241,9 +223,7 @@ func (m *Manager) Delete(ctx context.Context, name string) error {
 		if err := m.table.Delete(w.key()); err != nil {
 			return err
 		}
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		delete(m.byName, w.key())
+		m.byName.Take(w.key())
 		return nil
 	})
 	return err

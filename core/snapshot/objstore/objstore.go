@@ -14,6 +14,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -96,10 +97,7 @@ func retry[T any](ctx context.Context, s *Store, attempt func(context.Context) (
 			return result, fmt.Errorf("%s: %w", s.URL, err)
 		}
 		delay := firstDelay << (tried - 1)
-		select {
-		case <-time.After(delay/2 + rand.N(delay)):
-		case <-ctx.Done():
-		}
+		_ = ctxutil.Sleep(ctx, delay/2+rand.N(delay)) // the next attempt finds out
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
@@ -40,7 +41,7 @@ func (r Runner) serve(ctx context.Context, stage Stage) error {
 		}
 	})
 	if stage.Ready == "" {
-		return sleep(ctx, startGrace)
+		return ctxutil.Sleep(ctx, startGrace)
 	}
 	err = r.awaitReady(ctx, stage)
 	return cmp.Or(context.Cause(ctx), err)
@@ -76,18 +77,9 @@ func (r Runner) awaitReady(ctx context.Context, stage Stage) error {
 		if len(try.tail) > 0 {
 			last = try.tail
 		}
-		if err := sleep(ctx, readyInterval); err != nil {
+		if err := ctxutil.Sleep(ctx, readyInterval); err != nil {
 			return err
 		}
 	}
 	return errdefs.Invalid.Errorf("ready has not succeeded after %s (ready_timeout_secs):\n%s", limit, last)
-}
-
-func sleep(ctx context.Context, duration time.Duration) error {
-	select {
-	case <-time.After(duration):
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
 }

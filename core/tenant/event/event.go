@@ -42,7 +42,7 @@ func isVisible(subject any, caller string) bool {
 	return caller == tenant.Admin
 }
 
-// Subscribe returns the events from now on that a caller may know of. The channel is closed if its reader falls behind.
+// Subscribe returns the events from now on that a caller may know of. The channel is closed by cancel, or if its reader falls behind.
 func (b *Bus) Subscribe(caller string) (events <-chan Event, cancel func()) {
 	queue := make(chan Event, Backlog)
 	b.mu.Lock()
@@ -54,7 +54,10 @@ func (b *Bus) Subscribe(caller string) (events <-chan Event, cancel func()) {
 	return queue, func() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
-		delete(b.subscribers, queue)
+		if _, open := b.subscribers[queue]; open {
+			close(queue)
+			delete(b.subscribers, queue)
+		}
 	}
 }
 

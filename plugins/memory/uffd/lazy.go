@@ -8,6 +8,7 @@ import (
 	"sort"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/memory"
@@ -69,10 +70,8 @@ func (a *lazyLayers) insist(ask memory.ArrivalAsk) error {
 		case !answer.Again:
 			return errors.New(answer.Error)
 		}
-		select {
-		case <-time.After(askAgainAfter):
-		case <-a.held.Done():
-			return context.Cause(a.held)
+		if err := ctxutil.Sleep(a.held, askAgainAfter); err != nil {
+			return err
 		}
 	}
 }

@@ -5,10 +5,9 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/forkd/forkd/core/tenant"
-
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/base/label"
@@ -20,6 +19,7 @@ import (
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
+	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/vm/backend"
 )
 
@@ -123,7 +123,7 @@ func Setup(ctx context.Context, cfg config.Config, progress Progress, templates 
 		if !errors.Is(err, fsutil.ErrLocked) && !errors.Is(err, errBeingBuilt) {
 			return err
 		}
-		if err := sleep(ctx, busyInterval); err != nil {
+		if err := ctxutil.Sleep(ctx, busyInterval); err != nil {
 			return err
 		}
 	}

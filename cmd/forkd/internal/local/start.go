@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/config/datadir"
@@ -108,7 +109,7 @@ func Start(ctx context.Context, cfg config.Config, serveArgs []string, progress 
 		if tries == 2 {
 			progress("waiting for another forkd that is using " + cfg.DataDir)
 		}
-		if err := sleep(ctx, busyInterval); err != nil {
+		if err := ctxutil.Sleep(ctx, busyInterval); err != nil {
 			return nil, err
 		}
 		if daemon := Find(ctx, cfg, false); daemon != nil {
@@ -177,17 +178,8 @@ func Poll(ctx context.Context, ready func() (bool, error)) error {
 	for {
 		if done, err := ready(); done || err != nil {
 			return err
-		} else if err := sleep(ctx, pollInterval); err != nil {
+		} else if err := ctxutil.Sleep(ctx, pollInterval); err != nil {
 			return err
 		}
-	}
-}
-
-func sleep(ctx context.Context, duration time.Duration) error {
-	select {
-	case <-time.After(duration):
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
 	}
 }

@@ -9,6 +9,8 @@ import (
 	"unicode"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/base/ctxutil"
 )
 
 const (
@@ -24,12 +26,7 @@ const (
 var crashStart = regexp.MustCompile(`BUG: |kernel BUG at|Oops: |Kernel panic`)
 
 func trimLog(until context.Context, path string) {
-	for {
-		select {
-		case <-until.Done():
-			return
-		case <-time.After(trimInterval):
-		}
+	for ctxutil.Sleep(until, trimInterval) == nil {
 		if info, err := os.Stat(path); err != nil || info.Size() < 2*keptLog {
 			continue
 		} else if fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CLOEXEC, 0); err == nil {
