@@ -2,6 +2,7 @@ package config
 
 import (
 	"errors"
+	"fmt"
 	"math"
 	"net"
 	"net/netip"
@@ -86,4 +87,46 @@ func parseLogLevel(text string) (string, error) {
 		return "warn", nil
 	}
 	return "", errors.New("want debug, info, warn or error")
+}
+
+var domainPattern = regexp.MustCompile(`^[a-z0-9-]+(\.[a-z0-9-]+)*$`)
+
+func parseDomain(text string) (string, error) {
+	domain := strings.Trim(strings.TrimPrefix(strings.ToLower(text), "*"), ".")
+	if !domainPattern.MatchString(domain) {
+		return "", errors.New("it takes a name such as example.com, with no scheme or port")
+	}
+	return domain, nil
+}
+
+func parseHosts(text string) (hosts []string, err error) {
+	for _, entry := range strings.FieldsFunc(text, func(r rune) bool { return r == ',' || r == ' ' }) {
+		host, err := parseDomain(entry)
+		if err != nil {
+			return nil, err
+		}
+		hosts = append(hosts, host)
+	}
+	return hosts, nil
+}
+
+// assignResolvers takes a list, or one value with commas or spaces in it.
+func assignResolvers(c *Config, value any) error {
+	text := textOf(value)
+	if list, isList := value.([]string); isList {
+		text = strings.Join(list, ",")
+	}
+	if text == "none" {
+		c.DNS = text
+		return nil
+	}
+	entries := strings.Fields(strings.ReplaceAll(text, ",", " "))
+	for _, entry := range entries {
+		_, bare := netip.ParseAddr(entry)
+		if withPort, err := netip.ParseAddrPort(entry); bare != nil && (err != nil || withPort.Port() == 0) {
+			return fmt.Errorf("dns cannot hold %.200q: want an IP address with an optional port, or none alone", entry)
+		}
+	}
+	c.DNS = strings.Join(entries, ",")
+	return nil
 }

@@ -2,9 +2,11 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/forkd/forkd/core/base/ident"
+	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/cluster/membership"
 	"github.com/forkd/forkd/core/cluster/migration"
 	"github.com/forkd/forkd/core/egress/secret"
@@ -17,7 +19,9 @@ import (
 	"github.com/forkd/forkd/core/sandbox/pool"
 	"github.com/forkd/forkd/core/sandbox/ports"
 	"github.com/forkd/forkd/core/sandbox/selffork"
+	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/vm"
+	"github.com/forkd/forkd/core/volume"
 )
 
 // openSandboxes puts the features on the state machine, and the cluster around it.
@@ -40,4 +44,22 @@ func (e *Engine) openSandboxes(ctx context.Context, launcher *vm.Launcher) error
 		m.Register(sandbox.Hooks{Claim: migration.RefuseStored})
 	}
 	return m.Recover(ctx)
+}
+
+// connect returns nothing for a host that is alone.
+func (e *Engine) connect(ctx context.Context) (snapshot.Directory, error) {
+	if e.Config.Cluster.Store == "" {
+		return nil, membership.RefuseAlone(e.Config.DataDir)
+	}
+	sandboxes, sandboxesErr := sandbox.Records(e.store).All()
+	volumes, volumesErr := volume.Records(e.store).All()
+	err := errors.Join(sandboxesErr, volumesErr)
+	if err == nil {
+		e.Cluster, err = cluster.Connect(ctx, e.Config, len(sandboxes)+len(volumes)+len(e.Tenants.List()) > 0)
+	}
+	if err != nil {
+		return nil, err
+	}
+	e.Tenants.Join(e.Cluster.Accounts)
+	return e.Cluster.Tags, nil
 }

@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -129,6 +130,26 @@ func removeStaged(dir string) error {
 	names, err := fs.Glob(os.DirFS(dir), stagingPrefix+"*")
 	for _, name := range names {
 		err = errors.Join(err, os.Remove(filepath.Join(dir, name)))
+	}
+	return err
+}
+
+// Stored lists the blobs.
+func (s *Store) Stored() (blobs []Digest, err error) {
+	names, err := fsutil.Names(s.blobs)
+	for _, name := range names {
+		blobs = append(blobs, Digest(digestPrefix+name))
+	}
+	return slices.DeleteFunc(blobs, func(d Digest) bool { return d.Validate() != nil }), err
+}
+
+// Verify reads a blob, and says so if it does not have its digest.
+func (s *Store) Verify(ctx context.Context, d Digest) error {
+	sum, err := fsutil.HashFile(ctx, s.Path(d))
+	if errors.Is(err, os.ErrNotExist) {
+		return fmt.Errorf("a kernel or an image is missing: %w", err)
+	} else if err == nil && Digest(digestPrefix+sum) != d {
+		return fmt.Errorf("the kernel or image %s does not have its hash", s.Path(d))
 	}
 	return err
 }

@@ -6,8 +6,12 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"io"
+	"os"
+	"path/filepath"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/errdefs"
 )
 
 // GuestModules are the drivers of the devices that every guest has, and the
@@ -77,4 +81,20 @@ func packInitramfs(agent []byte, modules []module) io.Reader {
 	}
 	add("TRAILER!!!", 0, 0, 0, nil)
 	return bytes.NewReader(archive)
+}
+
+// FindAgent returns the configured path of forkd-agent, or by default the one beside this program.
+func FindAgent(configured string) (string, error) {
+	path := configured
+	if path == "" {
+		self, err := os.Executable()
+		if err != nil {
+			return "", err
+		}
+		path = filepath.Join(filepath.Dir(self), "forkd-agent")
+	}
+	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
+		return "", errdefs.Unsupported.Errorf("the guest agent %s is missing: keep forkd-agent beside forkd, or name it with the key \"agent\"", path)
+	}
+	return path, nil
 }

@@ -128,3 +128,25 @@ func finishBoot(ctx context.Context, inst *vm.Instance, manifest *snapshot.Manif
 	}
 	return strings.Join(warnings, "; "), cmp.Or(context.Cause(ctx), err)
 }
+
+// holdVolumes gives the children's record the mounts that were asked for, or leaves it the source's.
+// Call release when they are up, or have failed.
+func (m *Manager) holdVolumes(ctx context.Context, child *Record, asked []volume.Mount) (release func(), err error) {
+	if asked != nil {
+		if child.Volumes, err = m.Volumes.Resolve(ctx, child.Tenant, asked); err != nil {
+			return nil, err
+		}
+	}
+	return m.Volumes.Hold(child.Volumes)
+}
+
+// followVolumes serves the instance that is on record, and no other.
+func (m *Manager) followVolumes(record Record, inst *vm.Instance) {
+	if len(record.Volumes) > 0 {
+		now := volume.Sandbox{ID: record.ID, Epoch: record.Epoch, Mounts: record.Volumes, Failed: record.State == Failed}
+		if inst != nil {
+			now.Guest = inst.Guest
+		}
+		m.Volumes.Follow(now)
+	}
+}

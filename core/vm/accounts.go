@@ -1,6 +1,9 @@
 package vm
 
 import (
+	"context"
+
+	"github.com/forkd/forkd/core/plugin/storage"
 	"github.com/forkd/forkd/core/vm/admission"
 	"github.com/forkd/forkd/core/vm/cgroup"
 )
@@ -99,3 +102,9 @@ func (inst *Instance) Retire() {
 
 // Vacate is for a warm VM that is about to be checked out, on a reservation that the caller has already.
 func (inst *Instance) Vacate() { inst.launcher.accountOf(inst.ID).leave() }
+
+// MeasureDisks returns the bytes that the instances' own disks take, or nothing if the backend cannot say at the moment.
+func (l *Launcher) MeasureDisks(ctx context.Context, ids ...string) map[string]int64 {
+	sizes, _ := l.backends.Storage.Client.MeasureDisks(ctx, &storage.MeasureRequest{Ids: ids})
+	return sizes.GetBytes()
+}

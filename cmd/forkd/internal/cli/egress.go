@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"os"
 	"strings"
@@ -8,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/bridge/client"
 )
 
 // networkFlags say where guests may go.
@@ -101,4 +103,13 @@ func (f *secretsFlag) Set(text string) error {
 	secret.Hosts = append(secret.Hosts, strings.Split(hosts, ",")...)
 	f.given[name] = secret
 	return os.Unsetenv(name) // or a daemon that this command starts would inherit it
+}
+
+func denialsCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "denials ID", Short: "List what a sandbox's network policy has refused lately", Args: cobra.ExactArgs(1),
+	}
+	return tableCommand(cmd, oneArg((*client.Client).Denials), "AGE PROTOCOL DESTINATION NAME COUNT REASON", func(d api.Denial) []any {
+		return []any{age(int64(d.AtUnix)), d.Protocol, cmp.Or(d.Destination, "-"), cmp.Or(d.Name, "-"), d.Count, d.Reason}
+	})
 }
