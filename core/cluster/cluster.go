@@ -85,7 +85,7 @@ func Connect(ctx context.Context, cfg config.Config, occupied bool) (*Cluster, e
 func (c *Cluster) Wrap(parts membership.Parts, steps *history.Service, outboxes *outbox.Service) Service {
 	c.Parts = parts
 	c.Migrator.Register(steps, outboxes)
-	c.Sandboxes.Register(sandbox.Hooks{Missing: c.inventory.explainMissing})
+	c.Sandboxes.Missing = c.inventory.explainMissing
 	return Service{c.Sandboxes, c}
 }
 

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"time"
 
-	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/cluster/membership"
 	"github.com/forkd/forkd/core/cluster/migration"
@@ -29,7 +28,7 @@ func (e *Engine) openSandboxes(ctx context.Context, launcher *vm.Launcher) error
 	m := sandbox.New(sandbox.Parts{
 		Store: e.store, Backends: e.Backends, Launcher: launcher, Snapshots: e.Snapshots, Restorable: e.Builds.Restorable, Volumes: e.Volumes,
 		Limits: e.Config.Limits, Events: &e.Events, Tenants: e.Tenants, Vault: secret.NewVault(e.Config.DataDir),
-		LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second, NewID: func() string { return ident.New("sb") },
+		LeaseGrace: time.Duration(e.Config.LeaseGraceSecs) * time.Second,
 	})
 	e.Sandboxes, e.Local = m, m
 	e.History, e.Outbox = history.New(m, e.path("history")), outbox.New(m, e.path("outbox"))
@@ -41,7 +40,7 @@ func (e *Engine) openSandboxes(ctx context.Context, launcher *vm.Launcher) error
 		m.NewID, m.Node, launcher.Admitter, families.InTransit = c.NewID, c.Name, c.Quotas, c.Migrator.InTransit
 		e.Sandboxes = c.Wrap(membership.Parts{Admission: e.Admission, Tenants: e.Tenants, Snapshots: e.Snapshots, Events: &e.Events, Sandboxes: m}, e.History, e.Outbox)
 	} else {
-		m.Register(sandbox.Hooks{Claim: migration.RefuseStored})
+		m.Claim = migration.RefuseStored
 	}
 	return m.Recover(ctx)
 }

@@ -26,21 +26,10 @@ func (op *Operation) Present(ctx context.Context, flushed bool) (*snapshot.Manif
 
 // head returns a paused sandbox's snapshot, held.
 func (op *Operation) head(ctx context.Context) (*snapshot.Manifest, error) {
-	if err := op.fetch(ctx); err != nil {
+	if err := op.m.Fetch(ctx, op.Sandbox); err != nil {
 		return nil, err
 	}
 	return op.m.Snapshots.AcquireID(op.Record().Head.Snapshot)
-}
-
-func (op *Operation) fetch(ctx context.Context) error {
-	for _, h := range op.m.hooks {
-		if h.Fetch != nil {
-			if err := h.Fetch(ctx, op.Sandbox); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }
 
 // flush has a running guest write out its files, and reports whether it did.

@@ -27,7 +27,7 @@ func (s *Sandbox) LockRecord(ctx context.Context, work func(*Editor) error) erro
 // Edit stores a change of the record, unless edit returns an error. It does not wake the sandbox, or wait for an Operation.
 func (s *Sandbox) Edit(ctx context.Context, edit func(*Record) error) error {
 	return s.LockRecord(ctx, func(e *Editor) error {
-		if err := e.claim(ctx); err != nil {
+		if err := e.m.Claim(ctx, e); err != nil {
 			return err
 		}
 		record := s.Record()
@@ -36,17 +36,6 @@ func (s *Sandbox) Edit(ctx context.Context, edit func(*Record) error) error {
 		}
 		return e.Save(ctx, record)
 	})
-}
-
-func (e *Editor) claim(ctx context.Context) error {
-	for _, h := range e.m.hooks {
-		if h.Claim != nil {
-			if err := h.Claim(ctx, e); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }
 
 // Save stores a record that has the same VM.

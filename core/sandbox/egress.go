@@ -168,7 +168,7 @@ func (s *Sandbox) editEgress(ctx context.Context, newSecrets bool, edit func(*Re
 
 // saveEgress asks the backend before it stores anything, since the backend has the last word.
 func (e *Editor) saveEgress(ctx context.Context, edit func(*Record)) error {
-	if err := e.claim(ctx); err != nil {
+	if err := e.m.Claim(ctx, e); err != nil {
 		return err
 	}
 	old, inst := e.current()

@@ -10,12 +10,8 @@ type Hooks struct {
 	Added func(s *Sandbox)
 	// Recovered is called once, when all the last daemon's sandboxes have been added.
 	Recovered func(ctx context.Context)
-	// Claim comes before a sandbox is edited, woken or killed, and can refuse that.
-	Claim func(ctx context.Context, e *Editor) error
 	// Changed follows each change of the record or the VM. The record is still locked, so it must not wait for a guest.
 	Changed func(s *Sandbox, before Record)
-	// Fetch comes before a paused sandbox's snapshots are needed.
-	Fetch func(ctx context.Context, s *Sandbox) error
 	// Forking fills in a feature's part of the record that the children of a fork start with.
 	Forking func(source *Sandbox, child *Record)
 	// Branching is called before a sandbox is saved under a tag, and what it returns after that has succeeded.
@@ -24,10 +20,20 @@ type Hooks struct {
 	RolledBack func(ctx context.Context, s *Sandbox, tag string)
 	// Removed erases what a feature keeps for a sandbox. After an error it is called again.
 	Removed func(ctx context.Context, s *Sandbox) error
-	// TakeWarm hands over up to count warm VMs of a snapshot, for sandboxes like the record.
-	TakeWarm func(snapshotID string, like Record, count int) []WarmVM
+}
+
+// Delegates are the questions that the Manager leaves to one other package. New gives each a plain answer, which can be replaced before Recover.
+type Delegates struct {
+	// NewID names a sandbox.
+	NewID func() string
+	// Claim comes before a sandbox is edited, woken or killed, and can refuse that.
+	Claim func(ctx context.Context, e *Editor) error
+	// Fetch comes before a paused sandbox's snapshots are needed.
+	Fetch func(ctx context.Context, s *Sandbox) error
 	// Missing may say why a sandbox is not here, in place of a plain "not found". beside is the other one in a call that needs two.
 	Missing func(ctx context.Context, id, beside string) error
+	// TakeWarm hands over up to count warm VMs of a snapshot, for sandboxes like the record.
+	TakeWarm func(snapshotID string, like Record, count int) []WarmVM
 }
 
 // Register adds a feature's hooks. Call it before Recover.

@@ -35,7 +35,7 @@ func (m *Manager) KillAll(ctx context.Context, ids []string) (err error) {
 }
 
 func (e *Editor) kill(ctx context.Context) error {
-	if err := e.claim(ctx); err != nil {
+	if err := e.m.Claim(ctx, e); err != nil {
 		return err
 	}
 	return e.Remove(errdefs.NotFound.Errorf("sandbox %s not found: it was killed", e.ID))

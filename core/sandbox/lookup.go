@@ -37,14 +37,7 @@ func (m *Manager) find(ctx context.Context, id, beside string) (*Sandbox, error)
 	if s := m.Lookup(id); s != nil && s.Record().VisibleTo(tenant.Caller(ctx)) {
 		return s, nil
 	}
-	for _, h := range m.hooks {
-		if h.Missing != nil {
-			if err := h.Missing(ctx, id, beside); err != nil {
-				return nil, err
-			}
-		}
-	}
-	return nil, errdefs.NotFound.Errorf("sandbox %.80s not found", id)
+	return nil, cmp.Or(m.Missing(ctx, id, beside), errdefs.NotFound.Errorf("sandbox %.80s not found", id))
 }
 
 // FindPair finds two sandboxes of one tenant.

@@ -14,6 +14,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/base/store"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/egress/secret"
@@ -61,14 +62,14 @@ type Parts struct {
 	Events *event.Bus
 	// LeaseGrace is how long a sandbox is kept after its lease has lapsed.
 	LeaseGrace time.Duration
-	// NewID names a sandbox, and Node is what its Placement starts with.
-	NewID func() string
-	Node  string
+	// Node is what a sandbox's Placement starts with.
+	Node string
 }
 
 // Manager owns the sandboxes of one data directory.
 type Manager struct {
 	Parts
+	Delegates
 	records store.Table[Record]
 	hooks   []Hooks
 	// capturing has a slot for each capture that is being written.
@@ -92,6 +93,13 @@ func New(parts Parts) *Manager {
 	m := &Manager{
 		Parts: parts, records: Records(parts.Store), capturing: admission.NewFairSemaphore(captures, captures),
 		sandboxes: map[string]*Sandbox{}, byCall: map[idempotency.ID][]*Sandbox{}, erasing: map[*Sandbox]bool{},
+	}
+	m.Delegates = Delegates{
+		NewID:    func() string { return ident.New("sb") },
+		Claim:    func(context.Context, *Editor) error { return nil },
+		Fetch:    func(context.Context, *Sandbox) error { return nil },
+		Missing:  func(context.Context, string, string) error { return nil },
+		TakeWarm: func(string, Record, int) []WarmVM { return nil },
 	}
 	parts.Tenants.OnDelete(m.eraseTenant)
 	return m

@@ -82,15 +82,6 @@ type WarmVM struct {
 	Instance *vm.Instance
 }
 
-func (m *Manager) takeWarm(snapshotID string, like Record, count int) (warm []WarmVM) {
-	for _, h := range m.hooks {
-		if h.TakeWarm != nil {
-			warm = append(warm, h.TakeWarm(snapshotID, like, count-len(warm))...)
-		}
-	}
-	return warm
-}
-
 // checkOut is ready and point for a warm VM. Its requests to the guest travel together.
 func (m *Manager) checkOut(ctx context.Context, warm WarmVM, record *Record) error {
 	record.ID, record.Pooled = warm.ID, true

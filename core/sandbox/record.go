@@ -54,7 +54,7 @@ type Spec struct {
 	Egress
 }
 
-// Placement is where a sandbox is, and who may change it. This package stores it, and leaves its meaning to the hooks.
+// Placement is where a sandbox is, and who may change it. This package stores it, and leaves its meaning to the Delegates.
 type Placement struct {
 	// Pinned means that it must stay on its Node.
 	Node      string    `json:"node,omitempty"`

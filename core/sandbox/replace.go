@@ -49,9 +49,9 @@ func (op *Operation) Replace(ctx context.Context, manifest *snapshot.Manifest) e
 func (op *Operation) replace(ctx context.Context, manifest *snapshot.Manifest, how transition) error {
 	m, booted := op.m, how == restarting
 	// In this order, so that a sandbox that cannot be fetched is not claimed.
-	if err := op.fetch(ctx); err != nil {
+	if err := op.m.Fetch(ctx, op.Sandbox); err != nil {
 		return err
-	} else if err := op.LockRecord(ctx, func(e *Editor) error { return e.claim(ctx) }); err != nil {
+	} else if err := op.LockRecord(ctx, func(e *Editor) error { return e.m.Claim(ctx, e) }); err != nil {
 		return err
 	}
 	next, oldInstance := op.current()

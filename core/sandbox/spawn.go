@@ -153,7 +153,7 @@ func (m *Manager) startChildren(ctx context.Context, like Record, request Reques
 func (m *Manager) launchChildren(ctx context.Context, reservations []*admission.Reservation, manifest *snapshot.Manifest, child Record, cold bool) (_ []Status, err error) {
 	var warm []WarmVM
 	if !cold {
-		warm = m.takeWarm(manifest.ID, child, len(reservations))
+		warm = m.TakeWarm(manifest.ID, child, len(reservations))
 	} else if !manifest.DiskSynced {
 		if manifest, err = m.disks().RecoverFiles(tenant.As(ctx, child.Tenant), reservations[0], manifest, child.Limits); err != nil {
 			return nil, err

@@ -86,8 +86,8 @@ func New(members *membership.Members) *Migrator {
 // Register adds the hooks to the node's sandboxes. A bundle has a sandbox's history and outbox too.
 func (m *Migrator) Register(steps *history.Service, outboxes *outbox.Service) {
 	m.history, m.outbox = steps, outboxes
+	m.Sandboxes.Claim, m.Sandboxes.Fetch = m.claim, m.fetch
 	m.Sandboxes.Register(sandbox.Hooks{
-		Claim: m.claim, Fetch: m.fetch,
 		Changed: func(s *sandbox.Sandbox, _ sandbox.Record) {
 			if record := s.Record(); record.State == sandbox.Paused && record.Ownership == "" {
 				m.Trigger()

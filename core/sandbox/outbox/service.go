@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
@@ -20,13 +21,12 @@ type Service struct {
 	m   *sandbox.Manager
 	dir string
 	// releasing is held through a release.
-	releasing sandbox.Attachment[sandbox.Lock]
+	releasing keyed.Locks
 }
 
 // New keeps a ledger in dir for each sandbox that has released anything.
 func New(m *sandbox.Manager, dir string) *Service {
 	svc := &Service{m: m, dir: dir}
-	svc.releasing.New = func(*sandbox.Sandbox) *sandbox.Lock { return new(sandbox.NewLock()) }
 	m.Register(sandbox.Hooks{
 		Removed: func(_ context.Context, s *sandbox.Sandbox) error { return os.RemoveAll(string(svc.LedgerOf(s.ID))) },
 		Recovered: func(context.Context) {
@@ -83,11 +83,11 @@ func (svc *Service) Release(ctx context.Context, id string, spec ReleaseSpec) (i
 	if err != nil {
 		return nil, err
 	}
-	lock := *svc.releasing.Of(s)
-	if err := lock.Acquire(ctx); err != nil {
+	unlock, err := svc.releasing.Lock(ctx, id)
+	if err != nil {
 		return nil, err
 	}
-	defer lock.Release()
+	defer unlock()
 	if items, err = svc.toRelease(ctx, id, from, spec); err != nil || len(items) == 0 {
 		return nil, err
 	}

@@ -36,8 +36,8 @@ func New(m *sandbox.Manager, usualSize int) *Pool {
 	p := &Pool{m: m, usualSize: usualSize, due: make(chan struct{}, 1), warm: map[string][]*warmVM{}, faults: map[string]error{}}
 	var ctx context.Context
 	ctx, p.stop = context.WithCancel(tenant.As(context.Background(), tenant.Admin))
-	m.Launcher.Pool = p
-	m.Register(sandbox.Hooks{TakeWarm: p.take, Recovered: func(context.Context) {
+	m.Launcher.Pool, m.TakeWarm = p, p.take
+	m.Register(sandbox.Hooks{Recovered: func(context.Context) {
 		p.working.Go(func() { p.watchSnapshots(ctx) })
 		p.working.Go(func() { p.keepFull(ctx) })
 	}})
