@@ -153,19 +153,12 @@ func (m *machine) publish(ctx context.Context, text string) error {
 	if err != nil {
 		return err
 	}
-	context.AfterFunc(ctx, func() { listener.Close() })
-	go func() {
-		for conn, err := listener.AcceptTCP(); err == nil; conn, err = listener.AcceptTCP() {
-			go m.pass(ctx, conn, address.Port())
+	go relay.Serve(ctx, listener, func(conn relay.Conn) {
+		if tunnel, err := m.guest.Dial(ctx, address.Port()); err == nil {
+			_ = relay.Join(ctx, conn, tunnel)
+		} else {
+			relay.Reset(conn)
 		}
-	}()
+	})
 	return nil
-}
-
-func (m *machine) pass(ctx context.Context, conn *net.TCPConn, port uint16) {
-	if tunnel, err := m.guest.Dial(ctx, port); err == nil {
-		_ = relay.Join(ctx, conn, tunnel)
-	} else {
-		relay.Reset(conn)
-	}
 }

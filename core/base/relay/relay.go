@@ -7,14 +7,28 @@ import (
 	"errors"
 	"io"
 	"net"
+	"time"
 )
 
-const bufferSize = 128 << 10
+// acceptDelay follows a failure such as a lack of descriptors.
+const bufferSize, acceptDelay = 128 << 10, 100 * time.Millisecond
 
 // Conn is a connection whose directions end one at a time.
 type Conn interface {
 	io.ReadWriteCloser
 	CloseWrite() error
+}
+
+// Serve gives each TCP connection to pass, in a goroutine of its own. It closes the listener and returns when ctx ends.
+func Serve(ctx context.Context, listener net.Listener, pass func(Conn)) {
+	defer context.AfterFunc(ctx, func() { listener.Close() })()
+	for conn, err := listener.Accept(); !errors.Is(err, net.ErrClosed); conn, err = listener.Accept() {
+		if err == nil {
+			go pass(conn.(Conn))
+		} else {
+			time.Sleep(acceptDelay)
+		}
+	}
 }
 
 // Join copies both ways until both have ended, a read fails or ctx ends. It closes both.

@@ -4,14 +4,12 @@ package ports
 import (
 	"cmp"
 	"context"
-	"errors"
 	"log/slog"
 	"net"
 	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/forkd/forkd/core/base/relay"
 	"github.com/forkd/forkd/core/errdefs"
@@ -20,11 +18,7 @@ import (
 	"github.com/forkd/forkd/core/tenant"
 )
 
-const (
-	maxPorts, maxConnections = 64, 256
-	// acceptDelay follows a failure such as a lack of descriptors.
-	acceptDelay = 100 * time.Millisecond
-)
+const maxPorts, maxConnections = 64, 256
 
 // Service reaches the ports of one host's sandboxes.
 type Service struct {
@@ -146,12 +140,17 @@ func (svc *Service) listen(s *sandbox.Sandbox, port uint16, address netip.AddrPo
 		return sandbox.Port{}, err
 	}
 	ctx, cancel := context.WithCancel(s.AsOwner(s.Life()))
-	context.AfterFunc(ctx, func() { listener.Close() })
 	svc.states.Of(s).listeners.Store(port, func() {
 		cancel()
 		listener.Close() // at once, so that the address is free when the call returns
 	})
-	go svc.accept(ctx, listener, s.ID, port)
+	go relay.Serve(ctx, listener, func(conn relay.Conn) {
+		if tunnel, err := svc.Dial(ctx, s.ID, port); err == nil {
+			_ = relay.Join(tunnel.Context(), conn, tunnel)
+		} else {
+			relay.Reset(conn)
+		}
+	})
 	return sandbox.Port{Port: port, HostAddr: netip.AddrPortFrom(address.Addr(), listener.Addr().(*net.TCPAddr).AddrPort().Port())}, nil
 }
 
@@ -166,26 +165,6 @@ func (own *state) stopper(port uint16) func() {
 func (svc *Service) closeAll(s *sandbox.Sandbox) {
 	for _, port := range s.Record().Ports {
 		svc.states.Of(s).stopper(port.Port)()
-	}
-}
-
-func (svc *Service) accept(ctx context.Context, listener *net.TCPListener, id string, port uint16) {
-	for {
-		conn, err := listener.AcceptTCP()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		} else if err != nil {
-			time.Sleep(acceptDelay)
-			continue
-		}
-		go func() {
-			tunnel, err := svc.Dial(ctx, id, port)
-			if err != nil {
-				relay.Reset(conn)
-				return
-			}
-			_ = relay.Join(tunnel.Context(), conn, tunnel)
-		}()
 	}
 }
 

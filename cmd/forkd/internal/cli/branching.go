@@ -68,14 +68,14 @@ func changeCommand(cmd *cobra.Command, change daemonCall[api.Sandbox]) *cobra.Co
 }
 
 func rollbackCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "rollback ID TAG", Short: "Give a sandbox a snapshot's memory and disk; its id stays", Args: cobra.ExactArgs(2)}
+	cmd := command("rollback ID TAG", "Give a sandbox a snapshot's memory and disk; its id stays")
 	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error) {
 		return daemon.Rollback(ctx, args[0], args[1])
 	})
 }
 
 func restartCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "restart ID", Short: "Boot a sandbox from its own disk, also after it has failed", Args: cobra.ExactArgs(1)}
+	cmd := command("restart ID", "Boot a sandbox from its own disk, also after it has failed")
 	return changeCommand(cmd, oneArg((*client.Client).Restart))
 }
 
@@ -84,7 +84,7 @@ func setCommand() *cobra.Command {
 	var egress egressFlags
 	var entries []string
 	var clearLabels, clearNetwork, clearSecrets bool
-	cmd := &cobra.Command{Use: "set ID", Short: "Change a sandbox's time to live, idle pause, labels, network, secrets or checkpoints", Args: cobra.ExactArgs(1)}
+	cmd := command("set ID", "Change a sandbox's time to live, idle pause, labels, network, secrets or checkpoints")
 	bindLifetime(cmd, &patch.TTLSecs, &patch.IdlePauseSecs)
 	egress.bind(cmd)
 	bindCheckpoints(cmd, &patch.Checkpoints)

@@ -2,11 +2,26 @@ package cli
 
 import (
 	"context"
+	"regexp"
+	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/client"
 )
+
+var operand = regexp.MustCompile(`--\S+ \S+|\[?[A-Z]\S*`)
+
+// command takes the arguments that its usage line names. Those in brackets are optional.
+func command(use, short string) *cobra.Command {
+	most := len(slices.DeleteFunc(operand.FindAllString(use, -1), func(word string) bool { return word[0] == '-' }))
+	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.ExactArgs(most)}
+	if optional := strings.Count(use, "["); optional > 0 {
+		cmd.Args = cobra.RangeArgs(most-optional, most)
+	}
+	return cmd
+}
 
 // daemonCall gets from the daemon what a command prints.
 type daemonCall[Reply any] func(ctx context.Context, daemon connection, args []string) (Reply, error)

@@ -106,9 +106,7 @@ func (f *secretsFlag) Set(text string) error {
 }
 
 func denialsCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "denials ID", Short: "List what a sandbox's network policy has refused lately", Args: cobra.ExactArgs(1),
-	}
+	cmd := command("denials ID", "List what a sandbox's network policy has refused lately")
 	return tableCommand(cmd, oneArg((*client.Client).Denials), "AGE PROTOCOL DESTINATION NAME COUNT REASON", func(d api.Denial) []any {
 		return []any{age(int64(d.AtUnix)), d.Protocol, cmp.Or(d.Destination, "-"), cmp.Or(d.Name, "-"), d.Count, d.Reason}
 	})

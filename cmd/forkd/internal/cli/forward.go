@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/forkd/forkd/core/base/relay"
 )
@@ -43,7 +42,6 @@ func forwardCommand() *cobra.Command {
 			if _, err := daemon.Sandbox(ctx, id); err != nil {
 				return err
 			}
-			serving, ctx := errgroup.WithContext(ctx)
 			var forwardings []forwarding
 			for _, text := range args[1:] {
 				wanted, err := parseForwarding(text)
@@ -54,32 +52,21 @@ func forwardCommand() *cobra.Command {
 				if err != nil {
 					return fmt.Errorf("%w; choose another local port, as in 0:%d", err, wanted.Port)
 				}
-				context.AfterFunc(ctx, func() { listener.Close() })
 				forwardings = append(forwardings, forwarding{listener.Addr().String(), wanted.Port})
-				serving.Go(func() error { return forward(ctx, daemon, listener, id, wanted.Port) })
+				go relay.Serve(ctx, listener, func(conn relay.Conn) {
+					if tunnel, err := daemon.Dial(ctx, id, wanted.Port); err == nil {
+						_ = relay.Join(ctx, conn, tunnel)
+					} else {
+						note(plainText(err.Error(), ""))
+						relay.Reset(conn)
+					}
+				})
 			}
 			if err := printTable(cmd, forwardings, "ADDRESS PORT", func(f forwarding) []any { return []any{f.Address, f.Port} }); err != nil {
 				return err
 			}
-			return serving.Wait()
+			<-ctx.Done()
+			return ctx.Err()
 		}),
 	})
-}
-
-func forward(ctx context.Context, daemon connection, listener net.Listener, id string, port int) error {
-	for {
-		conn, err := listener.Accept()
-		if err != nil {
-			return err
-		}
-		go func() {
-			tunnel, err := daemon.Dial(ctx, id, port)
-			if err != nil {
-				note(plainText(err.Error(), ""))
-				relay.Reset(conn)
-				return
-			}
-			_ = relay.Join(ctx, conn.(*net.TCPConn), tunnel)
-		}()
-	}
 }

@@ -24,7 +24,7 @@ func bindCheckpoints(cmd *cobra.Command, budget **api.Checkpoints) {
 
 func undoCommand() *cobra.Command {
 	var request api.UndoRequest
-	cmd := &cobra.Command{Use: "undo ID", Short: "Put a sandbox back to before its last command or eval; it needs --checkpoints", Args: cobra.ExactArgs(1)}
+	cmd := command("undo ID", "Put a sandbox back to before its last command or eval; it needs --checkpoints")
 	cmd.Flags().IntVarP(&request.Steps, "steps", "n", 0, "undo this many (default 1)")
 	cmd.Flags().IntVar(&request.Before, "before", 0, "go to before the step of this index in the log")
 	cmd.MarkFlagsMutuallyExclusive("steps", "before")
@@ -34,14 +34,14 @@ func undoCommand() *cobra.Command {
 }
 
 func adoptCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "adopt ID ID", Short: "Give the first sandbox the second's memory and disk, and kill the second", Args: cobra.ExactArgs(2)}
+	cmd := command("adopt ID ID", "Give the first sandbox the second's memory and disk, and kill the second")
 	return changeCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Sandbox, error) {
 		return daemon.Adopt(ctx, args[0], args[1])
 	})
 }
 
 func logCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "log [ID]", Short: "Draw the tree of what a sandbox and its forks have run, or that of all sandboxes", Args: cobra.MaximumNArgs(1)}
+	cmd := command("log [ID]", "Draw the tree of what a sandbox and its forks have run, or that of all sandboxes")
 	return printing(cmd, lineagesOf, func(roots []*lineage) error {
 		if wantsJSON(cmd) {
 			return printJSON(roots)

@@ -100,9 +100,7 @@ func fromImageCommand() *cobra.Command {
 }
 
 func buildLogCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "build-log TAG", Short: "Follow the log of a tag's latest build", Args: cobra.ExactArgs(1),
-	}
+	cmd := command("build-log TAG", "Follow the log of a tag's latest build")
 	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Snapshot, error) {
 		return daemon.FollowBuild(ctx, args[0], buildLog{})
 	}, tagOf)

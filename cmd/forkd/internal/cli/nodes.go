@@ -13,9 +13,7 @@ import (
 )
 
 func nodesCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "nodes", Short: "List a cluster's nodes", Args: cobra.NoArgs,
-	}
+	cmd := command("nodes", "List a cluster's nodes")
 	return tableCommand(cmd, noArgs((*client.Client).Nodes), "NAME STATE RUNNING ROOM CACHED ADDRESS CPU", func(n api.Node) []any {
 		capacity := "any"
 		if n.FreeSandboxes != nil {
@@ -27,9 +25,7 @@ func nodesCommand() *cobra.Command {
 
 func drainCommand() *cobra.Command {
 	var request api.DrainRequest
-	cmd := &cobra.Command{
-		Use: "drain", Short: "Hand the sandboxes of the node that answers to other nodes, and print their ids", Args: cobra.NoArgs,
-	}
+	cmd := command("drain", "Hand the sandboxes of the node that answers to other nodes, and print their ids")
 	cmd.Flags().BoolVar(&request.IfCordoned, "if-cordoned", false, "do nothing unless Kubernetes has cordoned the node")
 	return valueCommand(cmd, func(ctx context.Context, daemon connection, _ []string) (api.DrainResult, error) {
 		drained, err := daemon.Drain(ctx, request)

@@ -13,9 +13,7 @@ import (
 func outboxCommand() *cobra.Command {
 	var request api.ReleaseRequest
 	var release bool
-	cmd := &cobra.Command{
-		Use: "outbox ID", Short: "List the actions that a sandbox has queued or released, or release them", Args: cobra.ExactArgs(1),
-	}
+	cmd := command("outbox ID", "List the actions that a sandbox has queued or released, or release them")
 	cmd.Flags().BoolVar(&release, "release", false, "carry out those that are queued")
 	cmd.Flags().StringArrayVar(&request.Resend, "resend", nil, "send the released item of this key again")
 	cmd.MarkFlagsMutuallyExclusive("release", "resend")

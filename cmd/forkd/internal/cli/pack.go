@@ -107,9 +107,7 @@ func writeWhole(path string, write func(*os.File) error) error {
 
 func unpackCommand() *cobra.Command {
 	var options client.UnpackOptions
-	cmd := &cobra.Command{
-		Use: "unpack PATH", Short: "Add the snapshot in a pack, and print its tag; with PATH as -, from standard input", Args: cobra.ExactArgs(1),
-	}
+	cmd := command("unpack PATH", "Add the snapshot in a pack, and print its tag; with PATH as -, from standard input")
 	cmd.Flags().StringVar(&options.Tag, "tag", "", "the snapshot's name (default: the one in the pack)")
 	cmd.Flags().BoolVar(&options.Replace, "force", false, "replace a snapshot of that name, once the pack has proved good")
 	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Snapshot, error) {

@@ -14,9 +14,7 @@ import (
 )
 
 func psCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "ps ID", Short: "List a sandbox's processes, and the last that ended", Args: cobra.ExactArgs(1),
-	}
+	cmd := command("ps ID", "List a sandbox's processes, and the last that ended")
 	return tableCommand(cmd, oneArg((*client.Client).Processes), "PROCESS PID KIND STATE AGE COMMAND", func(p api.Process) []any {
 		state := "running"
 		if p.Exit != nil {

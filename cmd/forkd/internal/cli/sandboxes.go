@@ -19,7 +19,7 @@ import (
 const parallelCalls = 8
 
 func lsCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "ls", Short: "List sandboxes", Args: cobra.NoArgs}
+	cmd := command("ls", "List sandboxes")
 	labels := cmd.Flags().StringArrayP("label", "l", nil, "only those with the label key=value")
 	return printing(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Sandbox, error) {
 		return daemon.Sandboxes(ctx, *labels...)

@@ -16,9 +16,7 @@ import (
 
 func imagesCommand() *cobra.Command {
 	var labels []string
-	cmd := &cobra.Command{
-		Use: "images", Short: "List snapshots", Args: cobra.NoArgs,
-	}
+	cmd := command("images", "List snapshots")
 	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "only those with the label key=value")
 	return tableCommand(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Snapshot, error) {
 		return daemon.Snapshots(ctx, labels...)
@@ -31,9 +29,7 @@ func imagesCommand() *cobra.Command {
 }
 
 func snapshotInfoCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "snapshot-info TAG", Short: "Show a snapshot's sizes and its place in a chain", Args: cobra.ExactArgs(1),
-	}
+	cmd := command("snapshot-info TAG", "Show a snapshot's sizes and its place in a chain")
 	return valueCommand(cmd, oneArg((*client.Client).SnapshotInfo), formatDetail)
 }
 
@@ -54,9 +50,7 @@ func formatDetail(detail api.SnapshotDetail) string {
 
 func snapshotCompactCommand() *cobra.Command {
 	var from, to string
-	cmd := &cobra.Command{
-		Use: "snapshot-compact --from TAG --to TAG", Short: "Copy a snapshot to one that has no chain", Args: cobra.NoArgs,
-	}
+	cmd := command("snapshot-compact --from TAG --to TAG", "Copy a snapshot to one that has no chain")
 	cmd.Flags().StringVar(&from, "from", "", "the snapshot to copy")
 	cmd.Flags().StringVar(&to, "to", "", "the copy's name")
 	requireFlags(cmd, "from", "to")

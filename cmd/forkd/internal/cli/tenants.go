@@ -80,7 +80,7 @@ func tenantSetCommand() *cobra.Command {
 	var grant api.TenantPatch
 	var network networkFlags
 	var clearNetwork bool
-	cmd := &cobra.Command{Use: "set NAME", Short: "Change a tenant's quota or network policy", Args: cobra.ExactArgs(1)}
+	cmd := command("set NAME", "Change a tenant's quota or network policy")
 	bindGrant(cmd, &grant, &network)
 	bindClearNetwork(cmd, &clearNetwork)
 	cmd.MarkFlagsOneRequired("max-sandboxes", "max-memory-mib", "max-disk-mib", "max-cpu", "allow", "deny", "offline", "clear-network")
@@ -129,9 +129,7 @@ func tokenCommand(use, short string, revokeOthers bool) *cobra.Command {
 }
 
 func tokensCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "tokens NAME", Short: "List the ids of a tenant's tokens", Args: cobra.ExactArgs(1),
-	}
+	cmd := command("tokens NAME", "List the ids of a tenant's tokens")
 	return tableCommand(cmd, func(ctx context.Context, daemon connection, args []string) ([]api.Token, error) {
 		found, err := daemon.Tenant(ctx, args[0])
 		return found.Tokens, err
@@ -160,9 +158,7 @@ func shareCommand(use, short string, shared bool) *cobra.Command {
 }
 
 func capacityCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "capacity", Short: "Say what is free, on the host and within your quota", Args: cobra.NoArgs,
-	}
+	cmd := command("capacity", "Say what is free, on the host and within your quota")
 	return valueCommand(cmd, noArgs((*client.Client).Capacity), func(free api.Capacity) string {
 		host, own := free.Host, free.Tenant
 		return strings.Join([]string{

@@ -30,9 +30,7 @@ func pushCommand() *cobra.Command {
 
 func pullCommand() *cobra.Command {
 	var request api.PullRequest
-	cmd := &cobra.Command{
-		Use: "pull URL", Short: "Add a snapshot from S3 or a registry, and print its tag", Args: cobra.ExactArgs(1),
-	}
+	cmd := command("pull URL", "Add a snapshot from S3 or a registry, and print its tag")
 	cmd.Flags().StringVar(&request.Tag, "tag", "", "the snapshot's name (default: the one that it was pushed from)")
 	cmd.Flags().BoolVar(&request.Replace, "force", false, "replace a snapshot of that name")
 	cmd.Flags().BoolVar(&request.Lazy, "lazy", false, "with the memory backend uffd, end before the memory has arrived")
