@@ -71,7 +71,7 @@ func (e *Editor) set(record Record, inst *vm.Instance) {
 	s.mu.Lock()
 	if inst != nil && inst != old {
 		s.lastUsed = time.Now()
-		inst.OnDeath(func() { s.settle(context.Background()) })
+		inst.OnDeath(func() { _ = s.settle(context.Background()) })
 	}
 	if before.ID != "" {
 		s.m.Events.Publish(event.Changed, record)

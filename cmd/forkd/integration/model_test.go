@@ -29,7 +29,7 @@ const (
 	modelWorkers, modelSteps = 4, 60
 	modelQuota               = 8
 	// One call of a backend in so many fails.
-	faultOdds = 40
+	faultOdds   = 40
 	modelFaults = restoreSteps + captureSteps + "Hypervisor.Boot Storage.LocateLayers Storage.PersistLayers Storage.ViewMemory " +
 		"Storage.RebaseDisk Hypervisor.Resume Hypervisor.Stop Memory.Release Network.Release Storage.ReleaseDisk Storage.RemoveLayer"
 	// outageCalls is more than core tries to resume a guest.
