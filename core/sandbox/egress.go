@@ -24,26 +24,29 @@ type Egress struct {
 	Secrets secret.Set `json:"secrets,omitempty"`
 }
 
+// networks turns a record's Egress into what its VM's link enforces.
+type networks struct{ *Parts }
+
 // egressChange checks the settings' network and secrets, and returns the edit that applies them.
-func (m *Manager) egressChange(owner string, settings Settings) (func(*Egress), error) {
-	backend := m.Backends.Network.Name
+func (n networks) egressChange(owner string, settings Settings) (func(*Egress), error) {
+	backend := n.Backends.Network.Name
 	if given := settings.Network; given != nil {
 		if _, err := given.Parse(); err != nil {
 			return nil, err
 		}
 		if owner != tenant.Admin {
-			if err := given.CheckWithin(m.Tenants.SettingsOf(owner).Network); err != nil {
+			if err := given.CheckWithin(n.Tenants.SettingsOf(owner).Network); err != nil {
 				return nil, err
 			}
 		}
-		if len(given.Allow) > 0 && !m.Launcher.Connected() {
+		if len(given.Allow) > 0 && !n.Launcher.Connected() {
 			return nil, errdefs.Unsupported.Errorf("network.allow: the network backend %q cannot allow %q: its links lead nowhere", backend, given.Allow[0])
 		}
 	}
-	if len(settings.Secrets) > 0 && !m.Launcher.Connected() {
+	if len(settings.Secrets) > 0 && !n.Launcher.Connected() {
 		return nil, errdefs.Unsupported.Errorf("secrets: the network backend %q cannot send them: its links lead nowhere", backend)
 	}
-	sealed, err := m.Vault.Seal(settings.Secrets)
+	sealed, err := n.Vault.Seal(settings.Secrets)
 	return func(egress *Egress) {
 		if settings.Network != nil {
 			egress.Network = *settings.Network
@@ -65,9 +68,9 @@ func (e Egress) checkClash(env map[string]string) error {
 }
 
 // unseal gives the policy even if the secrets fail.
-func (m *Manager) unseal(record Record) (vm.Egress, error) {
-	secrets, authority, err := m.Vault.Open(record.Secrets)
-	return vm.Egress{Policy: vm.PolicyOf(m.bounded(record)), Secrets: secrets, Authority: authority}, err
+func (n networks) unseal(record Record) (vm.Egress, error) {
+	secrets, authority, err := n.Vault.Open(record.Secrets)
+	return vm.Egress{Policy: vm.PolicyOf(n.bounded(record)), Secrets: secrets, Authority: authority}, err
 }
 
 // setEnv takes the environment without secrets, and adds the record's.
@@ -87,13 +90,13 @@ func (r Record) plainEnv() []string {
 
 // trust readies a guest for its secrets. One that has had them may have harmed its
 // own files since, which must not keep it from waking or its secrets from changing.
-func (m *Manager) trust(ctx context.Context, inst *vm.Instance, record Record, firstTime bool) error {
+func (n networks) trust(ctx context.Context, inst *vm.Instance, record Record, firstTime bool) error {
 	if len(record.Secrets) == 0 {
 		return nil
 	}
 	ctx, stop := inst.WhileAlive(ctx) // a pause would otherwise hold the call until the next resume
 	defer stop()
-	err := m.Vault.Trust(ctx, inst.Guest, record.Env)
+	err := n.Vault.Trust(ctx, inst.Guest, record.Env)
 	if err != nil && !firstTime && ctx.Err() == nil {
 		slog.Warn("a sandbox may be unable to use its secrets", "sandbox", record.ID, "error", err)
 		return nil
@@ -102,8 +105,8 @@ func (m *Manager) trust(ctx context.Context, inst *vm.Instance, record Record, f
 }
 
 // bind lets a renewed guest out.
-func (m *Manager) bind(ctx context.Context, inst *vm.Instance, record Record) error {
-	egress, err := m.unseal(record)
+func (n networks) bind(ctx context.Context, inst *vm.Instance, record Record) error {
+	egress, err := n.unseal(record)
 	if err != nil {
 		return err
 	}
@@ -114,7 +117,7 @@ func (m *Manager) bind(ctx context.Context, inst *vm.Instance, record Record) er
 func (op *Operation) bindIncoming(ctx context.Context, inst *vm.Instance) error {
 	return op.LockRecord(ctx, func(*Editor) error {
 		op.incoming = inst
-		return op.m.bind(ctx, inst, op.Record())
+		return op.m.networks.bind(ctx, inst, op.Record())
 	})
 }
 
@@ -123,8 +126,8 @@ func (op *Operation) forgetIncoming() {
 }
 
 // adoptLink tells the backend what is on record, since the last daemon may have died in the middle of a change.
-func (m *Manager) adoptLink(ctx context.Context, inst *vm.Instance, record Record) {
-	egress, err := m.unseal(record)
+func (n networks) adoptLink(ctx context.Context, inst *vm.Instance, record Record) {
+	egress, err := n.unseal(record)
 	if err != nil {
 		slog.Error("a sandbox runs on without its secrets", "sandbox", record.ID, "error", err)
 	}
@@ -154,7 +157,7 @@ func (s *Sandbox) editEgress(ctx context.Context, newSecrets bool, edit func(*Re
 	record, inst := s.current()
 	if err != nil || !newSecrets || inst == nil {
 		return err
-	} else if err = s.m.trust(ctx, inst, record, first); err == nil || !first || inst.HasEnded() { // its next VM is readied when it starts
+	} else if err = s.m.networks.trust(ctx, inst, record, first); err == nil || !first || inst.HasEnded() { // its next VM is readied when it starts
 		return nil
 	}
 	ctx = context.WithoutCancel(ctx)
@@ -174,7 +177,7 @@ func (e *Editor) saveEgress(ctx context.Context, edit func(*Record)) error {
 	old, inst := e.current()
 	record := old
 	edit(&record)
-	egress, err := e.m.unseal(record)
+	egress, err := e.m.networks.unseal(record)
 	if inst == nil {
 		err = e.m.Launcher.CheckPolicy(ctx, egress.Policy)
 	}
@@ -185,7 +188,7 @@ func (e *Editor) saveEgress(ctx context.Context, edit func(*Record)) error {
 		err = e.Save(ctx, record)
 	}
 	if err != nil {
-		before, _ := e.m.unseal(old)
+		before, _ := e.m.networks.unseal(old)
 		if undoErr := e.setLinks(ctx, before); undoErr != nil {
 			slog.Error("putting a sandbox's network policy back", "sandbox", e.ID, "error", undoErr)
 		}

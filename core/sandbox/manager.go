@@ -70,8 +70,9 @@ type Parts struct {
 type Manager struct {
 	Parts
 	Delegates
-	records store.Table[Record]
-	hooks   []Hooks
+	records  store.Table[Record]
+	networks networks
+	hooks    []Hooks
 	// capturing has a slot for each capture that is being written.
 	capturing *admission.FairSemaphore
 
@@ -91,7 +92,7 @@ func Records(s *store.Store) store.Table[Record] {
 func New(parts Parts) *Manager {
 	captures := max(4, runtime.GOMAXPROCS(0))
 	m := &Manager{
-		Parts: parts, records: Records(parts.Store), capturing: admission.NewFairSemaphore(captures, captures),
+		Parts: parts, networks: networks{&parts}, records: Records(parts.Store), capturing: admission.NewFairSemaphore(captures, captures),
 		sandboxes: map[string]*Sandbox{}, byCall: map[idempotency.ID][]*Sandbox{}, erasing: map[*Sandbox]bool{},
 	}
 	m.Delegates = Delegates{

@@ -46,7 +46,7 @@ func (m *Manager) ready(ctx context.Context, inst *vm.Instance, record Record, m
 	}
 	err = inst.Renew(ctx, identity)
 	if err == nil {
-		err = m.trust(ctx, inst, record, how == spawning)
+		err = m.networks.trust(ctx, inst, record, how == spawning)
 	}
 	if err == nil {
 		err = bind()
@@ -92,9 +92,9 @@ func (m *Manager) checkOut(ctx context.Context, warm WarmVM, record *Record) err
 		return inst.Renew(ctx, guest.Identity{Woken: true, HasVolumes: len(taken.Volumes) > 0, Attended: taken.Family.Limit > 0})
 	})
 	steps.Go(func() error { return volume.MountIn(ctx, inst.Guest, taken.Volumes, false) })
-	err := m.trust(ctx, inst, taken, true)
+	err := m.networks.trust(ctx, inst, taken, true)
 	if err == nil {
-		err = m.bind(ctx, inst, taken)
+		err = m.networks.bind(ctx, inst, taken)
 	}
 	return errors.Join(err, steps.Wait())
 }

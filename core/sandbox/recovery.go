@@ -74,7 +74,7 @@ func (m *Manager) revive(ctx context.Context, record *Record, inst *vm.Instance)
 		}
 	}
 	inst.Revive(ctx)
-	m.adoptLink(ctx, inst, *record)
+	m.networks.adoptLink(ctx, inst, *record)
 }
 
 // inferPlatform is for an instance of the first release, which did not record it. Its head was saved by

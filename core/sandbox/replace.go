@@ -95,7 +95,7 @@ func (op *Operation) replace(ctx context.Context, manifest *snapshot.Manifest, h
 	op.endCalls(oldInstance, errdefs.RolledBack.Errorf("sandbox %s was rolled back or restarted while the call ran", op.ID))
 	_ = op.retire(ctx, old)                            // the switch has succeeded
 	if !reflect.DeepEqual(old.Secrets, next.Secrets) { // they were changed while the VM started
-		_ = m.trust(ctx, inst, op.Record(), false)
+		_ = m.networks.trust(ctx, inst, op.Record(), false)
 	}
 	return nil
 }

@@ -55,7 +55,7 @@ func (m *Manager) Update(ctx context.Context, id string, settings Settings) (Sta
 	if err != nil {
 		return Status{}, err
 	}
-	changeEgress, err := m.egressChange(s.Record().Tenant, settings)
+	changeEgress, err := m.networks.egressChange(s.Record().Tenant, settings)
 	if err != nil {
 		return Status{}, err
 	}

@@ -99,7 +99,7 @@ func (s *Sandbox) ForkSource(ctx context.Context, request Request) (source Sourc
 // startChildren asks for the source only once the children are admitted, so that a call that is refused captures nothing.
 // like has their owner, their size, and their default limits and wait.
 func (m *Manager) startChildren(ctx context.Context, like Record, request Request, getSource func() (Source, error)) ([]Status, error) {
-	changeEgress, err := m.egressChange(like.Tenant, request.Settings)
+	changeEgress, err := m.networks.egressChange(like.Tenant, request.Settings)
 	if err != nil {
 		return nil, err
 	}
@@ -141,7 +141,7 @@ func (m *Manager) startChildren(ctx context.Context, like Record, request Reques
 			}
 		}
 	}
-	policy := m.bounded(child)
+	policy := m.networks.bounded(child)
 	statuses, err := m.launchChildren(ctx, reservations, source.Snapshot, child, request.Cold)
 	if err != nil {
 		return nil, err
@@ -170,7 +170,7 @@ func (m *Manager) launchChildren(ctx context.Context, reservations []*admission.
 	batch.Ready = func(ctx context.Context, i int, inst *vm.Instance) (err error) {
 		records[i].Pooled = false
 		m.point(&records[i], inst, manifest, cold)
-		records[i].Warning, err = m.ready(ctx, inst, records[i], manifest, spawning, cold, func() error { return m.bind(ctx, inst, child) })
+		records[i].Warning, err = m.ready(ctx, inst, records[i], manifest, spawning, cold, func() error { return m.networks.bind(ctx, inst, child) })
 		return err
 	}
 	batch.Checkout = func(ctx context.Context, i int, _ *vm.Instance) error { return m.checkOut(ctx, warm[i], &records[i]) }

@@ -35,11 +35,11 @@ func (m *Manager) eraseTenant(ctx context.Context) error {
 }
 
 // bounded narrows a sandbox's policy to its tenant's.
-func (m *Manager) bounded(record Record) Network {
-	if record.Tenant == tenant.Admin || !m.Launcher.Connected() {
+func (n networks) bounded(record Record) Network {
+	if record.Tenant == tenant.Admin || !n.Launcher.Connected() {
 		return record.Network
 	}
-	narrowed, _ := record.Network.Narrow(m.Tenants.SettingsOf(record.Tenant).Network)
+	narrowed, _ := record.Network.Narrow(n.Tenants.SettingsOf(record.Tenant).Network)
 	return narrowed
 }
 
@@ -50,7 +50,7 @@ func (m *Manager) ApplyTenantPolicy(ctx context.Context, owner string) error {
 			if s.Guest() == nil && s.incoming == nil {
 				return nil
 			}
-			egress, err := m.unseal(s.Record())
+			egress, err := m.networks.unseal(s.Record())
 			return errors.Join(err, e.setLinks(ctx, egress))
 		})
 	})
@@ -65,7 +65,7 @@ func (m *Manager) catchUp(ctx context.Context, like Record, policy Network) erro
 	if owner, err := m.Tenants.Get(like.Tenant); err != nil || owner.Deleting {
 		return errors.Join(errdefs.NotFound.Errorf("tenant %s was deleted", like.Tenant), m.eraseTenant(ctx))
 	}
-	if !reflect.DeepEqual(policy, m.bounded(like)) {
+	if !reflect.DeepEqual(policy, m.networks.bounded(like)) {
 		if err := m.ApplyTenantPolicy(ctx, like.Tenant); err != nil {
 			slog.Error("holding new sandboxes to their tenant's network policy", "tenant", like.Tenant, "error", err)
 		}

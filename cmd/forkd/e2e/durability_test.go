@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -87,4 +88,30 @@ func TestFilesAreFetchedFromMemoryThatWasNotFlushed(t *testing.T) {
 	cold := d.boot(t, "unflushed")
 	require.Empty(t, cold.Warning)
 	cold.requireNote(t, "one")
+}
+
+func TestASandboxWhoseAgentWasStoppedCanBeChangedKilledAndRestarted(t *testing.T) {
+	testenv.Slow(t)
+	testenv.NotInLab(t)
+	b := shared.one(t)
+	b.sh(t, "echo kept >/srv/synced; sync; (sleep 1; kill -STOP $PPID; echo the agent has stopped >/dev/console) &")
+	eventually(t, "the agent has stopped", func() bool {
+		return strings.Contains(fsutil.Text(instanceOf(*b.Pid)+"/vmm.log"), "the agent has stopped")
+	})
+	require.Contains(t, b.do(t, shared.Pause).Warning, "may be behind")
+	tag := b.branch(t)
+	require.Contains(t, b.do(t, shared.Restart).Warning, "may be behind")
+	require.Equal(t, "kept", b.sh(t, "cat /srv/synced"))
+
+	// A rollback waits a minute for the stopped agent. Its error shows whether the kill had to wait that out.
+	before, rolledBack := len(shared.vmms()), make(chan error, 1)
+	go func() {
+		_, err := shared.Rollback(within(t), b.ID, tag)
+		rolledBack <- err
+	}()
+	eventually(t, "its next VM has started", func() bool { return len(shared.vmms()) > before })
+	_, err := shared.Update(within(t), b.ID, api.SandboxPatch{Network: &api.Network{Allow: []string{}}})
+	require.NoError(t, err)
+	b.kill(t)
+	require.ErrorContains(t, <-rolledBack, "it was killed")
 }

@@ -93,8 +93,8 @@ func TestLimits(t *testing.T) {
 	}
 	require.NoError(t, d.serve())
 	_, err := d.Eval(within(t), greedy.ID, api.EvalRequest{Code: "np.ones(256 << 17).sum()", TimeoutSecs: new(0.0)})
-	require.Error(t, err)
-	eventually(t, "it has failed", func() bool { return greedy.refresh(t).State == "failed" })
+	require.ErrorContains(t, err, "memory_limit_mib is 96")
+	require.Equal(t, "failed", greedy.refresh(t).State)
 	require.Contains(t, text(greedy.refresh(t).Reason), "memory_limit_mib is 96")
 
 	sibling.do(t, d.Pause)
