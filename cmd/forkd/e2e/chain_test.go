@@ -29,7 +29,7 @@ func (d *daemon) tags(t testing.TB, labels ...string) (tags []string) {
 }
 
 func TestChains(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d, ctx := newDaemon(t), within(t)
 	source, whole := d.founder(t), ""
 	for _, tag := range []string{"a", "b", "c"} {
@@ -105,8 +105,8 @@ func TestLongChainsAreCompactedInTheBackground(t *testing.T) {
 }
 
 func TestBuildingOnASnapshot(t *testing.T) {
-	testenv.RequireVMs(t)
 	testenv.Slow(t)
+	testenv.NotInLab(t)
 	build := func(request api.SnapshotRequest) box {
 		_, err := shared.CreateSnapshot(within(t), request)
 		require.NoError(t, err)
@@ -128,7 +128,7 @@ func TestBuildingOnASnapshot(t *testing.T) {
 }
 
 func TestPackRunsFromAnotherDataDirectory(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	testenv.WithoutRaceDetector(t)
 	d := newDaemon(t)
 	source := d.founder(t)

@@ -77,7 +77,7 @@ func TestGuestThatPanicsFailsWithItsLastWords(t *testing.T) {
 }
 
 func TestDataDirectoryCanBeMovedAnywhere(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	d := newDaemon(t)
 	require.NoError(t, d.finish())
 	// Too long for a socket's address, and full of what command lines trip over.

@@ -281,6 +281,7 @@ func (d *daemon) holdings(t testing.TB, instances []string) (found []string) {
 func TestManySpawnsAndKillsLeaveTheHostAsItWas(t *testing.T) {
 	requireRoot(t)
 	testenv.Slow(t)
+	testenv.NotInLab(t)
 	const batch = 10
 	// Its uids are not those of the daemons that other passes run meanwhile.
 	total, d := soakOr(200, 2*batch), newDir(t, "FORKD_JAIL_FIRST_ID=1900000000")

@@ -99,7 +99,7 @@ func standIn(t *testing.T, b box, act misdeed) (connections *atomic.Int64) {
 }
 
 func TestMisbehavingAgentHarmsOnlyItsOwnSandbox(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	testenv.WithoutRaceDetector(t)
 	d := newDaemon(t, "FORKD_NETWORK=none")
 	boxes := d.spawn(t, len(misdeeds)+1)

@@ -69,6 +69,7 @@ func TestPipInstallsFromAnIndex(t *testing.T) {
 // A guest that has used one backend remembers its gateway, and its card's features.
 func TestSnapshotsMoveBetweenNetworks(t *testing.T) {
 	testenv.Slow(t)
+	testenv.NotInLab(t)
 	w := newInternet(t)
 	w.website(t)
 	d, tag := w.directory(t), "python"
@@ -86,8 +87,8 @@ func TestSnapshotsMoveBetweenNetworks(t *testing.T) {
 
 // The user has no variable but forkd's own.
 func TestPlainUserBuildsForksAndFetches(t *testing.T) {
-	testenv.RequireVMs(t)
 	testenv.Slow(t)
+	testenv.NotInLab(t)
 	const nobody = 65534
 	w := newInternet(t)
 	w.website(t)

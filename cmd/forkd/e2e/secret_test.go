@@ -35,7 +35,7 @@ type secretScene struct {
 }
 
 func TestSecrets(t *testing.T) {
-	testenv.SlowInLab(t)
+	testenv.NotInLab(t)
 	for _, backend := range []string{"netns", "user"} {
 		t.Run(backend, func(t *testing.T) {
 			if testenv.All() {

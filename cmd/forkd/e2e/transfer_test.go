@@ -87,6 +87,7 @@ func (b box) noiseHashes(t testing.TB) string {
 
 func TestPushAndPullWithS3(t *testing.T) {
 	testenv.Slow(t)
+	testenv.NotInLab(t)
 	store, ctx := newStore(t), within(t)
 	m := newMeter(t, store.Address)
 	settings := append(store.Settings(), "FORKD_S3_ENDPOINT="+m.url)

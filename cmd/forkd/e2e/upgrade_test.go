@@ -39,6 +39,7 @@ func newUpgradableDir(t *testing.T) (d *daemon, upgrade func()) {
 
 func TestUpgradeOfQEMULosesNoFile(t *testing.T) {
 	testenv.Slow(t)
+	testenv.NotInLab(t)
 	d, upgrade := newUpgradableDir(t)
 	require.NoError(t, d.serve())
 	asleep, awake := d.one(t), d.writesLate(t)
@@ -68,6 +69,7 @@ func TestUpgradeOfQEMULosesNoFile(t *testing.T) {
 // FORKD_TEST_RELEASE has the programs of the last release.
 func TestDataDirectoryOfTheLastReleaseOpensWhole(t *testing.T) {
 	testenv.Slow(t)
+	testenv.NotInLab(t)
 	if !fsutil.Exists(os.Getenv("FORKD_TEST_RELEASE") + "/forkd") {
 		testenv.Missing(t, "it needs the last release, which `make test-all` builds")
 	}
