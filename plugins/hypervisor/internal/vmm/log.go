@@ -23,7 +23,8 @@ const (
 	reportedLog  = 1500
 )
 
-var crashStart = regexp.MustCompile(`BUG: |kernel BUG at|Oops: |Kernel panic`)
+// The line that names an exception, of whatever kind, has the count of those so far: [#1].
+var crashStart = regexp.MustCompile(`BUG: |kernel BUG at|[^\]\n]*\[#1\]|Kernel panic`)
 
 func trimLog(until context.Context, path string) {
 	for ctxutil.Sleep(until, trimInterval) == nil {
