@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/testenv"
 )
 
@@ -134,10 +135,14 @@ func TestConcurrentCommandsKeepTheirOwnResults(t *testing.T) {
 
 func TestEmulatedKernelAvoidsTheInstructionThatQEMUGetsWrong(t *testing.T) {
 	child := shared.one(t)
-	if child.Isolation != "emulated" {
+	if child.Isolation != "emulated" && !testenv.InLab() {
 		t.Skip("the guest is not emulated")
 	}
 	require.NotContains(t, strings.Fields(child.sh(t, "grep flags /proc/cpuinfo")), "cx16")
+	if testenv.InLab() {
+		require.NotContains(t, strings.Fields(fsutil.Text("/proc/cpuinfo")), "cx16", "the lab's own kernel is emulated too")
+		return
+	}
 	require.Equal(t, child.sh(t, "grep libc /proc/self/maps"), child.sh(t, "grep libc /proc/self/maps"), "or its translation is lost")
 	require.Contains(t, child.sh(t, "/lib64/ld-linux-x86-64.so.2 --help"), "x86-64-v2 (supported")
 }

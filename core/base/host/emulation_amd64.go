@@ -21,6 +21,9 @@ func EmulatedKernelArgs() []string {
 		"tsc=reliable", "no_timer_check",
 		// An emulated CPU does not speculate.
 		"mitigations=off",
+		// QEMU 7's cmpxchg16b can leave a pointer in the flags, which kills the kernel's allocator.
+		// 141 is CX16. This hides it from the kernel and from the guests of its KVM, and not from its programs.
+		"clearcpuid=141",
 	}
 }
 

@@ -109,9 +109,7 @@ func (d *driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootR
 	}
 	kernelArgs := slices.Concat(request.GetKernelArgs(), []string{"reboot=t", "pci=off", wire.SerialArgument})
 	if !d.kvm {
-		// QEMU 7's cmpxchg16b can leave a pointer in the flags, and the kernel's allocator then dies of
-		// a double fault. 141 is CX16, which this hides from the kernel and not from programs.
-		kernelArgs = slices.Concat(kernelArgs, d.emulatedArgs(), []string{"clearcpuid=141"})
+		kernelArgs = append(kernelArgs, d.emulatedArgs()...)
 		// Translated code is kept by its address, so a program at a random one is translated anew at each start.
 		kernelArgs = append(kernelArgs, "norandmaps")
 	}
