@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"strings"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 
@@ -80,6 +82,8 @@ func (m *monitor) execute(command string, arguments map[string]any, result any) 
 		switch {
 		case err != nil:
 			return err
+		case message.Error != nil && strings.Contains(message.Error.Desc, "No space left"):
+			return errdefs.DiskFull.Errorf("QEMU refused %s: %s", command, message.Error.Desc)
 		case message.Error != nil:
 			return fmt.Errorf("QEMU refused %s: %s", command, message.Error.Desc)
 		case message.Return == nil:
