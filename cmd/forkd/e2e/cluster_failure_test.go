@@ -124,7 +124,7 @@ func aNodeIsCutOff(t *testing.T, f *fleet) {
 
 func nodesAreDrained(t *testing.T, f *fleet) {
 	testenv.Slow(t)
-	first, ctx := f.nodes[0], within(t)
+	first, ctx := f.nodes[1], within(t) // an earlier case has made this one the home of volumes
 	boxes := first.hosting(t, 2)
 	boxes[1].store(t)
 	bound := first.mounting(t, 1, first.newVolume(t))[0]
@@ -136,7 +136,7 @@ func nodesAreDrained(t *testing.T, f *fleet) {
 	require.ElementsMatch(t, []string{boxes[0].ID, boxes[1].ID}, drained.Moved)
 	require.Equal(t, []string{bound.ID}, drained.Stayed)
 	require.Zero(t, f.vmCount())
-	listed, err := f.nodes[1].Sandboxes(ctx)
+	listed, err := f.nodes[0].Sandboxes(ctx)
 	require.NoError(t, err)
 	require.Len(t, listed, 3)
 	for _, b := range boxes {
@@ -152,7 +152,7 @@ func nodesAreDrained(t *testing.T, f *fleet) {
 	}
 
 	// `kubectl drain` cordons a node, and leaves the pod of a DaemonSet alone.
-	second, last := f.nodes[1], f.nodes[2]
+	second, last := f.nodes[0], f.nodes[2]
 	if boxes[0].refresh(t).Node == last.name {
 		second, last = last, second
 	}
