@@ -95,8 +95,11 @@ func (s *Sandbox) erase(ctx context.Context) error {
 	s.m.Volumes.End(s.ID)
 	err := s.retire(ctx, s.Record())
 	for _, h := range s.m.hooks {
+		if h.Removed == nil {
+			continue
+		}
 		err = errors.Join(err, s.m.Launcher.Reconciler.Do(ctx, "erasing sandbox "+s.ID, func(ctx context.Context) error {
-			if h.Removed == nil || s.m.Has(s.ID) { // one that has moved away may be back, with files of the same names
+			if s.m.Has(s.ID) { // one that has moved away may be back, with files of the same names
 				return nil
 			}
 			return h.Removed(ctx, s)

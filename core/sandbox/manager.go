@@ -118,7 +118,7 @@ func (m *Manager) Insert(record Record) error {
 
 // add takes over the references of a record that is stored.
 func (m *Manager) add(record Record, inst *vm.Instance) *Sandbox {
-	s := &Sandbox{ID: record.ID, m: m, renewed: time.Now(), erased: make(chan struct{}), waking: NewLock(), operating: NewLock(), editing: NewLock()}
+	s := &Sandbox{ID: record.ID, m: m, renewed: time.Now(), erased: make(chan struct{}), waking: newLock(), operating: newLock(), editing: newLock()}
 	s.life, s.end = context.WithCancelCause(context.Background())
 	_ = s.LockRecord(s.life, func(e *Editor) error {
 		e.set(record, inst)

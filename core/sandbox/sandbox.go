@@ -28,15 +28,15 @@ type Sandbox struct {
 	eraseErr error
 
 	// waking is held by the one call that waits for capacity to wake it.
-	waking Lock
+	waking lock
 	// operating is held through an Operation, and guards the next two fields.
-	operating Lock
+	operating lock
 	// parked has the calls that were in flight when it was paused.
 	parked *guest.Client
 	// pinned are references that are off the record, and that its VM's disk may still read from.
 	pinned []snapshot.Ref
 	// editing is held by an Editor, and guards the next two fields.
-	editing Lock
+	editing lock
 	// incoming is a VM whose link is open and that is not on record yet.
 	incoming *vm.Instance
 	removed  bool
@@ -53,14 +53,13 @@ type Sandbox struct {
 	timer                       *time.Timer
 }
 
-// Lock is a mutex whose waiters can give up.
-type Lock chan struct{}
+// lock is a mutex whose waiters can give up.
+type lock chan struct{}
 
-// NewLock returns one that is free.
-func NewLock() Lock { return make(Lock, 1) }
+func newLock() lock { return make(lock, 1) }
 
 // Acquire returns the cause of ctx if that ends first.
-func (l Lock) Acquire(ctx context.Context) error {
+func (l lock) Acquire(ctx context.Context) error {
 	select {
 	case l <- struct{}{}:
 		return nil
@@ -70,7 +69,7 @@ func (l Lock) Acquire(ctx context.Context) error {
 }
 
 // Release follows an Acquire that has succeeded.
-func (l Lock) Release() { <-l }
+func (l lock) Release() { <-l }
 
 func (s *Sandbox) current() (Record, *vm.Instance) {
 	s.mu.Lock()

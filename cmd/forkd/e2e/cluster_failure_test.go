@@ -129,7 +129,7 @@ func nodesAreDrained(t *testing.T, f *fleet) {
 	boxes[1].store(t)
 	bound := first.mounting(t, 1, first.newVolume(t))[0]
 	s := boxes[0].stream(t, "echo one; cat", message{"stdin": true})
-	s.until("one")
+	s.Until("one")
 
 	drained, err := first.Drain(ctx, api.DrainRequest{})
 	require.NoError(t, err)
@@ -142,9 +142,9 @@ func nodesAreDrained(t *testing.T, f *fleet) {
 	for _, b := range boxes {
 		b.requireOwnState(t)
 	}
-	s.resume(boxes[0])
-	s.write("two\n")
-	s.until("one\ntwo\n")
+	s.Resume(boxes[0].dial(t))
+	s.Write("two\n")
+	s.Until("one\ntwo\n")
 	s.Close()
 	for _, child := range first.spawn(t, 2) {
 		require.NotEqual(t, first.name, child.Node)

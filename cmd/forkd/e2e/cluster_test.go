@@ -107,11 +107,11 @@ func anyNodeTakesAnyCall(t *testing.T, f *fleet) {
 	require.Equal(t, "ready", (<-events).Type)
 
 	s := b.stream(t, "cat", message{"stdin": true})
-	s.write("one\n")
-	s.until("one")
-	s.resume(b.through(f.nodes[2]))
-	s.write("two\n")
-	s.until("one\ntwo\n")
+	s.Write("one\n")
+	s.Until("one")
+	s.Resume(b.through(f.nodes[2]).dial(t))
+	s.Write("two\n")
+	s.Until("one\ntwo\n")
 	s.Close()
 
 	content := make([]byte, 3<<20)

@@ -94,7 +94,7 @@ func TestPool(t *testing.T) {
 		for _, start := range []func(box){
 			func(b box) { b.sh(t, "sleep 9000 &") },
 			func(b box) {
-				b.open(t, message{"type": "start", "code": "print('begun'); __import__('time').sleep(9000)"}).until("begun")
+				b.open(t, message{"type": "start", "code": "print('begun'); __import__('time').sleep(9000)"}).Until("begun")
 			},
 		} {
 			source := d.one(t)

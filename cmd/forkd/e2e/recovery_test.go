@@ -37,11 +37,11 @@ func TestSandboxComesBackAsItWasWhenAllIsKilled(t *testing.T) {
 		options.MemoryLimitMiB, options.CPULimit = new(int64(400)), new(1.0)
 	}
 	b := d.spawnFrom(t, "python", options)[0]
-	b.eval(t, greeter+"\nopen('/data/file', 'w').write('kept')")
+	b.eval(t, greeter+"\nopen('/data/file', 'w').Write('kept')")
 	port, err := d.Publish(ctx, b.ID, api.PortRequest{Port: 8000})
 	require.NoError(t, err)
 	stream := b.stream(t, "echo before; read line; echo $line", message{"stdin": true})
-	stream.until("before\n")
+	stream.Until("before\n")
 	settings := func() (api.Sandbox, string) {
 		now := b.refresh(t)
 		now.MemoryPrivateBytes, now.MemoryPSSBytes = 0, 0
@@ -66,9 +66,9 @@ func TestSandboxComesBackAsItWasWhenAllIsKilled(t *testing.T) {
 	defer conn.Close()
 	expect(t, bufio.NewReader(conn), "hello")
 	require.Equal(t, "'kept'", b.eval(t, "open('/data/file').read()"))
-	stream.resume(b)
-	stream.write("after\n")
-	require.Equal(t, []any{0, "before\nafter\n"}, []any{stream.exitCode(), stream.stdout()})
+	stream.Resume(b.dial(t))
+	stream.Write("after\n")
+	require.Equal(t, []any{0, "before\nafter\n"}, []any{stream.ExitCode(), stream.Stdout()})
 }
 
 func TestStopLetsCallsInFlightFinish(t *testing.T) {

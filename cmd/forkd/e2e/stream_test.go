@@ -35,10 +35,10 @@ func TestStreams(t *testing.T) {
 
 	t.Run("each line arrives as it is written", func(t *testing.T) {
 		s := b.stream(t, `echo first; read x; echo "$x" >&2; printf last; exit 3`, message{"stdin": true})
-		s.until("first\n") // the command cannot end before it has had an answer to this
-		s.write("reply\n")
-		require.Equal(t, 3, s.exitCode())
-		require.Equal(t, [2]string{"first\nlast", "reply\n"}, [2]string{s.stdout(), string(s.streams[api.StreamStderr])})
+		s.Until("first\n") // the command cannot end before it has had an answer to this
+		s.Write("reply\n")
+		require.Equal(t, 3, s.ExitCode())
+		require.Equal(t, [2]string{"first\nlast", "reply\n"}, [2]string{s.Stdout(), string(s.Streams[api.StreamStderr])})
 	})
 	t.Run("every byte value passes both ways", func(t *testing.T) {
 		var all []byte
@@ -48,73 +48,73 @@ func TestStreams(t *testing.T) {
 		data := string(bytes.Repeat(all, 2<<10))
 		s := b.stream(t, "cat", message{"stdin": true, "ack": true})
 		for range 6 { // past the process's lead, so that acknowledgements must pass the input
-			s.write(data)
+			s.Write(data)
 		}
-		s.send(message{"type": "close_stdin"})
-		require.Zero(t, s.exitCode())
-		require.True(t, strings.Repeat(data, 6) == s.stdout())
+		s.Send(message{"type": "close_stdin"})
+		require.Zero(t, s.ExitCode())
+		require.True(t, strings.Repeat(data, 6) == s.Stdout())
 	})
 	t.Run("stdin is empty by default, and unread input holds up nothing", func(t *testing.T) {
-		require.Zero(t, b.stream(t, "cat", nil).exitCode())
+		require.Zero(t, b.stream(t, "cat", nil).ExitCode())
 		s := b.stream(t, "echo ready; exec sleep 1000", message{"stdin": true})
-		s.until("ready")
+		s.Until("ready")
 		for range 6 {
-			s.write(strings.Repeat("x", 512<<10))
+			s.Write(strings.Repeat("x", 512<<10))
 		}
-		s.send(message{"type": "signal", "signal": "term"})
-		require.Equal(t, -15, s.exitCode())
+		s.Send(message{"type": "signal", "signal": "term"})
+		require.Equal(t, -15, s.ExitCode())
 	})
 	t.Run("input that is sent again is not repeated", func(t *testing.T) {
 		s := b.stream(t, "cat", message{"stdin": true})
-		s.write("abc")
-		s.until("abc")
-		again := b.open(t, message{"type": "attach", "process": s.process.ID, "input_offset": 1})
-		again.write("bcde")
-		again.send(message{"type": "close_stdin"})
-		require.Zero(t, again.exitCode())
-		require.Equal(t, "abcde", again.stdout())
+		s.Write("abc")
+		s.Until("abc")
+		again := b.open(t, message{"type": "attach", "process": s.Process.ID, "input_offset": 1})
+		again.Write("bcde")
+		again.Send(message{"type": "close_stdin"})
+		require.Zero(t, again.ExitCode())
+		require.Equal(t, "abcde", again.Stdout())
 	})
 	t.Run("a kill and a timeout reach all that it started", func(t *testing.T) {
 		const script = `setsid bash -c 'trap "" TERM; echo ready; exec -a stubborn sleep 1000' & wait`
 		s := b.stream(t, script, nil)
-		s.until("ready")
-		s.send(message{"type": "kill"})
-		require.Equal(t, -9, s.exitCode())
-		require.False(t, s.last.TimedOut)
-		require.True(t, b.stream(t, script, message{"timeout_secs": 1}).end().TimedOut)
+		s.Until("ready")
+		s.Send(message{"type": "kill"})
+		require.Equal(t, -9, s.ExitCode())
+		require.False(t, s.Last.TimedOut)
+		require.True(t, b.stream(t, script, message{"timeout_secs": 1}).End().TimedOut)
 		require.Empty(t, b.try(t, "grep -ls '^stubborn' /proc/[0-9]*/cmdline").Stdout)
 	})
 	t.Run("a terminal", func(t *testing.T) {
 		s := b.stream(t, `stty size; read x; stty size </dev/tty; trap 'echo caught; exit 4' INT; echo waiting; while :; do read -t 1 x; done`,
 			message{"pty": api.Window{Cols: 100, Rows: 30}, "user": "user"})
-		s.until("30 100\r\n")
-		s.send(message{"type": "resize", "cols": 50, "rows": 20})
-		s.write("typed\n")
-		s.until("typed\r\n20 50\r\nwaiting")
-		s.write("\x03")
-		require.Equal(t, 4, s.exitCode())
-		require.Contains(t, s.stdout(), "caught")
+		s.Until("30 100\r\n")
+		s.Send(message{"type": "resize", "cols": 50, "rows": 20})
+		s.Write("typed\n")
+		s.Until("typed\r\n20 50\r\nwaiting")
+		s.Write("\x03")
+		require.Equal(t, 4, s.ExitCode())
+		require.Contains(t, s.Stdout(), "caught")
 	})
 	t.Run("code streams, and is interrupted with its variables kept", func(t *testing.T) {
 		s := b.open(t, message{"type": "start", "code": "kept = 5; print('looping')\nwhile True: pass"})
-		s.until("looping\n")
-		s.send(message{"type": "kill"})
-		require.Equal(t, 1, s.exitCode())
-		require.Equal(t, "KeyboardInterrupt", string(s.streams[api.StreamError]))
+		s.Until("looping\n")
+		s.Send(message{"type": "kill"})
+		require.Equal(t, 1, s.ExitCode())
+		require.Equal(t, "KeyboardInterrupt", string(s.Streams[api.StreamError]))
 		s = b.open(t, message{"type": "start", "code": "kept"})
-		require.True(t, s.end().HasResult)
-		require.Equal(t, "5", string(s.streams[api.StreamResult]))
+		require.True(t, s.End().HasResult)
+		require.Equal(t, "5", string(s.Streams[api.StreamResult]))
 	})
 	t.Run("a stuck reader loses only its own stream, and is told", func(t *testing.T) {
 		script, want := blocks(256)
 		stuck := b.stream(t, "read x; "+script, message{"stdin": true, "ack": true})
-		fast := b.open(t, message{"type": "attach", "process": stuck.process.ID})
-		fast.write("go\n")
-		require.Zero(t, fast.exitCode())
-		require.True(t, fast.lost == 0 && fast.stdout() == want)
-		require.Zero(t, stuck.exitCode())
-		require.NotZero(t, stuck.lost)
-		require.Len(t, want, int(stuck.lost)+len(stuck.stdout()))
+		fast := b.open(t, message{"type": "attach", "process": stuck.Process.ID})
+		fast.Write("go\n")
+		require.Zero(t, fast.ExitCode())
+		require.True(t, fast.Lost == 0 && fast.Stdout() == want)
+		require.Zero(t, stuck.ExitCode())
+		require.NotZero(t, stuck.Lost)
+		require.Len(t, want, int(stuck.Lost)+len(stuck.Stdout()))
 	})
 	t.Run("processes are listed", func(t *testing.T) {
 		running, err := shared.StartProcess(within(t), b.ID, api.ProcessRequest{Args: []string{"sleep", "1000"}})
@@ -139,46 +139,46 @@ func TestAStreamLosesAndRepeatsNothing(t *testing.T) {
 	var child box
 	var tag string
 	for _, disturb := range []func(){
-		func() { s.resume(b) },
+		func() { s.Resume(b.dial(t)) },
 		func() { tag, child = b.branch(t), b.fork(t, 1)[0] },
 		func() { b.do(t, d.Pause); b.do(t, d.Resume) },
-		func() { b.do(t, d.Pause); s.resume(b) },
+		func() { b.do(t, d.Pause); s.Resume(b.dial(t)) },
 		func() {
 			d.signal(t, syscall.SIGKILL)
 			require.NoError(t, d.serve())
-			s.resume(b)
+			s.Resume(b.dial(t))
 		},
 	} {
-		for goal := s.offset + 1<<20; s.offset < goal; {
-			s.step()
+		for goal := s.Offset + 1<<20; s.Offset < goal; {
+			s.Step()
 		}
 		disturb()
 	}
-	require.Zero(t, s.exitCode())
-	require.True(t, s.lost == 0 && s.stdout() == want)
+	require.Zero(t, s.ExitCode())
+	require.True(t, s.Lost == 0 && s.Stdout() == want)
 
-	inherited := child.open(t, message{"type": "attach", "process": s.process.ID})
-	require.Zero(t, inherited.exitCode(), "a fork has the process too")
-	require.True(t, strings.HasSuffix(inherited.stdout(), want[len(want)-1<<20:]))
+	inherited := child.open(t, message{"type": "attach", "process": s.Process.ID})
+	require.Zero(t, inherited.ExitCode(), "a fork has the process too")
+	require.True(t, strings.HasSuffix(inherited.Stdout(), want[len(want)-1<<20:]))
 
 	waiting := b.stream(t, "sleep 1000", nil)
 	_, err := d.Rollback(within(t), b.ID, tag)
 	require.NoError(t, err)
-	require.Equal(t, errdefs.RolledBack, waiting.end().Code)
-	require.Equal(t, errdefs.RolledBack, b.open(t, message{"type": "attach", "process": s.process.ID, "epoch": 0}).end().Code)
+	require.Equal(t, errdefs.RolledBack, waiting.End().Code)
+	require.Equal(t, errdefs.RolledBack, b.open(t, message{"type": "attach", "process": s.Process.ID, "epoch": 0}).End().Code)
 }
 
 // These are the mistakes that only the agent can tell.
 func TestStreamMistakes(t *testing.T) {
 	testenv.NotInLab(t)
 	b := shared.one(t)
-	process := b.stream(t, "sleep 1000", nil).process.ID
-	require.Contains(t, text(b.open(t, message{"type": "attach", "process": "p-1"}).end().Error), "never ran")
-	require.Contains(t, text(b.open(t, message{"type": "attach", "process": process, "offset": uint64(1)}).end().Error), "has written 0")
+	process := b.stream(t, "sleep 1000", nil).Process.ID
+	require.Contains(t, text(b.open(t, message{"type": "attach", "process": "p-1"}).End().Error), "never ran")
+	require.Contains(t, text(b.open(t, message{"type": "attach", "process": process, "offset": uint64(1)}).End().Error), "has written 0")
 	s := b.open(t, message{"type": "attach", "process": process})
-	s.send(message{"type": "resize", "cols": 1, "rows": 1})
-	require.Contains(t, text(s.end().Error), "no terminal")
-	require.Equal(t, errdefs.Invalid, s.last.Code)
+	s.Send(message{"type": "resize", "cols": 1, "rows": 1})
+	require.Contains(t, text(s.End().Error), "no terminal")
+	require.Equal(t, errdefs.Invalid, s.Last.Code)
 }
 
 func TestEvents(t *testing.T) {

@@ -18,70 +18,70 @@ func TestStreams(t *testing.T) {
 	runEach(t, map[string]func(*testing.T, *daemon){
 		"each line arrives as it is written": func(t *testing.T, d *daemon) {
 			s := stream(t, d, d.Start(), "echo first; cat >&2; printf last; exit 3", message{"stdin": true})
-			s.until("first\n") // the command cannot end before its input has
-			s.write("reply\n")
-			s.send(message{"type": "close_stdin"})
-			assert.Equal(t, 3, s.exitCode())
-			assert.Equal(t, []string{"first\nlast", "reply\n"}, []string{s.stdout(), string(s.streams[api.StreamStderr])})
+			s.Until("first\n") // the command cannot end before its input has
+			s.Write("reply\n")
+			s.Send(message{"type": "close_stdin"})
+			assert.Equal(t, 3, s.ExitCode())
+			assert.Equal(t, []string{"first\nlast", "reply\n"}, []string{s.Stdout(), string(s.Streams[api.StreamStderr])})
 		},
 		"input that is sent again is not repeated": func(t *testing.T, d *daemon) {
 			b := d.Start()
 			s := stream(t, d, b, "cat", message{"stdin": true})
-			s.write("abc")
-			s.until("abc")
-			again := open(t, d, b, message{"type": "attach", "process": s.process.ID, "input_offset": 1})
-			again.write("bcde")
-			again.send(message{"type": "close_stdin"})
-			assert.Zero(t, again.exitCode())
-			assert.Equal(t, "abcde", again.stdout())
+			s.Write("abc")
+			s.Until("abc")
+			again := open(t, d, b, message{"type": "attach", "process": s.Process.ID, "input_offset": 1})
+			again.Write("bcde")
+			again.Send(message{"type": "close_stdin"})
+			assert.Zero(t, again.ExitCode())
+			assert.Equal(t, "abcde", again.Stdout())
 		},
 		"a signal, a kill and a timeout each end it": func(t *testing.T, d *daemon) {
 			b := d.Start()
 			for status, order := range map[int]message{-15: {"type": "signal", "signal": "term"}, -9: {"type": "kill"}} {
 				s := stream(t, d, b, "sleep infinity", nil)
-				s.send(order)
-				assert.Equal(t, []any{status, false}, []any{s.exitCode(), s.last.TimedOut})
+				s.Send(order)
+				assert.Equal(t, []any{status, false}, []any{s.ExitCode(), s.Last.TimedOut})
 			}
-			assert.True(t, stream(t, d, b, "sleep infinity", message{"timeout_secs": 1}).end().TimedOut)
+			assert.True(t, stream(t, d, b, "sleep infinity", message{"timeout_secs": 1}).End().TimedOut)
 		},
 		"code has a stream for its value and one for its error": func(t *testing.T, d *daemon) {
 			b := d.Start()
 			s := open(t, d, b, message{"type": "start", "code": "print('text'); 5"})
-			assert.Equal(t, []any{true, "text\n", "5"}, []any{s.end().HasResult, s.stdout(), string(s.streams[api.StreamResult])})
+			assert.Equal(t, []any{true, "text\n", "5"}, []any{s.End().HasResult, s.Stdout(), string(s.Streams[api.StreamResult])})
 			s = open(t, d, b, message{"type": "start", "code": "raise ValueError('bad')"})
-			assert.Equal(t, []any{1, "ValueError: bad"}, []any{s.exitCode(), string(s.streams[api.StreamError])})
+			assert.Equal(t, []any{1, "ValueError: bad"}, []any{s.ExitCode(), string(s.Streams[api.StreamError])})
 		},
 		"nothing is lost or repeated, whatever happens to the sandbox": func(t *testing.T, d *daemon) {
 			b := d.Start()
 			s := stream(t, d, b, "cat", message{"stdin": true, "ack": true})
-			process, err := d.Process(t.Context(), b.ID, s.process.ID)
+			process, err := d.Process(t.Context(), b.ID, s.Process.ID)
 			require.NoError(t, err)
 			var child box
 			var whole string
 			for i, disturb := range []func(){
-				func() { s.resume(d, b) },
+				func() { s.Resume(dial(t, d, b)) },
 				func() { b.Branch("saved"); child = b.Fork() },
 				func() { b.Pause(); b.Resume() },
-				func() { b.Pause(); s.resume(d, b) },
+				func() { b.Pause(); s.Resume(dial(t, d, b)) },
 				func() { b.VM().BreakChannel() },
-				func() { d.RestartDaemon(); s.resume(d, b) },
+				func() { d.RestartDaemon(); s.Resume(dial(t, d, b)) },
 			} {
 				// The second half is still on its way during the disturbance.
 				read, unread := fmt.Sprintln("read", i), fmt.Sprintln("unread", i)
 				require.NoError(t, failure(process.Send(t.Context(), api.InputRequest{Data: []byte(read)})))
-				s.until(whole + read)
+				s.Until(whole + read)
 				require.NoError(t, failure(process.Send(t.Context(), api.InputRequest{Data: []byte(unread)})))
 				whole += read + unread
 				disturb()
 			}
-			s.send(message{"type": "close_stdin"})
-			assert.Equal(t, []any{0, uint64(0), whole}, []any{s.exitCode(), s.lost, s.stdout()})
-			open(t, d, child, message{"type": "attach", "process": s.process.ID}).until("unread 1")
+			s.Send(message{"type": "close_stdin"})
+			assert.Equal(t, []any{0, uint64(0), whole}, []any{s.ExitCode(), s.Lost, s.Stdout()})
+			open(t, d, child, message{"type": "attach", "process": s.Process.ID}).Until("unread 1")
 
 			waiting := stream(t, d, b, "sleep infinity", nil)
 			b.Rollback("saved")
-			assert.Equal(t, errdefs.RolledBack, waiting.end().Code)
-			assert.Equal(t, errdefs.RolledBack, open(t, d, b, message{"type": "attach", "process": s.process.ID, "epoch": 0}).end().Code)
+			assert.Equal(t, errdefs.RolledBack, waiting.End().Code)
+			assert.Equal(t, errdefs.RolledBack, open(t, d, b, message{"type": "attach", "process": s.Process.ID, "epoch": 0}).End().Code)
 		},
 	})
 }
@@ -101,18 +101,18 @@ func TestStreamMistakes(t *testing.T) {
 			"an id looks like": {"type": "attach", "process": "12"},
 			"message_bytes":    {"type": "start", "code": strings.Repeat("#", 1<<20)},
 		} {
-			assert.Contains(t, text(open(t, d, b, first).end().Error), cause)
+			assert.Contains(t, text(open(t, d, b, first).End().Error), cause)
 		}
-		process := stream(t, d, b, "sleep infinity", nil).process.ID
+		process := stream(t, d, b, "sleep infinity", nil).Process.ID
 		for cause, next := range map[string]message{
 			"TERM": {"type": "signal", "signal": "NOPE"}, "no terminal": {"type": "resize", "cols": 1, "rows": 1}, "unexpected": {"type": "start"},
 		} {
 			s := open(t, d, b, message{"type": "attach", "process": process})
-			s.send(next)
-			assert.Contains(t, text(s.end().Error), cause)
-			assert.Equal(t, errdefs.Invalid, s.last.Code)
+			s.Send(next)
+			assert.Contains(t, text(s.End().Error), cause)
+			assert.Equal(t, errdefs.Invalid, s.Last.Code)
 		}
-		assert.Contains(t, text(open(t, d, b, message{"type": "attach", "process": process, "offset": uint64(1)}).end().Error), "has written 0")
+		assert.Contains(t, text(open(t, d, b, message{"type": "attach", "process": process, "offset": uint64(1)}).End().Error), "has written 0")
 
 		for _, path := range []string{"/v1/events", "/v1/sandboxes/" + b.ID + "/stream"} {
 			for header, want := range map[[2]string]int{

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
@@ -26,12 +27,12 @@ type Service struct {
 	// recovered is closed once all the relatives of a sandbox can be found.
 	recovered chan struct{}
 	members   sandbox.Attachment[member]
+	// forking is held for a sandbox through each of its forks.
+	forking keyed.Locks
 }
 
 // member is the state of a sandbox that may fork itself, or was forked from inside.
 type member struct {
-	// forking is held through a fork.
-	forking sandbox.Lock
 	// settled ends once it has given its result, has failed or was killed.
 	settled context.Context
 	settle  context.CancelFunc
@@ -44,7 +45,7 @@ type member struct {
 func New(m *sandbox.Manager) *Service {
 	svc := &Service{InTransit: func(string, string) bool { return false }, m: m, recovered: make(chan struct{})}
 	svc.members.New = func(*sandbox.Sandbox) *member {
-		own := &member{forking: sandbox.NewLock(), stopServing: func() {}}
+		own := &member{stopServing: func() {}}
 		own.settled, own.settle = context.WithCancel(context.Background())
 		return own
 	}
@@ -116,13 +117,15 @@ func (svc *Service) childrenOf(id string, chosen func(ask uint64) bool) (ids []s
 
 // fork answers the parent, and each child, whose guest has the same ask. It is safe to repeat.
 func (svc *Service) fork(ctx context.Context, s *sandbox.Sandbox, ask uint64, count int) (*wire.Answer, error) {
-	record, forking := s.Record(), svc.members.Of(s).forking
+	record := s.Record()
 	if record.Family.Ask == ask {
 		return &wire.Answer{Index: uint32(record.Family.Index)}, nil
-	} else if err := forking.Acquire(ctx); err != nil {
+	}
+	unlock, err := svc.forking.Lock(ctx, s.ID)
+	if err != nil {
 		return nil, err
 	}
-	defer forking.Release()
+	defer unlock()
 	thisAsk := func(other uint64) bool { return other == ask }
 	if earlier := svc.childrenOf(s.ID, thisAsk); len(earlier) > 0 {
 		return &wire.Answer{Children: earlier}, nil
