@@ -37,7 +37,10 @@ def connect(host, port=7, kind=socket.SOCK_STREAM, protocol=0):
 
 def echoes(conn, data=b"ping"):
     conn.send(data)
-    assert conn.recv(65536) == data
+    echo = conn.recv(65536)
+    while conn.type == socket.SOCK_STREAM and 0 < len(echo) < len(data) and (more := conn.recv(65536)):
+        echo += more
+    assert echo == data
 
 def tcp(host, port=7):
     with connect(host, port) as conn:

@@ -37,7 +37,7 @@ func TestSandboxComesBackAsItWasWhenAllIsKilled(t *testing.T) {
 		options.MemoryLimitMiB, options.CPULimit = new(int64(400)), new(1.0)
 	}
 	b := d.spawnFrom(t, "python", options)[0]
-	b.eval(t, greeter+"\nopen('/data/file', 'w').Write('kept')")
+	b.eval(t, greeter+"\nopen('/data/file', 'w').write('kept')")
 	port, err := d.Publish(ctx, b.ID, api.PortRequest{Port: 8000})
 	require.NoError(t, err)
 	stream := b.stream(t, "echo before; read line; echo $line", message{"stdin": true})
