@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
@@ -16,12 +17,11 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 
+	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/base/testenv"
 	"github.com/forkd/forkd/core/plugin"
 )
-
-// stockedSlots is how many the backend netns keeps ready.
-const stockedSlots = 4
 
 // slotAddresses are those that the host routes to the backend netns.
 func (w *internet) slotAddresses(t testing.TB) (addresses []string) {
@@ -226,26 +226,72 @@ func TestSpawnsAndKillsLeaveTheHostAsItWas(t *testing.T) {
 	onEachNetwork(t, func(t *testing.T, w *internet, d *daemon) {
 		w.website(t)
 		helper := d.networkHelper(t)
-		if strings.HasSuffix(t.Name(), "netns") {
-			eventually(t, "the slots are ready", func() bool { return len(w.slotAddresses(t)) == stockedSlots })
-		}
 		state := w.hostState(t)
-		namespaces, descriptors := heldNamespaces(helper)
-		for range soakOr(20, 2) {
-			children := d.spawn(t, 10)
+		const batch = 10
+		round := func() {
+			children := d.spawn(t, batch)
 			children[0].eval(t, probes)
 			require.Equal(t, hostAddress+"/", children[0].probe(t, `fetch, "web.test"`))
 			for _, child := range children {
 				child.kill(t)
 			}
 		}
+		round()
+		_, descriptors := heldNamespaces(helper)
+		for range soakOr(20, 2) {
+			round()
+		}
 		w.awaitState(t, state)
-		// The last slot's sockets may have been opened after the first count.
-		const socketsOfASlot = 8
+		// The stock of netns may have been refilled after the first count.
+		const stocked, descriptorsOfASlot = 4, 4
 		eventually(t, "the helper holds no more than it held", func() bool {
-			now, open := heldNamespaces(helper)
-			isNew := func(namespace string) bool { return !slices.Contains(namespaces, namespace) }
-			return !slices.ContainsFunc(now, isNew) && open <= descriptors+socketsOfASlot
+			namespaces, open := heldNamespaces(helper)
+			return len(namespaces) <= batch+stocked && open <= descriptors+stocked*descriptorsOfASlot
 		})
 	})
+}
+
+func TestAReusedSlotCarriesNothingOfItsLastGuest(t *testing.T) {
+	testenv.SlowInLab(t)
+	w, value := newInternet(t), rand.Text()
+	hosts := newSecretHosts(t, w)
+	one := w.server(t, "one.test")
+	newEchoServer(t, w.outside, one+":7")
+	d := w.daemon(t, "FORKD_NETWORK=netns", "SSL_CERT_FILE="+hosts.roots)
+	slotOf := func(b box) uint64 {
+		inode, err := host.NetworkNamespaceOf(*b.Pid)
+		require.NoError(t, err)
+		return inode
+	}
+	flowsOf := func(b box) string { return procText(t, *b.Pid, "net/nf_conntrack") }
+
+	silent := d.spawnFrom(t, "python", api.ChildOptions{Secrets: apiKey(value), Network: new(denying(one))})[0]
+	slot, placeholder := slotOf(silent), silent.sh(t, "echo $API_KEY")
+	require.Empty(t, w.slotAddresses(t), "a guest that sends nothing has no veth")
+	silent.kill(t)
+
+	next := d.prober(t)
+	require.Equal(t, slot, slotOf(next))
+	require.Equal(t, "ok", next.probe(t, "udp, %q", one), "the last policy is gone, and the first packet is not lost")
+	next.eval(t, fmt.Sprintf(`
+import http.client, ssl
+site = http.client.HTTPSConnection("api.example.com", context=ssl._create_unverified_context())
+site.request("GET", "/", headers={"Authorization": %q})
+site.getresponse().read()
+kept = connect("one.test")`, placeholder))
+	require.Equal(t, "api "+placeholder, hosts.take(), "the last secret is gone")
+	next.setPolicy(t, allowing("one.test"))
+	require.Equal(t, "unresolved", next.probe(t, `tcp, "two.test"`))
+	require.NotEmpty(t, next.lastDenial(t))
+	require.Contains(t, flowsOf(next), one)
+	next.kill(t)
+
+	last := d.prober(t)
+	require.Empty(t, flowsOf(last))
+	denials, err := d.Denials(within(t), last.ID)
+	require.NoError(t, err)
+	require.Empty(t, denials)
+	last.setPolicy(t, allowing())
+	require.Equal(t, "ECONNREFUSED", last.probe(t, "tcp, %q", one))
+	require.Equal(t, "tcp|"+one+":7||not in allow", last.lastDenial(t), "the address has no name, since this guest has looked none up")
 }

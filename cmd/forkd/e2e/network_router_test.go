@@ -130,7 +130,7 @@ func TestTheHostDoesNotBecomeARouter(t *testing.T) {
 		w.setSysctl(t, setting, "1")
 		settings = w.forwardingState(t)
 		d := w.daemon(t, "FORKD_NETWORK=netns")
-		eventually(t, "the slots are ready", func() bool { return len(w.slotAddresses(t)) == stockedSlots })
+		require.Equal(t, hostAddress+"/", d.prober(t).probe(t, `fetch, "web.test"`))
 		require.Equal(t, directions, o.routed(t), "it forwarded before, by %s", setting)
 		require.NoError(t, d.finish())
 		require.Equal(t, settings, w.forwardingState(t))

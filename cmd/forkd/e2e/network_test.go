@@ -6,7 +6,6 @@ import (
 	"net"
 	"net/http"
 	"os"
-	"path/filepath"
 	"testing"
 	"time"
 
@@ -272,12 +271,11 @@ fetch("web.test", "/" + socket.gethostname())`
 	}
 
 	// Under netns the host has an address for each guest. Not even a policy that opens them leads to a guest's port.
-	instance := instanceOf(*children[0].Pid)
-	if state := s.daemon.dir + "/run/network.netns/"; fsutil.Exists(state) {
-		var slot struct{ Uplink struct{ Address string } }
-		require.NoError(t, fsutil.ReadJSON(state+filepath.Base(instance)+"/slot.json", &slot))
-		s.setPolicy(t, allowing(slot.Uplink.Address))
-		require.Equal(t, "ECONNREFUSED", s.probe(t, "connect, %q, 8000", slot.Uplink.Address))
+	addresses := s.world.slotAddresses(t)
+	require.Equal(t, fsutil.Exists(s.daemon.dir+"/run/network.netns"), len(addresses) > n)
+	for _, address := range addresses {
+		s.setPolicy(t, allowing(address))
+		require.Equal(t, "ECONNREFUSED", s.probe(t, "connect, %q, 8000", address))
 	}
 }
 

@@ -1,5 +1,5 @@
 // Package netns is the network backend for root. Each guest gets a slot: a
-// network namespace with a tap, NAT, and a veth pair to the host.
+// network namespace with a tap. NAT and a veth pair to the host are added at the guest's first packet.
 //
 // The kernel hands the first packet of each flow to the helper for a verdict, and
 // carries the rest alone. Only the helper and the VMM hold a slot's namespace, so
@@ -67,8 +67,8 @@ func (d *driver) rehearse() error {
 	if err != nil {
 		return err
 	}
-	go trial.destroy()
-	return nil
+	defer func() { go trial.destroy() }()
+	return trial.connect()
 }
 
 func (d *driver) Start() error {
@@ -80,7 +80,7 @@ func (d *driver) Start() error {
 		uplinks.close()
 		return fmt.Errorf("setting up NAT on the host: %w", err)
 	}
-	d.stock = newStock(d.outside, uplinks)
+	d.stock = newStock(d.outside, uplinks, stockLinger)
 	return nil
 }
 
@@ -89,7 +89,7 @@ func (d *driver) Prepare(dir string) (firewall.Link, error) {
 	if err != nil {
 		return nil, fmt.Errorf("making a network slot: %w", err)
 	}
-	made := link{taken, d.stock}
+	made := link{taken, d.stock, taken.firewall}
 	if err := fsutil.ReplaceJSON(filepath.Join(dir, recordName), taken.record); err != nil {
 		made.Release()
 		return nil, err
@@ -104,7 +104,8 @@ func (d *driver) Adopt(dir string) (firewall.Link, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("taking over its network slot: %w", err)
 	}
-	return link{adopted, d.stock}, nil
+	d.stock.out.Add(1)
+	return link{adopted, d.stock, adopted.firewall}, nil
 }
 
 func (d *driver) Stop() {
@@ -121,7 +122,11 @@ func (d *driver) Stop() {
 type link struct {
 	*slot
 	stock *stock
+	// own stays this guest's when the slot has gone on to the next.
+	own *firewall.Firewall
 }
+
+func (l link) Firewall() *firewall.Firewall { return l.own }
 
 func (l link) Describe() *network.Link {
 	return &network.Link{
@@ -130,7 +135,10 @@ func (l link) Describe() *network.Link {
 	}
 }
 
-func (l link) Abandon() { l.destroy() }
+func (l link) Abandon() {
+	l.stock.out.Add(-1)
+	l.destroy()
+}
 
 func (l link) Release() {
 	l.Firewall().Close()

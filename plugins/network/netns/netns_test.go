@@ -61,6 +61,9 @@ func scratchSlot(t *testing.T) (s *slot) {
 			defer uplinks.close()
 			s, err = newSlot(&firewall.Host{}, uplinks)
 		}
+		if err == nil {
+			err = s.connect()
+		}
 		return err
 	}))
 	t.Cleanup(s.destroy)

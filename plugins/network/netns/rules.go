@@ -20,6 +20,8 @@ const (
 	markAllowed
 	markIntercepted
 	markLeased
+	// markEarly is on a packet that came before the slot had its rules.
+	markEarly
 )
 
 // proxyPort is where the helper takes intercepted connections, at the gateway.
@@ -44,15 +46,21 @@ func hooked(table *nftables.Table, name string, kind nftables.ChainType, hook *n
 	return chain{&nftables.Chain{Table: table, Name: name, Type: kind, Hooknum: hook, Priority: &priority}, rules}
 }
 
+// earlyChain is all that a new slot has. It holds the guest's packets in the queue while the other chains are made.
+// It comes before them all, so a packet that is let go still passes through each.
+func earlyChain(queue expr.Any) chain {
+	return hooked(leaseTable, "early", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, *nftables.ChainPriorityConntrackDefrag-1,
+		then(queue, fromGuest, setMark(markEarly)))
+}
+
 // slotChains are the same in every slot and under every policy, but for the chain "private".
 // The statement queue hands a packet to the helper, and drops it if there is none.
-func slotChains(queue expr.Any) []chain {
+func slotChains(queue expr.Any, egress *policy.Policy) []chain {
 	const filter, nat = nftables.ChainTypeFilter, nftables.ChainTypeNAT
 	afterTracking, translation := *nftables.ChainPriorityMangle, *nftables.ChainPriorityNATDest
-	fromGuest := device(expr.MetaKeyIIFNAME, tapName+"\x00")
 	toPrivate := &expr.Verdict{Kind: expr.VerdictGoto, Chain: privateChain.Name}
 	return []chain{
-		{privateChain, privateRules(&policy.Policy{})},
+		{privateChain, privateRules(egress)},
 		hooked(slotTable, "ask", filter, nftables.ChainHookPrerouting, afterTracking,
 			then(drop, fromGuest, address(sourceOffset, expr.CmpOpNeq, netip.PrefixFrom(firewall.Guest, 32))),
 			then(accept, admitted),
@@ -70,9 +78,7 @@ func slotChains(queue expr.Any) []chain {
 		hooked(slotTable, "intercept", nat, nftables.ChainHookPrerouting, translation,
 			then(&expr.Redir{RegisterProtoMin: 1}, marked(markIntercepted), isTCP, load(binary.BigEndian.AppendUint16(nil, proxyPort))),
 		),
-		hooked(leaseTable, "lease", filter, nftables.ChainHookForward, -1,
-			then(&expr.Meta{Key: expr.MetaKeyMARK, SourceRegister: true, Register: 1}, load(native(markLeased))),
-		),
+		hooked(leaseTable, "lease", filter, nftables.ChainHookForward, -1, setMark(markLeased)),
 		hooked(slotTable, "forward", filter, nftables.ChainHookForward, 0, then(accept, marked(markLeased)), then(drop)),
 		// Random ports, since the host still tracks the flows of the slot's last guest, which began just like this one.
 		hooked(slotTable, "leave", nat, nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource,
@@ -112,9 +118,10 @@ const (
 )
 
 var (
-	accept = &expr.Verdict{Kind: expr.VerdictAccept}
-	drop   = &expr.Verdict{Kind: expr.VerdictDrop}
-	isTCP  = equals(expr.MetaKeyL4PROTO, []byte{unix.IPPROTO_TCP})
+	accept    = &expr.Verdict{Kind: expr.VerdictAccept}
+	drop      = &expr.Verdict{Kind: expr.VerdictDrop}
+	isTCP     = equals(expr.MetaKeyL4PROTO, []byte{unix.IPPROTO_TCP})
+	fromGuest = device(expr.MetaKeyIIFNAME, tapName+"\x00")
 	// admitted matches the flows whose first packet passed every chain, and the ICMP errors about them.
 	admitted = tracked(expr.CtKeySTATUS, statusConfirmed)
 )
@@ -130,6 +137,10 @@ func equals(key expr.MetaKey, value []byte) rule {
 }
 
 func marked(mark uint32) rule { return equals(expr.MetaKeyMARK, native(mark)) }
+
+func setMark(mark uint32) rule {
+	return then(&expr.Meta{Key: expr.MetaKeyMARK, SourceRegister: true, Register: 1}, load(native(mark)))
+}
 
 // device matches the start of a name, which is all of it if it ends in a zero byte.
 func device(key expr.MetaKey, start string) rule { return equals(key, []byte(start)) }

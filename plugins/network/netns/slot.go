@@ -1,6 +1,8 @@
 package netns
 
 import (
+	"bytes"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"net"
@@ -35,25 +37,28 @@ type slot struct {
 	*enforcer
 	namespace *os.File
 	uplinks   *uplinks
-	// age orders the slots of one helper, the oldest first.
-	age uint64
 }
 
 // record is how a later helper finds the slot. It is not synced: a slot does not outlive the host.
 type record struct {
-	Inode  uint64 `json:"inode"`
-	Uplink uplink `json:"uplink"`
+	Inode uint64 `json:"inode"`
+	// Token is the tap's alias. It tells the namespace from a later one that was given its inode.
+	Token string `json:"token,omitempty"`
 }
 
+// newSlot makes one that leads nowhere until its guest sends a packet.
 func newSlot(outside *firewall.Host, uplinks *uplinks) (*slot, error) {
 	namespace, err := host.NewNetworkNamespace()
 	if err != nil {
 		return nil, err
 	}
-	s := &slot{namespace: namespace, uplinks: uplinks}
-	if err = s.furnish(); err == nil {
-		s.enforcer, err = newEnforcer(outside, namespace)
-	}
+	s := &slot{namespace: namespace, uplinks: uplinks, record: record{Token: rand.Text()}}
+	err = s.inside(func(inside *netlink.Handle) (err error) {
+		if err = s.addTap(inside); err == nil {
+			s.enforcer, err = newEnforcer(outside, namespace, s.addExit)
+		}
+		return err
+	})
 	if err != nil {
 		namespace.Close()
 		return nil, err
@@ -61,47 +66,80 @@ func newSlot(outside *firewall.Host, uplinks *uplinks) (*slot, error) {
 	return s, nil
 }
 
-func (s *slot) furnish() (err error) {
-	var status unix.Stat_t
-	if err := unix.Fstat(int(s.namespace.Fd()), &status); err != nil {
-		return err
-	}
-	s.Inode = status.Ino
-	if s.Uplink, err = s.uplinks.add(s.namespace); err != nil {
-		return err
-	}
+func (s *slot) inside(work func(*netlink.Handle) error) error {
 	return host.InNetworkNamespace(s.namespace, func() error {
 		inside, err := netlink.NewHandle(unix.NETLINK_ROUTE)
 		if err != nil {
 			return err
 		}
 		defer inside.Close()
-		if err := inside.LinkAdd(&netlink.Tuntap{LinkAttrs: netlink.LinkAttrs{Name: tapName}, Mode: netlink.TUNTAP_MODE_TAP, Flags: netlink.TUNTAP_NO_PI}); err != nil {
-			return fmt.Errorf("making a tap: %w", err)
+		return work(inside)
+	})
+}
+
+func (s *slot) addTap(inside *netlink.Handle) error {
+	var status unix.Stat_t
+	if err := errors.Join(unix.Fstat(int(s.namespace.Fd()), &status), disableIPv6("all")); err != nil {
+		return err
+	}
+	s.Inode = status.Ino
+	tap := &netlink.Tuntap{LinkAttrs: netlink.LinkAttrs{Name: tapName}, Mode: netlink.TUNTAP_MODE_TAP, Flags: netlink.TUNTAP_NO_PI}
+	if err := inside.LinkAdd(tap); err != nil {
+		return fmt.Errorf("making a tap: %w", err)
+	}
+	return errors.Join(
+		// With the tap's one peer, this keeps forged ARP out of the neighbour table, which all namespaces share.
+		sysctl("ipv4/conf/"+tapName+"/rp_filter", "1"),
+		inside.LinkSetAlias(tap, s.Token),
+		inside.LinkSetHardwareAddr(tap, gatewayMAC),
+		inside.AddrAdd(tap, &netlink.Addr{IPNet: alone(firewall.Gateway), Peer: alone(firewall.Guest)}),
+		inside.LinkSetUp(tap),
+		inside.NeighSet(neighbour(tap, firewall.Guest, guestMAC)),
+	)
+}
+
+// addExit connects the slot to the host. It can be repeated, also after a failure or a crash.
+func (s *slot) addExit() error {
+	var connected bool
+	err := s.inside(func(inside *netlink.Handle) error {
+		exit, err := inside.LinkByName(exitName)
+		if errors.As(err, new(netlink.LinkNotFoundError)) {
+			return nil
+		} else if err != nil {
+			return err
 		}
-		tap, tapErr := inside.LinkByName(tapName)
-		exit, exitErr := inside.LinkByName(exitName)
-		if err := errors.Join(tapErr, exitErr); err != nil {
+		routes, err := inside.RouteList(exit, unix.AF_INET)
+		if connected = len(routes) > 0; connected || err != nil { // the route comes last
+			return err
+		}
+		return inside.LinkDel(exit)
+	})
+	if connected || err != nil {
+		return err
+	}
+	uplink, err := s.uplinks.add(s.namespace)
+	if err != nil {
+		return err
+	}
+	return s.inside(func(inside *netlink.Handle) error {
+		exit, err := inside.LinkByName(exitName)
+		if err != nil {
 			return err
 		}
 		// The host has no address on the veth. Any will do as the next hop, since its MAC is given.
 		hop := s.uplinks.addresses.Addr()
-		return errors.Join(
-			disableIPv6("all"),
+		err = errors.Join(
 			sysctl("ipv4/ip_forward", "1"),
-			// With the tap's one peer, this keeps forged ARP out of the neighbour table, which all namespaces share.
-			sysctl("ipv4/conf/"+tapName+"/rp_filter", "1"),
 			// Every denial is answered.
 			sysctl("ipv4/icmp_ratemask", "0"),
-			inside.LinkSetHardwareAddr(tap, gatewayMAC),
-			inside.AddrAdd(tap, &netlink.Addr{IPNet: alone(firewall.Gateway), Peer: alone(firewall.Guest)}),
-			inside.AddrAdd(exit, &netlink.Addr{IPNet: alone(s.Uplink.Address)}),
-			inside.LinkSetUp(tap),
+			inside.AddrAdd(exit, &netlink.Addr{IPNet: alone(uplink.address)}),
 			inside.LinkSetUp(exit),
-			inside.NeighSet(neighbour(tap, firewall.Guest, guestMAC)),
-			inside.NeighSet(neighbour(exit, hop, s.Uplink.MAC)),
-			inside.RouteAdd(&netlink.Route{LinkIndex: exit.Attrs().Index, Gw: hop.AsSlice(), Flags: unix.RTNH_F_ONLINK}),
+			inside.NeighSet(neighbour(exit, hop, uplink.mac)),
 		)
+		if err != nil {
+			return err
+		}
+		return inside.RouteAdd(&netlink.Route{LinkIndex: exit.Attrs().Index, Gw: hop.AsSlice(), Flags: unix.RTNH_F_ONLINK})
 	})
 }
 
@@ -140,28 +178,23 @@ func adoptSlot(outside *firewall.Host, uplinks *uplinks, dir string) (*slot, err
 	if s.namespace == nil {
 		return nil, fmt.Errorf("no process runs in it: %w", os.ErrNotExist)
 	}
-	// An inode is given out again, but only after the namespace has gone, and its veth with it.
-	if err = uplinks.find(s.Uplink); err == nil {
-		s.enforcer, err = newEnforcer(outside, s.namespace)
-	}
+	err = s.inside(func(inside *netlink.Handle) error {
+		if tap, err := inside.LinkByName(tapName); err != nil || tap.Attrs().Alias != s.Token || !bytes.Equal(tap.Attrs().HardwareAddr, gatewayMAC) {
+			return fmt.Errorf("another namespace has its inode: %w", os.ErrNotExist)
+		}
+		s.enforcer, err = newEnforcer(outside, s.namespace, s.addExit)
+		return err
+	})
 	if err != nil {
 		s.namespace.Close()
 		return nil, err
 	}
+	// At once, since the guest may have connections that only wait to be told of their end.
+	if err := s.connect(); err != nil {
+		s.destroy()
+		return nil, err
+	}
 	return s, nil
-}
-
-// reset makes the slot as good as new, for another guest.
-func (s *slot) reset(outside *firewall.Host) error {
-	s.close()
-	if err := s.uplinks.find(s.Uplink); err != nil {
-		return err
-	}
-	fresh, err := newEnforcer(outside, s.namespace)
-	if err == nil {
-		s.enforcer = fresh
-	}
-	return err
 }
 
 // destroy leaves the veth to the kernel, which removes those of many namespaces at once.

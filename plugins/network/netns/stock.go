@@ -1,9 +1,7 @@
 package netns
 
 import (
-	"cmp"
 	"log/slog"
-	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -14,38 +12,52 @@ import (
 
 const (
 	stockSize = 4
+	// stockLinger is how long the slots beyond stockSize are kept for the next batch.
+	stockLinger = 2 * time.Minute
 	// refillDelay gives the spawn that took a slot a head start.
 	refillDelay = 100 * time.Millisecond
 	// removalTimeout bounds the wait for the kernel to remove the last veths.
 	removalTimeout = 3 * time.Second
 )
 
-// stock keeps a few slots ready. It prefers its oldest ones, so that a host
-// whose sandboxes have all gone has the very devices that it had before.
+// stock keeps slots ready: a few new ones, and those that were given back lately. None of them has ever carried a packet.
 type stock struct {
 	outside *firewall.Host
 	uplinks *uplinks
+	linger  time.Duration
 	// working counts what runs in the background.
 	working sync.WaitGroup
-	made    atomic.Uint64
+	// out counts the slots that have a guest, and so may come to need an address.
+	out atomic.Int64
 
-	mu        sync.Mutex
-	ready     []*slot
-	refilling bool // a refill is due or under way
-	closed    bool
+	mu sync.Mutex
+	// ready has the newest last, which is taken first, so that the others can expire.
+	ready []stocked
+	// Each of these says that the work is due or under way.
+	refilling, trimming bool
+	closed              bool
 }
 
-func newStock(outside *firewall.Host, uplinks *uplinks) *stock {
-	s := &stock{outside: outside, uplinks: uplinks}
-	s.refillIfLow()
+type stocked struct {
+	*slot
+	since time.Time
+}
+
+func newStock(outside *firewall.Host, uplinks *uplinks, linger time.Duration) *stock {
+	s := &stock{outside: outside, uplinks: uplinks, linger: linger}
+	s.plan()
 	return s
 }
 
-// refillIfLow leaves a few slots' places empty, since those that are out may soon come back. The caller holds mu, or the only reference.
-func (s *stock) refillIfLow() {
+// plan leaves a few slots' places empty, since those that are out may soon come back. The caller holds mu, or the only reference.
+func (s *stock) plan() {
 	if !s.refilling && len(s.ready) < stockSize/2 {
 		s.refilling = true
 		time.AfterFunc(refillDelay, func() { s.inBackground(s.fill) })
+	}
+	if !s.trimming && len(s.ready) > stockSize {
+		s.trimming = true
+		time.AfterFunc(s.linger+s.linger/8-time.Since(s.ready[0].since), func() { s.inBackground(s.trim) })
 	}
 }
 
@@ -59,37 +71,33 @@ func (s *stock) inBackground(work func()) bool {
 	return !s.closed
 }
 
-func (s *stock) take() (*slot, error) {
-	if ready := s.takeOldest(); ready != nil {
-		return ready, nil
+func (s *stock) take() (taken *slot, err error) {
+	if s.out.Add(1) > int64(s.uplinks.capacity()) {
+		err = s.uplinks.errFull()
+	} else if taken = s.takeReady(); taken == nil {
+		taken, err = newSlot(s.outside, s.uplinks)
 	}
-	return s.build()
+	if err != nil {
+		s.out.Add(-1)
+	}
+	return taken, err
 }
 
-func (s *stock) takeOldest() (oldest *slot) {
+func (s *stock) takeReady() (newest *slot) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if len(s.ready) > 0 {
-		oldest = s.ready[0]
-		s.ready = slices.Delete(s.ready, 0, 1)
+	if last := len(s.ready) - 1; last >= 0 {
+		newest = s.ready[last].slot
+		s.ready = slices.Delete(s.ready, last, last+1)
 	}
-	s.refillIfLow()
-	return oldest
+	s.plan()
+	return newest
 }
 
-func (s *stock) build() (*slot, error) {
-	built, err := newSlot(s.outside, s.uplinks)
-	if err == nil {
-		built.age = s.made.Add(1)
-	}
-	return built, err
-}
-
-// wants reports whether a slot of that age would be kept.
-func (s *stock) wants(age uint64) bool {
+func (s *stock) isLow() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return !s.closed && (len(s.ready) < stockSize || age < s.ready[stockSize-1].age)
+	return !s.closed && len(s.ready) < stockSize
 }
 
 // fill stops at a failure. The next spawn meets and reports it, and starts another try.
@@ -99,38 +107,45 @@ func (s *stock) fill() {
 		defer s.mu.Unlock()
 		s.refilling = false
 	}()
-	for s.wants(math.MaxUint64) {
-		built, err := s.build()
+	for s.isLow() {
+		built, err := newSlot(s.outside, s.uplinks)
 		if err != nil {
 			slog.Warn("preparing a network slot", "error", err)
 			return
+		} else if !s.shelve(built) {
+			built.destroy()
 		}
-		s.shelve(built)
 	}
 }
 
-func (s *stock) shelve(ready *slot) {
+func (s *stock) shelve(ready *slot) bool {
 	s.mu.Lock()
-	s.ready = append(s.ready, ready)
-	slices.SortFunc(s.ready, func(a, b *slot) int { return cmp.Compare(a.age, b.age) })
-	surplus := slices.Clone(s.ready[min(stockSize, len(s.ready)):])
-	s.ready = s.ready[:len(s.ready)-len(surplus)]
+	defer s.mu.Unlock()
+	if !s.closed {
+		s.ready = append(s.ready, stocked{ready, time.Now()})
+		s.plan()
+	}
+	return !s.closed
+}
+
+func (s *stock) trim() {
+	var expired []stocked
+	s.mu.Lock()
+	for len(s.ready) > stockSize && time.Since(s.ready[0].since) >= s.linger {
+		expired, s.ready = append(expired, s.ready[0]), s.ready[1:]
+	}
+	s.trimming = false
+	s.plan()
 	s.mu.Unlock()
-	for _, youngest := range surplus {
-		youngest.destroy()
+	for _, each := range expired {
+		each.destroy()
 	}
 }
 
-// giveBack returns at once. A slot that was adopted has no age, and is not kept.
+// giveBack returns at once. A slot that has carried a packet is destroyed, and with it all that the kernel knows of its guest.
 func (s *stock) giveBack(used *slot) {
-	recycle := func() {
-		if used.age != 0 && s.wants(used.age) && used.reset(s.outside) == nil {
-			s.shelve(used)
-		} else {
-			used.destroy()
-		}
-	}
-	if !s.inBackground(recycle) {
+	s.out.Add(-1)
+	if kept := used.scrub(s.outside) && s.shelve(used); !kept && !s.inBackground(used.destroy) {
 		used.destroy()
 	}
 }

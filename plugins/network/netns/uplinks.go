@@ -1,7 +1,6 @@
 package netns
 
 import (
-	"bytes"
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/binary"
@@ -56,9 +55,8 @@ func (o owner) table() string { return "forkd-" + string(o) }
 
 // uplink is the host's end of a slot's veth, and the slot's address behind it.
 type uplink struct {
-	Name    string           `json:"name"`
-	MAC     net.HardwareAddr `json:"mac"`
-	Address netip.Addr       `json:"address"`
+	mac     net.HardwareAddr
+	address netip.Addr
 }
 
 // uplinks connects slots to the host. Daemons share a range without knowing of
@@ -141,7 +139,7 @@ func (u *uplinks) add(namespace *os.File) (uplink, error) {
 	if err != nil {
 		return uplink{}, err
 	}
-	return uplink{Name: veth.Name, MAC: veth.HardwareAddr, Address: address}, u.host.NeighSet(neighbour(veth, address, exitMAC))
+	return uplink{veth.HardwareAddr, address}, u.host.NeighSet(neighbour(veth, address, exitMAC))
 }
 
 func (u *uplinks) addVeth(namespace *os.File) (veth *netlink.Veth, err error) {
@@ -163,8 +161,7 @@ func (u *uplinks) addVeth(namespace *os.File) (veth *netlink.Veth, err error) {
 
 func (u *uplinks) claimAddress(veth netlink.Link) (netip.Addr, error) {
 	first := binary.BigEndian.Uint32(u.addresses.Addr().AsSlice())
-	// The first address is every slot's next hop.
-	usable := uint32(1)<<(32-u.addresses.Bits()) - 1
+	usable := u.capacity()
 	for range usable {
 		address, _ := netip.AddrFromSlice(binary.BigEndian.AppendUint32(nil, first+1+u.lastAddress.Add(1)%usable))
 		err := u.host.RouteAdd(&netlink.Route{LinkIndex: veth.Attrs().Index, Dst: alone(address), Scope: netlink.SCOPE_LINK, Protocol: routeProtocol})
@@ -172,16 +169,14 @@ func (u *uplinks) claimAddress(veth netlink.Link) (netip.Addr, error) {
 			return address, err
 		}
 	}
-	return netip.Addr{}, errdefs.Unavailable.Errorf("every address of %s is taken: widen the plugin setting network.netns.range", u.addresses)
+	return netip.Addr{}, u.errFull()
 }
 
-// find fails unless the host has a slot's veth, and not a later one of the same name.
-func (u *uplinks) find(wanted uplink) error {
-	veth, err := u.host.LinkByName(wanted.Name)
-	if errors.As(err, new(netlink.LinkNotFoundError)) || (err == nil && !bytes.Equal(veth.Attrs().HardwareAddr, wanted.MAC)) {
-		return fmt.Errorf("the device %s: %w", wanted.Name, os.ErrNotExist)
-	}
-	return err
+// capacity leaves out the first address, which is every slot's next hop.
+func (u *uplinks) capacity() uint32 { return 1<<(32-u.addresses.Bits()) - 1 }
+
+func (u *uplinks) errFull() error {
+	return errdefs.Unavailable.Errorf("every address of %s is taken: widen the plugin setting network.netns.range", u.addresses)
 }
 
 // remain reports whether the host still has any of this owner's veths.
