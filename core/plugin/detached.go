@@ -17,9 +17,8 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/status"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/forkd/forkd/core/base/fsutil"
@@ -34,6 +33,8 @@ const (
 	helperGreeting             = "forkd helper %d pid %d\n"
 	helperFarewell             = "farewell\n"
 	helperTimeout              = time.Minute
+	// helperHeader on a reply tells the daemon that the helper runs, and speaks its protocol.
+	helperHeader = "forkd-helper"
 )
 
 // Detachable is a backend that serves running VMMs, and so must outlive the daemon.
@@ -45,9 +46,9 @@ type Detachable interface {
 
 // ServeDetached is Serve for a backend that implements Detachable. The backend
 // runs in a helper, a copy of this program in a session of its own, one for each
-// data directory. The plugin passes every call on to it, and starts it again if it dies.
+// data directory. The plugin starts it, also after it has died, and passes calls on to it.
 func (k Kind[Server, Client]) ServeDetached(build func(Env) Server) {
-	env := k.readEnv()
+	env := k.begin()
 	if os.Getenv(helperVariable) != "" {
 		backend := build(env)
 		err := serveHelper(env.StateDir, any(backend).(Detachable), func(server *grpc.Server) { k.Register(server, backend) })
@@ -114,9 +115,10 @@ func (f *forwarder) intercept(ctx context.Context, request any, info *grpc.Unary
 		if err != nil {
 			return nil, toStatus(err)
 		}
+		_ = grpc.SetHeader(ctx, metadata.Pairs(helperHeader, "1"))
 		reply := &emptypb.Empty{} // it keeps the fields that it does not know, which is all of them
 		err = link.calls.Invoke(ctx, info.FullMethod, request, reply)
-		if code := status.Code(err); retried || ctx.Err() != nil || (code != codes.Unavailable && code != codes.Canceled) {
+		if retried || ctx.Err() != nil || !mayBeCutOff(err) {
 			return reply, err
 		}
 		select {
@@ -147,11 +149,7 @@ func (f *forwarder) connect() (*helperLink, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reaching the helper (its log is %s): %w", filepath.Join(f.dir, helperLog), err)
 	}
-	calls, err := grpc.NewClient("passthrough:helper", append(slices.Clip(dialOptions), grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessage)),
-		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
-			return fsutil.DialUnix(ctx, filepath.Join(f.dir, callSocket))
-		}))...)
+	calls, err := dialHelper(f.dir)
 	if err != nil {
 		return nil, errors.Join(err, presence.Close())
 	}
@@ -164,6 +162,15 @@ func (f *forwarder) connect() (*helperLink, error) {
 	}()
 	f.link = link
 	return link, nil
+}
+
+// dialHelper connects at the first call.
+func dialHelper(dir string) (*grpc.ClientConn, error) {
+	return grpc.NewClient("passthrough:helper", append(slices.Clip(dialOptions), grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessage)),
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+			return fsutil.DialUnix(ctx, filepath.Join(dir, callSocket))
+		}))...)
 }
 
 // startHelper hands it its sockets ready-made, as descriptors 3 and 4.

@@ -9,7 +9,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -17,6 +19,7 @@ import (
 	goplugin "github.com/hashicorp/go-plugin"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -59,6 +62,9 @@ type run struct {
 	client   *goplugin.Client
 	conn     *grpc.ClientConn
 	lifeline *os.File
+	// helper leads past the plugin. It is used while detached is set.
+	helper   *grpc.ClientConn
+	detached atomic.Bool
 }
 
 // Start runs a backend of this kind. Close the Process to end it.
@@ -109,6 +115,7 @@ func (p *Process) Close() {
 
 func (p *Process) endRun() {
 	if p.run != nil {
+		p.run.helper.Close()
 		p.run.client.Kill()
 		p.run.lifeline.Close()
 		p.run = nil
@@ -174,12 +181,16 @@ func (p *Process) launch() (*run, error) {
 	if err == nil {
 		conn, err = protocol.Dispense(serviceName)
 	}
+	var helper *grpc.ClientConn
+	if err == nil {
+		helper, err = dialHelper(p.env.StateDir)
+	}
 	if err != nil {
 		client.Kill()
 		ours.Close()
 		return nil, err
 	}
-	return &run{client: client, conn: conn.(*grpc.ClientConn), lifeline: ours}, nil
+	return &run{client: client, conn: conn.(*grpc.ClientConn), lifeline: ours, helper: helper}, nil
 }
 
 // connection is what the generated clients call through.
@@ -192,7 +203,7 @@ func (c connection) Invoke(ctx context.Context, method string, request, reply an
 		if err != nil {
 			return err
 		}
-		err = current.conn.Invoke(ctx, method, request, reply, options...)
+		err = current.invoke(ctx, method, request, reply, options)
 		if err != nil && ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
@@ -210,9 +221,30 @@ func (c connection) NewStream(ctx context.Context, desc *grpc.StreamDesc, method
 	return current.conn.NewStream(ctx, desc, method, options...)
 }
 
+// invoke calls a detached helper directly, which halves the cost. Only the plugin can start one, so it gets the calls that fail.
+func (r *run) invoke(ctx context.Context, method string, request, reply any, options []grpc.CallOption) error {
+	if r.detached.Load() {
+		if err := r.helper.Invoke(ctx, method, request, reply, options...); ctx.Err() != nil || !mayBeCutOff(err) {
+			return err
+		}
+	}
+	var header metadata.MD
+	err := r.conn.Invoke(ctx, method, request, reply, append(slices.Clip(options), grpc.Header(&header))...)
+	if err == nil && header[helperHeader] != nil {
+		r.helper.ResetConnectBackoff()
+		r.detached.Store(true)
+	}
+	return err
+}
+
+func mayBeCutOff(err error) bool {
+	code := status.Code(err)
+	return code == codes.Unavailable || code == codes.Canceled
+}
+
 // diedOf tells a plugin's death from its own answer that it is unavailable.
 func (r *run) diedOf(err error) bool {
-	if code := status.Code(err); code != codes.Unavailable && code != codes.Canceled {
+	if !mayBeCutOff(err) {
 		return false
 	}
 	for began := time.Now(); !r.client.Exited(); time.Sleep(5 * time.Millisecond) {

@@ -13,20 +13,24 @@ import (
 	"github.com/hashicorp/go-hclog"
 	goplugin "github.com/hashicorp/go-plugin"
 	"google.golang.org/grpc"
+
+	"github.com/forkd/forkd/core/base/host"
 )
 
 // Serve is a plugin's whole main. It ends the process when the daemon is gone.
 // Nothing may be printed to stdout before it, and no child may inherit stdout or stderr.
 func (k Kind[Server, Client]) Serve(build func(Env) Server) {
-	env := k.readEnv()
+	env := k.begin()
 	servePlugin(func(server *grpc.Server) { k.Register(server, build(env)) }, intercept, func() {})
 }
 
-func (k Kind[Server, Client]) readEnv() (env Env) {
+// begin is the start of a plugin's or a helper's main.
+func (k Kind[Server, Client]) begin() (env Env) {
 	if err := json.Unmarshal([]byte(os.Getenv(envVariable)), &env); err != nil {
 		fmt.Fprintf(os.Stderr, "This is a %s plugin of forkd, which starts it when the configuration names it.\n", k.Name)
 		os.Exit(2)
 	}
+	host.SlowRuntimeMonitor()
 	return env
 }
 

@@ -34,6 +34,9 @@ func InNetworkNamespace(namespace *os.File, work func() error) error {
 	})
 }
 
+// usualSlack is the kernel's, in nanoseconds.
+const usualSlack = 50_000
+
 // OnSpareThread lets work change its thread for good: the thread ends with it.
 func OnSpareThread(work func() error) error {
 	done := make(chan error)
@@ -45,6 +48,7 @@ func OnSpareThread(work func() error) error {
 			done <- OnSpareThread(work)
 			return
 		}
+		_ = unix.Prctl(unix.PR_SET_TIMERSLACK, usualSlack, 0, 0, 0) // it may have inherited that of SlowRuntimeMonitor
 		done <- work()
 	}()
 	return <-done

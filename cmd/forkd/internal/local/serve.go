@@ -16,6 +16,7 @@ import (
 	"github.com/forkd/forkd/bridge"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/bridge/server"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/config/datadir"
 	"github.com/forkd/forkd/core/engine"
@@ -43,6 +44,7 @@ func engineOptions(cfg config.Config) (options engine.Options, err error) {
 
 // Serve runs the daemon until ctx ends or a client stops it. Sandboxes run on after that.
 func Serve(ctx context.Context, cfg config.Config) error {
+	host.SlowRuntimeMonitor()
 	options, err := engineOptions(cfg)
 	if err != nil {
 		return err
