@@ -17,14 +17,42 @@ const undoDelay = time.Second
 // write deletes the key if it has no value.
 type write struct{ table, key, value []byte }
 
-// commit takes a transaction back if it fails. One whose last sync failed is in the file all
-// the same, and its caller goes on to erase what it names. With no writes it only catches up on that.
+// group is the writes of several calls, which share one transaction and its outcome.
+type group struct {
+	writes []write
+	done   chan struct{}
+	err    error
+}
+
+// commit lets concurrent calls share their syncs.
 func (s *Store) commit(writes ...write) error {
+	s.waitingMu.Lock()
+	leads := s.waiting == nil
+	if leads {
+		s.waiting = &group{done: make(chan struct{})}
+	}
+	joined := s.waiting
+	joined.writes = append(joined.writes, writes...)
+	s.waitingMu.Unlock()
+	if leads {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.waitingMu.Lock()
+		s.waiting = nil
+		s.waitingMu.Unlock()
+		joined.err = s.transact(joined.writes)
+		close(joined.done)
+	}
+	<-joined.done
+	return joined.err
+}
+
+// transact needs the lock. It takes a transaction back if it fails. One whose last sync failed is in the file all
+// the same, and its caller goes on to erase what it names. With no writes it only catches up on that.
+func (s *Store) transact(writes []write) error {
 	defer func(began time.Time) {
 		slog.Debug("store transaction", "records", len(writes), "took", time.Since(began))
 	}(time.Now())
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	behind := len(s.undo) > 0
 	err := s.apply(writes)
 	if err != nil && !behind && s.apply(nil) != nil {

@@ -25,6 +25,10 @@ var metaBucket, schemaKey = []byte("meta"), []byte("schema")
 type Store struct {
 	db *bolt.DB
 
+	// waiting has the writes that have come while a transaction was being synced.
+	waitingMu sync.Mutex
+	waiting   *group
+
 	mu sync.Mutex
 	// undo takes back the transactions that failed.
 	undo []write
@@ -86,7 +90,7 @@ func (s *Store) Check() error {
 // Close closes the store.
 func (s *Store) Close() error { return errors.Join(s.commit(), s.db.Close()) }
 
-// Table holds records of one type as JSON. Each call is one durable transaction.
+// Table holds records of one type as JSON. Each call is atomic and durable.
 type Table[Record any] struct {
 	store *Store
 	name  []byte

@@ -7,10 +7,12 @@ import (
 	"path/filepath"
 	"strconv"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	bolt "go.etcd.io/bbolt"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/forkd/forkd/core/errdefs"
 )
@@ -108,4 +110,28 @@ func TestTheEmptyFileOfACrashBecomesAStore(t *testing.T) {
 	path := storePath(t)
 	require.NoError(t, os.WriteFile(path, nil, 0o600))
 	assert.NoError(t, scoresIn(openStore(t, path), "scores").Put(score{"a", 1}))
+}
+
+func TestConcurrentCallsShareATransaction(t *testing.T) {
+	s := openStore(t, storePath(t))
+	table := scoresIn(s, "scores")
+	transactions := func() (id int) {
+		require.NoError(t, s.db.View(func(tx *bolt.Tx) error { id = tx.ID(); return nil }))
+		return id
+	}
+	before, want := transactions(), []score{{"a", 1}, {"b", 2}, {"c", 3}}
+	s.mu.Lock() // as a slow sync would
+	var calls errgroup.Group
+	for _, record := range want {
+		calls.Go(func() error { return table.Put(record) })
+	}
+	require.Eventually(t, func() bool {
+		s.waitingMu.Lock()
+		defer s.waitingMu.Unlock()
+		return s.waiting != nil && len(s.waiting.writes) == len(want)
+	}, time.Minute, time.Millisecond)
+	s.mu.Unlock()
+	require.NoError(t, calls.Wait())
+	assertHolds(t, table, want...)
+	assert.Equal(t, before+1, transactions())
 }
