@@ -10,9 +10,9 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 
 	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/forkd/forkd/core/guest/wire"
 )
@@ -52,7 +52,7 @@ func listenVsock(s *server) error {
 			go func() {
 				conn := os.NewFile(uintptr(fd), "vsock")
 				defer conn.Close()
-				_ = serve(s, conn) // it ends when the host hangs up
+				_ = serve(s, quiet(conn)) // it ends when the host hangs up
 			}()
 		}
 	})
@@ -72,29 +72,13 @@ func listenSerial(s *server) error {
 	if err != nil {
 		return err
 	}
-	raw, err := file.SyscallConn()
-	if err != nil {
-		return err
-	}
 	// The port outlives the agent, so a host that spoke to an earlier one must be told.
 	if _, err := file.Write(wire.Hello{Version: wire.Version, Agent: s.incarnation}.Bytes()); err != nil {
 		return err
 	}
-	return serve(s, serialPort{Writer: file, raw: raw})
-}
-
-// serialPort hides the end of file that a port reads while no host is connected.
-type serialPort struct {
-	io.Writer
-	raw syscall.RawConn
-}
-
-func (p serialPort) Read(buffer []byte) (n int, err error) {
-	waitErr := p.raw.Read(func(fd uintptr) bool {
-		n, err = unix.Read(int(fd), buffer)
-		return n > 0 || (err != nil && !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR))
-	})
-	return max(n, 0), errors.Join(err, waitErr)
+	port := quiet(file)
+	port.endless = true
+	return serve(s, port)
 }
 
 // channel writes replies, and drops those of a session that has been replaced.
@@ -141,15 +125,14 @@ func (c *channel) reply(session uint64, reply *wire.Reply) {
 	reply.Error = printable(reply.GetError())
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	defer blocks.count(reply.GetOutput(), -1)
 	if c.session != session {
 		return
 	}
 	var err error
-	if c.frame, err = wire.FrameIn(c.frame, session, reply); err != nil {
+	if c.frame, err = wire.WriteReply(c.stream, c.frame, session, reply); errors.Is(err, proto.Error) {
 		log.Printf("encoding a reply: %v", err)
-		return
 	}
-	_, _ = c.stream.Write(c.frame)
 }
 
 // printable makes a message fit a reply: short, and valid UTF-8.

@@ -17,7 +17,7 @@ func commandStreams(j *job, command *wire.Command) (*stdio, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newStdio(stdin, j.write)
+	return newStdio(stdin, func() *job { return j })
 }
 
 // commandInput gives the job a stdin pipe if it wants one, and returns the command's end.

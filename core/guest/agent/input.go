@@ -28,9 +28,9 @@ type input struct {
 
 // open returns the input, for work that the agent does itself.
 func (in *input) open() io.ReadCloser {
-	reader, writer := io.Pipe()
-	in.pipe = writer
-	return reader
+	pipe := newHandoff()
+	in.pipe = pipe
+	return pipe
 }
 
 func (in *input) write(request *wire.Write) (*wire.Taken, error) {
@@ -70,8 +70,8 @@ func (in *input) close() {
 
 // cutOff is close for input that is not whole. A command cannot be told the difference.
 func (in *input) cutOff() {
-	if pipe, ours := in.pipe.(*io.PipeWriter); ours {
-		pipe.CloseWithError(errCutOff)
+	if pipe, ours := in.pipe.(*handoff); ours {
+		pipe.end(errCutOff)
 	}
 	in.close()
 }

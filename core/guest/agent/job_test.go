@@ -3,6 +3,7 @@ package agent
 import (
 	"bytes"
 	"math/rand/v2"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -147,4 +148,29 @@ func TestOnlyTheTimerCountsAsATimeout(t *testing.T) {
 			assert.Equal(t, want, j.read(0, false).GetExit().GetTimedOut())
 		}
 	})
+}
+
+func TestABlockIsUsedAgainOnlyWhenNoReplyPointsIntoIt(t *testing.T) {
+	blocks = blockPool{}
+	j, letter := newJob(0), byte('a')
+	next := func() *wire.Output {
+		from := j.end
+		j.write(wire.Stream_STREAM_STDOUT, bytes.Repeat([]byte{letter}, blockSize))
+		letter++
+		return j.read(from, true)
+	}
+	blocks.count(next(), -1)
+	slow, text := next(), strings.Repeat("b", blockSize)
+	for range 2 * maxSpareBlocks {
+		blocks.count(next(), -1)
+	}
+	require.True(t, textOf(slow) == text) //nolint:testifylint // too long to print
+	blocks.count(slow, -1)
+	places := map[*byte]bool{}
+	for range 100 {
+		output := next()
+		places[&output.GetChunks()[len(output.GetChunks())-1].GetData()[0]] = true
+		blocks.count(output, -1)
+	}
+	assert.LessOrEqual(t, len(places), 2*maxSpareBlocks)
 }

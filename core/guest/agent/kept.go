@@ -72,7 +72,7 @@ func (j *job) forgetOldest() {
 		j.dropBefore(j.end - keptBytes)
 	}
 	for len(j.chunks) > keptChunks {
-		next := j.first + uint64(len(j.chunks[0].Data))
+		next := j.first + uint64(len(j.chunks[0].data))
 		if next > j.kept.asked && j.kept.hasReader() {
 			return
 		}

@@ -5,6 +5,7 @@ import (
 	"os"
 	"sync"
 	"syscall"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -15,21 +16,24 @@ const pipeReadSize = 64 << 10
 
 var pipeBuffers = sync.Pool{New: func() any { return new([pipeReadSize]byte) }}
 
-// outputPipe carries one stream of a program to a sink. It reads until the last
+// outputPipe carries one stream of a program to a job. It reads until the last
 // writer is gone, so that a background job is not killed for printing.
 type outputPipe struct {
-	raw  syscall.RawConn
-	sink func([]byte)
+	raw    syscall.RawConn
+	stream wire.Stream
+	// target returns nil while there is no job.
+	target func() *job
 	// backlog, if set, is the most that can be pending where the kernel does not count it.
 	backlog int
-	// moving is held while bytes are between the pipe and the sink.
+	// moving is held while bytes are between the pipe and the job. It guards moved.
 	moving sync.Mutex
+	moved  int
 }
 
 // pumpFrom takes over the agent's end of a pipe or a terminal.
-func pumpFrom(ours *os.File, sink func([]byte)) *outputPipe {
+func pumpFrom(ours *os.File, stream wire.Stream, target func() *job) *outputPipe {
 	raw, _ := ours.SyscallConn() // it fails only for a nil file
-	p := &outputPipe{raw: raw, sink: sink}
+	p := &outputPipe{raw: raw, stream: stream, target: target}
 	go func() {
 		defer ours.Close()
 		_ = raw.Read(p.pump)
@@ -41,7 +45,7 @@ func pumpFrom(ours *os.File, sink func([]byte)) *outputPipe {
 func (p *outputPipe) pump(fd uintptr) bool {
 	for {
 		p.moving.Lock()
-		n, err := p.move(fd, pipeReadSize)
+		n, err := p.move(fd, blockSize)
 		p.moving.Unlock()
 		if n <= 0 && !errors.Is(err, unix.EINTR) {
 			return !errors.Is(err, unix.EAGAIN)
@@ -49,13 +53,24 @@ func (p *outputPipe) pump(fd uintptr) bool {
 	}
 }
 
-func (p *outputPipe) move(fd uintptr, limit int) (int, error) {
-	buffer := pipeBuffers.Get().(*[pipeReadSize]byte)
-	defer pipeBuffers.Put(buffer)
-	n, err := unix.Read(int(fd), buffer[:min(limit, pipeReadSize)])
-	if n > 0 {
-		p.sink(buffer[:n])
+func (p *outputPipe) move(fd uintptr, limit int) (n int, err error) {
+	read := func(space []byte) int {
+		n, err = unix.Read(int(fd), space[:min(limit, len(space))])
+		return n
 	}
+	if j := p.target(); j == nil || !j.fill(p.stream, read) {
+		buffer := pipeBuffers.Get().(*[pipeReadSize]byte)
+		defer pipeBuffers.Put(buffer)
+		read(buffer[:])
+		if j := p.target(); j != nil && n > 0 { // the next one may have begun meanwhile
+			j.write(p.stream, buffer[:n])
+		}
+	}
+	// A program that writes much gets a larger pipe, and so takes fewer turns with the agent.
+	if p.moved < blockSize && p.moved+n >= blockSize {
+		_, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, blockSize)
+	}
+	p.moved += max(n, 0)
 	return n, err
 }
 
@@ -65,8 +80,9 @@ func (p *outputPipe) flush() {
 	p.moving.Lock()
 	defer p.moving.Unlock()
 	_ = p.raw.Control(func(fd uintptr) {
-		pending, _ := unix.IoctlGetInt(int(fd), unix.TIOCINQ)
-		for pending = max(pending, p.backlog); pending > 0; {
+		var queued int32
+		_, _, _ = unix.RawSyscall(unix.SYS_IOCTL, fd, unix.TIOCINQ, uintptr(unsafe.Pointer(&queued))) // raw, as in quietFile
+		for pending := max(int(queued), p.backlog); pending > 0; {
 			n, _ := p.move(fd, pending)
 			if n <= 0 {
 				return
@@ -83,7 +99,7 @@ type stdio struct {
 }
 
 // newStdio takes over stdin, or uses /dev/null if that is nil.
-func newStdio(stdin *os.File, sink func(wire.Stream, []byte)) (s *stdio, err error) {
+func newStdio(stdin *os.File, target func() *job) (s *stdio, err error) {
 	if stdin == nil {
 		if stdin, err = os.Open(os.DevNull); err != nil {
 			return nil, err
@@ -97,7 +113,7 @@ func newStdio(stdin *os.File, sink func(wire.Stream, []byte)) (s *stdio, err err
 			return nil, err
 		}
 		s.files = append(s.files, theirs)
-		s.outputs = append(s.outputs, pumpFrom(ours, func(data []byte) { sink(stream, data) }))
+		s.outputs = append(s.outputs, pumpFrom(ours, stream, target))
 	}
 	return s, nil
 }

@@ -82,7 +82,7 @@ type python struct {
 	// owed is the renewalKind that is yet to be sent, or 0.
 	owed     atomic.Int32
 	sending  sync.Mutex
-	requests *os.File
+	requests io.Writer
 }
 
 // startPython sends the start-up's output to first, to which it explains a failure.
@@ -102,14 +102,14 @@ func startPython(l *launcher, request *wire.Start, first *job) (*python, error) 
 			return nil, errors.Join(err, os.RemoveAll(interpreterDir))
 		}
 	}
-	if p.streams, err = newStdio(nil, p.output); err != nil {
+	if p.streams, err = newStdio(nil, p.job.Load); err != nil {
 		return nil, err
 	}
 	defer p.streams.closeProgramEnds()
 	p.account.own(p.streams.files[1:]...)
 	requestsEnd, requests, requestsErr := os.Pipe()
 	replies, repliesEnd, repliesErr := os.Pipe()
-	p.requests = requests
+	p.requests = quiet(requests)
 	p.streams.files = append(p.streams.files, requestsEnd, repliesEnd)
 	if err = errors.Join(requestsErr, repliesErr); err == nil {
 		p.process, err = l.launch(program{
@@ -122,7 +122,7 @@ func startPython(l *launcher, request *wire.Start, first *job) (*python, error) 
 		replies.Close()
 		return nil, err
 	}
-	go p.receive(replies)
+	go p.receive(quiet(replies))
 	go func() {
 		p.exitCode = p.wait()
 		p.oomKilled = p.exitCode == -int32(unix.SIGKILL) && p.group.oomKills() > 0
@@ -175,12 +175,6 @@ func (p *python) causeOfDeath() string {
 		return fmt.Sprintf("the interpreter was ended by %s", unix.SignalName(unix.Signal(-p.exitCode)))
 	}
 	return fmt.Sprintf("the interpreter exited with status %d", p.exitCode)
-}
-
-func (p *python) output(stream wire.Stream, data []byte) {
-	if j := p.job.Load(); j != nil {
-		j.write(stream, data)
-	}
 }
 
 // renew reaches an idle interpreter by a message and a busy one by a signal.
@@ -249,8 +243,8 @@ func (p *python) accept(kind byte, data []byte) bool {
 	if stream == wire.Stream_STREAM_DISPLAY {
 		p.streams.flush() // what was printed before it comes first
 	}
-	if known {
-		p.output(stream, data)
+	if j := p.job.Load(); j != nil && known {
+		j.write(stream, data)
 	}
 	return known
 }

@@ -35,7 +35,7 @@ func openTerminal(j *job, window *wire.Window) (*stdio, error) {
 		return nil, errors.Join(errno, screen.Close())
 	}
 	programEnd := os.NewFile(peer, "terminal")
-	output := pumpFrom(screen, func(data []byte) { j.write(wire.Stream_STREAM_STDOUT, data) })
+	output := pumpFrom(screen, wire.Stream_STREAM_STDOUT, func() *job { return j })
 	output.backlog = terminalBacklog
 	return &stdio{files: []*os.File{programEnd, programEnd, programEnd}, outputs: []*outputPipe{output}}, nil
 }

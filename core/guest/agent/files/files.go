@@ -65,6 +65,12 @@ var buffers = sync.Pool{New: func() any { return new([wire.MaxData]byte) }}
 
 // pour is io.Copy without a new buffer for each file.
 func pour(to io.Writer, from io.Reader) (int64, error) {
+	// A file's own WriteTo would make one.
+	if _, isFile := from.(*os.File); !isFile {
+		if direct, can := from.(io.WriterTo); can {
+			return direct.WriteTo(to)
+		}
+	}
 	buffer := buffers.Get().(*[wire.MaxData]byte)
 	defer buffers.Put(buffer)
 	return io.CopyBuffer(struct{ io.Writer }{to}, struct{ io.Reader }{from}, buffer[:])
@@ -102,7 +108,12 @@ func Read(ctx context.Context, name string, output io.Writer) error {
 	}
 	defer file.Close()
 	defer context.AfterFunc(ctx, func() { file.Close() })() // some files of /proc wait for more
-	_, err = pour(output, file)
+	// That spares a large file a copy. Some small ones, as in /proc, must be read in one piece.
+	if direct, can := output.(io.ReaderFrom); can && info.Size() > wire.MaxData {
+		_, err = direct.ReadFrom(file)
+	} else {
+		_, err = pour(output, file)
+	}
 	return err
 }
 
