@@ -94,13 +94,20 @@ func (l *Launcher) Launch(ctx context.Context, batch Batch) ([]*Instance, error)
 	group, starting := errgroup.WithContext(ctx)
 	_, slots := l.starting.Load()
 	group.SetLimit(slots) // so that a large batch does not stand before all its owner's later calls
+	// The first ones start at once, and the others are prepared while they wait.
+	ahead := make([]*prepared, max(slots, len(batch.Warm)))
 	for i := range instances {
+		if i == len(ahead) {
+			ahead = append(ahead, l.prepareWave(starting, min(waveSize, len(instances)-i), origin)...)
+		}
+		own := ahead[i]
 		group.Go(func() (err error) {
+			defer l.discardUnused(ctx, own)
 			if i < len(batch.Warm) {
 				instances[i] = l.checkOut(starting, batch, i)
 			}
 			if err = context.Cause(starting); err == nil && instances[i] == nil {
-				instances[i], err = l.launchOne(starting, batch, i, origin)
+				instances[i], err = l.launchOne(starting, batch, i, origin, own)
 			}
 			return err
 		})
@@ -134,7 +141,7 @@ func DestroyAll(ctx context.Context, instances []*Instance, cause error) error {
 	return errors.Join(errs...)
 }
 
-func (l *Launcher) launchOne(ctx context.Context, batch Batch, index int, origins func() (Origin, error)) (*Instance, error) {
+func (l *Launcher) launchOne(ctx context.Context, batch Batch, index int, origins func() (Origin, error), ahead *prepared) (*Instance, error) {
 	reservation := batch.Reservations[index]
 	if !reservation.IsWarm() { // the pool waits until IsBusy is false
 		done, err := l.awaitSlot(ctx, reservation.Owner())
@@ -147,7 +154,7 @@ func (l *Launcher) launchOne(ctx context.Context, batch Batch, index int, origin
 	if err != nil {
 		return nil, err
 	}
-	inst, err := l.startOne(ctx, origin, claim{reservation, batch.Use, batch.Limits})
+	inst, err := l.startOne(ctx, origin, claim{reservation, batch.Use, batch.Limits}, ahead)
 	if err != nil {
 		return nil, err
 	}

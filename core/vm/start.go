@@ -66,14 +66,23 @@ type Origin struct {
 }
 
 // startOne returns an instance that has not been renewed yet. On failure nothing of it is left.
-func (l *Launcher) startOne(ctx context.Context, origin Origin, claim claim) (*Instance, error) {
+func (l *Launcher) startOne(ctx context.Context, origin Origin, claim claim, ahead *prepared) (*Instance, error) {
+	if ahead != nil && ahead.err != nil {
+		return nil, ahead.err
+	} else if ahead != nil {
+		ahead.used = true
+		return l.start(ctx, ahead.id, ahead.disk, origin, claim, func(ctx context.Context) error {
+			_, err := l.backends.Hypervisor.Client.Launch(ctx, ahead.launch)
+			return err
+		})
+	}
 	var id string
 	if origin.Memory != nil && origin.Rates == (Rates{}) { // rates are set at a VMM's launch, and a boot would gain nothing
 		id = l.takePrelaunched()
 	}
 	if id != "" {
 		// Its VMM may have ended while it waited.
-		if inst, err := l.start(ctx, id, origin, claim, func(context.Context) error { return l.limit(id, origin.Limits) }); err == nil || ctx.Err() != nil {
+		if inst, err := l.start(ctx, id, "", origin, claim, func(context.Context) error { return l.limit(id, origin.Limits) }); err == nil || ctx.Err() != nil {
 			return inst, err
 		}
 	}
@@ -81,7 +90,7 @@ func (l *Launcher) startOne(ctx context.Context, origin Origin, claim claim) (*I
 	if err != nil {
 		return nil, err
 	}
-	return l.start(ctx, id, origin, claim, func(ctx context.Context) error { return l.launchVMM(ctx, id, origin.Limits, origin.Rates) })
+	return l.start(ctx, id, "", origin, claim, func(ctx context.Context) error { return l.launchVMM(ctx, id, origin.Limits, origin.Rates) })
 }
 
 // newDir comes first, and the directory goes last, so it marks whatever a crash leaves.
@@ -90,9 +99,9 @@ func (l *Launcher) newDir() (id string, err error) {
 	return id, os.MkdirAll(filepath.Join(l.dir, id), 0o700)
 }
 
-func (l *Launcher) start(ctx context.Context, id string, origin Origin, claim claim, launch func(context.Context) error) (*Instance, error) {
+// start makes the disk unless it is given one.
+func (l *Launcher) start(ctx context.Context, id, disk string, origin Origin, claim claim, launch func(context.Context) error) (*Instance, error) {
 	l.count(id, claim)
-	var disk string
 	vm, err := l.run(ctx, id, origin, launch, &disk)
 	if err != nil && origin.Explain != nil {
 		err = origin.Explain(err)
@@ -122,11 +131,12 @@ func (l *Launcher) run(caller context.Context, id string, origin Origin, launch 
 
 	var source *memory.Source
 	var meanwhile errgroup.Group
-	meanwhile.Go(func() error {
-		made, err := l.backends.Storage.Client.CreateDisk(ctx, &storage.CreateDiskRequest{Id: id, Chain: origin.Chain, Template: origin.DiskTemplate})
-		*disk = made.GetPath()
-		return err
-	})
+	if *disk == "" {
+		meanwhile.Go(func() (err error) {
+			*disk, err = l.createDisk(ctx, id, origin)
+			return err
+		})
+	}
 	if origin.Memory != nil {
 		meanwhile.Go(func() (err error) {
 			source, err = l.backends.Memory.Client.Prepare(ctx, &memory.PrepareRequest{Id: id, View: origin.Memory})
@@ -153,6 +163,11 @@ func (l *Launcher) run(caller context.Context, id string, origin Origin, launch 
 	})
 }
 
+func (l *Launcher) createDisk(ctx context.Context, id string, origin Origin) (path string, err error) {
+	made, err := l.backends.Storage.Client.CreateDisk(ctx, &storage.CreateDiskRequest{Id: id, Chain: origin.Chain, Template: origin.DiskTemplate})
+	return made.GetPath(), err
+}
+
 // whileServed ends if the instance's memory is lost, on which a load would wait for ever.
 func (l *Launcher) whileServed(ctx context.Context, id string) context.Context {
 	served, lose := context.WithCancelCause(ctx)
@@ -166,6 +181,15 @@ func (l *Launcher) whileServed(ctx context.Context, id string) context.Context {
 
 // launchVMM makes all that does not depend on a snapshot: the cgroups, the link and the empty VMM.
 func (l *Launcher) launchVMM(ctx context.Context, id string, limits cgroup.Limits, rates Rates) error {
+	request, err := l.prepareLaunch(ctx, id, limits, rates)
+	if err == nil {
+		_, err = l.backends.Hypervisor.Client.Launch(ctx, request)
+	}
+	return err
+}
+
+// prepareLaunch makes the cgroups and the link.
+func (l *Launcher) prepareLaunch(ctx context.Context, id string, limits cgroup.Limits, rates Rates) (*hypervisor.LaunchRequest, error) {
 	var link *network.Link
 	var meanwhile errgroup.Group
 	meanwhile.Go(func() (err error) {
@@ -174,12 +198,9 @@ func (l *Launcher) launchVMM(ctx context.Context, id string, limits cgroup.Limit
 	})
 	confinement, err := l.confine(id, limits)
 	if err := errors.Join(err, meanwhile.Wait()); err != nil {
-		return err
+		return nil, err
 	}
-	_, err = l.backends.Hypervisor.Client.Launch(ctx, &hypervisor.LaunchRequest{
-		Id: id, Dir: filepath.Join(l.dir, id), Link: link, Confinement: confinement, Rates: rates.encode(),
-	})
-	return err
+	return &hypervisor.LaunchRequest{Id: id, Dir: filepath.Join(l.dir, id), Link: link, Confinement: confinement, Rates: rates.encode()}, nil
 }
 
 // stepTimeout bounds work that goes on after its caller has given up.
@@ -187,43 +208,4 @@ const stepTimeout = 10 * time.Minute
 
 func uninterrupted(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.WithoutCancel(ctx), stepTimeout)
-}
-
-// A pre-launched instance has its cgroups, its link and an empty VMM, and can take any snapshot.
-
-// takePrelaunched returns "" if there is none.
-func (l *Launcher) takePrelaunched() string {
-	select {
-	case id := <-l.prelaunched:
-		return id
-	default:
-		return ""
-	}
-}
-
-// Prelaunch does ahead what it can of one more start, unless so many are ready. It reports whether it did. Calls must not overlap.
-func (l *Launcher) Prelaunch(caller context.Context, wanted int) (added bool, err error) {
-	if len(l.prelaunched) >= min(wanted, cap(l.prelaunched)) {
-		return false, nil
-	}
-	ctx, cancel := uninterrupted(caller)
-	defer cancel()
-	id, err := l.newDir()
-	if err == nil {
-		err = l.launchVMM(ctx, id, l.UnsetLimits(), Rates{})
-	}
-	if err != nil {
-		return false, errors.Join(err, l.Remove(ctx, id, nil))
-	}
-	l.prelaunched <- id
-	return true, nil
-}
-
-// TrimPrelaunched removes all but keep. A failure is retried.
-func (l *Launcher) TrimPrelaunched(keep int) {
-	for len(l.prelaunched) > keep {
-		if id := l.takePrelaunched(); id != "" {
-			_ = l.Remove(context.Background(), id, nil)
-		}
-	}
 }

@@ -3,6 +3,7 @@ package integration
 import (
 	"context"
 	"fmt"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -120,12 +121,15 @@ func TestFailures(t *testing.T) {
 			w.change(t)
 		},
 		"a spawn gives all its children or none": func(t *testing.T, d *daemon) {
-			for method := range strings.FieldsSeq(restoreSteps) {
-				broken := d.Inject(enginetest.Fault{Method: method, Skip: 3})
-				require.ErrorContains(t, failure(spawn(t, d.Caller, api.ChildOptions{N: new(6)})), enginetest.ErrInjected.Error(), method)
-				broken.Clear()
-				require.Empty(t, listed(t, d.Caller), method)
-				requireOnlyBase(t, d)
+			// The larger batch fails among those that were prepared ahead, with others not started yet.
+			for _, count := range []int{6, 2*runtime.GOMAXPROCS(0) + 20} {
+				for method := range strings.FieldsSeq(restoreSteps) {
+					broken := d.Inject(enginetest.Fault{Method: method, Skip: max(3, count-15)})
+					require.ErrorContains(t, failure(spawn(t, d.Caller, api.ChildOptions{N: &count})), enginetest.ErrInjected.Error(), method)
+					broken.Clear()
+					require.Empty(t, listed(t, d.Caller), method)
+					requireOnlyBase(t, d)
+				}
 			}
 		},
 		"a branch that fails in the background is listed, and its tag can be used again": func(t *testing.T, d *daemon) {

@@ -40,6 +40,9 @@ type Controller struct {
 	warm      int
 	warmBytes int64
 	poll      *time.Timer
+	// checked is the free memory that CheckFree last measured.
+	checked   int64
+	checkedAt time.Time
 }
 
 type account struct {

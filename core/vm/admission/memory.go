@@ -68,7 +68,13 @@ func (c *Controller) vacancies() int {
 func (c *Controller) CheckFree() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.options.Memory.ChildReserve > 0 && c.freeBytes() < c.options.Memory.ChildReserve {
+	// Measuring is dear, so a recent figure serves while it is far from the limit.
+	const margin, fastestFall = 1 << 30, 4 << 30 // bytes, and bytes a second
+	reserve := c.options.Memory.ChildReserve
+	if reserve == 0 || float64(c.checked-reserve-margin) > time.Since(c.checkedAt).Seconds()*fastestFall {
+		return nil
+	}
+	if c.checked, c.checkedAt = c.freeBytes(), time.Now(); c.checked < reserve {
 		return errdefs.Unavailable.Errorf("%w: the children that were started have taken all its memory", ErrFull)
 	}
 	return nil

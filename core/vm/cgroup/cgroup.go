@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/containerd/cgroups/v3"
+	"github.com/containerd/cgroups/v3/cgroup1"
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/base/host"
@@ -60,7 +61,7 @@ func open(vacate func(group string) error) Host {
 	if cgroups.Mode() == cgroups.Unified {
 		return Host{hierarchy: openUnified(vacate)}
 	}
-	return Host{hierarchy: legacy{}}
+	return Host{hierarchy: legacy{own: cgroup1.NestedPath("")}}
 }
 
 // Group is the directories of one VMM's groups.

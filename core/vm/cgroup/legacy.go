@@ -12,10 +12,13 @@ import (
 )
 
 // legacy is cgroup v1, which has the controllers on a hybrid host too.
-type legacy struct{}
+type legacy struct {
+	// own gives the daemon's groups. Looking them up reads the table of mounts once for each controller.
+	own cgroup1.Path
+}
 
-func (legacy) directory(controller string) (string, error) {
-	own, err := cgroup1.NestedPath("")(cgroup1.Name(controller))
+func (l legacy) directory(controller string) (string, error) {
+	own, err := l.own(cgroup1.Name(controller))
 	directory := path.Join(mountPoint, controller, own)
 	if err != nil || !fsutil.Exists(path.Join(directory, "cgroup.procs")) {
 		return "", fmt.Errorf("the cgroup controller %s is not mounted", controller)
@@ -42,6 +45,10 @@ func (l legacy) create(name string, limits Limits, maxThreads int64, controllers
 	if slices.Contains(controllers, "pids") {
 		resources.Pids = &specs.LinuxPids{Limit: &maxThreads}
 	}
-	_, err := cgroup1.New(cgroup1.NestedPath(name), resources, cgroup1.WithHierarchy(func() ([]cgroup1.Subsystem, error) { return subsystems, nil }))
+	nested := func(controller cgroup1.Name) (string, error) {
+		own, err := l.own(controller)
+		return path.Join(own, name), err
+	}
+	_, err := cgroup1.New(nested, resources, cgroup1.WithHierarchy(func() ([]cgroup1.Subsystem, error) { return subsystems, nil }))
 	return err
 }

@@ -84,10 +84,23 @@ func (u unified) create(name string, limits Limits, maxThreads int64, controller
 		resources.Pids = &cgroup2.Pids{Max: maxThreads}
 	}
 	group := path.Join(u.parent, name)
-	manager, err := cgroup2.NewManager(mountPoint, group, resources)
-	// Otherwise the excess would go to swap. A kernel without swap has no such file.
-	if err == nil && limits.MemoryMiB > 0 && fsutil.Exists(path.Join(mountPoint, group, "memory.swap.max")) {
-		err = manager.Update(&cgroup2.Resources{Memory: &cgroup2.Memory{Swap: new(int64(0))}})
+	if err := os.MkdirAll(path.Join(mountPoint, group), 0o755); err != nil {
+		return err
 	}
-	return err
+	// NewManager enables the controllers in every ancestor, and each of those writes makes the kernel visit all groups below.
+	enabled := words(path.Join(mountPoint, group), "cgroup.controllers")
+	if slices.ContainsFunc(controllers, func(controller string) bool { return !slices.Contains(enabled, controller) }) {
+		if _, err := cgroup2.NewManager(mountPoint, group, resources); err != nil {
+			return err
+		}
+	}
+	// Otherwise the excess would go to swap. A kernel without swap has no such file.
+	if limits.MemoryMiB > 0 && fsutil.Exists(path.Join(mountPoint, group, "memory.swap.max")) {
+		resources.Memory.Swap = new(int64(0))
+	}
+	manager, err := cgroup2.Load(group, cgroup2.WithMountpoint(mountPoint))
+	if err != nil {
+		return err
+	}
+	return manager.Update(resources)
 }
