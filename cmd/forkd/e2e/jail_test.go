@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/bridge/api"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/base/testenv"
 )
@@ -113,14 +114,26 @@ func requireJailed(t *testing.T, b, sibling box) {
 		require.NotContains(t, []string{namespaceOf(other, kind), namespaceOf(os.Getpid(), kind)}, namespaceOf(pid, kind))
 	}
 
-	memoryPath, diskPath := instanceOf(pid)+"/memory", instanceOf(other)+"/disk"
+	memoryOf := func(pid int) string {
+		if testenv.Hypervisor() == "qemu" {
+			return fmt.Sprintf("/proc/%d/fd/0", pid)
+		}
+		return fmt.Sprintf("/proc/%d/cwd/memory", pid)
+	}
+	memoryPath, diskPath := memoryOf(pid), fmt.Sprintf("/proc/%d/cwd/disk", other)
 	memory, foreignDisk := stat(t, memoryPath), stat(t, diskPath)
-	require.True(t, os.SameFile(memory, stat(t, instanceOf(other)+"/memory")), "the two share their memory")
+	require.True(t, os.SameFile(memory, stat(t, memoryOf(other))), "the two share their memory")
 	require.Empty(t, descriptorsOf(t, pid, foreignDisk))
 	held := descriptorsOf(t, pid, memory)
 	require.NotEmpty(t, held)
-	realDisk, err := filepath.EvalSymlinks(diskPath)
-	require.NoError(t, err)
+	realDisk := b.daemon.dir + "/disks/" + filepath.Base(instanceOf(other)) + "/disk"
+	if !fsutil.Exists(realDisk) {
+		realDisk = b.daemon.dir + "/run/storage.layers/mount/disk-" + filepath.Base(instanceOf(other))
+	}
+	require.True(t, os.SameFile(foreignDisk, stat(t, realDisk)))
+	if testenv.Hypervisor() == "firecracker" {
+		require.Regexp(t, `Max open files\s+2048\s`, procText(t, pid, "limits"))
+	}
 
 	var writable []string
 	asVMM(t, pid, func() {

@@ -97,7 +97,7 @@ func TestRecycledPidIsNeitherAdoptedNorKilled(t *testing.T) {
 	require.NoError(t, err)
 	old := `"pid":` + strconv.Itoa(*b.Pid)
 	require.Contains(t, string(record), old)
-	require.NoError(t, os.WriteFile(records[0], []byte(strings.Replace(string(record), old, `"pid":`+strconv.Itoa(stranger.Process.Pid), 1)), 0o600))
+	require.NoError(t, os.WriteFile(records[0], []byte(strings.ReplaceAll(string(record), old, `"pid":`+strconv.Itoa(stranger.Process.Pid))), 0o600))
 
 	require.NoError(t, d.serve())
 	require.Equal(t, "failed", b.refresh(t).State)

@@ -103,6 +103,18 @@ func Hypervisor(t *testing.T, spec plugin.Spec, g Guest) {
 		require.Equal(t, "base-child", s.load(t, "from-diff", layer.Chain{base, diff}).note(t, ""))
 		require.Equal(t, "base-child-later", s.load(t, "from-full", layer.Chain{s.capture(t, child, "full", true)}).note(t, ""))
 	})
+	t.Run("patches are in place before the guest runs, also if the plugin has ended since the launch", func(t *testing.T) {
+		source := &memory.Source{Kind: memory.SourceKind_SOURCE_KIND_FILE, Path: base.Path(layer.Memory)}
+		top, want := "base", "base"
+		if got(client.Probe(ctx, &hypervisor.ProbeRequest{})).ok(t).GetPatches() {
+			other := s.load(t, "other", layer.Chain{base})
+			top, want = "patches", other.note(t, "-other")
+			source.Patches = memory.EncodePieces(layer.Chain{s.capture(t, other, top, false)}.Pieces(layer.Memory))
+		}
+		request := &hypervisor.LoadRequest{Id: "patched", Machine: s.launch(t, "patched", top), State: s.path(top, "state"), Source: source}
+		crash()
+		require.Equal(t, want, s.connect(t, got(client.Load(ctx, request)).ok(t)).note(t, ""))
+	})
 	t.Run("the file that children map never changes", func(t *testing.T) {
 		require.Equal(t, before, checksum(t, base.Path(layer.Memory)))
 	})

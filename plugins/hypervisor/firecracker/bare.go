@@ -69,3 +69,24 @@ func (a api) diffBare(ctx context.Context, dir string) (time.Duration, error) {
 		a.createSnapshot(ctx, models.SnapshotCreateParamsSnapshotTypeDiff, state, memory), a.setState(ctx, models.VMStateResumed))
 	return time.Since(began), err
 }
+
+// StartCPU starts a Firecracker in dir, and returns the CPU time that it has used when its API answers. It needs no KVM.
+func StartCPU(ctx context.Context, settings map[string]string, dir string) (time.Duration, error) {
+	d, socket := &driver{program: settings["path"], fallback: settings["fallback"]}, filepath.Join(dir, vmm.ControlSocket)
+	if err := d.find(); err != nil {
+		return 0, err
+	}
+	cmd := exec.Command(d.program, "--api-sock", vmm.ControlSocket, "--level", "Off")
+	cmd.Dir = dir
+	if err := cmd.Start(); err != nil {
+		return 0, err
+	}
+	defer os.Remove(socket)
+	defer (&bare.VM{Process: cmd}).Stop()
+	a := newAPI(socket, nil)
+	defer a.Close()
+	ctx, cancel := context.WithTimeout(ctx, bareTimeout)
+	defer cancel()
+	_, err := a.paused(ctx)
+	return host.CPUTime(cmd.Process.Pid), err
+}

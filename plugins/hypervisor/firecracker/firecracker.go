@@ -14,6 +14,7 @@ import (
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
 
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
@@ -25,10 +26,13 @@ import (
 const (
 	tapName  = "tap0"
 	guestCID = 3
+	// createVM is KVM_CREATE_VM. In a load, Firecracker calls it after it has mapped the guest's memory and before it reads any.
+	createVM = 0xae01
 )
 
 type driver struct {
 	program, fallback string
+	patches           bool
 
 	probeHoles sync.Once
 	exactHoles bool
@@ -50,6 +54,9 @@ func (d *driver) Jail() jail.Contents {
 func (d *driver) Launch(_ context.Context, v *vmm.VMM) error {
 	args := []string{d.program, "--api-sock", vmm.ControlSocket, "--level", "Warn"}
 	command := vmm.Command{Args: args, MakesSockets: true, Tap: cmp.Or(v.Link.Tap, tapName)}
+	if d.patches {
+		command.HoldAt = createVM
+	}
 	if v.Link.Kind != network.LinkKind_LINK_KIND_TAP {
 		command.Unjailed = isolatedLink()
 	}
@@ -91,9 +98,11 @@ func (*driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootReq
 		if err != nil {
 			return err
 		}
-		return failure(sdk.CreateSyncAction(operations.NewCreateSyncActionParamsWithContext(ctx).WithInfo(&models.InstanceActionInfo{
-			ActionType: new(models.InstanceActionInfoActionTypeInstanceStart),
-		})))
+		return v.WhileHeld(func() error {
+			return failure(sdk.CreateSyncAction(operations.NewCreateSyncActionParamsWithContext(ctx).WithInfo(&models.InstanceActionInfo{
+				ActionType: new(models.InstanceActionInfoActionTypeInstanceStart),
+			})))
+		}, func() error { return nil })
 	})
 }
 
@@ -123,8 +132,18 @@ func (*driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadReq
 			return err
 		}
 	}
+	pieces := memory.DecodePieces(request.GetSource().GetPatches())
+	if len(pieces) > 0 && !v.Trapped {
+		return errdefs.Unavailable.Errorf("this VMM was launched by a plugin that cannot patch its memory")
+	}
+	patches, err := vmm.ReadPatches(pieces)
+	if err != nil {
+		return err
+	}
 	return begin(ctx, v, []string{vmm.StateFile, vmm.MemoryFile}, func(a api) error {
-		return a.send(ctx, http.MethodPut, "/snapshot/load", loadRequest(backend, cmp.Or(v.Link.Tap, tapName), true), nil)
+		return v.WhileHeld(func() error {
+			return a.send(ctx, http.MethodPut, "/snapshot/load", loadRequest(backend, cmp.Or(v.Link.Tap, tapName), true), nil)
+		}, func() error { return patches.Apply(v.Pid(), request.GetMachine().GetMemoryMib()<<20) })
 	})
 }
 

@@ -16,24 +16,32 @@ import (
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/network"
+	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
 
 // oldestVersion has the last of the fixes to the restore path, which every fork takes.
 var oldestVersion = []int{1, 16, 1}
 
-func (d *driver) Probe() (*hypervisor.Info, error) {
-	if err := host.CheckKVM(); err != nil {
-		return nil, errdefs.Unsupported.Errorf("Firecracker needs KVM, and %w", err)
-	}
+func (d *driver) find() error {
 	program, err := host.FindProgram(d.program, "firecracker")
 	if err != nil && d.program == "" && d.fallback != "" {
 		program, err = host.FindProgram(d.fallback, "")
 	}
 	if err != nil {
-		return nil, errdefs.NotFound.Errorf("%w: `forkd setup` fetches Firecracker", err)
+		return errdefs.NotFound.Errorf("%w: `forkd setup` fetches Firecracker", err)
 	}
 	d.program = program
+	return nil
+}
+
+func (d *driver) Probe() (*hypervisor.Info, error) {
+	if err := host.CheckKVM(); err != nil {
+		return nil, errdefs.Unsupported.Errorf("Firecracker needs KVM, and %w", err)
+	}
+	if err := d.find(); err != nil {
+		return nil, err
+	}
 	version, err := d.version()
 	if err != nil {
 		return nil, err
@@ -45,7 +53,10 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 	if err != nil {
 		return nil, err
 	}
+	// From 2 on, Yama keeps a parent out of its child's memory.
+	d.patches = jail.CanTrap() && fsutil.Text("/proc/sys/kernel/yama/ptrace_scope") < "2"
 	return &hypervisor.Info{
+		Patches:       d.patches,
 		Cgroups:       true,
 		DiskRates:     true,
 		NetworkRates:  true,

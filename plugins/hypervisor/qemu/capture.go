@@ -6,8 +6,6 @@ import (
 	"os"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
@@ -135,7 +133,7 @@ func (m mapping) capture(v *vmm.VMM, path string, full bool, buffer []byte) ([]l
 		v.Unwritten = func(path string) error {
 			return layer.Create(path, m.size, func(target *os.File) error { return scatter(target, extents, held) })
 		}
-		return extents, m.transfer(unix.ProcessVMReadv, extents, held)
+		return extents, m.read(extents, held)
 	}
 	return extents, layer.Create(path, m.size, func(target *os.File) error { return m.copyTo(target, extents) })
 }

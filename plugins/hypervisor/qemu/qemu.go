@@ -15,8 +15,6 @@ import (
 	"strings"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest/wire"
@@ -124,7 +122,7 @@ func (d *driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootR
 var incomingArgs = []string{"-global", "migration.send-configuration=off", "-incoming", "fd:5"}
 
 func (d *driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadRequest) error {
-	state, err := os.ReadFile(v.Path(vmm.StateFile))
+	state, err := os.ReadFile(v.Source(vmm.StateFile))
 	if err != nil {
 		return err
 	}
@@ -148,7 +146,7 @@ func (d *driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadR
 		return withMonitor(ctx, v, (*monitor).awaitRunning)
 	}
 	// They are read while QEMU starts. Once its monitor answers, it has mapped the memory.
-	content, err := readPatches(patches)
+	content, err := vmm.ReadPatches(patches)
 	if err != nil {
 		return err
 	}
@@ -156,11 +154,7 @@ func (d *driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadR
 		if _, err := m.running(); err != nil {
 			return err
 		}
-		mapped, err := findMapping(v.Pid(), request.GetMachine().GetMemoryMib()<<20)
-		if err != nil {
-			return err
-		}
-		if err := mapped.transfer(unix.ProcessVMWritev, layer.Extents(patches), content); err != nil {
+		if err := content.Apply(v.Pid(), request.GetMachine().GetMemoryMib()<<20); err != nil {
 			return err
 		}
 		go feed()

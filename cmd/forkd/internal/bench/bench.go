@@ -33,7 +33,7 @@ type namedCase struct {
 }
 
 var cases = []namedCase{
-	{"spawn", (*rig).measureSpawn}, {"fork", (*rig).measureFork}, {"depth", (*rig).measureDepth},
+	{"cpu", (*rig).measureHostCPU}, {"spawn", (*rig).measureSpawn}, {"fork", (*rig).measureFork}, {"depth", (*rig).measureDepth},
 	{"pause", (*rig).measurePauses}, inPython("eval", "forkd", (*rig).measureEval), inPython("e2b", "forkd, e2b", (*rig).measureE2B), {"stream", (*rig).measureStreams},
 	{"footprint", (*rig).measureFootprint}, {"explore", (*rig).measureExploring}, {"batch", (*rig).measureBatches},
 }

@@ -1,17 +1,13 @@
 package bench
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
-	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/host"
 )
 
@@ -33,25 +29,10 @@ func guestPages(pid int, guestMiB int64) (bytes int64) {
 	return bytes
 }
 
-func cpuTime(pid int) (total time.Duration) {
-	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", pid))
-	for _, path := range threads {
-		var running time.Duration
-		text, _ := os.ReadFile(path)
-		_, _ = fmt.Sscan(string(text), &running)
-		total += running
-	}
-	return total
-}
-
-// ownMemory is the private memory of the daemon, its plugins and their helpers, which alone inherit its environment.
+// ownMemory is the private memory of the daemon, its plugins and their helpers.
 func (r *rig) ownMemory() (total int64) {
-	names, _ := fsutil.Names("/proc")
-	for _, name := range names {
-		environment, _ := os.ReadFile("/proc/" + name + "/environ")
-		if pid, err := strconv.Atoi(name); err == nil && bytes.Contains(environment, []byte("FORKD_DATA_DIR="+r.data+"\x00")) {
-			total += host.PrivateMemory(pid)
-		}
+	for _, pid := range r.ownProcesses() {
+		total += host.PrivateMemory(pid)
 	}
 	return total
 }
@@ -64,11 +45,11 @@ func (r *rig) measureFootprint(ctx context.Context) error {
 		time.Sleep(idleDelay)
 		before, began := make([]time.Duration, len(pids)), time.Now()
 		for i, pid := range pids {
-			before[i] = cpuTime(pid)
+			before[i] = host.CPUTime(pid)
 		}
 		time.Sleep(idleWindow)
 		for i, pid := range pids {
-			f.idle.add(100 * (cpuTime(pid) - before[i]).Seconds() / time.Since(began).Seconds())
+			f.idle.add(100 * (host.CPUTime(pid) - before[i]).Seconds() / time.Since(began).Seconds())
 		}
 		for _, pid := range pids {
 			f.guest.add(mebibytes(guestPages(pid, p.GuestMiB)))

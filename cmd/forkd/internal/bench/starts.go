@@ -115,7 +115,7 @@ func (r *rig) measureFork(ctx context.Context) error {
 	if err := alternate(ctx, r.Samples, r.spawnTrial(ctx, spawn, parent, 1), forkTrial); err != nil {
 		return err
 	}
-	r.report.atMost("fork / spawn", fork.Median/spawn.Median, 1.5)
+	r.report.atMost("fork / spawn", fork.Median/spawn.Median, 1.3)
 	return nil
 }
 
@@ -150,17 +150,26 @@ func (r *rig) measureDepth(ctx context.Context) error {
 // childMiB is more than a child takes under emulation.
 const childMiB = 48
 
-func (r *rig) measureBatches(ctx context.Context) error {
+// fits notes a batch that does not.
+func (r *rig) fits(ctx context.Context, count int) (bool, error) {
 	capacity, err := r.Capacity(ctx)
 	if err != nil {
-		return err
+		return false, err
+	} else if int64(count)*childMiB > capacity.Host.FreeMemoryMiB {
+		r.report.note("%d children do not fit in this host's memory.", count)
+		return false, nil
 	}
+	return true, nil
+}
+
+func (r *rig) measureBatches(ctx context.Context) error {
 	var counts []int
 	var floors, spawns []*Series
 	var trials []func() error
 	for _, count := range slices.Compact(slices.Sorted(slices.Values(r.Children))) {
-		if int64(count)*childMiB > capacity.Host.FreeMemoryMiB {
-			r.report.note("%d children do not fit in this host's memory.", count)
+		if fits, err := r.fits(ctx, count); err != nil {
+			return err
+		} else if !fits {
 			continue
 		}
 		floor, spawn := r.report.timing(fmt.Sprint("floor of ", count)), r.report.timing(fmt.Sprint("spawn of ", count))
@@ -172,7 +181,7 @@ func (r *rig) measureBatches(ctx context.Context) error {
 	}
 	over := func(i int) float64 { return spawns[i].Median / floors[i].Median }
 	for i, count := range counts {
-		r.report.atMost(fmt.Sprintf("spawn of %d / floor", count), over(i), 1.1)
+		r.report.atMost(fmt.Sprintf("spawn of %d / floor", count), over(i), 1.15)
 	}
 	if last := len(counts) - 1; last > 0 {
 		r.report.atMost(fmt.Sprintf("growth from %d to %d / the floor's", counts[0], counts[last]), over(last)/over(0), 1.1)

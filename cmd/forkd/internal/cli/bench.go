@@ -14,6 +14,7 @@ import (
 
 	"github.com/forkd/forkd/cmd/forkd/internal/bench"
 	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/plugins/hypervisor/firecracker"
 )
 
 func benchCommand() *cobra.Command {
@@ -23,6 +24,7 @@ func benchCommand() *cobra.Command {
 		if err := options.Check(); err != nil {
 			return usageError("%w", err)
 		}
+		firecracker.LimitDescriptors() // for the floor, as in the plugin
 		results, chart := output+".json", output+".svg"
 		if err := unix.Access(filepath.Dir(results), unix.W_OK); err != nil { // so that a bad path does not cost a run
 			return usageError("--output: cannot write to %s: %w", filepath.Dir(results), err)

@@ -2,7 +2,9 @@
 package local
 
 import (
+	"context"
 	"os"
+	"time"
 
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
@@ -31,7 +33,7 @@ type builtin struct {
 
 // builtins are in the order in which "auto" prefers them.
 var builtins = []builtin{
-	{hypervisor.Kind.Name, "firecracker", func() { hypervisor.Kind.Serve(firecracker.New) }},
+	{hypervisor.Kind.Name, "firecracker", func() { firecracker.LimitDescriptors(); hypervisor.Kind.Serve(firecracker.New) }},
 	{hypervisor.Kind.Name, "qemu", func() { hypervisor.Kind.Serve(qemu.New) }},
 	{memory.Kind.Name, "mmap", func() { memory.Kind.Serve(mmap.New) }},
 	{memory.Kind.Name, "uffd", func() { memory.Kind.ServeDetached(uffd.New) }},
@@ -71,6 +73,11 @@ func BareVMM(cfg config.Config, name string) (bare.Restore, error) {
 		return qemu.Bare(settings)
 	}
 	return nil, errdefs.Unsupported.Errorf("the hypervisor %s is not built in, so nothing is known of its bare VMM", name)
+}
+
+// FirecrackerStartCPU is firecracker.StartCPU for the configured program.
+func FirecrackerStartCPU(ctx context.Context, cfg config.Config, dir string) (time.Duration, error) {
+	return firecracker.StartCPU(ctx, builtinSettings(cfg)["firecracker"], dir)
 }
 
 // newRegistry also checks that the configured backends exist.

@@ -2,6 +2,7 @@ package jail
 
 import (
 	"fmt"
+	"os"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -45,7 +46,7 @@ func byArgument(call, index, mask, value, matching, otherwise uint32) program {
 }
 
 // installFilter applies to the calling thread and its children, beneath any filter that the program adds.
-func installFilter(inputForWriting bool) error {
+func installFilter(inputForWriting bool, trap *Trap) error {
 	filter := program{
 		load(architectureAt), {Code: unix.BPF_JMP | unix.BPF_JEQ, K: unix.AUDIT_ARCH_X86_64, Jt: 1}, answer(unix.SECCOMP_RET_KILL_PROCESS),
 		load(numberAt),
@@ -64,10 +65,25 @@ func installFilter(inputForWriting bool) error {
 		filter = append(filter, byArgument(unix.SYS_OPEN, 1, ^uint32(largeFile), unix.O_RDWR, returnZero, unix.SECCOMP_RET_ALLOW)...)
 		filter = append(filter, byArgument(unix.SYS_OPENAT, 2, ^uint32(largeFile), unix.O_RDWR, returnZero, unix.SECCOMP_RET_ALLOW)...)
 	}
+	return install(filter, trap)
+}
+
+// install ends a filter that has the call's number loaded. trap may be nil.
+func install(filter program, trap *Trap) error {
+	var flags uintptr
+	if trap != nil {
+		flags = unix.SECCOMP_FILTER_FLAG_NEW_LISTENER
+		filter = append(filter, byArgument(unix.SYS_IOCTL, 1, ^uint32(0), trap.Request, unix.SECCOMP_RET_USER_NOTIF, unix.SECCOMP_RET_ALLOW)...)
+	}
 	filter = append(filter, answer(unix.SECCOMP_RET_ALLOW))
 	header := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(header))); errno != 0 {
+	listener, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(header)))
+	if errno != 0 {
 		return fmt.Errorf("installing the seccomp filter: %w", errno)
+	}
+	if trap != nil {
+		_ = unix.SetNonblock(int(listener), true) // hands the wait to Go's poller
+		trap.listener = os.NewFile(listener, "seccomp listener")
 	}
 	return nil
 }

@@ -32,6 +32,8 @@ type Cell struct {
 	Tap string
 	// InputForWriting answers every plain open for reading and writing with descriptor 0.
 	InputForWriting bool
+	// Trap may be nil.
+	Trap *Trap
 }
 
 // Start runs the template's program in a new jail, with the descriptors and attributes of process.
@@ -89,7 +91,7 @@ func (t *Template) build(cell Cell, files *mountBundle) (err error) {
 	if err := renounce(); err != nil {
 		return fmt.Errorf("dropping capabilities: %w", err)
 	}
-	return installFilter(cell.InputForWriting)
+	return installFilter(cell.InputForWriting, cell.Trap)
 }
 
 // OpenTap attaches to a tap in the calling thread's network namespace, and makes it if need be.

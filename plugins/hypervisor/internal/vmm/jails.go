@@ -105,7 +105,7 @@ func (v *VMM) startJailed(command Command, process syscall.ProcAttr) (pid int, e
 		return 0, errors.New("no jail can be made any more")
 	}
 	cell := jail.Cell{
-		User: v.User, Dir: v.Path(jailDir), Tap: command.Tap, InputForWriting: command.OpensMemoryToWrite,
+		User: v.User, Dir: v.Path(jailDir), Tap: command.Tap, InputForWriting: command.OpensMemoryToWrite, Trap: v.trap,
 		Files: append(v.jailFiles(command.Files), jail.File{Source: v.Path(logName), Target: consoleSlot, Access: jail.Own}),
 	}
 	mode := os.FileMode(closedMode)
@@ -124,7 +124,7 @@ func (v *VMM) startJailed(command Command, process syscall.ProcAttr) (pid int, e
 
 func (v *VMM) jailFiles(names []string) (files []jail.File) {
 	for _, name := range names {
-		file := jail.File{Source: v.Path(name), Target: path.Join(jail.WorkDir, name), Access: jail.Shared}
+		file := jail.File{Source: v.Source(name), Target: path.Join(jail.WorkDir, name), Access: jail.Shared}
 		// A socket in place of the memory is the instance's fault handler.
 		if info, err := os.Stat(file.Source); name == DiskFile || (err == nil && info.Mode().Type() == os.ModeSocket) {
 			file.Access = jail.Own

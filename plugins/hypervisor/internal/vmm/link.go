@@ -10,13 +10,13 @@ import (
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 )
 
-// inLinkNamespace runs start in the network namespace of the link's tap, if it has one.
+// inLinkNamespace runs start on a spare thread, in the network namespace of the link's tap if it has one.
 func (v *VMM) inLinkNamespace(start func() error) error {
 	namespace, err := v.openLinkNamespace()
 	if err != nil {
 		return err
 	} else if namespace == nil {
-		return start()
+		return host.OnSpareThread(start)
 	}
 	defer namespace.Close()
 	return host.InNetworkNamespace(namespace, start)

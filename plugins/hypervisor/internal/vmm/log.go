@@ -27,7 +27,8 @@ const (
 var crashStart = regexp.MustCompile(`BUG: |kernel BUG at|[^\]\n]*\[#1\]|Kernel panic`)
 
 func trimLog(until context.Context, path string) {
-	for ctxutil.Sleep(until, trimInterval) == nil {
+	// All VMMs are looked at in the same instant, so that the plugin wakes only once for them.
+	for ctxutil.Sleep(until, trimInterval-time.Duration(time.Now().UnixNano())%trimInterval) == nil {
 		if info, err := os.Stat(path); err != nil || info.Size() < 2*keptLog {
 			continue
 		} else if fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CLOEXEC, 0); err == nil {

@@ -84,7 +84,7 @@ func (s *server) find(id string) (*VMM, error) {
 		return nil, errdefs.NotFound.Errorf("instance %s has no VMM", id)
 	}
 	// A record is damaged only by the host's crash, which its VMM did not survive.
-	if fsutil.ReadJSON(v.recordPath, &v.record) == nil {
+	if v.load() {
 		v.findUnrecorded()
 		v.watch()
 	}
@@ -147,7 +147,7 @@ func (s *server) Launch(ctx context.Context, request *hypervisor.LaunchRequest) 
 	v := &VMM{id: request.GetId(), jails: &s.jails, recordPath: filepath.Join(s.records, request.GetId()), record: record{
 		Dir: request.GetDir(), Link: request.GetLink(), Cgroups: confinement.GetCgroups(), User: user, Rates: rates,
 	}}
-	if err := v.explain(v.startOnce(func() error { return errors.Join(v.save(), s.driver.Launch(ctx, v)) })); err != nil {
+	if err := v.explain(v.startOnce(func() error { return s.driver.Launch(ctx, v) })); err != nil {
 		return nil, errors.Join(err, s.stop(context.WithoutCancel(ctx), v))
 	}
 	s.vmms.Put(v.id, v)
@@ -155,7 +155,7 @@ func (s *server) Launch(ctx context.Context, request *hypervisor.LaunchRequest) 
 }
 
 // begin gives a launched VMM its guest, once.
-func (s *server) begin(id string, machine *hypervisor.Machine, files map[string]string, run func(*VMM) error) (vm *hypervisor.VM, err error) {
+func (s *server) begin(ctx context.Context, id string, machine *hypervisor.Machine, files map[string]string, run func(*VMM) error) (vm *hypervisor.VM, err error) {
 	files[ImageFile], files[DiskFile] = machine.GetImage(), machine.GetDisk()
 	err = s.with(id, func(v *VMM) error {
 		if v.MemoryBytes == 0 {
@@ -163,11 +163,13 @@ func (s *server) begin(id string, machine *hypervisor.Machine, files map[string]
 				return err
 			}
 			err := v.startOnce(func() error {
-				if err := v.explain(run(v)); err != nil {
+				if err := s.relaunchIfAdopted(ctx, v); err != nil {
+					return err
+				} else if err := v.explain(run(v)); err != nil {
 					return err
 				}
 				v.MemoryBytes = machine.GetMemoryMib() << 20
-				return v.save()
+				return nil
 			})
 			if err != nil {
 				return err
@@ -181,12 +183,27 @@ func (s *server) begin(id string, machine *hypervisor.Machine, files map[string]
 	return vm, err
 }
 
+// relaunchIfAdopted replaces an empty VMM whose trap has gone with the last run of the plugin.
+func (s *server) relaunchIfAdopted(ctx context.Context, v *VMM) error {
+	if !v.Trapped || v.trap != nil {
+		return nil
+	}
+	if err := errors.Join(v.process.kill(ctx), os.RemoveAll(v.Socket(ControlSocket))); err != nil {
+		return err
+	}
+	v.Process = identity{}
+	if err := v.save(); err != nil {
+		return err
+	}
+	return s.driver.Launch(ctx, v)
+}
+
 func (s *server) Boot(ctx context.Context, request *hypervisor.BootRequest) (*hypervisor.VM, error) {
 	if _, err := s.probe(); err != nil {
 		return nil, err
 	}
 	files := map[string]string{KernelFile: request.GetKernel(), InitramfsFile: request.GetInitramfs()}
-	return s.begin(request.GetId(), request.GetMachine(), files, func(v *VMM) error { return s.driver.Boot(ctx, v, request) })
+	return s.begin(ctx, request.GetId(), request.GetMachine(), files, func(v *VMM) error { return s.driver.Boot(ctx, v, request) })
 }
 
 func (s *server) Load(ctx context.Context, request *hypervisor.LoadRequest) (*hypervisor.VM, error) {
@@ -199,7 +216,7 @@ func (s *server) Load(ctx context.Context, request *hypervisor.LoadRequest) (*hy
 		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot load from such a source (%s, %d patches)", source.GetKind(), len(source.GetPatches()))
 	}
 	files := map[string]string{StateFile: request.GetState(), MemoryFile: source.GetPath()}
-	return s.begin(request.GetId(), request.GetMachine(), files, func(v *VMM) error { return s.driver.Load(ctx, v, request) })
+	return s.begin(ctx, request.GetId(), request.GetMachine(), files, func(v *VMM) error { return s.driver.Load(ctx, v, request) })
 }
 
 func (s *server) Pause(ctx context.Context, instance *hypervisor.Instance) (*hypervisor.Done, error) {
@@ -246,8 +263,9 @@ func (s *server) stop(ctx context.Context, v *VMM) error {
 		return err
 	}
 	v.HangUp()
+	v.trap.Close()
 	s.vmms.Take(v.id)
-	return errors.Join(os.RemoveAll(v.recordPath+fsutil.DraftSuffix), os.RemoveAll(v.recordPath))
+	return os.RemoveAll(v.recordPath)
 }
 
 func (s *server) List(ctx context.Context, _ *hypervisor.ListRequest) (*hypervisor.VMs, error) {

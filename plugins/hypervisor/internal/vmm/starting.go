@@ -1,6 +1,7 @@
 package vmm
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
@@ -11,24 +12,23 @@ import (
 	"github.com/forkd/forkd/core/errdefs"
 )
 
-// startingMark is in a VMM's directory while its process or its guest is being started.
-const startingMark = "starting"
-
 // startOnce refuses to repeat a start that the plugin's death cut short. That may have
 // left a process, and its guest may have written to the disk that a second would start from.
 func (v *VMM) startOnce(start func() error) error {
 	if err := v.checkStarted(); err != nil {
 		return err
 	}
-	if err := os.WriteFile(v.Path(startingMark), nil, 0o600); err != nil {
-		return err
+	v.Starting = true
+	err := v.save()
+	if err == nil {
+		err = start()
 	}
-	defer os.Remove(v.Path(startingMark))
-	return start()
+	v.Starting = false
+	return errors.Join(err, v.save())
 }
 
 func (v *VMM) checkStarted() error {
-	if v.MemoryBytes == 0 && fsutil.Exists(v.Path(startingMark)) {
+	if v.Starting {
 		return errdefs.Unavailable.Errorf("the hypervisor plugin ended while it was starting this VMM")
 	}
 	return nil

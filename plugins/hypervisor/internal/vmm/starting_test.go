@@ -3,6 +3,7 @@ package vmm
 import (
 	"os"
 	"os/exec"
+	"path/filepath"
 	"syscall"
 	"testing"
 
@@ -27,4 +28,23 @@ func TestAVMMThatWasNeverRecordedIsFoundByItsLog(t *testing.T) {
 	pid := start(true)
 	v.findUnrecorded()
 	require.Equal(t, pid, v.Pid())
+}
+
+func TestARecordIsItsLastWholeLine(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "record")
+	// As the last release wrote it, and then a line that a full disk has cut short.
+	require.NoError(t, os.WriteFile(path, []byte(`{"dir":"/old","memory_bytes":0}`+"\n"+`{"dir":"/cut`), 0o600))
+	reopen := func() *VMM {
+		v := &VMM{recordPath: path}
+		require.True(t, v.load())
+		return v
+	}
+	v := reopen()
+	require.Equal(t, "/old", v.Dir)
+	require.NoError(t, v.startOnce(func() error {
+		require.Error(t, reopen().checkStarted(), "a plugin that died here must not start it again")
+		v.MemoryBytes = 1
+		return nil
+	}))
+	require.Equal(t, record{Dir: "/old", MemoryBytes: 1}, reopen().record)
 }

@@ -1,6 +1,7 @@
 package vmm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,10 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
-	"github.com/forkd/forkd/core/plugin/hypervisor"
-	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 )
 
@@ -38,19 +36,6 @@ const MaxReply = 1 << 20
 // deathNotice is how long a failed call may precede the end of the VMM that failed it.
 const deathNotice = 200 * time.Millisecond
 
-// record is what a later run of the plugin needs. It is not synced: a VMM does not outlive the host.
-type record struct {
-	Dir     string        `json:"dir"`
-	Process identity      `json:"process"`
-	Link    *network.Link `json:"link"`
-	Cgroups []string      `json:"cgroups,omitempty"`
-	// User is zero for a VMM that is in no jail.
-	User  jail.User         `json:"user,omitzero"`
-	Rates *hypervisor.Rates `json:"rates,omitzero"`
-	// MemoryBytes is 0 until the VMM has a guest.
-	MemoryBytes int64 `json:"memory_bytes"`
-}
-
 // VMM is one instance's process and directory.
 type VMM struct {
 	record
@@ -59,6 +44,8 @@ type VMM struct {
 	jails          *jails
 	stoppedAt      time.Time
 	prepared       prepared
+	sources        map[string]string
+	trap           *jail.Trap
 	// Control is a connection that the driver keeps from a pause to its resume, when every moment counts.
 	Control io.Closer
 	// MemoryAddress is where the process has mapped the guest's memory, once a driver has looked.
@@ -88,14 +75,21 @@ func (v *VMM) Path(name string) string { return filepath.Join(v.Dir, name) }
 // Pid returns the process's id.
 func (v *VMM) Pid() int { return v.Process.Pid }
 
-func (v *VMM) save() error { return fsutil.ReplaceJSON(v.recordPath, v.record) }
+// Source returns the host's path of a file that the VMM knows by a fixed name.
+func (v *VMM) Source(name string) string { return cmp.Or(v.sources[name], v.Path(name)) }
 
-// link gives each target its fixed name in the directory.
+// link gives each target its fixed name in the directory. A jail has mounts for that.
 func (v *VMM) link(targets map[string]string) error {
+	v.sources = map[string]string{}
 	for name, target := range targets {
 		// QEMU would create a missing memory file, and run a guest on zeros.
 		if _, err := os.Stat(target); err != nil {
 			return errdefs.NotFound.Errorf("the guest's %s: %w", name, err)
+		}
+		// A full capture reads the memory file, also under a later run of the plugin.
+		if v.Jailed() && name != MemoryFile {
+			v.sources[name] = target
+			continue
 		}
 		// A hard link where possible, since a cached memory file may be evicted while it is mapped.
 		if name == MemoryFile && os.Link(target, v.Path(name)) == nil {
@@ -113,6 +107,8 @@ type Command struct {
 	Args []string
 	// Inherited become descriptors 3 and up.
 	Inherited []*os.File
+	// HoldAt, unless it is 0, is the ioctl at which WhileHeld finds it.
+	HoldAt uint32
 	// Unjailed applies where there is no jail.
 	Unjailed syscall.SysProcAttr
 
@@ -156,12 +152,20 @@ func (v *VMM) Start(command Command) error {
 		return err
 	}
 	defer release()
+	if v.Trapped = command.HoldAt != 0; v.Trapped {
+		v.trap = &jail.Trap{Request: command.HoldAt}
+	}
 	var pid int
 	if process := (syscall.ProcAttr{Dir: v.Dir, Files: descriptors, Sys: &attr}); v.Jailed() {
 		pid, err = v.startJailed(command, process)
 	} else {
 		err = v.inLinkNamespace(func() (err error) {
-			pid, err = syscall.ForkExec(args[0], args, &process)
+			if v.Trapped {
+				err = v.trap.Install()
+			}
+			if err == nil {
+				pid, err = syscall.ForkExec(args[0], args, &process)
+			}
 			return err
 		})
 	}
@@ -179,6 +183,15 @@ func (v *VMM) Start(command Command) error {
 		_, _ = unix.Wait4(pid, nil, 0, nil)
 	}
 	return err
+}
+
+// WhileHeld runs call, which takes the VMM past its HoldAt, and runs work while it is held there.
+// Without a HoldAt it runs call alone.
+func (v *VMM) WhileHeld(call, work func() error) error {
+	if !v.Trapped {
+		return call()
+	}
+	return v.trap.During(call, work)
 }
 
 func (v *VMM) watch() bool {
