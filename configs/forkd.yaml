@@ -15,7 +15,7 @@ network: auto
 # Unset, guests' lookups go to the host's resolvers.
 # dns: [192.0.2.53, "192.0.2.54:5353"]
 
-pool_size: 0
+pool_size: auto
 compact_depth: 32
 patch_bytes: 32MiB
 lease_grace_secs: 86400

@@ -70,7 +70,7 @@ type Sandbox struct {
 	Epoch              uint64            `json:"epoch" doc:"Rises whenever the guest is rewound"`
 	Pid                *int              `json:"pid" doc:"The VMM's process on the host"`
 	MemoryPrivateBytes int64             `json:"memory_private_bytes" doc:"What the VMM has written, and shares with no other"`
-	MemoryPSSBytes     int64             `json:"memory_pss_bytes" doc:"That, and its share of the pages that it has in common with others"`
+	MemoryPSSBytes     int64             `json:"memory_pss_bytes" doc:"That, and its share of the pages that it has in common with others. 0 in the reply to a spawn or a fork"`
 	MemoryLimitMiB     *int64            `json:"memory_limit_mib"`
 	CPULimit           *float64          `json:"cpu_limit"`
 	DiskMiBPerSec      *float64          `json:"disk_mib_per_sec"`

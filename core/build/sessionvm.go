@@ -47,7 +47,7 @@ func (s *session) run(ctx context.Context, step cachedStep) (err error) {
 	}
 	c, origin := s.catalog, vm.Origin{}
 	if s.continuesChain() {
-		origin, err = c.Origin(ctx, s.head, s.onImageLayer())
+		origin, err = c.Origin(ctx, s.head, s.onImageLayer(), 1)
 	} else {
 		origin.DiskTemplate = s.draft.Path("template")
 		defer os.Remove(origin.DiskTemplate)

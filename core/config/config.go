@@ -42,9 +42,9 @@ type Config struct {
 	DebianMirror, FirecrackerReleases string
 	// CompactDepth is the most layers above a base that are left unmerged. 0 is any number.
 	CompactDepth int
-	// PoolSize is how many children of the default snapshot are kept ready.
+	// PoolSize is how many children of the default snapshot are kept ready, or AutoPool.
 	PoolSize int
-	// PatchBytes is the most memory that a spawn writes over an ancestor's file.
+	// PatchBytes is the most memory that the children of a snapshot write over an ancestor's file, together.
 	PatchBytes int64
 	// Hosts are the names, beside loopback, under which a daemon on loopback takes websockets.
 	Hosts []string

@@ -26,6 +26,20 @@ func countFrom(least int) func(string) (int, error) {
 	return func(text string) (int, error) { return document.Count(text, least, math.MaxInt32) }
 }
 
+// AutoPool is the PoolSize under which each snapshot's pool follows the demand for it.
+const AutoPool = -1
+
+func parsePoolSize(text string) (int, error) {
+	if strings.EqualFold(text, "auto") {
+		return AutoPool, nil
+	}
+	size, err := countFrom(0)(text)
+	if err != nil {
+		err = fmt.Errorf("%w, or auto", err)
+	}
+	return size, err
+}
+
 // parseFirstID keeps clear of the system's ids, and of those that some programs take for negative.
 func parseFirstID(text string) (uint32, error) {
 	id, err := document.Count(text, 1000, math.MaxInt32-JailIDs)

@@ -2,6 +2,8 @@ package sandbox
 
 import (
 	"context"
+
+	"github.com/forkd/forkd/core/snapshot"
 )
 
 // Hooks let a feature follow the sandboxes' lives without this package knowing of it. Each may be nil.
@@ -33,7 +35,7 @@ type Delegates struct {
 	// Missing may say why a sandbox is not here, in place of a plain "not found". beside is the other one in a call that needs two.
 	Missing func(ctx context.Context, id, beside string) error
 	// TakeWarm hands over up to count warm VMs of a snapshot, for sandboxes like the record.
-	TakeWarm func(snapshotID string, like Record, count int) []WarmVM
+	TakeWarm func(of *snapshot.Manifest, like Record, count int) []WarmVM
 }
 
 // Register adds a feature's hooks. Call it before Recover.

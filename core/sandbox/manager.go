@@ -100,7 +100,7 @@ func New(parts Parts) *Manager {
 		Claim:    func(context.Context, *Editor) error { return nil },
 		Fetch:    func(context.Context, *Sandbox) error { return nil },
 		Missing:  func(context.Context, string, string) error { return nil },
-		TakeWarm: func(string, Record, int) []WarmVM { return nil },
+		TakeWarm: func(*snapshot.Manifest, Record, int) []WarmVM { return nil },
 	}
 	parts.Tenants.OnDelete(m.eraseTenant)
 	return m

@@ -34,7 +34,9 @@ const recipeLimit = 10 * time.Minute
 func (m *Manager) batchOf(like Record, manifest *snapshot.Manifest, cold bool, reservations ...*admission.Reservation) vm.Batch {
 	return vm.Batch{
 		Reservations: reservations, Use: like.Use(), Limits: like.Limits, Rates: like.Rates,
-		Origin: func(ctx context.Context) (vm.Origin, error) { return m.Snapshots.Origin(ctx, manifest, cold) },
+		Origin: func(ctx context.Context) (vm.Origin, error) {
+			return m.Snapshots.Origin(ctx, manifest, cold, len(reservations))
+		},
 	}
 }
 
@@ -87,6 +89,9 @@ func (m *Manager) checkOut(ctx context.Context, warm WarmVM, record *Record) err
 	record.ID, record.Pooled = warm.ID, true
 	m.point(record, warm.Instance, warm.Snapshot, false)
 	taken, inst := *record, warm.Instance
+	if err := inst.Resume(ctx); err != nil { // it may have waited stopped
+		return err
+	}
 	var steps errgroup.Group
 	steps.Go(func() error {
 		return inst.Renew(ctx, guest.Identity{Woken: true, HasVolumes: len(taken.Volumes) > 0, Attended: taken.Family.Limit > 0})

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/tenant/idempotency"
@@ -153,7 +154,7 @@ func (m *Manager) startChildren(ctx context.Context, like Record, request Reques
 func (m *Manager) launchChildren(ctx context.Context, reservations []*admission.Reservation, manifest *snapshot.Manifest, child Record, cold bool) (_ []Status, err error) {
 	var warm []WarmVM
 	if !cold {
-		warm = m.TakeWarm(manifest.ID, child, len(reservations))
+		warm = m.TakeWarm(manifest, child, len(reservations))
 	} else if !manifest.DiskSynced {
 		if manifest, err = m.disks().RecoverFiles(tenant.As(ctx, child.Tenant), reservations[0], manifest, child.Limits); err != nil {
 			return nil, err
@@ -191,7 +192,9 @@ func (m *Manager) launchChildren(ctx context.Context, reservations []*admission.
 	statuses := make([]Status, len(records))
 	for i, record := range records {
 		m.Snapshots.Retain(record.refs()...)
-		statuses[i] = m.add(record, instances[i]).Status()
+		// Without its PSS, which takes a walk of its page tables.
+		pid := instances[i].Pid
+		statuses[i] = Status{Record: m.add(record, instances[i]).Record(), Pid: pid, Memory: host.Memory{Private: host.PrivateMemory(pid)}}
 	}
 	return statuses, nil
 }

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/base/reconcile"
@@ -34,7 +35,7 @@ type Options struct {
 	Events *event.Bus
 	// CompactDepth is the longest chain that is left alone. 0 leaves all alone.
 	CompactDepth int
-	// PatchBytes is the most that may be written over an ancestor's memory at a spawn.
+	// PatchBytes is the most that may be written over an ancestor's memory, in all the children of one snapshot together.
 	PatchBytes int64
 	Cache      *transfer.Cache
 	Reconciler *reconcile.Reconciler
@@ -52,7 +53,8 @@ type Catalog struct {
 	layers *layerStore
 	ledger *ledger
 	// stockKernel is forkd's own, if the data directory had it at the start.
-	stockKernel image.Digest
+	stockKernel  image.Digest
+	beforeDelete atomic.Pointer[func(id string)]
 	// background is compaction and expiry, which end with lifetime.
 	background sync.WaitGroup
 	lifetime   context.Context
@@ -124,8 +126,8 @@ func errBeingWritten(tag string) error {
 	return errdefs.Conflict.Errorf("snapshot %s is still being written", tag)
 }
 
-// Origin returns what instances of an acquired snapshot start from: all of it, or when cold its disk alone.
-func (c *Catalog) Origin(ctx context.Context, manifest *Manifest, cold bool) (vm.Origin, error) {
+// Origin returns what count instances of an acquired snapshot start from: all of it, or when cold its disk alone.
+func (c *Catalog) Origin(ctx context.Context, manifest *Manifest, cold bool, count int) (vm.Origin, error) {
 	origin := vm.Origin{Machine: manifest.Machine, Chain: manifest.Layers}
 	if cold {
 		return origin, nil
@@ -136,7 +138,7 @@ func (c *Catalog) Origin(ctx context.Context, manifest *Manifest, cold bool) (vm
 	}
 	request := &storage.ViewMemoryRequest{Chain: manifest.MemoryLayers(), File: c.Backends.Memory.Info.GetNeedsFile()}
 	if c.Backends.Hypervisor.Info.GetPatches() {
-		request.MaxPatchBytes = c.PatchBytes
+		request.MaxPatchBytes = c.patchBudget(manifest.ID, count)
 	}
 	origin.State, origin.Explain = c.statePath(manifest.ID), manifest.explain
 	if !c.Backends.Memory.Info.GetAwaitsArrival() || request.GetFile() {
@@ -148,6 +150,18 @@ func (c *Catalog) Origin(ctx context.Context, manifest *Manifest, cold bool) (vm
 		c.layers.lazy.mark(origin.Memory, manifest.Layers)
 	}
 	return origin, err
+}
+
+// patchBudget is for each of count more children. Each has its own copy of the patches, while any number share a view.
+func (c *Catalog) patchBudget(id string, count int) int64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	found := c.index.byID[id]
+	if found == nil {
+		return c.PatchBytes / int64(count)
+	}
+	found.restores += int64(count)
+	return c.PatchBytes / found.restores
 }
 
 // OpenChain reads layers that the caller has a reference to.

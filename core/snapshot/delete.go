@@ -114,6 +114,9 @@ func tagsOf(manifests []*Manifest) []string {
 
 func (c *Catalog) untag(ctx context.Context, manifests ...*Manifest) error {
 	for _, m := range manifests {
+		if release := c.beforeDelete.Load(); release != nil {
+			(*release)(c.index.localOf(m))
+		}
 		if err := c.rewrite(ctx, m.ID, (*Manifest).dropName); err != nil {
 			return err
 		}

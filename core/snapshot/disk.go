@@ -56,7 +56,7 @@ func (d Disks) flushMemory(ctx context.Context, reservation *admission.Reservati
 	if state, err := os.Stat(c.statePath(m.ID)); err == nil && state.Size() == 0 { // it is a disk alone
 		return nil, errNotRecoverable
 	}
-	origin, err := c.Origin(ctx, m, false)
+	origin, err := c.Origin(ctx, m, false, 1)
 	if err != nil {
 		return nil, err
 	}

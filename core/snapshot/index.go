@@ -42,6 +42,8 @@ type entry struct {
 	// displaced means that the manifest on disk still has a tag which is now another's.
 	deleting, displaced bool
 	used                time.Time
+	// restores counts the VMs that were started from it.
+	restores int64
 }
 
 // garbage is found under mu, and dealt with by Catalog.unlock.

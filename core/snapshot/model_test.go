@@ -124,7 +124,7 @@ func (w *world) addBase() {
 }
 
 func (w *world) start(manifest *Manifest, want content) {
-	origin, err := w.catalog.Origin(w.ctx(), manifest, false)
+	origin, err := w.catalog.Origin(w.ctx(), manifest, false, 1)
 	require.NoError(w.t, err)
 	reservation := w.instances.Controller.Adopt("", admission.Use{})
 	defer reservation.Release()

@@ -3,7 +3,6 @@ package snapshot
 import (
 	"context"
 
-	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/tenant"
 )
 
@@ -19,21 +18,23 @@ func (c *Catalog) SetPoolSize(tag string, size int) error {
 	return err
 }
 
-// Pools returns them by the snapshot's id. usual is the size for the default snapshot, unless that has its own.
-func (c *Catalog) Pools(usual int) map[string]Pooled {
+// Pools returns them by the snapshot's id. usual gives the size for one that has none of its own. It must not call the catalog.
+func (c *Catalog) Pools(usual func(id string, named Naming) int) map[string]Pooled {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	pools := map[string]Pooled{}
 	for _, found := range c.index.byTag {
-		m, size := found.manifest, 0
+		m, id := found.manifest, c.index.localOf(found.manifest)
+		size := usual(id, m.Naming)
 		if m.PoolSize != nil {
 			size = *m.PoolSize
-		} else if m.Owner == tenant.Admin && m.Tag == label.DefaultTag {
-			size = usual
 		}
 		if size > 0 && !found.absent {
-			pools[c.index.localOf(m)] = Pooled{m.Tag, size}
+			pools[id] = Pooled{m.Tag, size}
 		}
 	}
 	return pools
 }
+
+// BeforeDelete names a function that lets go of a snapshot's pool. A snapshot that nothing holds can be deleted even on a full disk.
+func (c *Catalog) BeforeDelete(release func(id string)) { c.beforeDelete.Store(&release) }

@@ -131,6 +131,8 @@ func (d *daemon) command(args ...string) *exec.Cmd {
 	})
 	cmd.Env = slices.Concat(cmd.Env, []string{
 		"FORKD_DATA_DIR=" + d.dir, "FORKD_LISTEN=127.0.0.1:0", "FORKD_HYPERVISOR=" + testenv.Hypervisor(),
+		// Tests count VMs, and those of the pool ask for one.
+		"FORKD_POOL_SIZE=0",
 		// A program built with the race detector would otherwise sleep as it exits.
 		"GORACE=atexit_sleep_ms=0",
 	}, d.env)

@@ -76,6 +76,34 @@ func TestPooledChildrenAreTheirOwnMachinesAndGetTheirOptions(t *testing.T) {
 	}
 }
 
+func TestByDefaultASnapshotInUseHasAPoolWhoseGuestsDoNotRunOn(t *testing.T) {
+	testenv.SlowInLab(t)
+	d := newDaemon(t, "FORKD_POOL_SIZE=")
+	require.NoError(t, failure(d.SetPoolSize(within(t), "python", 0)))
+	source := d.one(t)
+	source.eval(t, `
+import threading, time
+ticks = []
+def tick():
+    while True:
+        ticks.append(time.time())
+        time.sleep(0.05)
+threading.Thread(target=tick, daemon=True).start()`)
+	tag := source.branch(t)
+	source.kill(t)
+	d.childOf(t, tag).kill(t)
+	d.awaitPool(t, tag, 1)
+	from := time.Now().Add(time.Second) // past the error of the guest's clock
+	time.Sleep(3 * time.Second)
+	until := time.Now().Add(-time.Second)
+	child := d.childOf(t, tag)
+	require.True(t, child.Pooled)
+	require.Equal(t, "[]", child.eval(t, fmt.Sprintf("[at for at in ticks if %d < at * 1000 < %d]", from.UnixMilli(), until.UnixMilli())))
+	eventually(t, "its thread runs again", func() bool { return child.eval(t, fmt.Sprintf("ticks[-1] * 1000 > %d", until.UnixMilli())) == "True" })
+	child.eval(t, "kept = 1")
+	require.Equal(t, "1", child.fork(t, 1)[0].eval(t, "kept"))
+}
+
 func TestPool(t *testing.T) {
 	testenv.NotInLab(t)
 	testenv.Slow(t)

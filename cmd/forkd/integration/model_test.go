@@ -67,7 +67,7 @@ func TestConcurrentCallsAgreeWithAModelWhileBackendsFail(t *testing.T) {
 	for seed := range uint64(*modelSeeds) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			run(t, func(t *testing.T, d *daemon) { runModel(t, d, seed) },
-				daemontest.WithConfig(func(c *config.Config) { c.CompactDepth, c.PoolSize = 3, int(seed%2) }))
+				daemontest.WithConfig(func(c *config.Config) { c.CompactDepth, c.PoolSize = 3, int(seed%3)-1 }))
 		})
 	}
 }
@@ -142,7 +142,7 @@ func checkInvariants(t *testing.T, d *daemon, user *caller, workers []*worker) {
 		assert.ElementsMatch(c, believed, ids)
 		assert.Equal(c, running, usage(t, user).Sandboxes)
 		assert.LessOrEqual(c, running, modelQuota)
-		assert.LessOrEqual(c, len(d.VMs()), running+d.Config.PoolSize)
+		assert.LessOrEqual(c, len(d.VMs()), running+max(0, d.Config.PoolSize))
 	})
 }
 

@@ -115,6 +115,84 @@ func TestPool(t *testing.T) {
 	}, withPool(2))
 }
 
+func TestAutoPool(t *testing.T) {
+	runEach(t, map[string]func(*testing.T, *daemon){
+		"it begins with the first spawn, and an idle daemon holds no VM": func(t *testing.T, d *daemon) {
+			advance(time.Minute)
+			require.Zero(t, d.Holdings().VMMs)
+			for round := range 20 {
+				child := d.Start()
+				assert.Equal(t, round > 0, child.Pooled)
+				child.Kill()
+				require.Equal(t, api.Pool{Tag: base, Size: 1, Ready: 1}, pool(t, d, base))
+			}
+			advance(time.Minute)
+			requireOnlyBase(t, d)
+		},
+		"it grows to a batch that is repeated, and shrinks with the demand": func(t *testing.T, d *daemon) {
+			for _, size := range []int{1, 5} {
+				d.Boxes(spawn(t, d.Caller, api.ChildOptions{N: new(5)}))
+				require.Equal(t, size, pool(t, d, base).Ready)
+			}
+			for range 4 {
+				advance(20 * time.Second)
+				assert.True(t, d.Start().Pooled)
+			}
+			assert.LessOrEqual(t, pool(t, d, base).Ready, 2)
+		},
+		"forks, and spawns that it cannot serve, make none": func(t *testing.T, d *daemon) {
+			d.Start(api.ChildOptions{Reseed: new(false)}).Fork()
+			d.Start(api.ChildOptions{Cold: true})
+			advance(10 * time.Second)
+			assert.Equal(t, 3, d.Holdings().VMMs)
+		},
+		"a size that is set wins, also 0": func(t *testing.T, d *daemon) {
+			require.NoError(t, failure(d.SetPoolSize(t.Context(), base, 0)))
+			d.Start()
+			assert.Zero(t, pool(t, d, base))
+		},
+		"the children of a branch wait stopped, and do not keep it from being deleted": func(t *testing.T, d *daemon) {
+			source := founder(d.Caller)
+			live(t, source, "a", "a")
+			source.Branch("idle")
+			source.Kill()
+			require.NoError(t, failure(d.SetPoolSize(t.Context(), base, 0)))
+			d.StartFrom("idle").Kill()
+			require.Equal(t, 1, pool(t, d, "idle").Ready)
+			require.False(t, d.VMs()[0].Running())
+			child := d.StartFrom("idle")
+			require.True(t, child.Pooled)
+			live(t, child, "b", "ab")
+			child.Kill()
+			pool(t, d, "idle")
+			require.NoError(t, d.DeleteSnapshot(t.Context(), "idle", client.DeleteOptions{}))
+			assert.Equal(t, 1, d.Holdings().Layers, "its space is free when the call returns")
+			requireOnlyBase(t, d)
+		},
+		"a tenant is served from the pool of a shared snapshot, and its own have none": func(t *testing.T, d *daemon) {
+			acme := d.NewTenant("acme", api.Quota{})
+			acme.Start().Branch("own")
+			acme.StartFrom("own")
+			advance(10 * time.Second)
+			assert.Equal(t, []bool{true, false}, []bool{acme.Start().Pooled, acme.StartFrom("own").Pooled})
+		},
+	}, withPool(config.AutoPool))
+}
+
+func TestAutoPoolsShareASmallPartOfTheFreeMemory(t *testing.T) {
+	run(t, func(t *testing.T, d *daemon) {
+		d.Start().Branch("other")
+		for range 3 {
+			for _, child := range d.Boxes(spawn(t, d.Caller, api.ChildOptions{N: new(20)})) {
+				child.Kill()
+			}
+		}
+		assert.Equal(t, 2, pool(t, d, base).Size)
+		d.StartFrom("other")
+		assert.Equal(t, []int{1, 1}, []int{pool(t, d, "other").Ready, pool(t, d, base).Ready})
+	}, withPool(config.AutoPool), roomFor(2200))
+}
+
 func TestPoolTakesOnlyCapacityThatCallersDoNotWant(t *testing.T) {
 	run(t, func(t *testing.T, d *daemon) {
 		filled := pool(t, d, base)

@@ -66,6 +66,7 @@ func NewHost(t testing.TB) *Host {
 	cfg.DataDir, err = os.MkdirTemp("/dev/shm", "forkd-test-")
 	require.NoError(t, err)
 	cfg.PluginDir, cfg.Limits.ChildReserveBytes = filepath.Join(cfg.DataDir, "plugins"), 0
+	cfg.PoolSize = 0 // most tests count VMs
 	h := &Host{
 		Config: cfg, t: t, lastPid: maxRealPid,
 		Hypervisor: &hypervisor.Info{
@@ -100,7 +101,7 @@ func (h *Host) Backends() *backend.Set {
 	set.Hypervisor.Name, set.Memory.Name, set.Storage.Name, set.Network.Name = name, name, name, name
 	set.Hypervisor.Client, set.Hypervisor.Info = connect(h, hypervisor.Kind, hypervisor.HypervisorServer(fakeHypervisor{Host: h})), h.Hypervisor
 	set.Memory.Client, set.Memory.Info = connect(h, memory.Kind, memory.MemoryServer(fakeMemory{Host: h})), &memory.Info{SourceKind: sourceKind}
-	set.Storage.Client, set.Storage.Info = connect(h, storage.Kind, storage.StorageServer(fakeStorage{Host: h})), &storage.Info{ServesJails: true}
+	set.Storage.Client, set.Storage.Info = connect(h, storage.Kind, storage.StorageServer(fakeStorage{Host: h})), &storage.Info{SharesBlocks: true, ServesJails: true}
 	set.Network.Client, set.Network.Info = connect(h, network.Kind, network.NetworkServer(fakeNetwork{Host: h})), &network.Info{LinkKind: linkKind}
 	return set
 }

@@ -157,11 +157,11 @@ func (svc *Service) read(ctx context.Context, manifest *snapshot.Manifest, like 
 		return fmt.Errorf("the VM that reads the snapshot to compare with: %w", err)
 	}
 	defer reservations[0].Release()
-	origin, err := catalog.Origin(ctx, manifest, false)
+	origin, err := catalog.Origin(ctx, manifest, false, 1)
 	if errors.Is(err, snapshot.ErrForeign) && !manifest.DiskSynced { // its disk would show changes that nobody made
 		return errdefs.Conflict.Errorf("the snapshot to compare with may have files in its memory alone, and another VMM or CPU saved that: diff against a sandbox or a branch, or copy the files")
 	} else if errors.Is(err, snapshot.ErrForeign) {
-		origin, err = catalog.Origin(ctx, manifest, true)
+		origin, err = catalog.Origin(ctx, manifest, true, 1)
 	}
 	if err != nil {
 		return err

@@ -6,24 +6,25 @@ import (
 	"context"
 	"slices"
 	"sync"
-	"sync/atomic"
 
+	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 )
 
 // Pool has the warm VMs, by the id of their snapshot. Its lock is taken after any other.
 type Pool struct {
 	m *sandbox.Manager
-	// usualSize is that of the default snapshot's pool, unless it has its own.
+	// usualSize is that of the default snapshot's pool, unless it has its own. Under config.AutoPool, demand sizes every snapshot's.
 	usualSize int
+	demand    demand
 	// due asks for a refill.
 	due     chan struct{}
 	stop    context.CancelFunc
 	working sync.WaitGroup
-	// inUse saves the calls of a daemon that has no pool any look at it.
-	inUse atomic.Bool
 
 	mu   sync.Mutex
 	warm map[string][]*warmVM
@@ -34,6 +35,11 @@ type Pool struct {
 // New returns a pool that begins to fill once the sandboxes are recovered.
 func New(m *sandbox.Manager, usualSize int) *Pool {
 	p := &Pool{m: m, usualSize: usualSize, due: make(chan struct{}, 1), warm: map[string][]*warmVM{}, faults: map[string]error{}}
+	p.demand.recent, p.demand.shrunk = map[string]*usage{}, p.Refill
+	if p.demand.most = maxWarm; !m.Backends.Storage.Info.GetSharesBlocks() {
+		p.demand.most = maxCopied
+	}
+	m.Snapshots.BeforeDelete(p.drop)
 	var ctx context.Context
 	ctx, p.stop = context.WithCancel(tenant.As(context.Background(), tenant.Admin))
 	m.Launcher.Pool, m.TakeWarm = p, p.take
@@ -51,7 +57,32 @@ func (p *Pool) Close() {
 	p.trim(nil)
 }
 
-func (p *Pool) take(snapshotID string, like sandbox.Record, count int) (taken []sandbox.WarmVM) {
+// wanted returns the pools that have a size, by the id of their snapshot.
+func (p *Pool) wanted() map[string]snapshot.Pooled {
+	return p.m.Snapshots.Pools(func(id string, named snapshot.Naming) int {
+		if p.usualSize == config.AutoPool {
+			return p.demand.sizeOf(id)
+		} else if named.Owner == tenant.Admin && named.Tag == label.DefaultTag {
+			return p.usualSize
+		}
+		return 0
+	})
+}
+
+func (p *Pool) take(of *snapshot.Manifest, like sandbox.Record, count int) []sandbox.WarmVM {
+	taken := p.takeReady(of.ID, like, count)
+	// A fork's snapshot is new each time. A tenant's own would run outside its quota.
+	if p.usualSize == config.AutoPool && of.Owner == tenant.Admin && like.ForkedFrom == "" && canBeWarm(like) {
+		var free int64
+		if len(taken) < count {
+			free = p.m.Launcher.Controller.Capacity().FreeBytes
+		}
+		p.demand.note(of.ID, count, count-len(taken), free)
+	}
+	return taken
+}
+
+func (p *Pool) takeReady(snapshotID string, like sandbox.Record, count int) (taken []sandbox.WarmVM) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.warm[snapshotID] = slices.DeleteFunc(p.warm[snapshotID], func(w *warmVM) bool {
@@ -87,9 +118,17 @@ func (p *Pool) remove(chosen func(w *warmVM, place int) bool) bool {
 	return false
 }
 
+// drop removes a snapshot's warm VMs.
+func (p *Pool) drop(snapshotID string) {
+	p.demand.forget(snapshotID)
+	for more := true; more; {
+		more = p.remove(func(w *warmVM, _ int) bool { return w.Snapshot.ID == snapshotID })
+	}
+}
+
 // GiveWay frees the capacity that callers have been granted.
 func (p *Pool) GiveWay() {
-	for more := p.inUse.Load(); more && p.m.Launcher.Controller.IsOverdrawn(); {
+	for more := true; more && p.m.Launcher.Controller.IsOverdrawn(); {
 		more = p.remove(func(*warmVM, int) bool { return true })
 	}
 }
@@ -104,7 +143,7 @@ type Status struct {
 
 // List describes those that have a size, by tag.
 func (p *Pool) List() (pools []Status) {
-	wanted := p.m.Snapshots.Pools(p.usualSize)
+	wanted := p.wanted()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for id, pooled := range wanted {
@@ -122,7 +161,7 @@ func (p *Pool) SetSize(tag string, size int) (Status, error) {
 	if err := p.m.Snapshots.SetPoolSize(tag, size); err != nil {
 		return Status{}, err
 	}
-	p.wake()
+	p.Refill()
 	pools := append(p.List(), Status{Tag: tag})
 	return pools[slices.IndexFunc(pools, func(found Status) bool { return found.Tag == tag })], nil
 }

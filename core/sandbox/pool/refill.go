@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/forkd/forkd/core/base/ctxutil"
+	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -24,12 +25,6 @@ var errNoCapacity = errors.New("the host has no memory to spare")
 
 // Refill is for after a start, which may have used a warm VM or a pre-launched VMM.
 func (p *Pool) Refill() {
-	if p.inUse.Load() {
-		p.wake()
-	}
-}
-
-func (p *Pool) wake() {
 	select {
 	case p.due <- struct{}{}:
 	default:
@@ -40,10 +35,10 @@ func (p *Pool) watchSnapshots(ctx context.Context) {
 	for ctx.Err() == nil { // it subscribes again after it has fallen behind
 		events, cancel := p.m.Events.Subscribe(tenant.Admin)
 		stop := context.AfterFunc(ctx, cancel)
-		p.wake()
+		p.Refill()
 		for change := range events {
 			if _, isSnapshot := change.Subject.(snapshot.Summary); isSnapshot {
-				p.wake()
+				p.Refill()
 			}
 		}
 		stop()
@@ -71,8 +66,7 @@ func (p *Pool) fill(ctx context.Context) bool {
 		if !p.awaitLull(ctx, rest) {
 			return true
 		}
-		wanted := p.m.Snapshots.Pools(p.usualSize)
-		p.inUse.Store(len(wanted) > 0)
+		wanted := p.wanted()
 		p.trim(wanted)
 		lacking := p.lacking(wanted, max(1, runtime.GOMAXPROCS(0)/2))
 		if len(lacking) == 0 {
@@ -156,14 +150,16 @@ func (p *Pool) add(ctx context.Context, snapshotID string) error {
 		reservation.Release()
 	}
 	p.mu.Lock()
-	if err != nil && p.faults[snapshotID] == nil && ctx.Err() == nil {
+	// Under auto, a snapshot that is busy and a host that is full are nobody's mistake.
+	expected := p.usualSize == config.AutoPool && (errors.Is(err, errBusySnapshot) || errors.Is(err, errNoCapacity))
+	if err != nil && !expected && p.faults[snapshotID] == nil && ctx.Err() == nil {
 		slog.Warn("a pool is not being filled", "snapshot", snapshotID, "reason", err)
 	}
 	if p.faults[snapshotID] = err; err == nil {
 		p.warm[snapshotID] = append(p.warm[snapshotID], w)
 		w.Instance.OnDeath(func() {
 			if p.remove(func(other *warmVM, _ int) bool { return other == w }) {
-				p.wake()
+				p.Refill()
 			}
 		})
 	}

@@ -3,10 +3,12 @@ package pool
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/snapshot/recipe"
 	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/vm/admission"
 )
@@ -32,7 +34,7 @@ func (p *Pool) start(ctx context.Context, snapshotID string, reservation *admiss
 	}
 	instances, err := p.m.Launcher.Launch(ctx, vm.Batch{
 		Reservations: []*admission.Reservation{reservation}, Limits: p.m.Launcher.UnsetLimits(), Ready: w.prepare,
-		Origin: func(ctx context.Context) (vm.Origin, error) { return catalog.Origin(ctx, w.Snapshot, false) },
+		Origin: func(ctx context.Context) (vm.Origin, error) { return catalog.Origin(ctx, w.Snapshot, false, 1) },
 	})
 	if err != nil {
 		catalog.Release(ctx, w.Snapshot.Ref())
@@ -54,6 +56,9 @@ func (w *warmVM) prepare(ctx context.Context, _ int, inst *vm.Instance) error {
 	if err := inst.Renew(ctx, guest.Identity{Hostname: w.ID, Reseed: true, HasVolumes: true}); err != nil {
 		return err
 	}
+	if w.couldRunOn() {
+		return inst.Pause(ctx)
+	}
 	ignored := new(guest.Capture).Sink()
 	_, err = g.Run(ctx, guest.Command{Args: guest.Shell(":"), Env: manifest.Env, Dir: manifest.Dir, User: manifest.User, Timeout: rehearsalTimeout}, ignored)
 	if err == nil && pong.GetInterpreterPid() != 0 {
@@ -66,10 +71,19 @@ func (w *warmVM) prepare(ctx context.Context, _ int, inst *vm.Instance) error {
 	return err
 }
 
+// couldRunOn reports whether the guest may have work that nobody has asked for yet: a server, or the threads of a sandbox
+// that was branched. Such a guest waits stopped.
+func (w *warmVM) couldRunOn() bool {
+	m := w.Snapshot
+	return !m.Remakeable || slices.ContainsFunc(m.Recipe.Stages, func(s recipe.Stage) bool { return s.Start != "" })
+}
+
+func canBeWarm(like sandbox.Record) bool { return like.Reseed && like.Rates == (vm.Rates{}) }
+
 // suits reports whether the VM can become a sandbox like this one.
 func (w *warmVM) suits(like sandbox.Record) bool {
 	limit := like.Limits.MemoryMiB << 20
-	return like.Reseed && like.Rates == (vm.Rates{}) && (limit == 0 || limit > w.privateBytes+w.privateBytes/4)
+	return canBeWarm(like) && (limit == 0 || limit > w.privateBytes+w.privateBytes/4)
 }
 
 func (p *Pool) discard(w *warmVM) {
