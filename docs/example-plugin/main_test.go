@@ -37,7 +37,7 @@ func TestRealSandboxesRunFromTheCopy(t *testing.T) {
 		cmd := exec.Command(testenv.Program("forkd"), args...)
 		cmd.Stderr = &stderr
 		cmd.Env = append(slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "FORKD_") }),
-			"FORKD_DATA_DIR="+dataDir, "FORKD_LISTEN=127.0.0.1:0", "FORKD_HYPERVISOR=qemu",
+			"FORKD_DATA_DIR="+dataDir, "FORKD_LISTEN=127.0.0.1:0", "FORKD_HYPERVISOR=qemu", "FORKD_POOL_SIZE=0",
 			"FORKD_MEMORY=ramcopy", "FORKD_PLUGIN_DIR="+pluginDir, "FORKD_PLUGIN_SETTINGS=memory.ramcopy.dir="+ramDir)
 		stdout, err := cmd.Output()
 		require.NoError(t, err, stderr.String())
