@@ -2,10 +2,8 @@ package e2e
 
 import (
 	"encoding/json"
-	"fmt"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -94,16 +92,14 @@ func TestPooledChildHasNoLinkUntilItHasItsPolicy(t *testing.T) {
 		source.eval(t, `import socket, threading, time
 def look_up(born=socket.gethostname()):
     while socket.gethostname() == born: time.sleep(0.05)
-    threading.Thread(target=attempt, args=(tcp, "early.test"), daemon=True).start()
-    global tried; tried = time.time()
+    while True: attempt(tcp, "early.test"), time.sleep(0.05)
 threading.Thread(target=look_up, daemon=True).start()`)
 		tag := source.branch(t)
 		d.withPool(t, tag, 2)
-		require.NotContains(t, strings.Join(w.queries(), " "), "early.test")
-		handedOut := time.Now()
 		child := d.spawnFrom(t, tag, api.ChildOptions{Network: new(allowing("one.test"))})[0]
 		require.True(t, child.Pooled)
-		require.Equal(t, "True", child.eval(t, fmt.Sprint("tried * 1000 < ", handedOut.UnixMilli())))
+		eventually(t, "its thread has tried", func() bool { return strings.Contains(d.ok(t, "denials", child.ID), "early.test") })
+		require.NotContains(t, strings.Join(w.queries(), " "), "early.test")
 		require.Equal(t, reachesOne, child.reach(t))
 	})
 }

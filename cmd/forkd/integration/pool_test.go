@@ -169,6 +169,15 @@ func TestAutoPool(t *testing.T) {
 			assert.Equal(t, 1, d.Holdings().Layers, "its space is free when the call returns")
 			requireOnlyBase(t, d)
 		},
+		"the children of a template with a server wait stopped": func(t *testing.T, d *daemon) {
+			buildApp(t, d)
+			d.StartFrom("app").Kill()
+			require.Equal(t, 1, pool(t, d, "app").Ready)
+			require.False(t, d.VMs()[0].Running())
+			child := d.StartFrom("app")
+			require.True(t, child.Pooled)
+			requireApp(t, child)
+		},
 		"a tenant is served from the pool of a shared snapshot, and its own have none": func(t *testing.T, d *daemon) {
 			acme := d.NewTenant("acme", api.Quota{})
 			acme.Start().Branch("own")

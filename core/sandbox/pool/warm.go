@@ -3,12 +3,12 @@ package pool
 import (
 	"context"
 	"errors"
-	"slices"
 	"time"
 
 	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/sandbox"
-	"github.com/forkd/forkd/core/snapshot/recipe"
+	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/vm/admission"
 )
@@ -56,11 +56,19 @@ func (w *warmVM) prepare(ctx context.Context, _ int, inst *vm.Instance) error {
 	if err := inst.Renew(ctx, guest.Identity{Hostname: w.ID, Reseed: true, HasVolumes: true}); err != nil {
 		return err
 	}
-	if w.couldRunOn() {
-		return inst.Pause(ctx)
+	// Only a build leaves a guest whose state is known.
+	if manifest.Remakeable {
+		if err := rehearse(ctx, g, manifest, pong); err != nil || manifest.Recipe.IsEmpty() {
+			return err
+		}
 	}
+	// A server, or a thread of the user's, must not run on before anybody has asked for a child.
+	return inst.Pause(ctx)
+}
+
+func rehearse(ctx context.Context, g *guest.Client, manifest *snapshot.Manifest, pong *wire.Pong) error {
 	ignored := new(guest.Capture).Sink()
-	_, err = g.Run(ctx, guest.Command{Args: guest.Shell(":"), Env: manifest.Env, Dir: manifest.Dir, User: manifest.User, Timeout: rehearsalTimeout}, ignored)
+	_, err := g.Run(ctx, guest.Command{Args: guest.Shell(":"), Env: manifest.Env, Dir: manifest.Dir, User: manifest.User, Timeout: rehearsalTimeout}, ignored)
 	if err == nil && pong.GetInterpreterPid() != 0 {
 		code := guest.Code{Source: rehearsedCode, Env: manifest.Env, Dir: manifest.Dir, User: manifest.User, Timeout: rehearsalTimeout}
 		if pong.GetNumpyVersion() != "" {
@@ -69,13 +77,6 @@ func (w *warmVM) prepare(ctx context.Context, _ int, inst *vm.Instance) error {
 		_, err = g.Eval(ctx, code, ignored)
 	}
 	return err
-}
-
-// couldRunOn reports whether the guest may have work that nobody has asked for yet: a server, or the threads of a sandbox
-// that was branched. Such a guest waits stopped.
-func (w *warmVM) couldRunOn() bool {
-	m := w.Snapshot
-	return !m.Remakeable || slices.ContainsFunc(m.Recipe.Stages, func(s recipe.Stage) bool { return s.Start != "" })
 }
 
 func canBeWarm(like sandbox.Record) bool { return like.Reseed && like.Rates == (vm.Rates{}) }

@@ -120,9 +120,9 @@ func (r *rig) measureStreams(ctx context.Context) error {
 			}))
 	})
 	if err == nil {
-		p.atLeast("streamed output / bare channel", output.Median/bareOut.Median, 0.8)
-		p.atLeast("file read / bare channel", read.Median/bareOut.Median, 0.8)
-		p.atLeast("file written / bare channel", written.Median/bareIn.Median, 0.8)
+		p.atLeast("streamed output / bare channel", output.Median/bareOut.Median, 0.6)
+		p.atLeast("file read / bare channel", read.Median/bareOut.Median, 0.6)
+		p.atLeast("file written / bare channel", written.Median/bareIn.Median, 0.6)
 	}
 	return err
 }

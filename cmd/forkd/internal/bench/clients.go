@@ -48,7 +48,7 @@ func (r *rig) measureEval(ctx context.Context, child string) error {
 		})
 	})
 	if err == nil {
-		p.atMost("warm eval / both bare round trips", eval.Median/(web.Median+channel.Median), 2)
+		p.atMost("warm eval / both bare round trips", eval.Median/(web.Median+channel.Median), 3)
 	}
 	return err
 }

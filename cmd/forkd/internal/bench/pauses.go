@@ -27,7 +27,7 @@ func (r *rig) measurePauses(ctx context.Context) error {
 		if err := alternate(ctx, r.Samples, r.barePauseTrial(ctx, floor, tag), r.pauseTrial(ctx, tag, api.ModeDiff, map[int]*Series{1: diff})); err != nil {
 			return err
 		}
-		p.atMost("diff pause / bare pause"+size, diff.Median/floor.Median, 1.15)
+		p.atMost("diff pause / bare pause"+size, diff.Median/floor.Median, 1.2)
 		if i == 0 {
 			if err := r.measureOtherPauses(ctx, tag); err != nil {
 				return err

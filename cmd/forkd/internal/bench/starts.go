@@ -102,7 +102,7 @@ func (r *rig) measureSpawn(ctx context.Context) error {
 		return err
 	}
 	p.atMost("spawn / floor", spawn.Median/floor.Median, 1.15)
-	p.atMost("spawn from the pool / floor", pooled.Median/floor.Median, 0.2)
+	p.atMost("spawn from the pool / floor", pooled.Median/floor.Median, 0.15)
 	p.atLeast("cold boot / spawn from the pool", cold.Median/pooled.Median, 100)
 	return nil
 }
@@ -184,7 +184,8 @@ func (r *rig) measureBatches(ctx context.Context) error {
 		r.report.atMost(fmt.Sprintf("spawn of %d / floor", count), over(i), 1.15)
 	}
 	if last := len(counts) - 1; last > 0 {
-		r.report.atMost(fmt.Sprintf("growth from %d to %d / the floor's", counts[0], counts[last]), over(last)/over(0), 1.1)
+		each := func(i int) float64 { return spawns[i].Median / float64(counts[i]) }
+		r.report.atMost(fmt.Sprintf("time per child of %d / of %d", counts[last], counts[0]), each(last)/each(0), 1.2)
 	}
 	return nil
 }
