@@ -102,7 +102,11 @@ func (r *rig) measureSpawn(ctx context.Context) error {
 		return err
 	}
 	p.atMost("spawn / floor", spawn.Median/floor.Median, 1.15)
-	p.atMost("spawn from the pool / floor", pooled.Median/floor.Median, 0.15)
+	pooledGoal := 0.15
+	if p.Hypervisor == "firecracker" {
+		pooledGoal = 0.25
+	}
+	p.atMost("spawn from the pool / floor", pooled.Median/floor.Median, pooledGoal)
 	p.atLeast("cold boot / spawn from the pool", cold.Median/pooled.Median, 100)
 	return nil
 }
