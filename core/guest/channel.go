@@ -178,7 +178,9 @@ func (c *channel) deliver(ctx context.Context, request *wire.Request) (*wire.Rep
 	defer cancel()
 	var sentTo *session
 	for delay := time.Duration(0); ; delay = min(2*delay+time.Millisecond, maxRedialDelay) {
-		time.Sleep(delay) // a guest that breaks every session must not make the host spin
+		if delay > 0 { // a guest that breaks every session must not make the host spin
+			_ = ctxutil.Sleep(ctx, delay) // connect reports its end
+		}
 		current, err := c.connect(ctx, patience)
 		if err != nil {
 			return nil, err
