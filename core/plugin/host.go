@@ -221,7 +221,7 @@ func (c connection) NewStream(ctx context.Context, desc *grpc.StreamDesc, method
 	return current.conn.NewStream(ctx, desc, method, options...)
 }
 
-// invoke calls a detached helper directly, which halves the cost. Only the plugin can start one, so it gets the calls that fail.
+// invoke calls a detached helper directly, which saves a hop. Only the plugin can start one, so it gets the calls that fail.
 func (r *run) invoke(ctx context.Context, method string, request, reply any, options []grpc.CallOption) error {
 	if r.detached.Load() {
 		if err := r.helper.Invoke(ctx, method, request, reply, options...); ctx.Err() != nil || !mayBeCutOff(err) {

@@ -79,11 +79,11 @@ func (h Hello) Bytes() []byte {
 
 // Frame encodes one message of a session.
 func Frame(session uint64, message proto.Message) ([]byte, error) {
-	return FrameIn(nil, session, message)
+	return frameIn(nil, session, message)
 }
 
-// FrameIn is Frame that overwrites buffer, if that has room.
-func FrameIn(buffer []byte, session uint64, message proto.Message) ([]byte, error) {
+// frameIn is Frame that overwrites buffer, if that has room.
+func frameIn(buffer []byte, session uint64, message proto.Message) ([]byte, error) {
 	out := slices.Grow(buffer[:0], lengthSize+proto.Size(message)+sessionSize)[:lengthSize]
 	out, err := proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(out, message)
 	if err != nil {

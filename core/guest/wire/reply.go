@@ -20,7 +20,7 @@ func WriteReply(stream io.Writer, buffer []byte, session uint64, reply *Reply) (
 		reply.GetOutput().Chunks = nil
 		defer func() { reply.GetOutput().Chunks = chunks }()
 	}
-	frame, err := FrameIn(buffer, session, reply)
+	frame, err := frameIn(buffer, session, reply)
 	if err != nil {
 		return buffer, err
 	}

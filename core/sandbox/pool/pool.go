@@ -118,12 +118,16 @@ func (p *Pool) remove(chosen func(w *warmVM, place int) bool) bool {
 	return false
 }
 
+func (p *Pool) removeAll(chosen func(w *warmVM, place int) bool) {
+	for more := true; more; {
+		more = p.remove(chosen)
+	}
+}
+
 // drop removes a snapshot's warm VMs.
 func (p *Pool) drop(snapshotID string) {
 	p.demand.forget(snapshotID)
-	for more := true; more; {
-		more = p.remove(func(w *warmVM, _ int) bool { return w.Snapshot.ID == snapshotID })
-	}
+	p.removeAll(func(w *warmVM, _ int) bool { return w.Snapshot.ID == snapshotID })
 }
 
 // GiveWay frees the capacity that callers have been granted.

@@ -117,9 +117,7 @@ func (p *Pool) prelaunch(ctx context.Context, count int) bool {
 }
 
 func (p *Pool) trim(wanted map[string]snapshot.Pooled) {
-	for more := true; more; {
-		more = p.remove(func(w *warmVM, place int) bool { return place >= wanted[w.Snapshot.ID].Size })
-	}
+	p.removeAll(func(w *warmVM, place int) bool { return place >= wanted[w.Snapshot.ID].Size })
 	p.m.Launcher.TrimPrelaunched(totalOf(wanted))
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -28,7 +28,7 @@ type record struct {
 	MemoryBytes int64 `json:"memory_bytes"`
 }
 
-// save appends a line, which costs a tenth of replacing the file. The break before it ends any line that was cut short.
+// save appends a line, which is cheaper than replacing the file. The break before it ends any line that was cut short.
 func (v *VMM) save() error {
 	line, err := json.Marshal(v.record)
 	if err != nil {
