@@ -12,7 +12,6 @@ import (
 
 	bolt "go.etcd.io/bbolt"
 
-	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -36,11 +35,6 @@ type Store struct {
 
 // Open opens or creates the store. One of a newer schema is refused and not touched.
 func Open(path string) (*Store, error) {
-	if fsutil.Exists(path) {
-		if err := checkSchema(path); err != nil {
-			return nil, err
-		}
-	}
 	db, err := bolt.Open(path, 0o600, &bolt.Options{Timeout: time.Second})
 	if err != nil {
 		return nil, fmt.Errorf("opening the store %s: %w", path, err)
@@ -50,6 +44,9 @@ func Open(path string) (*Store, error) {
 		if err != nil {
 			return err
 		}
+		if found := meta.Get(schemaKey); found != nil && string(found) != strconv.Itoa(Schema) {
+			return errdefs.Unsupported.Errorf("the store %s has schema %s and this forkd reads %d: upgrade forkd", path, found, Schema)
+		}
 		return meta.Put(schemaKey, []byte(strconv.Itoa(Schema)))
 	})
 	if err != nil {
@@ -57,24 +54,6 @@ func Open(path string) (*Store, error) {
 		return nil, err
 	}
 	return &Store{db: db}, nil
-}
-
-func checkSchema(path string) error {
-	db, err := bolt.Open(path, 0o600, &bolt.Options{Timeout: time.Second, ReadOnly: true})
-	if err != nil {
-		return nil // empty after a crash at its creation, or damaged: Open tells which
-	}
-	defer db.Close()
-	return db.View(func(tx *bolt.Tx) error {
-		meta := tx.Bucket(metaBucket)
-		if meta == nil {
-			return nil
-		}
-		if found := string(meta.Get(schemaKey)); found != strconv.Itoa(Schema) {
-			return errdefs.Unsupported.Errorf("the store %s has schema %s and this forkd reads %d: upgrade forkd", path, found, Schema)
-		}
-		return nil
-	})
 }
 
 // Check walks the file's pages, and returns the first fault.
