@@ -21,7 +21,8 @@ KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     if hasattr(socket, name)
 ]
 # An idle connection is dropped well before the daemon drops it, so that the two never cross.
-_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=30)
+IDLE_SECS = 30
+_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=IDLE_SECS)
 _MAX_MESSAGE_BYTES = 4 << 20
 _MAX_QUEUED_MESSAGES = 4
 
@@ -29,22 +30,24 @@ _MAX_QUEUED_MESSAGES = 4
 class Route:
     def __init__(self, url: str, ca_cert: str | None) -> None:
         parts = urlsplit(url)
-        self._is_secure = parts.scheme == "https"
-        self._tls = _tls_context(self._is_secure, ca_cert)
-        self._proxy = _proxy_for(parts.scheme, parts.hostname or "")
+        self.address = parts.netloc
+        self.origin = f"{parts.scheme}://{parts.netloc}"
+        self.is_secure = parts.scheme == "https"
+        self.tls = _tls_context(self.is_secure, ca_cert)
+        self.proxy = _proxy_for(parts.scheme, parts.hostname or "")
 
     def http_options(self) -> dict[str, Any]:
         return {
-            "verify": self._tls,
-            "proxy": self._proxy,
+            "verify": self.tls,
+            "proxy": self.proxy,
             "limits": _ONE_CONNECTION,
             "socket_options": KEEPALIVE,
         }
 
     def websocket_options(self) -> dict[str, Any]:
         return {
-            "ssl": self._tls if self._is_secure else None,
-            "proxy": self._proxy,
+            "ssl": self.tls if self.is_secure else None,
+            "proxy": self.proxy,
             "compression": None,
             # The answer to a ping or a close would queue behind output that is not yet taken.
             "ping_interval": None,

@@ -15,6 +15,7 @@ from forkd._errors import (
     UsageError,
     WaitTimeoutError,
 )
+from forkd._http import Request
 from forkd._route import Route, headers_for, route_to
 from forkd._wire import Call, Reply
 
@@ -23,16 +24,19 @@ _MAX_IDLE_CONNECTIONS = 128
 
 async def send(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> Reply:
     """`patience` is how long the daemon may take to connect, and to answer a short call."""
-    async with _exchange(endpoint, call, patience) as response:
-        content = await response.aread()
-    return call.decode(response.status_code, content, endpoint.url + call.path)
+    request = _request(endpoint, call, patience)
+    async with _borrow(endpoint, call) as connection:
+        status, content = await connection.exchange(request)
+    return call.decode(status, content, endpoint.url + call.path)
 
 
 async def stream(
     endpoint: Endpoint, call: Call[None], patience: float | None
 ) -> AsyncGenerator[bytes, None]:
     """The chunks of a successful reply."""
-    async with _exchange(endpoint, call, patience) as response:
+    request = _request(endpoint, call, patience)
+    async with _borrow(endpoint, call) as connection:
+        response = await connection.request(request)
         if not response.is_success:
             call.decode(response.status_code, await response.aread(), endpoint.url + call.path)
         async for chunk in response.aiter_bytes():
@@ -40,22 +44,19 @@ async def stream(
 
 
 @asynccontextmanager
-async def _exchange(
-    endpoint: Endpoint, call: Call[Reply], patience: float | None
-) -> AsyncIterator[httpx.Response]:
+async def _borrow(endpoint: Endpoint, call: Call[Reply]) -> AsyncIterator[Connection]:
     # httpx's own pool polls all its connections under a lock for every request, which is slow
     # with a large group of sandboxes. So each of these has one, and is lent to one call.
     route = route_to(endpoint)
     idle = await idle_connections(route)
     with _translating(endpoint, call):
-        request = _request(endpoint, call, patience)
         try:
             connection = idle.pop()
         except IndexError:
             connection = _new_connection(route)
         try:
             with interruptible(connection.abort):
-                yield await connection.request(request)
+                yield connection
         except BaseException:
             await connection.aclose()  # which tells the daemon to give the call up
             raise
@@ -72,7 +73,7 @@ def _new_connection(route: Route) -> Connection:
         raise UsageError(f"the proxy in the environment cannot be used: {error}") from error
 
 
-def _request(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> httpx.Request:
+def _request(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> Request:
     headers = headers_for(endpoint)
     if call.upload is not None:
         headers["Content-Type"] = "application/octet-stream"
@@ -84,14 +85,8 @@ def _request(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> h
         headers["Idempotent-Replay-Only"] = "true"
     if call.remake_tag:
         headers["Forkd-No-Remake-Wait"] = "true"
-    timeout = httpx.Timeout(call.silence if call.long else patience, connect=patience)
-    return httpx.Request(
-        call.method,
-        endpoint.url + call.path,
-        headers=headers,
-        content=call.encode(),
-        extensions={"timeout": timeout.as_dict()},
-    )
+    silence = call.silence if call.long else patience
+    return Request(call.method, endpoint.url + call.path, headers, call.encode(), patience, silence)
 
 
 @contextmanager

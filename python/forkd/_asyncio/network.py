@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx
 
+from forkd._http import Request
 from forkd._route import KEEPALIVE, Route
 
 
@@ -19,8 +20,12 @@ class Connection:
         self._transport = httpx.AsyncHTTPTransport(**route.http_options())
         self._owner_pid = os.getpid()
 
-    async def request(self, request: httpx.Request) -> httpx.Response:
-        return await self._transport.handle_async_request(request)
+    async def exchange(self, request: Request) -> tuple[int, bytes]:
+        response = await self.request(request)
+        return response.status_code, await response.aread()
+
+    async def request(self, request: Request) -> httpx.Response:
+        return await self._transport.handle_async_request(request.for_httpx())
 
     def abort(self) -> None:
         """Cancellation does this."""

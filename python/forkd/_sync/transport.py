@@ -14,6 +14,7 @@ from forkd._errors import (
     UsageError,
     WaitTimeoutError,
 )
+from forkd._http import Request
 from forkd._route import Route, headers_for, route_to
 from forkd._threads.concurrency import interruptible
 from forkd._threads.network import Connection, idle_connections
@@ -24,16 +25,19 @@ _MAX_IDLE_CONNECTIONS = 128
 
 def send(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> Reply:
     """`patience` is how long the daemon may take to connect, and to answer a short call."""
-    with _exchange(endpoint, call, patience) as response:
-        content = response.read()
-    return call.decode(response.status_code, content, endpoint.url + call.path)
+    request = _request(endpoint, call, patience)
+    with _borrow(endpoint, call) as connection:
+        status, content = connection.exchange(request)
+    return call.decode(status, content, endpoint.url + call.path)
 
 
 def stream(
     endpoint: Endpoint, call: Call[None], patience: float | None
 ) -> Generator[bytes, None, None]:
     """The chunks of a successful reply."""
-    with _exchange(endpoint, call, patience) as response:
+    request = _request(endpoint, call, patience)
+    with _borrow(endpoint, call) as connection:
+        response = connection.request(request)
         if not response.is_success:
             call.decode(response.status_code, response.read(), endpoint.url + call.path)
         for chunk in response.iter_bytes():
@@ -41,22 +45,19 @@ def stream(
 
 
 @contextmanager
-def _exchange(
-    endpoint: Endpoint, call: Call[Reply], patience: float | None
-) -> Iterator[httpx.Response]:
+def _borrow(endpoint: Endpoint, call: Call[Reply]) -> Iterator[Connection]:
     # httpx's own pool polls all its connections under a lock for every request, which is slow
     # with a large group of sandboxes. So each of these has one, and is lent to one call.
     route = route_to(endpoint)
     idle = idle_connections(route)
     with _translating(endpoint, call):
-        request = _request(endpoint, call, patience)
         try:
             connection = idle.pop()
         except IndexError:
             connection = _new_connection(route)
         try:
             with interruptible(connection.abort):
-                yield connection.request(request)
+                yield connection
         except BaseException:
             connection.close()  # which tells the daemon to give the call up
             raise
@@ -73,7 +74,7 @@ def _new_connection(route: Route) -> Connection:
         raise UsageError(f"the proxy in the environment cannot be used: {error}") from error
 
 
-def _request(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> httpx.Request:
+def _request(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> Request:
     headers = headers_for(endpoint)
     if call.upload is not None:
         headers["Content-Type"] = "application/octet-stream"
@@ -85,14 +86,8 @@ def _request(endpoint: Endpoint, call: Call[Reply], patience: float | None) -> h
         headers["Idempotent-Replay-Only"] = "true"
     if call.remake_tag:
         headers["Forkd-No-Remake-Wait"] = "true"
-    timeout = httpx.Timeout(call.silence if call.long else patience, connect=patience)
-    return httpx.Request(
-        call.method,
-        endpoint.url + call.path,
-        headers=headers,
-        content=call.encode(),
-        extensions={"timeout": timeout.as_dict()},
-    )
+    silence = call.silence if call.long else patience
+    return Request(call.method, endpoint.url + call.path, headers, call.encode(), patience, silence)
 
 
 @contextmanager

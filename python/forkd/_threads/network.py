@@ -11,37 +11,57 @@ from typing import Any
 
 import httpx
 
+from forkd._http import Request
 from forkd._route import KEEPALIVE, Route
+from forkd._threads.direct import DirectConnection
 
 
 class Connection:
+    """It is lent to one call at a time, and has a socket for each of the two libraries."""
+
     def __init__(self, route: Route) -> None:
         self._transport = httpx.HTTPTransport(**route.http_options())
-        self._socket: socket.socket | None = None
+        self._sockets: dict[str, socket.socket] = {}
+        self._direct = None if route.proxy else DirectConnection(route, self._note_direct)
         self.aborted = False
         self._owner_pid = os.getpid()
 
-    def request(self, request: httpx.Request) -> httpx.Response:
-        request.extensions["trace"] = self._note_socket
-        return self._transport.handle_request(request)
+    def exchange(self, request: Request) -> tuple[int, bytes]:
+        if self._direct and isinstance(request.content, bytes):
+            return self._direct.exchange(request)
+        response = self.request(request)
+        return response.status_code, response.read()
+
+    def request(self, request: Request) -> httpx.Response:
+        traced = request.for_httpx()
+        traced.extensions["trace"] = self._note_traced
+        return self._transport.handle_request(traced)
 
     def abort(self) -> None:
         self.aborted = True
         # A child of os.fork() shares the socket, and would end it for its parent too.
-        if self._socket and self._owner_pid == os.getpid():
+        for connected in list(self._sockets.values()) if self._owner_pid == os.getpid() else ():
             with suppress(OSError):
                 # SSLSocket's own would take TLS away under the thread that reads.
-                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+                socket.socket.shutdown(connected, socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.abort()  # closing alone tells the daemon nothing while such a child lives
         self._transport.close()
+        if self._direct:
+            self._direct.close()
 
-    def _note_socket(self, event: str, details: dict[str, Any]) -> None:
+    def _note_direct(self, connected: socket.socket) -> None:
+        self._note("http.client", connected)
+
+    def _note_traced(self, event: str, details: dict[str, Any]) -> None:
         if event.endswith(("connect_tcp.complete", "start_tls.complete")):
-            self._socket = details["return_value"].get_extra_info("socket")
-            if self.aborted:
-                self.abort()
+            self._note("httpx", details["return_value"].get_extra_info("socket"))
+
+    def _note(self, library: str, connected: socket.socket) -> None:
+        self._sockets[library] = connected
+        if self.aborted:
+            self.abort()
 
 
 @cache

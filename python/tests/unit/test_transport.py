@@ -1,10 +1,11 @@
+import socket
 import ssl
 import threading
 import time
 
 import pytest
 
-from forkd import Controller, DaemonConnectionError, DaemonTimeoutError, UsageError
+from forkd import Controller, ControllerError, DaemonConnectionError, DaemonTimeoutError, UsageError
 from forkd._sync import client
 from mock_daemon import HANG_UP, CutShort
 from mock_websocket import EXIT, says
@@ -24,6 +25,27 @@ def test_calls_share_one_connection(daemon):
     for _ in range(3):
         Controller().list_sandboxes()
     assert len({request.client_port for request in daemon.requests}) == 1
+
+
+def test_a_connection_that_the_daemon_has_closed_is_replaced(daemon):
+    Controller().list_sandboxes()
+    daemon.requests[0].socket.shutdown(socket.SHUT_RDWR)
+    assert Controller().list_sandboxes() == []
+    assert len({request.client_port for request in daemon.requests}) == 2
+
+
+def test_a_refusal_that_comes_before_the_end_of_the_body_is_reported():
+    def refuse():
+        with listener.accept()[0] as connection:
+            connection.recv(1)
+            connection.sendall(b"HTTP/1.1 413 \r\nContent-Length: 2\r\n\r\n{}")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=refuse).start()
+        controller = Controller(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        with pytest.raises(ControllerError) as raised:
+            controller.eval_code("s", "#" * (32 << 20))
+    assert raised.value.status == 413
 
 
 @pytest.mark.parametrize("lost", [HANG_UP, (200, CutShort(b"{"))])
