@@ -141,10 +141,11 @@ func (c jobs) feed(ctx context.Context, job uint64, input io.Reader) error {
 	var data bytes.Buffer
 	for offset, more := uint64(0), true; more; offset += uint64(data.Len()) {
 		data.Reset()
-		if _, err := data.ReadFrom(io.LimitReader(input, wire.MaxData)); err != nil {
+		piece := min(max(offset, wire.MaxData), wire.MaxBulk)
+		if _, err := data.ReadFrom(io.LimitReader(input, int64(piece))); err != nil {
 			return err
 		}
-		last := data.Len() < wire.MaxData
+		last := uint64(data.Len()) < piece
 		taken, err := c.write(ctx, &wire.Write{Job: job, Offset: offset, Data: data.Bytes(), Close: last})
 		more = err == nil && !last && !taken.GetClosed()
 	}

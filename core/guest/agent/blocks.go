@@ -10,7 +10,7 @@ const (
 	// A job's first block is small, since most jobs write little. Its later ones grow to blockSize, and those are used again.
 	firstBlockSize, blockSize = 1 << 10, wire.MaxData
 	// maxSpareBlocks is what one stream has under way.
-	maxSpareBlocks = 4
+	maxSpareBlocks = 6
 )
 
 // blocks spares a stream its garbage.

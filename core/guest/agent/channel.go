@@ -101,9 +101,14 @@ func serve(s *server, stream io.ReadWriter) error {
 		}
 		out.begin(wire.Hello{Version: wire.Version, Session: hello.Session, Agent: s.incarnation})
 		for err == nil {
-			request := new(wire.Request)
-			if err = reader.Message(hello.Session, request); err == nil {
-				go func() { out.reply(hello.Session, s.handle(request)) }()
+			var request *wire.Request
+			var done func()
+			if request, done, err = reader.Request(hello.Session); err == nil {
+				go func() {
+					reply := s.handle(request)
+					done()
+					out.reply(hello.Session, reply)
+				}()
 			}
 		}
 		if !errors.Is(err, wire.ErrDesync) {

@@ -68,7 +68,7 @@ func TestEveryByteArrivesOnceInOrderOnItsStream(t *testing.T) {
 		for output := new(wire.Output); output.GetExit() == nil; {
 			output = j.read(uint64(len(got)), true)
 			require.EqualValues(t, len(got), output.GetOffset())
-			require.LessOrEqual(t, len(textOf(output)), wire.MaxData)
+			require.LessOrEqual(t, len(textOf(output)), wire.MaxBulk)
 			require.LessOrEqual(t, len(output.GetChunks()), maxChunks)
 			for _, chunk := range output.GetChunks() {
 				got = append(got, chunk.Data...)
@@ -157,7 +157,7 @@ func TestABlockIsUsedAgainOnlyWhenNoReplyPointsIntoIt(t *testing.T) {
 		from := j.end
 		j.write(wire.Stream_STREAM_STDOUT, bytes.Repeat([]byte{letter}, blockSize))
 		letter++
-		return j.read(from, true)
+		return j.read(from, false)
 	}
 	blocks.count(next(), -1)
 	slow, text := next(), strings.Repeat("b", blockSize)

@@ -10,7 +10,7 @@ import (
 
 const (
 	// maxBuffered is how much unread output a job holds before its writer must wait.
-	maxBuffered = 2 * wire.MaxData
+	maxBuffered = wire.MaxBulk + wire.MaxData
 	// maxChunks bounds a reply's overhead when streams alternate byte by byte.
 	maxChunks = 4096
 )
@@ -120,7 +120,7 @@ func (j *job) ReadFrom(source io.Reader) (total int64, err error) {
 func (j *job) read(offset uint64, batch bool) *wire.Output {
 	wanted := uint64(1)
 	if batch {
-		wanted = wire.MaxData
+		wanted = wire.MaxBulk
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -141,7 +141,7 @@ func (j *job) outputFrom(offset uint64) *wire.Output {
 		at -= uint64(len(j.chunks[index].data))
 	}
 	output := &wire.Output{Offset: offset}
-	skip, left := int(offset-at), wire.MaxData
+	skip, left := int(offset-at), wire.MaxBulk
 	for _, chunk := range j.chunks[index:min(len(j.chunks), index+maxChunks)] {
 		if size := min(len(chunk.data)-skip, left); size > 0 {
 			output.Chunks = append(output.Chunks, &wire.Chunk{Stream: chunk.stream, Data: chunk.data[skip : skip+size]})
@@ -149,7 +149,7 @@ func (j *job) outputFrom(offset uint64) *wire.Output {
 		}
 		skip = 0
 	}
-	if offset+uint64(wire.MaxData-left) == j.end {
+	if offset+uint64(wire.MaxBulk-left) == j.end {
 		output.Exit = j.exit
 	}
 	blocks.count(output, 1)

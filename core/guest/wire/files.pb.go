@@ -41,11 +41,11 @@ const (
 	FileAction_FILE_ACTION_MKDIR  FileAction = 7
 	// The output is a FileEvent for each change, likewise, until the job is released.
 	FileAction_FILE_ACTION_WATCH FileAction = 8
-	// The output is a tar of the folder's contents.
+	// The output is a tar of the directory's contents.
 	FileAction_FILE_ACTION_ARCHIVE FileAction = 9
 	// The input is such a tar.
 	FileAction_FILE_ACTION_EXTRACT FileAction = 10
-	// The output is a TreeEntry for the folder and all under it, each folder before its contents. No file is read.
+	// The output is a TreeEntry for the directory and all under it, each directory before its contents. No file is read.
 	FileAction_FILE_ACTION_SURVEY FileAction = 11
 	// The output is a TreeEntry, with digest and children, for each of the names that exists.
 	FileAction_FILE_ACTION_INSPECT FileAction = 12
@@ -125,7 +125,7 @@ type Passed int32
 
 const (
 	Passed_PASSED_NOT Passed = 0
-	// A folder in which nothing was ever written, so that it is as the image has it.
+	// A directory in which nothing was ever written, so that it is as the image has it.
 	Passed_PASSED_IMAGE   Passed = 1
 	Passed_PASSED_IGNORED Passed = 2
 	// A mount point or a special file.
@@ -260,13 +260,13 @@ type FileOp struct {
 	// For EXTRACT: the archive is a layer of an OCI image.
 	Layer bool `protobuf:"varint,10,opt,name=layer,proto3" json:"layer,omitempty"`
 	// For SURVEY, INSPECT and CONTENTS. Names are relative to path, which is itself "".
-	// SURVEY opens these folders even if they are the image's.
+	// SURVEY opens these directories even if they are the image's.
 	Names [][]byte `protobuf:"bytes,11,rep,name=names,proto3" json:"names,omitempty"`
-	// For SURVEY: folders to open with all below them.
+	// For SURVEY: directories to open with all below them.
 	Deep [][]byte `protobuf:"bytes,12,rep,name=deep,proto3" json:"deep,omitempty"`
 	// For SURVEY: patterns as in .gitignore.
 	Exclude []string `protobuf:"bytes,13,rep,name=exclude,proto3" json:"exclude,omitempty"`
-	// For SURVEY: open the named folders even if git ignores them.
+	// For SURVEY: open the named directories even if git ignores them.
 	OpenIgnored bool `protobuf:"varint,14,opt,name=open_ignored,json=openIgnored,proto3" json:"open_ignored,omitempty"`
 	// For APPLY.
 	Edits []*Edit `protobuf:"bytes,15,rep,name=edits,proto3" json:"edits,omitempty"`
@@ -445,7 +445,7 @@ type TreeEntry struct {
 	Target []byte `protobuf:"bytes,10,opt,name=target,proto3" json:"target,omitempty"`
 	// The SHA-256 of a regular file.
 	Digest []byte `protobuf:"bytes,11,opt,name=digest,proto3" json:"digest,omitempty"`
-	// How many names a folder holds.
+	// How many names a directory holds.
 	Children      uint32 `protobuf:"varint,12,opt,name=children,proto3" json:"children,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -28,8 +28,10 @@ const (
 	SerialArgument = "forkd.channel=serial"
 	// DefaultPath is the PATH of a job whose environment has none.
 	DefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-	// MaxData bounds the input or output in one message.
+	// MaxData is the usual most of input or output in one message.
 	MaxData = 256 << 10
+	// MaxBulk bounds it in a long transfer, which so takes fewer round trips.
+	MaxBulk = 3 * MaxData
 	// MaxNote bounds a process's note.
 	MaxNote = 8 << 10
 	// MaxVolumeData bounds one read or write of a volume, and so an append that is atomic.
@@ -45,7 +47,7 @@ const (
 	sessionSize = 8
 	magicSize   = 12
 	helloSize   = magicSize + 4 + sessionSize + 8
-	readSize    = 32 << 10
+	readSize    = 4 << 10
 )
 
 // magic is computed so that a file which holds forkd itself does not contain it.
@@ -101,11 +103,13 @@ type Reader struct {
 	// used counts the bytes of buffer that were handed out already. The last of
 	// them stay, because they may be the start of a Hello.
 	used int
+	// spare is a buffer that Request has lent, and got back.
+	spare chan []byte
 }
 
 // NewReader reads frames of at most maxFrame bytes.
 func NewReader(source io.Reader, maxFrame int) *Reader {
-	return &Reader{source: source, maxFrame: maxFrame}
+	return &Reader{source: source, maxFrame: maxFrame, spare: make(chan []byte, 1)}
 }
 
 // Hello discards input until what has arrived ends with a Hello.
@@ -127,33 +131,42 @@ func (r *Reader) Hello() (Hello, error) {
 
 // Message decodes the session's next frame. After ErrDesync, call Hello.
 func (r *Reader) Message(session uint64, message proto.Message) error {
+	encoded, err := r.next(session)
+	if err != nil {
+		return err
+	}
+	return decode(encoded, message)
+}
+
+// next returns a message that is valid until the next read.
+func (r *Reader) next(session uint64) ([]byte, error) {
 	for {
 		unread, missing := r.buffer[r.used:], 0
 		if len(unread) >= lengthSize {
 			size := int(binary.LittleEndian.Uint32(unread))
 			if size > r.maxFrame {
-				return fmt.Errorf("%w: a frame of %d bytes, over the limit of %d", ErrDesync, size, r.maxFrame)
+				return nil, fmt.Errorf("%w: a frame of %d bytes, over the limit of %d", ErrDesync, size, r.maxFrame)
 			}
 			// A whole frame comes first, since its data may look like a Hello.
 			if missing = lengthSize + size + sessionSize - len(unread); missing <= 0 {
 				r.used += lengthSize + size + sessionSize
-				return decode(unread[lengthSize:], size, session, message)
+				if binary.LittleEndian.Uint64(unread[lengthSize+size:]) != session {
+					return nil, fmt.Errorf("%w: a frame of another session", ErrDesync)
+				}
+				return unread[lengthSize:][:size], nil
 			}
 		}
 		if len(unread) > 0 && r.endsWithHello() {
-			return ErrDesync
+			return nil, ErrDesync
 		}
 		if err := r.fill(missing); err != nil {
-			return err
+			return nil, err
 		}
 	}
 }
 
-func decode(frame []byte, size int, session uint64, message proto.Message) error {
-	if binary.LittleEndian.Uint64(frame[size:]) != session {
-		return fmt.Errorf("%w: a frame of another session", ErrDesync)
-	}
-	if err := proto.Unmarshal(frame[:size], message); err != nil {
+func decode(encoded []byte, message proto.Message) error {
+	if err := proto.Unmarshal(encoded, message); err != nil {
 		return fmt.Errorf("%w: %w", ErrDesync, err)
 	}
 	return nil

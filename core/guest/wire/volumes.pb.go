@@ -29,7 +29,7 @@ type VolumeOp int32
 
 const (
 	VolumeOp_VOLUME_OP_UNSPECIFIED VolumeOp = 0
-	// These act on name, in the folder node.
+	// These act on name, in the directory node.
 	VolumeOp_VOLUME_OP_LOOKUP  VolumeOp = 1
 	VolumeOp_VOLUME_OP_CREATE  VolumeOp = 2
 	VolumeOp_VOLUME_OP_MKDIR   VolumeOp = 3
@@ -603,7 +603,7 @@ type VolumeCall struct {
 	Op    VolumeOp               `protobuf:"varint,3,opt,name=op,proto3,enum=forkd.agent.v1.VolumeOp" json:"op,omitempty"`
 	Node  *VolumeNode            `protobuf:"bytes,4,opt,name=node,proto3" json:"node,omitempty"`
 	Name  []byte                 `protobuf:"bytes,5,opt,name=name,proto3" json:"name,omitempty"`
-	// For RENAME, the new folder and name. For LINK, the file.
+	// For RENAME, the new directory and name. For LINK, the file.
 	Other     *VolumeNode `protobuf:"bytes,6,opt,name=other,proto3" json:"other,omitempty"`
 	OtherName []byte      `protobuf:"bytes,7,opt,name=other_name,json=otherName,proto3" json:"other_name,omitempty"`
 	Handle    uint64      `protobuf:"varint,8,opt,name=handle,proto3" json:"handle,omitempty"`
