@@ -23,6 +23,7 @@ import (
 
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/plugin/internal/direct"
 )
 
 const (
@@ -33,8 +34,6 @@ const (
 	helperGreeting             = "forkd helper %d pid %d\n"
 	helperFarewell             = "farewell\n"
 	helperTimeout              = time.Minute
-	// helperHeader on a reply tells the daemon that the helper runs, and speaks its protocol.
-	helperHeader = "forkd-helper"
 )
 
 // Detachable is a backend that serves running VMMs, and so must outlive the daemon.
@@ -51,13 +50,14 @@ func (k Kind[Server, Client]) ServeDetached(build func(Env) Server) {
 	env := k.begin()
 	if os.Getenv(helperVariable) != "" {
 		backend := build(env)
-		err := serveHelper(env.StateDir, any(backend).(Detachable), func(server *grpc.Server) { k.Register(server, backend) })
+		err := serveHelper(env.StateDir, any(backend).(Detachable), func(server grpc.ServiceRegistrar) { k.Register(server, backend) })
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
+	syscall.CloseOnExec(lifelineFD)
 	forwarder := &forwarder{dir: env.StateDir}
 	// The interceptor answers every call, so the server behind it is never used.
-	servePlugin(func(server *grpc.Server) { k.Register(server, k.Unimplemented) }, forwarder.intercept, forwarder.leave)
+	servePlugin(func(server grpc.ServiceRegistrar) { k.Register(server, k.Unimplemented) }, forwarder.intercept, forwarder.leave)
 }
 
 // HelperPid returns the process id of the helper that serves a plugin's state directory.
@@ -115,10 +115,11 @@ func (f *forwarder) intercept(ctx context.Context, request any, info *grpc.Unary
 		if err != nil {
 			return nil, toStatus(err)
 		}
-		_ = grpc.SetHeader(ctx, metadata.Pairs(helperHeader, "1"))
+		var header metadata.MD
 		reply := &emptypb.Empty{} // it keeps the fields that it does not know, which is all of them
-		err = link.calls.Invoke(ctx, info.FullMethod, request, reply)
+		err = link.calls.Invoke(ctx, info.FullMethod, request, reply, grpc.Header(&header))
 		if retried || ctx.Err() != nil || !mayBeCutOff(err) {
+			_ = grpc.SetHeader(ctx, metadata.MD{directHeader: header[directHeader]})
 			return reply, err
 		}
 		select {
@@ -167,7 +168,7 @@ func (f *forwarder) connect() (*helperLink, error) {
 // dialHelper connects at the first call.
 func dialHelper(dir string) (*grpc.ClientConn, error) {
 	return grpc.NewClient("passthrough:helper", append(slices.Clip(dialOptions), grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessage)),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(direct.MaxMessage)),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
 			return fsutil.DialUnix(ctx, filepath.Join(dir, callSocket))
 		}))...)

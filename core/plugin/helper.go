@@ -14,13 +14,13 @@ import (
 )
 
 // serveHelper is a detached helper's main. It returns only on failure.
-func serveHelper(dir string, backend Detachable, register func(*grpc.Server)) error {
+func serveHelper(dir string, backend Detachable, register func(grpc.ServiceRegistrar)) error {
 	calls, callsErr := inheritListener(3)
 	presence, presenceErr := inheritListener(4)
 	if err := errors.Join(callsErr, presenceErr); err != nil {
 		return err
 	}
-	server := grpc.NewServer(append(slices.Clip(serverOptions), grpc.UnaryInterceptor(intercept))...)
+	server := grpc.NewServer(append(slices.Clip(serverOptions), grpc.UnaryInterceptor(serveDirect(dir, register)))...)
 	register(server)
 	go func() { _ = server.Serve(calls) }()
 
@@ -60,6 +60,8 @@ func retire(dir string) {
 	if info, err := os.Stat(filepath.Join(dir, helperLog)); err == nil && info.Size() == 0 {
 		_ = os.Remove(filepath.Join(dir, helperLog))
 	}
-	_ = errors.Join(os.Remove(filepath.Join(dir, callSocket)), os.Remove(filepath.Join(dir, presenceSocket)))
+	for _, name := range []string{callSocket, directSocket, presenceSocket} {
+		_ = os.Remove(filepath.Join(dir, name))
+	}
 	os.Exit(0)
 }

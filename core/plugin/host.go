@@ -9,9 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -19,7 +17,6 @@ import (
 	goplugin "github.com/hashicorp/go-plugin"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -60,11 +57,8 @@ type Process struct {
 // run is one life of the plugin's process.
 type run struct {
 	client   *goplugin.Client
-	conn     *grpc.ClientConn
 	lifeline *os.File
-	// helper leads past the plugin. It is used while detached is set.
-	helper   *grpc.ClientConn
-	detached atomic.Bool
+	route
 }
 
 // Start runs a backend of this kind. Close the Process to end it.
@@ -74,7 +68,7 @@ func (k Kind[Server, Client]) Start(spec Spec) (Client, *Process, error) {
 		command: spec.Command,
 		env:     Env{DataDir: spec.DataDir, StateDir: filepath.Join(spec.DataDir, "run", k.Name+"."+spec.Name), Settings: spec.Settings},
 	}
-	socketDir := p.env.StateDir + ".socket"
+	socketDir := p.env.socketDir()
 	err := errors.Join(os.RemoveAll(socketDir), os.MkdirAll(socketDir, 0o700), os.MkdirAll(p.env.StateDir, 0o700))
 	if err == nil {
 		p.sockets, err = os.Open(socketDir)
@@ -115,7 +109,7 @@ func (p *Process) Close() {
 
 func (p *Process) endRun() {
 	if p.run != nil {
-		p.run.helper.Close()
+		p.run.close()
 		p.run.client.Kill()
 		p.run.lifeline.Close()
 		p.run = nil
@@ -181,16 +175,12 @@ func (p *Process) launch() (*run, error) {
 	if err == nil {
 		conn, err = protocol.Dispense(serviceName)
 	}
-	var helper *grpc.ClientConn
-	if err == nil {
-		helper, err = dialHelper(p.env.StateDir)
-	}
 	if err != nil {
 		client.Kill()
 		ours.Close()
 		return nil, err
 	}
-	return &run{client: client, conn: conn.(*grpc.ClientConn), lifeline: ours, helper: helper}, nil
+	return &run{client: client, lifeline: ours, route: route{conn: conn.(*grpc.ClientConn)}}, nil
 }
 
 // connection is what the generated clients call through.
@@ -219,22 +209,6 @@ func (c connection) NewStream(ctx context.Context, desc *grpc.StreamDesc, method
 		return nil, err
 	}
 	return current.conn.NewStream(ctx, desc, method, options...)
-}
-
-// invoke calls a detached helper directly, which saves a hop. Only the plugin can start one, so it gets the calls that fail.
-func (r *run) invoke(ctx context.Context, method string, request, reply any, options []grpc.CallOption) error {
-	if r.detached.Load() {
-		if err := r.helper.Invoke(ctx, method, request, reply, options...); ctx.Err() != nil || !mayBeCutOff(err) {
-			return err
-		}
-	}
-	var header metadata.MD
-	err := r.conn.Invoke(ctx, method, request, reply, append(slices.Clip(options), grpc.Header(&header))...)
-	if err == nil && header[helperHeader] != nil {
-		r.helper.ResetConnectBackoff()
-		r.detached.Store(true)
-	}
-	return err
 }
 
 func mayBeCutOff(err error) bool {

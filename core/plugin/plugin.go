@@ -15,6 +15,7 @@ import (
 
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/plugin/internal/direct"
 )
 
 // ProtocolVersion changes only if old plugins can no longer be served.
@@ -25,15 +26,13 @@ const (
 	// lifelineFD is a pipe whose other end only the daemon holds.
 	lifelineFD  = 3
 	serviceName = "backend"
-	// maxMessage leaves room for the extents of a large, scattered guest.
-	maxMessage = 256 << 20
 	// window is fixed, since gRPC would otherwise follow each call with a ping to size it.
 	window = 1 << 20
 )
 
 var (
 	dialOptions   = []grpc.DialOption{grpc.WithStaticStreamWindowSize(window), grpc.WithStaticConnWindowSize(window)}
-	serverOptions = []grpc.ServerOption{grpc.StaticStreamWindowSize(window), grpc.StaticConnWindowSize(window), grpc.MaxRecvMsgSize(maxMessage)}
+	serverOptions = []grpc.ServerOption{grpc.StaticStreamWindowSize(window), grpc.StaticConnWindowSize(window), grpc.MaxRecvMsgSize(direct.MaxMessage)}
 )
 
 var handshake = goplugin.HandshakeConfig{
@@ -61,6 +60,9 @@ type Env struct {
 	Settings map[string]string `json:"settings"`
 }
 
+// socketDir is emptied when the plugin is first started, and removed with it.
+func (e Env) socketDir() string { return e.StateDir + ".socket" }
+
 var idPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$`)
 
 // CheckID refuses ids that are not safe as file names. Serve applies it to every request's own id.
@@ -82,7 +84,7 @@ func IDsIn(dir string) ([]string, error) {
 // bridge hands go-plugin's server and connection to a contract.
 type bridge struct {
 	goplugin.NetRPCUnsupportedPlugin
-	register func(*grpc.Server)
+	register func(grpc.ServiceRegistrar)
 }
 
 func (b bridge) GRPCServer(_ *goplugin.GRPCBroker, server *grpc.Server) error {

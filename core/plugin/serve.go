@@ -21,7 +21,10 @@ import (
 // Nothing may be printed to stdout before it, and no child may inherit stdout or stderr.
 func (k Kind[Server, Client]) Serve(build func(Env) Server) {
 	env := k.begin()
-	servePlugin(func(server *grpc.Server) { k.Register(server, build(env)) }, intercept, func() {})
+	syscall.CloseOnExec(lifelineFD)
+	backend := build(env)
+	register := func(server grpc.ServiceRegistrar) { k.Register(server, backend) }
+	servePlugin(register, serveDirect(env.socketDir(), register), func() {})
 }
 
 // begin is the start of a plugin's or a helper's main.
@@ -35,10 +38,9 @@ func (k Kind[Server, Client]) begin() (env Env) {
 }
 
 // servePlugin calls leave before the process ends.
-func servePlugin(register func(*grpc.Server), interceptor grpc.UnaryServerInterceptor, leave func()) {
+func servePlugin(register func(grpc.ServiceRegistrar), interceptor grpc.UnaryServerInterceptor, leave func()) {
 	leave = sync.OnceFunc(leave)
 	defer leave()
-	syscall.CloseOnExec(lifelineFD)
 	go func() {
 		_, _ = io.Copy(io.Discard, os.NewFile(lifelineFD, "lifeline"))
 		leave()
