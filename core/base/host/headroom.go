@@ -72,11 +72,19 @@ func readCount(file string) int64 {
 
 // PrivateMemory is ProcessMemory's Private, from the kernel's counter and without a walk of the page tables.
 func PrivateMemory(pid int) int64 {
-	return kibibytes(procFields(fmt.Sprintf("/proc/%d/status", pid))["RssAnon"])
+	return statusBytes(pid, "RssAnon")
 }
 
 // WrittenMemory is PrivateMemory with what has been swapped out.
-func WrittenMemory(pid int) int64 {
-	status := procFields(fmt.Sprintf("/proc/%d/status", pid))
-	return kibibytes(status["RssAnon"]) + kibibytes(status["VmSwap"])
+func WrittenMemory(pid int) int64 { return statusBytes(pid, "RssAnon", "VmSwap") }
+
+// statusBytes adds up sizes of a process, without parsing the other sixty lines.
+func statusBytes(pid int, names ...string) (total int64) {
+	status := fsutil.Text(fmt.Sprintf("/proc/%d/status", pid))
+	for _, name := range names {
+		_, rest, _ := strings.Cut(status, "\n"+name+":")
+		value, _, _ := strings.Cut(rest, "\n")
+		total += kibibytes(strings.TrimSpace(value))
+	}
+	return total
 }

@@ -3,9 +3,11 @@ package host
 
 import (
 	"fmt"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/forkd/forkd/core/base/fsutil"
 )
@@ -19,6 +21,9 @@ func cpuField(name string) string { return procFields("/proc/cpuinfo")[name] }
 
 // KernelRelease is as uname -r prints it.
 func KernelRelease() string { return fsutil.Text("/proc/sys/kernel/osrelease") }
+
+// BootID differs in each life of the host. Its bytes end in a newline, and stored records depend on them.
+var BootID = sync.OnceValues(func() ([]byte, error) { return os.ReadFile("/proc/sys/kernel/random/boot_id") })
 
 // TotalMemory is the size of the host's memory in bytes.
 func TotalMemory() int64 { return kibibytes(procFields("/proc/meminfo")["MemTotal"]) }

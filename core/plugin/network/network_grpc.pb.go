@@ -1,4 +1,4 @@
-// The network contract: give each instance's card a link, and decide where it leads.
+// The network contract: give each instance's NIC a link, and decide where it leads.
 //
 // Every guest has the same MAC and address, so links must be kept apart. plugin.go has the addresses.
 

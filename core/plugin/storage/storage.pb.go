@@ -68,7 +68,7 @@ type Info struct {
 	// A disk is made without copying its chain's data.
 	SharesBlocks bool `protobuf:"varint,1,opt,name=shares_blocks,json=sharesBlocks,proto3" json:"shares_blocks,omitempty"`
 	// Its files can be mounted in a VMM's jail, and used there under another uid. They
-	// are in a folder that only root can enter, so their group and mode may be changed.
+	// are in a directory that only root can enter, so their group and mode may be changed.
 	ServesJails   bool `protobuf:"varint,2,opt,name=serves_jails,json=servesJails,proto3" json:"serves_jails,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -385,7 +385,7 @@ func (x *Lost) GetReason() string {
 type AddLayerRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	// A folder on the data folder's file system.
+	// A directory on the data directory's file system.
 	Staged        string `protobuf:"bytes,2,opt,name=staged,proto3" json:"staged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -659,7 +659,7 @@ func (x *Seal) GetSeal() string {
 type ExportSealRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Seal  *Seal                  `protobuf:"bytes,1,opt,name=seal,proto3" json:"seal,omitempty"`
-	// The file to create, on the data folder's file system.
+	// The file to create, on the data directory's file system.
 	Path          string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

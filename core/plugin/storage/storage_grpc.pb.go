@@ -47,12 +47,12 @@ const (
 type StorageClient interface {
 	// Probe says what the backend offers here. It fails with the reason if it cannot work.
 	Probe(ctx context.Context, in *ProbeRequest, opts ...grpc.CallOption) (*Info, error)
-	// AddLayer takes over a finished layer folder, without reading or syncing its
+	// AddLayer takes over a finished layer directory, without reading or syncing its
 	// data. Repeating it after success is no error.
 	AddLayer(ctx context.Context, in *AddLayerRequest, opts ...grpc.CallOption) (*Done, error)
 	// PersistLayers makes layers durable and records their hashes. It is quick for those that are.
 	PersistLayers(ctx context.Context, in *Chain, opts ...grpc.CallOption) (*Done, error)
-	// LocateLayers gives the folder of each layer, for core to read.
+	// LocateLayers gives the directory of each layer, for core to read.
 	LocateLayers(ctx context.Context, in *Chain, opts ...grpc.CallOption) (*Folders, error)
 	// RemoveLayer deletes a layer that no chain in use names. An unknown id is no error.
 	RemoveLayer(ctx context.Context, in *Layer, opts ...grpc.CallOption) (*Done, error)
@@ -241,12 +241,12 @@ func (c *storageClient) List(ctx context.Context, in *ListRequest, opts ...grpc.
 type StorageServer interface {
 	// Probe says what the backend offers here. It fails with the reason if it cannot work.
 	Probe(context.Context, *ProbeRequest) (*Info, error)
-	// AddLayer takes over a finished layer folder, without reading or syncing its
+	// AddLayer takes over a finished layer directory, without reading or syncing its
 	// data. Repeating it after success is no error.
 	AddLayer(context.Context, *AddLayerRequest) (*Done, error)
 	// PersistLayers makes layers durable and records their hashes. It is quick for those that are.
 	PersistLayers(context.Context, *Chain) (*Done, error)
-	// LocateLayers gives the folder of each layer, for core to read.
+	// LocateLayers gives the directory of each layer, for core to read.
 	LocateLayers(context.Context, *Chain) (*Folders, error)
 	// RemoveLayer deletes a layer that no chain in use names. An unknown id is no error.
 	RemoveLayer(context.Context, *Layer) (*Done, error)

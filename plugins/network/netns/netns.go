@@ -29,12 +29,14 @@ type driver struct {
 
 	hostRules *hostRules
 	stock     *stock
+	// records are the directories of stocked slots, by their tokens.
+	records *fsutil.Spares[string]
 }
 
 // New returns the backend, for ServeDetached. The setting "range" is the CIDR from which slots take their addresses.
 func New(env plugin.Env) network.NetworkServer {
 	return firewall.NewServer(env, func(outside *firewall.Host) firewall.Driver {
-		return &driver{outside: outside, owner: ownerOf(env.StateDir), addresses: env.Settings["range"]}
+		return &driver{outside: outside, owner: ownerOf(env.StateDir), addresses: env.Settings["range"], records: fsutil.NewSpares[string](env.StateDir, os.RemoveAll)}
 	})
 }
 
@@ -72,6 +74,9 @@ func (d *driver) rehearse() error {
 }
 
 func (d *driver) Start() error {
+	if err := d.records.Sweep(); err != nil {
+		return err
+	}
 	uplinks, err := openUplinks(d.owner, d.addresses)
 	if err != nil {
 		return err
@@ -89,9 +94,12 @@ func (d *driver) Prepare(dir string) (firewall.Link, error) {
 	if err != nil {
 		return nil, fmt.Errorf("making a network slot: %w", err)
 	}
-	made := link{taken, d.stock, taken.firewall}
-	if err := fsutil.ReplaceJSON(filepath.Join(dir, recordName), taken.record); err != nil {
-		made.Release()
+	made := link{taken, d, dir, taken.firewall}
+	if d.records.Take(taken.Token, dir) {
+		return made, nil
+	}
+	if err := errors.Join(os.MkdirAll(dir, 0o700), fsutil.ReplaceJSON(filepath.Join(dir, recordName), taken.record)); err != nil {
+		d.stock.giveBack(taken)
 		return nil, err
 	}
 	return made, nil
@@ -105,10 +113,11 @@ func (d *driver) Adopt(dir string) (firewall.Link, error) {
 		return nil, fmt.Errorf("taking over its network slot: %w", err)
 	}
 	d.stock.out.Add(1)
-	return link{adopted, d.stock, adopted.firewall}, nil
+	return link{adopted, d, dir, adopted.firewall}, nil
 }
 
 func (d *driver) Stop() {
+	d.records.Close()
 	if d.stock != nil {
 		d.stock.close()
 		d.hostRules.stop()
@@ -121,7 +130,8 @@ func (d *driver) Stop() {
 // link is a slot while it has a guest.
 type link struct {
 	*slot
-	stock *stock
+	driver *driver
+	dir    string
 	// own stays this guest's when the slot has gone on to the next.
 	own *firewall.Firewall
 }
@@ -136,11 +146,12 @@ func (l link) Describe() *network.Link {
 }
 
 func (l link) Abandon() {
-	l.stock.out.Add(-1)
+	l.driver.stock.out.Add(-1)
 	l.destroy()
 }
 
 func (l link) Release() {
 	l.Firewall().Close()
-	l.stock.giveBack(l.slot)
+	_ = l.driver.records.Keep(l.Token, l.dir) // the server reports one that cannot be removed
+	l.driver.stock.giveBack(l.slot)
 }

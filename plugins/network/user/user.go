@@ -37,7 +37,7 @@ func (driver) Start() error { return nil }
 func (driver) Stop() {}
 
 func (d driver) Prepare(dir string) (firewall.Link, error) {
-	return &link{firewall: firewall.New(d.outside), endpoint: filepath.Join(dir, "endpoint")}, nil
+	return &link{firewall: firewall.New(d.outside), endpoint: filepath.Join(dir, "endpoint")}, os.MkdirAll(dir, 0o700)
 }
 
 // Adopt has nothing to find but the endpoint, which belongs to the VMM.

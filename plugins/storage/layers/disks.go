@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync/atomic"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -19,6 +20,8 @@ import (
 // disk is an instance's disk, as a file in the mount.
 type disk struct {
 	*cowdisk.Disk
+	// chain is that of its creation, joined. It is empty unless this helper made it from one.
+	chain string
 	opens atomic.Int64
 	// servedBy is the mount for which CreateDisk was called. A VMM that opened an earlier one has lost its files.
 	servedBy atomic.Pointer[fusefs.Mount]
@@ -43,8 +46,8 @@ func (b *backend) anyDiskOpen() bool {
 
 func (b *backend) diskDir(id string) string { return filepath.Join(b.DisksDir, id) }
 
-func (b *backend) addDisk(id string, content *cowdisk.Disk) *disk {
-	d := &disk{Disk: content, released: make(chan struct{})}
+func (b *backend) addDisk(id, chain string, content *cowdisk.Disk) *disk {
+	d := &disk{Disk: content, chain: chain, released: make(chan struct{})}
 	b.disks.Put(id, d)
 	return d
 }
@@ -61,7 +64,7 @@ func (b *backend) loadDisk(id string) (*disk, error) {
 	if err != nil {
 		return nil, err
 	}
-	return b.addDisk(id, content), nil
+	return b.addDisk(id, "", content), nil
 }
 
 func noDisk(id string) error { return errdefs.NotFound.Errorf("instance %s has no disk", id) }
@@ -107,11 +110,15 @@ func (b *backend) createDisk(id string, chain []string, template string) (*disk,
 	if err != nil {
 		return nil, err
 	}
+	joined := strings.Join(chain, "/")
+	if b.spares.Take(joined, b.diskDir(id)) {
+		return b.addDisk(id, joined, cowdisk.Reuse(b.diskDir(id), size, base)), nil
+	}
 	content, err := cowdisk.Create(b.diskDir(id), size, chain, base, template)
 	if err != nil {
 		return nil, err
 	}
-	return b.addDisk(id, content), nil
+	return b.addDisk(id, joined, content), nil
 }
 
 func (b *backend) diskSize(ids []string, template string) (int64, error) {
@@ -197,7 +204,9 @@ func (b *backend) ReleaseDisk(_ context.Context, instance *storage.Instance) (*s
 	var err error
 	if d := b.disks.Take(id); d != nil {
 		close(d.released)
-		err = d.Close()
+		if err = d.Close(); err == nil && d.chain != "" && d.IsPristine() {
+			return &storage.Done{}, b.spares.Keep(d.chain, b.diskDir(id))
+		}
 	}
 	return &storage.Done{}, errors.Join(err, os.RemoveAll(b.diskDir(id)))
 }

@@ -39,6 +39,9 @@ type backend struct {
 	// disks are those that this helper has met.
 	disks keyed.Table[*disk]
 
+	// spares are the directories of disks that were never written, by their chains.
+	spares *fsutil.Spares[string]
+
 	mountMu sync.Mutex
 	mount   *fusefs.Mount
 	retired bool
@@ -49,6 +52,10 @@ func New(env plugin.Env) storage.StorageServer {
 	b := &backend{Store: layerstore.New(env), mountDir: filepath.Join(env.StateDir, "mount")}
 	b.bases = &bases{open: b.Open, inUse: map[string]*base{}}
 	b.views = &views{dir: b.mountDir, grace: viewGrace}
+	b.spares = fsutil.NewSpares[string](b.DisksDir, os.RemoveAll)
+	if err := b.spares.Sweep(); err != nil {
+		slog.Warn("removing an earlier helper's spare directories", "error", err)
+	}
 	// Paths that an earlier helper gave out work again from here on. Probe reports a failure.
 	_, _ = b.mounted()
 	return b
@@ -136,6 +143,7 @@ func (b *backend) Retire() bool {
 	b.mountMu.Lock()
 	defer b.mountMu.Unlock()
 	b.retired = true
+	b.spares.Close()
 	if err := fusefs.Detach(b.mountDir); err != nil {
 		slog.Error("retiring", "error", err)
 	}

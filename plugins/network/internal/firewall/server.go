@@ -20,6 +20,7 @@ type Driver interface {
 	Probe() (*network.Info, error)
 	// Start is called before the first link, until it succeeds, by a helper that serves a daemon.
 	Start() error
+	// Prepare makes the directory too, unless it is there.
 	Prepare(dir string) (Link, error)
 	// Adopt takes over the link that an earlier helper left in a directory.
 	Adopt(dir string) (Link, error)
@@ -35,7 +36,7 @@ type Link interface {
 	Enforce(*policy.Policy) error
 	// Abandon closes the firewall, and leaves the link as the helper's death would, to be adopted.
 	Abandon()
-	// Release closes the firewall and frees the link, without waiting for the kernel.
+	// Release closes the firewall and frees the link, without waiting for the kernel. It may take the directory away.
 	Release()
 }
 
@@ -100,9 +101,6 @@ func (s *server) Prepare(_ context.Context, instance *network.Instance) (*networ
 			if link, err := s.driver.Adopt(dir); err == nil {
 				return link, nil
 			}
-		}
-		if err := os.MkdirAll(dir, 0o700); err != nil {
-			return nil, err
 		}
 		return s.driver.Prepare(dir)
 	})

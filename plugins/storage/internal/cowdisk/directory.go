@@ -57,6 +57,9 @@ func (d *Disk) create(chain []string, template string) error {
 	return fsutil.ReplaceJSON(filepath.Join(d.dir, recordFile), record{Format: format, Size: d.size, Chain: chain})
 }
 
+// Reuse is Create for a dir that has the record of a disk which was Pristine, on the same chain.
+func Reuse(dir string, size int64, base Base) *Disk { return &Disk{dir: dir, size: size, base: base} }
+
 // Load opens a disk that an earlier process left, however that ended.
 func Load(dir string, openBase func(chain []string) (Base, error)) (*Disk, error) {
 	var stored record

@@ -14,6 +14,8 @@ import (
 	"os"
 	"slices"
 	"sync"
+
+	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // Base is the content of a chain.
@@ -45,6 +47,12 @@ type Disk struct {
 
 // Size is fixed.
 func (d *Disk) Size() int64 { return d.size }
+
+// IsPristine reports whether the directory has nothing but the record that Create wrote.
+func (d *Disk) IsPristine() bool {
+	names, err := fsutil.Names(d.dir)
+	return err == nil && d.current == 0 && slices.Equal(names, []string{recordFile})
+}
 
 // ReadAt reads a range within the size.
 func (d *Disk) ReadAt(buffer []byte, offset int64) (int, error) {

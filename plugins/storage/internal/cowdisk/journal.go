@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/layer"
 )
 
@@ -21,7 +22,7 @@ const (
 
 // thisBoot is 0 if the host does not tell.
 var thisBoot = sync.OnceValue(func() int64 {
-	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	id, err := host.BootID()
 	if err != nil {
 		return 0
 	}

@@ -109,8 +109,9 @@ func (fs *fileSystem) Lookup(_ <-chan struct{}, _ *fuse.InHeader, name string, o
 	return fuse.OK
 }
 
+// attributes has a mode that spares a jail the attempt to change it. The kernel does not check it: whoever reaches a file may open it.
 func (fs *fileSystem) attributes(id uint64, file File) fuse.Attr {
-	return fuse.Attr{Ino: id, Mode: unix.S_IFREG | 0o600, Nlink: 1, Owner: fs.owner, Size: uint64(file.Size()), Blksize: 4096}
+	return fuse.Attr{Ino: id, Mode: unix.S_IFREG | 0o666, Nlink: 1, Owner: fs.owner, Size: uint64(file.Size()), Blksize: 4096}
 }
 
 func (fs *fileSystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
