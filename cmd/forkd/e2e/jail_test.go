@@ -167,7 +167,7 @@ func requireJailed(t *testing.T, b, sibling box) {
 			}
 		}
 	})
-	require.ElementsMatch(t, []string{"/vm/disk", "/dev/stdout"}, writable)
+	require.Equal(t, []string{"/vm/disk"}, slices.Compact(writable))
 }
 
 func TestJail(t *testing.T) {

@@ -224,3 +224,21 @@ func entries(t testing.TB, dir string) []os.DirEntry {
 	require.NoError(t, err)
 	return found
 }
+
+func TestNoTimerKeepsWakingAnIdleQEMU(t *testing.T) {
+	if testenv.Hypervisor() != "qemu" {
+		t.Skip("it is about QEMU's devices")
+	}
+	pid := *shared.one(t).refresh(t).Pid
+	wakes := func() (count int) {
+		_, rest, _ := strings.Cut(procText(t, pid, "status"), "\nvoluntary_ctxt_switches:")
+		_, err := fmt.Sscan(rest, &count)
+		require.NoError(t, err)
+		return count
+	}
+	eventually(t, "it wakes less often than the PIT ticks", func() bool {
+		before := wakes()
+		time.Sleep(time.Second)
+		return wakes()-before < 18
+	})
+}

@@ -128,7 +128,7 @@ func (p *trap) answer(listener uintptr) {
 }
 
 var (
-	randomPart = regexp.MustCompile(`\b(vm|snap|layer|seal)-\w+|[0-9a-f]{64}|\d+`)
+	randomPart = regexp.MustCompile(`\b(vm|snap|layer|seal|spare)-\w+|[0-9a-f]{64}|\d+`)
 	// Logs are no state, and a fault in the private disk's own files is the guest's to meet.
 	notTrapped = regexp.MustCompile(`\.log$|\.data$|\.blocks$|/mount/|^(fsync|write) disks(/\*)?(/disk\.json)?$`)
 )

@@ -103,6 +103,28 @@ func Hypervisor(t *testing.T, spec plugin.Spec, g Guest) {
 		require.Equal(t, "base-child", s.load(t, "from-diff", layer.Chain{base, diff}).note(t, ""))
 		require.Equal(t, "base-child-later", s.load(t, "from-full", layer.Chain{s.capture(t, child, "full", true)}).note(t, ""))
 	})
+	t.Run("a prepared load may come, be another, or outlast the plugin", func(t *testing.T) {
+		if !info.GetPreparesLoads() {
+			t.Skip("the backend has no PrepareLoad")
+		}
+		s.load(t, "sibling", layer.Chain{base})
+		for _, c := range []struct {
+			id, prepared string
+			meanwhile    func()
+		}{{"as-prepared", "base", func() {}}, {"another", "full", func() {}}, {"outlasting", "base", crash}} {
+			machine := s.launch(t, c.id, "base")
+			from := func(name string) *hypervisor.LoadRequest {
+				source := &memory.Source{Kind: memory.SourceKind_SOURCE_KIND_FILE, Path: s.path(name, string(layer.Memory))}
+				return &hypervisor.LoadRequest{Id: c.id, Machine: machine, State: s.path(name, "state"), Source: source}
+			}
+			for range 2 {
+				got(client.PrepareLoad(ctx, from(c.prepared))).ok(t)
+			}
+			require.False(t, s.listed(t)[c.id].GetRunning())
+			c.meanwhile()
+			require.Equal(t, "base", s.connect(t, got(client.Load(ctx, from("base"))).ok(t)).note(t, ""), c.id)
+		}
+	})
 	t.Run("patches are in place before the guest runs, also if the plugin has ended since the launch", func(t *testing.T) {
 		source := &memory.Source{Kind: memory.SourceKind_SOURCE_KIND_FILE, Path: base.Path(layer.Memory)}
 		top, want := "base", "base"
@@ -114,6 +136,37 @@ func Hypervisor(t *testing.T, spec plugin.Spec, g Guest) {
 		request := &hypervisor.LoadRequest{Id: "patched", Machine: s.launch(t, "patched", top), State: s.path(top, "state"), Source: source}
 		crash()
 		require.Equal(t, want, s.connect(t, got(client.Load(ctx, request)).ok(t)).note(t, ""))
+	})
+	t.Run("a capture that goes with its pause is of that instant", func(t *testing.T) {
+		if !info.GetCapturesWithPause() {
+			t.Skip("the backend has no PauseAndCapture")
+		}
+		source, request := s.load(t, "at-once", layer.Chain{base}), s.request("at-once", "instant", false)
+		source.note(t, "-before")
+		reconnect := got(source.guest.Suspend(ctx)).ok(t)
+		for range 2 {
+			got(client.PauseAndCapture(ctx, request)).ok(t)
+		}
+		require.NoError(t, layer.Clone(s.path("instant", string(layer.Disk)), s.path("disks", "at-once")))
+		got(client.Resume(ctx, &hypervisor.Instance{Id: "at-once"})).ok(t)
+		reconnect()
+		source.note(t, "-after")
+		captured := s.collect(t, request)
+		got(client.FinishCapture(ctx, request)).ok(t)
+		require.Equal(t, "base-before", s.load(t, "from-instant", layer.Chain{base, captured}).note(t, ""))
+	})
+	t.Run("a capture that is repeated after the plugin's death lacks nothing", func(t *testing.T) {
+		source, request := s.load(t, "repeated", layer.Chain{base}), s.request("repeated", "again", false)
+		source.note(t, "-kept")
+		var captured *layer.Layer
+		s.paused(t, source, func() {
+			s.collect(t, request)
+			crash()
+			captured = s.collect(t, request)
+			require.NoError(t, layer.Clone(captured.Path(layer.Disk), s.path("disks", "repeated")))
+		})
+		got(client.FinishCapture(ctx, request)).ok(t)
+		require.Equal(t, "base-kept", s.load(t, "from-again", layer.Chain{base, captured}).note(t, ""))
 	})
 	t.Run("the file that children map never changes", func(t *testing.T) {
 		require.Equal(t, before, checksum(t, base.Path(layer.Memory)))
@@ -220,13 +273,20 @@ func (s hypervisorSuite) paused(t *testing.T, v vm, meanwhile func()) {
 	}
 }
 
-// capture returns a layer that was not hashed, which is slow under emulation.
-func (s hypervisorSuite) capture(t *testing.T, v vm, name string, full bool) *layer.Layer {
-	captured := &layer.Layer{Dir: s.path(name, "")}
-	request := &hypervisor.CaptureRequest{Id: v.GetId(), State: s.path(name, "state"), Memory: captured.Path(layer.Memory), Full: full}
+func (s hypervisorSuite) request(id, name string, full bool) *hypervisor.CaptureRequest {
+	return &hypervisor.CaptureRequest{Id: id, State: s.path(name, "state"), Memory: s.path(name, string(layer.Memory)), Full: full}
+}
+
+// collect returns a layer that was not hashed, which is slow under emulation.
+func (s hypervisorSuite) collect(t *testing.T, request *hypervisor.CaptureRequest) *layer.Layer {
+	extents := memory.DecodeExtents(got(s.client.Capture(t.Context(), request)).ok(t).GetExtents())
+	return &layer.Layer{Dir: filepath.Dir(request.GetMemory()), Parts: map[layer.Part]layer.Content{layer.Memory: {Size: guestMiB << 20, Extents: extents}}}
+}
+
+func (s hypervisorSuite) capture(t *testing.T, v vm, name string, full bool) (captured *layer.Layer) {
+	request := s.request(v.GetId(), name, full)
 	s.paused(t, v, func() {
-		extents := memory.DecodeExtents(got(s.client.Capture(t.Context(), request)).ok(t).GetExtents())
-		captured.Parts = map[layer.Part]layer.Content{layer.Memory: {Size: guestMiB << 20, Extents: extents}}
+		captured = s.collect(t, request)
 		require.NoError(t, layer.Clone(captured.Path(layer.Disk), s.path("disks", v.GetId())))
 	})
 	for range 2 {

@@ -187,8 +187,12 @@ type Info struct {
 	// Why the VMM has no seccomp filter of its own, if it has none.
 	FilterWarning string `protobuf:"bytes,12,opt,name=filter_warning,json=filterWarning,proto3" json:"filter_warning,omitempty"`
 	// Launch honours those of Rates that are for the disk, and for the network.
-	DiskRates     bool `protobuf:"varint,13,opt,name=disk_rates,json=diskRates,proto3" json:"disk_rates,omitempty"`
-	NetworkRates  bool `protobuf:"varint,14,opt,name=network_rates,json=networkRates,proto3" json:"network_rates,omitempty"`
+	DiskRates    bool `protobuf:"varint,13,opt,name=disk_rates,json=diskRates,proto3" json:"disk_rates,omitempty"`
+	NetworkRates bool `protobuf:"varint,14,opt,name=network_rates,json=networkRates,proto3" json:"network_rates,omitempty"`
+	// It implements PauseAndCapture.
+	CapturesWithPause bool `protobuf:"varint,15,opt,name=captures_with_pause,json=capturesWithPause,proto3" json:"captures_with_pause,omitempty"`
+	// It implements PrepareLoad.
+	PreparesLoads bool `protobuf:"varint,16,opt,name=prepares_loads,json=preparesLoads,proto3" json:"prepares_loads,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -321,9 +325,23 @@ func (x *Info) GetNetworkRates() bool {
 	return false
 }
 
+func (x *Info) GetCapturesWithPause() bool {
+	if x != nil {
+		return x.CapturesWithPause
+	}
+	return false
+}
+
+func (x *Info) GetPreparesLoads() bool {
+	if x != nil {
+		return x.PreparesLoads
+	}
+	return false
+}
+
 type Confinement struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The folders of the control groups to start in.
+	// The directories of the control groups to start in.
 	Cgroups []string `protobuf:"bytes,1,rep,name=cgroups,proto3" json:"cgroups,omitempty"`
 	// If not 0, the VMM runs under these in a jail. The uid, and the group of
 	// that number, are this VMM's alone. The gid is that of all VMMs.
@@ -459,7 +477,7 @@ func (x *Rates) GetNetworkBytes() int64 {
 type LaunchRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	// An empty folder for the VMM's sockets and logs. Core removes it after Stop.
+	// An empty directory for the VMM's sockets and logs. Core removes it after Stop.
 	Dir           string        `protobuf:"bytes,2,opt,name=dir,proto3" json:"dir,omitempty"`
 	Link          *network.Link `protobuf:"bytes,3,opt,name=link,proto3" json:"link,omitempty"`
 	Confinement   *Confinement  `protobuf:"bytes,4,opt,name=confinement,proto3" json:"confinement,omitempty"`
@@ -1216,7 +1234,7 @@ var File_core_plugin_hypervisor_hypervisor_proto protoreflect.FileDescriptor
 const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"\n" +
 	"'core/plugin/hypervisor/hypervisor.proto\x12\x13forkd.hypervisor.v1\x1a\x1fcore/plugin/memory/memory.proto\x1a!core/plugin/network/network.proto\"\x0e\n" +
-	"\fProbeRequest\"\x88\x04\n" +
+	"\fProbeRequest\"\xdf\x04\n" +
 	"\x04Info\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12<\n" +
 	"\tisolation\x18\x02 \x01(\x0e2\x1e.forkd.hypervisor.v1.IsolationR\tisolation\x12\x12\n" +
@@ -1234,7 +1252,9 @@ const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"\x0efilter_warning\x18\f \x01(\tR\rfilterWarning\x12\x1d\n" +
 	"\n" +
 	"disk_rates\x18\r \x01(\bR\tdiskRates\x12#\n" +
-	"\rnetwork_rates\x18\x0e \x01(\bR\fnetworkRates\"l\n" +
+	"\rnetwork_rates\x18\x0e \x01(\bR\fnetworkRates\x12.\n" +
+	"\x13captures_with_pause\x18\x0f \x01(\bR\x11capturesWithPause\x12%\n" +
+	"\x0eprepares_loads\x18\x10 \x01(\bR\rpreparesLoads\"l\n" +
 	"\vConfinement\x12\x18\n" +
 	"\acgroups\x18\x01 \x03(\tR\acgroups\x12\x10\n" +
 	"\x03uid\x18\x02 \x01(\rR\x03uid\x12\x10\n" +
@@ -1302,15 +1322,17 @@ const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"\vChannelKind\x12\x1c\n" +
 	"\x18CHANNEL_KIND_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13CHANNEL_KIND_STREAM\x10\x01\x12\x16\n" +
-	"\x12CHANNEL_KIND_VSOCK\x10\x022\xe7\x06\n" +
+	"\x12CHANNEL_KIND_VSOCK\x10\x022\x86\b\n" +
 	"\n" +
 	"Hypervisor\x12E\n" +
 	"\x05Probe\x12!.forkd.hypervisor.v1.ProbeRequest\x1a\x19.forkd.hypervisor.v1.Info\x12G\n" +
 	"\x06Launch\x12\".forkd.hypervisor.v1.LaunchRequest\x1a\x19.forkd.hypervisor.v1.Done\x12A\n" +
-	"\x04Boot\x12 .forkd.hypervisor.v1.BootRequest\x1a\x17.forkd.hypervisor.v1.VM\x12A\n" +
+	"\x04Boot\x12 .forkd.hypervisor.v1.BootRequest\x1a\x17.forkd.hypervisor.v1.VM\x12J\n" +
+	"\vPrepareLoad\x12 .forkd.hypervisor.v1.LoadRequest\x1a\x19.forkd.hypervisor.v1.Done\x12A\n" +
 	"\x04Load\x12 .forkd.hypervisor.v1.LoadRequest\x1a\x17.forkd.hypervisor.v1.VM\x12P\n" +
 	"\x0ePrepareCapture\x12#.forkd.hypervisor.v1.CaptureRequest\x1a\x19.forkd.hypervisor.v1.Done\x12A\n" +
-	"\x05Pause\x12\x1d.forkd.hypervisor.v1.Instance\x1a\x19.forkd.hypervisor.v1.Done\x12M\n" +
+	"\x05Pause\x12\x1d.forkd.hypervisor.v1.Instance\x1a\x19.forkd.hypervisor.v1.Done\x12Q\n" +
+	"\x0fPauseAndCapture\x12#.forkd.hypervisor.v1.CaptureRequest\x1a\x19.forkd.hypervisor.v1.Done\x12M\n" +
 	"\aCapture\x12#.forkd.hypervisor.v1.CaptureRequest\x1a\x1d.forkd.hypervisor.v1.Captured\x12O\n" +
 	"\rFinishCapture\x12#.forkd.hypervisor.v1.CaptureRequest\x1a\x19.forkd.hypervisor.v1.Done\x12E\n" +
 	"\x06Resume\x12\x1d.forkd.hypervisor.v1.Instance\x1a\x1c.forkd.hypervisor.v1.Resumed\x12A\n" +
@@ -1374,29 +1396,33 @@ var file_core_plugin_hypervisor_hypervisor_proto_depIdxs = []int32{
 	2,  // 12: forkd.hypervisor.v1.Hypervisor.Probe:input_type -> forkd.hypervisor.v1.ProbeRequest
 	6,  // 13: forkd.hypervisor.v1.Hypervisor.Launch:input_type -> forkd.hypervisor.v1.LaunchRequest
 	8,  // 14: forkd.hypervisor.v1.Hypervisor.Boot:input_type -> forkd.hypervisor.v1.BootRequest
-	9,  // 15: forkd.hypervisor.v1.Hypervisor.Load:input_type -> forkd.hypervisor.v1.LoadRequest
-	11, // 16: forkd.hypervisor.v1.Hypervisor.PrepareCapture:input_type -> forkd.hypervisor.v1.CaptureRequest
-	15, // 17: forkd.hypervisor.v1.Hypervisor.Pause:input_type -> forkd.hypervisor.v1.Instance
-	11, // 18: forkd.hypervisor.v1.Hypervisor.Capture:input_type -> forkd.hypervisor.v1.CaptureRequest
-	11, // 19: forkd.hypervisor.v1.Hypervisor.FinishCapture:input_type -> forkd.hypervisor.v1.CaptureRequest
-	15, // 20: forkd.hypervisor.v1.Hypervisor.Resume:input_type -> forkd.hypervisor.v1.Instance
-	15, // 21: forkd.hypervisor.v1.Hypervisor.Wait:input_type -> forkd.hypervisor.v1.Instance
-	15, // 22: forkd.hypervisor.v1.Hypervisor.Stop:input_type -> forkd.hypervisor.v1.Instance
-	17, // 23: forkd.hypervisor.v1.Hypervisor.List:input_type -> forkd.hypervisor.v1.ListRequest
-	3,  // 24: forkd.hypervisor.v1.Hypervisor.Probe:output_type -> forkd.hypervisor.v1.Info
-	16, // 25: forkd.hypervisor.v1.Hypervisor.Launch:output_type -> forkd.hypervisor.v1.Done
-	10, // 26: forkd.hypervisor.v1.Hypervisor.Boot:output_type -> forkd.hypervisor.v1.VM
-	10, // 27: forkd.hypervisor.v1.Hypervisor.Load:output_type -> forkd.hypervisor.v1.VM
-	16, // 28: forkd.hypervisor.v1.Hypervisor.PrepareCapture:output_type -> forkd.hypervisor.v1.Done
-	16, // 29: forkd.hypervisor.v1.Hypervisor.Pause:output_type -> forkd.hypervisor.v1.Done
-	12, // 30: forkd.hypervisor.v1.Hypervisor.Capture:output_type -> forkd.hypervisor.v1.Captured
-	16, // 31: forkd.hypervisor.v1.Hypervisor.FinishCapture:output_type -> forkd.hypervisor.v1.Done
-	13, // 32: forkd.hypervisor.v1.Hypervisor.Resume:output_type -> forkd.hypervisor.v1.Resumed
-	14, // 33: forkd.hypervisor.v1.Hypervisor.Wait:output_type -> forkd.hypervisor.v1.Ended
-	16, // 34: forkd.hypervisor.v1.Hypervisor.Stop:output_type -> forkd.hypervisor.v1.Done
-	18, // 35: forkd.hypervisor.v1.Hypervisor.List:output_type -> forkd.hypervisor.v1.VMs
-	24, // [24:36] is the sub-list for method output_type
-	12, // [12:24] is the sub-list for method input_type
+	9,  // 15: forkd.hypervisor.v1.Hypervisor.PrepareLoad:input_type -> forkd.hypervisor.v1.LoadRequest
+	9,  // 16: forkd.hypervisor.v1.Hypervisor.Load:input_type -> forkd.hypervisor.v1.LoadRequest
+	11, // 17: forkd.hypervisor.v1.Hypervisor.PrepareCapture:input_type -> forkd.hypervisor.v1.CaptureRequest
+	15, // 18: forkd.hypervisor.v1.Hypervisor.Pause:input_type -> forkd.hypervisor.v1.Instance
+	11, // 19: forkd.hypervisor.v1.Hypervisor.PauseAndCapture:input_type -> forkd.hypervisor.v1.CaptureRequest
+	11, // 20: forkd.hypervisor.v1.Hypervisor.Capture:input_type -> forkd.hypervisor.v1.CaptureRequest
+	11, // 21: forkd.hypervisor.v1.Hypervisor.FinishCapture:input_type -> forkd.hypervisor.v1.CaptureRequest
+	15, // 22: forkd.hypervisor.v1.Hypervisor.Resume:input_type -> forkd.hypervisor.v1.Instance
+	15, // 23: forkd.hypervisor.v1.Hypervisor.Wait:input_type -> forkd.hypervisor.v1.Instance
+	15, // 24: forkd.hypervisor.v1.Hypervisor.Stop:input_type -> forkd.hypervisor.v1.Instance
+	17, // 25: forkd.hypervisor.v1.Hypervisor.List:input_type -> forkd.hypervisor.v1.ListRequest
+	3,  // 26: forkd.hypervisor.v1.Hypervisor.Probe:output_type -> forkd.hypervisor.v1.Info
+	16, // 27: forkd.hypervisor.v1.Hypervisor.Launch:output_type -> forkd.hypervisor.v1.Done
+	10, // 28: forkd.hypervisor.v1.Hypervisor.Boot:output_type -> forkd.hypervisor.v1.VM
+	16, // 29: forkd.hypervisor.v1.Hypervisor.PrepareLoad:output_type -> forkd.hypervisor.v1.Done
+	10, // 30: forkd.hypervisor.v1.Hypervisor.Load:output_type -> forkd.hypervisor.v1.VM
+	16, // 31: forkd.hypervisor.v1.Hypervisor.PrepareCapture:output_type -> forkd.hypervisor.v1.Done
+	16, // 32: forkd.hypervisor.v1.Hypervisor.Pause:output_type -> forkd.hypervisor.v1.Done
+	16, // 33: forkd.hypervisor.v1.Hypervisor.PauseAndCapture:output_type -> forkd.hypervisor.v1.Done
+	12, // 34: forkd.hypervisor.v1.Hypervisor.Capture:output_type -> forkd.hypervisor.v1.Captured
+	16, // 35: forkd.hypervisor.v1.Hypervisor.FinishCapture:output_type -> forkd.hypervisor.v1.Done
+	13, // 36: forkd.hypervisor.v1.Hypervisor.Resume:output_type -> forkd.hypervisor.v1.Resumed
+	14, // 37: forkd.hypervisor.v1.Hypervisor.Wait:output_type -> forkd.hypervisor.v1.Ended
+	16, // 38: forkd.hypervisor.v1.Hypervisor.Stop:output_type -> forkd.hypervisor.v1.Done
+	18, // 39: forkd.hypervisor.v1.Hypervisor.List:output_type -> forkd.hypervisor.v1.VMs
+	26, // [26:40] is the sub-list for method output_type
+	12, // [12:26] is the sub-list for method input_type
 	12, // [12:12] is the sub-list for extension type_name
 	12, // [12:12] is the sub-list for extension extendee
 	0,  // [0:12] is the sub-list for field type_name

@@ -24,18 +24,20 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Hypervisor_Probe_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Probe"
-	Hypervisor_Launch_FullMethodName         = "/forkd.hypervisor.v1.Hypervisor/Launch"
-	Hypervisor_Boot_FullMethodName           = "/forkd.hypervisor.v1.Hypervisor/Boot"
-	Hypervisor_Load_FullMethodName           = "/forkd.hypervisor.v1.Hypervisor/Load"
-	Hypervisor_PrepareCapture_FullMethodName = "/forkd.hypervisor.v1.Hypervisor/PrepareCapture"
-	Hypervisor_Pause_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Pause"
-	Hypervisor_Capture_FullMethodName        = "/forkd.hypervisor.v1.Hypervisor/Capture"
-	Hypervisor_FinishCapture_FullMethodName  = "/forkd.hypervisor.v1.Hypervisor/FinishCapture"
-	Hypervisor_Resume_FullMethodName         = "/forkd.hypervisor.v1.Hypervisor/Resume"
-	Hypervisor_Wait_FullMethodName           = "/forkd.hypervisor.v1.Hypervisor/Wait"
-	Hypervisor_Stop_FullMethodName           = "/forkd.hypervisor.v1.Hypervisor/Stop"
-	Hypervisor_List_FullMethodName           = "/forkd.hypervisor.v1.Hypervisor/List"
+	Hypervisor_Probe_FullMethodName           = "/forkd.hypervisor.v1.Hypervisor/Probe"
+	Hypervisor_Launch_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Launch"
+	Hypervisor_Boot_FullMethodName            = "/forkd.hypervisor.v1.Hypervisor/Boot"
+	Hypervisor_PrepareLoad_FullMethodName     = "/forkd.hypervisor.v1.Hypervisor/PrepareLoad"
+	Hypervisor_Load_FullMethodName            = "/forkd.hypervisor.v1.Hypervisor/Load"
+	Hypervisor_PrepareCapture_FullMethodName  = "/forkd.hypervisor.v1.Hypervisor/PrepareCapture"
+	Hypervisor_Pause_FullMethodName           = "/forkd.hypervisor.v1.Hypervisor/Pause"
+	Hypervisor_PauseAndCapture_FullMethodName = "/forkd.hypervisor.v1.Hypervisor/PauseAndCapture"
+	Hypervisor_Capture_FullMethodName         = "/forkd.hypervisor.v1.Hypervisor/Capture"
+	Hypervisor_FinishCapture_FullMethodName   = "/forkd.hypervisor.v1.Hypervisor/FinishCapture"
+	Hypervisor_Resume_FullMethodName          = "/forkd.hypervisor.v1.Hypervisor/Resume"
+	Hypervisor_Wait_FullMethodName            = "/forkd.hypervisor.v1.Hypervisor/Wait"
+	Hypervisor_Stop_FullMethodName            = "/forkd.hypervisor.v1.Hypervisor/Stop"
+	Hypervisor_List_FullMethodName            = "/forkd.hypervisor.v1.Hypervisor/List"
 )
 
 // HypervisorClient is the client API for Hypervisor service.
@@ -50,14 +52,21 @@ type HypervisorClient interface {
 	Launch(ctx context.Context, in *LaunchRequest, opts ...grpc.CallOption) (*Done, error)
 	// Boot starts a kernel in a launched VMM. Repeating it gives the same VM.
 	Boot(ctx context.Context, in *BootRequest, opts ...grpc.CallOption) (*VM, error)
+	// PrepareLoad does what it can of a Load without running the guest. That Load may
+	// never come, or be another. It is called only if Info says prepares_loads.
+	PrepareLoad(ctx context.Context, in *LoadRequest, opts ...grpc.CallOption) (*Done, error)
 	// Load runs a captured guest in a launched VMM. It never writes to the
-	// source. Repeating it gives the same VM.
+	// source. Repeating it gives the same VM. After a PrepareLoad it may answer
+	// before the guest runs, if the channel can be used already.
 	Load(ctx context.Context, in *LoadRequest, opts ...grpc.CallOption) (*VM, error)
 	// PrepareCapture does what it can of the next Capture while the guest still runs.
 	// That Capture may never come. A backend may leave it unimplemented.
 	PrepareCapture(ctx context.Context, in *CaptureRequest, opts ...grpc.CallOption) (*Done, error)
 	// Pause stops the guest and its devices.
 	Pause(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Done, error)
+	// PauseAndCapture is a Pause that goes on into the capture after it has answered. A Resume waits
+	// for that, and Capture then gives the outcome. It is called only if Info says captures_with_pause.
+	PauseAndCapture(ctx context.Context, in *CaptureRequest, opts ...grpc.CallOption) (*Done, error)
 	// Capture takes a paused guest's device state and memory. It may leave the
 	// writing of its files to FinishCapture, so that the guest can run sooner.
 	Capture(ctx context.Context, in *CaptureRequest, opts ...grpc.CallOption) (*Captured, error)
@@ -112,6 +121,16 @@ func (c *hypervisorClient) Boot(ctx context.Context, in *BootRequest, opts ...gr
 	return out, nil
 }
 
+func (c *hypervisorClient) PrepareLoad(ctx context.Context, in *LoadRequest, opts ...grpc.CallOption) (*Done, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Done)
+	err := c.cc.Invoke(ctx, Hypervisor_PrepareLoad_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *hypervisorClient) Load(ctx context.Context, in *LoadRequest, opts ...grpc.CallOption) (*VM, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(VM)
@@ -136,6 +155,16 @@ func (c *hypervisorClient) Pause(ctx context.Context, in *Instance, opts ...grpc
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Done)
 	err := c.cc.Invoke(ctx, Hypervisor_Pause_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *hypervisorClient) PauseAndCapture(ctx context.Context, in *CaptureRequest, opts ...grpc.CallOption) (*Done, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Done)
+	err := c.cc.Invoke(ctx, Hypervisor_PauseAndCapture_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -214,14 +243,21 @@ type HypervisorServer interface {
 	Launch(context.Context, *LaunchRequest) (*Done, error)
 	// Boot starts a kernel in a launched VMM. Repeating it gives the same VM.
 	Boot(context.Context, *BootRequest) (*VM, error)
+	// PrepareLoad does what it can of a Load without running the guest. That Load may
+	// never come, or be another. It is called only if Info says prepares_loads.
+	PrepareLoad(context.Context, *LoadRequest) (*Done, error)
 	// Load runs a captured guest in a launched VMM. It never writes to the
-	// source. Repeating it gives the same VM.
+	// source. Repeating it gives the same VM. After a PrepareLoad it may answer
+	// before the guest runs, if the channel can be used already.
 	Load(context.Context, *LoadRequest) (*VM, error)
 	// PrepareCapture does what it can of the next Capture while the guest still runs.
 	// That Capture may never come. A backend may leave it unimplemented.
 	PrepareCapture(context.Context, *CaptureRequest) (*Done, error)
 	// Pause stops the guest and its devices.
 	Pause(context.Context, *Instance) (*Done, error)
+	// PauseAndCapture is a Pause that goes on into the capture after it has answered. A Resume waits
+	// for that, and Capture then gives the outcome. It is called only if Info says captures_with_pause.
+	PauseAndCapture(context.Context, *CaptureRequest) (*Done, error)
 	// Capture takes a paused guest's device state and memory. It may leave the
 	// writing of its files to FinishCapture, so that the guest can run sooner.
 	Capture(context.Context, *CaptureRequest) (*Captured, error)
@@ -255,6 +291,9 @@ func (UnimplementedHypervisorServer) Launch(context.Context, *LaunchRequest) (*D
 func (UnimplementedHypervisorServer) Boot(context.Context, *BootRequest) (*VM, error) {
 	return nil, status.Error(codes.Unimplemented, "method Boot not implemented")
 }
+func (UnimplementedHypervisorServer) PrepareLoad(context.Context, *LoadRequest) (*Done, error) {
+	return nil, status.Error(codes.Unimplemented, "method PrepareLoad not implemented")
+}
 func (UnimplementedHypervisorServer) Load(context.Context, *LoadRequest) (*VM, error) {
 	return nil, status.Error(codes.Unimplemented, "method Load not implemented")
 }
@@ -263,6 +302,9 @@ func (UnimplementedHypervisorServer) PrepareCapture(context.Context, *CaptureReq
 }
 func (UnimplementedHypervisorServer) Pause(context.Context, *Instance) (*Done, error) {
 	return nil, status.Error(codes.Unimplemented, "method Pause not implemented")
+}
+func (UnimplementedHypervisorServer) PauseAndCapture(context.Context, *CaptureRequest) (*Done, error) {
+	return nil, status.Error(codes.Unimplemented, "method PauseAndCapture not implemented")
 }
 func (UnimplementedHypervisorServer) Capture(context.Context, *CaptureRequest) (*Captured, error) {
 	return nil, status.Error(codes.Unimplemented, "method Capture not implemented")
@@ -357,6 +399,24 @@ func _Hypervisor_Boot_Handler(srv interface{}, ctx context.Context, dec func(int
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Hypervisor_PrepareLoad_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(LoadRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HypervisorServer).PrepareLoad(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Hypervisor_PrepareLoad_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HypervisorServer).PrepareLoad(ctx, req.(*LoadRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Hypervisor_Load_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(LoadRequest)
 	if err := dec(in); err != nil {
@@ -407,6 +467,24 @@ func _Hypervisor_Pause_Handler(srv interface{}, ctx context.Context, dec func(in
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(HypervisorServer).Pause(ctx, req.(*Instance))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Hypervisor_PauseAndCapture_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CaptureRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HypervisorServer).PauseAndCapture(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Hypervisor_PauseAndCapture_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HypervisorServer).PauseAndCapture(ctx, req.(*CaptureRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -539,6 +617,10 @@ var Hypervisor_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _Hypervisor_Boot_Handler,
 		},
 		{
+			MethodName: "PrepareLoad",
+			Handler:    _Hypervisor_PrepareLoad_Handler,
+		},
+		{
 			MethodName: "Load",
 			Handler:    _Hypervisor_Load_Handler,
 		},
@@ -549,6 +631,10 @@ var Hypervisor_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Pause",
 			Handler:    _Hypervisor_Pause_Handler,
+		},
+		{
+			MethodName: "PauseAndCapture",
+			Handler:    _Hypervisor_PauseAndCapture_Handler,
 		},
 		{
 			MethodName: "Capture",

@@ -58,7 +58,7 @@ func (d *driver) PrepareCapture(_ context.Context, v *vmm.VMM, request *hypervis
 	kind := models.SnapshotCreateParamsSnapshotTypeDiff
 	// A diff is a sparse file, and says nothing where the file system blurs its holes.
 	d.probeHoles.Do(func() { d.exactHoles = layer.HasExactHoles(filepath.Dir(request.GetMemory())) })
-	if request.GetFull() || !d.exactHoles {
+	if request.GetFull() || !d.exactHoles || v.MayHaveForgotten {
 		kind = models.SnapshotCreateParamsSnapshotTypeFull
 	}
 	// Firecracker would write into a file that is there, and its old data would pass for changes.
@@ -79,7 +79,7 @@ func (d *driver) PrepareCapture(_ context.Context, v *vmm.VMM, request *hypervis
 	} else if paths, err = lendDisk(); err != nil {
 		return nil, err
 	}
-	return func(ctx context.Context) ([]layer.Extent, error) {
+	return func(ctx context.Context) (vmm.Listing, error) {
 		if staged != nil && !staged.fits(v) { // the guest has written much since
 			staged.close()
 			staged = nil
@@ -92,11 +92,11 @@ func (d *driver) PrepareCapture(_ context.Context, v *vmm.VMM, request *hypervis
 			staged.close()
 			return nil, err
 		case staged != nil:
-			return staged.writeLater(v, request.GetState())
+			return func() ([]layer.Extent, error) { return staged.writeLater(v, request.GetState()) }, nil
 		case kind == models.SnapshotCreateParamsSnapshotTypeFull:
-			return []layer.Extent{{Length: v.MemoryBytes}}, nil
+			return vmm.Listed(layer.Extent{Length: v.MemoryBytes}), nil
 		}
-		return layer.FileExtents(request.GetMemory())
+		return func() ([]layer.Extent, error) { return layer.FileExtents(request.GetMemory()) }, nil
 	}, nil
 }
 

@@ -87,7 +87,18 @@ func (s *staging) writeLater(v *vmm.VMM, statePath string) ([]layer.Extent, erro
 			_, err := io.Copy(state, s.state)
 			return err
 		})
-		return errors.Join(err, layer.Create(path, v.MemoryBytes, func(target *os.File) error { return layer.Copy(target, s.memory, extents...) }))
+		return errors.Join(err, layer.Create(path, v.MemoryBytes, func(target *os.File) error { return s.copyMemory(target, extents) }))
 	}
 	return extents, nil
+}
+
+// copyMemory uses one buffer for all. The kernel cannot copy out of tmpfs, so layer.Copy would try that and allocate for each extent.
+func (s *staging) copyMemory(target *os.File, extents []layer.Extent) error {
+	buffer := make([]byte, 128<<10)
+	for _, extent := range extents {
+		if _, err := io.CopyBuffer(io.NewOffsetWriter(target, extent.Offset), io.NewSectionReader(s.memory, extent.Offset, extent.Length), buffer); err != nil {
+			return err
+		}
+	}
+	return nil
 }

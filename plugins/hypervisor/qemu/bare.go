@@ -27,11 +27,12 @@ func (d *driver) restoreBare(_ context.Context, guest bare.Guest) (*bare.VM, err
 	control, controlErr := fsutil.ListenUnix(guest.Path(vmm.ControlSocket))
 	channel, channelErr := fsutil.ListenUnix(guest.Path(vmm.ChannelSocket))
 	state, stateErr := os.Open(guest.State)
-	files := []*os.File{control, channel, state}
+	console, consoleErr := os.OpenFile(os.DevNull, os.O_WRONLY, 0)
+	files := []*os.File{control, channel, console, state}
 	for _, file := range files {
 		defer file.Close()
 	}
-	if err := errors.Join(controlErr, channelErr, stateErr); err != nil {
+	if err := errors.Join(controlErr, channelErr, stateErr, consoleErr); err != nil {
 		return nil, err
 	}
 	args := append(d.commandLine(guest.Machine, noLink), incomingArgs...)

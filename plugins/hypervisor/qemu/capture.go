@@ -63,8 +63,9 @@ func (*driver) PrepareCapture(_ context.Context, v *vmm.VMM, request *hypervisor
 	if !request.GetFull() {
 		buffer = bufferForWrittenPages(v)
 	}
-	return func(ctx context.Context) ([]layer.Extent, error) {
-		return capture(ctx, v, request, paths[vmm.StateFile], buffer)
+	return func(ctx context.Context) (vmm.Listing, error) {
+		extents, err := capture(ctx, v, request, paths[vmm.StateFile], buffer)
+		return vmm.Listed(extents...), err
 	}, err
 }
 

@@ -30,8 +30,7 @@ func netdevFor(v *vmm.VMM, files []*os.File) (string, []*os.File, error) {
 	switch v.Link.Kind {
 	case network.LinkKind_LINK_KIND_TAP:
 		// With a header on its frames, the NIC would offer offloads, and its snapshots would load on a tap alone.
-		tap, err := v.OpenTap()
-		return fmt.Sprint("tap,fd=", firstFile+len(files)), append(files, tap), err
+		return fmt.Sprint("tap,fd=", firstFile+len(files)), files, nil
 	case network.LinkKind_LINK_KIND_ENDPOINT:
 		_ = os.Remove(v.Link.Endpoint) // that of a start that failed
 		socket, err := fsutil.ListenUnix(v.Link.Endpoint)

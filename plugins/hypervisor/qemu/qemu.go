@@ -14,6 +14,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/errdefs"
@@ -22,6 +23,7 @@ import (
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
+	"github.com/forkd/forkd/core/plugin/network"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/vmm"
 )
@@ -30,6 +32,8 @@ type driver struct {
 	program      string
 	kvm          bool
 	emulatedArgs func() []string
+	// lastLoaded is a device state that QEMU has accepted.
+	lastLoaded atomic.Pointer[[]byte]
 }
 
 // New returns the backend. The setting "path" names the program.
@@ -111,72 +115,35 @@ func (d *driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootR
 		// Translated code is kept by its address, so a program at a random one is translated anew at each start.
 		kernelArgs = append(kernelArgs, "norandmaps")
 	}
-	err := d.start(v, request.GetMachine(), []string{"-kernel", vmm.KernelFile, "-initrd", vmm.InitramfsFile, "-append", strings.Join(kernelArgs, " ")})
-	if err != nil {
-		return err
-	}
-	return withMonitor(ctx, v, (*monitor).awaitRunning)
-}
-
-// The state of xen-save-devices-state has no configuration section.
-var incomingArgs = []string{"-global", "migration.send-configuration=off", "-incoming", "fd:5"}
-
-func (d *driver) Load(ctx context.Context, v *vmm.VMM, request *hypervisor.LoadRequest) error {
-	state, err := os.ReadFile(v.Source(vmm.StateFile))
-	if err != nil {
-		return err
-	}
-	// Through a pipe, which every QEMU version takes, and which keeps the guest waiting for its patches.
-	incoming, pipe, err := os.Pipe()
-	if err != nil {
-		return err
-	}
-	defer pipe.Close()
-	feed := func() {
-		awaitLink(ctx, v.Link)
-		_, _ = pipe.Write(state) // QEMU reports a state that is cut short
-		pipe.Close()
-	}
-	if err := d.start(v, request.GetMachine(), incomingArgs, incoming); err != nil {
-		return err
-	}
-	patches := memory.DecodePieces(request.GetSource().GetPatches())
-	if len(patches) == 0 {
-		go feed()
-		return withMonitor(ctx, v, (*monitor).awaitRunning)
-	}
-	// They are read while QEMU starts. Once its monitor answers, it has mapped the memory.
-	content, err := vmm.ReadPatches(patches)
+	err := d.start(v, request.GetMachine(), vmm.Command{
+		Args:  []string{"-S", "-kernel", vmm.KernelFile, "-initrd", vmm.InitramfsFile, "-append", strings.Join(kernelArgs, " ")},
+		Files: []string{vmm.KernelFile, vmm.InitramfsFile},
+	})
 	if err != nil {
 		return err
 	}
 	return withMonitor(ctx, v, func(m *monitor) error {
-		if _, err := m.running(); err != nil {
+		// QEMU's PIT ticks from the start, and Linux leaves it alone unless it uses it. That would wake
+		// each idle child 36 times a second. This puts it in one-shot mode, which snapshots keep.
+		if err := m.execute("human-monitor-command", map[string]any{"command-line": "o /b 0x43 0x30"}, nil); err != nil {
 			return err
 		}
-		if err := content.Apply(v.Pid(), request.GetMachine().GetMemoryMib()<<20); err != nil {
-			return err
-		}
-		go feed()
-		return m.awaitRunning()
+		return m.execute("cont", nil, nil)
 	})
 }
 
-// start closes files. QEMU gets its sockets ready-made, so that nobody polls for them.
-func (d *driver) start(v *vmm.VMM, machine *hypervisor.Machine, args []string, files ...*os.File) error {
+// start adds to the command what every QEMU has, and closes its files. QEMU gets its sockets ready-made, so that nobody polls for them.
+func (d *driver) start(v *vmm.VMM, machine *hypervisor.Machine, command vmm.Command) error {
 	control, controlErr := v.Listen(vmm.ControlSocket)
 	channel, channelErr := v.Listen(vmm.ChannelSocket)
-	files = append([]*os.File{control, channel}, files...)
-	netdev, files, linkErr := netdevFor(v, files)
-	err := errors.Join(controlErr, channelErr, linkErr)
+	console, consoleErr := v.OpenLog()
+	netdev, files, linkErr := netdevFor(v, append([]*os.File{control, channel, console}, command.Inherited...))
+	err := errors.Join(controlErr, channelErr, consoleErr, linkErr)
 	if err == nil {
-		needed := []string{vmm.ImageFile, vmm.DiskFile}
-		if slices.Contains(args, "-kernel") {
-			needed = append(needed, vmm.KernelFile, vmm.InitramfsFile)
-		}
-		err = v.Start(vmm.Command{
-			Args: append(limitDisk(d.commandLine(machine, netdev), v.Rates), args...), Inherited: files, Files: needed, OpensMemoryToWrite: true,
-		})
+		command.Args = append(limitDisk(d.commandLine(machine, netdev), v.Rates), command.Args...)
+		command.Inherited, command.InheritsTap = files, v.Link.Kind == network.LinkKind_LINK_KIND_TAP
+		command.Files, command.OpensMemoryToWrite = append(command.Files, vmm.ImageFile, vmm.DiskFile), true
+		err = v.Start(command)
 	}
 	for _, file := range files {
 		file.Close()
@@ -201,11 +168,12 @@ func (d *driver) commandLine(machine *hypervisor.Machine, netdev string) []strin
 		"-m", fmt.Sprint(machine.GetMemoryMib()),
 		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%dM,mem-path=%s,share=off", machine.GetMemoryMib(), vmm.MemoryFile),
 		"-chardev", "socket,id=control,fd=3,server=on,wait=off", "-mon", "chardev=control,mode=control",
-		"-chardev", "file,id=console,path=/dev/stdout,append=on", "-serial", "chardev:console",
+		"-add-fd", "fd=5,set=1", "-chardev", "file,id=console,path=/dev/fdset/1,append=on", "-serial", "chardev:console",
 		"-blockdev", "driver=file,node-name=image,read-only=on,locking=off,filename=" + vmm.ImageFile,
 		"-device", "virtio-blk-device,drive=image",
 		"-blockdev", "driver=file,node-name=disk,locking=off,filename=" + vmm.DiskFile,
-		"-device", "virtio-blk-device,drive=disk,werror=report",
+		// Without a geometry, QEMU reads the disk to guess one. Linux uses none.
+		"-device", "virtio-blk-device,drive=disk,werror=report,cyls=16383,heads=16,secs=63",
 		"-netdev", netdev + ",id=link",
 		// A restored guest need not announce itself: its link is its own.
 		"-device", "virtio-net-device,netdev=link,guest_announce=off,mac=" + machine.GetMac(),

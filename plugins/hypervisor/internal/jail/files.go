@@ -25,7 +25,7 @@ const (
 	closingTime = 2 * time.Second
 )
 
-// File is one of the host's, at a path in a jail: in WorkDir, or one of the Slots.
+// File is one of the host's, at a path in a jail: in a Cell's Dir, or one of the Slots.
 type File struct {
 	Source, Target string
 	Access         Access
@@ -41,7 +41,7 @@ func (f File) permit(user User) error {
 	switch {
 	case f.Access == runnable || status.Mode&unix.S_IFMT == unix.S_IFDIR:
 		return nil
-	case f.Access == Shared && status.Mode&0o004 != 0:
+	case status.Mode&0o006 == 0o006, f.Access == Shared && status.Mode&0o004 != 0:
 		return nil
 	case f.Access == Shared:
 		group, mode = user.GID, status.Mode&0o700|0o040
@@ -93,7 +93,7 @@ func (p *mountBundle) close() {
 func (p *mountBundle) unpack() error {
 	for i, file := range p.files {
 		target := root + file.Target
-		_ = unix.Mknod(target, unix.S_IFREG, 0) // one in WorkDir; the template has the others
+		_ = unix.Mknod(target, unix.S_IFREG, 0) // one in a Cell's Dir; the template has the others
 		err := unix.MoveMount(p.mounts[i], "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH)
 		if err == nil { // or what is mounted beneath it would show on the host
 			err = unix.Mount("", target, "", unix.MS_PRIVATE, "")

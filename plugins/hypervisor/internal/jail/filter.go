@@ -12,7 +12,7 @@ import (
 var refusedCalls = []uint32{
 	unix.SYS_PTRACE, unix.SYS_PROCESS_VM_READV, unix.SYS_PROCESS_VM_WRITEV, unix.SYS_PIDFD_GETFD,
 	unix.SYS_BPF, unix.SYS_PERF_EVENT_OPEN, unix.SYS_IO_URING_SETUP,
-	unix.SYS_KEYCTL, unix.SYS_ADD_KEY, unix.SYS_REQUEST_KEY, unix.SYS_UNSHARE, unix.SYS_SETNS,
+	unix.SYS_KEYCTL, unix.SYS_ADD_KEY, unix.SYS_REQUEST_KEY,
 }
 
 // Offsets in the kernel's struct seccomp_data.
@@ -54,6 +54,12 @@ func installFilter(inputForWriting bool, trap *Trap) error {
 	filter = append(filter, when(unix.BPF_JGE, x32Calls, answer(refuse))...)
 	for _, call := range refusedCalls {
 		filter = append(filter, when(unix.BPF_JEQ, call, answer(refuse))...)
+	}
+	for _, call := range []uint32{unix.SYS_UNSHARE, unix.SYS_SETNS} {
+		const keyAt = argumentsAt + 2*argumentSize
+		high := append(program{load(keyAt + 4)}, when(unix.BPF_JEQ, uint32(starterKey>>32), answer(unix.SECCOMP_RET_ALLOW))...)
+		low := append(program{load(keyAt)}, when(unix.BPF_JEQ, uint32(starterKey), high...)...)
+		filter = append(filter, when(unix.BPF_JEQ, call, append(low, answer(refuse))...)...)
 	}
 	// In a tap's namespace, any other socket would be a way round the guest's policy.
 	for _, call := range []uint32{unix.SYS_SOCKET, unix.SYS_SOCKETPAIR} {

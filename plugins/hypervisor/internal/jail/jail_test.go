@@ -36,6 +36,8 @@ func TestMain(m *testing.M) {
 			err = unix.Chmod(path, 0o777)
 		case "socket":
 			_, err = unix.Socket(unix.AF_INET, unix.SOCK_STREAM, 0)
+		case "unshare":
+			err = unix.Unshare(unix.CLONE_FS) // which needs no capability
 		case "userns":
 			_, err = syscall.ForkExec("/absent", nil, &syscall.ProcAttr{Sys: &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER}})
 		}
@@ -86,7 +88,7 @@ func TestWhatAnInmateMayDo(t *testing.T) {
 	try, _ := inmate(t)
 	for order, outcome := range map[string]error{
 		"write own": nil, "read shared": nil, "write shared": unix.EACCES, "chmod own": unix.EPERM, "chmod shared": unix.EROFS,
-		"read /etc/passwd": unix.ENOENT, "read /../../jail": unix.ENOENT, "socket": unix.EPERM, "userns": unix.EPERM,
+		"read /etc/passwd": unix.ENOENT, "read /../../jail": unix.ENOENT, "socket": unix.EPERM, "userns": unix.EPERM, "unshare": unix.EPERM,
 	} {
 		require.Equal(t, fmt.Sprint(outcome), try(order), order)
 	}

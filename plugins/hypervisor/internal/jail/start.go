@@ -7,8 +7,6 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/forkd/forkd/core/base/host"
 )
 
 // User is who a program runs as.
@@ -23,13 +21,15 @@ type User struct {
 // Cell is what is particular to one jail.
 type Cell struct {
 	User User
-	// Dir is the host's directory that becomes WorkDir.
+	// Dir, if set, is the host's directory that becomes WorkDir.
 	Dir   string
 	Files []File
 	// Network is the namespace to run in. Without one it gets an empty one.
 	Network *os.File
 	// Tap names a device there that the program may open. It is made if need be.
 	Tap string
+	// InheritedTap names one that it gets as its last descriptor.
+	InheritedTap string
 	// InputForWriting answers every plain open for reading and writing with descriptor 0.
 	InputForWriting bool
 	// Trap may be nil.
@@ -38,8 +38,15 @@ type Cell struct {
 
 // Start runs the template's program in a new jail, with the descriptors and attributes of process.
 func (t *Template) Start(cell Cell, args []string, process syscall.ProcAttr) (pid int, err error) {
-	// The program is mounted afresh, so that it matches its libraries after an upgrade.
-	files, err := pack(cell.User, append([]File{{t.program, t.program, runnable}, {cell.Dir, WorkDir, Own}}, cell.Files...))
+	var mounts []File
+	// After an upgrade the template's program would not match its libraries.
+	if now, err := os.Stat(t.program); err != nil || !os.SameFile(now, t.mounted) {
+		mounts = append(mounts, File{t.program, t.program, runnable})
+	}
+	if cell.Dir != "" {
+		mounts = append(mounts, File{cell.Dir, WorkDir, Own})
+	}
+	files, err := pack(cell.User, append(mounts, cell.Files...))
 	if err != nil {
 		return 0, err
 	}
@@ -47,8 +54,17 @@ func (t *Template) Start(cell Cell, args []string, process syscall.ProcAttr) (pi
 	attr := *process.Sys
 	attr.Chroot, attr.Credential = root, &syscall.Credential{Uid: cell.User.UID, Gid: cell.User.GID, Groups: []uint32{cell.User.UID}}
 	process.Dir, process.Sys = WorkDir, &attr
-	err = host.OnSpareThread(func() (err error) {
-		if err := t.build(cell, files); err != nil {
+	attr.Cloneflags |= unix.CLONE_NEWIPC
+	err = onStarter(cell.InputForWriting, cell.Trap, func() (err error) {
+		if err := enterNetwork(cell); err != nil {
+			return err
+		}
+		closeTap, err := InheritTap(&process, cell.InheritedTap)
+		if err != nil {
+			return err
+		}
+		defer closeTap()
+		if err := t.enterCopy(files); err != nil {
 			return err
 		}
 		if pid, err = syscall.ForkExec(t.program, append([]string{t.program}, args...), &process); err != nil || cell.User.MaxThreads == 0 {
@@ -64,38 +80,47 @@ func (t *Template) Start(cell Cell, args []string, process syscall.ProcAttr) (pi
 	return pid, err
 }
 
-// build puts the calling thread in a new jail, all but its uid and root.
-func (t *Template) build(cell Cell, files *mountBundle) (err error) {
+func enterNetwork(cell Cell) (err error) {
 	if cell.Network != nil {
-		err = unix.Setns(int(cell.Network.Fd()), unix.CLONE_NEWNET)
+		err = setns(cell.Network, unix.CLONE_NEWNET)
 	} else {
-		err = unix.Unshare(unix.CLONE_NEWNET)
+		err = unshare(unix.CLONE_NEWNET)
 	}
 	if err != nil {
 		return fmt.Errorf("the jail's network namespace: %w", err)
 	}
 	if cell.Tap != "" {
-		if err := grantTap(cell.Tap, cell.User); err != nil {
-			return err
-		}
+		return grantTap(cell.Tap, cell.User)
 	}
+	return nil
+}
+
+// enterCopy puts the calling thread in a new jail's mount namespace.
+func (t *Template) enterCopy(files *mountBundle) error {
 	if err := enter(t.namespace); err != nil {
 		return err
 	}
-	if err := unix.Unshare(unix.CLONE_NEWNS | unix.CLONE_NEWIPC); err != nil {
-		return fmt.Errorf("making the jail's namespaces: %w", err)
+	if err := unshare(unix.CLONE_NEWNS); err != nil {
+		return fmt.Errorf("making the jail's mount namespace: %w", err)
 	}
-	if err := files.unpack(); err != nil {
-		return err
-	}
-	if err := renounce(); err != nil {
-		return fmt.Errorf("dropping capabilities: %w", err)
-	}
-	return installFilter(cell.InputForWriting, cell.Trap)
+	return files.unpack()
 }
 
-// OpenTap attaches to a tap in the calling thread's network namespace, and makes it if need be.
-func OpenTap(name string) (*os.File, error) {
+// InheritTap makes a tap of the calling thread's network namespace the process's last descriptor. Without a name it does nothing.
+func InheritTap(process *syscall.ProcAttr, name string) (release func(), err error) {
+	if name == "" {
+		return func() {}, nil
+	}
+	tap, err := openTap(name)
+	if err != nil {
+		return nil, err
+	}
+	process.Files = append(process.Files, tap.Fd())
+	return func() { tap.Close() }, nil
+}
+
+// openTap makes it if need be.
+func openTap(name string) (*os.File, error) {
 	request, err := unix.NewIfreq(name)
 	if err != nil {
 		return nil, err
@@ -116,7 +141,7 @@ func grantTap(name string, user User) error {
 	// A fork on another thread would copy the descriptor, and keep the tap busy until its exec.
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
-	tap, err := OpenTap(name)
+	tap, err := openTap(name)
 	if err != nil {
 		return err
 	}

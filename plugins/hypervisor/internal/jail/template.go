@@ -36,7 +36,7 @@ type Contents struct {
 	// Data are directories that it reads.
 	Data    []string
 	Devices []string
-	// Slots are the paths outside WorkDir at which single jails can be given a file.
+	// Slots are the paths at which single jails can be given a file. A Cell's own Dir needs none.
 	Slots []string
 }
 
@@ -55,6 +55,8 @@ func resolved(path string) string {
 type Template struct {
 	namespace *os.File
 	program   string
+	// mounted is the program as it was then.
+	mounted os.FileInfo
 }
 
 // NewTemplate needs a directory to mount on, which does not change for anybody else.
@@ -63,7 +65,8 @@ func NewTemplate(scratch string, contents Contents) (*Template, error) {
 		return nil, err
 	}
 	t := &Template{program: resolved(contents.Program)}
-	shown := slices.Clone(contents.Data)
+	t.mounted, _ = os.Stat(t.program) // Start reports one that is missing
+	shown := append(slices.Clone(contents.Data), t.program)
 	if !isStatic(t.program) {
 		shown = slices.Concat(shown, libraries, []string{filepath.Join(Prefix(t.program), "lib"), filepath.Join(Prefix(t.program), "lib64")})
 	}
@@ -82,7 +85,7 @@ func NewTemplate(scratch string, contents Contents) (*Template, error) {
 		if err := unix.Mount("jail", scratch, "tmpfs", unix.MS_NOSUID, "mode=0755,size=64k"); err != nil {
 			return fmt.Errorf("mounting a tmpfs: %w", err)
 		}
-		if err := furnish(scratch+root, shown, append(contents.Slots, t.program), append(contents.Devices, os.DevNull, "/dev/urandom")); err != nil {
+		if err := furnish(scratch+root, shown, contents.Slots, append(contents.Devices, os.DevNull, "/dev/urandom")); err != nil {
 			return err
 		}
 		return pivot(scratch)

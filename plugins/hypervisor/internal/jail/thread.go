@@ -10,9 +10,9 @@ import (
 
 // enter moves a spare thread into a mount namespace.
 func enter(namespace *os.File) error {
-	err := unix.Unshare(unix.CLONE_FS)
+	err := unshare(unix.CLONE_FS)
 	if err == nil {
-		err = unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS)
+		err = setns(namespace, unix.CLONE_NEWNS)
 	}
 	if err != nil {
 		return fmt.Errorf("entering a jail: %w", err)
@@ -65,6 +65,7 @@ func renounce() error {
 // the process's may lower its limits without CAP_SYS_RESOURCE, which containers often lack.
 func limitThreads(pid int, user User) error {
 	const unchanged = ^uintptr(0)
+	defer unix.RawSyscall(unix.SYS_SETRESGID, uintptr(os.Getgid()), unchanged, unchanged) //nolint:errcheck // its effective id is still root's
 	// Raw, since the library's calls change every thread.
 	if _, _, errno := unix.RawSyscall(unix.SYS_SETRESGID, uintptr(user.GID), unchanged, unchanged); errno != 0 {
 		return errno

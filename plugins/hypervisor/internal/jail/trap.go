@@ -70,7 +70,7 @@ func (t *Trap) During(call, work func() error) error {
 	var answering sync.WaitGroup
 	answering.Go(func() {
 		_ = raw.Read(func(listener uintptr) bool {
-			for isPending(listener) {
+			for IsReadable(listener) { // or the receive would block
 				var held notification
 				if _, _, errno := unix.Syscall(unix.SYS_IOCTL, listener, unix.SECCOMP_IOCTL_NOTIF_RECV, uintptr(unsafe.Pointer(&held))); errno != 0 {
 					continue
@@ -94,9 +94,9 @@ func (t *Trap) During(call, work func() error) error {
 
 var errHeld = errors.New("preparing the VMM")
 
-// isPending comes before each receive, which would block.
-func isPending(listener uintptr) bool {
-	polled := []unix.PollFd{{Fd: int32(listener), Events: unix.POLLIN}}
+// IsReadable polls a descriptor without waiting.
+func IsReadable(fd uintptr) bool {
+	polled := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}
 	for {
 		if _, err := unix.Poll(polled, 0); !errors.Is(err, unix.EINTR) {
 			return polled[0].Revents&unix.POLLIN != 0

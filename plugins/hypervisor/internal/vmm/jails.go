@@ -17,10 +17,9 @@ import (
 )
 
 const (
-	// jailDir is the one part of a VMM's directory that its jail holds.
+	// jailDir is the one part of a VMM's directory that its jail holds, if the VMM makes its own sockets.
 	jailDir = "jail"
-	// These are paths in a jail. The log is at consoleSlot, since there is no /proc to lead there.
-	consoleSlot            = "/dev/stdout"
+	// These are paths in a jail.
 	captureDir             = "/capture"
 	stateSlot, memorySlot  = captureDir + "/" + StateFile, captureDir + "/" + MemoryFile
 	closedMode, openedMode = 0o710, 0o730
@@ -33,7 +32,10 @@ type jails struct{ template *jail.Template }
 
 // probe runs the VMM in a jail, and notes the outcome in info.
 func (j *jails) probe(scratch string, contents jail.Contents, info *hypervisor.Info) {
-	contents.Slots = []string{consoleSlot, stateSlot, memorySlot}
+	contents.Slots = []string{stateSlot, memorySlot}
+	for _, name := range []string{KernelFile, InitramfsFile, ImageFile, DiskFile} {
+		contents.Slots = append(contents.Slots, path.Join(jail.WorkDir, name))
+	}
 	template, err := jail.NewTemplate(scratch, contents)
 	if err == nil {
 		if err = tryJail(template, scratch); err != nil {
@@ -86,7 +88,7 @@ func (v *VMM) Jailed() bool { return v.User.UID != 0 }
 
 // Socket returns the host's path of a socket in the VMM's working directory.
 func (v *VMM) Socket(name string) string {
-	if v.Jailed() {
+	if v.Jailed() && !v.InheritsSockets {
 		return filepath.Join(v.Dir, jailDir, name)
 	}
 	return v.Path(name)
@@ -94,9 +96,7 @@ func (v *VMM) Socket(name string) string {
 
 // Listen makes a Socket for the VMM to inherit.
 func (v *VMM) Listen(name string) (*os.File, error) {
-	if err := os.MkdirAll(filepath.Dir(v.Socket(name)), 0o700); err != nil {
-		return nil, err
-	}
+	v.InheritsSockets = true
 	return fsutil.ListenUnix(v.Socket(name))
 }
 
@@ -105,15 +105,14 @@ func (v *VMM) startJailed(command Command, process syscall.ProcAttr) (pid int, e
 		return 0, errors.New("no jail can be made any more")
 	}
 	cell := jail.Cell{
-		User: v.User, Dir: v.Path(jailDir), Tap: command.Tap, InputForWriting: command.OpensMemoryToWrite, Trap: v.trap,
-		Files: append(v.jailFiles(command.Files), jail.File{Source: v.Path(logName), Target: consoleSlot, Access: jail.Own}),
+		User: v.User, Files: v.jailFiles(command.Files), Tap: command.Tap, InheritedTap: v.inheritedTap(command),
+		InputForWriting: command.OpensMemoryToWrite, Trap: v.trap,
 	}
-	mode := os.FileMode(closedMode)
 	if command.MakesSockets {
-		mode = openedMode
-	}
-	if err := errors.Join(os.MkdirAll(cell.Dir, 0o700), setDirMode(cell.Dir, v.User.UID, mode)); err != nil {
-		return 0, err
+		cell.Dir = v.Path(jailDir)
+		if err := errors.Join(os.MkdirAll(cell.Dir, 0o700), setDirMode(cell.Dir, v.User.UID, openedMode)); err != nil {
+			return 0, err
+		}
 	}
 	if cell.Network, err = v.openLinkNamespace(); err != nil {
 		return 0, err
@@ -141,7 +140,7 @@ func (v *VMM) inJail(use func(namespace *os.File) error) error {
 		return errGone
 	}
 	defer namespace.Close()
-	if current, _ := identify(v.Pid()); current != v.Process {
+	if !v.Process.isCurrent() {
 		return errGone
 	}
 	return use(namespace)

@@ -7,7 +7,6 @@ import (
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/plugin/network"
-	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 )
 
 // inLinkNamespace runs start on a spare thread, in the network namespace of the link's tap if it has one.
@@ -30,15 +29,6 @@ func (v *VMM) openLinkNamespace() (namespace *os.File, err error) {
 		}
 	}
 	return namespace, err
-}
-
-// OpenTap attaches to the link's tap, for a VMM that inherits it. Its frames have no header.
-func (v *VMM) OpenTap() (tap *os.File, err error) {
-	err = v.inLinkNamespace(func() (err error) {
-		tap, err = jail.OpenTap(v.Link.Tap)
-		return err
-	})
-	return tap, err
 }
 
 // OfferOwnTap describes, at the link's endpoint, the tap that a started VMM will make in its own namespace.

@@ -26,6 +26,11 @@ const (
 // The line that names an exception, of whatever kind, has the count of those so far: [#1].
 var crashStart = regexp.MustCompile(`BUG: |kernel BUG at|[^\]\n]*\[#1\]|Kernel panic`)
 
+// OpenLog opens it for appending.
+func (v *VMM) OpenLog() (*os.File, error) {
+	return os.OpenFile(v.Path(logName), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+}
+
 func trimLog(until context.Context, path string) {
 	// All VMMs are looked at in the same instant, so that the plugin wakes only once for them.
 	for ctxutil.Sleep(until, trimInterval-time.Duration(time.Now().UnixNano())%trimInterval) == nil {

@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"os"
 	"strings"
-	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 )
 
 // identity tells a process from a later one that was given its pid.
@@ -19,10 +21,8 @@ type identity struct {
 	Started string `json:"started"`
 }
 
-var bootID = sync.OnceValues(func() ([]byte, error) { return os.ReadFile("/proc/sys/kernel/random/boot_id") })
-
 func identify(pid int) (identity, error) {
-	boot, err := bootID()
+	boot, err := host.BootID()
 	if err != nil {
 		return identity{}, err
 	}
@@ -39,6 +39,11 @@ func identify(pid int) (identity, error) {
 	return identity{Pid: pid, Started: strings.TrimSpace(string(boot)) + "/" + fields[startTimeField]}, nil
 }
 
+func (id identity) isCurrent() bool {
+	current, err := identify(id.Pid)
+	return err == nil && current == id
+}
+
 // process is held by a pidfd, so a signal can never reach a stranger.
 type process struct {
 	pidfd syscall.RawConn
@@ -46,60 +51,53 @@ type process struct {
 	ended context.Context
 }
 
-// attach returns nil if the process is gone.
-func attach(id identity) *process {
+// attach returns nil if the process is gone. A child of this process keeps its pid until it is reaped.
+func attach(id identity, isChild bool) *process {
 	fd, err := unix.PidfdOpen(id.Pid, 0)
 	if err != nil {
 		return nil
 	}
 	_ = unix.SetNonblock(fd, true) // hands the wait to Go's poller
 	file := os.NewFile(uintptr(fd), "pidfd")
-	raw, rawErr := file.SyscallConn()
-	if current, err := identify(id.Pid); err != nil || rawErr != nil || current != id {
+	raw, err := file.SyscallConn()
+	if err != nil || (!isChild && !id.isCurrent()) {
 		file.Close()
 		return nil
 	}
 	ended, end := context.WithCancelCause(context.Background())
 	go func() {
-		_ = raw.Read(hasEnded)
-		file.Close()
-		end(reap(id))
+		_ = raw.Read(jail.IsReadable)
+		if file.Close(); isChild {
+			end(reap(id.Pid))
+		}
+		end(errGone)
 	}()
 	return &process{pidfd: raw, ended: ended}
 }
 
-func hasEnded(pidfd uintptr) bool {
-	for {
-		ready, err := unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, 0)
-		if !errors.Is(err, unix.EINTR) {
-			return ready > 0
-		}
-	}
-}
-
-// reap knows the status only of this plugin's own children, not of adopted ones.
-func reap(id identity) error {
+func reap(child int) error {
 	var status unix.WaitStatus
-	if current, _ := identify(id.Pid); current == id {
-		if pid, _ := unix.Wait4(id.Pid, &status, unix.WNOHANG, nil); pid == id.Pid {
-			if status.Signaled() {
-				return fmt.Errorf("the VMM was ended by %s", unix.SignalName(status.Signal()))
-			}
-			return fmt.Errorf("the VMM exited with status %d", status.ExitStatus())
-		}
+	if pid, _ := unix.Wait4(child, &status, unix.WNOHANG, nil); pid != child {
+		return errGone
+	} else if status.Signaled() {
+		return fmt.Errorf("the VMM was ended by %s", unix.SignalName(status.Signal()))
 	}
-	return errGone
+	return fmt.Errorf("the VMM exited with status %d", status.ExitStatus())
 }
 
 var errGone = errors.New("the VMM's process is gone")
 
 func (p *process) alive() bool { return p != nil && p.ended.Err() == nil }
 
+func (p *process) signal(signal unix.Signal) {
+	_ = p.pidfd.Control(func(fd uintptr) { _ = unix.PidfdSendSignal(int(fd), signal, nil, 0) })
+}
+
 func (p *process) kill(ctx context.Context) error {
 	if !p.alive() {
 		return nil
 	}
-	_ = p.pidfd.Control(func(fd uintptr) { _ = unix.PidfdSendSignal(int(fd), unix.SIGKILL, nil, 0) })
+	p.signal(unix.SIGKILL)
 	select {
 	case <-p.ended.Done():
 		return nil

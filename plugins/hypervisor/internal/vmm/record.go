@@ -3,7 +3,6 @@ package vmm
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
 	"os"
 
 	"github.com/forkd/forkd/core/plugin/hypervisor"
@@ -20,8 +19,12 @@ type record struct {
 	// User is zero for a VMM that is in no jail.
 	User  jail.User         `json:"user,omitzero"`
 	Rates *hypervisor.Rates `json:"rates,omitzero"`
+	// InheritsSockets says that they are beside the log, also if it is in a jail.
+	InheritsSockets bool `json:"inherits_sockets,omitempty"`
 	// Trapped says that it cannot get a guest without the run of the plugin that started it.
 	Trapped bool `json:"trapped,omitempty"`
+	// Suspended says that its process is stopped, and waits for a load that only the run which started it can finish.
+	Suspended bool `json:"suspended,omitempty"`
 	// Starting is set while its process or its guest is being started.
 	Starting bool `json:"starting,omitempty"`
 	// MemoryBytes is 0 until the VMM has a guest.
@@ -34,12 +37,20 @@ func (v *VMM) save() error {
 	if err != nil {
 		return err
 	}
-	file, err := os.OpenFile(v.recordPath, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
-	if err != nil {
-		return err
+	if v.recordFile == nil {
+		if v.recordFile, err = os.OpenFile(v.recordPath, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600); err != nil {
+			return err
+		}
 	}
-	_, err = file.Write(append([]byte{'\n'}, line...))
-	return errors.Join(err, file.Close())
+	if _, err = v.recordFile.Write(append([]byte{'\n'}, line...)); v.MemoryBytes != 0 { // it changes no more
+		v.closeRecord()
+	}
+	return err
+}
+
+func (v *VMM) closeRecord() {
+	v.recordFile.Close()
+	v.recordFile = nil
 }
 
 // load takes the last whole line, and reports whether there was one.

@@ -53,6 +53,8 @@ type server struct {
 	// locks guard each VMM's fields.
 	locks keyed.Locks
 	vmms  keyed.Table[*VMM]
+	// capturing ends a capture that no call waits for, and that holds its VMM's lock.
+	capturing keyed.Table[context.CancelFunc]
 }
 
 // NewServer serves the hypervisor contract with a driver.
@@ -61,6 +63,8 @@ func NewServer(env plugin.Env, driver Driver) hypervisor.HypervisorServer {
 	s.probe = sync.OnceValues(func() (*hypervisor.Info, error) {
 		info, err := driver.Probe()
 		if err == nil {
+			_, info.PreparesLoads = driver.(LoadPreparer)
+			info.CapturesWithPause = true
 			s.jails.probe(env.StateDir, driver.Jail(), info)
 			s.program.path, s.program.stateFormat = driver.Jail().Program, info.GetStateFormat()
 			s.program.seen, err = os.Stat(s.program.path)
@@ -79,14 +83,14 @@ func (s *server) find(id string) (*VMM, error) {
 	if v := s.vmms.Get(id); v != nil {
 		return v, nil
 	}
-	v := &VMM{id: id, jails: &s.jails, recordPath: filepath.Join(s.records, id)}
+	v := &VMM{id: id, jails: &s.jails, recordPath: filepath.Join(s.records, id), MayHaveForgotten: true}
 	if !fsutil.Exists(v.recordPath) {
 		return nil, errdefs.NotFound.Errorf("instance %s has no VMM", id)
 	}
 	// A record is damaged only by the host's crash, which its VMM did not survive.
 	if v.load() {
 		v.findUnrecorded()
-		v.watch()
+		v.watch(false)
 	}
 	s.vmms.Put(id, v)
 	return v, nil
@@ -155,21 +159,15 @@ func (s *server) Launch(ctx context.Context, request *hypervisor.LaunchRequest) 
 }
 
 // begin gives a launched VMM its guest, once.
-func (s *server) begin(ctx context.Context, id string, machine *hypervisor.Machine, files map[string]string, run func(*VMM) error) (vm *hypervisor.VM, err error) {
-	files[ImageFile], files[DiskFile] = machine.GetImage(), machine.GetDisk()
+func (s *server) begin(id string, machine *hypervisor.Machine, run func(*VMM) error) (vm *hypervisor.VM, err error) {
 	err = s.with(id, func(v *VMM) error {
 		if v.MemoryBytes == 0 {
-			if err := v.link(files); err != nil {
-				return err
-			}
 			err := v.startOnce(func() error {
-				if err := s.relaunchIfAdopted(ctx, v); err != nil {
-					return err
-				} else if err := v.explain(run(v)); err != nil {
-					return err
+				err := run(v)
+				if err == nil {
+					v.MemoryBytes = machine.GetMemoryMib() << 20
 				}
-				v.MemoryBytes = machine.GetMemoryMib() << 20
-				return nil
+				return err
 			})
 			if err != nil {
 				return err
@@ -183,40 +181,18 @@ func (s *server) begin(ctx context.Context, id string, machine *hypervisor.Machi
 	return vm, err
 }
 
-// relaunchIfAdopted replaces an empty VMM whose trap has gone with the last run of the plugin.
-func (s *server) relaunchIfAdopted(ctx context.Context, v *VMM) error {
-	if !v.Trapped || v.trap != nil {
-		return nil
-	}
-	if err := errors.Join(v.process.kill(ctx), os.RemoveAll(v.Socket(ControlSocket))); err != nil {
-		return err
-	}
-	v.Process = identity{}
-	if err := v.save(); err != nil {
-		return err
-	}
-	return s.driver.Launch(ctx, v)
-}
-
 func (s *server) Boot(ctx context.Context, request *hypervisor.BootRequest) (*hypervisor.VM, error) {
 	if _, err := s.probe(); err != nil {
 		return nil, err
 	}
-	files := map[string]string{KernelFile: request.GetKernel(), InitramfsFile: request.GetInitramfs()}
-	return s.begin(ctx, request.GetId(), request.GetMachine(), files, func(v *VMM) error { return s.driver.Boot(ctx, v, request) })
-}
-
-func (s *server) Load(ctx context.Context, request *hypervisor.LoadRequest) (*hypervisor.VM, error) {
-	info, err := s.probe()
-	if err != nil {
-		return nil, err
-	}
-	source := request.GetSource()
-	if !slices.Contains(info.GetSourceKinds(), source.GetKind()) || (len(source.GetPatches()) > 0 && !info.GetPatches()) {
-		return nil, errdefs.Unsupported.Errorf("this hypervisor cannot load from such a source (%s, %d patches)", source.GetKind(), len(source.GetPatches()))
-	}
-	files := map[string]string{StateFile: request.GetState(), MemoryFile: source.GetPath()}
-	return s.begin(ctx, request.GetId(), request.GetMachine(), files, func(v *VMM) error { return s.driver.Load(ctx, v, request) })
+	return s.begin(request.GetId(), request.GetMachine(), func(v *VMM) error {
+		if err := s.relaunchIfUnfit(ctx, v); err != nil {
+			return err
+		} else if err := v.link(request.GetMachine(), map[string]string{KernelFile: request.GetKernel(), InitramfsFile: request.GetInitramfs()}); err != nil {
+			return err
+		}
+		return v.explain(s.driver.Boot(ctx, v, request))
+	})
 }
 
 func (s *server) Pause(ctx context.Context, instance *hypervisor.Instance) (*hypervisor.Done, error) {
@@ -251,6 +227,9 @@ func (s *server) Wait(ctx context.Context, instance *hypervisor.Instance) (*hype
 }
 
 func (s *server) Stop(ctx context.Context, instance *hypervisor.Instance) (*hypervisor.Done, error) {
+	if cancel := s.capturing.Get(instance.GetId()); cancel != nil {
+		cancel()
+	}
 	err := s.with(instance.GetId(), func(v *VMM) error { return s.stop(ctx, v) })
 	if errors.Is(err, errdefs.NotFound) {
 		err = nil
@@ -264,6 +243,7 @@ func (s *server) stop(ctx context.Context, v *VMM) error {
 	}
 	v.HangUp()
 	v.trap.Close()
+	v.closeRecord()
 	s.vmms.Take(v.id)
 	return os.RemoveAll(v.recordPath)
 }

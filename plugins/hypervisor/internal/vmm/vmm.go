@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/plugins/hypervisor/internal/jail"
 )
 
@@ -40,16 +41,20 @@ const deathNotice = 200 * time.Millisecond
 type VMM struct {
 	record
 	id, recordPath string
+	recordFile     *os.File
 	process        *process
 	jails          *jails
 	stoppedAt      time.Time
 	prepared       prepared
+	preparedLoad   preparedLoad
 	sources        map[string]string
 	trap           *jail.Trap
 	// Control is a connection that the driver keeps from a pause to its resume, when every moment counts.
 	Control io.Closer
 	// MemoryAddress is where the process has mapped the guest's memory, once a driver has looked.
 	MemoryAddress int64
+	// MayHaveForgotten says that an earlier run of the plugin may have taken a diff, and died before its answer.
+	MayHaveForgotten bool
 	// Unwritten is set by a driver whose capture holds the memory, and has not created its file.
 	Unwritten func(path string) error
 }
@@ -79,7 +84,8 @@ func (v *VMM) Pid() int { return v.Process.Pid }
 func (v *VMM) Source(name string) string { return cmp.Or(v.sources[name], v.Path(name)) }
 
 // link gives each target its fixed name in the directory. A jail has mounts for that.
-func (v *VMM) link(targets map[string]string) error {
+func (v *VMM) link(machine *hypervisor.Machine, targets map[string]string) error {
+	targets[ImageFile], targets[DiskFile] = machine.GetImage(), machine.GetDisk()
 	v.sources = map[string]string{}
 	for name, target := range targets {
 		// QEMU would create a missing memory file, and run a guest on zeros.
@@ -107,8 +113,12 @@ type Command struct {
 	Args []string
 	// Inherited become descriptors 3 and up.
 	Inherited []*os.File
+	// InheritsTap adds the link's tap to those. Its frames have no header.
+	InheritsTap bool
 	// HoldAt, unless it is 0, is the ioctl at which WhileHeld finds it.
 	HoldAt uint32
+	// Suspended stops the process before it has used any CPU to speak of.
+	Suspended bool
 	// Unjailed applies where there is no jail.
 	Unjailed syscall.SysProcAttr
 
@@ -133,7 +143,7 @@ func (v *VMM) Start(command Command) error {
 		return err
 	}
 	defer input.Close()
-	log, err := os.OpenFile(v.Path(logName), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	log, err := v.OpenLog()
 	if err != nil {
 		return err
 	}
@@ -160,6 +170,11 @@ func (v *VMM) Start(command Command) error {
 		pid, err = v.startJailed(command, process)
 	} else {
 		err = v.inLinkNamespace(func() (err error) {
+			closeTap, err := jail.InheritTap(&process, v.inheritedTap(command))
+			if err != nil {
+				return err
+			}
+			defer closeTap()
 			if v.Trapped {
 				err = v.trap.Install()
 			}
@@ -172,10 +187,13 @@ func (v *VMM) Start(command Command) error {
 	if err != nil {
 		return fmt.Errorf("starting %s: %w", args[0], err)
 	}
+	if v.Suspended = command.Suspended; v.Suspended {
+		_ = unix.Kill(pid, unix.SIGSTOP)
+	}
 	if v.Process, err = identify(pid); err == nil {
 		err = errors.Join(v.save(), joinGroups(pid))
 	}
-	if err == nil && !v.watch() {
+	if err == nil && !v.watch(true) {
 		err = errors.New("cannot watch the VMM: forkd needs Linux 5.3 or later, and a free file descriptor")
 	}
 	if err != nil {
@@ -183,6 +201,13 @@ func (v *VMM) Start(command Command) error {
 		_, _ = unix.Wait4(pid, nil, 0, nil)
 	}
 	return err
+}
+
+func (v *VMM) inheritedTap(command Command) string {
+	if command.InheritsTap {
+		return v.Link.Tap
+	}
+	return ""
 }
 
 // WhileHeld runs call, which takes the VMM past its HoldAt, and runs work while it is held there.
@@ -194,8 +219,8 @@ func (v *VMM) WhileHeld(call, work func() error) error {
 	return v.trap.During(call, work)
 }
 
-func (v *VMM) watch() bool {
-	if v.process = attach(v.Process); v.process != nil {
+func (v *VMM) watch(isChild bool) bool {
+	if v.process = attach(v.Process, isChild); v.process != nil {
 		go trimLog(v.process.ended, v.Path(logName))
 	}
 	return v.process != nil
@@ -203,6 +228,9 @@ func (v *VMM) watch() bool {
 
 // Ended is closed when the process has ended. Call it only after Start.
 func (v *VMM) Ended() <-chan struct{} { return v.process.ended.Done() }
+
+// AtEnd is as context.AfterFunc. Call it only after Start.
+func (v *VMM) AtEnd(do func()) (stop func() bool) { return context.AfterFunc(v.process.ended, do) }
 
 func (v *VMM) obituary() string {
 	manner := errGone
