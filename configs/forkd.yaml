@@ -16,6 +16,7 @@ network: auto
 # dns: [192.0.2.53, "192.0.2.54:5353"]
 
 pool_size: auto
+spare_vmms: 16
 compact_depth: 32
 patch_bytes: 32MiB
 lease_grace_secs: 86400

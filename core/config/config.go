@@ -44,6 +44,8 @@ type Config struct {
 	CompactDepth int
 	// PoolSize is how many children of the default snapshot are kept ready, or AutoPool.
 	PoolSize int
+	// SpareVMMs is the most empty VMMs that are kept for the next restores.
+	SpareVMMs int
 	// PatchBytes is the most memory that the children of a snapshot write over an ancestor's file, together.
 	PatchBytes int64
 	// Hosts are the names, beside loopback, under which a daemon on loopback takes websockets.

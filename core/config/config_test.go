@@ -42,7 +42,7 @@ func TestDefaults(t *testing.T) {
 	isolate(t)
 	assert.Equal(t, Config{
 		Listen: "127.0.0.1:8889", DataDir: DefaultDataDir(), PluginDir: DefaultDataDir() + "/plugins",
-		Hypervisor: "auto", Memory: "mmap", Storage: "auto", Network: "auto", LogLevel: "info", PoolSize: AutoPool, CompactDepth: 32, PatchBytes: 32 << 20,
+		Hypervisor: "auto", Memory: "mmap", Storage: "auto", Network: "auto", LogLevel: "info", PoolSize: AutoPool, SpareVMMs: 16, CompactDepth: 32, PatchBytes: 32 << 20,
 		ProxyDomain: "localhost", LeaseGraceSecs: 86400, JailFirstID: 1879048192,
 		Cluster: Cluster{Listen: "127.0.0.1:8890", Namespace: "forkd", LeaseSecs: 40},
 		Limits:  Limits{CacheBytes: 20 << 30, RequestBytes: 16 << 20, MessageBytes: 1 << 20, UploadBytes: 32 << 30, VolumeBytes: 64 << 30, VolumeOpenFiles: 1024, Children: 1000, VMMThreads: 512, OutputBytes: 16 << 20, ChildReserveBytes: 32 << 20, HostReserveBytes: 128 << 20, Queued: 10000, OpenCalls: 16384, AuditBytes: 64 << 20},

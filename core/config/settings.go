@@ -40,6 +40,7 @@ var settings = []setting{
 	single("debian_mirror", "", parseURL, func(c *Config) *string { return &c.DebianMirror }),
 	single("firecracker_releases", "", parseURL, func(c *Config) *string { return &c.FirecrackerReleases }),
 	single("pool_size", "auto", parsePoolSize, func(c *Config) *int { return &c.PoolSize }),
+	single("spare_vmms", "16", countFrom(0), func(c *Config) *int { return &c.SpareVMMs }),
 	single("compact_depth", "32", countFrom(0), func(c *Config) *int { return &c.CompactDepth }),
 	single("patch_bytes", "32MiB", sizeFrom(0), func(c *Config) *int64 { return &c.PatchBytes }),
 	single("hosts", "", parseHosts, func(c *Config) *[]string { return &c.Hosts }),

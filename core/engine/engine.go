@@ -77,6 +77,7 @@ type Engine struct {
 
 	store      *store.Store
 	reconciler *reconcile.Reconciler
+	launcher   *vm.Launcher
 	meter      *diskquota.Meter
 }
 
@@ -141,7 +142,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	}
 	launcher := vm.NewLauncher(e.Backends, images, e.path(instancesDir), e.Admission, e.reconciler)
 	groups.MaxThreads = e.Config.Limits.VMMThreads
-	launcher.Groups = groups
+	launcher.Groups, launcher.MaxSpares, e.launcher = groups, e.Config.SpareVMMs, launcher
 	if noJails == nil {
 		launcher.Jails.Enable(e.Config)
 	}
@@ -212,6 +213,9 @@ func (e *Engine) Close() {
 		e.Ports.Close()
 	}
 	e.reconciler.Close()
+	if e.launcher != nil {
+		e.launcher.Close()
+	}
 	if e.Volumes != nil {
 		e.Volumes.Close()
 	}

@@ -31,11 +31,13 @@ const (
 // recipeLimit bounds a recipe in a sandbox, whose files may have been changed so that it never ends.
 const recipeLimit = 10 * time.Minute
 
-func (m *Manager) batchOf(like Record, manifest *snapshot.Manifest, cold bool, reservations ...*admission.Reservation) vm.Batch {
+func (m *Manager) batchOf(like Record, manifest *snapshot.Manifest, cold bool, warm int, reservations ...*admission.Reservation) vm.Batch {
+	uncounted := len(reservations) - warm
 	return vm.Batch{
 		Reservations: reservations, Use: like.Use(), Limits: like.Limits, Rates: like.Rates,
 		Origin: func(ctx context.Context) (vm.Origin, error) {
-			return m.Snapshots.Origin(ctx, manifest, cold, len(reservations))
+			defer func() { uncounted = 0 }()
+			return m.Snapshots.Origin(ctx, manifest, cold, uncounted)
 		},
 	}
 }

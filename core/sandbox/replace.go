@@ -62,7 +62,7 @@ func (op *Operation) replace(ctx context.Context, manifest *snapshot.Manifest, h
 	op.setLeaving(true)
 	defer op.forgetIncoming()
 	var warning string
-	batch := m.batchOf(next, manifest, booted, op.reservation)
+	batch := m.batchOf(next, manifest, booted, 0, op.reservation)
 	batch.Ready = func(ctx context.Context, _ int, inst *vm.Instance) (err error) {
 		warning, err = m.ready(ctx, inst, next, manifest, how, booted, func() error { return op.bindIncoming(ctx, inst) })
 		return err

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -167,11 +168,18 @@ func (m *Manager) launchChildren(ctx context.Context, reservations []*admission.
 			records[i].Family.Index = i + 1
 		}
 	}
-	batch := m.batchOf(child, manifest, cold, reservations...)
+	batch := m.batchOf(child, manifest, cold, len(warm), reservations...)
+	binds := newLaterBinds(ctx)
 	batch.Ready = func(ctx context.Context, i int, inst *vm.Instance) (err error) {
 		records[i].Pooled = false
 		m.point(&records[i], inst, manifest, cold)
-		records[i].Warning, err = m.ready(ctx, inst, records[i], manifest, spawning, cold, func() error { return m.networks.bind(ctx, inst, child) })
+		records[i].Warning, err = m.ready(ctx, inst, records[i], manifest, spawning, cold, func() error {
+			if cold { // its recipe may need the network
+				return m.networks.bind(ctx, inst, child)
+			}
+			binds.add(inst, func(ctx context.Context) error { return m.networks.bind(ctx, inst, child) })
+			return nil
+		})
 		return err
 	}
 	batch.Checkout = func(ctx context.Context, i int, _ *vm.Instance) error { return m.checkOut(ctx, warm[i], &records[i]) }
@@ -180,8 +188,8 @@ func (m *Manager) launchChildren(ctx context.Context, reservations []*admission.
 		batch.Warm = append(batch.Warm, each.Instance)
 	}
 	instances, err := m.Launcher.Launch(ctx, batch)
-	if err != nil {
-		return nil, err
+	if err = cmp.Or(err, binds.finish()); err != nil {
+		return nil, vm.DestroyAll(ctx, instances, err)
 	}
 	for i := range records {
 		records[i].setTTL(records[i].TTL) // it counts from when they are ready

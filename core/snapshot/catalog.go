@@ -158,10 +158,10 @@ func (c *Catalog) patchBudget(id string, count int) int64 {
 	defer c.mu.Unlock()
 	found := c.index.byID[id]
 	if found == nil {
-		return c.PatchBytes / int64(count)
+		return c.PatchBytes / int64(max(1, count))
 	}
 	found.restores += int64(count)
-	return c.PatchBytes / found.restores
+	return c.PatchBytes / max(1, found.restores)
 }
 
 // OpenChain reads layers that the caller has a reference to.

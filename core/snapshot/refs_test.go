@@ -130,3 +130,14 @@ func TestAFailedWriteKeepsADeletedTagAndIsRetriedForAReplacedOne(t *testing.T) {
 		require.ErrorIs(t, c.Delete(ctx, "tag", Refuse), errdefs.NotFound)
 	})
 }
+
+func TestAllChildrenOfASnapshotShareOnePatchBudget(t *testing.T) {
+	onFakeStorage(t, func(ctx context.Context, t *testing.T, c *Catalog, _ *fakeStorage) {
+		c.PatchBytes = 1000
+		first, second := publish(ctx, t, c, "first", "a"), publish(ctx, t, c, "second", "b")
+		require.EqualValues(t, 1000, c.patchBudget(first, 1))
+		require.EqualValues(t, 100, c.patchBudget(first, 9))
+		require.EqualValues(t, 100, c.patchBudget(first, 0), "a long batch asks again for the same children")
+		require.EqualValues(t, 500, c.patchBudget(second, 2))
+	})
+}

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/forkd/forkd/core/base/ident"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
@@ -72,24 +74,37 @@ func (inst *Instance) Capture(ctx context.Context, options CaptureOptions) (*Cap
 	if _, err := vmms.PrepareCapture(ctx, request); err != nil && !errors.Is(err, errdefs.Unsupported) {
 		return nil, fmt.Errorf("capturing the guest: %w", err)
 	}
+	// The guest's stop then lasts only as long as the longer of the capture and the seal.
+	withPause := !options.Hold && inst.launcher.backends.Hypervisor.Info.GetCapturesWithPause()
 	var err error
-	if c.Synced = options.Flushed; options.Hold {
+	switch c.Synced = options.Flushed; {
+	case options.Hold:
 		c.Synced, err = inst.PauseFlushed(ctx, options.Flushed)
-	} else {
+	case withPause:
+		inst.tracking = fromUnknown // also if its answer is lost
+		err = inst.pauseBy(ctx, func(ctx context.Context) (*hypervisor.Done, error) { return vmms.PauseAndCapture(ctx, request) })
+	default:
 		err = inst.Pause(ctx)
 	}
 	if err != nil {
 		return nil, err
 	}
 	inst.tracking = fromUnknown
-	sealed := make(chan error, 1)
-	go func() {
-		_, err := inst.launcher.backends.Storage.Client.SealDisk(ctx, c.seal)
-		sealed <- err
-	}()
-	captured, err := vmms.Capture(ctx, request)
-	if err = errors.Join(err, <-sealed); err == nil && !options.Hold {
+	var captured *hypervisor.Captured
+	collect := func() (err error) {
+		captured, err = vmms.Capture(ctx, request)
+		return err
+	}
+	var meanwhile errgroup.Group
+	if !withPause {
+		meanwhile.Go(collect)
+	}
+	_, err = inst.launcher.backends.Storage.Client.SealDisk(ctx, c.seal)
+	if err = errors.Join(meanwhile.Wait(), err); err == nil && !options.Hold {
 		err = inst.Resume(ctx)
+	}
+	if err == nil && withPause {
+		err = collect()
 	}
 	if err == nil {
 		_, err = vmms.FinishCapture(ctx, request)

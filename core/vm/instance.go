@@ -12,6 +12,7 @@ import (
 	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/storage"
@@ -65,8 +66,9 @@ func (d *Death) Error() string { return d.Reason }
 // watch ends the instance when a backend's Wait answers.
 func watch[Request any, Reply interface{ GetReason() string }](inst *Instance, wait func(context.Context, Request, ...grpc.CallOption) (Reply, error), request Request) {
 	for inst.ended.Err() == nil {
-		ended, err := wait(inst.ended, request)
+		ended, err := wait(inst.ended, request, plugin.Unhurried())
 		switch {
+		case inst.HasEnded():
 		case err == nil:
 			inst.die(ended.GetReason())
 		case errors.Is(err, errdefs.NotFound):

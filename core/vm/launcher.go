@@ -43,13 +43,16 @@ type Launcher struct {
 	Jails  Jails
 	// Pool may be nil.
 	Pool Pool
+	// MaxSpares bounds the empty VMMs that are kept for the next restores.
+	MaxSpares int
 
-	backends    *backend.Set
-	images      *image.Store
-	dir         string
-	prelaunched chan string
+	backends *backend.Set
+	images   *image.Store
+	homes    *homes
+	spares   spareVMMs
 	// starting has a slot for each VM that is being started.
 	starting *admission.FairSemaphore
+	stopping convoy
 	// charged has the memory files that were read lately.
 	charged sync.Map
 
@@ -61,10 +64,18 @@ type Launcher struct {
 func NewLauncher(backends *backend.Set, images *image.Store, dir string, controller *admission.Controller, reconciler *reconcile.Reconciler) *Launcher {
 	// A start is mostly CPU. More at once would only make each guest's clock arrive later.
 	slots := 2 * runtime.GOMAXPROCS(0)
-	return &Launcher{
-		Admitter: controller, Controller: controller, Reconciler: reconciler, backends: backends, images: images, dir: dir,
-		starting: admission.NewFairSemaphore(slots, slots), prelaunched: make(chan string, slots), accounts: map[string]account{},
+	l := &Launcher{
+		Admitter: controller, Controller: controller, Reconciler: reconciler, backends: backends, images: images,
+		starting: admission.NewFairSemaphore(slots, slots), accounts: map[string]account{},
 	}
+	l.homes, l.spares.launcher = newHomes(dir, &l.Groups), l
+	return l
+}
+
+// Close removes what was kept for later VMs. Those that run are not affected.
+func (l *Launcher) Close() {
+	l.spares.close()
+	l.homes.spares.Close()
 }
 
 // Batch is VMs of one owner that start from one origin.
@@ -90,6 +101,7 @@ func (l *Launcher) Launch(ctx context.Context, batch Batch) ([]*Instance, error)
 	if l.Pool != nil && !batch.Reservations[0].IsWarm() {
 		defer l.Pool.Refill()
 	}
+	began := time.Now()
 	instances, origin := make([]*Instance, len(batch.Reservations)), l.origins(ctx, batch)
 	group, starting := errgroup.WithContext(ctx)
 	_, slots := l.starting.Load()
@@ -114,6 +126,9 @@ func (l *Launcher) Launch(ctx context.Context, batch Batch) ([]*Instance, error)
 	}
 	if err := group.Wait(); err != nil {
 		return nil, DestroyAll(ctx, instances, err)
+	}
+	if started := instances[len(batch.Warm):]; len(started) > 0 && started[0].tracking == fromHead && !batch.Reservations[0].IsWarm() {
+		l.spares.restock(spareKind{batch.Limits, batch.Rates}, len(started), time.Since(began))
 	}
 	return instances, nil
 }
@@ -172,7 +187,7 @@ func (l *Launcher) checkOut(ctx context.Context, batch Batch, index int) *Instan
 	inst := batch.Warm[index]
 	l.count(inst.ID, claim{batch.Reservations[index], batch.Use, batch.Limits})
 	var limiting errgroup.Group
-	limiting.Go(func() error { return l.limit(inst.ID, batch.Limits) })
+	limiting.Go(func() error { return l.homes.limit(inst.ID, batch.Limits) })
 	if err := errors.Join(batch.Checkout(ctx, index, inst), limiting.Wait()); err != nil {
 		slog.Debug("a warm VM could not be checked out", "error", errors.Join(err, inst.Destroy(ctx, err)))
 		return nil

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"math"
 	"os"
-	"path/filepath"
-	"strings"
 	"time"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -15,11 +13,6 @@ import (
 	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
-// groupsFile lists an instance's cgroups, since a later daemon may itself be in another.
-const groupsFile = "cgroups"
-
-func groupName(id string) string { return "forkd-" + id }
-
 // CheckLimits says why limits cannot be enforced, if so.
 func (l *Launcher) CheckLimits(limits cgroup.Limits) error {
 	if limits == (cgroup.Limits{}) {
@@ -28,7 +21,7 @@ func (l *Launcher) CheckLimits(limits cgroup.Limits) error {
 	if vmm := l.backends.Hypervisor; !vmm.Info.GetCgroups() {
 		return errdefs.Unsupported.Errorf("the hypervisor %s cannot enforce memory_limit_mib or cpu_limit", vmm.Name)
 	}
-	_, err := l.Groups.Locate(groupName(""), limits)
+	_, err := l.Groups.Locate(groupPrefix, limits)
 	return err
 }
 
@@ -40,44 +33,9 @@ func (l *Launcher) UnsetLimits() cgroup.Limits {
 	return l.Groups.Unset()
 }
 
-// limit is for an instance that was started with UnsetLimits.
-func (l *Launcher) limit(id string, limits cgroup.Limits) error {
-	if limits == (cgroup.Limits{}) {
-		return nil
-	}
-	return l.Groups.Create(groupName(id), limits)
-}
-
-// confine records the groups before it makes them.
-func (l *Launcher) confine(id string, limits cgroup.Limits) (*hypervisor.Confinement, error) {
-	confinement, err := l.Jails.assign(id)
-	if err != nil || limits == (cgroup.Limits{}) {
-		return confinement, err
-	}
-	group, err := l.Groups.Locate(groupName(id), limits)
-	if err == nil {
-		err = os.WriteFile(filepath.Join(l.dir, id, groupsFile), []byte(strings.Join(group, "\n")), 0o600)
-	}
-	if err == nil {
-		err = l.Groups.Create(groupName(id), limits)
-	}
-	confinement.Cgroups = group
-	return confinement, err
-}
-
-func (l *Launcher) groupOf(id string) (group cgroup.Group) {
-	listed, _ := os.ReadFile(filepath.Join(l.dir, id, groupsFile)) // most have none
-	for directory := range strings.SplitSeq(string(listed), "\n") {
-		if filepath.Base(directory) == groupName(id) {
-			group = append(group, directory)
-		}
-	}
-	return group
-}
-
 // BlameLimit replaces the failure of an instance that was killed for its memory. It is for before Halt.
 func (l *Launcher) BlameLimit(id string, failure error) error {
-	if limits := l.accountOf(id).limits; limits.MemoryMiB > 0 && l.groupOf(id).RanOutOfMemory() {
+	if limits := l.accountOf(id).limits; limits.MemoryMiB > 0 && l.homes.groupOf(id).RanOutOfMemory() {
 		return errdefs.Conflict.Errorf("its VMM ran out of memory and was killed: memory_limit_mib is %d", limits.MemoryMiB)
 	}
 	return failure

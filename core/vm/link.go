@@ -11,6 +11,7 @@ import (
 	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/network"
 )
 
@@ -117,7 +118,7 @@ func (inst *Instance) rebind(caller context.Context) error {
 func (inst *Instance) keepBound(closed bool) {
 	for warned := false; ; {
 		if !closed {
-			_, err := inst.launcher.backends.Network.Client.Wait(inst.ended, &network.Instance{Id: inst.ID})
+			_, err := inst.launcher.backends.Network.Client.Wait(inst.ended, &network.Instance{Id: inst.ID}, plugin.Unhurried())
 			if errors.Is(err, errdefs.Unsupported) {
 				return
 			}

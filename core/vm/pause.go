@@ -21,7 +21,13 @@ const (
 )
 
 // Pause stops the guest, and holds calls to it back. After a failure the guest runs on.
-func (inst *Instance) Pause(ctx context.Context) (err error) {
+func (inst *Instance) Pause(ctx context.Context) error {
+	return inst.pauseBy(ctx, func(ctx context.Context) (*hypervisor.Done, error) {
+		return inst.launcher.backends.Hypervisor.Client.Pause(ctx, &hypervisor.Instance{Id: inst.ID})
+	})
+}
+
+func (inst *Instance) pauseBy(ctx context.Context, call func(context.Context) (*hypervisor.Done, error)) (err error) {
 	// A VMM flushes the disk while the guest is stopped, so little must be left for that.
 	_ = fsutil.Sync(inst.disk)
 	if inst.reconnect, err = inst.Guest.Suspend(ctx); err != nil {
@@ -30,7 +36,7 @@ func (inst *Instance) Pause(ctx context.Context) (err error) {
 	ctx, cancel := inst.uninterrupted(ctx)
 	defer cancel()
 	inst.stoppedAt = time.Now()
-	if _, err := inst.launcher.backends.Hypervisor.Client.Pause(ctx, &hypervisor.Instance{Id: inst.ID}); err != nil {
+	if _, err := call(ctx); err != nil {
 		return errors.Join(err, inst.Resume(ctx))
 	}
 	return nil

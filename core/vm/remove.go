@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -20,13 +18,19 @@ import (
 
 // Halt ends an instance's VMM and frees all but its disk, even if ctx has ended. After an error it is retried.
 func (l *Launcher) Halt(ctx context.Context, id string) error {
-	return l.Reconciler.Do(ctx, "stopping VM "+id, func(ctx context.Context) error { return l.halt(ctx, id) })
+	return l.Reconciler.Do(ctx, "stopping VM "+id, func(ctx context.Context) error {
+		if err := l.halt(ctx, id); err != nil {
+			return err
+		}
+		return l.homes.removeGroup(id)
+	})
 }
 
 func (l *Launcher) halt(ctx context.Context, id string) error {
 	ctx, cancel := uninterrupted(ctx)
 	defer cancel()
-	if _, err := l.backends.Hypervisor.Client.Stop(ctx, &hypervisor.Instance{Id: id}); err != nil {
+	var err error
+	if l.stopping.pass(func() { _, err = l.backends.Hypervisor.Client.Stop(ctx, &hypervisor.Instance{Id: id}) }); err != nil {
 		l.countLingering(id)
 		return err
 	}
@@ -34,7 +38,7 @@ func (l *Launcher) halt(ctx context.Context, id string) error {
 	l.Jails.release(id)
 	_, memoryErr := l.backends.Memory.Client.Release(ctx, &memory.Instance{Id: id})
 	_, linkErr := l.backends.Network.Client.Release(ctx, &network.Instance{Id: id})
-	return errors.Join(memoryErr, linkErr, l.groupOf(id).Remove())
+	return errors.Join(memoryErr, linkErr)
 }
 
 // Remove is Halt, and deletes the disk too. Once that has succeeded, it calls then, which may be nil.
@@ -47,7 +51,7 @@ func (l *Launcher) Remove(ctx context.Context, id string, then func()) error {
 			_, err = l.backends.Storage.Client.ReleaseDisk(ctx, &storage.Instance{Id: id})
 		}
 		if err == nil {
-			err = os.RemoveAll(filepath.Join(l.dir, id))
+			err = l.homes.remove(id)
 		}
 		if err == nil && then != nil {
 			then()
@@ -67,12 +71,12 @@ type Wanted struct {
 
 // Recover attaches to the wanted instances that still run, and removes those that nobody wants. Call Revive on each.
 func (l *Launcher) Recover(ctx context.Context, wanted map[string]Wanted) (map[string]*Instance, error) {
-	dirs, dirsErr := plugin.IDsIn(l.dir)
+	dirs, dirsErr := plugin.IDsIn(l.homes.dir)
 	vms, vmsErr := l.backends.Hypervisor.Client.List(ctx, &hypervisor.ListRequest{})
 	sources, sourcesErr := l.backends.Memory.Client.List(ctx, &memory.ListRequest{})
 	stored, storedErr := l.backends.Storage.Client.List(ctx, &storage.ListRequest{})
 	links, linksErr := l.backends.Network.Client.List(ctx, &network.ListRequest{})
-	if err := errors.Join(dirsErr, vmsErr, sourcesErr, storedErr, linksErr); err != nil {
+	if err := errors.Join(dirsErr, l.homes.spares.Sweep(), vmsErr, sourcesErr, storedErr, linksErr); err != nil {
 		return nil, err
 	}
 	held := slices.Concat(dirs, sources.GetIds(), stored.GetDisks(), links.GetIds())

@@ -132,7 +132,7 @@ func (d *daemon) command(args ...string) *exec.Cmd {
 	cmd.Env = slices.Concat(cmd.Env, []string{
 		"FORKD_DATA_DIR=" + d.dir, "FORKD_LISTEN=127.0.0.1:0", "FORKD_HYPERVISOR=" + testenv.Hypervisor(),
 		// Tests count VMs, and those of the pool ask for one.
-		"FORKD_POOL_SIZE=0",
+		"FORKD_POOL_SIZE=0", "FORKD_SPARE_VMMS=0",
 		// A program built with the race detector would otherwise sleep as it exits.
 		"GORACE=atexit_sleep_ms=0",
 	}, d.env)
@@ -236,7 +236,7 @@ func (d *daemon) finish() error {
 // leftovers lists the VMMs, and the files of instances, that the data directory has.
 func (d *daemon) leftovers() []string {
 	var found []string
-	for _, pattern := range []string{"instances/*", "disks/*", "run/*/vm-*"} {
+	for _, pattern := range []string{"instances/vm-*", "disks/vm-*", "run/*/vm-*"} {
 		paths, _ := filepath.Glob(filepath.Join(d.dir, pattern))
 		found = append(found, paths...)
 	}

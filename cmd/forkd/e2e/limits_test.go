@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -114,7 +115,51 @@ func TestLimits(t *testing.T) {
 	groups = append(append(groups, slowGroups...), groupsOf(t, sibling)...)
 	sibling.kill(t)
 	slow.kill(t)
+	d.ok(t, "stop")
 	for _, directory := range groups {
+		require.NoDirExists(t, directory)
+	}
+}
+
+func TestACgroupGoesToTheNextVMOnlyIfItIsAsGoodAsNew(t *testing.T) {
+	testenv.SlowInLab(t)
+	d, canLimit := newLimitingDaemon(t, "FORKD_NETWORK=auto")
+	if !canLimit {
+		t.Skip("the daemon has no cgroup of its own here")
+	}
+	limited := func(mebibytes int64) (box, []string) {
+		b := d.spawnFrom(t, "python", api.ChildOptions{MemoryLimitMiB: &mebibytes})[0]
+		return b, groupsOf(t, b)
+	}
+	spares := func() []string {
+		found, _ := filepath.Glob(d.dir + "/*/.spare*")
+		inPlugins, _ := filepath.Glob(d.dir + "/run/*/.spare*")
+		return append(found, inPlugins...)
+	}
+	d.one(t).kill(t) // so that no group is charged for reading the VMM's program
+	first, groups := limited(96)
+	first.sh(t, "echo private >/srv/file; sync")
+	first.kill(t)
+	other, otherGroups := limited(128)
+	require.NotEqual(t, groups, otherGroups)
+	other.kill(t)
+
+	second, again := limited(96)
+	require.Equal(t, groups, again)
+	require.NotZero(t, second.try(t, "cat /srv/file").ExitCode)
+	_, err := d.Eval(within(t), second.ID, api.EvalRequest{Code: "np.ones(256 << 17).sum()", TimeoutSecs: new(0.0)})
+	require.ErrorContains(t, err, "memory_limit_mib is 96")
+	second.kill(t)
+	third, fresh := limited(96)
+	require.NotEqual(t, groups, fresh)
+	third.kill(t)
+
+	require.NotEmpty(t, spares())
+	d.signal(t, syscall.SIGKILL)
+	require.NoError(t, d.serve())
+	d.ok(t, "stop")
+	require.Empty(t, spares())
+	for _, directory := range slices.Concat(groups, otherGroups, fresh) {
 		require.NoDirExists(t, directory)
 	}
 }

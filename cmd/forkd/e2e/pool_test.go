@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -102,6 +103,31 @@ threading.Thread(target=tick, daemon=True).start()`)
 	eventually(t, "its thread runs again", func() bool { return child.eval(t, fmt.Sprintf("ticks[-1] * 1000 > %d", until.UnixMilli())) == "True" })
 	child.eval(t, "kept = 1")
 	require.Equal(t, "1", child.fork(t, 1)[0].eval(t, "kept"))
+}
+
+func TestASpareVMMTakesTheNextGuest(t *testing.T) {
+	d := newDaemon(t, "FORKD_SPARE_VMMS=", "FORKD_LOG_LEVEL=debug")
+	instances := func() []string {
+		found, _ := filepath.Glob(d.dir + "/instances/vm-*")
+		return found
+	}
+	awaitSpare := func(launches int) []string {
+		eventually(t, "a spare is ready", func() bool { return strings.Count(d.log(), "Hypervisor/Launch") == launches })
+		return instances()
+	}
+	launches := strings.Count(d.log(), "Hypervisor/Launch")
+	source := d.one(t)
+	source.eval(t, "kept = 1")
+	before := awaitSpare(launches + 2)
+	child := source.fork(t, 1)[0]
+	require.Contains(t, before, instanceOf(*child.Pid))
+	require.Equal(t, fmt.Sprintf("(1, '%s')", child.ID), child.eval(t, "kept, __import__('os').uname().nodename"))
+
+	require.Len(t, awaitSpare(launches+3), 3)
+	d.signal(t, syscall.SIGKILL)
+	require.NoError(t, d.serve())
+	require.Len(t, instances(), 2)
+	require.Len(t, d.vmms(), 2)
 }
 
 func TestPool(t *testing.T) {

@@ -30,7 +30,7 @@ const (
 	modelQuota               = 8
 	// One call of a backend in so many fails.
 	faultOdds   = 40
-	modelFaults = restoreSteps + captureSteps + "Hypervisor.Boot Storage.LocateLayers Storage.PersistLayers Storage.ViewMemory " +
+	modelFaults = restoreSteps + captureSteps + "Hypervisor.Boot Hypervisor.PauseAndCapture Storage.LocateLayers Storage.PersistLayers Storage.ViewMemory " +
 		"Storage.RebaseDisk Hypervisor.Resume Hypervisor.Stop Memory.Release Network.Release Storage.ReleaseDisk Storage.RemoveLayer"
 	// outageCalls is more than core tries to resume a guest.
 	outageCalls = 8
@@ -67,7 +67,8 @@ func TestConcurrentCallsAgreeWithAModelWhileBackendsFail(t *testing.T) {
 	for seed := range uint64(*modelSeeds) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			run(t, func(t *testing.T, d *daemon) { runModel(t, d, seed) },
-				daemontest.WithConfig(func(c *config.Config) { c.CompactDepth, c.PoolSize = 3, int(seed%3)-1 }))
+				daemontest.WithConfig(func(c *config.Config) { c.CompactDepth, c.PoolSize, c.SpareVMMs = 3, int(seed%3)-1, int(seed%4) }),
+				func(d *daemon) { d.Hypervisor.CapturesWithPause = seed%2 == 0 })
 		})
 	}
 }

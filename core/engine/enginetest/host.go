@@ -66,7 +66,7 @@ func NewHost(t testing.TB) *Host {
 	cfg.DataDir, err = os.MkdirTemp("/dev/shm", "forkd-test-")
 	require.NoError(t, err)
 	cfg.PluginDir, cfg.Limits.ChildReserveBytes = filepath.Join(cfg.DataDir, "plugins"), 0
-	cfg.PoolSize = 0 // most tests count VMs
+	cfg.PoolSize, cfg.SpareVMMs = 0, 0 // most tests count VMs
 	h := &Host{
 		Config: cfg, t: t, lastPid: maxRealPid,
 		Hypervisor: &hypervisor.Info{

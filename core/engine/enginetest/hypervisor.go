@@ -31,6 +31,9 @@ type VM struct {
 	reason string
 	// clean is the memory as it was at the load or the last capture.
 	clean pages
+	// taken is what PauseAndCapture has left for the Capture of the file takenFor.
+	taken    func() (*hypervisor.Captured, error)
+	takenFor string
 }
 
 func (vm *VM) alive() bool { return vm != nil && vm.Guest != nil && vm.reason == "" }
@@ -160,11 +163,23 @@ func (f fakeHypervisor) PrepareCapture(_ context.Context, request *hypervisor.Ca
 	return &hypervisor.Done{}, err
 }
 
+func (f fakeHypervisor) PauseAndCapture(ctx context.Context, request *hypervisor.CaptureRequest) (*hypervisor.Done, error) {
+	if err := f.setPaused(request.GetId(), true); err != nil {
+		return nil, err
+	}
+	captured, err := f.Capture(ctx, request)
+	vm := f.vms[request.GetId()]
+	vm.takenFor, vm.taken = request.GetMemory(), func() (*hypervisor.Captured, error) { return captured, err }
+	return &hypervisor.Done{}, nil
+}
+
 // Capture forgets what was dirty, as Firecracker's does.
 func (f fakeHypervisor) Capture(_ context.Context, request *hypervisor.CaptureRequest) (*hypervisor.Captured, error) {
 	vm, err := f.find(request.GetId())
 	if err != nil {
 		return nil, err
+	} else if vm.takenFor == request.GetMemory() {
+		return vm.taken()
 	} else if !vm.paused {
 		return nil, f.breach("%s was captured while it ran", vm.ID)
 	}

@@ -23,7 +23,7 @@ const (
 
 var errNoCapacity = errors.New("the host has no memory to spare")
 
-// Refill is for after a start, which may have used a warm VM or a pre-launched VMM.
+// Refill is for after a start, which may have used a warm VM.
 func (p *Pool) Refill() {
 	select {
 	case p.due <- struct{}{}:
@@ -70,7 +70,7 @@ func (p *Pool) fill(ctx context.Context) bool {
 		p.trim(wanted)
 		lacking := p.lacking(wanted, max(1, runtime.GOMAXPROCS(0)/2))
 		if len(lacking) == 0 {
-			return p.prelaunch(ctx, totalOf(wanted))
+			return true
 		}
 		outcomes := make(chan error)
 		for _, id := range lacking {
@@ -97,28 +97,8 @@ func (p *Pool) awaitLull(ctx context.Context, rest time.Duration) bool {
 	return false
 }
 
-func totalOf(wanted map[string]snapshot.Pooled) (count int) {
-	for _, pooled := range wanted {
-		count += pooled.Size
-	}
-	return count
-}
-
-func (p *Pool) prelaunch(ctx context.Context, count int) bool {
-	for p.awaitLull(ctx, 0) {
-		if added, err := p.m.Launcher.Prelaunch(ctx, count); err != nil {
-			slog.Warn("starting a VMM ahead", "error", err)
-			return false
-		} else if !added {
-			break
-		}
-	}
-	return true
-}
-
 func (p *Pool) trim(wanted map[string]snapshot.Pooled) {
 	p.removeAll(func(w *warmVM, place int) bool { return place >= wanted[w.Snapshot.ID].Size })
-	p.m.Launcher.TrimPrelaunched(totalOf(wanted))
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	maps.DeleteFunc(p.faults, func(id string, _ error) bool { return wanted[id].Size == 0 })

@@ -6,12 +6,14 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/containerd/cgroups/v3"
 	"github.com/containerd/cgroups/v3/cgroup1"
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/errdefs"
 )
@@ -122,6 +124,26 @@ func (g Group) RanOutOfMemory() bool {
 		kills := func(file string) int64 { return host.Counters(filepath.Join(directory, file))["oom_kill"] }
 		return kills("memory.events") > 0 || kills("memory.oom_control") > 0
 	})
+}
+
+// reusableBytes is the most memory for which a group may still be charged when it goes to the next VMM.
+const reusableBytes = 4 << 20
+
+// IsReusable reports whether the group is as good as new: it has no process, hardly any memory, and no kill on its count.
+func (g Group) IsReusable() bool {
+	read := func(files ...string) (count int64, found bool) {
+		for _, directory := range g {
+			for _, file := range files {
+				if count, err := strconv.ParseInt(fsutil.Text(filepath.Join(directory, file)), 10, 64); err == nil {
+					return count, true
+				}
+			}
+		}
+		return 0, false
+	}
+	threads, counted := read("pids.current")
+	charged, _ := read("memory.current", "memory.usage_in_bytes")
+	return len(g) == 0 || (counted && threads == 0 && charged <= reusableBytes && !g.RanOutOfMemory())
 }
 
 // Remove is for after the processes have ended. It is safe to repeat.
