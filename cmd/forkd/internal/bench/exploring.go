@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
@@ -15,7 +16,10 @@ const attempts = 8
 func (r *rig) measureExploring(ctx context.Context) error {
 	fork, explore := r.report.timing(fmt.Sprint("fork and kill of ", attempts)), r.report.timing(fmt.Sprint("explore of ", attempts))
 	trial := func(series *Series, work func(source string) error) func() error {
-		return r.sourceTrial(ctx, func(source string) error { return series.time(attempts, func() error { return work(source) }) })
+		return r.sourceTrial(ctx, func(source string) error {
+			defer awaitRestock(time.Now())
+			return series.time(attempts, func() error { return work(source) })
+		})
 	}
 	err := alternate(ctx, r.fewSamples(), trial(fork, func(source string) error {
 		children, err := r.Fork(ctx, source, api.ChildOptions{N: new(attempts)})

@@ -73,13 +73,22 @@ func (r *rig) newFloor(ctx context.Context, tag string, count int, diffable bool
 
 // start returns when each guest has computed its first result.
 func (f *floor) start(ctx context.Context) error {
+	return f.restoreAll(ctx, func(i int) error { return f.eval(ctx, i, firstResult) })
+}
+
+// greet returns when each guest's agent has answered.
+func (f *floor) greet(ctx context.Context) error {
+	return f.restoreAll(ctx, func(i int) error { return f.clients[i].AwaitBoot(ctx) })
+}
+
+func (f *floor) restoreAll(ctx context.Context, then func(i int) error) error {
 	return inParallel(len(f.guests), func(i int) error {
 		vm, err := f.restore(ctx, f.guests[i])
 		if err != nil {
 			return err
 		}
 		f.vms[i], f.clients[i] = vm, guest.Connect(vm.Channel, vm.Vsock)
-		return f.eval(ctx, i, firstResult)
+		return then(i)
 	})
 }
 
@@ -99,13 +108,18 @@ func (f *floor) pids() (pids []int) {
 	return pids
 }
 
-func (f *floor) close() {
+func (f *floor) stop() {
 	for i, vm := range f.vms {
 		if vm != nil {
 			f.clients[i].Close(errors.New("the trial is over"))
 			vm.Stop()
 		}
 	}
+	clear(f.vms)
+}
+
+func (f *floor) close() {
+	f.stop()
 	_ = os.RemoveAll(f.dir)
 }
 

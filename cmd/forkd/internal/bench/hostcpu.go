@@ -19,7 +19,7 @@ import (
 const (
 	// cpuBatch is the size of the batches, unless --children has only smaller ones.
 	cpuBatch = 100
-	// bareStarts is how many Firecrackers are started in each round.
+	// bareStarts is how many pairs of Firecrackers are started in each round.
 	bareStarts = 20
 	// aftermath lets the kernel finish the work that it puts off after a kill.
 	aftermath = 2 * time.Second
@@ -65,7 +65,7 @@ func meter(list func() []int) func() float64 {
 	}
 }
 
-// measureHostCPU finds forkd's own cost, which emulation does not inflate. It comes first, so that its first batch finds nothing prepared.
+// measureHostCPU finds forkd's own cost, which emulation hides. It comes first, so that its first batch finds nothing prepared.
 func (r *rig) measureHostCPU(ctx context.Context) error {
 	p, count := &r.report, min(cpuBatch, slices.Max(r.Children))
 	if fits, err := r.fits(ctx, count); !fits {
@@ -73,23 +73,43 @@ func (r *rig) measureHostCPU(ctx context.Context) error {
 	}
 	first, own := p.timing("CPU per child: forkd's processes, first batch"), p.timing("CPU per child: forkd's processes")
 	firstKernel, kernel := p.timing("CPU per child: kernel threads, first batch"), p.timing("CPU per child: kernel threads")
-	bare := p.timing("CPU to start a bare Firecracker")
+	floorKernel := p.timing("CPU per child: kernel threads, for the floor's VMMs")
+	bare, backToBack := p.timing("CPU to start a bare Firecracker"), p.timing("CPU to start a bare Firecracker, right after another")
 	batch := func(own, kernel *Series) error {
 		settle()
 		ownUsed, kernelUsed := meter(r.ownProcesses), meter(kernelThreads)
+		began := time.Now()
 		children, err := r.spawn(ctx, parent, count)
 		err = errors.Join(err, r.kill(ctx, children))
+		awaitRestock(began)
 		time.Sleep(aftermath)
 		own.add(ownUsed() / float64(count))
 		kernel.add(kernelUsed() / float64(count))
 		return err
 	}
+	floor := func() error {
+		f, err := r.newFloor(ctx, parent, count, false)
+		defer f.close()
+		if err != nil {
+			return err
+		}
+		time.Sleep(aftermath)
+		kernelUsed := meter(kernelThreads)
+		err = f.greet(ctx)
+		f.stop()
+		time.Sleep(aftermath)
+		floorKernel.add(kernelUsed() / float64(count))
+		return err
+	}
 	var noFirecracker error
 	firecrackers := func() error {
 		for i := 0; i < bareStarts && noFirecracker == nil; i++ {
-			var used time.Duration
-			if used, noFirecracker = local.FirecrackerStartCPU(ctx, r.Config, r.dir); noFirecracker == nil {
-				bare.add(milliseconds(used))
+			settle()
+			for _, series := range []*Series{bare, backToBack} { // the second finds the CPU's caches full of the first
+				var used time.Duration
+				if used, noFirecracker = local.FirecrackerStartCPU(ctx, r.Config, r.dir); noFirecracker == nil {
+					series.add(milliseconds(used))
+				}
 			}
 		}
 		return nil
@@ -97,17 +117,17 @@ func (r *rig) measureHostCPU(ctx context.Context) error {
 	if err := batch(first, firstKernel); err != nil {
 		return err
 	}
-	if err := alternate(ctx, r.fewSamples(), func() error { return batch(own, kernel) }, firecrackers); err != nil {
+	if err := alternate(ctx, r.fewSamples(), func() error { return batch(own, kernel) }, firecrackers, floor); err != nil {
 		return err
 	}
 	if noFirecracker != nil {
-		p.Series = slices.DeleteFunc(p.Series, func(s *Series) bool { return s == bare })
+		p.Series = slices.DeleteFunc(p.Series, func(s *Series) bool { return s == bare || s == backToBack })
 		p.note("The CPU per child is compared with nothing: %v", noFirecracker)
 		return nil //nolint:nilerr // the note says so
 	}
-	// What those kernel threads do for the VMMs cannot be told apart, and is counted too.
+	// What those threads would do for the VMMs anyway is not forkd's.
 	over := func(own, kernel *Series) float64 {
-		return (own.Median + kernel.Median) / bare.Median
+		return (own.Median + max(0, kernel.Median-floorKernel.Median)) / bare.Median
 	}
 	p.atMost(fmt.Sprintf("CPU per child of %d / starting Firecracker", count), over(own, kernel), 4)
 	p.note("In the first batch, the CPU per child was %s times that of starting Firecracker.", figure(over(first, firstKernel)))

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
@@ -55,7 +56,9 @@ func (r *rig) measureOtherPauses(ctx context.Context, tag string) error {
 // pauseTrial branches one child until each of the series has had its branch. The guest computes a result before each.
 func (r *rig) pauseTrial(ctx context.Context, tag, mode string, series map[int]*Series) func() error {
 	return func() error {
+		began := time.Now()
 		source, err := r.spawn(ctx, tag, 1)
+		awaitRestock(began)
 		for count, left := 1, len(series); err == nil && left > 0; count++ {
 			if err = r.answered(ctx, source); err != nil {
 				break

@@ -9,6 +9,9 @@ import (
 	"os/exec"
 	"path/filepath"
 	"syscall"
+	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
@@ -27,6 +30,8 @@ const (
 	parent      = label.DefaultTag
 	// memoryLimitMiB is set because users set one. No child here comes near it.
 	memoryLimitMiB = 1024
+	// These are values of pool_size.
+	noPool, autoPool = "0", "auto"
 )
 
 // rig is a data directory beside the user's, which shares its kernel and image, and a daemon on it.
@@ -38,6 +43,7 @@ type rig struct {
 	dir, data string
 	lock      *os.File
 	token     string
+	poolSize  string
 	// child is what each spawn and fork asks for.
 	child   api.ChildOptions
 	restore bare.Restore
@@ -50,7 +56,7 @@ func (r *rig) forkd(args ...string) error {
 		cmd.Args = append(cmd.Args, "--config", r.ConfigFile)
 	}
 	cmd.Env = append(os.Environ(), "FORKD_DATA_DIR="+r.data, "FORKD_PLUGIN_DIR="+r.Config.PluginDir, "FORKD_LISTEN=127.0.0.1:0",
-		"FORKD_URL=", "FORKD_TOKEN=", "FORKD_POOL_SIZE=0", "FORKD_COMPACT_DEPTH=0")
+		"FORKD_URL=", "FORKD_TOKEN=", "FORKD_POOL_SIZE="+r.poolSize, "FORKD_COMPACT_DEPTH=0")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // so that Ctrl-C leaves no daemon half started, and no children
 	if said, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("forkd %s on %s: %w: %s", args[0], r.data, err, bytes.TrimSpace(said))
@@ -60,7 +66,7 @@ func (r *rig) forkd(args ...string) error {
 
 func (r *rig) open(ctx context.Context) (err error) {
 	r.dir = filepath.Join(r.Config.DataDir, "bench")
-	r.data = filepath.Join(r.dir, "data")
+	r.data, r.poolSize = filepath.Join(r.dir, "data"), noPool
 	if err := os.MkdirAll(r.dir, 0o700); err != nil {
 		return err
 	}
@@ -109,6 +115,14 @@ func (r *rig) start() error {
 		r.Client, err = client.New(address.URL, r.token)
 	}
 	return err
+}
+
+func (r *rig) restart(poolSize string) error {
+	if err := r.forkd("stop"); err != nil {
+		return err
+	}
+	r.poolSize = poolSize
+	return r.start()
 }
 
 // describe learns from a first child what the daemon runs on.
@@ -178,6 +192,7 @@ func (r *rig) answered(ctx context.Context, children []api.Sandbox) error {
 
 // warmChildren returns children that have answered.
 func (r *rig) warmChildren(ctx context.Context, count int) ([]api.Sandbox, error) {
+	defer awaitRestock(time.Now())
 	children, err := r.spawn(ctx, parent, count)
 	if err == nil {
 		err = r.answered(ctx, children)
@@ -185,8 +200,14 @@ func (r *rig) warmChildren(ctx context.Context, count int) ([]api.Sandbox, error
 	return children, err
 }
 
+// kill has as many calls under way as a group of the Python client has.
 func (r *rig) kill(ctx context.Context, children []api.Sandbox) error {
-	return inParallel(len(children), func(i int) error { return r.Kill(context.WithoutCancel(ctx), children[i].ID) })
+	var group errgroup.Group
+	group.SetLimit(128)
+	for _, child := range children {
+		group.Go(func() error { return r.Kill(context.WithoutCancel(ctx), child.ID) })
+	}
+	return group.Wait()
 }
 
 func (r *rig) killAll(ctx context.Context) error {

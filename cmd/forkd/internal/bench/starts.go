@@ -4,17 +4,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/cmd/forkd/internal/local"
-	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // childrenTrial times from the call that starts children until all have answered.
 func (r *rig) childrenTrial(ctx context.Context, series *Series, count int, start func() ([]api.Sandbox, error)) func() error {
 	return func() error {
+		defer awaitRestock(time.Now())
 		var children []api.Sandbox
 		err := series.time(count, func() (err error) {
 			if children, err = start(); err != nil {
@@ -52,41 +52,38 @@ func (r *rig) floorTrial(ctx context.Context, series *Series, count int) func() 
 	}
 }
 
-// pooledTrial has a pool only while it lasts, so that nothing is prepared ahead for the others.
+// pooledTrial gives the pool time to refill before its spawn.
 func (r *rig) pooledTrial(ctx context.Context, series *Series) func() error {
+	refilled := func() error {
+		return local.Poll(ctx, func() (bool, error) {
+			pools, err := r.Pools(ctx)
+			if err != nil || len(pools) == 0 { // it has drained, or was never asked for
+				return false, errors.Join(err, r.sourceTrial(ctx, func(string) error { return nil })())
+			} else if pools[0].Warning != "" {
+				return false, errors.New(pools[0].Warning)
+			}
+			return pools[0].Ready >= pools[0].Size, nil
+		})
+	}
+	spawn := r.childrenTrial(ctx, series, 1, func() ([]api.Sandbox, error) {
+		children, err := r.spawn(ctx, parent, 1)
+		if err == nil && !children[0].Pooled {
+			err = errors.New("the child did not come from the pool")
+		}
+		return children, err
+	})
 	return func() error {
-		if _, err := r.SetPoolSize(ctx, parent, 1); err != nil {
+		if err := refilled(); err != nil {
 			return err
 		}
-		err := local.Poll(ctx, func() (bool, error) {
-			pools, err := r.Pools(ctx)
-			if err == nil && pools[0].Warning != "" {
-				err = errors.New(pools[0].Warning)
-			}
-			return err == nil && pools[0].Ready > 0, err
-		})
-		if err == nil {
-			err = r.childrenTrial(ctx, series, 1, func() ([]api.Sandbox, error) {
-				children, err := r.spawn(ctx, parent, 1)
-				if err == nil && !children[0].Pooled {
-					err = errors.New("the child did not come from the pool")
-				}
-				return children, err
-			})()
-		}
-		if _, ended := r.SetPoolSize(ctx, parent, 0); err != nil || ended != nil {
-			return errors.Join(err, ended)
-		}
-		return local.Poll(ctx, func() (bool, error) {
-			instances, err := fsutil.Names(filepath.Join(r.data, "instances"))
-			return len(instances) == 0, err
-		})
+		return errors.Join(spawn(), refilled()) // or the refill would slow the floor
 	}
 }
 
 func (r *rig) measureSpawn(ctx context.Context) error {
 	p := &r.report
-	cold, floor, spawn, pooled := p.timing("cold boot"), p.timing("floor"), p.timing("spawn"), p.timing("spawn from the pool")
+	cold, floor, spawn := p.timing("cold boot"), p.timing("floor"), p.timing("spawn")
+	poolFloor, pooled := p.timing("floor, beside the pool"), p.timing("spawn from the pool")
 	boot := r.childrenTrial(ctx, cold, 1, func() ([]api.Sandbox, error) {
 		options := r.child
 		options.Cold = true
@@ -98,15 +95,22 @@ func (r *rig) measureSpawn(ctx context.Context) error {
 		}
 		return nil
 	}
-	if err := alternate(ctx, r.Samples, r.floorTrial(ctx, floor, 1), r.spawnTrial(ctx, spawn, parent, 1), r.pooledTrial(ctx, pooled), nowAndThen); err != nil {
+	if err := alternate(ctx, r.Samples, r.floorTrial(ctx, floor, 1), r.spawnTrial(ctx, spawn, parent, 1), nowAndThen); err != nil {
 		return err
 	}
 	p.atMost("spawn / floor", spawn.Median/floor.Median, 1.15)
+	err := r.restart(autoPool)
+	if err == nil {
+		err = alternate(ctx, r.Samples, r.floorTrial(ctx, poolFloor, 1), r.pooledTrial(ctx, pooled))
+	}
+	if err := errors.Join(err, r.restart(noPool)); err != nil {
+		return err
+	}
 	pooledGoal := 0.15
 	if p.Hypervisor == "firecracker" {
 		pooledGoal = 0.25
 	}
-	p.atMost("spawn from the pool / floor", pooled.Median/floor.Median, pooledGoal)
+	p.atMost("spawn from the pool / floor", pooled.Median/poolFloor.Median, pooledGoal)
 	p.atLeast("cold boot / spawn from the pool", cold.Median/pooled.Median, 100)
 	return nil
 }

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/forkd/forkd/core/vm"
 )
 
 const (
@@ -34,6 +36,9 @@ func settle() {
 		}
 	}
 }
+
+// awaitRestock follows a start. The daemon replaces its spare VMMs a little later, which must not fall into the next trial.
+func awaitRestock(began time.Time) { time.Sleep(min(time.Since(began), vm.MaxRestockDelay)) }
 
 // time adds a sample of work that starts so many children.
 func (s *Series) time(children int, work func() error) error {
