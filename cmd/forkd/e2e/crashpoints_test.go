@@ -152,7 +152,7 @@ func TestVMMFoundPausedIsCapturedAndThenResumed(t *testing.T) {
 	testenv.SlowInLab(t)
 	d, _ := newFaultyDaemon(t, "layers")
 	w := newWitness(t, d)
-	steps := []string{"Capture", "Pause"}
+	steps := []string{"PauseAndCapture", "SealDisk"}
 	if !testenv.All() || testenv.InLab() {
 		steps = steps[:1]
 	}

@@ -73,7 +73,7 @@ func TestBranchThatFailsAtEachStep(t *testing.T) {
 	// Package integration fails each step on fakes. These show that the real backends lose no change either.
 	if isSoak() {
 		faults = nil
-		for _, step := range []string{"Pause", "SealDisk", "Capture", "Resume", "FinishCapture", "LocateLayers", "ExportSeal", "AddLayer", "PersistLayers", "RebaseDisk"} {
+		for _, step := range []string{"PauseAndCapture", "SealDisk", "Capture", "Resume", "FinishCapture", "LocateLayers", "ExportSeal", "AddLayer", "PersistLayers", "RebaseDisk"} {
 			faults = append(faults, "before "+step, "after "+step)
 		}
 	}
