@@ -306,19 +306,24 @@ func TestManySpawnsAndKillsLeaveTheHostAsItWas(t *testing.T) {
 	require.NoError(t, d.serve())
 	before := d.holdings(t, nil)
 	var instances, jails []string
+	var groupsOfOne int
 	for range total / batch {
 		for _, b := range d.spawnFrom(t, "python", api.ChildOptions{N: new(batch), MemoryLimitMiB: new(int64(256)), CPULimit: new(1.0)}) {
 			instances, jails = append(instances, filepath.Base(instanceOf(*b.Pid))), append(jails, fmt.Sprint(host.ProcessUser(*b.Pid)))
 			if len(instances) == 1 {
-				require.Greater(t, len(d.holdings(t, instances)), len(before), "its cgroups are seen")
+				groupsOfOne = len(d.holdings(t, instances)) - len(d.holdings(t, nil))
+				require.Positive(t, groupsOfOne, "its cgroups are seen")
 			}
 			b.kill(t)
 		}
 	}
 	require.Len(t, instances, total)
-	require.Equal(t, before, d.holdings(t, instances))
+	require.Equal(t, before, d.holdings(t, nil))
+	require.LessOrEqual(t, len(d.holdings(t, instances))-len(before), batch*groupsOfOne, "the cgroups that wait for the next batch")
 	require.Empty(t, d.leftovers())
 	require.Empty(t, processes(func(pid int) bool { return slices.Contains(jails, fmt.Sprint(host.ProcessUser(pid))) }))
+	d.ok(t, "stop")
+	require.Equal(t, d.holdings(t, nil), d.holdings(t, instances))
 }
 
 // BenchmarkJail takes turns between two daemons.

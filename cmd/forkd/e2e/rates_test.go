@@ -78,7 +78,7 @@ func TestRates(t *testing.T) {
 		require.Contains(t, askVMM(t, child), rate, "after a pause")
 		require.NotContains(t, askVMM(t, stranger), rate, "a snapshot holds no rate")
 	}
-	// Three seconds' worth, of which one may go in a burst.
-	requireSlowWrites(t, source, 15, 256<<10, 1500*time.Millisecond)
-	requireSlowWrites(t, child, 60, 4096, 1500*time.Millisecond)
+	// Four seconds' worth. Two may go in a burst, since Firecracker first refills a bucket when that is empty.
+	requireSlowWrites(t, source, 20, 256<<10, 1500*time.Millisecond)
+	requireSlowWrites(t, child, 80, 4096, 1500*time.Millisecond)
 }
