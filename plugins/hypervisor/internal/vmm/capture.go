@@ -49,14 +49,21 @@ func (v *VMM) takePrepared(ctx context.Context) {
 	if v.prepared.outcome != nil {
 		return
 	}
+	request := v.prepared.request
 	list, err := v.prepared.capture(ctx)
-	if err != nil {
-		_ = v.reclaim(v.prepared.request) // or the jail would keep the space of files that core deletes
-		list = func() ([]layer.Extent, error) { return nil, err }
-	} else {
-		v.MayHaveForgotten = false
+	v.MayHaveForgotten = v.MayHaveForgotten && err != nil
+	v.prepared.outcome = sync.OnceValues(func() (extents []layer.Extent, _ error) {
+		if err == nil {
+			extents, err = list()
+		}
+		if err != nil {
+			_ = v.reclaim(request) // or the jail would keep the space of files that core deletes
+		}
+		return extents, err
+	})
+	if err != nil { // core may never ask
+		_, _ = v.prepared.outcome()
 	}
-	v.prepared.outcome = sync.OnceValues(list)
 }
 
 func (s *server) PrepareCapture(ctx context.Context, request *hypervisor.CaptureRequest) (*hypervisor.Done, error) {
