@@ -75,6 +75,7 @@ func TestAnUnhurriedCallTravelsWithTheNextOrAfterItsPatience(t *testing.T) {
 			return time.Since(began)
 		}
 		require.Equal(t, Patience, waited())
+		synctest.Wait() // for the end of that write, which would take the next call along
 		time.AfterFunc(time.Millisecond, func() { _, _ = call(t.Context(), "", true) })
 		require.Equal(t, time.Millisecond, waited())
 	})
