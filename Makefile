@@ -80,14 +80,14 @@ test test-all: linters
 test test-all test-go: assets cluster-programs test-programs $(VENV)/ready
 test test-all test-python: assets cluster-programs browser $(VENV)/ready $(NPM)/ready
 test-firecracker: assets
-test-all: $(RELEASE)/bin/forkd build/race
+test-all: $(RELEASE)/bin/forkd build/race $(CACHE)/templates/stack.tar
 
 # A test that lacks what make installs then fails, where it would skip.
 test test-all test-go test-python test-firecracker: export FORKD_TEST_STRICT := 1
 test-all: export FORKD_TEST_ALL := 1
 test-all: export PYTEST_FLAGS := -m ''
 test-all: export SHARDS := 6
-test-all: TEMPLATES += node coding-agent base code-interpreter-v1
+test-all: TEMPLATES += node coding-agent base code-interpreter-v1 docker
 
 check test test-all test-go test-python test-firecracker:
 	@rm -rf build/logs
@@ -146,10 +146,14 @@ browser: packages
 # its data directory at each boot, so the large images of templates are kept in another.
 assets: packages build
 	bin/forkd setup --download-only --data-dir "$(FORKD_TEST_ASSETS)"
+	cp --remove-destination /bin/busybox "$(FORKD_TEST_ASSETS)"
 ifneq ($(filter test test-all test-python,$(MAKECMDGOALS)),)
 	mkdir -p "$(CACHE)/templates" && cp -alf "$(FORKD_TEST_ASSETS)/." "$(CACHE)/templates"
 	bin/forkd setup --download-only --data-dir "$(CACHE)/templates" $(addprefix --template=,$(TEMPLATES))
 endif
+
+$(CACHE)/templates/stack.tar: | packages
+	mkdir -p "$(@D)" && .ci/stack-image "$@"
 
 $(VENV)/ready: | packages
 	$(PYTHON) -m venv --clear $(VENV)

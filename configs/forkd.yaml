@@ -45,6 +45,10 @@ jail_first_id: 1879048192
 # debian_mirror: http://mirror.example/debian
 # firecracker_releases: https://mirror.example/firecracker/releases
 
+# A build asks a registry's mirror first.
+# registry_mirrors:
+#   docker.io: https://mirror.example
+
 # Unset, these come from the variables and the files of the aws command.
 # s3:
 #   endpoint: https://s3.example

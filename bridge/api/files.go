@@ -26,15 +26,17 @@ type FileEntry struct {
 
 // MoveRequest renames a file or directory.
 type MoveRequest struct {
-	From string `json:"from"`
-	To   string `json:"to" doc:"The whole new path"`
-	User string `json:"user,omitempty"`
+	From    string `json:"from"`
+	To      string `json:"to" doc:"The whole new path"`
+	User    string `json:"user,omitempty"`
+	Service string `json:"service,omitempty" doc:"In a sandbox: the Compose service whose container has the file"`
 }
 
 // MkdirRequest makes a directory and its parents.
 type MkdirRequest struct {
-	Path string `json:"path"`
-	User string `json:"user,omitempty"`
+	Path    string `json:"path"`
+	User    string `json:"user,omitempty"`
+	Service string `json:"service,omitempty" doc:"In a sandbox: the Compose service whose container has the directory"`
 }
 
 // FileEvent is one line of a watch.

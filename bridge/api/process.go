@@ -9,6 +9,7 @@ type ProcessRequest struct {
 	Env         map[string]string `json:"env,omitempty"`
 	Cwd         string            `json:"cwd,omitempty"`
 	User        string            `json:"user,omitempty"`
+	Service     string            `json:"service,omitempty" doc:"The Compose service in whose container it runs"`
 	Stdin       bool              `json:"stdin,omitempty" doc:"Keep standard input open"`
 	PTY         *Window           `json:"pty,omitempty" doc:"Give it a terminal of this size"`
 	TimeoutSecs float64           `json:"timeout_secs,omitempty" minimum:"0" maximum:"31536000" doc:"Default 0, which is no limit"`

@@ -13,6 +13,9 @@ type ChildOptions struct {
 	Labels         map[string]string `json:"labels,omitzero"`
 	Reseed         *bool             `json:"reseed,omitempty" doc:"Reseed the interpreter's random, numpy and torch. Default true"`
 	Cold           bool              `json:"cold,omitempty" doc:"Boot from the disk, and restore nothing"`
+	VCPUs          *int              `json:"vcpus,omitempty" minimum:"1" doc:"Another size than the snapshot's. The first such spawn makes a variant of a built snapshot. Any other source needs cold"`
+	MemoryMiB      *int64            `json:"memory_mib,omitempty" minimum:"1" doc:"As vcpus"`
+	DiskMiB        *int64            `json:"disk_mib,omitempty" minimum:"1" doc:"As vcpus. A disk cannot shrink"`
 	Tentative      bool              `json:"tentative,omitempty" doc:"By default no network, read-only volumes and no checkpoints. It is killed when its lease lapses"`
 	Checkpoints    *Checkpoints      `json:"checkpoints,omitempty"`
 	SelfForkLimit  *int              `json:"self_fork_limit,omitempty" minimum:"0" maximum:"1000000" doc:"How many descendants it may ever have by forks from inside. Default 0"`
@@ -55,6 +58,10 @@ type Sandbox struct {
 	CreatedAtUnix      int64             `json:"created_at_unix"`
 	Isolation          string            `json:"isolation" enum:"kvm,emulated" doc:"Emulation is not a security boundary"`
 	Hypervisor         string            `json:"hypervisor"`
+	VCPUs              int               `json:"vcpus,omitempty"`
+	MemoryMiB          int64             `json:"memory_mib,omitempty"`
+	DiskMiB            int64             `json:"disk_mib,omitempty"`
+	Services           []string          `json:"services,omitempty" doc:"Those of its snapshot's Compose stack"`
 	Labels             map[string]string `json:"labels"`
 	ForkedFrom         *string           `json:"forked_from" doc:"The sandbox that it is a fork of"`
 	ForkedAfter        int               `json:"forked_after" doc:"The last step in the history of that sandbox at the fork, or 0"`

@@ -11,20 +11,22 @@ const (
 
 // SnapshotRequest asks for a parent to be booted and saved.
 type SnapshotRequest struct {
-	Tag          string            `json:"tag" doc:"1 to 64 letters, digits, hyphens and underscores"`
-	From         string            `json:"from,omitempty" doc:"A snapshot to add a layer to. With other vcpus or memory_mib, its disk is booted cold"`
-	Image        string            `json:"image,omitempty" doc:"An OCI image as the base: a registry's reference, or upload: and the id of a docker save file or a tar of a layout"`
-	ImageName    string            `json:"image_name,omitempty" doc:"Which of an upload's images, if it has several"`
-	RegistryAuth *RegistryAuth     `json:"registry_auth,omitempty"`
-	Labels       map[string]string `json:"labels,omitempty"`
-	Kernel       string            `json:"kernel,omitempty" doc:"A kernel on the daemon's host, in place of forkd's own"`
-	RootFS       string            `json:"rootfs,omitempty" doc:"An ext4 image on the daemon's host, in place of the default. It is copied, and never written"`
-	VCPUs        *int              `json:"vcpus,omitempty" minimum:"1" doc:"Default 1"`
-	MemoryMiB    *int64            `json:"memory_mib,omitempty" minimum:"1" doc:"Default 512"`
-	DiskMiB      *int64            `json:"disk_mib,omitempty" minimum:"1" doc:"The private disk, which is sparse. Default 10240"`
-	Env          map[string]string `json:"env,omitempty"`
-	Workdir      string            `json:"workdir,omitempty" doc:"Where commands start. It is made if it is missing"`
-	User         string            `json:"user,omitempty" doc:"Who runs warm, start, ready and the commands of sandboxes. Steps run as root"`
+	Tag           string                  `json:"tag" doc:"1 to 64 letters, digits, hyphens and underscores"`
+	From          string                  `json:"from,omitempty" doc:"A snapshot to add a layer to. With other vcpus or memory_mib, its disk is booted cold"`
+	Image         string                  `json:"image,omitempty" doc:"An OCI image as the base: a registry's reference, or upload: and the id of a docker save file, or of a tar of a layout or of a root file system"`
+	ImageName     string                  `json:"image_name,omitempty" doc:"Which of an upload's images, if it has several"`
+	RegistryAuth  *RegistryAuth           `json:"registry_auth,omitempty"`
+	RegistryAuths map[string]RegistryAuth `json:"registry_auths,omitempty" doc:"For a build that asks several registries: by the host of each"`
+	Debian        string                  `json:"debian,omitempty" doc:"The release of the default image: 12 or bookworm, which is the default, or 13 or trixie"`
+	Labels        map[string]string       `json:"labels,omitempty"`
+	Kernel        string                  `json:"kernel,omitempty" doc:"A kernel on the daemon's host, in place of forkd's own"`
+	RootFS        string                  `json:"rootfs,omitempty" doc:"An ext4 image on the daemon's host, in place of the default. It is copied, and never written"`
+	VCPUs         *int                    `json:"vcpus,omitempty" minimum:"1" doc:"Default 1"`
+	MemoryMiB     *int64                  `json:"memory_mib,omitempty" minimum:"1" doc:"Default 512"`
+	DiskMiB       *int64                  `json:"disk_mib,omitempty" minimum:"1" doc:"The private disk, which is sparse. Default 10240"`
+	Env           map[string]string       `json:"env,omitempty"`
+	Workdir       string                  `json:"workdir,omitempty" doc:"Where commands start. It is made if it is missing"`
+	User          string                  `json:"user,omitempty" doc:"Who runs warm, start, ready and the commands of sandboxes. Steps run as root"`
 
 	Packages         []string `json:"packages,omitempty" doc:"Debian packages, which the host downloads"`
 	Copy             []Copy   `json:"copy,omitempty" doc:"Steps that follow the packages"`
@@ -34,6 +36,17 @@ type SnapshotRequest struct {
 	Start            string   `json:"start,omitempty" doc:"A server's shell command. It runs on in every sandbox"`
 	Ready            string   `json:"ready,omitempty" doc:"A shell command that is repeated until it succeeds"`
 	ReadyTimeoutSecs float64  `json:"ready_timeout_secs,omitempty" minimum:"0" maximum:"86400" doc:"Default 300"`
+
+	Dockerfile     string            `json:"dockerfile,omitempty" doc:"The text of one, in place of a base and steps"`
+	DockerfileName string            `json:"dockerfile_name,omitempty" doc:"What errors call it. Default Dockerfile"`
+	Compose        string            `json:"compose,omitempty" doc:"The path of a Compose file in the context, in place of a base and steps"`
+	ComposeEnv     map[string]string `json:"compose_env,omitempty" doc:"The variables that it may use, beside those of its .env"`
+	Context        string            `json:"context,omitempty" doc:"The upload that a Dockerfile copies from, or that has the Compose project"`
+	BuildArgs      map[string]string `json:"build_args,omitempty"`
+	Target         string            `json:"target,omitempty" doc:"The Dockerfile's stage to build. Default the last"`
+	BuildContexts  map[string]string `json:"build_contexts,omitempty" doc:"What stands in for images, by their names: snapshot://TAG, docker-image://REFERENCE, or upload: and an id, with #NAME to pick one of its images"`
+	Secrets        map[string][]byte `json:"secrets,omitempty" doc:"What a RUN can mount, by id. They are never stored"`
+	Entrypoint     bool              `json:"entrypoint,omitempty" doc:"Start the image's ENTRYPOINT and CMD as the server, and wait for its HEALTHCHECK"`
 
 	Reuse   bool  `json:"reuse,omitempty" doc:"Answer 200 if the tag was built from the same inputs, and replace it if it was built from others"`
 	NoCache bool  `json:"no_cache,omitempty" doc:"Do every step again"`
@@ -46,9 +59,10 @@ type SnapshotRequest struct {
 
 // RegistryAuth is a user and a password, or a bearer token. It serves one build, and is never stored.
 type RegistryAuth struct {
-	Username string `json:"username,omitempty"`
-	Password string `json:"password,omitempty"`
-	Token    string `json:"token,omitempty"`
+	Username      string `json:"username,omitempty"`
+	Password      string `json:"password,omitempty"`
+	Token         string `json:"token,omitempty"`
+	IdentityToken string `json:"identity_token,omitempty" doc:"What some registries give docker login in place of a password"`
 }
 
 // Copy unpacks an upload in the guest.
@@ -139,16 +153,17 @@ type CompactRequest struct {
 
 // SnapshotDetail is a snapshot's sizes and its place in a chain.
 type SnapshotDetail struct {
-	Tag                 string   `json:"tag"`
-	Dir                 string   `json:"dir"`
-	CreatedAtUnix       int64    `json:"created_at_unix"`
-	MemoryLogicalBytes  int64    `json:"memory_logical_bytes"`
-	MemoryPhysicalBytes int64    `json:"memory_physical_bytes"`
-	VMStateBytes        int64    `json:"vmstate_bytes"`
-	ChainDepth          int      `json:"chain_depth" doc:"Its layers above the base; compaction lowers it"`
-	ParentTag           string   `json:"parent_tag,omitempty" doc:"The nearest ancestor that has a tag"`
-	ParentContentHash   string   `json:"parent_content_hash,omitempty" doc:"The SHA-256 of the memory in the parent's top layer"`
-	DiskPhysicalBytes   int64    `json:"disk_physical_bytes"`
-	Dependents          []string `json:"dependents"`
-	Ancestors           []string `json:"ancestors"`
+	Tag                 string         `json:"tag"`
+	Dir                 string         `json:"dir"`
+	CreatedAtUnix       int64          `json:"created_at_unix"`
+	MemoryLogicalBytes  int64          `json:"memory_logical_bytes"`
+	MemoryPhysicalBytes int64          `json:"memory_physical_bytes"`
+	VMStateBytes        int64          `json:"vmstate_bytes"`
+	ChainDepth          int            `json:"chain_depth" doc:"Its layers above the base; compaction lowers it"`
+	ParentTag           string         `json:"parent_tag,omitempty" doc:"The nearest ancestor that has a tag"`
+	ParentContentHash   string         `json:"parent_content_hash,omitempty" doc:"The SHA-256 of the memory in the parent's top layer"`
+	DiskPhysicalBytes   int64          `json:"disk_physical_bytes"`
+	Dependents          []string       `json:"dependents"`
+	Ancestors           []string       `json:"ancestors"`
+	ImageConfig         map[string]any `json:"image_config,omitempty" doc:"Of the image or the Dockerfile that it was built from, as Docker writes it"`
 }

@@ -15,6 +15,7 @@ type ExecRequest struct {
 	Env         map[string]string `json:"env,omitempty"`
 	Cwd         string            `json:"cwd,omitempty" doc:"Default: the user's home"`
 	User        string            `json:"user,omitempty" doc:"A name or uid, with an optional :group. Default root"`
+	Service     string            `json:"service,omitempty" doc:"The Compose service in whose container it runs"`
 	Stdin       string            `json:"stdin,omitempty"`
 	Encoding    string            `json:"encoding,omitempty" enum:"utf-8,base64" doc:"Of stdin and both outputs. Default utf-8"`
 }

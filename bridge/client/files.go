@@ -19,12 +19,18 @@ import (
 type Files struct {
 	transport *transport
 	// owner is the route of the sandbox or volume.
-	owner, user string
+	owner, user, service string
 }
 
 // Files acts with the rights of user, or if that is empty, of the one that commands run as.
 func (c *Client) Files(id, user string) Files {
-	return Files{c.transport, sandboxes + segment(id), user}
+	return Files{transport: c.transport, owner: sandboxes + segment(id), user: user}
+}
+
+// InService returns the files of a Compose service's container.
+func (f Files) InService(name string) Files {
+	f.service = name
+	return f
 }
 
 // route takes further parameters as names and values in turn.
@@ -32,6 +38,9 @@ func (f Files) route(route, path string, more ...string) string {
 	query := url.Values{"path": {path}}
 	if f.user != "" {
 		query.Set("user", f.user)
+	}
+	if f.service != "" {
+		query.Set("service", f.service)
 	}
 	for i := 0; i < len(more); i += 2 {
 		query.Set(more[i], more[i+1])
@@ -85,12 +94,12 @@ func (f Files) Remove(ctx context.Context, path string) error {
 
 // Move gives a file or directory a new path, and makes that path's parents.
 func (f Files) Move(ctx context.Context, from, to string) error {
-	return f.post(ctx, "/files/move", api.MoveRequest{From: from, To: to, User: f.user}, from, to)
+	return f.post(ctx, "/files/move", api.MoveRequest{From: from, To: to, User: f.user, Service: f.service}, from, to)
 }
 
 // Mkdir makes a directory and its parents. It may exist already.
 func (f Files) Mkdir(ctx context.Context, path string) error {
-	return f.post(ctx, "/files/mkdir", api.MkdirRequest{Path: path, User: f.user}, path)
+	return f.post(ctx, "/files/mkdir", api.MkdirRequest{Path: path, User: f.user, Service: f.service}, path)
 }
 
 func (f Files) post(ctx context.Context, route string, request any, paths ...string) error {

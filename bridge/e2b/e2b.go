@@ -30,6 +30,7 @@ type Bridge struct {
 type controlPlane struct {
 	*server.Server
 	control mux
+	builds  templateBuilds
 }
 
 // guestServer answers for the daemon and the interpreter that E2B's guests have.
@@ -46,9 +47,11 @@ type guestServer struct {
 // New returns the bridge.
 func New(s *server.Server) *Bridge {
 	newMux := func() mux { return mux{http.NewServeMux(), s.Engine.Config.Limits.RequestBytes} }
-	p, g := &controlPlane{s, newMux()}, &guestServer{Server: s, envd: newMux(), interpreter: newMux()}
+	p, g := &controlPlane{Server: s, control: newMux(), builds: templateBuilds{byID: map[string]*requestedBuild{}}}, &guestServer{Server: s, envd: newMux(), interpreter: newMux()}
 	p.sandboxRoutes()
 	p.snapshotRoutes()
+	p.templateRoutes()
+	p.nameRoutes()
 	g.processRoutes()
 	g.filesystemRoutes()
 	g.watchRoutes()
@@ -57,7 +60,7 @@ func New(s *server.Server) *Bridge {
 	return &Bridge{Server: s, control: p.control, envd: g.envd, interpreter: g.interpreter}
 }
 
-var controlRoots = []string{"/sandboxes/", "/v2/sandboxes/", "/snapshots/", "/templates/"}
+var controlRoots = []string{"/sandboxes/", "/v2/sandboxes/", "/snapshots/", "/templates/", "/v2/templates/", "/v3/templates/"}
 
 // Owns goes by the headers before the path, since a guest may serve any path.
 func (b *Bridge) Owns(r *http.Request) bool {
@@ -73,6 +76,9 @@ func (b *Bridge) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	if b.isForSandbox(r) {
 		b.serveSandbox(w, r)
+		return
+	} else if r.Method == http.MethodPut && strings.HasPrefix(r.URL.Path, uploadsPath) {
+		b.receiveFiles(w, r)
 		return
 	}
 	known, leave, err := b.Authenticate(w, r, TokenOf(r))

@@ -72,10 +72,7 @@ func entryOf(file *wire.FileEntry) entry {
 
 // onFile treats an empty path as the directory where commands start.
 func (g *guestServer) onFile(ctx context.Context, c call, name string, operation func(*guest.Client, guest.Path) error) error {
-	return g.Engine.Commands.Files(ctx, c.ID, cmp.Or(name, "."), c.user, func(client *guest.Client, target guest.Path) error {
-		target.Detail = metadataPrefix
-		return operation(client, target)
-	})
+	return g.Engine.Commands.Files(ctx, c.ID, guest.Path{Name: cmp.Or(name, "."), User: c.user, Detail: metadataPrefix}, operation)
 }
 
 func (g *guestServer) stat(ctx context.Context, c call, name string) (described entry, err error) {

@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"net/http"
-	"strings"
 	"time"
 
 	"github.com/forkd/forkd/bridge/api"
@@ -159,9 +158,6 @@ func (p *controlPlane) create(r *http.Request, in createRequest, timeout int64) 
 	audit.Of(r.Context()).Created = []string{children[0].ID}
 	return reply{http.StatusCreated, p.created(r, children[0].Record)}, nil
 }
-
-// tagOf drops the version that E2B's names may end in, if that is the default one.
-func tagOf(name string) string { return strings.TrimSuffix(name, ":default") }
 
 func wake(ctx context.Context, sandboxes sandbox.Service, record sandbox.Record, boot bool) error {
 	_, err := sandboxes.Resume(ctx, record.ID, sandbox.ResumeOptions{Boot: boot || record.Lifecycle.Boot})

@@ -43,8 +43,12 @@ func sign(s *server.Server, header, sandboxID, tokenID string) string {
 
 // signedBy returns the id of the API token behind a header's token.
 func (b *Bridge) signedBy(r *http.Request, header, sandboxID string) (tokenID string, ok bool) {
+	return b.verify(r.Header.Get(header), header, sandboxID)
+}
+
+// verify is the reverse of sign.
+func (b *Bridge) verify(given, header, sandboxID string) (tokenID string, ok bool) {
 	const macDigits = 32
-	given := r.Header.Get(header)
 	tokenID = given[min(len(given), macDigits):]
 	return tokenID, hmac.Equal([]byte(given), []byte(sign(b.Server, header, sandboxID, tokenID)))
 }

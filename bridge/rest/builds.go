@@ -1,6 +1,7 @@
 package rest
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -13,6 +14,10 @@ import (
 	"github.com/forkd/forkd/bridge/internal/codec"
 	"github.com/forkd/forkd/bridge/server"
 	"github.com/forkd/forkd/core/build"
+	"github.com/forkd/forkd/core/build/compose"
+	"github.com/forkd/forkd/core/build/dockerfile"
+	"github.com/forkd/forkd/core/build/filetree"
+	"github.com/forkd/forkd/core/build/plan"
 	"github.com/forkd/forkd/core/build/template"
 	"github.com/forkd/forkd/core/config/document"
 	"github.com/forkd/forkd/core/errdefs"
@@ -72,6 +77,7 @@ func decodeBuild(given api.SnapshotRequest) (build.Request, error) {
 		Tag: given.Tag, Labels: given.Labels, From: given.From, Image: given.Image, ImageName: given.ImageName, Kernel: given.Kernel, RootFS: given.RootFS,
 		VCPUs: valueOr(given.VCPUs, 0), MemoryMiB: valueOr(given.MemoryMiB, 0), DiskMiB: valueOr(given.DiskMiB, 0),
 		Env: given.Env, Workdir: given.Workdir, User: given.User, Packages: given.Packages,
+		StandIns: given.BuildContexts, Entrypoint: given.Entrypoint,
 		Warm: given.Warm, Start: given.Start, Ready: given.Ready, ReadyTimeout: codec.Duration(given.ReadyTimeoutSecs),
 	}
 	for _, c := range given.Copy {
@@ -83,11 +89,38 @@ func decodeBuild(given api.SnapshotRequest) (build.Request, error) {
 	for _, step := range given.Steps {
 		recipe.Steps = append(recipe.Steps, build.Step{Run: step.Run, Copy: (*build.Copy)(step.Copy)})
 	}
-	auth := valueOr(given.RegistryAuth, api.RegistryAuth{})
-	if (auth.Username == "") != (auth.Password == "") || (auth.Token != "" && auth.Username != "") {
-		return build.Request{}, errdefs.Invalid.Errorf("registry_auth has either a username and a password, or a token")
+	var debianErr, frontendErr, authErr error
+	recipe.Debian, debianErr = template.ParseDebian(given.Debian)
+	recipe.Frontend, frontendErr = decodeFrontend(given)
+	request := build.Request{Recipe: recipe, Logins: map[string]oci.Credentials{}, Secrets: given.Secrets, Reuse: given.Reuse, NoCache: given.NoCache}
+	request.Credentials, authErr = decodeAuth(valueOr(given.RegistryAuth, api.RegistryAuth{}))
+	for registry, auth := range given.RegistryAuths {
+		if authErr == nil {
+			request.Logins[registry], authErr = decodeAuth(auth)
+		}
 	}
-	return build.Request{Recipe: recipe, Credentials: oci.Credentials(auth), Reuse: given.Reuse, NoCache: given.NoCache}, nil
+	return request, cmp.Or(debianErr, frontendErr, authErr)
+}
+
+func decodeAuth(auth api.RegistryAuth) (oci.Credentials, error) {
+	if (auth.Username == "") != (auth.Password == "") || (auth.Token != "" && auth.Username != "") {
+		return oci.Credentials{}, errdefs.Invalid.Errorf("registry_auth has either a username and a password, or a token")
+	}
+	return oci.Credentials(auth), nil
+}
+
+func decodeFrontend(given api.SnapshotRequest) (plan.Frontend, error) {
+	switch {
+	case given.Compose != "" && (given.Dockerfile+given.Target != "" || given.Context == ""):
+		return nil, errdefs.Invalid.Errorf("compose needs a context, and excludes dockerfile and target")
+	case given.Compose != "":
+		return compose.Build{Context: given.Context, Path: given.Compose, Env: given.ComposeEnv, Args: given.BuildArgs}, nil
+	case given.Dockerfile != "":
+		return dockerfile.Build{Name: given.DockerfileName, Text: given.Dockerfile, Context: given.Context, Args: given.BuildArgs, Target: given.Target}, nil
+	case given.Context+given.Target != "" || len(given.BuildArgs)+len(given.Secrets)+len(given.ComposeEnv) > 0:
+		return nil, errdefs.Invalid.Errorf("context, target, build_args, secrets and compose_env need a dockerfile that is not empty, or compose")
+	}
+	return nil, nil
 }
 
 type buildLogInput struct {
@@ -139,7 +172,7 @@ func matchIgnored(ctx context.Context, in *body[api.IgnoreRequest]) (result api.
 	if err != nil {
 		return result, errdefs.Invalid.Errorf("the ignore file: %w", err)
 	}
-	matcher, err := template.ParseIgnore(text)
+	matcher, err := filetree.ParseIgnore(text)
 	if err != nil {
 		return result, err
 	}

@@ -23,9 +23,14 @@ const fileType, archiveType = "application/octet-stream", "application/x-tar"
 
 // FileInput is exported because huma skips an embedded type that is not.
 type FileInput struct {
-	ID   string `path:"id"`
-	Path string `query:"path" required:"true" doc:"A relative one starts where commands do"`
-	User string `query:"user" doc:"Whose rights and ownership apply. Default: as for commands"`
+	ID      string `path:"id"`
+	Path    string `query:"path" required:"true" doc:"A relative one starts where commands do"`
+	User    string `query:"user" doc:"Whose rights and ownership apply. Default: as for commands"`
+	Service string `query:"service" doc:"The Compose service whose container has the file"`
+}
+
+func (in FileInput) path() guest.Path {
+	return guest.Path{Name: in.Path, User: in.User, Service: in.Service}
 }
 
 // FollowInput is exported for the same reason as FileInput.
@@ -73,7 +78,7 @@ func addFileRoutes(m *mux, service *commands.Service) {
 	)
 	registerDownload(m, route{"read-file", http.MethodGet, files, "Read a file", 0}, fileType, nil,
 		func(ctx context.Context, in *FileInput, reply *server.LateReply) error {
-			return service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, file guest.Path) error { return c.ReadFile(ctx, file, reply) })
+			return service.Files(ctx, in.ID, in.path(), func(c *guest.Client, file guest.Path) error { return c.ReadFile(ctx, file, reply) })
 		})
 	registerUpload(m, route{"write-file", http.MethodPut, files, "Write a file, and make its parents", 0}, fileType,
 		func(ctx context.Context, in *writeInput) (*none, error) {
@@ -81,22 +86,22 @@ func addFileRoutes(m *mux, service *commands.Service) {
 			if err != nil {
 				return nil, err
 			}
-			return nil, service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, file guest.Path) error { return c.WriteFile(ctx, file, mode, in.content()) })
+			return nil, service.Files(ctx, in.ID, in.path(), func(c *guest.Client, file guest.Path) error { return c.WriteFile(ctx, file, mode, in.content()) })
 		})
 	register(m, route{"remove-file", http.MethodDelete, files, "Remove a file, or a directory with all in it", 0},
 		func(ctx context.Context, in *FileInput) (*none, error) {
-			return nil, service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, file guest.Path) error { return c.Remove(ctx, file) })
+			return nil, service.Files(ctx, in.ID, in.path(), func(c *guest.Client, file guest.Path) error { return c.Remove(ctx, file) })
 		})
 	registerDownload(m, route{"list-files", http.MethodGet, files + "/list", "List a directory", 0}, jsonType, []api.FileEntry{},
 		func(ctx context.Context, in *FileInput, reply *server.LateReply) error {
 			return writeListing(reply, func(each func(*wire.FileEntry) error) error {
-				return service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, dir guest.Path) error { return c.ListDir(ctx, dir, each) })
+				return service.Files(ctx, in.ID, in.path(), func(c *guest.Client, dir guest.Path) error { return c.ListDir(ctx, dir, each) })
 			})
 		})
 	registerJSON(m, route{"stat-file", http.MethodGet, files + "/stat", "Describe a file", 0},
 		func(ctx context.Context, in *statInput) (api.FileEntry, error) {
 			var entry *wire.FileEntry
-			err := service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, file guest.Path) (err error) {
+			err := service.Files(ctx, in.ID, in.path(), func(c *guest.Client, file guest.Path) (err error) {
 				entry, err = c.Stat(ctx, file, in.Follow)
 				return err
 			})
@@ -104,15 +109,15 @@ func addFileRoutes(m *mux, service *commands.Service) {
 		})
 	register(m, route{"move-file", http.MethodPost, files + "/move", "Move a file or directory", 0},
 		func(ctx context.Context, in *sandboxCall[api.MoveRequest]) (*none, error) {
-			return nil, service.Files(ctx, in.ID, in.Body.From, in.Body.User, func(c *guest.Client, from guest.Path) error { return c.Move(ctx, from, in.Body.To) })
+			return nil, service.Files(ctx, in.ID, guest.Path{Name: in.Body.From, User: in.Body.User, Service: in.Body.Service}, func(c *guest.Client, from guest.Path) error { return c.Move(ctx, from, in.Body.To) })
 		})
 	register(m, route{"make-folder", http.MethodPost, files + "/mkdir", "Make a directory and its parents", 0},
 		func(ctx context.Context, in *sandboxCall[api.MkdirRequest]) (*none, error) {
-			return nil, service.Files(ctx, in.ID, in.Body.Path, in.Body.User, func(c *guest.Client, dir guest.Path) error { return c.Mkdir(ctx, dir) })
+			return nil, service.Files(ctx, in.ID, guest.Path{Name: in.Body.Path, User: in.Body.User, Service: in.Body.Service}, func(c *guest.Client, dir guest.Path) error { return c.Mkdir(ctx, dir) })
 		})
 	registerDownload(m, route{"watch-files", http.MethodGet, files + "/watch", "Follow changes, one JSON object a line", 0}, linesType, api.FileEvent{},
 		func(ctx context.Context, in *watchInput, reply *server.LateReply) error {
-			err := service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, watched guest.Path) error {
+			err := service.Files(ctx, in.ID, in.path(), func(c *guest.Client, watched guest.Path) error {
 				return c.Watch(ctx, watched, in.Recursive, func(event *wire.FileEvent) error {
 					change, known := fileChanges[event.GetChange()]
 					if !known {
@@ -128,11 +133,11 @@ func addFileRoutes(m *mux, service *commands.Service) {
 		})
 	registerDownload(m, route{"read-archive", http.MethodGet, archive, "A directory's contents as a tar", 0}, archiveType, nil,
 		func(ctx context.Context, in *FileInput, reply *server.LateReply) error {
-			return service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, dir guest.Path) error { return c.Archive(ctx, dir, reply) })
+			return service.Files(ctx, in.ID, in.path(), func(c *guest.Client, dir guest.Path) error { return c.Archive(ctx, dir, reply) })
 		})
 	registerUpload(m, route{"write-archive", http.MethodPut, archive, "Unpack a tar in a directory", 0}, archiveType,
 		func(ctx context.Context, in *extractInput) (*none, error) {
-			return nil, service.Files(ctx, in.ID, in.Path, in.User, func(c *guest.Client, dir guest.Path) error {
+			return nil, service.Files(ctx, in.ID, in.path(), func(c *guest.Client, dir guest.Path) error {
 				return c.Extract(ctx, dir, in.content(), guest.ExtractOptions{})
 			})
 		})

@@ -43,7 +43,7 @@ func (h guestHandlers) exec(ctx context.Context, in *sandboxCall[api.ExecRequest
 		encode = base64.StdEncoding.EncodeToString
 	}
 	outcome, err := h.commands.Exec(ctx, in.ID, commands.Command{
-		Args: request.Args, Env: request.Env, Dir: request.Cwd, User: request.User, Stdin: stdin, Timeout: timeout(request.TimeoutSecs),
+		Args: request.Args, Env: request.Env, Dir: request.Cwd, User: request.User, Service: request.Service, Stdin: stdin, Timeout: timeout(request.TimeoutSecs),
 	})
 	if err != nil {
 		return api.ExecResult{}, err

@@ -9,6 +9,7 @@ import (
 	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/engine"
 	"github.com/forkd/forkd/core/sandbox"
+	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant/audit"
 	"github.com/forkd/forkd/core/vm"
 	"github.com/forkd/forkd/core/vm/cgroup"
@@ -69,6 +70,7 @@ func encodeChildren(ctx context.Context, children []sandbox.Status) []api.Sandbo
 func decodeSpec(options api.ChildOptions) sandbox.Request {
 	return sandbox.Request{
 		Count: valueOr(options.N, 1), Env: options.Env, Reseed: options.Reseed, Cold: options.Cold, Tentative: options.Tentative, Wait: optionalDuration(options.WaitSecs),
+		Size:    snapshot.Size{VCPUs: valueOr(options.VCPUs, 0), MemoryMiB: valueOr(options.MemoryMiB, 0), DiskMiB: valueOr(options.DiskMiB, 0)},
 		Limits:  cgroup.Limits{MemoryMiB: valueOr(options.MemoryLimitMiB, 0), CPU: valueOr(options.CPULimit, 0)},
 		Rates:   vm.Rates{DiskMiB: valueOr(options.DiskMiBPerSec, 0), DiskOperations: valueOr(options.DiskIOPS, 0), NetworkMiB: valueOr(options.NetworkMiBPerSec, 0)},
 		Volumes: decodeMounts(options.Volumes), SelfForkLimit: options.SelfForkLimit,
@@ -96,6 +98,7 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 	return api.Sandbox{
 		ID: status.ID, Tenant: status.Tenant, SnapshotTag: status.SnapshotTag, State: string(status.State), Reason: nullIfZero(status.Reason), Warning: status.Warning,
 		CreatedAtUnix: status.CreatedAt.Unix(), Isolation: status.Isolation, Hypervisor: status.Hypervisor,
+		VCPUs: status.VCPUs, MemoryMiB: status.MemoryMiB, DiskMiB: status.DiskMiB, Services: status.Services,
 		Node: status.Node, Stored: status.Ownership == sandbox.Stored,
 		Labels: labels, Epoch: status.Epoch, Pooled: status.Pooled, Pid: nullIfZero(status.Pid),
 		MemoryPrivateBytes: status.Memory.Private, MemoryPSSBytes: status.Memory.Proportional,

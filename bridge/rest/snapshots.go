@@ -2,6 +2,7 @@ package rest
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"net/http"
 
@@ -92,6 +93,7 @@ func encodeDetail(detail snapshot.Detail) api.SnapshotDetail {
 		VMStateBytes: detail.StateBytes, ChainDepth: len(detail.Manifest.MemoryLayers()) - 1,
 		Dependents: detail.Dependents, Ancestors: detail.Ancestors, ParentContentHash: detail.ParentHash,
 	}
+	_ = json.Unmarshal(detail.Manifest.ImageConfig, &info.ImageConfig) // a template's has none
 	if len(detail.Ancestors) > 0 {
 		info.ParentTag = detail.Ancestors[len(detail.Ancestors)-1]
 	}

@@ -75,7 +75,7 @@ func addVolumeFileRoutes(m *mux, volumes *volume.Manager) {
 	// A move and a mkdir share their bodies with a sandbox's, which may name a user.
 	useAs := func(ctx context.Context, name, user string, work func(volume.Files) error) error {
 		if user != "" {
-			return errdefs.Invalid.Errorf("user: a volume's files have no owners")
+			return errdefs.Invalid.Errorf("a volume takes neither user nor service: its files have no owners")
 		}
 		return volumes.Use(ctx, name, work)
 	}
@@ -112,11 +112,11 @@ func addVolumeFileRoutes(m *mux, volumes *volume.Manager) {
 		})
 	register(m, route{"move-volume-file", http.MethodPost, files + "/move", "Move a volume's file or directory", 0},
 		func(ctx context.Context, in *namedCall[api.MoveRequest]) (*none, error) {
-			return nil, useAs(ctx, in.Name, in.Body.User, func(f volume.Files) error { return f.Move(in.Body.From, in.Body.To) })
+			return nil, useAs(ctx, in.Name, in.Body.User+in.Body.Service, func(f volume.Files) error { return f.Move(in.Body.From, in.Body.To) })
 		})
 	register(m, route{"make-volume-folder", http.MethodPost, files + "/mkdir", "Make a volume's directory and its parents", 0},
 		func(ctx context.Context, in *namedCall[api.MkdirRequest]) (*none, error) {
-			return nil, useAs(ctx, in.Name, in.Body.User, func(f volume.Files) error { return f.Mkdir(in.Body.Path) })
+			return nil, useAs(ctx, in.Name, in.Body.User+in.Body.Service, func(f volume.Files) error { return f.Mkdir(in.Body.Path) })
 		})
 	registerDownload(m, route{"read-volume-archive", http.MethodGet, archive, "A volume's directory as a tar", 0}, archiveType, nil,
 		func(ctx context.Context, in *VolumeFileInput, reply *server.LateReply) error {

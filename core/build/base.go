@@ -3,18 +3,17 @@ package build
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
+	"encoding/json"
 	"os"
 	"path"
+	"strings"
 
+	"github.com/forkd/forkd/core/build/plan"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/image"
-	"github.com/forkd/forkd/core/image/oci"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/snapshot/recipe"
-	"github.com/forkd/forkd/core/tenant"
 )
 
 // acquireBase acquires the snapshot to build on, if there is one, and settles the sizes.
@@ -30,13 +29,14 @@ func (j *job) acquireBase(ctx context.Context) (err error) {
 }
 
 // onDefaultImage means that the recipe names no base.
-func (r Recipe) onDefaultImage() bool { return r.From == "" && r.Image == "" && r.RootFS == "" }
+func (r Recipe) onDefaultImage() bool {
+	return r.From == "" && r.Image == "" && r.RootFS == "" && r.Frontend == nil
+}
 
 // identify finds out what the base is today, and returns a digest of all the build's inputs.
 func (j *job) identify(ctx context.Context) (inputs string, err error) {
 	if j.From != "" && j.from == nil {
-		j.log.Line("building " + j.From + " first")
-		if err := j.service.Ensure(ctx, j.From); err != nil {
+		if err := j.ensureShipped(ctx, j.From); err != nil {
 			return "", err
 		}
 		if err := j.acquireBase(ctx); err != nil {
@@ -47,16 +47,27 @@ func (j *job) identify(ctx context.Context) (inputs string, err error) {
 	switch {
 	case j.from != nil:
 		base = j.from.ID
+	case j.Frontend != nil:
+		if base, err = j.makePlan(ctx); err != nil {
+			return "", err
+		}
+		given.Frontend, given.StandIns = nil, nil
 	case j.Image != "":
-		if j.image, err = j.openImage(ctx); err != nil {
+		reference := j.standInFor(j.Image)
+		if strings.HasPrefix(reference, plan.SnapshotScheme) {
+			return "", errdefs.Invalid.Errorf("a snapshot cannot stand in for a template's image: name it in from")
+		} else if j.ImageName != "" {
+			reference += "#" + j.ImageName
+		}
+		if j.image, err = j.openImage(ctx, reference); err != nil {
 			return "", err
 		}
-		j.inherited = recipe.Defaults{Env: j.image.Env, Dir: j.image.Workdir, User: j.image.User}
-		if err := errors.Join(guest.CheckText("the image's ENV", j.image.Env...), guest.CheckText("the image's WORKDIR or USER", j.image.Workdir, j.image.User)); err != nil {
-			return "", err
-		}
+		j.inherit(j.image.Config)
 		// The same image may come under any name.
-		given.Image, given.ImageName, base = "", "", j.image.ID
+		given.Image, given.ImageName, given.StandIns, base = "", "", nil, j.image.ID
+	}
+	if j.Entrypoint && len(j.config.Entrypoint)+len(j.config.Cmd) == 0 {
+		return "", errdefs.Invalid.Errorf("entrypoint is asked for, and the image has neither ENTRYPOINT nor CMD")
 	}
 	images := j.service.catalog.Images
 	if j.Kernel != "" {
@@ -72,24 +83,15 @@ func (j *job) identify(ctx context.Context) (inputs string, err error) {
 	return given.digest(base, j.machine), nil
 }
 
-func (j *job) openImage(ctx context.Context) (*oci.Image, error) {
-	id := j.imageUpload()
-	if id == "" {
-		j.log.Line("asking the registry about " + j.Image)
-		if tenant.Caller(ctx) != tenant.Admin {
-			return oci.PullPublic(ctx, j.Image, j.Credentials)
-		}
-		return oci.Pull(ctx, j.Image, j.Credentials)
+func (j *job) ensureShipped(ctx context.Context, tag string) error {
+	if j.service.lacksShipped(ctx, tag) {
+		j.log.Line("building " + tag + " first")
 	}
-	archive, err := j.upload(id)
-	if err != nil {
-		return nil, err
-	}
-	opened, err := oci.OpenArchive(archive, j.ImageName)
-	if err != nil {
-		return nil, fmt.Errorf("the uploaded image: %w", err)
-	}
-	return opened, nil
+	return j.service.Ensure(ctx, tag)
+}
+
+func (j *job) inherit(config plan.Config) {
+	j.config, j.inherited = &config, recipe.Defaults{Env: config.Env, Dir: config.WorkingDir, User: config.User}
 }
 
 // setBase gives the session its machine and its base.
@@ -108,7 +110,7 @@ func (j *job) setBase(ctx context.Context) error {
 		j.session.setBase(j.machine, nil)
 		return nil
 	}
-	local, err := j.service.Restorable(ctx, j.from, 0)
+	local, err := j.service.Restorable(ctx, j.from, snapshot.Size{}, 0)
 	if err != nil {
 		return err
 	}
@@ -123,9 +125,18 @@ func (j *job) isResize() bool {
 	return j.from != nil && (j.machine.VCPUs != j.from.Machine.VCPUs || j.machine.MemoryMiB != j.from.Machine.MemoryMiB || j.machine.DiskMiB != j.from.Machine.DiskMiB)
 }
 
+// maxImageConfig keeps a manifest small, whatever labels an image has.
+const maxImageConfig = 64 << 10
+
 // describe records in a manifest how the snapshot was made.
 func (j *job) describe(m *snapshot.Manifest, inputs string) {
 	m.Inputs, m.Defaults, m.Recipe, m.Remakeable = inputs, j.defaults, recipe.Recipe{Complete: true}.With(j.stage()), true
+	if encoded, _ := json.Marshal(j.config); j.config != nil && len(encoded) <= maxImageConfig {
+		m.ImageConfig = encoded
+	}
+	if kept := j.planned.keptBase(); kept != nil {
+		m.Recipe = kept.Recipe.With(j.stage())
+	}
 	if j.from != nil {
 		// Memory that is inherited from a branch cannot be made again.
 		m.Recipe, m.Remakeable = j.from.Recipe.With(j.stage()), j.from.Remakeable || (j.isResize() && j.from.Recipe.Complete)
@@ -148,7 +159,7 @@ func (j *job) gather(ctx context.Context) error {
 		return err
 	}
 	var root image.Image
-	if j.image != nil {
+	if j.image != nil || j.planned != nil {
 		root, err = images.EmptyImage(ctx)
 	} else if j.onDefaultImage() {
 		var packages []string
@@ -168,7 +179,7 @@ func (j *job) gather(ctx context.Context) error {
 }
 
 func (j *job) imageOptions() image.Options {
-	return image.Options{Progress: j.log.Line, DebianMirror: j.service.options.DebianMirror}
+	return image.Options{Progress: j.log.Line, DebianMirror: j.service.options.DebianMirror, Suite: j.Debian}
 }
 
 // checkRootFS spares the caller a copy and a boot that could only fail.

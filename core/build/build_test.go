@@ -3,9 +3,11 @@ package build
 import (
 	"bytes"
 	"compress/gzip"
+	"io"
 	"os"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 	"unicode/utf8"
 
@@ -98,4 +100,23 @@ func TestUploads(t *testing.T) {
 	left, err := os.ReadDir(dir)
 	require.NoError(t, err)
 	assert.Empty(t, left)
+}
+
+func TestALongStepShowsProgress(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		log := newLog()
+		stop := log.reportProgress()
+		log.Line("quiet")
+		_, err := log.counting(io.Discard).Write(make([]byte, 3<<20))
+		require.NoError(t, err)
+		time.Sleep(21 * time.Second)
+		log.Line("talkative")
+		for range 3 {
+			time.Sleep(9 * time.Second)
+			log.Write([]byte("."))
+		}
+		stop()
+		log.close()
+		require.Equal(t, "=> quiet\n=> still at it after 10s, 3 MiB so far\n=> still at it after 20s, 3 MiB so far\n=> talkative\n...", readAll(t, log))
+	})
 }

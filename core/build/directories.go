@@ -3,6 +3,7 @@ package build
 import (
 	"archive/tar"
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -102,7 +103,24 @@ func (j *job) makeWorkdir(ctx context.Context, g *guest.Client) (err error) {
 	return nil
 }
 
-// makeDir leaves one that exists as it is.
+// findOwner resolves a --chown. As in Docker, a number that comes alone is the group's too. Nothing is root.
+func findOwner(ctx context.Context, g *guest.Client, spec string) (account, error) {
+	if number, err := strconv.ParseUint(cmp.Or(spec, "0"), 10, 32); err == nil {
+		return account{int(number), int(number)}, nil
+	}
+	return findAccount(ctx, g, spec)
+}
+
+// isDirectory follows links.
+func isDirectory(ctx context.Context, g *guest.Client, name string) (bool, error) {
+	found, err := g.Stat(ctx, guest.Path{Name: name}, true)
+	if errors.Is(err, errdefs.NotFound) {
+		err = nil
+	}
+	return found.GetMode()&syscall.S_IFMT == syscall.S_IFDIR, err
+}
+
+// makeDir leaves one that exists as it is. Parents that it makes belong to root.
 func makeDir(ctx context.Context, g *guest.Client, name string, owner account) error {
 	found, err := g.Stat(ctx, guest.Path{Name: name}, true)
 	if err == nil && found.GetMode()&syscall.S_IFMT != syscall.S_IFDIR {
@@ -111,9 +129,26 @@ func makeDir(ctx context.Context, g *guest.Client, name string, owner account) e
 	if !errors.Is(err, errdefs.NotFound) {
 		return err
 	}
-	return extract(ctx, g, path.Dir(name), guest.ExtractOptions{KeepOwners: true}, func(w io.Writer) error {
+	return extractEntry(ctx, g, path.Dir(name), dirHeader(path.Base(name), owner))
+}
+
+// makeDirs gives the owner the parents that it makes too.
+func makeDirs(ctx context.Context, g *guest.Client, name string, owner account) error {
+	if exists, err := isDirectory(ctx, g, name); exists || err != nil || name == path.Dir(name) {
+		return err
+	} else if err := makeDirs(ctx, g, path.Dir(name), owner); err != nil {
+		return err
+	}
+	return makeDir(ctx, g, name, owner)
+}
+
+func dirHeader(name string, owner account) *tar.Header {
+	return &tar.Header{Typeflag: tar.TypeDir, Name: name, Mode: 0o755, Uid: owner.uid, Gid: owner.gid, ModTime: time.Now()}
+}
+
+func extractEntry(ctx context.Context, g *guest.Client, dir string, header *tar.Header) error {
+	return extract(ctx, g, dir, guest.ExtractOptions{KeepOwners: true}, func(w io.Writer) error {
 		archive := tar.NewWriter(w)
-		header := &tar.Header{Typeflag: tar.TypeDir, Name: path.Base(name), Mode: 0o755, Uid: owner.uid, Gid: owner.gid, ModTime: time.Now()}
 		return errors.Join(archive.WriteHeader(header), archive.Close())
 	})
 }

@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
 	"time"
 
+	"github.com/forkd/forkd/core/build/plan"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/image/oci"
@@ -30,6 +32,9 @@ type job struct {
 	// The base fills these in. from is acquired.
 	from    *snapshot.Manifest
 	image   *oci.Image
+	planned *plannedBuild
+	// config is the image's or the Dockerfile's, and otherwise nil.
+	config  *plan.Config
 	machine vm.Machine
 	// inherited are the base's defaults, and defaults have the recipe's laid over them.
 	inherited, defaults recipe.Defaults
@@ -57,10 +62,8 @@ func (s *Service) newJob(ctx context.Context, request Request) (_ *job, err erro
 		return nil, err
 	}
 	for _, id := range j.Recipe.uploads() {
-		if j.uploads[id] == nil {
-			if j.uploads[id], err = s.Uploads.open(j.owner, id); err != nil {
-				return nil, err
-			}
+		if err := j.openUpload(id); err != nil {
+			return nil, err
 		}
 	}
 	if present := s.catalog.Peek(ctx, j.Tag); present != nil && j.Reuse && present.Inputs == "" {
@@ -70,6 +73,13 @@ func (s *Service) newJob(ctx context.Context, request Request) (_ *job, err erro
 		return nil, err
 	}
 	return j, nil
+}
+
+func (j *job) openUpload(id string) (err error) {
+	if j.uploads[id] == nil {
+		j.uploads[id], err = j.service.Uploads.open(j.owner, id)
+	}
+	return err
 }
 
 func (j *job) upload(id string) (*io.SectionReader, error) {
@@ -84,6 +94,7 @@ func (j *job) release(ctx context.Context) {
 	if j.from != nil {
 		j.service.catalog.Release(ctx, j.from.Ref())
 	}
+	j.planned.release(ctx)
 	for _, file := range j.uploads {
 		_ = file.Close()
 	}
@@ -117,16 +128,19 @@ func (j *job) run(ctx context.Context) (Result, error) {
 
 func (j *job) construct(ctx context.Context, inputs string, began time.Time) (Result, error) {
 	if j.isResize() {
-		j.session.booted = j.runBaseRecipe
+		j.session.booted = j.runRecipeOf(j.from)
 		if !j.from.Recipe.Complete {
 			j.session.warn(j.From + ": " + snapshot.RecipeUnknown)
 		}
 	}
-	steps := j.plan()
-	for i, step := range steps {
-		if err := j.do(ctx, fmt.Sprintf("[%d/%d] %s", i+1, len(steps), step.title), step); err != nil {
-			return Result{}, err
-		}
+	var err error
+	if j.planned != nil {
+		err = j.planned.buildStages(ctx)
+	} else {
+		err = j.doAll(ctx, "", j.steps())
+	}
+	if err != nil {
+		return Result{}, err
 	}
 	summary, err := j.session.finish(ctx, j.finish, func(m *snapshot.Manifest) { j.describe(m, inputs) })
 	if err == nil {
@@ -135,30 +149,65 @@ func (j *job) construct(ctx context.Context, inputs string, began time.Time) (Re
 	return Result{Summary: summary}, err
 }
 
+// doAll does a stage's steps. A build that has one stage leaves it unnamed.
+func (j *job) doAll(ctx context.Context, stage string, steps []cachedStep) error {
+	total, number := len(steps), 0
+	for _, step := range steps {
+		if step.title == "" {
+			total--
+		}
+	}
+	for _, step := range steps {
+		if step.title != "" {
+			number++
+			step.title = fmt.Sprintf("[%s] %s", strings.TrimSpace(fmt.Sprintf("%s %d/%d", stage, number, total)), step.title)
+		}
+		if err := j.do(ctx, stage, step); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // do finds a step in the cache, or does it and caches it. Builds that come to one step together do it once.
-func (j *job) do(ctx context.Context, title string, step cachedStep) error {
+func (j *job) do(ctx context.Context, stage string, step cachedStep) error {
+	announce := func(note string) {
+		if step.title != "" {
+			j.log.Line(step.title + note)
+		}
+	}
+	if step.identify != nil {
+		content, err := step.identify(ctx)
+		if step.key += content; err != nil {
+			return err
+		}
+	}
 	key, work := j.session.keyOf(j.owner, step), step.work
 	unlock, err := j.service.busySteps.Lock(ctx, key)
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	// An image's layer is known by its content, so doing it again could change nothing.
-	if !j.NoCache || step.diskOnly {
+	if step.isContent || (!j.NoCache && !step.fresh) {
 		if found := j.service.catalog.AcquireStep(key); found != nil {
 			j.session.advance(found)
-			j.log.Line(title + " (cached)")
+			announce(" (cached)")
 			return j.session.stop(ctx)
 		}
 	}
+	if step.prepare != nil {
+		if err := step.prepare(ctx); err != nil {
+			return err
+		}
+	}
 	step.work = func(ctx context.Context, g *guest.Client) error {
-		j.log.Line(title)
+		announce("")
 		return j.explainFullDisk(work(ctx, g))
 	}
 	if err := j.session.do(ctx, key, step); err != nil {
 		return err
 	}
-	return j.service.kept.keep(ctx, j.Tag, j.session.head.ID)
+	return j.service.kept.keep(ctx, j.Tag, stage, j.session.head.ID)
 }
 
 // errGuestFull tells the guest's disk from the host's.

@@ -3,6 +3,7 @@ package build
 import (
 	"context"
 	"log/slog"
+	"strings"
 	"sync"
 	"time"
 
@@ -14,7 +15,7 @@ import (
 // keptFor is how long the steps of a build that did not succeed wait for another try.
 const keptFor = 24 * time.Hour
 
-// keptSteps references, for each tag, the last step of a build that has not succeeded. A snapshot keeps its own.
+// keptSteps references, for each tag and stage, the last step of a build that has not succeeded. A snapshot keeps its own.
 type keptSteps struct {
 	catalog *snapshot.Catalog
 	records store.Table[keptStep]
@@ -27,11 +28,12 @@ type keptSteps struct {
 type keptStep struct {
 	Owner string    `json:"owner,omitempty"`
 	Tag   string    `json:"tag"`
+	Stage string    `json:"stage,omitempty"`
 	Step  string    `json:"step"`
 	Until time.Time `json:"until"`
 }
 
-func (k keptStep) key() string { return tenant.Key(k.Owner, k.Tag) }
+func (k keptStep) key() string { return strings.TrimSpace(tenant.Key(k.Owner, k.Tag) + " " + k.Stage) }
 
 func (k keptStep) ref() snapshot.Ref { return snapshot.Ref{Snapshot: k.Step} }
 
@@ -46,11 +48,11 @@ func openKeptSteps(records *store.Store, catalog *snapshot.Catalog) (*keptSteps,
 	return k, err
 }
 
-// keep references an acquired step in place of the tag's last.
-func (k *keptSteps) keep(ctx context.Context, tag, id string) error {
+// keep references an acquired step in place of the stage's last.
+func (k *keptSteps) keep(ctx context.Context, tag, stage, id string) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	step := keptStep{Owner: tenant.Caller(ctx), Tag: tag, Step: id, Until: time.Now().Add(keptFor)}
+	step := keptStep{Owner: tenant.Caller(ctx), Tag: tag, Stage: stage, Step: id, Until: time.Now().Add(keptFor)}
 	if err := k.records.Put(step); err != nil {
 		return err
 	}

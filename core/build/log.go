@@ -3,8 +3,11 @@ package build
 import (
 	"context"
 	"fmt"
+	"io"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"time"
 	"unicode/utf8"
 
 	"github.com/forkd/forkd/core/errdefs"
@@ -28,6 +31,52 @@ type Log struct {
 	closed  bool
 	// changed is closed and replaced at each change.
 	changed chan struct{}
+	// lastLine is when the present step began, and lastText when anything was last added.
+	lastLine, lastText time.Time
+	// moved counts the bytes that the present step has sent to its guest or taken from it.
+	moved atomic.Int64
+}
+
+// quietInterval is the longest that a build's log stays silent.
+const quietInterval = 10 * time.Second
+
+// reportProgress adds a line whenever the log has been silent for long, until stop is called.
+func (l *Log) reportProgress() (stop func()) {
+	ticker, stopped := time.NewTicker(quietInterval/4), make(chan struct{})
+	go func() {
+		for {
+			select {
+			case now := <-ticker.C:
+				l.reportIfQuiet(now)
+			case <-stopped:
+				return
+			}
+		}
+	}()
+	return func() { ticker.Stop(); stopped <- struct{}{} }
+}
+
+func (l *Log) reportIfQuiet(now time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.lastLine.IsZero() || now.Sub(l.lastText) < quietInterval {
+		return
+	}
+	text := "still at it after " + now.Sub(l.lastLine).Round(time.Second).String()
+	if moved := l.moved.Load(); moved >= 1<<20 {
+		text += fmt.Sprintf(", %d MiB so far", moved>>20)
+	}
+	l.addLine(text)
+}
+
+// counting returns a writer whose bytes count as the step's progress.
+func (l *Log) counting(w io.Writer) io.Writer { return io.MultiWriter(w, counter{&l.moved}) }
+
+type counter struct{ bytes *atomic.Int64 }
+
+func (c counter) Write(p []byte) (int, error) {
+	c.bytes.Add(int64(len(p)))
+	return len(p), nil
 }
 
 func newLog() *Log { return &Log{changed: make(chan struct{})} }
@@ -36,6 +85,12 @@ func newLog() *Log { return &Log{changed: make(chan struct{})} }
 func (l *Log) Line(text string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.lastLine = time.Now()
+	l.moved.Store(0)
+	l.addLine(text)
+}
+
+func (l *Log) addLine(text string) {
 	text = "=> " + text + "\n"
 	if len(l.partial) > 0 || (len(l.text) > 0 && l.text[len(l.text)-1] != '\n') {
 		text = "\n" + text
@@ -51,7 +106,7 @@ func (l *Log) Write(data []byte) {
 }
 
 func (l *Log) add(data []byte) {
-	data = append(l.partial, data...)
+	data, l.lastText = append(l.partial, data...), time.Now()
 	whole := len(data)
 	if last := runeStart(data, len(data)-1); last >= 0 && !utf8.FullRune(data[last:]) {
 		whole = last

@@ -6,11 +6,14 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/build/plan"
 	"github.com/forkd/forkd/core/build/template"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
@@ -24,6 +27,8 @@ const (
 	defaultDiskMiB   = 10 << 10
 	maxSteps         = 256
 	maxPackages      = 1000
+	// maxSecret is Docker's limit.
+	maxSecret = 500 << 10
 	// uploadScheme begins an image that is an upload, and not in a registry.
 	uploadScheme = "upload:"
 )
@@ -47,6 +52,15 @@ type Recipe struct {
 	// Warm is Python. Start and Ready are shell commands.
 	Warm, Start, Ready string
 	ReadyTimeout       time.Duration
+
+	// Debian is the release of the default image.
+	Debian string `json:",omitempty"`
+	// Frontend, such as a Dockerfile, takes the place of the base, the packages and the steps.
+	Frontend plan.Frontend `json:",omitempty"`
+	// StandIns has what to use in place of images, by their names: an upload, a snapshot or another image.
+	StandIns map[string]string `json:",omitempty"`
+	// Entrypoint takes Start and Ready from the image's ENTRYPOINT, CMD and HEALTHCHECK.
+	Entrypoint bool `json:",omitempty"`
 }
 
 // Step is a shell command or a copy.
@@ -61,7 +75,11 @@ type Copy struct{ Upload, To, Owner string }
 // Request is a recipe and how to go about it.
 type Request struct {
 	Recipe
+	// Credentials are for the build's only registry, and Logins for each of several, by its host.
 	Credentials oci.Credentials
+	Logins      map[string]oci.Credentials
+	// Secrets are what a RUN can mount, by id. They are no part of what a step is cached by.
+	Secrets map[string][]byte
 	// Reuse returns a tag that was built from the same inputs, and replaces one that was built from others.
 	Reuse bool
 	// NoCache does every step again.
@@ -76,6 +94,12 @@ func (r Recipe) check() error {
 		bases += min(len(base), 1)
 	}
 	switch {
+	case r.Frontend != nil && (bases > 0 || len(r.Packages)+len(r.Steps) > 0 || r.Debian != ""):
+		return errdefs.Invalid.Errorf("dockerfile and compose exclude from, image, rootfs, debian, packages and steps: build on the result instead")
+	case r.Debian != "" && bases > 0:
+		return errdefs.Invalid.Errorf("debian chooses the release of the default image, so it excludes from, image and rootfs")
+	case r.Entrypoint && (r.Start != "" || (r.Frontend == nil && r.Image == "")):
+		return errdefs.Invalid.Errorf("entrypoint needs an image or a Dockerfile, and excludes start")
 	case r.From != "" && (r.Kernel != "" || r.RootFS != ""):
 		return errdefs.Invalid.Errorf("from excludes kernel and rootfs: a snapshot keeps those that it was made with")
 	case bases > 1:
@@ -96,6 +120,9 @@ func (r Recipe) check() error {
 	if r.Image != "" && r.imageUpload() == "" {
 		errs = append(errs, oci.CheckReference(r.Image))
 	}
+	for name, standIn := range r.StandIns {
+		errs = append(errs, checkStandIn(name, standIn))
+	}
 	for _, name := range r.Packages {
 		errs = append(errs, template.CheckPackage(name))
 	}
@@ -103,6 +130,15 @@ func (r Recipe) check() error {
 		errs = append(errs, step.check())
 	}
 	return cmp.Or(errs...)
+}
+
+func (r Request) checkSecrets() error {
+	for id, value := range r.Secrets {
+		if len(value) > maxSecret {
+			return errdefs.TooLarge.Errorf("the secret %.80q has %d bytes, and the limit is 500 KiB", id, len(value))
+		}
+	}
+	return nil
 }
 
 func (s Step) check() error {
@@ -124,9 +160,20 @@ func (r Recipe) imageUpload() string {
 	return ""
 }
 
-func (r Recipe) uploads() (ids []string) {
-	if id := r.imageUpload(); id != "" {
-		ids = append(ids, id)
+// imageUploads returns the ids of those that hold an image.
+func (r Recipe) imageUploads() (ids []string) {
+	for _, image := range append(slices.Sorted(maps.Values(r.StandIns)), r.Image) {
+		if id, _, isUpload := cutUpload(image); isUpload {
+			ids = append(ids, id)
+		}
+	}
+	return ids
+}
+
+func (r Recipe) uploads() []string {
+	ids := r.imageUploads()
+	if r.Frontend != nil {
+		ids = append(ids, r.Frontend.Uploads()...)
 	}
 	for _, step := range r.Steps {
 		if step.Copy != nil {
@@ -168,7 +215,7 @@ func digest(values ...any) string {
 // shippedRecipe is that of a template that comes with forkd. Those copy nothing.
 func shippedRecipe(t template.Template) Recipe {
 	recipe := Recipe{
-		Tag: t.Tag, Labels: t.Labels, VCPUs: t.VCPUs, MemoryMiB: t.MemoryMiB, DiskMiB: t.DiskMiB, Env: t.Env, Workdir: t.Workdir, User: t.User,
+		Tag: t.Tag, Labels: t.Labels, Debian: t.Debian, VCPUs: t.VCPUs, MemoryMiB: t.MemoryMiB, DiskMiB: t.DiskMiB, Env: t.Env, Workdir: t.Workdir, User: t.User,
 		Packages: t.Packages, Warm: t.Warm, Start: t.Start, Ready: t.Ready, ReadyTimeout: t.ReadyTimeout,
 	}
 	for _, step := range t.Steps {

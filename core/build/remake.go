@@ -10,23 +10,42 @@ import (
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/tenant"
+	"github.com/forkd/forkd/core/vm"
 )
 
 // Restorable returns, acquired, what to restore in place of an acquired snapshot. That is the snapshot itself, unless
-// it was built with another VMM, CPU or agent: then it is remade for this host, once for all callers.
+// it was built with another VMM, CPU or agent, or is wanted at another size: then it is remade, once for all callers.
 // wait is how long the remake may queue for capacity.
-func (s *Service) Restorable(ctx context.Context, source *snapshot.Manifest, wait time.Duration) (*snapshot.Manifest, error) {
-	if local := s.catalog.AcquireLocal(source); local != nil {
-		return local, nil
+func (s *Service) Restorable(ctx context.Context, source *snapshot.Manifest, size snapshot.Size, wait time.Duration) (_ *snapshot.Manifest, err error) {
+	machine, purpose := source.Machine, "for this host"
+	if size != (snapshot.Size{}) {
+		if machine, err = size.Of(machine); err != nil {
+			return nil, err
+		}
 	}
-	b, err := s.startRemake(source, wait)
+	if machine != source.Machine {
+		if purpose = "at another size"; !source.Remakeable {
+			return nil, snapshot.ErrFixedSize
+		}
+	}
+	if remade := s.acquireRemade(source, machine); remade != nil {
+		return remade, nil
+	}
+	b, err := s.startRemake(source, machine, wait)
 	if err == nil {
 		_, err = b.Wait(ctx)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("remaking snapshot %s for this host: %w", source.Name(), err)
+		return nil, fmt.Errorf("remaking snapshot %s %s: %w", source.Name(), purpose, err)
 	}
-	return s.Restorable(ctx, source, wait)
+	return s.Restorable(ctx, source, size, wait)
+}
+
+func (s *Service) acquireRemade(source *snapshot.Manifest, machine vm.Machine) *snapshot.Manifest {
+	if machine != source.Machine {
+		return s.catalog.AcquireVariant(source, machine)
+	}
+	return s.catalog.AcquireLocal(source)
 }
 
 // RemakeInBackground starts the remake of a tag that needs one, and reports whether it runs.
@@ -39,7 +58,7 @@ func (s *Service) RemakeInBackground(ctx context.Context, tag string, wait time.
 	if !s.catalog.IsStale(source) {
 		return false
 	}
-	_, err = s.startRemake(source, wait)
+	_, err = s.startRemake(source, source.Machine, wait)
 	return err == nil
 }
 
@@ -53,7 +72,7 @@ func (s *Service) Localize(ctx context.Context, added snapshot.Summary) snapshot
 		return added // it was deleted meanwhile
 	}
 	defer s.catalog.Release(ctx, source.Ref())
-	local, err := s.Restorable(ctx, source, 0)
+	local, err := s.Restorable(ctx, source, snapshot.Size{}, 0)
 	if err != nil {
 		added.Warning = err.Error()
 		return added
@@ -63,19 +82,23 @@ func (s *Service) Localize(ctx context.Context, added snapshot.Summary) snapshot
 }
 
 // startRemake runs as the snapshot's owner. It takes no slot among the builds, since a spawn waits for it.
-func (s *Service) startRemake(source *snapshot.Manifest, wait time.Duration) (*Build, error) {
+func (s *Service) startRemake(source *snapshot.Manifest, machine vm.Machine, wait time.Duration) (*Build, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := context.Cause(s.lifetime); err != nil {
 		return nil, err
 	}
-	if b := s.remakes[source.ID]; b != nil && !b.hasEnded() {
+	name, isVariant := source.ID, machine != source.Machine
+	if isVariant {
+		name = fmt.Sprint(name, machine)
+	}
+	if b := s.remakes[name]; b != nil && !b.hasEnded() {
 		return b, nil
 	}
-	j := &job{service: s, owner: source.Owner, log: newLog(), from: source, machine: source.Machine, wait: wait}
+	j := &job{service: s, owner: source.Owner, log: newLog(), from: source, machine: machine, wait: wait}
 	// One that was built here is remade only after the host has changed, which must not lock its owner out.
-	// One that a tenant has unpacked is that tenant's choice.
-	if source.Inputs != "" {
+	// One that a tenant has unpacked is that tenant's choice, and so is another size.
+	if source.Inputs != "" && !isVariant {
 		j.billing = snapshot.Free
 	}
 	s.catalog.Retain(source.Ref())
@@ -83,7 +106,7 @@ func (s *Service) startRemake(source *snapshot.Manifest, wait time.Duration) (*B
 		defer j.release(ctx)
 		return j.remake(ctx)
 	})
-	s.remakes[source.ID] = b
+	s.remakes[name] = b
 	if key := tenant.Key(source.Owner, source.Tag); s.latest[key] == nil || s.latest[key].hasEnded() {
 		s.latest[key] = b
 	}
@@ -92,16 +115,19 @@ func (s *Service) startRemake(source *snapshot.Manifest, wait time.Duration) (*B
 
 func (j *job) remake(ctx context.Context) (result Result, err error) {
 	catalog, source, began := j.service.catalog, j.from, time.Now()
-	if local := catalog.AcquireLocal(source); local != nil { // another remake has ended since the caller looked
+	isVariant := j.machine != source.Machine
+	if local := j.service.acquireRemade(source, j.machine); local != nil { // another remake has ended since the caller looked
 		catalog.Release(ctx, local.Ref())
 		return Result{Summary: catalog.Summarize(source)}, nil
 	}
-	slog.Info("remaking a snapshot for this host", "snapshot", source.Name(), "made_on", source.Hypervisor.StateFormat)
-	why := "by an earlier forkd"
-	if made := source.Hypervisor; !catalog.Platform().Restores(made) {
-		why = fmt.Sprintf("with %s on %s", made.StateFormat, made.CPU)
+	slog.Info("remaking a snapshot", "snapshot", source.Name(), "made_on", source.Hypervisor.StateFormat, "at_another_size", isVariant)
+	why := ", which was saved by an earlier forkd"
+	if isVariant {
+		why = fmt.Sprintf(" with %d vCPUs, %d MiB of memory and %d MiB of disk", j.machine.VCPUs, j.machine.MemoryMiB, j.machine.DiskMiB)
+	} else if made := source.Hypervisor; !catalog.Platform().Restores(made) {
+		why = fmt.Sprintf(", which was saved with %s on %s", made.StateFormat, made.CPU)
 	}
-	j.log.Line(fmt.Sprintf("remaking %s, which was saved %s", source.Name(), why))
+	j.log.Line("remaking " + source.Name() + why)
 	if catalog.CanUpgradeAgent(source) {
 		kernel, err := catalog.Images.Kernel()
 		if err == nil {
@@ -117,12 +143,17 @@ func (j *job) remake(ctx context.Context) (result Result, err error) {
 	}
 	defer j.session.close(ctx)
 	j.session.remaking = true
-	j.session.setBase(j.machine, source)
+	if j.session.setBase(j.machine, source); catalog.CanUpgradeAgent(source) {
+		j.session.agentOf = nil
+	}
 	return j.admitted(ctx, func(ctx context.Context) (Result, error) {
 		run := func(ctx context.Context, g *guest.Client) error { return j.runner(g).Run(ctx, source.Recipe) }
 		_, err := j.session.finish(ctx, run, func(m *snapshot.Manifest) {
-			m.RemadeFrom, m.Ancestors, m.Brought = source.ID, catalog.ChildOf(source).Ancestors, source.Brought
-			m.Defaults, m.Recipe = source.Defaults, source.Recipe
+			if m.Ancestors = catalog.ChildOf(source).Ancestors; isVariant {
+				m.VariantOf = source.ID
+			} else {
+				m.RemadeFrom = source.ID
+			}
 		})
 		if err == nil {
 			j.log.Line(fmt.Sprintf("remade %s in %s", source.Name(), time.Since(began).Round(100*time.Millisecond)))

@@ -43,8 +43,9 @@ type Options struct {
 	// UploadDir is the service's own.
 	UploadDir string
 	// UploadBytes is the size of the largest upload.
-	UploadBytes  int64
-	DebianMirror string
+	UploadBytes     int64
+	DebianMirror    string
+	RegistryMirrors map[string]string
 }
 
 // Service runs the builds of a data directory.
@@ -64,7 +65,7 @@ type Service struct {
 	mu sync.Mutex
 	// latest has each tag's last build by tenant.Key, until its log expires.
 	latest map[string]*Build
-	// remakes has the last remake of each snapshot, by its id.
+	// remakes has the last remake of each snapshot, by its id, and of each variant.
 	remakes map[string]*Build
 }
 
@@ -135,7 +136,7 @@ func (s *Service) tidy() {
 
 // Start refuses what it can tell is wrong, and begins the build. With Reuse, it joins a running build of the same recipe.
 func (s *Service) Start(caller context.Context, request Request) (*Build, error) {
-	if err := cmp.Or(request.checkRights(caller), request.check()); err != nil {
+	if err := cmp.Or(request.checkRights(caller), request.check(), request.checkSecrets()); err != nil {
 		return nil, err
 	}
 	owner := tenant.Caller(caller)
@@ -146,7 +147,7 @@ func (s *Service) Start(caller context.Context, request Request) (*Build, error)
 		return nil, err
 	}
 	if b := s.latest[key]; b != nil && !b.hasEnded() && request.Reuse && !request.NoCache && b.recipe.digest() == request.digest() {
-		s.Uploads.settle(owner, request.imageUpload())
+		s.Uploads.settle(owner, request.imageUploads()...)
 		return b, nil
 	}
 	if s.countRunning(owner) >= maxBuilds {
@@ -162,7 +163,7 @@ func (s *Service) Start(caller context.Context, request Request) (*Build, error)
 		result, err := j.run(ctx)
 		if err == nil {
 			s.kept.drop(ctx, j.Tag)
-			s.Uploads.settle(owner, j.imageUpload())
+			s.Uploads.settle(owner, j.imageUploads()...)
 		}
 		return result, err
 	})
@@ -175,7 +176,9 @@ func (s *Service) launch(j *job, run func(context.Context) (Result, error)) *Bui
 	b := &Build{Log: j.log, owner: j.owner, recipe: j.Recipe, cancel: cancel, done: make(chan struct{})}
 	s.running.Go(func() {
 		defer cancel(nil)
+		stopReporting := b.Log.reportProgress()
 		result, err := run(ctx)
+		stopReporting()
 		if err != nil && ctx.Err() != nil {
 			err = context.Cause(ctx)
 		}

@@ -26,7 +26,7 @@ type session struct {
 	// reservation is what its VMs run on, one after the other.
 	reservation *admission.Reservation
 	egress      vm.Egress
-	// booted, if set, is done in a guest that was booted from the disk of the snapshot to build on.
+	// booted, if set, is done in each guest that is booted.
 	booted work
 
 	machine vm.Machine
@@ -37,8 +37,10 @@ type session struct {
 	vm   *vm.Instance
 	// metered is the last VM that was started, for the disk meter.
 	metered atomic.Pointer[vm.Instance]
-	// remaking means that the head's memory is of no use here.
+	// remaking means that the base's memory is of no use here.
 	remaking bool
+	// agentOf is the snapshot whose agent the machine has, or nil for the current one.
+	agentOf  *snapshot.Manifest
 	warnings []string
 }
 
@@ -47,12 +49,20 @@ type work func(context.Context, *guest.Client) error
 
 // cachedStep is work whose result is cached.
 type cachedStep struct {
+	// title is empty for a step that users need not know of.
 	title string
-	// key says all that the result depends on, besides the machine and the steps before.
-	key string
-	// diskOnly is for the layers of an image, which come before all else. The guest is booted again after them.
+	// key says all that the result depends on, besides the machine and the steps before. identify, if set, finds out the rest.
+	key      string
+	identify func(context.Context) (string, error)
+	// diskOnly keeps no memory. Such steps come before all others, and the guest is booted again after them.
 	diskOnly bool
-	work     work
+	// isContent means that doing it again could change nothing, as with an image's layer. fresh means that it must be done again.
+	isContent, fresh bool
+	// otherSteps are the last of the other stages that it takes files from.
+	otherSteps []string
+	// prepare, if set, comes before the work. It may use the session for another stage.
+	prepare func(context.Context) error
+	work    work
 }
 
 func (j *job) openSession(ctx context.Context, naming snapshot.Naming) (err error) {
@@ -63,10 +73,31 @@ func (j *job) openSession(ctx context.Context, naming snapshot.Naming) (err erro
 
 // setBase says what to build on: an acquired snapshot, or with nil a blank disk.
 func (s *session) setBase(machine vm.Machine, from *snapshot.Manifest) {
-	if s.machine = machine; from != nil {
-		s.catalog.Retain(from.Ref())
-		s.advance(from)
+	if s.machine, s.head = machine, nil; from == nil {
+		return
 	}
+	s.catalog.Retain(from.Ref())
+	if s.advance(from); from.Machine.Initramfs == machine.Initramfs && from.StepKey == "" {
+		s.agentOf = from
+	}
+}
+
+// position is where a session is.
+type position struct {
+	head    *snapshot.Manifest
+	machine vm.Machine
+	booted  work
+}
+
+func (s *session) position() position { return position{s.head, s.machine, s.booted} }
+
+// moveTo takes a head that the session or its job has a reference to.
+func (s *session) moveTo(ctx context.Context, to position) (err error) {
+	if to.head != s.head || to.machine != s.machine {
+		err = s.stop(ctx)
+	}
+	s.head, s.machine, s.booted = to.head, to.machine, to.booted
+	return err
 }
 
 // warn tells the log at once, and the summary at the end.
@@ -83,10 +114,10 @@ func (s *session) keyOf(owner string, step cachedStep) string {
 	if s.head != nil {
 		parent = s.head.ID
 	}
-	// Memory belongs to one machine on one VMM. A disk fits wherever the layers have the same sizes.
+	// Memory belongs to one machine on one VMM. A disk fits any machine that has its size.
 	shape := fmt.Sprint(stepVersion, s.machine, s.catalog.Platform())
 	if step.diskOnly {
-		shape = fmt.Sprint(s.machine.MemoryMiB, s.machine.DiskMiB)
+		shape = fmt.Sprint(s.machine.DiskMiB)
 	}
 	// Each owner has a cache of its own: a hit would tell of another's build, and could hand out what that one put there.
 	return tenant.Key(owner, fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q %q %q", parent, shape, step.key))))
@@ -103,7 +134,7 @@ func (s *session) do(ctx context.Context, key string, step cachedStep) error {
 	if err != nil {
 		return err
 	}
-	manifest.StepKey = key
+	manifest.StepKey, manifest.OtherSteps = key, step.otherSteps
 	committed, err := d.Commit(ctx, manifest, true)
 	if err != nil {
 		return err

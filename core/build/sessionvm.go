@@ -29,29 +29,24 @@ func (s *session) stop(ctx context.Context) error {
 	return vm.Destroy(ctx, errors.New("the build has ended"))
 }
 
-func (s *session) onImageLayer() bool { return s.head != nil && len(s.head.MemoryLayers()) == 0 }
-
-// continuesChain is false where the disk is blank, or is copied from a snapshot whose machine has another shape or that is being remade.
-func (s *session) continuesChain() bool {
-	return s.onImageLayer() || (s.head != nil && s.head.Machine == s.machine && !s.remaking)
-}
+func (s *session) onDiskAlone() bool { return s.head != nil && len(s.head.MemoryLayers()) == 0 }
 
 // run leaves the session with a VM that is at its head.
-func (s *session) run(ctx context.Context, step cachedStep) (err error) {
+func (s *session) run(ctx context.Context, diskOnly bool) (err error) {
 	// The guest that unpacked an image has its memory full of it, and was booted without it.
-	if s.onImageLayer() && !step.diskOnly {
+	if s.onDiskAlone() && !diskOnly {
 		err = s.stop(ctx)
 	}
 	if err != nil || s.vm != nil {
 		return err
 	}
-	c, origin := s.catalog, vm.Origin{}
-	if s.continuesChain() {
-		origin, err = c.Origin(ctx, s.head, s.onImageLayer(), 1)
-	} else {
+	origin := vm.Origin{}
+	if s.head == nil {
 		origin.DiskTemplate = s.draft.Path("template")
 		defer os.Remove(origin.DiskTemplate)
-		err = s.writeDisk(ctx, origin.DiskTemplate)
+		err = image.FormatDisk(ctx, origin.DiskTemplate, s.machine.DiskMiB)
+	} else if err = s.dropUnusableMemory(ctx, diskOnly); err == nil {
+		origin, err = s.catalog.Origin(ctx, s.head, s.onDiskAlone(), 1)
 	}
 	if err != nil {
 		return err
@@ -63,40 +58,39 @@ func (s *session) run(ctx context.Context, step cachedStep) (err error) {
 		return err
 	}
 	s.metered.Store(s.vm)
-	if err := s.vm.Open(ctx, parentIdentity, s.egress); err != nil || s.booted == nil || s.continuesChain() {
+	if err := s.vm.Open(ctx, parentIdentity, s.egress); err != nil || origin.Memory != nil {
+		return err
+	}
+	if err := s.installModules(ctx); err != nil || s.booted == nil {
 		return err
 	}
 	return s.booted(ctx, s.vm.Guest)
 }
 
-func (s *session) writeDisk(ctx context.Context, path string) error {
-	if s.head == nil {
-		return image.FormatDisk(ctx, path, s.machine.DiskMiB)
+// dropUnusableMemory moves the head to the disk alone of a snapshot whose memory does not fit the machine or the step.
+func (s *session) dropUnusableMemory(ctx context.Context, diskOnly bool) error {
+	c, head := s.catalog, s.head
+	if s.onDiskAlone() && head.StepKey != "" || (head.Machine == s.machine && !s.remaking && !diskOnly) {
+		return nil
 	}
-	c, disk := s.catalog, s.head
-	if !disk.DiskSynced {
-		var err error
-		if disk, err = (snapshot.Disks{Catalog: c, Launcher: s.launcher}).RecoverFiles(ctx, s.reservation, disk, cgroup.Limits{}); err != nil {
-			return err
-		}
-		defer c.Release(ctx, disk.Ref())
-	}
-	if !disk.DiskSynced {
-		s.warn(s.head.Name() + ": " + snapshot.DiskBehind)
-	}
-	chain, err := c.OpenChain(ctx, disk.Layers)
+	flushed, err := snapshot.Disks{Catalog: c, Launcher: s.launcher}.ToBoot(ctx, s.reservation, head, head.Machine, cgroup.Limits{})
 	if err != nil {
 		return err
 	}
-	if err := chain.Flatten(layer.Disk, path); err != nil {
-		return err
+	defer c.Release(ctx, flushed.Ref())
+	if !flushed.DiskSynced {
+		s.warn(head.Name() + ": " + snapshot.DiskBehind)
 	}
-	return os.Truncate(path, s.machine.DiskMiB<<20) // the agent grows the file system to fit
+	disk, err := c.DiskOf(ctx, flushed, s.machine)
+	if err == nil {
+		s.advance(disk)
+	}
+	return err
 }
 
 // workAndSave fills the draft with the result, and returns the start of its manifest.
 func (s *session) workAndSave(ctx context.Context, d *snapshot.Draft, step cachedStep) (manifest snapshot.Manifest, capture *vm.Capture, err error) {
-	if err := s.run(ctx, step); err != nil {
+	if err := s.run(ctx, step.diskOnly); err != nil {
 		return manifest, nil, err
 	}
 	if err := step.work(ctx, s.vm.Guest); err != nil {
@@ -108,7 +102,7 @@ func (s *session) workAndSave(ctx context.Context, d *snapshot.Draft, step cache
 	if manifest, err = s.nextManifest(); err != nil {
 		return manifest, nil, err
 	}
-	beneath, err := s.catalog.OpenChain(ctx, manifest.Layers)
+	beneath, err := s.catalog.OpenChain(ctx, &manifest)
 	if err != nil {
 		return manifest, nil, err
 	}
@@ -149,7 +143,7 @@ func finishLayer(ctx context.Context, capture *vm.Capture, beneath layer.Chain) 
 
 func (s *session) nextManifest() (snapshot.Manifest, error) {
 	c, manifest := s.catalog, snapshot.Manifest{}
-	if s.continuesChain() {
+	if s.head != nil {
 		// Acquired anew, since compaction may have shortened its chain.
 		head, err := c.AcquireID(s.head.ID)
 		if err != nil {
@@ -158,9 +152,8 @@ func (s *session) nextManifest() (snapshot.Manifest, error) {
 		s.advance(head)
 		manifest = c.ChildOf(head)
 	}
-	manifest.AgentProtocol, manifest.AgentRevision = wire.Version, snapshot.AgentRevision
-	if s.head != nil && !s.onImageLayer() && (!s.remaking || !c.CanUpgradeAgent(s.head)) {
-		manifest.AgentProtocol, manifest.AgentRevision = s.head.AgentProtocol, s.head.AgentRevision
+	if manifest.AgentProtocol, manifest.AgentRevision = wire.Version, snapshot.AgentRevision; s.agentOf != nil {
+		manifest.AgentProtocol, manifest.AgentRevision = s.agentOf.AgentProtocol, s.agentOf.AgentRevision
 	}
 	if s.head != nil && s.head.StepKey != "" {
 		manifest.LastStep = s.head.ID

@@ -2,7 +2,6 @@ package build
 
 import (
 	"archive/tar"
-	"bufio"
 	"context"
 	"errors"
 	"fmt"
@@ -11,18 +10,16 @@ import (
 	"strings"
 	"time"
 
-	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
-	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/image/oci"
 	"github.com/forkd/forkd/core/snapshot/recipe"
+	"github.com/forkd/forkd/core/vm"
 )
 
-func (j *job) plan() (steps []cachedStep) {
+// steps are those of a template.
+func (j *job) steps() (steps []cachedStep) {
 	if j.image != nil {
-		for _, layer := range j.image.Layers {
-			steps = append(steps, j.layerStep(layer))
-		}
+		steps = j.imageSteps(j.image, j.machine)
 	}
 	if len(j.Packages) > 0 && !j.packagesInImage() {
 		names := slices.Compact(slices.Sorted(slices.Values(j.Packages)))
@@ -38,10 +35,18 @@ func (j *job) plan() (steps []cachedStep) {
 	return steps
 }
 
+func (j *job) imageSteps(image *oci.Image, machine vm.Machine) []cachedStep {
+	steps := j.blankSteps(machine)
+	for _, layer := range image.Layers {
+		steps = append(steps, j.layerStep(layer))
+	}
+	return steps
+}
+
 func (j *job) layerStep(layer oci.Layer) cachedStep {
 	name := fmt.Sprintf("layer %.19s", layer.DiffID)
 	work := func(ctx context.Context, g *guest.Client) error {
-		err := extract(ctx, g, "/", guest.ExtractOptions{Layer: true}, func(w io.Writer) error { return layer.WriteTar(w, j.machine.DiskMiB<<20) })
+		err := extract(ctx, g, "/", guest.ExtractOptions{Layer: true}, func(w io.Writer) error { return layer.WriteTar(j.log.counting(w), j.machine.DiskMiB<<20) })
 		if errors.Is(err, oci.ErrTooLarge) {
 			err = errGuestFull
 		}
@@ -50,7 +55,7 @@ func (j *job) layerStep(layer oci.Layer) cachedStep {
 		}
 		return nil
 	}
-	return cachedStep{title: fmt.Sprintf("%s, %.1f MiB", name, float64(layer.Size)/(1<<20)), key: layer.DiffID, diskOnly: true, work: work}
+	return cachedStep{title: fmt.Sprintf("%s, %.1f MiB", name, float64(layer.Size)/(1<<20)), key: layer.DiffID, diskOnly: true, isContent: true, work: work}
 }
 
 func (j *job) runStep(line string) cachedStep {
@@ -96,7 +101,7 @@ func (j *job) copy(ctx context.Context, g *guest.Client, c Copy) error {
 	}
 	now := time.Now()
 	return extract(ctx, g, c.To, guest.ExtractOptions{KeepOwners: true}, func(w io.Writer) error {
-		return oci.Rewrite(w, archive, func(header *tar.Header) error {
+		return oci.Rewrite(j.log.counting(w), archive, func(header *tar.Header) error {
 			header.Uid, header.Gid, header.Uname, header.Gname = owner.uid, owner.gid, "", ""
 			header.Mode &= 0o1777
 			// Clients leave times out, so that uploads repeat. Make and Python would take the file for unchanged.
@@ -106,29 +111,4 @@ func (j *job) copy(ctx context.Context, g *guest.Client, c Copy) error {
 			return nil
 		})
 	})
-}
-
-// extract unpacks in the guest the tar that write gives, and fails if write does.
-func extract(ctx context.Context, g *guest.Client, dir string, options guest.ExtractOptions, write func(io.Writer) error) error {
-	errUnread := errdefs.Unavailable.Errorf("the guest stopped reading")
-	reader, writer := io.Pipe()
-	written := make(chan error, 1)
-	go func() {
-		buffered := bufio.NewWriterSize(writer, wire.MaxData)
-		err := write(buffered)
-		if err == nil {
-			err = buffered.Flush()
-		}
-		writer.CloseWithError(err)
-		written <- err
-	}()
-	err := g.Extract(ctx, guest.Path{Name: dir}, reader, options)
-	reader.CloseWithError(errUnread)
-	if writeErr := <-written; writeErr != nil && (err == nil || !errors.Is(writeErr, errUnread)) {
-		return writeErr
-	}
-	if errors.Is(err, errdefs.DiskFull) {
-		return errGuestFull
-	}
-	return err
 }

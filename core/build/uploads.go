@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -21,8 +22,8 @@ import (
 	"github.com/forkd/forkd/core/tenant"
 )
 
-// uploadLifetime is how long an upload outlasts its last use.
-const uploadLifetime = time.Hour
+// An upload outlasts its last use by the first of these, or with a name by the second.
+const uploadLifetime, namedLifetime = time.Hour, 24 * time.Hour
 
 // Uploads are the tar files that clients send for their builds, named by owner and content. None outlasts the daemon.
 type Uploads struct {
@@ -33,6 +34,8 @@ type Uploads struct {
 	mu sync.Mutex
 	// files is filed by path.
 	files map[string]*upload
+	// names has the ids of those that were given a name, by owner and name.
+	names map[[2]string]string
 }
 
 type upload struct {
@@ -41,10 +44,12 @@ type upload struct {
 	used  time.Time
 	// senders counts how often it was sent, less the images that were made of it.
 	senders int
+	// isNamed makes it last longer.
+	isNamed bool
 }
 
 func openUploads(dir string, limit int64, tenants *tenant.Registry) (*Uploads, error) {
-	return &Uploads{dir: dir, limit: limit, tenants: tenants, files: map[string]*upload{}}, os.RemoveAll(dir)
+	return &Uploads{dir: dir, limit: limit, tenants: tenants, files: map[string]*upload{}, names: map[[2]string]string{}}, os.RemoveAll(dir)
 }
 
 func (u *Uploads) path(owner, id string) string {
@@ -138,20 +143,46 @@ func (u *Uploads) open(owner, id string) (*os.File, error) {
 	return os.Open(path)
 }
 
-// settle says that a sender's image has been built. After the last, its layers are not kept a second time.
-func (u *Uploads) settle(owner, id string) {
-	path := u.path(owner, id)
+// Name lets an upload be found by a name, in place of the one that had it.
+func (u *Uploads) Name(owner, name, id string) {
+	u.mu.Lock()
+	previous := u.names[[2]string{owner, name}]
+	if found := u.files[u.path(owner, id)]; found != nil {
+		u.names[[2]string{owner, name}], found.isNamed = id, true
+	}
+	u.mu.Unlock()
+	u.settle(owner, previous)
+}
+
+// Named returns the id of the upload that has a name, or nothing.
+func (u *Uploads) Named(owner, name string) string {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if found := u.files[path]; found != nil {
-		if found.senders--; found.senders == 0 {
-			u.remove(path)
+	id := u.names[[2]string{owner, name}]
+	if found := u.files[u.path(owner, id)]; found != nil {
+		found.used = time.Now()
+		return id
+	}
+	return ""
+}
+
+// settle says that a sender is done with some, such as an image that has been built. After the last, one is not kept.
+func (u *Uploads) settle(owner string, ids ...string) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	for _, id := range ids {
+		if found := u.files[u.path(owner, id)]; found != nil {
+			if found.senders--; found.senders == 0 {
+				u.remove(u.path(owner, id))
+			}
 		}
 	}
 }
 
 func (u *Uploads) expire(now time.Time) {
-	u.removeWhere(func(found *upload) bool { return now.Sub(found.used) > uploadLifetime })
+	u.removeWhere(func(found *upload) bool {
+		return now.Sub(found.used) > namedLifetime || (!found.isNamed && now.Sub(found.used) > uploadLifetime)
+	})
 }
 
 func (u *Uploads) removeWhere(match func(*upload) bool) {
@@ -162,6 +193,7 @@ func (u *Uploads) removeWhere(match func(*upload) bool) {
 			u.remove(path)
 		}
 	}
+	maps.DeleteFunc(u.names, func(key [2]string, id string) bool { return u.files[u.path(key[0], id)] == nil })
 }
 
 // remove leaves what it cannot erase to the next start.

@@ -90,9 +90,29 @@ func valueOf(key string, n document.Node) (any, error) {
 			texts = append(texts, text)
 		}
 		return texts, nil
-	default:
-		return scalarOf(key, n)
+	case document.Table:
+		if key == mirrorsKey {
+			return pairsOf(key, "", n)
+		}
 	}
+	return scalarOf(key, n)
+}
+
+// pairsOf returns a section's entries as name=value. TOML makes a section of each part of a name with dots.
+func pairsOf(key, prefix string, section document.Node) (pairs []string, err error) {
+	for _, child := range section.Children {
+		var more []string
+		if child.Kind == document.Table {
+			more, err = pairsOf(key, prefix+child.Key+".", child)
+		} else {
+			more = []string{prefix + child.Key + "=" + child.Text}
+			_, err = scalarOf(key, child)
+		}
+		if pairs = append(pairs, more...); err != nil {
+			return nil, err
+		}
+	}
+	return pairs, nil
 }
 
 func scalarOf(key string, n document.Node) (string, error) {

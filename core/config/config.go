@@ -40,6 +40,8 @@ type Config struct {
 	PluginSettings []string
 	// DebianMirror and FirecrackerReleases are URLs, or empty for the official ones.
 	DebianMirror, FirecrackerReleases string
+	// RegistryMirrors has, by a registry's host, the mirror to ask first.
+	RegistryMirrors map[string]string
 	// CompactDepth is the most layers above a base that are left unmerged. 0 is any number.
 	CompactDepth int
 	// PoolSize is how many children of the default snapshot are kept ready, or AutoPool.

@@ -38,6 +38,7 @@ var settings = []setting{
 	pathSetting("plugin_dir", func(c *Config) *string { return &c.PluginDir }),
 	{key: pluginSettingsKey, assign: assignPluginSettings},
 	single("debian_mirror", "", parseURL, func(c *Config) *string { return &c.DebianMirror }),
+	{key: mirrorsKey, assign: assignMirrors},
 	single("firecracker_releases", "", parseURL, func(c *Config) *string { return &c.FirecrackerReleases }),
 	single("pool_size", "auto", parsePoolSize, func(c *Config) *int { return &c.PoolSize }),
 	single("spare_vmms", "16", countFrom(0), func(c *Config) *int { return &c.SpareVMMs }),

@@ -148,7 +148,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	}
 	e.Builds, err = build.Open(build.Options{
 		Catalog: e.Snapshots, Launcher: launcher, Agent: options.Agent, Store: e.store, Tenants: e.Tenants,
-		UploadDir: e.path("uploads"), UploadBytes: e.Config.Limits.UploadBytes, DebianMirror: e.Config.DebianMirror,
+		UploadDir: e.path("uploads"), UploadBytes: e.Config.Limits.UploadBytes, DebianMirror: e.Config.DebianMirror, RegistryMirrors: e.Config.RegistryMirrors,
 	})
 	if err != nil {
 		return err

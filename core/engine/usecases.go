@@ -34,7 +34,7 @@ func (e *Engine) Spawn(ctx context.Context, tag string, request sandbox.Request,
 		return nil, err
 	}
 	// In a cluster, the nodes that get the children may need no remake.
-	if options.NoRemakeWait && !request.Cold && e.Cluster == nil && e.Builds.RemakeInBackground(ctx, tag, *cmp.Or(request.Wait, new(time.Duration))) {
+	if options.NoRemakeWait && !request.Cold && request.Size == (snapshot.Size{}) && e.Cluster == nil && e.Builds.RemakeInBackground(ctx, tag, *cmp.Or(request.Wait, new(time.Duration))) {
 		return nil, errdefs.Conflict.Errorf("snapshot %s is being remade for this host: follow its log, and call again", tag)
 	}
 	return e.Sandboxes.Spawn(ctx, tag, request)

@@ -33,8 +33,8 @@ type files struct{ jobs }
 type Path struct {
 	// Name may be any bytes. "~" at its start is the user's home.
 	Name string
-	// Dir is what a relative name resolves against. Dir and User are as in Command.
-	Dir, User string
+	// Dir is what a relative name resolves against. Dir, User and Service are as in Command.
+	Dir, User, Service string
 	// Detail is as in a wire.FileOp.
 	Detail string
 }
@@ -46,6 +46,8 @@ type ExtractOptions struct {
 	// Layer applies the archive as a layer of an OCI image, and skips what lies on the running
 	// guest's own mounts and links. It implies KeepOwners.
 	Layer bool
+	// Copy applies it as a Dockerfile's COPY, which is a layer that removes nothing and follows links to directories.
+	Copy bool
 }
 
 // ReadFile copies a regular file to output.
@@ -80,10 +82,15 @@ func (c files) Archive(ctx context.Context, target Path, output io.Writer) error
 	return c.fileJob(ctx, target, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_ARCHIVE}, nil, output)
 }
 
+// Export writes a tar of all that an absolute glob matches, under their whole paths, as an image would hold them.
+func (c files) Export(ctx context.Context, pattern string, output io.Writer) error {
+	return c.fileJob(ctx, Path{Name: pattern}, &wire.FileOp{Action: wire.FileAction_FILE_ACTION_EXPORT}, nil, output)
+}
+
 // Extract unpacks an uncompressed tar in a directory, which it makes if need be, and writes
 // nothing outside it. It succeeds only after reading archive to its end.
 func (c files) Extract(ctx context.Context, target Path, archive io.Reader, options ExtractOptions) error {
-	op := &wire.FileOp{Action: wire.FileAction_FILE_ACTION_EXTRACT, KeepOwners: options.KeepOwners, Layer: options.Layer}
+	op := &wire.FileOp{Action: wire.FileAction_FILE_ACTION_EXTRACT, KeepOwners: options.KeepOwners, Layer: options.Layer, Copy: options.Copy}
 	return c.fileJob(ctx, target, op, archive, nil)
 }
 
@@ -160,13 +167,13 @@ func (c files) fileJob(ctx context.Context, target Path, op *wire.FileOp, input 
 // namedFileJob uses neither input nor output, each of which may be nil, after its return.
 // If one fails, the job is stopped with its input cut off.
 func (c files) namedFileJob(ctx context.Context, job uint64, target Path, op *wire.FileOp, input io.Reader, output io.Writer) error {
-	if err := errors.Join(CheckPath("path", target.Name), CheckText("user", target.User)); err != nil {
+	if err := errors.Join(CheckPath("path", target.Name), CheckText("user", target.User), CheckService(target.Service)); err != nil {
 		return err
 	}
 	if !utf8.ValidString(target.User) {
 		return errdefs.Invalid.Errorf("user: %.60q is not UTF-8", target.User)
 	}
-	op.Path, op.Dir, op.User, op.Detail = []byte(target.Name), target.Dir, target.User, target.Detail
+	op.Path, op.Dir, op.User, op.Service, op.Detail = []byte(target.Name), target.Dir, target.User, target.Service, target.Detail
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	sink := Sink{Live: op.GetAction() == wire.FileAction_FILE_ACTION_WATCH, Write: func(_ wire.Stream, data []byte) {

@@ -24,10 +24,15 @@ type Command struct {
 	Job  uint64
 	Args []string
 	// Env is the whole environment, as NAME=value.
-	Env   []string
-	Dir   string
-	User  string
-	Stdin []byte
+	Env  []string
+	Dir  string
+	User string
+	// Service names the Compose service in whose container it runs.
+	Service string
+	// Stdin is nil for no input.
+	Stdin io.Reader
+	// Step makes it a Dockerfile's RUN.
+	Step *wire.BuildStep
 	// Timeout ends the command and all that it started. 0 is no limit.
 	Timeout time.Duration
 }
@@ -54,7 +59,7 @@ type Sink struct {
 
 func (command Command) start() *wire.Start {
 	return &wire.Start{Job: command.Job, Env: command.Env, TimeoutMillis: millis(command.Timeout), Work: &wire.Start_Command{Command: &wire.Command{
-		Args: command.Args, Dir: command.Dir, User: command.User, Stdin: len(command.Stdin) > 0,
+		Args: splitScript(command.Args), Dir: command.Dir, User: command.User, Service: command.Service, Stdin: command.Stdin != nil, Step: command.Step,
 	}}}
 }
 
@@ -67,11 +72,7 @@ func millis(timeout time.Duration) int64 { return (timeout + time.Millisecond - 
 
 // Run runs a command to its end. If ctx ends first, so does the command.
 func (c jobs) Run(ctx context.Context, command Command, sink Sink) (*wire.Exit, error) {
-	var stdin io.Reader
-	if len(command.Stdin) > 0 {
-		stdin = bytes.NewReader(command.Stdin)
-	}
-	return c.runJob(ctx, command.start(), stdin, sink)
+	return c.runJob(ctx, command.start(), command.Stdin, sink)
 }
 
 // Eval runs code to its end. If ctx ends first, the code is interrupted.
@@ -94,7 +95,7 @@ func (c jobs) runJob(ctx context.Context, start *wire.Start, input io.Reader, si
 	start.Job, start.Batch = cmp.Or(start.GetJob(), newID()), !sink.Live
 	defer func() { c.release(ctx, start.Job, err != nil) }()
 
-	reply, err := c.call(ctx, &wire.Request{Op: &wire.Request_Start{Start: start}})
+	reply, err := c.call(ctx, &wire.Request{Op: &wire.Request_Start{Start: start.Guarded()}})
 	if named && (errors.Is(err, errUnknownJob) || reply.GetOutput().GetOffset() > 0) {
 		return nil, errRanBefore
 	}

@@ -35,7 +35,7 @@ func (c jobs) StartProcess(ctx context.Context, process Process) (*wire.Process,
 	if start.Job, start.Keep = cmp.Or(start.GetJob(), newID()), wire.Keep_KEEP_PROCESS; process.Service {
 		start.Keep = wire.Keep_KEEP_SERVICE
 	}
-	reply, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Start{Start: start}})
+	reply, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Start{Start: start.Guarded()}})
 	if errors.Is(err, errUnknownJob) {
 		return nil, errRanBefore
 	} else if err != nil {

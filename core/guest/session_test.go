@@ -205,7 +205,7 @@ func TestStdinArrivesWholeAcrossABreak(t *testing.T) {
 			return nil
 		})
 		// The command never ends, so all of its input is sent.
-		require.Error(t, runDiscarding(t.Context(), client, Command{Stdin: stdin, Timeout: time.Second}))
+		require.Error(t, runDiscarding(t.Context(), client, Command{Stdin: bytes.NewReader(stdin), Timeout: time.Second}))
 		assert.Equal(t, 2, agent.dialCount())
 		var got []byte
 		closed := false

@@ -2,6 +2,7 @@ package guest
 
 import (
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -11,9 +12,14 @@ import (
 // maxArgument is Linux's limit on one argument or variable.
 const maxArgument = 128<<10 - 1
 
-// Shell returns the arguments that run a command line in bash if the image has it, and otherwise in sh.
-func Shell(line string) []string {
-	return []string{"/bin/sh", "-c", `command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"`, "sh", line}
+var serviceName = regexp.MustCompile(`^[a-zA-Z0-9._-]{0,255}$`)
+
+// CheckService refuses what cannot name a Compose service.
+func CheckService(name string) error {
+	if !serviceName.MatchString(name) {
+		return errdefs.Invalid.Errorf("service: %.60q is not the name of a Compose service", name)
+	}
+	return nil
 }
 
 // CheckText refuses what cannot be passed to a program. field names it in the error.

@@ -1,6 +1,7 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,13 +22,18 @@ import (
 
 const debianSuite = "bookworm"
 
+// pythonOfSuite has the releases that an image can be made of.
+var pythonOfSuite = map[string]string{debianSuite: "python3.11", "trixie": "python3.13"}
+
+func (o Options) suite() string { return cmp.Or(o.Suite, debianSuite) }
+
 // stopGrace is how long mmdebstrap has to clean up before it is killed.
 var stopGrace = 3 * time.Second
 
 // bootstrap runs mmdebstrap with a recipe's options and hands consume the tar
 // stream. What consume made is good only if bootstrap returns nil.
 func (s *Store) bootstrap(ctx context.Context, opts Options, subject string, recipe []string, consume func(io.Reader) error) error {
-	sources, err := aptSources(opts.DebianMirror, debianSuite)
+	sources, err := aptSources(opts.DebianMirror, opts.suite())
 	if err != nil {
 		return err
 	}
@@ -49,7 +55,7 @@ func (s *Store) bootstrap(ctx context.Context, opts Options, subject string, rec
 	log := &buildLog{report: func(step string) { opts.report(subject + ": " + step) }}
 	cmd := exec.Command(b.program, slices.Concat(
 		[]string{"--mode=" + b.mode, "--format=tar", "--architectures=amd64", "--verbose", "--keyring=" + debianKeyring},
-		recipe, []string{debianSuite, "-"}, sources)...)
+		recipe, []string{opts.suite(), "-"}, sources)...)
 	cmd.Env, cmd.Dir, cmd.Stderr = toolEnvironment("TMPDIR="+workspace.Name()), "/", log
 	cmd.ExtraFiles = []*os.File{workspace}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}

@@ -45,6 +45,7 @@ func (s *Store) Kernel() (Kernel, error) {
 // EnsureKernel returns the default kernel, Debian's cloud kernel. It fetches
 // the package if need be, and apt checks its signature.
 func (s *Store) EnsureKernel(ctx context.Context, opts Options) (Kernel, error) {
+	opts.Suite = "" // one kernel serves every release
 	return ensure(ctx, s, opts, s.Kernel, func() error {
 		var kernel Kernel
 		var bzImage []byte

@@ -27,7 +27,8 @@ func (s *Store) Prune(ctx context.Context, keep []Digest) error {
 }
 
 func (s *Store) current() []Digest {
-	return slices.Concat(s.readRecord(kernelRecord).blobs(), s.readRecord(pythonRecord).blobs(), s.stocked())
+	kernel, _ := s.Kernel()
+	return slices.Concat(s.readRecord(kernelRecord).blobs(), s.readRecord(moduleTreeRecord(kernel)).blobs(), s.readRecord(pythonRecord).blobs(), s.stocked())
 }
 
 // Discard is Prune for one blob that no snapshot names.

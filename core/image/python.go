@@ -1,6 +1,7 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	_ "embed"
 	"io"
@@ -29,19 +30,19 @@ var (
 		"bash", "git", "make", "sudo", "curl", "ca-certificates", "procps", "iproute2", "netbase", "tzdata", "less",
 	}
 	pythonEnv    = []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8"}
-	pythonRecord = pythonRecordWith(nil)
+	pythonRecord = pythonRecordWith(debianSuite, nil)
 )
 
 // exactNames keeps apt from reading a name that it does not know as a regular expression.
 const exactNames = `APT::Cmd::Pattern-Only "true";`
 
-func pythonRecipe(extra []string) []string {
+func pythonRecipe(suite string, extra []string) []string {
 	recipe := []string{
 		"--variant=minbase",
 		"--include=" + strings.Join(slices.Concat(pythonPackages, slices.Compact(slices.Sorted(slices.Values(extra)))), ","),
 		// Excluded and not deleted, so that an upgrade does not bring it back.
 		"--dpkgopt=path-exclude=/usr/lib/python3*/EXTERNALLY-MANAGED",
-		"--customize-hook=" + strings.TrimSpace(pythonHook),
+		"--customize-hook=" + strings.ReplaceAll(strings.TrimSpace(pythonHook), pythonOfSuite[debianSuite], pythonOfSuite[suite]),
 	}
 	if len(extra) > 0 {
 		recipe = append(recipe, "--aptopt="+exactNames)
@@ -49,8 +50,8 @@ func pythonRecipe(extra []string) []string {
 	return recipe
 }
 
-func pythonRecordWith(extra []string) string {
-	return recordName("python", slices.Concat([]string{debianSuite}, pythonRecipe(extra), pythonEnv)...)
+func pythonRecordWith(suite string, extra []string) string {
+	return recordName("python", slices.Concat([]string{suite}, pythonRecipe(suite, extra), pythonEnv)...)
 }
 
 // PythonImage returns the default image, if it has been built.
@@ -67,7 +68,7 @@ func (s *Store) recordedImage(name string) (Image, error) {
 // packages, whose names the caller has checked. It builds the image if need be, which takes
 // the network and a minute or two. That is still far quicker than dpkg in an emulated guest.
 func (s *Store) EnsurePythonImage(ctx context.Context, opts Options, extra ...string) (Image, error) {
-	name, stale := pythonRecordWith(extra), opts.Refresh
+	name, stale := pythonRecordWith(opts.suite(), extra), opts.Refresh
 	find := func() (Image, error) {
 		if stale {
 			return Image{}, errdefs.NotFound
@@ -80,7 +81,7 @@ func (s *Store) EnsurePythonImage(ctx context.Context, opts Options, extra ...st
 	}
 	return ensure(ctx, s, opts, find, func() error {
 		root, err := s.putWritten(ctx, func(file *os.File) error {
-			return s.bootstrap(ctx, opts, subject, pythonRecipe(extra), func(archive io.Reader) error {
+			return s.bootstrap(ctx, opts, subject, pythonRecipe(opts.suite(), extra), func(archive io.Reader) error {
 				return writeExt4(archive, file)
 			})
 		})
@@ -88,15 +89,15 @@ func (s *Store) EnsurePythonImage(ctx context.Context, opts Options, extra ...st
 			return err
 		}
 		stale = false
-		return s.writeRecord(name, record{Image: &Image{Root: root, Env: pythonEnv}, Stocked: s.readRecord(name).Stocked})
+		return s.writeRecord(name, record{Image: &Image{Root: root, Env: pythonEnv}, Stocked: s.readRecord(name).Stocked, Suite: opts.Suite})
 	})
 }
 
 // Stock is EnsurePythonImage for an image that is wanted later: Prune keeps it though no snapshot has it yet.
 func (s *Store) Stock(ctx context.Context, opts Options, extra ...string) error {
 	built, err := s.EnsurePythonImage(ctx, opts, extra...)
-	if name := pythonRecordWith(extra); err == nil && s.readRecord(name).Stocked == nil {
-		return s.writeRecord(name, record{Image: &built, Stocked: extra})
+	if name := pythonRecordWith(opts.suite(), extra); err == nil && s.readRecord(name).Stocked == nil {
+		return s.writeRecord(name, record{Image: &built, Stocked: extra, Suite: opts.Suite})
 	}
 	return err
 }
@@ -105,7 +106,7 @@ func (s *Store) Stock(ctx context.Context, opts Options, extra ...string) error 
 func (s *Store) stocked() (blobs []Digest) {
 	names, _ := fsutil.Names(s.assets)
 	for _, name := range names {
-		if r := s.readRecord(name); r.Stocked != nil && name == pythonRecordWith(r.Stocked) {
+		if r := s.readRecord(name); r.Stocked != nil && name == pythonRecordWith(cmp.Or(r.Suite, debianSuite), r.Stocked) {
 			blobs = append(blobs, r.blobs()...)
 		}
 	}

@@ -1,6 +1,7 @@
 package image
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
@@ -16,12 +17,14 @@ const recordFormat = 1
 
 // record says which blobs one recipe produced. One of its results is set.
 type record struct {
-	Format    int     `json:"format"`
-	Kernel    *Kernel `json:"kernel,omitempty"`
-	Image     *Image  `json:"image,omitempty"`
-	Initramfs Digest  `json:"initramfs,omitempty"`
-	// Stocked has the extra packages of an image that is kept for later.
+	Format     int     `json:"format"`
+	Kernel     *Kernel `json:"kernel,omitempty"`
+	Image      *Image  `json:"image,omitempty"`
+	Initramfs  Digest  `json:"initramfs,omitempty"`
+	ModuleTree Digest  `json:"module_tree,omitempty"`
+	// Stocked has the extra packages of an image that is kept for later, and Suite its release unless that is the default.
 	Stocked []string `json:"stocked,omitempty"`
+	Suite   string   `json:"suite,omitempty"`
 }
 
 func (r record) blobs() []Digest {
@@ -31,7 +34,7 @@ func (r record) blobs() []Digest {
 	case r.Image != nil:
 		return []Digest{r.Image.Root}
 	}
-	return []Digest{r.Initramfs}
+	return []Digest{cmp.Or(r.Initramfs, r.ModuleTree)}
 }
 
 // recordName changes whenever an input does, which is what causes a rebuild.

@@ -42,6 +42,8 @@ type Options struct {
 	// DebianMirror is the URL of a Debian archive, whose security updates are
 	// at the same URL plus "-security". Empty means mmdebstrap's default.
 	DebianMirror string
+	// Suite is the code name of an image's Debian release, or empty for the default.
+	Suite string
 	// Refresh builds a root image again though there is one, with the packages of today.
 	Refresh bool
 }

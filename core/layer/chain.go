@@ -15,16 +15,16 @@ type Piece struct {
 	Path string
 }
 
-// Size returns the full size of a part. It fails if the layers disagree.
-func (c Chain) Size(part Part) (int64, error) {
+// Size returns the full size of a part. It fails if the layers disagree, but a disk may grow.
+func (c Chain) Size(part Part) (size int64, err error) {
 	if len(c) == 0 {
 		return 0, errdefs.Invalid.Errorf("the chain has no layers")
 	}
-	size := c[0].Parts[part].Size
-	for _, l := range c {
-		if l.Parts[part].Size != size {
+	for i, l := range c {
+		if own := l.Parts[part].Size; i > 0 && (own < size || (own > size && part != Disk)) {
 			return 0, errdefs.Invalid.Errorf("the layers of a chain have different %s sizes", part)
 		}
+		size = l.Parts[part].Size
 	}
 	return size, nil
 }

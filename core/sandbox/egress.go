@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"io"
 	"log/slog"
 	"maps"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"github.com/forkd/forkd/core/egress/policy"
 	"github.com/forkd/forkd/core/egress/secret"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/vm"
 )
@@ -97,11 +99,40 @@ func (n networks) trust(ctx context.Context, inst *vm.Instance, record Record, f
 	ctx, stop := inst.WhileAlive(ctx) // a pause would otherwise hold the call until the next resume
 	defer stop()
 	err := n.Vault.Trust(ctx, inst.Guest, record.Env)
+	if err == nil {
+		n.trustInServices(ctx, inst, record)
+	}
 	if err != nil && !firstTime && ctx.Err() == nil {
 		slog.Warn("a sandbox may be unable to use its secrets", "sandbox", record.ID, "error", err)
 		return nil
 	}
 	return err
+}
+
+// trustInServices does the same in the containers of a Compose stack. A service may have ended, or have a read-only root.
+func (n networks) trustInServices(ctx context.Context, inst *vm.Instance, record Record) {
+	if len(record.Secrets) == 0 {
+		return
+	}
+	for _, service := range record.Services {
+		if err := n.Vault.Trust(ctx, serviceFiles{inst.Guest, service}, nil); err != nil && ctx.Err() == nil {
+			slog.Info("a service cannot use its sandbox's secrets", "sandbox", record.ID, "service", service, "error", err)
+		}
+	}
+}
+
+// serviceFiles are those of a service's container, as root.
+type serviceFiles struct {
+	guest   *guest.Client
+	service string
+}
+
+func (f serviceFiles) ReadFile(ctx context.Context, target guest.Path, output io.Writer) error {
+	return f.guest.ReadFile(ctx, guest.Path{Name: target.Name, User: "0", Service: f.service}, output)
+}
+
+func (f serviceFiles) WriteFile(ctx context.Context, target guest.Path, mode uint32, content io.Reader) error {
+	return f.guest.WriteFile(ctx, guest.Path{Name: target.Name, User: "0", Service: f.service}, mode, content)
 }
 
 // bind lets a renewed guest out.

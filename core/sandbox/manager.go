@@ -53,7 +53,7 @@ type Parts struct {
 	Launcher  *vm.Launcher
 	Snapshots *snapshot.Catalog
 	// Restorable returns, held, what to restore in place of a held snapshot. It may have to remake that first, and queue for capacity to do so.
-	Restorable func(ctx context.Context, held *snapshot.Manifest, wait time.Duration) (*snapshot.Manifest, error)
+	Restorable func(ctx context.Context, held *snapshot.Manifest, size snapshot.Size, wait time.Duration) (*snapshot.Manifest, error)
 	Vault      *secret.Vault
 	Volumes    *volume.Manager
 	Limits     config.Limits

@@ -45,6 +45,7 @@ func (m *Manager) batchOf(like Record, manifest *snapshot.Manifest, cold bool, w
 // ready makes a VM that has just started the record's own machine. Only then does it call bind, which lets the guest out.
 func (m *Manager) ready(ctx context.Context, inst *vm.Instance, record Record, manifest *snapshot.Manifest, how transition, booted bool, bind func() error) (warning string, err error) {
 	record.setEnv(guest.MergeEnv(manifest.Env, record.OwnEnv))
+	record.Services = manifest.Recipe.Services()
 	identity := guest.Identity{
 		Hostname: record.ID, Reseed: record.Reseed && how != waking, Woken: how == waking, HasVolumes: len(record.Volumes) > 0, Attended: record.Family.Limit > 0,
 	}
@@ -58,6 +59,9 @@ func (m *Manager) ready(ctx context.Context, inst *vm.Instance, record Record, m
 	if err == nil && booted { // before the mounts, as in the build
 		warning, err = finishBoot(ctx, inst, manifest, identity)
 	}
+	if err == nil && booted { // its containers run only now
+		m.networks.trustInServices(ctx, inst, record)
+	}
 	if err == nil {
 		err = volume.MountIn(ctx, inst.Guest, record.Volumes, how == waking)
 	}
@@ -69,7 +73,7 @@ func (m *Manager) point(record *Record, inst *vm.Instance, manifest *snapshot.Ma
 	record.setEnv(guest.MergeEnv(manifest.Env, record.OwnEnv))
 	record.State, record.Reason, record.Instance, record.AbandonedAt = Running, "", inst.ID, time.Time{}
 	record.Head, record.Mapped = manifest.Ref(), nil
-	record.Dir, record.User = manifest.Dir, manifest.User
+	record.Dir, record.User, record.Services = manifest.Dir, manifest.User, manifest.Recipe.Services()
 	record.VCPUs, record.MemoryMiB, record.DiskMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB, manifest.Machine.DiskMiB
 	if !booted {
 		record.Mapped = manifest.Layers

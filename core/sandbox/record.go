@@ -118,6 +118,8 @@ type Record struct {
 	// Dir and User are the image's defaults for commands.
 	Dir  string `json:"dir,omitempty"`
 	User string `json:"user,omitempty"`
+	// Services are those of its snapshot's Compose stack.
+	Services []string `json:"services,omitempty"`
 
 	ForkedFrom string `json:"forked_from,omitempty"`
 	Branches   int    `json:"branches,omitempty"`

@@ -24,7 +24,7 @@ func (op *Operation) Rollback(ctx context.Context, tag string) error {
 		return err
 	}
 	defer m.Snapshots.Release(ctx, tagged.Ref())
-	manifest, err := m.Restorable(ctx, tagged, 0)
+	manifest, err := m.Restorable(ctx, tagged, snapshot.Size{}, 0)
 	if err != nil {
 		return err
 	}

@@ -26,6 +26,8 @@ type Request struct {
 	Reseed *bool
 	// Cold boots from the disk, and restores nothing.
 	Cold bool
+	// Size gives a built snapshot's children another machine. Any other source needs Cold for that.
+	Size snapshot.Size `json:",omitzero"`
 	// Tentative is for children that may be thrown away: they get no network, no checkpoints and read-only volumes, unless the request gives those back.
 	Tentative bool
 	// Limits that are 0 are none, or in a fork the source's.
@@ -58,9 +60,10 @@ func (m *Manager) Check(request Request) error {
 	return errors.Join(guest.CheckEnv(request.Env), label.Check(request.Labels), m.Launcher.CheckLimits(request.Limits), m.Launcher.CheckRates(request.Rates))
 }
 
-// Sized returns the record with the request's limits and wait, which is all that admission needs.
+// Sized returns the record with the request's size, limits and wait, which is all that admission needs.
 func (request Request) Sized(like Record) Record {
 	like.Limits = cgroup.Limits{MemoryMiB: cmp.Or(request.Limits.MemoryMiB, like.Limits.MemoryMiB), CPU: cmp.Or(request.Limits.CPU, like.Limits.CPU)}
+	like.VCPUs, like.MemoryMiB = cmp.Or(request.Size.VCPUs, like.VCPUs), cmp.Or(request.Size.MemoryMiB, like.MemoryMiB)
 	like.Wait = *cmp.Or(request.Wait, &like.Wait)
 	return like
 }

@@ -36,13 +36,19 @@ func Defaults(owner, tag string, request Request) Record {
 
 // SpawnFrom is Spawn for a held snapshot and a request that has passed Check.
 func (m *Manager) SpawnFrom(ctx context.Context, manifest *snapshot.Manifest, defaults Record, request Request) (_ []Status, err error) {
+	defaults.VCPUs, defaults.MemoryMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB
+	if request.Size != (snapshot.Size{}) { // a variant is made as the snapshot's owner, so the caller's quota comes first
+		_, err := request.Size.Of(manifest.Machine)
+		if err := cmp.Or(err, m.Launcher.Controller.CheckQuota(defaults.Tenant, admission.Use{}, request.Sized(defaults).Use())); err != nil {
+			return nil, err
+		}
+	}
 	if !request.Cold {
-		if manifest, err = m.Restorable(ctx, manifest, request.queueTime(defaults)); err != nil {
+		if manifest, err = m.Restorable(ctx, manifest, request.Size, request.queueTime(defaults)); err != nil {
 			return nil, err
 		}
 		defer m.Snapshots.Release(ctx, manifest.Ref())
 	}
-	defaults.VCPUs, defaults.MemoryMiB = manifest.Machine.VCPUs, manifest.Machine.MemoryMiB
 	return m.startChildren(ctx, defaults, request, func() (Source, error) {
 		held, err := m.Snapshots.AcquireID(manifest.ID) // anew, since compaction may have shortened its chain meanwhile
 		return Source{held, defaults, func() { m.Snapshots.Release(ctx, held.Ref()) }}, err
@@ -120,6 +126,14 @@ func (m *Manager) startChildren(ctx context.Context, like Record, request Reques
 	}
 	defer source.Release()
 
+	machine := source.Snapshot.Machine
+	if request.Size != (snapshot.Size{}) {
+		if machine, err = request.Size.Of(machine); err != nil {
+			return nil, err
+		} else if machine != source.Snapshot.Machine && !request.Cold {
+			return nil, snapshot.ErrFixedSize
+		}
+	}
 	child := source.Defaults
 	if request.Tentative {
 		child.restrain()
@@ -135,7 +149,7 @@ func (m *Manager) startChildren(ctx context.Context, like Record, request Reques
 		return nil, err
 	}
 	child.Node, child.Origin, child.CreatedAt, child.Call = m.Node, source.Snapshot.ID, time.Now().UTC(), idempotency.Of(ctx)
-	child.VCPUs, child.MemoryMiB = source.Snapshot.Machine.VCPUs, source.Snapshot.Machine.MemoryMiB
+	child.VCPUs, child.MemoryMiB = machine.VCPUs, machine.MemoryMiB
 	if !request.Sized(like).Use().Covers(child.Use()) { // a fork's source was rolled back to a larger machine meanwhile
 		for _, reservation := range reservations {
 			if err := m.Launcher.Grow(ctx, reservation, child.Use()); err != nil {
@@ -144,7 +158,14 @@ func (m *Manager) startChildren(ctx context.Context, like Record, request Reques
 		}
 	}
 	policy := m.networks.bounded(child)
-	statuses, err := m.launchChildren(ctx, reservations, source.Snapshot, child, request.Cold)
+	manifest := source.Snapshot
+	if request.Cold {
+		if manifest, err = m.disks().ToBoot(tenant.As(ctx, child.Tenant), reservations[0], manifest, machine, child.Limits); err != nil {
+			return nil, err
+		}
+		defer m.Snapshots.Release(ctx, manifest.Ref())
+	}
+	statuses, err := m.launchChildren(ctx, reservations, manifest, child, request.Cold)
 	if err != nil {
 		return nil, err
 	}
@@ -156,11 +177,6 @@ func (m *Manager) launchChildren(ctx context.Context, reservations []*admission.
 	var warm []WarmVM
 	if !cold {
 		warm = m.TakeWarm(manifest, child, len(reservations))
-	} else if !manifest.DiskSynced {
-		if manifest, err = m.disks().RecoverFiles(tenant.As(ctx, child.Tenant), reservations[0], manifest, child.Limits); err != nil {
-			return nil, err
-		}
-		defer m.Snapshots.Release(ctx, manifest.Ref())
 	}
 	records := slices.Repeat([]Record{child}, len(reservations))
 	for i := range records {

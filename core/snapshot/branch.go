@@ -65,7 +65,7 @@ func (b *Branch) Summary() Summary {
 // Commit makes the snapshot, and returns it acquired.
 func (b *Branch) Commit(ctx context.Context, capture *vm.Capture) (*Manifest, error) {
 	c := b.draft.catalog
-	chain, err := c.layers.open(ctx, b.head.Layers)
+	chain, err := c.OpenChain(ctx, b.head)
 	if err != nil {
 		return nil, err
 	}
@@ -96,6 +96,22 @@ func (b *Branch) Close(ctx context.Context, failure error) {
 	b.draft.catalog.Release(ctx, b.head.Ref())
 }
 
+// Alias gives an acquired snapshot a second tag. That is no descendant, and a build may replace it if it may replace the first.
+func (c *Catalog) Alias(ctx context.Context, source *Manifest, naming Naming) error {
+	d, err := c.NewDraft(ctx, naming, Charged)
+	if err != nil {
+		return err
+	}
+	defer d.Close(ctx, nil)
+	if err := layer.Clone(d.StatePath(), c.statePath(source.ID)); err != nil {
+		return err
+	}
+	manifest := c.ChildOf(source)
+	manifest.Ancestors, manifest.Inputs, manifest.LastStep = source.Ancestors, source.Inputs, source.LastStep
+	_, err = d.Publish(ctx, manifest)
+	return err
+}
+
 // Name gives an acquired snapshot's content a tag. With full, the copy has a chain of its own.
 func (c *Catalog) Name(ctx context.Context, source *Manifest, naming Naming, full bool) (Summary, error) {
 	if err := label.CheckTag(naming.Tag); err != nil {
@@ -111,7 +127,11 @@ func (c *Catalog) Name(ctx context.Context, source *Manifest, naming Naming, ful
 	}
 	manifest := c.ChildOf(source)
 	if full {
-		id, err := d.addMerged(ctx, source.Layers)
+		chain, err := c.OpenChain(ctx, source)
+		if err != nil {
+			return Summary{}, err
+		}
+		id, err := d.addMerged(ctx, chain)
 		if err != nil {
 			return Summary{}, err
 		}

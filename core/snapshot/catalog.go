@@ -71,7 +71,7 @@ type Catalog struct {
 func Open(options Options) (*Catalog, error) {
 	c := &Catalog{Options: options, ledger: &ledger{tenants: options.Tenants, charges: map[string]charge{}, brought: map[image.Digest]bool{}}}
 	c.index = &index{
-		byID: map[string]*entry{}, byTag: map[string]*entry{}, byStep: map[string]*entry{},
+		byID: map[string]*entry{}, byTag: map[string]*entry{}, byStep: map[string]*entry{}, variants: map[string][]*entry{},
 		pending: map[string]Summary{}, drafts: map[string]*Draft{}, layerUsers: map[string]int{}, ledger: c.ledger,
 	}
 	c.Transfers, c.Copies = &Transfers{c}, &Copies{catalog: c}
@@ -142,7 +142,7 @@ func (c *Catalog) Origin(ctx context.Context, manifest *Manifest, cold bool, cou
 	}
 	origin.State, origin.Explain = c.statePath(manifest.ID), manifest.explain
 	if !c.Backends.Memory.Info.GetAwaitsArrival() || request.GetFile() {
-		if err := c.layers.lazy.await(ctx, manifest.Layers); err != nil {
+		if err := c.layers.lazy.await(ctx, manifest.MemoryLayers()); err != nil {
 			return origin, err
 		}
 	}
@@ -164,15 +164,21 @@ func (c *Catalog) patchBudget(id string, count int) int64 {
 	return c.PatchBytes / max(1, found.restores)
 }
 
-// OpenChain reads layers that the caller has a reference to.
-func (c *Catalog) OpenChain(ctx context.Context, ids []string) (layer.Chain, error) {
-	return c.layers.open(ctx, ids)
+// OpenChain reads the layers of a snapshot that the caller has a reference to.
+func (c *Catalog) OpenChain(ctx context.Context, m *Manifest) (layer.Chain, error) {
+	chain, err := c.layers.open(ctx, m.Layers)
+	return m.View(chain), err
 }
 
 // relate follows index.add. A step stays for as long as something stands on it, and a remake as long as its original.
 func (c *Catalog) relate(added *entry) {
 	m, x := added.manifest, c.index
-	x.retain(Ref{Snapshot: m.LastStep})
+	for _, step := range m.steps() {
+		x.retain(Ref{Snapshot: step})
+	}
+	if x.byID[m.VariantOf] != nil && c.isCurrent(m) {
+		x.addVariant(added)
+	}
 	if m.StepKey != "" {
 		x.byStep[m.StepKey] = added
 	}

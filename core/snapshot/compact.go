@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/storage"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -25,11 +26,7 @@ func (c *Catalog) Compact(ctx context.Context, tag, to string) (Summary, error) 
 }
 
 // addMerged adds one layer that stands for several.
-func (d *Draft) addMerged(ctx context.Context, layers []string) (string, error) {
-	chain, err := d.catalog.layers.open(ctx, layers)
-	if err != nil {
-		return "", err
-	}
+func (d *Draft) addMerged(ctx context.Context, chain layer.Chain) (string, error) {
 	if _, err := chain.Merge(d.LayerDir()); err != nil {
 		return "", err
 	}
@@ -83,7 +80,11 @@ func (c *Catalog) shorten(ctx context.Context, long []string, base int) error {
 		return err
 	}
 	defer d.Close(ctx, nil)
-	merged, err := d.addMerged(ctx, long[base:])
+	chain, err := c.layers.open(ctx, long[base:])
+	if err != nil {
+		return err
+	}
+	merged, err := d.addMerged(ctx, chain)
 	if err != nil {
 		return err
 	}
@@ -97,6 +98,9 @@ func (c *Catalog) shorten(ctx context.Context, long []string, base int) error {
 	for _, candidate := range c.manifests(applies) {
 		err = cmp.Or(err, c.rewrite(ctx, candidate.ID, func(m *Manifest) {
 			if applies(m) {
+				if m.ImageLayers >= len(long) { // it shares the chain for its disk
+					m.ImageLayers -= len(long) - base - 1
+				}
 				m.Layers = slices.Concat(long[:base], []string{merged}, m.Layers[len(long):])
 				m.OwnLayers = c.ledger.countOwn(m.Layers)
 			}

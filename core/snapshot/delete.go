@@ -116,6 +116,9 @@ func (c *Catalog) untag(ctx context.Context, manifests ...*Manifest) error {
 	for _, m := range manifests {
 		if release := c.beforeDelete.Load(); release != nil {
 			(*release)(c.index.localOf(m))
+			for _, variant := range c.manifests(func(other *Manifest) bool { return other.VariantOf == m.ID }) {
+				(*release)(variant.ID)
+			}
 		}
 		if err := c.rewrite(ctx, m.ID, (*Manifest).dropName); err != nil {
 			return err

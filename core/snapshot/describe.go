@@ -100,7 +100,7 @@ func (c *Catalog) Detail(ctx context.Context, tag string) (Detail, error) {
 		return Detail{}, err
 	}
 	detail.StateBytes = state.Size()
-	detail.MemoryBytes, detail.DiskBytes = layer.TotalOf(chain.Pieces(layer.Memory)), layer.TotalOf(chain.Pieces(layer.Disk))
+	detail.MemoryBytes, detail.DiskBytes = layer.TotalOf(manifest.View(chain).Pieces(layer.Memory)), layer.TotalOf(chain.Pieces(layer.Disk))
 	c.mu.Lock()
 	detail.Ancestors, detail.Dependents = c.index.relatives(tenant.Caller(ctx), manifest)
 	c.mu.Unlock()

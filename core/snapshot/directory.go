@@ -37,7 +37,7 @@ func (c *Catalog) isListed(n Naming) bool { return c.Directory != nil && n.Tag !
 
 func (m *Manifest) withoutLayers() Manifest {
 	bare := *m
-	bare.Layers, bare.ImageLayers, bare.OwnLayers, bare.Brought, bare.LastStep = nil, 0, 0, nil, ""
+	bare.Layers, bare.ImageLayers, bare.OwnLayers, bare.Brought, bare.LastStep, bare.OtherSteps = nil, 0, 0, nil, "", nil
 	return bare
 }
 

@@ -48,6 +48,20 @@ func (d Disks) RecoverFiles(ctx context.Context, reservation *admission.Reservat
 	return recovered, err
 }
 
+// ToBoot returns, acquired, what to boot as a machine in place of an acquired snapshot: its disk with all its files, at that size.
+func (d Disks) ToBoot(ctx context.Context, reservation *admission.Reservation, m *Manifest, machine vm.Machine, limits cgroup.Limits) (disk *Manifest, err error) {
+	if m.DiskSynced {
+		disk, err = d.Catalog.AcquireID(m.ID)
+	} else {
+		disk, err = d.RecoverFiles(ctx, reservation, m, limits)
+	}
+	if err != nil || machine == m.Machine {
+		return disk, err
+	}
+	defer d.Catalog.Release(ctx, disk.Ref())
+	return d.Catalog.DiskOf(ctx, disk, machine)
+}
+
 var errNotRecoverable = errors.New("its memory gives no files")
 
 // flushMemory leaves the VM's link closed, and keeps it on no record, so a crash leaves it to be swept.

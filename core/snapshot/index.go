@@ -26,8 +26,10 @@ type index struct {
 	layerUsers map[string]int
 	// remade has, by a snapshot's id, the id of its stand-in on this host. It may be read without mu.
 	remade keyed.Table[string]
-	ledger *ledger
-	unused garbage
+	// variants has, by a snapshot's id, its remakes at other sizes.
+	variants map[string][]*entry
+	ledger   *ledger
+	unused   garbage
 }
 
 type entry struct {
@@ -157,7 +159,10 @@ func (x *index) dropData(m *Manifest) {
 	x.unused.snapshots = append(x.unused.snapshots, m.ID)
 	x.dropLayers(m.Layers)
 	x.release(Ref{Snapshot: x.remade.Take(m.ID)})
-	x.release(Ref{Snapshot: m.LastStep})
+	x.dropVariants(m.ID)
+	for _, step := range m.steps() {
+		x.release(Ref{Snapshot: step})
+	}
 }
 
 // localOf returns the id of the snapshot that is restored in place of m.

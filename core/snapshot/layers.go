@@ -63,6 +63,10 @@ func (s *layerStore) matches(ctx context.Context, id string, from *source, depth
 		return false
 	}
 	l, err := layer.Open(directories[0])
+	if err == nil && l.Persisted() && depth < min(from.manifest.ImageLayers, len(from.root.Layers)-1) { // of which only the disk counts
+		disk := l.Parts[layer.Disk]
+		return disk.SHA256 == from.root.Layers[depth][layer.Disk].SHA256 && disk.Size <= from.sizeOf(layer.Disk)
+	}
 	return err == nil && l.Persisted() && !slices.ContainsFunc(layer.Parts, func(part layer.Part) bool {
 		return l.Parts[part].SHA256 != from.root.Layers[depth][part].SHA256 || l.Parts[part].Size != from.sizeOf(part)
 	})

@@ -45,7 +45,7 @@ type Manifest struct {
 	Machine   vm.Machine `json:"machine"`
 	// Layers is the whole chain, the base first.
 	Layers []string `json:"layers"`
-	// ImageLayers is how many of the first layers hold an OCI image's files, and no memory.
+	// ImageLayers is how many of the first layers give only their disk: an OCI image's files, or those of a machine of another size.
 	// Other snapshots share them, so compaction leaves them alone.
 	ImageLayers int `json:"image_layers,omitempty"`
 	// OwnLayers is how many of the last layers count against a tenant's quota. The others are the administrator's.
@@ -60,6 +60,8 @@ type Manifest struct {
 	recipe.Defaults
 	// Recipe is run whenever its disk is booted. A branch has that of the snapshot that its sandbox began with.
 	Recipe recipe.Recipe `json:"recipe,omitzero"`
+	// ImageConfig is the configuration of the image or the Dockerfile that it was built from, as Docker writes it.
+	ImageConfig json.RawMessage `json:"image_config,omitempty"`
 	// Remakeable means that its memory holds nothing that the recipe could not make again.
 	Remakeable bool `json:"remakeable,omitempty"`
 	// DiskSynced means that the guest had flushed its files, so that none is in its memory alone.
@@ -99,9 +101,15 @@ type Provenance struct {
 	StepKey string `json:"step_key,omitempty"`
 	// LastStep is the id of the cached step that it stands on, and keeps.
 	LastStep string `json:"last_step,omitempty"`
+	// OtherSteps are those of the other stages that it has taken files from. It keeps them too.
+	OtherSteps []string `json:"other_steps,omitempty"`
+	// VariantOf is the id of the snapshot that it is a remake of, at another size.
+	VariantOf string `json:"variant_of,omitempty"`
 	// RemadeFrom is the id of the snapshot that it stands in for, on a host that cannot restore that one.
 	RemadeFrom string `json:"remade_from,omitempty"`
 }
+
+func (p Provenance) steps() []string { return append([]string{p.LastStep}, p.OtherSteps...) }
 
 // Cost is what a branch took.
 type Cost struct {
@@ -113,7 +121,7 @@ type Cost struct {
 // rootCopy returns what describes the machine, with no name, layers or ancestors.
 func (m *Manifest) rootCopy() Manifest {
 	return Manifest{
-		Machine: m.Machine, Defaults: m.Defaults, Recipe: m.Recipe, Remakeable: m.Remakeable, DiskSynced: m.DiskSynced,
+		Machine: m.Machine, Defaults: m.Defaults, Recipe: m.Recipe, ImageConfig: m.ImageConfig, Remakeable: m.Remakeable, DiskSynced: m.DiskSynced,
 		Hypervisor: m.Hypervisor, AgentProtocol: m.AgentProtocol, AgentRevision: m.AgentRevision, Brought: m.Brought, HostKernel: m.HostKernel,
 	}
 }

@@ -30,6 +30,7 @@ func (s *Transfers) contentsOf(ctx context.Context, manifest *Manifest) (content
 	if contents.Layers, err = s.catalog.layers.openPersisted(ctx, manifest.Layers); err != nil {
 		return contents, err
 	}
+	contents.Layers = manifest.View(contents.Layers)
 	for _, blob := range manifest.blobs() {
 		contents.Blobs[blob] = s.catalog.Images.Path(blob)
 	}

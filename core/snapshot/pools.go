@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"context"
+	"fmt"
 
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -31,6 +32,12 @@ func (c *Catalog) Pools(usual func(id string, named Naming) int) map[string]Pool
 		}
 		if size > 0 && !found.absent {
 			pools[id] = Pooled{m.Tag, size}
+		}
+		for _, variant := range c.index.variants[m.ID] {
+			v := variant.manifest
+			if size := usual(v.ID, v.Naming); size > 0 {
+				pools[v.ID] = Pooled{fmt.Sprintf("%s (%d vCPUs, %d MiB)", m.Tag, v.Machine.VCPUs, v.Machine.MemoryMiB), size}
+			}
 		}
 	}
 	return pools

@@ -15,10 +15,10 @@ from forkd._wire import Call, Json
 
 
 class FileCalls:
-    def __init__(self, base: str, user: str | None) -> None:
+    def __init__(self, base: str, user: str | None, service: str | None = None) -> None:
         """`base` is the path of a sandbox or a volume."""
         self._base = base
-        self._user = user
+        self._actor = {"user": user, "service": service}
 
     def read(self, path: StrPath) -> Call[None]:
         return self.at("GET", "/files", path)
@@ -34,7 +34,7 @@ class FileCalls:
         return call.then(info_of)
 
     def at(self, method: str, route: str, path: StrPath, **fields: str | None) -> Call[Any]:
-        pairs = given({"path": guest_path(path), "user": self._user, **fields})
+        pairs = given({"path": guest_path(path), **self._actor, **fields})
         try:
             query = urlencode(pairs, errors="surrogateescape")
         except UnicodeError as error:
@@ -42,7 +42,7 @@ class FileCalls:
         return Call(method, f"{self._base}{route}?{query}", long=True)
 
     def post(self, route: str, body: Json) -> Call[None]:
-        body = given({**body, "user": self._user})
+        body = given({**body, **self._actor})
         return Call("POST", self._base + route, body, long=True)
 
 

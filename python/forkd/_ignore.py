@@ -54,6 +54,15 @@ class _IgnoreFile:
 def names_in(daemon: Daemon, directory: Path) -> list[str]:
     """The paths in a directory, without what its ignore file or the working directory's names."""
     files = _found_in(daemon, directory, PurePosixPath()) + found_in_cwd(daemon, directory)
+    return _kept(directory, files)
+
+
+def names_in_context(daemon: Daemon, directory: Path, ignore_files: list[Path]) -> list[str]:
+    """The paths in a directory, without what the first of the files that exists names."""
+    return _kept(directory, _first_of(daemon, ignore_files, PurePosixPath()))
+
+
+def _kept(directory: Path, files: list[_IgnoreFile]) -> list[str]:
     kept: list[str] = []
     level = [""]
     while names := [parent + name for parent in level for name in listing(directory / parent)]:
@@ -86,7 +95,11 @@ def found_in_cwd(daemon: Daemon, source: Path) -> list[_IgnoreFile]:
 
 
 def _found_in(daemon: Daemon, directory: Path, source: PurePosixPath) -> list[_IgnoreFile]:
-    for path in (directory / name for name in _NAMES):
+    return _first_of(daemon, [directory / name for name in _NAMES], source)
+
+
+def _first_of(daemon: Daemon, paths: list[Path], source: PurePosixPath) -> list[_IgnoreFile]:
+    for path in paths:
         with naming(path):
             if path.exists():
                 with path.open("rb") as file:

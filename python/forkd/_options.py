@@ -37,6 +37,9 @@ class SpawnOptions(TypedDict, total=False):
     labels: Mapping[str, str] | None
     reseed: bool
     cold: bool
+    vcpus: int | None
+    memory_mib: int | None
+    disk_mib: int | None
     checkpoints: bool | int | None
     tentative: bool
     self_fork_limit: int | None
@@ -73,6 +76,11 @@ class BuildOptions(TypedDict, total=False):
 
     image_name: str | None
     registry_auth: Mapping[str, str] | None
+    registry_auths: Mapping[str, Mapping[str, str]] | None
+    debian: str | None
+    build_args: Mapping[str, str] | None
+    target: str | None
+    entrypoint: bool
     env: Mapping[str, str] | None
     workdir: StrPath | None
     user: str | None

@@ -20,6 +20,10 @@ class SandboxInfo:
     isolation: str
     hypervisor: str
     labels: dict[str, str]
+    vcpus: int | None = None
+    memory_mib: int | None = None
+    disk_mib: int | None = None
+    services: list[str] = field(default_factory=list)
     warning: str | None = None
     tenant: str | None = None
     forked_from: str | None = None

@@ -20,10 +20,10 @@ def of_directory(directory: Path, *, times: bool) -> Iterator[bytes]:
     return _joined(_entry(path, name, times) for path, name in _walk(directory, ""))
 
 
-def of_names(directory: Path, names: Iterable[str]) -> Iterator[bytes]:
-    """Only these paths in the directory, without times."""
+def of_names(directory: Path, names: Iterable[str], *, times: bool = False) -> Iterator[bytes]:
+    """Only these paths in the directory."""
     ordered = sorted(names, key=lambda name: name.split("/"))
-    return _joined(_entry(directory / name, name, times=False) for name in ordered)
+    return _joined(_entry(directory / name, name, times) for name in ordered)
 
 
 def of_file(file: Path, name: str) -> Iterator[bytes]:

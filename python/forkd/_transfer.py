@@ -6,6 +6,7 @@ Disks block, so there is no async form of this: the async client runs it on a th
 import os
 import posixpath
 import stat
+import tarfile
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -98,9 +99,13 @@ def upload_steps(daemon: Daemon, steps: Iterable[str | Mapping[StrPath, StrPath]
 
 
 def upload_image(daemon: Daemon, image: Path) -> str:
-    """Upload a `docker save` file or a layout directory, and return the build's `image`."""
+    """Upload a `docker save` file, a root's tar or a layout, and return the build's `image`."""
     if stat.S_ISDIR(_status_of(image).st_mode):
         return "upload:" + send(daemon, _calls.upload(_tar.of_directory(image, times=False)))
+    with _local_files.naming(image), image.open("rb") as file:
+        is_zstd = file.read(4) == b"\x28\xb5\x2f\xfd"  # which tarfile cannot look into
+    if not (is_zstd or tarfile.is_tarfile(image)):
+        raise UsageError(f"{os.fspath(image)!r} is no image: it is not a tar file")
     with _local_files.reading(image) as chunks:
         return "upload:" + send(daemon, _calls.upload(chunks))
 

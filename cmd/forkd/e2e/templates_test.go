@@ -29,7 +29,7 @@ func writeFiles(t testing.TB, files map[string]string) string {
 	return dir
 }
 
-var stepLine = regexp.MustCompile(`(?m)^=> \[\d+/\d+\] .*?( \(cached\))?$`)
+var stepLine = regexp.MustCompile(`(?m)^=> \[[^]]*\d+/\d+\] .*?( \(cached\))?$`)
 
 // stepsIn has a letter for each step in a log: c if it was cached, and d if it was done.
 func stepsIn(log string) (letters string) {

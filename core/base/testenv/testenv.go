@@ -130,6 +130,21 @@ func linkFiles(from, to string) error {
 	return err
 }
 
+// StackImage returns the tar of a root file system with PostgreSQL, Redis, Python and systemd.
+func StackImage(t testing.TB) string { return prepared(t, "../templates/stack.tar") }
+
+// BusyBox returns the path of a static one.
+func BusyBox(t testing.TB) string { return prepared(t, "busybox") }
+
+func prepared(t testing.TB, name string) string {
+	t.Helper()
+	path := filepath.Join(Assets(), name)
+	if _, err := os.Stat(path); err != nil {
+		Missing(t, err)
+	}
+	return path
+}
+
 // NotInLab is for a test that has nothing to do with the hypervisor, and would be slow there.
 func NotInLab(t testing.TB) {
 	t.Helper()

@@ -25,7 +25,7 @@ func (t *Template) fill(root document.Node) error {
 	}
 	var copies, commands, mixed []Step
 	lines, err := readTable("a template", gatherSections(root, "env", "labels"), map[string]field{
-		"tag": word(&t.Tag), "from": word(&t.From), "image": word(&t.Image), "image_name": word(&t.ImageName),
+		"tag": word(&t.Tag), "from": word(&t.From), "image": word(&t.Image), "image_name": word(&t.ImageName), "debian": parsed(&t.Debian, ParseDebian),
 		"workdir": word(&t.Workdir), "user": word(&t.User), "packages": each(packagesInto(&t.Packages)),
 		"env": pairs(&t.Env), "labels": pairs(&t.Labels), "ignore": each(appendWord(&t.Ignore)),
 		"copy": each(copyInto(&copies)), "run": each(runInto(&commands)), "steps": each(stepInto(&mixed)),
@@ -39,6 +39,9 @@ func (t *Template) fill(root document.Node) error {
 	}
 	if t.From != "" && t.Image != "" {
 		return document.ErrorAt(max(lines["from"], lines["image"]), "from and image exclude each other: a build has one base")
+	}
+	if lines["debian"] > 0 && t.From+t.Image != "" {
+		return document.ErrorAt(lines["debian"], "debian chooses the release of the default image, so it excludes from and image")
 	}
 	// The order of keys is not that of the steps, so a file that reads otherwise is refused.
 	if len(mixed) > 0 && len(copies)+len(commands) > 0 {

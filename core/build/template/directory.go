@@ -2,7 +2,6 @@ package template
 
 import (
 	"archive/tar"
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -14,15 +13,12 @@ import (
 	"strings"
 
 	"github.com/moby/patternmatcher"
-	"github.com/moby/patternmatcher/ignorefile"
 
 	"github.com/forkd/forkd/core/base/tarutil"
+	"github.com/forkd/forkd/core/build/filetree"
 	"github.com/forkd/forkd/core/config/document"
 	"github.com/forkd/forkd/core/errdefs"
 )
-
-// ignoreFiles are tried in turn.
-var ignoreFiles = []string{".forkdignore", ".dockerignore"}
 
 // Directory is where a template's files are. Nothing outside it is read.
 type Directory struct {
@@ -32,16 +28,21 @@ type Directory struct {
 
 // OpenDir reads the directory's ignore file, and adds the patterns to it. Close the directory.
 func OpenDir(dir string, patterns []string) (*Directory, error) {
+	return OpenDirWith(dir, patterns, filepath.Join(dir, ".forkdignore"), filepath.Join(dir, ".dockerignore"))
+}
+
+// OpenDirWith is OpenDir with the first of some ignore files that exists.
+func OpenDirWith(dir string, patterns []string, ignoreFiles ...string) (*Directory, error) {
 	var text []byte
 	for _, name := range ignoreFiles {
 		var err error
-		if text, err = document.ReadText(filepath.Join(dir, name)); err == nil {
+		if text, err = document.ReadText(name); err == nil {
 			break
 		} else if !errors.Is(err, fs.ErrNotExist) {
-			return nil, errdefs.Invalid.Errorf("%w", document.Locate(filepath.Join(dir, name), err))
+			return nil, errdefs.Invalid.Errorf("%w", document.Locate(name, err))
 		}
 	}
-	ignore, err := ParseIgnore(append(text, "\n"+strings.Join(patterns, "\n")...))
+	ignore, err := filetree.ParseIgnore(append(text, "\n"+strings.Join(patterns, "\n")...))
 	if err != nil {
 		return nil, err
 	}
@@ -49,17 +50,8 @@ func OpenDir(dir string, patterns []string) (*Directory, error) {
 	return &Directory{root, ignore}, err
 }
 
-// ParseIgnore reads the text of an ignore file.
-func ParseIgnore(text []byte) (matcher *patternmatcher.PatternMatcher, err error) {
-	patterns, err := ignorefile.ReadAll(bytes.NewReader(text))
-	if err == nil {
-		matcher, err = patternmatcher.New(patterns)
-	}
-	if err != nil {
-		return nil, errdefs.Invalid.Errorf("the patterns of files to ignore: %w", err)
-	}
-	return matcher, nil
-}
+// Tree lists all that is not ignored.
+func (f *Directory) Tree() (*filetree.Tree, error) { return filetree.FromDir(f.root, f.ignore) }
 
 // Close closes the directory.
 func (f *Directory) Close() error { return f.root.Close() }

@@ -112,6 +112,17 @@ func CheckPackage(name string) error {
 	return nil
 }
 
+// ParseDebian returns the code name of a release that is given by name or number, or nothing for the default.
+func ParseDebian(release string) (string, error) {
+	switch strings.ToLower(release) {
+	case "", "12", "bookworm":
+		return "", nil
+	case "13", "trixie":
+		return "trixie", nil
+	}
+	return "", errdefs.Invalid.Errorf("the releases of Debian that forkd knows are 12 (bookworm) and 13 (trixie)")
+}
+
 // pairs reads a section, or a list of NAME=value.
 func pairs(into *map[string]string) field {
 	return func(key string, n document.Node) error {

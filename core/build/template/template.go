@@ -20,7 +20,9 @@ type Template struct {
 	// From is a snapshot's tag. Image is a registry's reference, or the path of a layout or an archive.
 	From, Image string
 	// ImageName picks one of several images in a layout or an archive.
-	ImageName          string
+	ImageName string
+	// Debian is the code name of the default image's release, or empty for the usual one.
+	Debian             string
 	Packages           []string
 	Env, Labels        map[string]string
 	Workdir, User      string

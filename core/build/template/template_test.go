@@ -56,7 +56,7 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 func TestMistakesHaveTheirLineAndCause(t *testing.T) {
 	for text, want := range map[string]string{
 		"tag: a\npackges: [jq]":            `line 2: unknown key "packges": did you mean "packages"?`,
-		"base: python":                     "The keys of a template are copy, disk, env, from, ignore, ",
+		"base: python":                     "The keys of a template are copy, debian, disk, env, from, ignore, ",
 		"copy:\n  - from: a\n    dest: b":  "The keys of a copy are from, owner, to",
 		"memory: 1G\nmemory_mib: 1":        "line 2: memory is set twice, first on line 1",
 		"\nmemory: lots":                   `line 2: memory cannot be "lots": want a size`,
@@ -91,7 +91,7 @@ func TestMistakesHaveTheirLineAndCause(t *testing.T) {
 }
 
 func TestShippedTemplatesLoad(t *testing.T) {
-	require.Equal(t, []string{"base", "code-interpreter-v1", "coding-agent", "node", "python-data"}, ShippedNames())
+	require.Equal(t, []string{"base", "code-interpreter-v1", "coding-agent", "docker", "node", "python-data"}, ShippedNames())
 	for _, name := range ShippedNames() {
 		shipped, err := Shipped(name)
 		require.NoError(t, err)

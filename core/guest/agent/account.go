@@ -19,9 +19,14 @@ type account struct {
 	credential *syscall.Credential
 }
 
-var rootAccount = account{name: "root", home: "/root"}
+var (
+	rootAccount = account{name: "root", home: "/root"}
+	// rootGroups are the agent's own, which root's commands inherit.
+	rootGroups = []int{0}
+)
 
-// findAccount resolves "USER[:GROUP]", each a name or a number. A number need not be listed in /etc/passwd.
+// findAccount resolves "USER[:GROUP]", each a name or a number. As in Docker, a number that
+// /etc/passwd does not list is in root's group, and a group that is named replaces all the user's.
 func findAccount(spec string) (account, error) {
 	if spec == "" {
 		return rootAccount, nil
@@ -30,7 +35,7 @@ func findAccount(spec string) (account, error) {
 	entry, err := user.Lookup(name)
 	if _, isNumber := parseID(name); err != nil && isNumber {
 		if entry, err = user.LookupId(name); err != nil {
-			entry, err = &user.User{Uid: name, Gid: name, Username: name, HomeDir: "/"}, nil
+			entry, err = &user.User{Uid: name, Gid: "0", Username: name, HomeDir: "/"}, nil
 		}
 	}
 	if err != nil {
@@ -53,6 +58,7 @@ func findAccount(spec string) (account, error) {
 		if credential.Gid, ok = parseID(group); !ok {
 			return account{}, fmt.Errorf("the guest has no group %q", group)
 		}
+		credential.Groups = []uint32{credential.Gid}
 	}
 	return account{name: entry.Username, home: entry.HomeDir, credential: credential}, nil
 }
@@ -64,10 +70,16 @@ func parseID(text string) (uint32, bool) {
 
 // environment adds what a login would have set, where env is silent.
 func (a account) environment(env []string) []string {
+	return withDefaults(env, "PATH="+wire.DefaultPath, "HOME="+a.home, "USER="+a.name, "LOGNAME="+a.name)
+}
+
+// withDefaults adds the NAME=value entries whose names env lacks.
+func withDefaults(env []string, defaults ...string) []string {
 	env = slices.Clone(env)
-	for _, pair := range [][2]string{{"PATH", wire.DefaultPath}, {"HOME", a.home}, {"USER", a.name}, {"LOGNAME", a.name}} {
-		if _, set := lookupEnv(env, pair[0]); !set {
-			env = append(env, pair[0]+"="+pair[1])
+	for _, entry := range defaults {
+		name, _, _ := strings.Cut(entry, "=")
+		if _, set := lookupEnv(env, name); !set {
+			env = append(env, entry)
 		}
 	}
 	return env

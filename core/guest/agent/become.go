@@ -17,10 +17,10 @@ const (
 	envMask = "_"
 )
 
-// startIndirectly is forkInto by way of a copy of the agent, which becomes the program.
+// startIndirectly is fork by way of a copy of the agent, which becomes the program.
 // Go stands still from fork to exec. If the program or its directory were on a volume,
 // the exec would wait for this process to pass on its calls, for ever.
-func (l *launcher) startIndirectly(groupDir, path string, p program, attr *syscall.ProcAttr) (int, error) {
+func (l *launcher) startIndirectly(path string, p program, attr *syscall.ProcAttr) (int, error) {
 	failure, report, err := os.Pipe()
 	if err != nil {
 		return 0, err
@@ -31,7 +31,7 @@ func (l *launcher) startIndirectly(groupDir, path string, p program, attr *sysca
 	for i, entry := range attr.Env {
 		masked[i] = envMask + entry
 	}
-	pid, err := l.forkInto(groupDir, "/proc/self/exe", p, &syscall.ProcAttr{Env: masked, Files: append(attr.Files, report.Fd()), Sys: attr.Sys})
+	pid, err := l.fork("/proc/self/exe", p, &syscall.ProcAttr{Env: masked, Files: append(attr.Files, report.Fd()), Sys: attr.Sys})
 	report.Close()
 	if err != nil {
 		return 0, err

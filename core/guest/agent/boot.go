@@ -13,6 +13,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/guest/wire"
 )
 
 const (
@@ -20,16 +22,13 @@ const (
 	imageDir   = "/mnt/image"
 	privateDir = "/mnt/private"
 	upperDir   = privateDir + "/upper"
+	// besideDir becomes wire.DiskDir.
+	besideDir = privateDir + "/beside"
 	// deviceTimeout is how long a device may take to appear.
 	deviceTimeout = 30 * time.Second
 	noDevices     = unix.MS_NOSUID | unix.MS_NODEV
 	noPrograms    = noDevices | unix.MS_NOEXEC
 )
-
-// writtenFiles leads to the overlay's upper half. The worker is told in its environment.
-var writtenFiles = os.Getenv(writtenVariable)
-
-const writtenVariable = "FORKD_WRITTEN"
 
 type mount struct {
 	source, target, kind string
@@ -37,23 +36,23 @@ type mount struct {
 	options              string
 }
 
-// boot turns the bare initramfs into an ordinary Linux on the image's root.
-func boot() error {
+// boot turns the bare initramfs into an ordinary Linux on the image's root. It returns the overlay's upper half, open.
+func boot() (upper int, err error) {
 	kernel := []mount{
 		{"devtmpfs", "/dev", "devtmpfs", unix.MS_NOSUID, "mode=0755"},
 		{"proc", "/proc", "proc", noPrograms, ""},
 		{"sysfs", "/sys", "sysfs", noPrograms, ""},
 	}
 	if err := mountAll(kernel...); err != nil {
-		return err
+		return 0, err
 	}
 	loadModules()
 	if err := mountRoot(); err != nil {
-		return err
+		return 0, err
 	}
 	for _, m := range kernel {
 		if err := mountAll(mount{source: m.target, target: newRoot + m.target, flags: unix.MS_MOVE}); err != nil {
-			return err
+			return 0, err
 		}
 	}
 	scratch := "/run"
@@ -61,32 +60,43 @@ func boot() error {
 		// The root is that of a container, which expects to find in /run what it left there.
 		scratch = identityDir
 	}
-	// Both are out of reach afterwards.
+	// These are out of reach afterwards.
 	upper, upperErr := unix.Open(upperDir, unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-	self, selfErr := unix.OpenTree(unix.AT_FDCWD, "/init", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
-	if upperErr != nil {
-		return upperErr
+	disk, diskErr := cloneMount(besideDir, 0)
+	self, selfErr := cloneMount("/init", 0)
+	if err := errors.Join(upperErr, diskErr); err != nil {
+		return 0, err
 	}
-	writtenFiles = fmt.Sprintf("/proc/1/fd/%d", upper)
 	// pivot_root does not work from an initramfs.
 	if err := errors.Join(os.Chdir(newRoot), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), os.Chdir("/")); err != nil {
-		return fmt.Errorf("switching root: %w", err)
+		return 0, fmt.Errorf("switching root: %w", err)
 	}
 	// The tmpfs sizes leave room for commands when they are full.
-	err := mountAll(
+	err = mountAll(
 		mount{"devpts", "/dev/pts", "devpts", unix.MS_NOSUID | unix.MS_NOEXEC, "gid=5,mode=0620,ptmxmode=0666"},
 		mount{"tmpfs", "/dev/shm", "tmpfs", noDevices, "mode=1777,size=50%"},
 		mount{"mqueue", "/dev/mqueue", "mqueue", noPrograms, ""},
 		mount{"tmpfs", scratch, "tmpfs", noDevices, "mode=0755,size=10%"},
 		mount{"cgroup2", cgroupRoot, "cgroup2", noPrograms, "favordynmods"},
 	)
-	if err != nil {
-		return err
+	if err := errors.Join(err, attachMount(disk, wire.DiskDir)); err != nil {
+		return 0, err
 	}
-	if err := errors.Join(selfErr, installTools(self)); err != nil {
-		log.Printf("installing the forkd command and module: %v", err) // all else works without them
+	if err := errors.Join(selfErr, installTools(self), offerModules()); err != nil {
+		log.Printf("installing the forkd command, its module and modprobe: %v", err) // all else works without them
 	}
-	return errors.Join(furnish(), createIdentityFiles(), createCgroups(), configureNetwork())
+	return upper, errors.Join(furnish(), createIdentityFiles(fmt.Sprint("/proc/self/fd/", upper)), createCgroups(), configureNetwork())
+}
+
+// cloneMount returns a bind mount that is attached nowhere yet.
+func cloneMount(path string, flags uint) (int, error) {
+	return unix.OpenTree(unix.AT_FDCWD, path, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|flags)
+}
+
+// attachMount takes over a cloned mount of a directory.
+func attachMount(tree int, target string) error {
+	defer unix.Close(tree)
+	return errors.Join(os.MkdirAll(target, 0o755), unix.MoveMount(tree, "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH))
 }
 
 // isEmptyImage reports whether all of the guest's files are on its private disk.
@@ -147,7 +157,7 @@ func mountRoot() error {
 		return err
 	}
 	upper, work := upperDir, privateDir+"/work"
-	if err := errors.Join(os.MkdirAll(upper, 0o755), os.MkdirAll(work, 0o755)); err != nil {
+	if err := errors.Join(os.MkdirAll(upper, 0o755), os.MkdirAll(work, 0o755), os.MkdirAll(besideDir, 0o755)); err != nil {
 		return err
 	}
 	// Without redirect_dir, renaming one of the image's directories fails with EXDEV.
@@ -197,31 +207,4 @@ func awaitDevice(name string, find func() string) (string, error) {
 		}
 	}
 	return "", fmt.Errorf("%s did not appear: does the kernel have the virtio drivers?", name)
-}
-
-// furnish does what udev and a service manager would have done.
-func furnish() error {
-	var errs []error
-	for link, target := range map[string]string{
-		"/dev/fd":     "/proc/self/fd",
-		"/dev/stdin":  "/proc/self/fd/0",
-		"/dev/stdout": "/proc/self/fd/1",
-		"/dev/stderr": "/proc/self/fd/2",
-	} {
-		errs = append(errs, os.Symlink(target, link))
-	}
-	_ = os.Symlink("/dev/shm", "/run/shm") // an image may have its own
-	for _, dir := range []string{"/tmp", "/run/lock"} {
-		if os.Mkdir(dir, 0o777) == nil {
-			errs = append(errs, unix.Chmod(dir, 0o1777))
-		}
-	}
-	// The host schedules and throttles the disks already.
-	queues, _ := filepath.Glob("/sys/block/vd*/queue")
-	for _, queue := range queues {
-		_ = errors.Join(writeSetting(queue, "scheduler", "none"), writeSetting(queue, "wbt_lat_usec", 0))
-	}
-	_ = os.Chmod("/dev/fuse", 0o666) // absent under a kernel without FUSE
-	errs = append(errs, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 65536, Max: 1 << 20}))
-	return errors.Join(errs...)
 }

@@ -61,6 +61,12 @@ func writeSetting(dir, name string, value any) error {
 // cgroup is the directory of one command's group, which nothing that it starts can leave by accident.
 type cgroup string
 
+func cgroupOf(pid int) cgroup {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", pid))
+	_, path, _ := bytes.Cut(text, []byte("0::"))
+	return cgroup(cgroupRoot + string(bytes.TrimSpace(path)))
+}
+
 // counter reads one line of an events file, or 0.
 func (g cgroup) counter(file, name string) int {
 	text, _ := os.ReadFile(filepath.Join(string(g), file))

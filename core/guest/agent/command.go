@@ -34,11 +34,12 @@ func commandInput(j *job, command *wire.Command) (*os.File, error) {
 
 // runCommand finishes the job when the command's first process ends. What that
 // left in the background runs on, unless the job was stopped.
-func runCommand(l *launcher, j *job, command *wire.Command, env []string, streams *stdio) {
+func (s *server) runCommand(j *job, command *wire.Command, env []string, streams *stdio) {
 	defer j.input.close()
-	started, err := launchCommand(l, command, env, streams)
+	l, step := s.launcher, &buildStep{}
+	started, err := s.launchCommand(command, env, streams, step)
 	if err != nil {
-		j.fail(err)
+		j.fail(errors.Join(err, step.end()))
 		return
 	}
 	defer l.retire(started.group)
@@ -59,6 +60,12 @@ func runCommand(l *launcher, j *job, command *wire.Command, env []string, stream
 		exit.Code, exit.TimedOut = <-ended, true
 	}
 	j.markEnding()
+	if command.GetStep() != nil {
+		started.group.kill()
+		if err := step.end(); err != nil {
+			exit.Code, exit.Failure = 1, err.Error()
+		}
+	}
 	streams.flush()
 	exit.OomKilled = started.group.oomKills() > 0
 	if exit.Code != 0 && started.group.counter("pids.events", "max") > 0 {
@@ -67,18 +74,37 @@ func runCommand(l *launcher, j *job, command *wire.Command, env []string, stream
 	j.finish(exit)
 }
 
-func launchCommand(l *launcher, command *wire.Command, env []string, streams *stdio) (*process, error) {
+func (s *server) launchCommand(command *wire.Command, env []string, streams *stdio, step *buildStep) (*process, error) {
 	defer streams.closeProgramEnds()
 	if len(command.GetArgs()) == 0 {
 		return nil, errors.New("the command is empty")
 	}
-	who, err := findAccount(command.GetUser())
+	within, err := s.services.find(command.GetService())
 	if err != nil {
 		return nil, err
 	}
-	who.own(streams.files[1:]...)
-	if command.GetStdin() {
-		who.own(streams.files[0])
+	p := program{args: command.GetArgs(), dir: within.dirOr(command.GetDir()), files: streams.files, terminal: command.GetTerminal() != nil, container: within}
+	err = within.enter(func() (err error) {
+		p.account, err = findAccount(within.userOr(command.GetUser()))
+		return err
+	})
+	if err != nil {
+		return nil, err
 	}
-	return l.launch(program{args: command.GetArgs(), env: env, dir: command.GetDir(), account: who, files: streams.files, terminal: command.GetTerminal() != nil})
+	p.account.own(streams.files[1:]...)
+	if command.GetStdin() {
+		p.account.own(streams.files[0])
+	}
+	switch {
+	case command.GetStep() != nil:
+		if err := step.begin(command.GetStep()); err != nil {
+			return nil, err
+		}
+		p.env = withDefaults(env, "HOME="+p.account.home)
+	case within != nil:
+		p.env = p.account.environment(withDefaults(env, within.env...))
+	default:
+		p.env = withDefaults(p.account.environment(env), "HOSTNAME="+s.identity.name())
+	}
+	return s.launcher.launch(p)
 }

@@ -22,7 +22,7 @@ import (
 
 // runFileJob carries out a file operation inside the agent, since an image need have no tools.
 // Input that was cut off ends in an error, not in io.EOF.
-func runFileJob(j *job, op *wire.FileOp, input io.ReadCloser) {
+func (s *server) runFileJob(j *job, op *wire.FileOp, input io.ReadCloser) {
 	defer input.Close()
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
@@ -34,17 +34,13 @@ func runFileJob(j *job, op *wire.FileOp, input io.ReadCloser) {
 		cancel()
 	}()
 
-	who, err := findAccount(op.GetUser())
-	if err != nil {
-		j.finish(&wire.Exit{Code: 1, Failure: err.Error(), Errno: int32(unix.EINVAL)})
-		return
-	}
 	output := bufio.NewWriterSize(j, pipeReadSize)
-	resolve := func(name []byte) string { return who.resolve(op.GetDir(), string(name)) }
-	if tree.Handles(op) { // as root, since it keeps every file's owner
-		err = tree.Disk{Written: writtenFiles}.Do(ctx, resolve(op.GetPath()), op, input, output)
+	within, err := s.services.find(op.GetService())
+	if err != nil {
+		err = files.Refuse(unix.EINVAL, "%v", err)
 	} else {
-		err = who.impersonate(func() error { return runFileOp(ctx, op, resolve, input, output) })
+		op.User, op.Dir = within.userOr(op.GetUser()), within.dirOr(op.GetDir())
+		err = within.enter(func() error { return runAsUser(ctx, op, input, output) })
 	}
 	// A failure drops what is buffered, so that the host can often report it before any output.
 	if err == nil {
@@ -56,6 +52,18 @@ func runFileJob(j *job, op *wire.FileOp, input io.ReadCloser) {
 		return
 	}
 	j.finish(&wire.Exit{HasResult: true})
+}
+
+func runAsUser(ctx context.Context, op *wire.FileOp, input io.Reader, output *bufio.Writer) error {
+	who, err := findAccount(op.GetUser())
+	if err != nil {
+		return files.Refuse(unix.EINVAL, "%v", err)
+	}
+	resolve := func(name []byte) string { return who.resolve(op.GetDir(), string(name)) }
+	if tree.Handles(op) { // as root, since it keeps every file's owner
+		return tree.Disk{Written: upperPath}.Do(ctx, resolve(op.GetPath()), op, input, output)
+	}
+	return who.impersonate(op.GetDetail() != "", func() error { return runFileOp(ctx, op, resolve, input, output) })
 }
 
 func runFileOp(ctx context.Context, op *wire.FileOp, resolve func([]byte) string, input io.Reader, output *bufio.Writer) error {
@@ -86,7 +94,9 @@ func runFileOp(ctx context.Context, op *wire.FileOp, resolve func([]byte) string
 	case wire.FileAction_FILE_ACTION_ARCHIVE:
 		return files.Archive(ctx, name, output)
 	case wire.FileAction_FILE_ACTION_EXTRACT:
-		return files.Extract(name, input, files.ExtractOptions{KeepOwners: op.GetKeepOwners(), Layer: op.GetLayer()})
+		return files.Extract(name, input, files.ExtractOptions{KeepOwners: op.GetKeepOwners(), Layer: op.GetLayer(), Copy: op.GetCopy()})
+	case wire.FileAction_FILE_ACTION_EXPORT:
+		return files.Export(ctx, name, output)
 	}
 	return errTooOld
 }
@@ -117,7 +127,8 @@ func clean(name string) string {
 }
 
 // impersonate runs work on a thread that has the account's rights alone. Goroutines that work starts do not have them.
-func (a account) impersonate(work func() error) error {
+// If it is privileged, the account only owns what work makes, and root's rights stay.
+func (a account) impersonate(privileged bool, work func() error) error {
 	if a.credential == nil {
 		return work()
 	}
@@ -127,17 +138,30 @@ func (a account) impersonate(work func() error) error {
 	}
 	runtime.LockOSThread()
 	defer func() {
-		if err := errors.Join(setEffective(unix.SYS_SETRESUID, 0), setEffective(unix.SYS_SETRESGID, 0), unix.Setgroups(nil)); err != nil {
+		if err := errors.Join(setEffective(unix.SYS_SETRESUID, 0), setEffective(unix.SYS_SETRESGID, 0), unix.Setgroups(rootGroups)); err != nil {
 			log.Printf("taking back root's rights: %v", err)
 			return // a thread that stays locked ends with its goroutine
 		}
 		runtime.UnlockOSThread()
 	}()
 	err := errors.Join(unix.Setgroups(groups), setEffective(unix.SYS_SETRESGID, a.credential.Gid), setEffective(unix.SYS_SETRESUID, a.credential.Uid))
+	if err == nil && privileged {
+		err = raiseCapabilities()
+	}
 	if err != nil {
 		return fmt.Errorf("acting as %s: %w", a.name, err)
 	}
 	return work()
+}
+
+// raiseCapabilities takes back those that a change of this thread's effective user has lowered.
+func raiseCapabilities() error {
+	header, sets := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, [2]unix.CapUserData{}
+	if err := unix.Capget(&header, &sets[0]); err != nil {
+		return err
+	}
+	sets[0].Effective, sets[1].Effective = sets[0].Permitted, sets[1].Permitted
+	return unix.Capset(&header, &sets[0])
 }
 
 // setEffective changes this thread's id. The library's calls would change every thread's.

@@ -12,32 +12,62 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/guest/agent/files"
 	"github.com/forkd/forkd/core/guest/wire"
 )
 
 // The files that name the machine live on a tmpfs, with links from /etc.
 // Rewriting them on the disk would cost every child a journal transaction.
 const (
-	identityDir  = "/run/forkd"
+	identityDir  = wire.AgentDir
 	bootHostname = "forkd"
+	// savedDir keeps the user's edits of these files for the next boot.
+	savedDir = wire.DiskDir + "/etc"
 )
 
-func createIdentityFiles() error {
-	errs := []error{os.MkdirAll(identityDir, 0o755), os.MkdirAll("/etc", 0o755), unix.Sethostname([]byte(bootHostname))}
-	for name, content := range map[string]string{
-		"hostname":    bootHostname + "\n",
-		"machine-id":  strings.Repeat("0", 32) + "\n",
-		"hosts":       "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n" + hostsEntry(bootHostname),
-		"resolv.conf": "nameserver " + gateway + "\n",
-	} {
+var editableFiles = map[string]string{
+	"hosts":       "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n" + hostsEntry(bootHostname),
+	"resolv.conf": "nameserver " + gateway + "\n",
+}
+
+// createIdentityFiles is given the overlay's upper half. A file there is the user's, where the image's own is ignored, as in a container.
+func createIdentityFiles(upper string) error {
+	errs := []error{unix.Sethostname([]byte(bootHostname))}
+	contents := map[string][]byte{"hostname": []byte(bootHostname + "\n"), "machine-id": []byte(strings.Repeat("0", 32) + "\n")}
+	for name := range editableFiles {
+		contents[name] = savedContent(name)
+		if info, err := os.Lstat(upper + "/etc/" + name); err == nil && info.Mode().IsRegular() {
+			contents[name], _ = os.ReadFile("/etc/" + name)
+		}
+	}
+	for name, content := range contents {
 		path, link := filepath.Join(identityDir, name), filepath.Join("/etc", name)
 		_ = os.Remove(link)
-		errs = append(errs, os.WriteFile(path, []byte(content), 0o644), os.Symlink(path, link))
+		errs = append(errs, os.WriteFile(path, content, 0o644), os.Symlink(path, link))
 	}
 	return errors.Join(errs...)
 }
 
+func savedContent(name string) []byte {
+	if saved, err := os.ReadFile(filepath.Join(savedDir, name)); err == nil {
+		return saved
+	}
+	return []byte(editableFiles[name])
+}
+
 func hostsEntry(hostname string) string { return "127.0.1.1\t" + hostname + "\n" }
+
+// withHostname leaves the user's own entries, and adds the machine's if that was removed.
+func withHostname(hosts []byte, old, hostname string) []byte {
+	if bytes.Contains(hosts, []byte(hostsEntry(hostname))) {
+		return hosts
+	} else if bytes.Contains(hosts, []byte(hostsEntry(old))) {
+		return bytes.Replace(hosts, []byte(hostsEntry(old)), []byte(hostsEntry(hostname)), 1)
+	} else if len(hosts) > 0 && !bytes.HasSuffix(hosts, []byte("\n")) {
+		hosts = append(hosts, '\n')
+	}
+	return append(hosts, hostsEntry(hostname)...)
+}
 
 // identity renews what a child inherits and must not share. Its descriptors
 // are opened once, in the parent.
@@ -47,6 +77,8 @@ type identity struct {
 	mu       sync.Mutex
 	hostname string
 	online   bool
+	// saved has the editable files as the next boot would find them.
+	saved map[string][]byte
 }
 
 func openIdentity() (*identity, error) {
@@ -64,6 +96,10 @@ func openIdentity() (*identity, error) {
 		machineIDFile: open(identityDir + "/machine-id"),
 		hostsFile:     open(identityDir + "/hosts"),
 		hostname:      hostname,
+		saved:         map[string][]byte{},
+	}
+	for name := range editableFiles {
+		id.saved[name] = savedContent(name)
 	}
 	return id, errors.Join(errs...)
 }
@@ -87,6 +123,12 @@ func (id *identity) renew(request *wire.Renew) error {
 		id.online = request.GetOnline()
 	}
 	return nil
+}
+
+func (id *identity) name() string {
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	return id.hostname
 }
 
 func setClock(unixNanos int64) error {
@@ -115,16 +157,37 @@ func (id *identity) rename(hostname, machineID string) error {
 	if hostname == "" {
 		return nil
 	}
+	renamed := func(hosts []byte) []byte { return withHostname(hosts, id.hostname, hostname) }
 	err := errors.Join(
 		unix.Sethostname([]byte(hostname)),
 		rewrite(id.hostnameFile, func([]byte) []byte { return []byte(hostname + "\n") }),
 		rewrite(id.machineIDFile, func([]byte) []byte { return []byte(machineID + "\n") }),
-		// The user's own entries stay.
-		rewrite(id.hostsFile, func(hosts []byte) []byte {
-			return bytes.Replace(hosts, []byte(hostsEntry(id.hostname)), []byte(hostsEntry(hostname)), 1)
-		}),
+		rewrite(id.hostsFile, renamed),
 	)
+	// This opens only a file that has replaced the link, as sed -i does. The guest may have made it unwritable.
+	if fd, err := unix.Open("/etc/hosts", unix.O_RDWR|unix.O_NOFOLLOW|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
+		_ = rewrite(fd, renamed)
+		unix.Close(fd)
+	}
 	id.hostname = hostname
+	return err
+}
+
+// saveEdits puts on the disk the editable files that have changed.
+func (id *identity) saveEdits() (err error) {
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	for name, saved := range id.saved {
+		content, absent := os.ReadFile(filepath.Join(identityDir, name))
+		if name == "hosts" {
+			content = withHostname(content, id.hostname, bootHostname)
+		}
+		if absent == nil && !bytes.Equal(content, saved) {
+			if err = errors.Join(err, files.Write(filepath.Join(savedDir, name), nil, bytes.NewReader(content))); err == nil {
+				id.saved[name] = content
+			}
+		}
+	}
 	return err
 }
 

@@ -20,12 +20,19 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd/forkd/core/guest/agent/files"
 	"github.com/forkd/forkd/core/guest/agent/inside"
+	"github.com/forkd/forkd/core/guest/agent/renewal"
 )
 
 const (
 	workerName = "forkd-agent"
 	workerArg  = "worker"
+	// supervisedVariable marks the copies that a supervisor starts.
+	supervisedVariable = "FORKD_SUPERVISED"
+	// They have the overlay's upper half as this descriptor.
+	upperFD   = 3
+	upperPath = "/proc/self/fd/3"
 )
 
 // Main runs the agent. It returns only on failure.
@@ -33,7 +40,12 @@ func Main() error {
 	if len(os.Args) > 1 && os.Args[1] == becomeArg {
 		return become(os.Args[2:])
 	}
-	if len(os.Args) > 0 && path.Base(os.Args[0]) == commandName {
+	switch name := path.Base(append(os.Args, "")[0]); {
+	case name == modprobeName:
+		return modprobe(os.Args[len(os.Args)-1])
+	case name == commandName && len(os.Args) == 2 && os.Args[1] == systemdArg:
+		return startSystemd()
+	case name == commandName:
 		os.Exit(inside.Command(os.Args[1:]))
 	}
 	log.SetFlags(0)
@@ -42,29 +54,50 @@ func Main() error {
 	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGABRT)
 	switch {
 	case os.Getpid() == 1 && len(os.Args) > 0 && os.Args[0] == "/init":
-		if err := boot(); err != nil {
+		upper, err := boot()
+		if err != nil {
 			return err
 		}
-		return supervise()
-	case os.Getppid() == 1 && len(os.Args) == 2 && os.Args[1] == workerArg:
+		s := &supervisor{upper: upper}
+		go s.yieldToSystemd()
+		return s.run()
+	case os.Getenv(supervisedVariable) != "" && len(os.Args) == 2 && os.Args[1] == workerArg:
 		return work()
+	case os.Getenv(supervisedVariable) != "" && len(os.Args) == 3 && os.Args[1] == supervisorArg:
+		return takeOverSupervision(os.Args[2])
 	case len(os.Args) == 2 && os.Args[1] == volumesArg:
 		return serveVolumes()
 	}
 	return errors.New("this program runs only as a forkd guest's init")
 }
 
-func supervise() error {
+// supervisor keeps a worker running.
+type supervisor struct {
+	upper int
+	// mu is held while a worker is started.
+	mu     sync.Mutex
+	worker int
+}
+
+func (s *supervisor) run() (err error) {
 	for {
-		worker, err := syscall.ForkExec("/proc/self/exe", []string{workerName, workerArg},
-			// Preemption by signal would fire on every wake, when each step looks slow to the runtime.
-			&syscall.ProcAttr{Env: []string{"GODEBUG=asyncpreemptoff=1", writtenVariable + "=" + writtenFiles}, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setsid: true}})
+		s.mu.Lock()
+		s.worker, err = s.startCopy(workerArg)
+		s.mu.Unlock()
 		if err != nil {
 			return fmt.Errorf("starting the worker: %w", err)
 		}
-		log.Printf("the worker ended with status %d; starting another", exitCode(reapUntil(worker)))
+		log.Printf("the worker ended with status %d; starting another", exitCode(reapUntil(s.worker)))
 		time.Sleep(100 * time.Millisecond)
 	}
+}
+
+func (s *supervisor) startCopy(args ...string) (int, error) {
+	return syscall.ForkExec("/proc/self/exe", append([]string{workerName}, args...), &syscall.ProcAttr{
+		// Preemption by signal would fire on every wake, when each step looks slow to the runtime.
+		Env:   []string{"GODEBUG=asyncpreemptoff=1", supervisedVariable + "=1"},
+		Files: []uintptr{0, 1, 2, upperFD: uintptr(s.upper)}, Sys: &syscall.SysProcAttr{Setsid: true},
+	})
 }
 
 func reapUntil(worker int) unix.WaitStatus {
@@ -95,6 +128,10 @@ func work() error {
 	// Started through /proc/self/exe, the worker would be listed as "exe".
 	_ = os.WriteFile("/proc/self/comm", []byte(workerName), 0)
 	spareThreads()
+	unix.CloseOnExec(upperFD)
+	if err := files.WorkFromProc(); err != nil {
+		return err
+	}
 	launcher, err := newLauncher()
 	if err != nil {
 		return err
@@ -104,6 +141,7 @@ func work() error {
 		return err
 	}
 	s := newServer(launcher, identity)
+	s.connections = renewal.WatchConnections(nicName, s.running.List)
 	if err := s.desk.Listen(); err != nil {
 		log.Printf("opening the socket for the outbox and forks: %v", err)
 	}

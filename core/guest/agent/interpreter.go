@@ -73,10 +73,13 @@ func (in *interpreter) ensure(j *job, request *wire.Start) (*python, error) {
 		switch {
 		case isClosed(p.ended):
 			cause = p.causeOfDeath()
-		case p.runsAs(request.GetUser()):
-			return p, nil
-		default:
+		case !p.runsAs(request.GetUser()):
 			_ = unix.Kill(p.pid, unix.SIGKILL)
+		case p.isOtherProgram(request):
+			cause = "PATH now leads to another python3"
+			_ = unix.Kill(p.pid, unix.SIGKILL)
+		default:
+			return p, nil
 		}
 		j.write(wire.Stream_STREAM_STDERR, fmt.Appendf(nil, "forkd: %s; this is a fresh one, without the earlier variables\n", cause))
 	}

@@ -155,7 +155,7 @@ func (j *job) signal(signal unix.Signal) error {
 
 // isBusy goes by cgroups, which also hold the commands that were inherited and have no job any more.
 func (s *server) isBusy(interpreter *wire.Pong) bool {
-	populated, expected := 0, 0
+	expected := 0
 	if interpreter.GetInterpreterPid() != 0 {
 		expected++
 	}
@@ -166,8 +166,5 @@ func (s *server) isBusy(interpreter *wire.Pong) bool {
 		}
 		j.mu.Unlock()
 	}
-	for _, group := range cgroup(workloadDir).children() {
-		populated += group.counter("cgroup.events", "populated")
-	}
-	return len(s.interpreter.slot) > 0 || populated > expected
+	return len(s.interpreter.slot) > 0 || s.launcher.populated() > expected
 }

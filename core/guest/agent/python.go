@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -64,6 +65,8 @@ type python struct {
 	*process
 	streams *stdio
 	account account
+	// program is the python3 that it was started as.
+	program string
 	// env, dir and user are as the last job gave them.
 	env       []string
 	dir, user string
@@ -102,6 +105,7 @@ func startPython(l *launcher, request *wire.Start, first *job) (*python, error) 
 			return nil, errors.Join(err, os.RemoveAll(interpreterDir))
 		}
 	}
+	p.program = p.programFor(p.env)
 	if p.streams, err = newStdio(nil, p.job.Load); err != nil {
 		return nil, err
 	}
@@ -113,7 +117,7 @@ func startPython(l *launcher, request *wire.Start, first *job) (*python, error) 
 	p.streams.files = append(p.streams.files, requestsEnd, repliesEnd)
 	if err = errors.Join(requestsErr, repliesErr); err == nil {
 		p.process, err = l.launch(program{
-			args: []string{"python3", interpreterPath}, env: p.env, dir: p.dir, account: p.account,
+			args: []string{"python3", interpreterPath}, env: p.account.environment(p.env), dir: p.dir, account: p.account,
 			files: p.streams.files, oomScore: interpreterOOMScore,
 		})
 	}
@@ -151,6 +155,26 @@ func (p *python) runsAs(user string) bool {
 	}
 	p.user = user
 	return true
+}
+
+// programFor returns the python3 that a command with this environment would run, or nothing.
+func (p *python) programFor(env []string) string {
+	found, err := findProgram("python3", p.account.environment(env), p.account.workingDir(p.dir))
+	if err != nil {
+		return ""
+	}
+	dir, _ := filepath.EvalSymlinks(filepath.Dir(found)) // but not the program's own link, which is what makes a venv
+	return dir + "/python3"
+}
+
+// isOtherProgram looks only when the environment changes, or at the empty code with which a build prepares the interpreter.
+func (p *python) isOtherProgram(request *wire.Start) bool {
+	before, _ := lookupEnv(p.env, "PATH")
+	if now, _ := lookupEnv(request.GetEnv(), "PATH"); now == before && request.GetCode() != "" {
+		return false
+	}
+	program := p.programFor(request.GetEnv())
+	return program != "" && program != p.program
 }
 
 // follow sends what differs from the last job, so that what the user's code set lasts.

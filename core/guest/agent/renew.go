@@ -43,6 +43,9 @@ func (s *server) renewProcesses(request *wire.Renew) {
 		if err := s.running.Renew(); err != nil {
 			log.Printf("renewing the running processes: %v", err)
 		}
+		if err := s.connections.Reset(); err != nil {
+			log.Printf("resetting the connections that were open: %v", err)
+		}
 	}
 	if s.volumes.running() == nil {
 		renew()

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"errors"
+	"log"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -41,6 +42,8 @@ type server struct {
 	identity    *identity
 	interpreter *interpreter
 	running     *renewal.Processes
+	connections *renewal.Connections
+	services    services
 	volumes     volumes
 	desk        *inside.Desk
 
@@ -98,9 +101,12 @@ func (s *server) dispatch(request *wire.Request, reply *wire.Reply) error {
 	case *wire.Request_SetClock:
 		return setClock(op.SetClock.GetUnixNanos())
 	case *wire.Request_Sync:
+		if err := s.identity.saveEdits(); err != nil {
+			log.Printf("saving the edits of /etc/hosts and /etc/resolv.conf: %v", err) // the other files matter more
+		}
 		unix.Sync()
 	case *wire.Request_Start:
-		j, err := s.start(op.Start)
+		j, err := s.start(op.Start.Unguarded())
 		if err != nil {
 			return err
 		}
@@ -224,14 +230,14 @@ func (s *server) start(request *wire.Start) (*job, error) {
 			j.input.close()
 			j.fail(err)
 		} else {
-			go runCommand(s.launcher, j, work.Command, request.GetEnv(), streams)
+			go s.runCommand(j, work.Command, request.GetEnv(), streams)
 		}
 	case *wire.Start_Code:
 		j.markLaunched()
 		go s.interpreter.eval(j, request)
 	case *wire.Start_File:
 		j.transfer = true
-		go runFileJob(j, work.File, j.input.open())
+		go s.runFileJob(j, work.File, j.input.open())
 	case *wire.Start_Connect, *wire.Start_Dial:
 		j.transfer = true
 		go runTunnel(j, request, j.input.open())

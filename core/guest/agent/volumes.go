@@ -25,7 +25,7 @@ var errNoVolumes = errors.New("the process that serves volumes is not running")
 // serveVolumes is the process that serves FUSE. It is not the worker, which uses the mounts itself.
 func serveVolumes() error {
 	_ = os.WriteFile("/proc/self/comm", []byte("forkd-volumes"), 0)
-	if err := setOOMScore(agentOOMScore); err != nil {
+	if err := protectFromOOMKiller(); err != nil {
 		return err
 	}
 	return volumefs.Serve(os.Stdin)

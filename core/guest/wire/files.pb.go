@@ -53,6 +53,8 @@ const (
 	FileAction_FILE_ACTION_CONTENTS FileAction = 13
 	// Makes all the edits or none. The input is the new files, end to end.
 	FileAction_FILE_ACTION_APPLY FileAction = 14
+	// The path is a glob. The output is a tar of all that it matches, under their whole paths, as an image would hold them.
+	FileAction_FILE_ACTION_EXPORT FileAction = 15
 )
 
 // Enum value maps for FileAction.
@@ -73,6 +75,7 @@ var (
 		12: "FILE_ACTION_INSPECT",
 		13: "FILE_ACTION_CONTENTS",
 		14: "FILE_ACTION_APPLY",
+		15: "FILE_ACTION_EXPORT",
 	}
 	FileAction_value = map[string]int32{
 		"FILE_ACTION_UNSPECIFIED": 0,
@@ -90,6 +93,7 @@ var (
 		"FILE_ACTION_INSPECT":     12,
 		"FILE_ACTION_CONTENTS":    13,
 		"FILE_ACTION_APPLY":       14,
+		"FILE_ACTION_EXPORT":      15,
 	}
 )
 
@@ -273,9 +277,14 @@ type FileOp struct {
 	// A prefix of extended attributes, which also asks for more detail. STAT and LIST add those attributes, and describe
 	// what a link leads to, with its whole path as the target. WATCH tells more kinds of change apart, and answers each
 	// byte of input with READY once all earlier events are out. WRITE makes a new file under its name from the start.
+	// As on E2B, the operation then has root's rights, and what it writes belongs to the user.
 	Detail string `protobuf:"bytes,16,opt,name=detail,proto3" json:"detail,omitempty"`
 	// For WRITE with detail: they replace those that have the prefix.
-	Attributes    map[string]string `protobuf:"bytes,17,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Attributes map[string]string `protobuf:"bytes,17,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// As in Command.
+	Service string `protobuf:"bytes,18,opt,name=service,proto3" json:"service,omitempty"`
+	// For EXTRACT: the archive is a Dockerfile's COPY.
+	Copy          bool `protobuf:"varint,19,opt,name=copy,proto3" json:"copy,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -427,6 +436,20 @@ func (x *FileOp) GetAttributes() map[string]string {
 		return x.Attributes
 	}
 	return nil
+}
+
+func (x *FileOp) GetService() string {
+	if x != nil {
+		return x.Service
+	}
+	return ""
+}
+
+func (x *FileOp) GetCopy() bool {
+	if x != nil {
+		return x.Copy
+	}
+	return false
 }
 
 type TreeEntry struct {
@@ -796,7 +819,7 @@ var File_core_guest_wire_files_proto protoreflect.FileDescriptor
 
 const file_core_guest_wire_files_proto_rawDesc = "" +
 	"\n" +
-	"\x1bcore/guest/wire/files.proto\x12\x0eforkd.agent.v1\"\xc7\x04\n" +
+	"\x1bcore/guest/wire/files.proto\x12\x0eforkd.agent.v1\"\xf5\x04\n" +
 	"\x06FileOp\x122\n" +
 	"\x06action\x18\x01 \x01(\x0e2\x1a.forkd.agent.v1.FileActionR\x06action\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12\x10\n" +
@@ -818,7 +841,9 @@ const file_core_guest_wire_files_proto_rawDesc = "" +
 	"\x06detail\x18\x10 \x01(\tR\x06detail\x12F\n" +
 	"\n" +
 	"attributes\x18\x11 \x03(\v2&.forkd.agent.v1.FileOp.AttributesEntryR\n" +
-	"attributes\x1a=\n" +
+	"attributes\x12\x18\n" +
+	"\aservice\x18\x12 \x01(\tR\aservice\x12\x12\n" +
+	"\x04copy\x18\x13 \x01(\bR\x04copy\x1a=\n" +
 	"\x0fAttributesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\a\n" +
@@ -858,7 +883,7 @@ const file_core_guest_wire_files_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"S\n" +
 	"\tFileEvent\x122\n" +
 	"\x06change\x18\x01 \x01(\x0e2\x1a.forkd.agent.v1.FileChangeR\x06change\x12\x12\n" +
-	"\x04path\x18\x02 \x01(\fR\x04path*\xf2\x02\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path*\x8a\x03\n" +
 	"\n" +
 	"FileAction\x12\x1b\n" +
 	"\x17FILE_ACTION_UNSPECIFIED\x10\x00\x12\x14\n" +
@@ -876,7 +901,8 @@ const file_core_guest_wire_files_proto_rawDesc = "" +
 	"\x12FILE_ACTION_SURVEY\x10\v\x12\x17\n" +
 	"\x13FILE_ACTION_INSPECT\x10\f\x12\x18\n" +
 	"\x14FILE_ACTION_CONTENTS\x10\r\x12\x15\n" +
-	"\x11FILE_ACTION_APPLY\x10\x0e*R\n" +
+	"\x11FILE_ACTION_APPLY\x10\x0e\x12\x16\n" +
+	"\x12FILE_ACTION_EXPORT\x10\x0f*R\n" +
 	"\x06Passed\x12\x0e\n" +
 	"\n" +
 	"PASSED_NOT\x10\x00\x12\x10\n" +

@@ -1156,6 +1156,8 @@ type Start struct {
 	//	*Start_File
 	//	*Start_Connect
 	//	*Start_Dial
+	//	*Start_ServiceCommand
+	//	*Start_ServiceFile
 	Work isStart_Work `protobuf_oneof:"work"`
 	// For code: where, and as whom, an interpreter is started if none runs.
 	Dir  string `protobuf:"bytes,9,opt,name=dir,proto3" json:"dir,omitempty"`
@@ -1279,6 +1281,24 @@ func (x *Start) GetDial() string {
 	return ""
 }
 
+func (x *Start) GetServiceCommand() *Command {
+	if x != nil {
+		if x, ok := x.Work.(*Start_ServiceCommand); ok {
+			return x.ServiceCommand
+		}
+	}
+	return nil
+}
+
+func (x *Start) GetServiceFile() *FileOp {
+	if x != nil {
+		if x, ok := x.Work.(*Start_ServiceFile); ok {
+			return x.ServiceFile
+		}
+	}
+	return nil
+}
+
 func (x *Start) GetDir() string {
 	if x != nil {
 		return x.Dir
@@ -1341,6 +1361,15 @@ type Start_Dial struct {
 	Dial string `protobuf:"bytes,13,opt,name=dial,proto3,oneof"`
 }
 
+type Start_ServiceCommand struct {
+	// Work that names a service. An agent that knows no services refuses these, where it would ignore the name.
+	ServiceCommand *Command `protobuf:"bytes,15,opt,name=service_command,json=serviceCommand,proto3,oneof"`
+}
+
+type Start_ServiceFile struct {
+	ServiceFile *FileOp `protobuf:"bytes,16,opt,name=service_file,json=serviceFile,proto3,oneof"`
+}
+
 func (*Start_Command) isStart_Work() {}
 
 func (*Start_Code) isStart_Work() {}
@@ -1350,6 +1379,10 @@ func (*Start_File) isStart_Work() {}
 func (*Start_Connect) isStart_Work() {}
 
 func (*Start_Dial) isStart_Work() {}
+
+func (*Start_ServiceCommand) isStart_Work() {}
+
+func (*Start_ServiceFile) isStart_Work() {}
 
 type Command struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1361,7 +1394,10 @@ type Command struct {
 	// Input follows in Write requests. The reply to Start then comes at once.
 	Stdin bool `protobuf:"varint,4,opt,name=stdin,proto3" json:"stdin,omitempty"`
 	// Gives it a terminal in place of pipes, with input open.
-	Terminal      *Window `protobuf:"bytes,5,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	Terminal *Window `protobuf:"bytes,5,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	// Runs it in the container of this Compose service, whose environment, directory and user are then the defaults.
+	Service       string     `protobuf:"bytes,6,opt,name=service,proto3" json:"service,omitempty"`
+	Step          *BuildStep `protobuf:"bytes,7,opt,name=step,proto3" json:"step,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1431,6 +1467,160 @@ func (x *Command) GetTerminal() *Window {
 	return nil
 }
 
+func (x *Command) GetService() string {
+	if x != nil {
+		return x.Service
+	}
+	return ""
+}
+
+func (x *Command) GetStep() *BuildStep {
+	if x != nil {
+		return x.Step
+	}
+	return nil
+}
+
+// BuildStep makes a command a Dockerfile's RUN, of which nothing lasts but its changes to the disk.
+type BuildStep struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Mounts        []*StepMount           `protobuf:"bytes,1,rep,name=mounts,proto3" json:"mounts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BuildStep) Reset() {
+	*x = BuildStep{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BuildStep) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BuildStep) ProtoMessage() {}
+
+func (x *BuildStep) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BuildStep.ProtoReflect.Descriptor instead.
+func (*BuildStep) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *BuildStep) GetMounts() []*StepMount {
+	if x != nil {
+		return x.Mounts
+	}
+	return nil
+}
+
+// StepMount lasts as long as its command. With neither a source nor content it is an empty tmpfs.
+type StepMount struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Target string                 `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
+	// A file or a directory of the guest.
+	Source string `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
+	// A file that never reaches the disk. It has the owner and the mode below.
+	Content       []byte `protobuf:"bytes,3,opt,name=content,proto3,oneof" json:"content,omitempty"`
+	ReadOnly      bool   `protobuf:"varint,4,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	Uid           uint32 `protobuf:"varint,5,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid           uint32 `protobuf:"varint,6,opt,name=gid,proto3" json:"gid,omitempty"`
+	Mode          uint32 `protobuf:"varint,7,opt,name=mode,proto3" json:"mode,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StepMount) Reset() {
+	*x = StepMount{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StepMount) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StepMount) ProtoMessage() {}
+
+func (x *StepMount) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StepMount.ProtoReflect.Descriptor instead.
+func (*StepMount) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *StepMount) GetTarget() string {
+	if x != nil {
+		return x.Target
+	}
+	return ""
+}
+
+func (x *StepMount) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+func (x *StepMount) GetContent() []byte {
+	if x != nil {
+		return x.Content
+	}
+	return nil
+}
+
+func (x *StepMount) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *StepMount) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *StepMount) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
+func (x *StepMount) GetMode() uint32 {
+	if x != nil {
+		return x.Mode
+	}
+	return 0
+}
+
 type Window struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Cols          uint32                 `protobuf:"varint,1,opt,name=cols,proto3" json:"cols,omitempty"`
@@ -1441,7 +1631,7 @@ type Window struct {
 
 func (x *Window) Reset() {
 	*x = Window{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1453,7 +1643,7 @@ func (x *Window) String() string {
 func (*Window) ProtoMessage() {}
 
 func (x *Window) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1466,7 +1656,7 @@ func (x *Window) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Window.ProtoReflect.Descriptor instead.
 func (*Window) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{11}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Window) GetCols() uint32 {
@@ -1499,7 +1689,7 @@ type Read struct {
 
 func (x *Read) Reset() {
 	*x = Read{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1511,7 +1701,7 @@ func (x *Read) String() string {
 func (*Read) ProtoMessage() {}
 
 func (x *Read) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1524,7 +1714,7 @@ func (x *Read) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Read.ProtoReflect.Descriptor instead.
 func (*Read) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{12}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Read) GetJob() uint64 {
@@ -1575,7 +1765,7 @@ type Control struct {
 
 func (x *Control) Reset() {
 	*x = Control{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1587,7 +1777,7 @@ func (x *Control) String() string {
 func (*Control) ProtoMessage() {}
 
 func (x *Control) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1600,7 +1790,7 @@ func (x *Control) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Control.ProtoReflect.Descriptor instead.
 func (*Control) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{13}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Control) GetJob() uint64 {
@@ -1715,7 +1905,7 @@ type List struct {
 
 func (x *List) Reset() {
 	*x = List{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1727,7 +1917,7 @@ func (x *List) String() string {
 func (*List) ProtoMessage() {}
 
 func (x *List) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1740,7 +1930,7 @@ func (x *List) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use List.ProtoReflect.Descriptor instead.
 func (*List) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{14}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{16}
 }
 
 type Processes struct {
@@ -1752,7 +1942,7 @@ type Processes struct {
 
 func (x *Processes) Reset() {
 	*x = Processes{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1764,7 +1954,7 @@ func (x *Processes) String() string {
 func (*Processes) ProtoMessage() {}
 
 func (x *Processes) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1777,7 +1967,7 @@ func (x *Processes) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Processes.ProtoReflect.Descriptor instead.
 func (*Processes) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{15}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Processes) GetProcesses() []*Process {
@@ -1807,7 +1997,7 @@ type Process struct {
 
 func (x *Process) Reset() {
 	*x = Process{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1819,7 +2009,7 @@ func (x *Process) String() string {
 func (*Process) ProtoMessage() {}
 
 func (x *Process) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1832,7 +2022,7 @@ func (x *Process) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Process.ProtoReflect.Descriptor instead.
 func (*Process) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{16}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Process) GetJob() uint64 {
@@ -1918,7 +2108,7 @@ type Taken struct {
 
 func (x *Taken) Reset() {
 	*x = Taken{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1930,7 +2120,7 @@ func (x *Taken) String() string {
 func (*Taken) ProtoMessage() {}
 
 func (x *Taken) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1943,7 +2133,7 @@ func (x *Taken) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Taken.ProtoReflect.Descriptor instead.
 func (*Taken) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{17}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Taken) GetOffset() uint64 {
@@ -1975,7 +2165,7 @@ type Write struct {
 
 func (x *Write) Reset() {
 	*x = Write{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1987,7 +2177,7 @@ func (x *Write) String() string {
 func (*Write) ProtoMessage() {}
 
 func (x *Write) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2000,7 +2190,7 @@ func (x *Write) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Write.ProtoReflect.Descriptor instead.
 func (*Write) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{18}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Write) GetJob() uint64 {
@@ -2048,7 +2238,7 @@ type Chunk struct {
 
 func (x *Chunk) Reset() {
 	*x = Chunk{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2060,7 +2250,7 @@ func (x *Chunk) String() string {
 func (*Chunk) ProtoMessage() {}
 
 func (x *Chunk) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2073,7 +2263,7 @@ func (x *Chunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chunk.ProtoReflect.Descriptor instead.
 func (*Chunk) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{19}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Chunk) GetStream() Stream {
@@ -2103,7 +2293,7 @@ type Output struct {
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2115,7 +2305,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2128,7 +2318,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{20}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Output) GetOffset() uint64 {
@@ -2171,7 +2361,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[21]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2183,7 +2373,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[21]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2196,7 +2386,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{21}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Exit) GetCode() int32 {
@@ -2322,7 +2512,7 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\"\x06\n" +
 	"\x04Sync\"\b\n" +
-	"\x06Freeze\"\x91\x03\n" +
+	"\x06Freeze\"\x92\x04\n" +
 	"\x05Start\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\x04R\x03job\x12\x10\n" +
 	"\x03env\x18\x02 \x03(\tR\x03env\x12%\n" +
@@ -2332,20 +2522,36 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x04code\x18\x06 \x01(\tH\x00R\x04code\x12,\n" +
 	"\x04file\x18\a \x01(\v2\x16.forkd.agent.v1.FileOpH\x00R\x04file\x12\x1a\n" +
 	"\aconnect\x18\b \x01(\rH\x00R\aconnect\x12\x14\n" +
-	"\x04dial\x18\r \x01(\tH\x00R\x04dial\x12\x10\n" +
+	"\x04dial\x18\r \x01(\tH\x00R\x04dial\x12B\n" +
+	"\x0fservice_command\x18\x0f \x01(\v2\x17.forkd.agent.v1.CommandH\x00R\x0eserviceCommand\x12;\n" +
+	"\fservice_file\x18\x10 \x01(\v2\x16.forkd.agent.v1.FileOpH\x00R\vserviceFile\x12\x10\n" +
 	"\x03dir\x18\t \x01(\tR\x03dir\x12\x12\n" +
 	"\x04user\x18\n" +
 	" \x01(\tR\x04user\x12(\n" +
 	"\x04keep\x18\v \x01(\x0e2\x14.forkd.agent.v1.KeepR\x04keep\x12\x10\n" +
 	"\x03fed\x18\f \x01(\bR\x03fed\x12\x12\n" +
 	"\x04note\x18\x0e \x01(\fR\x04noteB\x06\n" +
-	"\x04work\"\x8d\x01\n" +
+	"\x04work\"\xd6\x01\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04args\x18\x01 \x03(\tR\x04args\x12\x10\n" +
 	"\x03dir\x18\x02 \x01(\tR\x03dir\x12\x12\n" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12\x14\n" +
 	"\x05stdin\x18\x04 \x01(\bR\x05stdin\x122\n" +
-	"\bterminal\x18\x05 \x01(\v2\x16.forkd.agent.v1.WindowR\bterminal\"0\n" +
+	"\bterminal\x18\x05 \x01(\v2\x16.forkd.agent.v1.WindowR\bterminal\x12\x18\n" +
+	"\aservice\x18\x06 \x01(\tR\aservice\x12-\n" +
+	"\x04step\x18\a \x01(\v2\x19.forkd.agent.v1.BuildStepR\x04step\">\n" +
+	"\tBuildStep\x121\n" +
+	"\x06mounts\x18\x01 \x03(\v2\x19.forkd.agent.v1.StepMountR\x06mounts\"\xbb\x01\n" +
+	"\tStepMount\x12\x16\n" +
+	"\x06target\x18\x01 \x01(\tR\x06target\x12\x16\n" +
+	"\x06source\x18\x02 \x01(\tR\x06source\x12\x1d\n" +
+	"\acontent\x18\x03 \x01(\fH\x00R\acontent\x88\x01\x01\x12\x1b\n" +
+	"\tread_only\x18\x04 \x01(\bR\breadOnly\x12\x10\n" +
+	"\x03uid\x18\x05 \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\x06 \x01(\rR\x03gid\x12\x12\n" +
+	"\x04mode\x18\a \x01(\rR\x04modeB\n" +
+	"\n" +
+	"\b_content\"0\n" +
 	"\x06Window\x12\x12\n" +
 	"\x04cols\x18\x01 \x01(\rR\x04cols\x12\x12\n" +
 	"\x04rows\x18\x02 \x01(\rR\x04rows\"j\n" +
@@ -2433,7 +2639,7 @@ func file_core_guest_wire_wire_proto_rawDescGZIP() []byte {
 }
 
 var file_core_guest_wire_wire_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_core_guest_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
+var file_core_guest_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_core_guest_wire_wire_proto_goTypes = []any{
 	(Refusal)(0),         // 0: forkd.agent.v1.Refusal
 	(Keep)(0),            // 1: forkd.agent.v1.Keep
@@ -2449,68 +2655,74 @@ var file_core_guest_wire_wire_proto_goTypes = []any{
 	(*Freeze)(nil),       // 11: forkd.agent.v1.Freeze
 	(*Start)(nil),        // 12: forkd.agent.v1.Start
 	(*Command)(nil),      // 13: forkd.agent.v1.Command
-	(*Window)(nil),       // 14: forkd.agent.v1.Window
-	(*Read)(nil),         // 15: forkd.agent.v1.Read
-	(*Control)(nil),      // 16: forkd.agent.v1.Control
-	(*List)(nil),         // 17: forkd.agent.v1.List
-	(*Processes)(nil),    // 18: forkd.agent.v1.Processes
-	(*Process)(nil),      // 19: forkd.agent.v1.Process
-	(*Taken)(nil),        // 20: forkd.agent.v1.Taken
-	(*Write)(nil),        // 21: forkd.agent.v1.Write
-	(*Chunk)(nil),        // 22: forkd.agent.v1.Chunk
-	(*Output)(nil),       // 23: forkd.agent.v1.Output
-	(*Exit)(nil),         // 24: forkd.agent.v1.Exit
-	(*Mounts)(nil),       // 25: forkd.agent.v1.Mounts
-	(*Exchange)(nil),     // 26: forkd.agent.v1.Exchange
-	(*FlushVolumes)(nil), // 27: forkd.agent.v1.FlushVolumes
-	(*Outbox)(nil),       // 28: forkd.agent.v1.Outbox
-	(*Attend)(nil),       // 29: forkd.agent.v1.Attend
-	(*VolumeCalls)(nil),  // 30: forkd.agent.v1.VolumeCalls
-	(*Queued)(nil),       // 31: forkd.agent.v1.Queued
-	(*Asks)(nil),         // 32: forkd.agent.v1.Asks
-	(*FileOp)(nil),       // 33: forkd.agent.v1.FileOp
+	(*BuildStep)(nil),    // 14: forkd.agent.v1.BuildStep
+	(*StepMount)(nil),    // 15: forkd.agent.v1.StepMount
+	(*Window)(nil),       // 16: forkd.agent.v1.Window
+	(*Read)(nil),         // 17: forkd.agent.v1.Read
+	(*Control)(nil),      // 18: forkd.agent.v1.Control
+	(*List)(nil),         // 19: forkd.agent.v1.List
+	(*Processes)(nil),    // 20: forkd.agent.v1.Processes
+	(*Process)(nil),      // 21: forkd.agent.v1.Process
+	(*Taken)(nil),        // 22: forkd.agent.v1.Taken
+	(*Write)(nil),        // 23: forkd.agent.v1.Write
+	(*Chunk)(nil),        // 24: forkd.agent.v1.Chunk
+	(*Output)(nil),       // 25: forkd.agent.v1.Output
+	(*Exit)(nil),         // 26: forkd.agent.v1.Exit
+	(*Mounts)(nil),       // 27: forkd.agent.v1.Mounts
+	(*Exchange)(nil),     // 28: forkd.agent.v1.Exchange
+	(*FlushVolumes)(nil), // 29: forkd.agent.v1.FlushVolumes
+	(*Outbox)(nil),       // 30: forkd.agent.v1.Outbox
+	(*Attend)(nil),       // 31: forkd.agent.v1.Attend
+	(*VolumeCalls)(nil),  // 32: forkd.agent.v1.VolumeCalls
+	(*Queued)(nil),       // 33: forkd.agent.v1.Queued
+	(*Asks)(nil),         // 34: forkd.agent.v1.Asks
+	(*FileOp)(nil),       // 35: forkd.agent.v1.FileOp
 }
 var file_core_guest_wire_wire_proto_depIdxs = []int32{
 	5,  // 0: forkd.agent.v1.Request.ping:type_name -> forkd.agent.v1.Ping
 	8,  // 1: forkd.agent.v1.Request.renew:type_name -> forkd.agent.v1.Renew
 	9,  // 2: forkd.agent.v1.Request.set_clock:type_name -> forkd.agent.v1.SetClock
 	12, // 3: forkd.agent.v1.Request.start:type_name -> forkd.agent.v1.Start
-	15, // 4: forkd.agent.v1.Request.read:type_name -> forkd.agent.v1.Read
-	21, // 5: forkd.agent.v1.Request.write:type_name -> forkd.agent.v1.Write
+	17, // 4: forkd.agent.v1.Request.read:type_name -> forkd.agent.v1.Read
+	23, // 5: forkd.agent.v1.Request.write:type_name -> forkd.agent.v1.Write
 	10, // 6: forkd.agent.v1.Request.sync:type_name -> forkd.agent.v1.Sync
-	16, // 7: forkd.agent.v1.Request.control:type_name -> forkd.agent.v1.Control
-	17, // 8: forkd.agent.v1.Request.list:type_name -> forkd.agent.v1.List
-	25, // 9: forkd.agent.v1.Request.mounts:type_name -> forkd.agent.v1.Mounts
-	26, // 10: forkd.agent.v1.Request.exchange:type_name -> forkd.agent.v1.Exchange
-	27, // 11: forkd.agent.v1.Request.flush_volumes:type_name -> forkd.agent.v1.FlushVolumes
+	18, // 7: forkd.agent.v1.Request.control:type_name -> forkd.agent.v1.Control
+	19, // 8: forkd.agent.v1.Request.list:type_name -> forkd.agent.v1.List
+	27, // 9: forkd.agent.v1.Request.mounts:type_name -> forkd.agent.v1.Mounts
+	28, // 10: forkd.agent.v1.Request.exchange:type_name -> forkd.agent.v1.Exchange
+	29, // 11: forkd.agent.v1.Request.flush_volumes:type_name -> forkd.agent.v1.FlushVolumes
 	11, // 12: forkd.agent.v1.Request.freeze:type_name -> forkd.agent.v1.Freeze
-	28, // 13: forkd.agent.v1.Request.outbox:type_name -> forkd.agent.v1.Outbox
-	29, // 14: forkd.agent.v1.Request.attend:type_name -> forkd.agent.v1.Attend
+	30, // 13: forkd.agent.v1.Request.outbox:type_name -> forkd.agent.v1.Outbox
+	31, // 14: forkd.agent.v1.Request.attend:type_name -> forkd.agent.v1.Attend
 	0,  // 15: forkd.agent.v1.Reply.refusal:type_name -> forkd.agent.v1.Refusal
 	6,  // 16: forkd.agent.v1.Reply.pong:type_name -> forkd.agent.v1.Pong
-	23, // 17: forkd.agent.v1.Reply.output:type_name -> forkd.agent.v1.Output
-	18, // 18: forkd.agent.v1.Reply.processes:type_name -> forkd.agent.v1.Processes
-	20, // 19: forkd.agent.v1.Reply.taken:type_name -> forkd.agent.v1.Taken
-	30, // 20: forkd.agent.v1.Reply.calls:type_name -> forkd.agent.v1.VolumeCalls
-	31, // 21: forkd.agent.v1.Reply.queued:type_name -> forkd.agent.v1.Queued
-	32, // 22: forkd.agent.v1.Reply.asks:type_name -> forkd.agent.v1.Asks
+	25, // 17: forkd.agent.v1.Reply.output:type_name -> forkd.agent.v1.Output
+	20, // 18: forkd.agent.v1.Reply.processes:type_name -> forkd.agent.v1.Processes
+	22, // 19: forkd.agent.v1.Reply.taken:type_name -> forkd.agent.v1.Taken
+	32, // 20: forkd.agent.v1.Reply.calls:type_name -> forkd.agent.v1.VolumeCalls
+	33, // 21: forkd.agent.v1.Reply.queued:type_name -> forkd.agent.v1.Queued
+	34, // 22: forkd.agent.v1.Reply.asks:type_name -> forkd.agent.v1.Asks
 	7,  // 23: forkd.agent.v1.Pong.usage:type_name -> forkd.agent.v1.Usage
 	13, // 24: forkd.agent.v1.Start.command:type_name -> forkd.agent.v1.Command
-	33, // 25: forkd.agent.v1.Start.file:type_name -> forkd.agent.v1.FileOp
-	1,  // 26: forkd.agent.v1.Start.keep:type_name -> forkd.agent.v1.Keep
-	14, // 27: forkd.agent.v1.Command.terminal:type_name -> forkd.agent.v1.Window
-	14, // 28: forkd.agent.v1.Control.resize:type_name -> forkd.agent.v1.Window
-	19, // 29: forkd.agent.v1.Processes.processes:type_name -> forkd.agent.v1.Process
-	1,  // 30: forkd.agent.v1.Process.keep:type_name -> forkd.agent.v1.Keep
-	24, // 31: forkd.agent.v1.Process.exit:type_name -> forkd.agent.v1.Exit
-	2,  // 32: forkd.agent.v1.Chunk.stream:type_name -> forkd.agent.v1.Stream
-	22, // 33: forkd.agent.v1.Output.chunks:type_name -> forkd.agent.v1.Chunk
-	24, // 34: forkd.agent.v1.Output.exit:type_name -> forkd.agent.v1.Exit
-	35, // [35:35] is the sub-list for method output_type
-	35, // [35:35] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	35, // 25: forkd.agent.v1.Start.file:type_name -> forkd.agent.v1.FileOp
+	13, // 26: forkd.agent.v1.Start.service_command:type_name -> forkd.agent.v1.Command
+	35, // 27: forkd.agent.v1.Start.service_file:type_name -> forkd.agent.v1.FileOp
+	1,  // 28: forkd.agent.v1.Start.keep:type_name -> forkd.agent.v1.Keep
+	16, // 29: forkd.agent.v1.Command.terminal:type_name -> forkd.agent.v1.Window
+	14, // 30: forkd.agent.v1.Command.step:type_name -> forkd.agent.v1.BuildStep
+	15, // 31: forkd.agent.v1.BuildStep.mounts:type_name -> forkd.agent.v1.StepMount
+	16, // 32: forkd.agent.v1.Control.resize:type_name -> forkd.agent.v1.Window
+	21, // 33: forkd.agent.v1.Processes.processes:type_name -> forkd.agent.v1.Process
+	1,  // 34: forkd.agent.v1.Process.keep:type_name -> forkd.agent.v1.Keep
+	26, // 35: forkd.agent.v1.Process.exit:type_name -> forkd.agent.v1.Exit
+	2,  // 36: forkd.agent.v1.Chunk.stream:type_name -> forkd.agent.v1.Stream
+	24, // 37: forkd.agent.v1.Output.chunks:type_name -> forkd.agent.v1.Chunk
+	26, // 38: forkd.agent.v1.Output.exit:type_name -> forkd.agent.v1.Exit
+	39, // [39:39] is the sub-list for method output_type
+	39, // [39:39] is the sub-list for method input_type
+	39, // [39:39] is the sub-list for extension type_name
+	39, // [39:39] is the sub-list for extension extendee
+	0,  // [0:39] is the sub-list for field type_name
 }
 
 func init() { file_core_guest_wire_wire_proto_init() }
@@ -2554,8 +2766,11 @@ func file_core_guest_wire_wire_proto_init() {
 		(*Start_File)(nil),
 		(*Start_Connect)(nil),
 		(*Start_Dial)(nil),
+		(*Start_ServiceCommand)(nil),
+		(*Start_ServiceFile)(nil),
 	}
-	file_core_guest_wire_wire_proto_msgTypes[13].OneofWrappers = []any{
+	file_core_guest_wire_wire_proto_msgTypes[12].OneofWrappers = []any{}
+	file_core_guest_wire_wire_proto_msgTypes[15].OneofWrappers = []any{
 		(*Control_Signal)(nil),
 		(*Control_Resize)(nil),
 		(*Control_Kill)(nil),
@@ -2568,7 +2783,7 @@ func file_core_guest_wire_wire_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_core_guest_wire_wire_proto_rawDesc), len(file_core_guest_wire_wire_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   22,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -8,12 +8,14 @@ import (
 	"fmt"
 	"io"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
+	dockerspec "github.com/moby/docker-image-spec/specs-go/v1"
 
 	"github.com/forkd/forkd/core/base/tarutil"
 	"github.com/forkd/forkd/core/errdefs"
@@ -31,19 +33,49 @@ type archive struct {
 	links map[string]string
 }
 
-// OpenArchive reads a file of `docker save`, or a tar of an OCI layout. If it has several images, imageName picks one.
-func OpenArchive(file *io.SectionReader, imageName string) (*Image, error) {
+// OpenArchive reads a file of `docker save`, a tar of an OCI layout, or a tar of a root file system. id is the file's digest.
+// If it has several images, imageName picks one.
+func OpenArchive(file *io.SectionReader, id, imageName string) (*Image, error) {
 	a := archive{files: map[string]*io.SectionReader{}, links: map[string]string{}}
-	if err := a.scan(file); err != nil {
+	switch err := a.scan(file); {
+	case errors.Is(err, errIsRoot):
+		return FromRoot(file, id, dockerspec.DockerOCIImageConfig{})
+	case err != nil:
 		return nil, errdefs.Invalid.Errorf("it is not a whole tar file: %w", err)
-	}
-	switch {
 	case a.files["manifest.json"] != nil:
 		return a.savedImage(imageName)
 	case a.files["index.json"] != nil:
 		return a.layoutImage(imageName)
 	}
-	return nil, errdefs.Invalid.Errorf("it has neither the manifest.json of `docker save` nor the index.json of an OCI layout (`docker export` writes no image)")
+	return nil, errNoImage
+}
+
+var (
+	errNoImage = errdefs.Invalid.Errorf("it has neither the manifest.json of `docker save`, nor the index.json of an OCI layout, nor the /bin, /etc or /usr of a root file system")
+	errIsRoot  = errors.New("it is a root file system")
+	// rootMember and imageMember match what tells the two kinds of archive.
+	rootMember  = regexp.MustCompile(`^/?(bin|etc|lib|sbin|usr)(/|$)`)
+	imageMember = regexp.MustCompile(`^(manifest\.json|index\.json|oci-layout|blobs/sha256/.*|[0-9a-f]{64}/layer\.tar|(sha256:)?[0-9a-f]{64}(\.json|\.tar|\.tar\.gz)?)$`)
+)
+
+// CheckArchive reads only as much of a file as shows that OpenArchive could take it, once it is decompressed.
+func CheckArchive(stream io.Reader) error {
+	errFound := errors.New("found")
+	plain, err := Decompress(stream)
+	if err == nil {
+		err = tarutil.Each(plain, func(header *tar.Header, _ io.Reader) error {
+			if member := path.Clean(header.Name); rootMember.MatchString(member) || imageMember.MatchString(member) {
+				return errFound
+			}
+			return nil
+		})
+	}
+	if errors.Is(err, errFound) {
+		return nil
+	} else if err != nil {
+		return errdefs.Invalid.Errorf("it is not a tar file, plain or compressed with gzip or zstd: %w", err)
+	}
+	return errNoImage
 }
 
 func (a archive) scan(file *io.SectionReader) error {
@@ -53,7 +85,9 @@ func (a archive) scan(file *io.SectionReader) error {
 			return errors.New("it has too many members")
 		}
 		member := path.Clean(header.Name)
-		if len(member)+len(header.Linkname) > 1024 { // no image has such a name
+		if rootMember.MatchString(member) {
+			return errIsRoot
+		} else if len(member)+len(header.Linkname) > 1024 { // no image has such a name
 			return nil
 		}
 		switch offset, _ := file.Seek(0, io.SeekCurrent); header.Typeflag {
@@ -116,9 +150,7 @@ func (a archive) image(configMember string, layerMembers []string) (*Image, erro
 		if err != nil {
 			return nil, err
 		}
-		layers[i] = Layer{Size: file.Size(), open: func() (io.ReadCloser, error) {
-			return io.NopCloser(io.NewSectionReader(file, 0, file.Size())), nil
-		}}
+		layers[i] = layerIn(file)
 	}
 	return newImage(config, layers)
 }
@@ -185,7 +217,7 @@ func choose[T any](images []T, wanted string, namesOf func(T) []string) (chosen 
 	var known []string
 	for _, image := range images {
 		names := namesOf(image)
-		if wanted != "" && slices.ContainsFunc(names, func(given string) bool { return sameName(given, wanted) }) {
+		if wanted != "" && slices.ContainsFunc(names, func(given string) bool { return SameName(given, wanted) }) {
 			return image, nil
 		}
 		known = append(known, cmp.Or(cmp.Or(names...), "(unnamed)"))
@@ -193,8 +225,8 @@ func choose[T any](images []T, wanted string, namesOf func(T) []string) (chosen 
 	return chosen, errdefs.Invalid.Errorf("image_name must pick one of its images: %.1000q", strings.Join(known, ", "))
 }
 
-// sameName takes python to be docker.io/library/python:latest.
-func sameName(a, b string) bool {
+// SameName takes python to be docker.io/library/python:latest.
+func SameName(a, b string) bool {
 	first, firstErr := name.ParseReference(a)
 	second, secondErr := name.ParseReference(b)
 	return a == b || (firstErr == nil && secondErr == nil && first.Name() == second.Name())

@@ -3,9 +3,12 @@
 package oci
 
 import (
+	"archive/tar"
 	"bytes"
+	"cmp"
 	"crypto/sha256"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"path"
@@ -13,7 +16,10 @@ import (
 	"strings"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/tarball"
+	dockerspec "github.com/moby/docker-image-spec/specs-go/v1"
 
+	"github.com/forkd/forkd/core/base/tarutil"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -30,10 +36,11 @@ var platform = v1.Platform{OS: "linux", Architecture: "amd64"}
 type Image struct {
 	// ID is the digest of its configuration, which covers the layers too.
 	ID string
-	// Env holds NAME=value entries.
-	Env           []string
-	Workdir, User string
-	Layers        []Layer
+	// Config has each name once in its Env, and a clean WorkingDir.
+	Config dockerspec.DockerOCIImageConfig
+	Layers []Layer
+	// RawConfig is the document that ID is the digest of.
+	RawConfig []byte
 }
 
 // Layer is one of an image's tar archives.
@@ -65,11 +72,70 @@ func newImage(rawConfig []byte, layers []Layer) (*Image, error) {
 		}
 		layers[i].DiffID = diffID.String()
 	}
-	image := &Image{ID: digestOf(rawConfig), Env: lastOfEachName(config.Config.Env), User: config.Config.User, Layers: layers}
-	if config.Config.WorkingDir != "" {
-		image.Workdir = path.Clean("/" + config.Config.WorkingDir)
+	var whole struct {
+		Config dockerspec.DockerOCIImageConfig
+	}
+	if err := json.Unmarshal(rawConfig, &whole); err != nil {
+		return nil, errdefs.Invalid.Errorf("its configuration is malformed: %.200s", err.Error())
+	}
+	image := &Image{ID: digestOf(rawConfig), Config: whole.Config, Layers: layers, RawConfig: rawConfig}
+	if image.Config.Env = lastOfEachName(image.Config.Env); image.Config.WorkingDir != "" {
+		image.Config.WorkingDir = path.Clean("/" + image.Config.WorkingDir)
 	}
 	return image, nil
+}
+
+// FromRoot returns the image whose only layer is a tar of a root file system, which has the digest diffID.
+func FromRoot(root *io.SectionReader, diffID string, config dockerspec.DockerOCIImageConfig) (*Image, error) {
+	only := layerIn(root)
+	only.DiffID = diffID
+	return (&Image{Layers: []Layer{only}}).WithConfig(config)
+}
+
+// WithConfig returns an image of the same layers.
+func (i *Image) WithConfig(config dockerspec.DockerOCIImageConfig) (*Image, error) {
+	diffIDs := []string{}
+	for _, layer := range i.Layers {
+		diffIDs = append(diffIDs, layer.DiffID)
+	}
+	raw, err := json.Marshal(map[string]any{
+		"os": platform.OS, "architecture": platform.Architecture, "config": config, "rootfs": map[string]any{"type": "layers", "diff_ids": diffIDs},
+	})
+	if err != nil {
+		return nil, err
+	}
+	return newImage(raw, slices.Clone(i.Layers))
+}
+
+func layerIn(file *io.SectionReader) Layer {
+	return Layer{Size: file.Size(), open: func() (io.ReadCloser, error) { return io.NopCloser(io.NewSectionReader(file, 0, file.Size())), nil }}
+}
+
+// Save writes the image under a name, as `docker save` would. Its layers stay as they are stored, and whoever loads it checks them.
+func (i *Image) Save(w io.Writer, name string) error {
+	archive, listed := tar.NewWriter(w), tarball.Descriptor{Config: "config.json", RepoTags: []string{withTag(name)}}
+	add := func(name string, size int64, content io.Reader) error {
+		return tarutil.Write(archive, &tar.Header{Name: name, Size: size, Mode: 0o644}, content)
+	}
+	for number, layer := range i.Layers {
+		stored, err := layer.open()
+		if err != nil {
+			return err
+		}
+		listed.Layers = append(listed.Layers, fmt.Sprint("layer-", number))
+		if err := errors.Join(add(listed.Layers[number], layer.Size, stored), stored.Close()); err != nil {
+			return damaged(err)
+		}
+	}
+	manifest, _ := json.Marshal(tarball.Manifest{listed}) // plain data
+	return cmp.Or(add(listed.Config, int64(len(i.RawConfig)), bytes.NewReader(i.RawConfig)), add("manifest.json", int64(len(manifest)), bytes.NewReader(manifest)), archive.Close())
+}
+
+func withTag(name string) string {
+	if strings.Contains(path.Base(name), ":") {
+		return name
+	}
+	return name + ":latest"
 }
 
 func wrongPlatform(found ...string) error {

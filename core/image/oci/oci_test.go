@@ -4,6 +4,7 @@ import (
 	"archive/tar"
 	"bytes"
 	"encoding/base64"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -35,7 +36,7 @@ func named(t *testing.T, word string) v1.Image {
 
 func requireNamed(t *testing.T, image *Image, word string) {
 	t.Helper()
-	require.Equal(t, []any{[]string{"A=" + word}, "/srv"}, []any{image.Env, image.Workdir})
+	require.Equal(t, []any{[]string{"A=" + word}, "/srv"}, []any{image.Config.Env, image.Config.WorkingDir})
 	var out bytes.Buffer
 	require.NoError(t, image.Layers[0].WriteTar(&out, 1<<20))
 	require.Equal(t, ocitest.Tar(t, ocitest.File("word", word)), out.Bytes())
@@ -54,7 +55,7 @@ func TestPull(t *testing.T) {
 	registry := ocitest.NewRegistry(t)
 	both := registry.Push(t, "both", forPlatforms(t, "arm64", "amd64"))
 	for _, credentials := range []Credentials{login, {Token: ocitest.Token}} {
-		image, err := Pull(t.Context(), both, credentials)
+		image, err := Puller{Credentials: credentials}.Pull(t.Context(), both)
 		require.NoError(t, err)
 		requireNamed(t, image, "amd64")
 	}
@@ -66,10 +67,10 @@ func TestPull(t *testing.T) {
 		registry.Host + "/absent":                           "the registry does not have it",
 		"https://ada:hunter2@" + registry.Host + "/app":     "ada:xxxxx@",
 	} {
-		_, err := Pull(t.Context(), reference, login)
+		_, err := Puller{Credentials: login}.Pull(t.Context(), reference)
 		assert.ErrorContains(t, err, want)
 	}
-	_, err = Pull(t.Context(), both, Credentials{Username: ocitest.Username, Password: "hunter2"})
+	_, err = Puller{Credentials: Credentials{Username: ocitest.Username, Password: "hunter2"}}.Pull(t.Context(), both)
 	assert.Equal(t, errdefs.Invalid, errdefs.ClassOf(err))
 	assert.NotContains(t, fmt.Sprintf("%v %+v", err, login), "hunter2")
 }
@@ -84,13 +85,13 @@ func TestRegistryThatGoesSilentIsGivenUp(t *testing.T) {
 		}
 	}))
 	defer server.Close()
-	_, err := Pull(t.Context(), server.Listener.Addr().String()+"/app", Credentials{})
+	_, err := Puller{Credentials: Credentials{}}.Pull(t.Context(), server.Listener.Addr().String()+"/app")
 	assert.ErrorIs(t, err, errdefs.Unavailable)
 	assert.ErrorContains(t, err, "sent nothing for 200ms")
 }
 
 func open(archive []byte, imageName string) (*Image, error) {
-	return OpenArchive(io.NewSectionReader(bytes.NewReader(archive), 0, int64(len(archive))), imageName)
+	return OpenArchive(io.NewSectionReader(bytes.NewReader(archive), 0, int64(len(archive))), digestOf(archive), imageName)
 }
 
 func tarOf(t *testing.T, dir string) []byte {
@@ -122,14 +123,14 @@ func TestArchives(t *testing.T) {
 
 	file, manifest := ocitest.File, ocitest.File("manifest.json", `[{"Config": "c", "Layers": ["l"]}]`)
 	for want, archive := range map[string][]byte{
-		"`docker export` writes no image": ocitest.Tar(t, file("etc/passwd", "")),
-		"not a whole tar file":            saved[:700],
-		"is malformed":                    ocitest.Tar(t, file("index.json", "{")),
-		"lists no image":                  ocitest.Tar(t, file("manifest.json", "[]")),
-		`lacks "c"`:                       ocitest.Tar(t, manifest, ocitest.Link("c", "/etc/passwd")),
-		`lacks "l"`:                       ocitest.Tar(t, manifest, file("c", "{}"), ocitest.Link("l", "l")),
-		"its configuration names 0":       ocitest.Tar(t, manifest, file("c", "{}"), file("l", "")),
-		"the limit is 8388608":            ocitest.Tar(t, manifest, file("c", strings.Repeat(" ", maxDocument+1))),
+		"nor the /bin, /etc or /usr": ocitest.Tar(t, file("notes/passwd", "")),
+		"not a whole tar file":       saved[:700],
+		"is malformed":               ocitest.Tar(t, file("index.json", "{")),
+		"lists no image":             ocitest.Tar(t, file("manifest.json", "[]")),
+		`lacks "c"`:                  ocitest.Tar(t, manifest, ocitest.Link("c", "/etc/passwd")),
+		`lacks "l"`:                  ocitest.Tar(t, manifest, file("c", "{}"), ocitest.Link("l", "l")),
+		"its configuration names 0":  ocitest.Tar(t, manifest, file("c", "{}"), file("l", "")),
+		"the limit is 8388608":       ocitest.Tar(t, manifest, file("c", strings.Repeat(" ", maxDocument+1))),
 	} {
 		_, err := open(archive, "")
 		assert.ErrorContains(t, err, want)
@@ -179,4 +180,67 @@ func TestDockerCredentials(t *testing.T) {
 	assert.Equal(t, login, find("python:3"))
 	assert.Zero(t, find("helped.example/app"))
 	assert.Zero(t, find("index.docker.io.example/app"))
+}
+
+func TestCredentialHelpers(t *testing.T) {
+	dir := t.TempDir()
+	t.Setenv("DOCKER_CONFIG", dir)
+	t.Setenv("PATH", dir)
+	for name, text := range map[string]string{
+		"config.json":              `{"credsStore": "store", "credHelpers": {"cloud.example": "cloud", "locked.example": "locked"}}`,
+		"docker-credential-cloud":  `echo '{"Username": "<token>", "Secret": "refresh"}'`,
+		"docker-credential-locked": "echo the keychain is locked; exit 1",
+		"docker-credential-store": `read -r server; [ "$1 $server" = "get https://index.docker.io/v1/" ] || { echo credentials not found in native keychain; exit 1; }
+			echo '{"Username": "ada", "Secret": "hunter2"}'`,
+	} {
+		if name != "config.json" {
+			text = "#!/bin/sh\n" + text
+		}
+		require.NoError(t, os.WriteFile(dir+"/"+name, []byte(text), 0o700))
+	}
+	for reference, want := range map[string]Credentials{"python": {Username: "ada", Password: "hunter2"}, "cloud.example/app": {IdentityToken: "refresh"}, "other.example/app": {}} {
+		found, err := DockerCredentials(reference)
+		require.NoError(t, err)
+		assert.True(t, want == found, reference)
+	}
+	_, err := DockerCredentials("locked.example/app")
+	assert.ErrorContains(t, err, "the keychain is locked")
+}
+
+func TestAMirrorIsAskedFirstWithItsOwnCredentials(t *testing.T) {
+	origin, mirror, dir := ocitest.NewRegistry(t), ocitest.NewRegistry(t), t.TempDir()
+	t.Setenv("DOCKER_CONFIG", dir)
+	both, only := origin.Push(t, "both", named(t, "origin")), origin.Push(t, "only", named(t, "origin"))
+	mirror.Push(t, "cache/both", named(t, "mirror"))
+	mirror.Push(t, "library/python:3", named(t, "hub"))
+	puller := Puller{Credentials: login, Mirrors: map[string]string{origin.Host: "http://" + mirror.Host + "/cache", "docker.io": mirror.Host}}
+	requirePulled := func(reference, word string) {
+		image, err := puller.Pull(t.Context(), reference)
+		require.NoError(t, err)
+		requireNamed(t, image, word)
+	}
+	requirePulled(both, "origin") // the same password would have opened the mirror
+
+	saved := fmt.Sprintf(`{"auths": {%q: {"username": %q, "password": %q}}}`, mirror.Host, login.Username, login.Password)
+	require.NoError(t, os.WriteFile(dir+"/config.json", []byte(saved), 0o600))
+	requirePulled(both, "mirror")
+	requirePulled(only, "origin")
+	requirePulled("python:3", "hub")
+	_, err := puller.Pull(t.Context(), origin.Host+"/absent")
+	assert.ErrorContains(t, err, "Its mirror was asked first")
+}
+
+func TestATarOfARootIsAnImageAndAnyOtherIsNot(t *testing.T) {
+	root := ocitest.Tar(t, ocitest.File("./notes", ""), ocitest.File("./bin/sh", "shell"))
+	saved, err := os.ReadFile(ocitest.Save(t, map[string]v1.Image{"one": named(t, "one")}))
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(CheckArchive(bytes.NewReader(root)), CheckArchive(bytes.NewReader(saved))))
+	image, err := open(root, "")
+	require.NoError(t, err)
+	var layer bytes.Buffer
+	require.NoError(t, image.Layers[0].WriteTar(&layer, 1<<20))
+	assert.Equal(t, ocitest.Tar(t, ocitest.File("notes", ""), ocitest.File("bin/sh", "shell")), layer.Bytes())
+
+	assert.ErrorContains(t, CheckArchive(bytes.NewReader(ocitest.Tar(t, ocitest.File("photo.jpg", "")))), "neither the manifest.json")
+	assert.ErrorContains(t, CheckArchive(strings.NewReader("FROM python\n")), "not a tar file")
 }

@@ -7,6 +7,8 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"path"
+	"strings"
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/authn"
@@ -23,7 +25,11 @@ import (
 var stallTimeout = time.Minute
 
 // Credentials open a registry: a user and a password, or a bearer token. The zero value is anonymous.
-type Credentials struct{ Username, Password, Token string }
+type Credentials struct {
+	Username, Password, Token string
+	// IdentityToken is what some registries give `docker login` to keep in place of a password.
+	IdentityToken string
+}
 
 // Format keeps credentials out of logs and errors.
 func (Credentials) Format(w fmt.State, _ rune) { _, _ = io.WriteString(w, "(credentials)") }
@@ -33,7 +39,7 @@ func (c Credentials) Authenticator() authn.Authenticator {
 	if c == (Credentials{}) {
 		return authn.Anonymous
 	}
-	return authn.FromConfig(authn.AuthConfig{Username: c.Username, Password: c.Password, RegistryToken: c.Token})
+	return authn.FromConfig(authn.AuthConfig{Username: c.Username, Password: c.Password, RegistryToken: c.Token, IdentityToken: c.IdentityToken})
 }
 
 func parseReference(reference string) (name.Reference, error) {
@@ -54,27 +60,85 @@ func CheckReference(reference string) error {
 	return err
 }
 
-// Pull asks a registry about an image. Its layers can be read for as long as ctx lasts.
-func Pull(ctx context.Context, reference string, credentials Credentials) (*Image, error) {
-	return pullOver(ctx, remote.DefaultTransport, reference, credentials)
+// RegistryOf returns the host of a reference's registry, as Mirrors and logins are filed. It is empty for what is no reference.
+func RegistryOf(reference string) string {
+	parsed, err := parseReference(reference)
+	if err != nil {
+		return ""
+	}
+	return parsed.Context().RegistryStr()
 }
 
-// PullPublic is Pull for a caller who may reach public addresses only.
-func PullPublic(ctx context.Context, reference string, credentials Credentials) (*Image, error) {
-	return pullOver(ctx, publicTransport, reference, credentials)
+// SameRegistry takes docker.io to be index.docker.io.
+func SameRegistry(a, b string) bool {
+	first, firstErr := name.NewRegistry(a)
+	second, secondErr := name.NewRegistry(b)
+	return firstErr == nil && secondErr == nil && first.RegistryStr() == second.RegistryStr()
 }
 
-func pullOver(ctx context.Context, network http.RoundTripper, reference string, credentials Credentials) (*Image, error) {
+// Puller says how to reach registries.
+type Puller struct {
+	Credentials Credentials
+	// PublicOnly is for a caller who may reach public addresses only, and the mirrors.
+	PublicOnly bool
+	// Mirrors has the URL of one for each registry.
+	Mirrors map[string]string
+}
+
+// Pull asks a registry's mirror about an image, and the registry itself if that fails. The layers can be read for as long as ctx lasts.
+func (p Puller) Pull(ctx context.Context, reference string) (*Image, error) {
 	parsed, err := parseReference(reference)
 	if err != nil {
 		return nil, err
 	}
-	image, err := pull(parsed, remote.WithContext(ctx), remote.WithAuth(credentials.Authenticator()),
-		remote.WithPlatform(platform), remote.WithTransport(stall.Transport{Network: network, Timeout: stallTimeout}), remote.WithUserAgent("forkd"))
+	var mirrorFailure string
+	for registry, mirror := range p.Mirrors {
+		if !SameRegistry(registry, parsed.Context().RegistryStr()) {
+			continue
+		}
+		image, err := pullMirrored(ctx, parsed, mirror)
+		if err == nil {
+			return image, nil
+		}
+		mirrorFailure = "\nIts mirror was asked first: " + err.Error()
+	}
+	network := remote.DefaultTransport
+	if p.PublicOnly {
+		network = publicTransport
+	}
+	image, err := pullOver(ctx, network, parsed, p.Credentials)
 	if err != nil {
-		return nil, fmt.Errorf("the image %s: %w", reference, explain(err))
+		return nil, fmt.Errorf("the image %s: %w%s", reference, err, mirrorFailure)
 	}
 	return image, nil
+}
+
+// pullMirrored never gives the mirror the credentials for the registry, but those that are saved for the mirror itself.
+func pullMirrored(ctx context.Context, original name.Reference, mirror string) (*Image, error) {
+	var options []name.Option
+	place, isPlain := strings.CutPrefix(strings.TrimPrefix(mirror, "https://"), "http://")
+	if isPlain {
+		options = append(options, name.Insecure)
+	}
+	separator := ":"
+	if _, isDigest := original.(name.Digest); isDigest {
+		separator = "@"
+	}
+	mirrored, err := name.ParseReference(path.Join(place, original.Context().RepositoryStr())+separator+original.Identifier(), options...)
+	if err != nil {
+		return nil, err
+	}
+	saved, err := DockerCredentials(mirrored.String())
+	if err != nil {
+		return nil, err
+	}
+	return pullOver(ctx, remote.DefaultTransport, mirrored, saved)
+}
+
+func pullOver(ctx context.Context, network http.RoundTripper, reference name.Reference, credentials Credentials) (*Image, error) {
+	image, err := pull(reference, remote.WithContext(ctx), remote.WithAuth(credentials.Authenticator()),
+		remote.WithPlatform(platform), remote.WithTransport(stall.Transport{Network: network, Timeout: stallTimeout}), remote.WithUserAgent("forkd"))
+	return image, explain(err)
 }
 
 func pull(reference name.Reference, options ...remote.Option) (*Image, error) {

@@ -2,6 +2,7 @@
 package commands
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -32,7 +33,9 @@ type Command struct {
 	// Env is laid over the sandbox's own.
 	Env       map[string]string
 	Dir, User string
-	Stdin     []byte
+	// Service names the Compose service in whose container it runs.
+	Service string
+	Stdin   []byte
 	// Timeout is 0 for none.
 	Timeout time.Duration
 }
@@ -55,19 +58,32 @@ func (command Command) check() error {
 	if len(command.Args) == 0 || command.Args[0] == "" {
 		return errdefs.Invalid.Errorf("args must name a program")
 	}
-	return errors.Join(guest.CheckText("args", command.Args...), guest.CheckText("cwd", command.Dir),
+	return errors.Join(guest.CheckArgs("args", command.Args), guest.CheckText("cwd", command.Dir), guest.CheckService(command.Service),
 		guest.CheckText("user", command.User), guest.CheckEnv(command.Env))
 }
 
 // in fills in the sandbox's environment and its image's defaults.
 func (command Command) in(ctx context.Context, r sandbox.Record) guest.Command {
+	r = defaultsFor(r, command.Service)
 	if !path.IsAbs(command.Dir) && r.Dir != "" {
 		command.Dir = path.Join(r.Dir, command.Dir)
 	}
-	return guest.Command{
+	filled := guest.Command{
 		Job: uint64(idempotency.Of(ctx)), Args: command.Args, Env: guest.MergeEnv(r.Env, command.Env),
-		Dir: command.Dir, User: cmp.Or(command.User, r.User), Stdin: command.Stdin, Timeout: command.Timeout,
+		Dir: command.Dir, User: cmp.Or(command.User, r.User), Service: command.Service, Timeout: command.Timeout,
 	}
+	if len(command.Stdin) > 0 {
+		filled.Stdin = bytes.NewReader(command.Stdin)
+	}
+	return filled
+}
+
+// defaultsFor leaves a service only the variables and the secrets of the spawn. The rest comes from its container.
+func defaultsFor(r sandbox.Record, service string) sandbox.Record {
+	if service != "" {
+		r.Env, r.Dir, r.User = r.Secrets.Env(guest.MergeEnv(nil, r.OwnEnv)), "", ""
+	}
+	return r
 }
 
 func codeIn(ctx context.Context, r sandbox.Record, source string, timeout time.Duration) guest.Code {
@@ -134,8 +150,10 @@ func (svc *Service) runStep(ctx context.Context, id string, entry history.Entry,
 
 // Files runs a file operation on a path in a sandbox. The path is given the
 // image's directory, and the image's user unless one is named.
-func (svc *Service) Files(ctx context.Context, id, path, user string, operation func(*guest.Client, guest.Path) error) error {
+func (svc *Service) Files(ctx context.Context, id string, target guest.Path, operation func(*guest.Client, guest.Path) error) error {
 	return svc.m.Visit(ctx, id, func(v sandbox.Visit) error {
-		return operation(v.Guest, guest.Path{Name: path, Dir: v.Record.Dir, User: cmp.Or(user, v.Record.User)})
+		r := defaultsFor(v.Record, target.Service)
+		target.Dir, target.User = r.Dir, cmp.Or(target.User, r.User)
+		return operation(v.Guest, target)
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -58,8 +59,8 @@ func (spec ProcessSpec) check() error {
 	} else if spec.Code == nil {
 		return spec.Command.check()
 	}
-	if len(spec.Args) > 0 || len(spec.Env) > 0 || spec.Dir != "" || spec.User != "" || spec.OpenStdin || spec.Terminal != nil {
-		return errdefs.Invalid.Errorf("code excludes args, env, cwd, user, stdin and pty")
+	if len(spec.Args) > 0 || len(spec.Env) > 0 || spec.Dir != "" || spec.User != "" || spec.Service != "" || spec.OpenStdin || spec.Terminal != nil {
+		return errdefs.Invalid.Errorf("code excludes args, env, cwd, user, service, stdin and pty")
 	}
 	return nil
 }
@@ -72,6 +73,9 @@ func (svc *Service) StartProcess(ctx context.Context, id string, spec ProcessSpe
 	job := cmp.Or(uint64(idempotency.Of(ctx)), rand.Uint64()|1)
 	err = svc.m.Visit(ctx, id, func(v sandbox.Visit) error {
 		process := guest.Process{Command: spec.in(ctx, v.Record), OpenStdin: spec.OpenStdin, Terminal: spec.Terminal, Note: spec.Note}
+		if spec.Terminal != nil && !slices.ContainsFunc(process.Command.Env, func(entry string) bool { return strings.HasPrefix(entry, "TERM=") }) {
+			process.Command.Env = append(process.Command.Env, "TERM=xterm-256color")
+		}
 		entry := history.Entry{Kind: history.Exec, Text: history.CommandText(spec.Args), Job: job, Process: true}
 		if process.Command.Job = job; spec.Code != nil {
 			process.Code = new(codeIn(ctx, v.Record, *spec.Code, spec.Timeout))

@@ -32,9 +32,26 @@ type Stage struct {
 	Start        string        `json:"start,omitempty"`
 	Ready        string        `json:"ready,omitempty"`
 	ReadyTimeout time.Duration `json:"ready_timeout_ns,omitempty"`
+	// StartArgs and ReadyArgs take the place of Start and Ready, and need no shell.
+	StartArgs []string `json:"start_args,omitempty"`
+	ReadyArgs []string `json:"ready_args,omitempty"`
+	// Services are those of the Compose stack that Start brings up.
+	Services []string `json:"services,omitempty"`
 }
 
-func (s Stage) isEmpty() bool { return s.Warm == "" && s.Start == "" && s.Ready == "" }
+func (s Stage) isEmpty() bool { return s.Warm == "" && s.start() == nil && s.ready() == nil }
+
+func (s Stage) start() []string { return commandOf(s.Start, s.StartArgs) }
+func (s Stage) ready() []string { return commandOf(s.Ready, s.ReadyArgs) }
+
+func commandOf(line string, args []string) []string {
+	if line != "" {
+		return guest.Shell(line)
+	} else if len(args) == 0 {
+		return nil
+	}
+	return args
+}
 
 // Recipe is what all the builds behind a snapshot have done to its memory.
 type Recipe struct {
@@ -55,10 +72,18 @@ func (r Recipe) IsEmpty() bool {
 	return !slices.ContainsFunc(r.Stages, func(s Stage) bool { return !s.isEmpty() })
 }
 
+// Services returns those of its Compose stacks.
+func (r Recipe) Services() (names []string) {
+	for _, s := range r.Stages {
+		names = append(names, s.Services...)
+	}
+	return names
+}
+
 // Check refuses text that a guest could not be sent.
 func (r Recipe) Check() (err error) {
 	for _, s := range r.Stages {
-		err = errors.Join(err, guest.CheckText("the recipe", append([]string{s.Dir, s.User, s.Start, s.Ready}, s.Env...)...))
+		err = errors.Join(err, guest.CheckText("the recipe", slices.Concat([]string{s.Dir, s.User, s.Start, s.Ready}, s.Env, s.StartArgs, s.ReadyArgs, s.Services)...))
 	}
 	return err
 }
@@ -84,7 +109,7 @@ func (r Runner) Run(ctx context.Context, recipe Recipe) error {
 	var launches bool
 	for i, stage := range recipe.Stages {
 		// A server that a build step left running does not come back, so there is little to wait for.
-		if launches = launches || stage.Warm != "" || stage.Start != ""; !launches {
+		if launches = launches || stage.Warm != "" || stage.start() != nil; !launches {
 			stage.ReadyTimeout = min(cmp.Or(stage.ReadyTimeout, defaultReadyTimeout), orphanReadyTimeout)
 		}
 		if previous == nil && stage.isEmpty() && i < len(recipe.Stages)-1 {
@@ -106,7 +131,13 @@ func (r Runner) RunStage(ctx context.Context, previous *Defaults, stage Stage) e
 	if err := r.warm(ctx, stage); err != nil {
 		return err
 	}
-	return r.serve(ctx, stage)
+	if err := r.serve(ctx, stage); err != nil {
+		return err
+	}
+	for _, service := range stage.Services { // the agent then knows their containers, in every child too
+		_, _ = r.Guest.Stat(ctx, guest.Path{Name: "/", Service: service}, false)
+	}
+	return nil
 }
 
 // Command returns a command that has the defaults.
@@ -122,8 +153,9 @@ func (d Defaults) Code(source string, timeout time.Duration) guest.Code {
 // moveInterpreter brings the one that was inherited to the new defaults. Another user needs a new one.
 func (r Runner) moveInterpreter(ctx context.Context, previous *Defaults, next Defaults) error {
 	if previous != nil && previous.User == next.User {
-		if previous.Dir == next.Dir {
-			return nil
+		// With no code, the agent replaces an interpreter that PATH no longer leads to.
+		if err := r.tryEval(ctx, next, ""); err != nil || previous.Dir == next.Dir {
+			return err
 		}
 		return r.tryEval(ctx, next, fmt.Sprintf("__import__('os').chdir(bytes.fromhex('%x'))", next.Dir))
 	}

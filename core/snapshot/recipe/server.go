@@ -3,6 +3,8 @@ package recipe
 import (
 	"cmp"
 	"context"
+	"regexp"
+	"strings"
 	"sync"
 	"time"
 
@@ -22,11 +24,14 @@ const (
 
 // serve starts the server and waits until it is ready, or has failed.
 func (r Runner) serve(ctx context.Context, stage Stage) error {
-	if stage.Start == "" {
+	if stage.start() == nil {
 		return r.awaitReady(ctx, stage)
 	}
-	r.announce("start", stage.Start)
-	process, err := r.Guest.StartProcess(ctx, guest.Process{Command: stage.Command(guest.Shell(stage.Start), 0), Service: true})
+	title := cmp.Or(stage.Start, strings.Join(stage.StartArgs, " "))
+	if r.announce("start", title); initProgram.MatchString(title) {
+		return r.startSystemd(ctx, stage)
+	}
+	process, err := r.Guest.StartProcess(ctx, guest.Process{Command: stage.Command(stage.start(), 0), Service: true})
 	if err != nil {
 		return err
 	}
@@ -40,11 +45,23 @@ func (r Runner) serve(ctx context.Context, stage Stage) error {
 			stop(err)
 		}
 	})
-	if stage.Ready == "" {
+	if stage.ready() == nil {
 		return ctxutil.Sleep(ctx, startGrace)
 	}
 	err = r.awaitReady(ctx, stage)
 	return cmp.Or(context.Cause(ctx), err)
+}
+
+// initProgram matches the ways in which images start systemd, which must be PID 1 and so cannot be a command.
+var initProgram = regexp.MustCompile(`^\s*(exec |/bin/sh -c )?(/usr)?(/sbin/init|/lib/systemd/systemd|/bin/systemd)(\s+--[\w=-]+)*\s*$`)
+
+func (r Runner) startSystemd(ctx context.Context, stage Stage) error {
+	output := &Output{Log: r.Log}
+	exit, err := r.Guest.Run(ctx, guest.Command{Args: []string{wire.CommandPath, "systemd"}, Timeout: StepTimeout}, output.Sink())
+	if err := output.Verdict("systemd", exit, err); err != nil {
+		return err
+	}
+	return r.awaitReady(ctx, stage)
 }
 
 func (r Runner) watchServer(ctx context.Context, id uint64) error {
@@ -60,15 +77,15 @@ func (r Runner) watchServer(ctx context.Context, id uint64) error {
 }
 
 func (r Runner) awaitReady(ctx context.Context, stage Stage) error {
-	if stage.Ready == "" {
+	if stage.ready() == nil {
 		return nil
 	}
-	r.announce("ready", stage.Ready)
+	r.announce("ready", cmp.Or(stage.Ready, strings.Join(stage.ReadyArgs, " ")))
 	limit := cmp.Or(stage.ReadyTimeout, defaultReadyTimeout)
 	var last []byte
 	for deadline := time.Now().Add(limit); time.Now().Before(deadline); {
 		var try Output
-		exit, err := r.Guest.Run(ctx, stage.Command(guest.Shell(stage.Ready), max(time.Until(deadline), time.Millisecond)), try.Sink())
+		exit, err := r.Guest.Run(ctx, stage.Command(stage.ready(), max(time.Until(deadline), time.Millisecond)), try.Sink())
 		switch {
 		case exit.GetTimedOut():
 		case err != nil, exit.GetCode() == 0, exit.GetFailure() != "": // the last could not be started, so another try is useless

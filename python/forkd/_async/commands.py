@@ -27,6 +27,7 @@ class AsyncCommands:
     """Runs programs in one sandbox.
 
     A string runs in bash where the image has it, and otherwise in sh; a list is argv.
+    `service` names the Compose service in whose container it runs.
     """
 
     def __init__(self, sandbox: Owner) -> None:
@@ -40,6 +41,7 @@ class AsyncCommands:
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
         user: str | None = None,
+        service: str | None = None,
         stdin: str | bytes | None = None,
         check: bool = False,
         on_stdout: OnText | None = None,
@@ -56,11 +58,13 @@ class AsyncCommands:
         is_followed = any(each is not None for each in (on_stdout, on_stderr, sandbox._transcript))
         if not is_followed and len(data) <= _MAX_STDIN_IN_A_REQUEST:
             call = _process_calls.run_command(
-                sandbox.id, cmd, limit, data, env=env, cwd=cwd, user=user
+                sandbox.id, cmd, limit, data, env=env, cwd=cwd, user=user, service=service
             )
             result = await sandbox._client.send(call)
         else:
-            process = await self.start(cmd, limit, env=env, cwd=cwd, user=user, stdin=bool(data))
+            process = await self.start(
+                cmd, limit, env=env, cwd=cwd, user=user, service=service, stdin=bool(data)
+            )
             result = await process._run(data, on_stdout, on_stderr)
         if check and result.exit_code:
             raise CommandError(result)
@@ -75,6 +79,7 @@ class AsyncCommands:
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
         user: str | None = None,
+        service: str | None = None,
         stdin: bool | str | bytes = True,
         pty: bool | tuple[int, int] = False,
     ) -> AsyncProcess:
@@ -91,6 +96,7 @@ class AsyncCommands:
             env=env,
             cwd=cwd,
             user=user,
+            service=service,
             stdin=bool(stdin),
             pty=_process_calls.terminal(pty),
         )

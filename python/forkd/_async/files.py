@@ -22,15 +22,25 @@ from forkd._records import FileEvent, FileInfo
 
 
 class AsyncFiles:
-    """A guest's files. Each method acts as `user`, and a relative path starts where commands do."""
+    """A guest's files, or with `service` those of that Compose service's container.
+
+    Each method acts as `user`, and a relative path starts where commands do.
+    """
 
     def __init__(self, client: AsyncClient, base: str) -> None:
         self._client = client
         self._base = base
         self._calls_as = partial(FileCalls, base)
 
-    async def read(self, path: StrPath, *, encoding: str = "utf-8", user: str | None = None) -> str:
-        content = await self.read_bytes(path, user=user)
+    async def read(
+        self,
+        path: StrPath,
+        *,
+        encoding: str = "utf-8",
+        user: str | None = None,
+        service: str | None = None,
+    ) -> str:
+        content = await self.read_bytes(path, user=user, service=service)
         try:
             return content.decode(encoding)
         except UnicodeError as error:
@@ -38,9 +48,13 @@ class AsyncFiles:
         except LookupError as error:
             raise UsageError(str(error)) from None
 
-    async def read_bytes(self, path: StrPath, *, user: str | None = None) -> bytes:
+    async def read_bytes(
+        self, path: StrPath, *, user: str | None = None, service: str | None = None
+    ) -> bytes:
         with io.BytesIO() as content:
-            async with aclosing(self._client.stream(self._calls_as(user).read(path))) as chunks:
+            async with aclosing(
+                self._client.stream(self._calls_as(user, service).read(path))
+            ) as chunks:
                 async for chunk in chunks:
                     content.write(chunk)
             return content.getvalue()
@@ -52,9 +66,10 @@ class AsyncFiles:
         *,
         mode: int | None = None,
         user: str | None = None,
+        service: str | None = None,
     ) -> None:
         """Write text as UTF-8, bytes, or the rest of an open file. Missing directories are made."""
-        calls = self._calls_as(user)
+        calls = self._calls_as(user, service)
         if isinstance(data, str | bytes) or not hasattr(data, "read"):
             content = as_bytes(data)  # type: ignore[arg-type]
             if len(content) <= CHUNK_BYTES:
@@ -64,37 +79,55 @@ class AsyncFiles:
         return await blocking(lambda: _transfer.send(self._client.daemon, call))
 
     async def list(
-        self, path: StrPath = ".", *, user: str | None = None
+        self, path: StrPath = ".", *, user: str | None = None, service: str | None = None
     ) -> builtins.list[FileInfo]:
         """What is directly in a directory."""
-        call = self._calls_as(user).at("GET", "/files/list", path)
+        call = self._calls_as(user, service).at("GET", "/files/list", path)
         return await self._client.send(call.then(lambda found: [*map(info_of, found)]))
 
     async def stat(
-        self, path: StrPath, *, follow: bool = False, user: str | None = None
+        self,
+        path: StrPath,
+        *,
+        follow: bool = False,
+        user: str | None = None,
+        service: str | None = None,
     ) -> FileInfo:
         """Describe a file or a link, or with `follow` what the link leads to."""
-        return await self._client.send(self._calls_as(user).stat(path, follow))
+        return await self._client.send(self._calls_as(user, service).stat(path, follow))
 
-    async def exists(self, path: StrPath, *, user: str | None = None) -> bool:
+    async def exists(
+        self, path: StrPath, *, user: str | None = None, service: str | None = None
+    ) -> bool:
         try:
-            await self.stat(path, user=user)
+            await self.stat(path, user=user, service=service)
         except (GuestFileNotFoundError, NotADirectoryError):
             return False
         return True
 
-    async def mkdir(self, path: StrPath, *, user: str | None = None) -> None:
+    async def mkdir(
+        self, path: StrPath, *, user: str | None = None, service: str | None = None
+    ) -> None:
         """Make a directory and its parents, unless they exist."""
         body = {"path": guest_path(path)}
-        await self._client.send(self._calls_as(user).post("/files/mkdir", body))
+        await self._client.send(self._calls_as(user, service).post("/files/mkdir", body))
 
-    async def remove(self, path: StrPath, *, user: str | None = None) -> None:
+    async def remove(
+        self, path: StrPath, *, user: str | None = None, service: str | None = None
+    ) -> None:
         """Remove a file, or a directory with all that is in it."""
-        await self._client.send(self._calls_as(user).at("DELETE", "/files", path))
+        await self._client.send(self._calls_as(user, service).at("DELETE", "/files", path))
 
-    async def move(self, source: StrPath, target: StrPath, *, user: str | None = None) -> None:
+    async def move(
+        self,
+        source: StrPath,
+        target: StrPath,
+        *,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> None:
         body = {"from": guest_path(source), "to": guest_path(target)}
-        await self._client.send(self._calls_as(user).post("/files/move", body))
+        await self._client.send(self._calls_as(user, service).post("/files/move", body))
 
     @opening
     async def watch(
@@ -104,6 +137,7 @@ class AsyncFiles:
         recursive: bool = False,
         timeout: float | None = None,
         user: str | None = None,
+        service: str | None = None,
     ) -> AsyncFeed[FileEvent]:
         """Follow the changes in a directory, from now on.
 
@@ -112,22 +146,26 @@ class AsyncFiles:
         if self._base.startswith("/v1/volumes/"):
             raise UsageError("a volume's files cannot be watched")
         flag = "true" if recursive else None
-        call = self._calls_as(user).at("GET", "/files/watch", path, recursive=flag)
+        call = self._calls_as(user, service).at("GET", "/files/watch", path, recursive=flag)
         messages = self._client.messages(replace(call, silence=timeout))
         return await AsyncFeed(messages, event_of)._ready()
 
-    async def upload(self, local: StrPath, path: StrPath, *, user: str | None = None) -> None:
+    async def upload(
+        self, local: StrPath, path: StrPath, *, user: str | None = None, service: str | None = None
+    ) -> None:
         """Copy a file to `path`, or into it if that ends with "/"; or a directory's contents."""
-        calls = self._calls_as(user)
+        calls = self._calls_as(user, service)
         await blocking(lambda: _transfer.upload(self._client.daemon, calls, Path(local), path))
 
-    async def download(self, path: StrPath, local: StrPath, *, user: str | None = None) -> Path:
+    async def download(
+        self, path: StrPath, local: StrPath, *, user: str | None = None, service: str | None = None
+    ) -> Path:
         """Copy a file to `local`, or into it if that is a directory; or a directory's contents.
 
         Return the copy's path. Nothing is written outside it, and no file appears half written.
         A warning names what cannot safely exist here, such as a link that leads outside.
         """
-        calls = self._calls_as(user)
+        calls = self._calls_as(user, service)
         copy, left_out = await blocking(
             lambda: _transfer.download(self._client.daemon, calls, path, local)
         )

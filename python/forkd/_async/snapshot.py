@@ -8,12 +8,12 @@ from typing import Any
 
 from typing_extensions import Self, Unpack
 
-from forkd import _calls, _transfer
+from forkd import _calls, _docker, _transfer
 from forkd._async.client import AsyncClient, OnText
 from forkd._asyncio.concurrency import blocking
 from forkd._calls import StrPath
 from forkd._daemon import Daemon
-from forkd._errors import NotFoundError
+from forkd._errors import NotFoundError, UsageError
 from forkd._options import BuildOptions
 from forkd._tags import Tagged, source_of
 from forkd._wire import Json
@@ -35,6 +35,11 @@ class AsyncSnapshot(Tagged):
         copy: Mapping[Any, StrPath] | None = None,
         run: str | Sequence[str] | None = None,
         steps: Sequence[str | Mapping[Any, StrPath]] | None = None,
+        dockerfile: StrPath | None = None,
+        compose: StrPath | None = None,
+        context: StrPath | None = None,
+        build_contexts: Mapping[str, str] | None = None,
+        secrets: Mapping[str, str | bytes] | None = None,
         on_log: OnText | None = None,
         url: str | None = None,
         token: str | None = None,
@@ -47,7 +52,13 @@ class AsyncSnapshot(Tagged):
         local paths to their paths in the guest, without what a `.dockerignore` names.
         `steps` takes the place of `copy` and `run`, with commands and copies in any order.
         `on_log` gets the log as it is written.
+
+        A `dockerfile` or a `compose` file takes the place of all those. Its `context` is its own
+        directory by default. `build_contexts` has stand-ins for images, and `secrets` what a RUN
+        can mount.
         """
+        if (dockerfile and compose) or (context and not (dockerfile or compose)):
+            raise UsageError("give one of dockerfile and compose, to which context belongs")
         daemon, base = source_of(from_, url, token) if from_ else (Daemon(url, token), None)
         client = AsyncClient(daemon)
         request: Json = {
@@ -64,6 +75,17 @@ class AsyncSnapshot(Tagged):
             **options,
             "wait": False,
         }
+        if dockerfile:
+            request |= await blocking(
+                lambda: _docker.upload_dockerfile(daemon, dockerfile, context)
+            )
+        if compose:
+            request |= await blocking(lambda: _docker.upload_compose(daemon, compose, context))
+        if build_contexts:
+            stand_ins = await blocking(lambda: _docker.upload_stand_ins(daemon, build_contexts))
+            request["build_contexts"] = stand_ins
+        if secrets:
+            request["secrets"] = _docker.encode_secrets(secrets)
         call = _calls.create_snapshot(request)
         await client.send(call)
         try:

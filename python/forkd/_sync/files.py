@@ -22,15 +22,25 @@ from forkd._threads.concurrency import blocking
 
 
 class Files:
-    """A guest's files. Each method acts as `user`, and a relative path starts where commands do."""
+    """A guest's files, or with `service` those of that Compose service's container.
+
+    Each method acts as `user`, and a relative path starts where commands do.
+    """
 
     def __init__(self, client: Client, base: str) -> None:
         self._client = client
         self._base = base
         self._calls_as = partial(FileCalls, base)
 
-    def read(self, path: StrPath, *, encoding: str = "utf-8", user: str | None = None) -> str:
-        content = self.read_bytes(path, user=user)
+    def read(
+        self,
+        path: StrPath,
+        *,
+        encoding: str = "utf-8",
+        user: str | None = None,
+        service: str | None = None,
+    ) -> str:
+        content = self.read_bytes(path, user=user, service=service)
         try:
             return content.decode(encoding)
         except UnicodeError as error:
@@ -38,9 +48,11 @@ class Files:
         except LookupError as error:
             raise UsageError(str(error)) from None
 
-    def read_bytes(self, path: StrPath, *, user: str | None = None) -> bytes:
+    def read_bytes(
+        self, path: StrPath, *, user: str | None = None, service: str | None = None
+    ) -> bytes:
         with io.BytesIO() as content:
-            with closing(self._client.stream(self._calls_as(user).read(path))) as chunks:
+            with closing(self._client.stream(self._calls_as(user, service).read(path))) as chunks:
                 for chunk in chunks:
                     content.write(chunk)
             return content.getvalue()
@@ -52,9 +64,10 @@ class Files:
         *,
         mode: int | None = None,
         user: str | None = None,
+        service: str | None = None,
     ) -> None:
         """Write text as UTF-8, bytes, or the rest of an open file. Missing directories are made."""
-        calls = self._calls_as(user)
+        calls = self._calls_as(user, service)
         if isinstance(data, str | bytes) or not hasattr(data, "read"):
             content = as_bytes(data)  # type: ignore[arg-type]
             if len(content) <= CHUNK_BYTES:
@@ -63,34 +76,50 @@ class Files:
         call = calls.write(path, chunks_of(data), mode)
         return blocking(lambda: _transfer.send(self._client.daemon, call))
 
-    def list(self, path: StrPath = ".", *, user: str | None = None) -> builtins.list[FileInfo]:
+    def list(
+        self, path: StrPath = ".", *, user: str | None = None, service: str | None = None
+    ) -> builtins.list[FileInfo]:
         """What is directly in a directory."""
-        call = self._calls_as(user).at("GET", "/files/list", path)
+        call = self._calls_as(user, service).at("GET", "/files/list", path)
         return self._client.send(call.then(lambda found: [*map(info_of, found)]))
 
-    def stat(self, path: StrPath, *, follow: bool = False, user: str | None = None) -> FileInfo:
+    def stat(
+        self,
+        path: StrPath,
+        *,
+        follow: bool = False,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> FileInfo:
         """Describe a file or a link, or with `follow` what the link leads to."""
-        return self._client.send(self._calls_as(user).stat(path, follow))
+        return self._client.send(self._calls_as(user, service).stat(path, follow))
 
-    def exists(self, path: StrPath, *, user: str | None = None) -> bool:
+    def exists(self, path: StrPath, *, user: str | None = None, service: str | None = None) -> bool:
         try:
-            self.stat(path, user=user)
+            self.stat(path, user=user, service=service)
         except (GuestFileNotFoundError, NotADirectoryError):
             return False
         return True
 
-    def mkdir(self, path: StrPath, *, user: str | None = None) -> None:
+    def mkdir(self, path: StrPath, *, user: str | None = None, service: str | None = None) -> None:
         """Make a directory and its parents, unless they exist."""
         body = {"path": guest_path(path)}
-        self._client.send(self._calls_as(user).post("/files/mkdir", body))
+        self._client.send(self._calls_as(user, service).post("/files/mkdir", body))
 
-    def remove(self, path: StrPath, *, user: str | None = None) -> None:
+    def remove(self, path: StrPath, *, user: str | None = None, service: str | None = None) -> None:
         """Remove a file, or a directory with all that is in it."""
-        self._client.send(self._calls_as(user).at("DELETE", "/files", path))
+        self._client.send(self._calls_as(user, service).at("DELETE", "/files", path))
 
-    def move(self, source: StrPath, target: StrPath, *, user: str | None = None) -> None:
+    def move(
+        self,
+        source: StrPath,
+        target: StrPath,
+        *,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> None:
         body = {"from": guest_path(source), "to": guest_path(target)}
-        self._client.send(self._calls_as(user).post("/files/move", body))
+        self._client.send(self._calls_as(user, service).post("/files/move", body))
 
     def watch(
         self,
@@ -99,6 +128,7 @@ class Files:
         recursive: bool = False,
         timeout: float | None = None,
         user: str | None = None,
+        service: str | None = None,
     ) -> Feed[FileEvent]:
         """Follow the changes in a directory, from now on.
 
@@ -107,22 +137,26 @@ class Files:
         if self._base.startswith("/v1/volumes/"):
             raise UsageError("a volume's files cannot be watched")
         flag = "true" if recursive else None
-        call = self._calls_as(user).at("GET", "/files/watch", path, recursive=flag)
+        call = self._calls_as(user, service).at("GET", "/files/watch", path, recursive=flag)
         messages = self._client.messages(replace(call, silence=timeout))
         return Feed(messages, event_of)._ready()
 
-    def upload(self, local: StrPath, path: StrPath, *, user: str | None = None) -> None:
+    def upload(
+        self, local: StrPath, path: StrPath, *, user: str | None = None, service: str | None = None
+    ) -> None:
         """Copy a file to `path`, or into it if that ends with "/"; or a directory's contents."""
-        calls = self._calls_as(user)
+        calls = self._calls_as(user, service)
         blocking(lambda: _transfer.upload(self._client.daemon, calls, Path(local), path))
 
-    def download(self, path: StrPath, local: StrPath, *, user: str | None = None) -> Path:
+    def download(
+        self, path: StrPath, local: StrPath, *, user: str | None = None, service: str | None = None
+    ) -> Path:
         """Copy a file to `local`, or into it if that is a directory; or a directory's contents.
 
         Return the copy's path. Nothing is written outside it, and no file appears half written.
         A warning names what cannot safely exist here, such as a link that leads outside.
         """
-        calls = self._calls_as(user)
+        calls = self._calls_as(user, service)
         copy, left_out = blocking(
             lambda: _transfer.download(self._client.daemon, calls, path, local)
         )

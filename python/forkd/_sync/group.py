@@ -40,6 +40,7 @@ class Group(Sequence[Child]):
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
         user: str | None = None,
+        service: str | None = None,
         stdin: str | bytes | None = None,
         check: bool = False,
         on_stdout: OnChildText[Child] | None = None,
@@ -55,6 +56,7 @@ class Group(Sequence[Child]):
                 env=env,
                 cwd=cwd,
                 user=user,
+                service=service,
                 stdin=stdin,
                 check=check,
                 on_stdout=_for_child(on_stdout, each, lock),
@@ -98,6 +100,7 @@ class Group(Sequence[Child]):
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
         user: str | None = None,
+        service: str | None = None,
         stdin: bool | str | bytes = True,
         pty: bool | tuple[int, int] = False,
     ) -> ProcessGroup[Child, Process, CommandResult]:
@@ -105,7 +108,7 @@ class Group(Sequence[Child]):
 
         def start(each: Child) -> Process:
             return each.commands.start(
-                cmd, timeout, env=env, cwd=cwd, user=user, stdin=stdin, pty=pty
+                cmd, timeout, env=env, cwd=cwd, user=user, service=service, stdin=stdin, pty=pty
             )
 
         return ProcessGroup._start(self._sandboxes, start, Process.wait)

@@ -9,10 +9,10 @@ from typing import Any
 
 from typing_extensions import Self, Unpack
 
-from forkd import _calls, _transfer
+from forkd import _calls, _docker, _transfer
 from forkd._calls import StrPath
 from forkd._daemon import Daemon
-from forkd._errors import NotFoundError
+from forkd._errors import NotFoundError, UsageError
 from forkd._options import BuildOptions
 from forkd._sync.client import Client, OnText
 from forkd._tags import Tagged, source_of
@@ -36,6 +36,11 @@ class Snapshot(Tagged):
         copy: Mapping[Any, StrPath] | None = None,
         run: str | Sequence[str] | None = None,
         steps: Sequence[str | Mapping[Any, StrPath]] | None = None,
+        dockerfile: StrPath | None = None,
+        compose: StrPath | None = None,
+        context: StrPath | None = None,
+        build_contexts: Mapping[str, str] | None = None,
+        secrets: Mapping[str, str | bytes] | None = None,
         on_log: OnText | None = None,
         url: str | None = None,
         token: str | None = None,
@@ -48,7 +53,13 @@ class Snapshot(Tagged):
         local paths to their paths in the guest, without what a `.dockerignore` names.
         `steps` takes the place of `copy` and `run`, with commands and copies in any order.
         `on_log` gets the log as it is written.
+
+        A `dockerfile` or a `compose` file takes the place of all those. Its `context` is its own
+        directory by default. `build_contexts` has stand-ins for images, and `secrets` what a RUN
+        can mount.
         """
+        if (dockerfile and compose) or (context and not (dockerfile or compose)):
+            raise UsageError("give one of dockerfile and compose, to which context belongs")
         daemon, base = source_of(from_, url, token) if from_ else (Daemon(url, token), None)
         client = Client(daemon)
         request: Json = {
@@ -63,6 +74,15 @@ class Snapshot(Tagged):
             **options,
             "wait": False,
         }
+        if dockerfile:
+            request |= blocking(lambda: _docker.upload_dockerfile(daemon, dockerfile, context))
+        if compose:
+            request |= blocking(lambda: _docker.upload_compose(daemon, compose, context))
+        if build_contexts:
+            stand_ins = blocking(lambda: _docker.upload_stand_ins(daemon, build_contexts))
+            request["build_contexts"] = stand_ins
+        if secrets:
+            request["secrets"] = _docker.encode_secrets(secrets)
         call = _calls.create_snapshot(request)
         client.send(call)
         try:

@@ -22,11 +22,12 @@ import (
 const progressDelay = 300 * time.Millisecond
 
 func cpCommand() *cobra.Command {
-	var user string
-	cmd := copyCommand("sandbox", "ID", func(daemon connection, id string) client.Files { return daemon.Files(id, user) })
+	var user, service string
+	cmd := copyCommand("sandbox", "ID", func(daemon connection, id string) client.Files { return daemon.Files(id, user).InService(service) })
 	cmd.Short = "Copy a file or directory to, from or between sandboxes"
 	cmd.Example = "  forkd cp ./app $id:/srv/\n  forkd cp $id:/srv/app/report.pdf .\n  git archive HEAD | forkd cp - $id:/srv/app/"
 	cmd.Flags().StringVarP(&user, "user", "u", "", "whose rights and ownership apply in the sandbox (default: as for commands)")
+	cmd.Flags().StringVar(&service, "service", "", "use the files of this Compose service's container")
 	return cmd
 }
 

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"slices"
 
@@ -20,7 +19,7 @@ var loginShell = []string{"/bin/sh", "-c", "command -v bash >/dev/null && exec b
 
 // execFlags are shared by the commands that start a program.
 type execFlags struct {
-	cwd, user          string
+	cwd, user, service string
 	timeoutSecs        float64
 	stdin, tty, detach bool
 }
@@ -28,6 +27,7 @@ type execFlags struct {
 func (f *execFlags) bindAccount(cmd *cobra.Command) {
 	cmd.Flags().StringVarP(&f.cwd, "cwd", "w", "", "working directory (default: the image's, or the user's home)")
 	cmd.Flags().StringVarP(&f.user, "user", "u", "", "user to run as (default: the image's, or root)")
+	cmd.Flags().StringVar(&f.service, "service", "", "run in the container of this Compose service")
 }
 
 func (f *execFlags) bind(cmd *cobra.Command) {
@@ -57,12 +57,10 @@ func needsCommand(_ *cobra.Command, args []string) error {
 }
 
 func (f *execFlags) run(ctx context.Context, daemon connection, id string, args []string, env map[string]string) error {
-	request := api.ProcessRequest{Args: args, Env: map[string]string{}, Cwd: f.cwd, User: f.user, TimeoutSecs: f.timeoutSecs, Stdin: f.stdin}
+	request := api.ProcessRequest{Args: args, Env: env, Cwd: f.cwd, User: f.user, Service: f.service, TimeoutSecs: f.timeoutSecs, Stdin: f.stdin}
 	if f.tty {
-		// The guest may not know the caller's own kind of terminal.
-		request.PTY, request.Env["TERM"] = new(windowSize()), "xterm-256color"
+		request.PTY = new(windowSize())
 	}
-	maps.Copy(request.Env, env)
 	// Seen through, or Ctrl-C could leave a process whose id nobody has.
 	process, err := daemon.StartProcess(context.WithoutCancel(ctx), id, request)
 	if err != nil {
@@ -132,7 +130,7 @@ func shellCommand() *cobra.Command {
 		Use: "shell [flags] [ID]", Short: "Open a terminal in a sandbox, or in a fresh one that is removed afterwards",
 		Args: func(cmd *cobra.Command, args []string) (err error) {
 			cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) {
-				if len(args) > 0 && flag.Changed && !slices.Contains([]string{"cwd", "user", "env"}, flag.Name) {
+				if len(args) > 0 && flag.Changed && !slices.Contains([]string{"cwd", "user", "env", "service"}, flag.Name) {
 					err = fmt.Errorf("--%s is for a fresh sandbox: give either it or an id", flag.Name)
 				}
 			})

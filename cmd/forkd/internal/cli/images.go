@@ -1,11 +1,7 @@
 package cli
 
 import (
-	"cmp"
 	"context"
-	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -16,10 +12,15 @@ import (
 
 // templateFlags are those that build and from-image share.
 type templateFlags struct {
-	tag, kernel     string
-	env, labels     []string
-	noCache, dryRun bool
-	login           loginFlags
+	tag, kernel        string
+	env, labels        []string
+	standIns           []string
+	noCache, dryRun    bool
+	entrypoint         bool
+	vcpus              int
+	memoryMiB, diskMiB int64
+	docker             dockerFlags
+	login              loginFlags
 }
 
 func (f *templateFlags) bind(cmd *cobra.Command) *cobra.Command {
@@ -28,6 +29,10 @@ func (f *templateFlags) bind(cmd *cobra.Command) *cobra.Command {
 	flags.StringArrayVarP(&f.env, "env", "e", nil, "set NAME=value, or pass on NAME from here")
 	flags.StringArrayVarP(&f.labels, "label", "l", nil, "give the snapshot the label key=value")
 	flags.BoolVar(&f.noCache, "no-cache", false, "do every step again")
+	flags.BoolVar(&f.entrypoint, "entrypoint", false, "start the image's ENTRYPOINT and CMD as the snapshot's server")
+	flags.IntVar(&f.vcpus, "vcpus", 0, "CPUs (default 1)")
+	flags.Int64Var(&f.memoryMiB, "memory-mib", 0, "memory (default 512)")
+	flags.Int64Var(&f.diskMiB, "disk-mib", 0, "size of the disk, which holds the image and is sparse (default 10240)")
 	f.login.bind(cmd)
 	return addJSONFlag(cmd)
 }
@@ -36,38 +41,23 @@ func buildCommand() *cobra.Command {
 	var building templateFlags
 	var file string
 	cmd := &cobra.Command{
-		Use: "build [DIR|FILE]", Short: "Build a snapshot from a template file, repeating only the steps that changed", Args: cobra.MaximumNArgs(1),
-		Example: "  forkd build --tag app\n  forkd build -f ci/forkd.yaml",
+		Use: "build [DIR|FILE]", Args: cobra.MaximumNArgs(1),
+		Short:   "Build a snapshot from a template, a Dockerfile or a Compose file, repeating only the steps that changed",
+		Example: "  forkd build --tag app\n  forkd build -f ci/forkd.yaml\n  forkd build -f compose.yaml --tag stack",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if file != "" && len(args) > 0 {
-				return usageError("give either --file or an argument: the files to copy are those beside the template")
-			}
-			path, err := findTemplate(cmp.Or(file, strings.Join(args, ""), "."))
+			from, err := findSource(file, strings.Join(args, ""))
 			if err != nil {
 				return err
 			}
-			loaded, err := template.Load(path)
-			if err != nil {
-				return err
-			}
-			return building.build(cmd, source{loaded, path, filepath.Dir(path)})
+			return building.build(cmd, from)
 		},
 	}
-	cmd.Flags().StringVarP(&file, "file", "f", "", "the template (default: forkd.yaml, .yml, .toml or .json)")
-	cmd.Flags().BoolVar(&building.dryRun, "dry-run", false, "check the template and print the request that it makes, with no daemon")
+	flags := cmd.Flags()
+	flags.StringVarP(&file, "file", "f", "", "the file to build (default: forkd.yaml, .yml, .toml or .json, else Dockerfile, else compose.yaml)")
+	flags.BoolVar(&building.dryRun, "dry-run", false, "check the file and print the request that it makes, with no daemon")
+	flags.StringArrayVar(&building.standIns, "build-context", nil, "use `NAME=SOURCE` for the image NAME: oci-layout://PATH, snapshot://TAG or docker-image://REFERENCE")
+	building.docker.bind(cmd)
 	return building.bind(cmd)
-}
-
-func findTemplate(path string) (string, error) {
-	if info, err := os.Stat(path); err != nil || !info.IsDir() {
-		return path, nil //nolint:nilerr // reading it names the cause
-	}
-	for _, name := range template.FileNames {
-		if _, err := os.Stat(filepath.Join(path, name)); err == nil {
-			return filepath.Join(path, name), nil
-		}
-	}
-	return "", fmt.Errorf("the directory %s has no template (%s): write one, or name it with --file", path, strings.Join(template.FileNames, ", "))
 }
 
 func fromImageCommand() *cobra.Command {
@@ -75,7 +65,7 @@ func fromImageCommand() *cobra.Command {
 	var t template.Template
 	cmd := &cobra.Command{
 		Use: "from-image REFERENCE|LAYOUT|FILE --tag TAG", Args: cobra.ExactArgs(1),
-		Short:   "Make a snapshot of an OCI image: from a registry, a layout directory or a `docker save` file",
+		Short:   "Make a snapshot of an OCI image: from a registry, a layout directory, a `docker save` file or a tar of a root",
 		Example: "  forkd from-image python:3.12-slim --tag py312\n  forkd from-image ./app.tar --tag app",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if t.Image = args[0]; t.Image == "" {
@@ -89,10 +79,8 @@ func fromImageCommand() *cobra.Command {
 	flags.StringVar(&t.ImageName, "image-name", "", "which image, if the layout or the file has several")
 	flags.StringSliceVar(&t.Packages, "extra", nil, "a Debian package to add")
 	flags.StringVar(&t.Warm, "warm", "", "Python to run in the warm interpreter")
-	flags.IntVar(&t.VCPUs, "vcpus", 0, "CPUs (default 1)")
-	flags.Int64Var(&t.MemoryMiB, "mem-size-mib", 0, "memory (default 512)")
-	flags.Int64Var(&t.DiskMiB, "disk-mib", 0, "size of the disk, which holds the image and is sparse (default 10240)")
-	flags.Int64Var(&t.DiskMiB, "size-mib", 0, "the same as --disk-mib")
+	flags.Int64Var(&building.memoryMiB, "mem-size-mib", 0, "the same as --memory-mib")
+	flags.Int64Var(&building.diskMiB, "size-mib", 0, "the same as --disk-mib")
 	flags.StringVar(&building.kernel, "kernel", "", "a kernel on the daemon's host, in place of forkd's")
 	ignoreValues(cmd, "tap", "cache")
 	requireFlags(cmd, "tag")
@@ -118,9 +106,12 @@ func (f *templateFlags) build(cmd *cobra.Command, from source) error {
 		if err := draft.complete(ctx, digestOnly); err != nil {
 			return err
 		}
+		for id := range draft.request.Secrets {
+			draft.request.Secrets[id] = nil
+		}
 		return printJSON(draft.request)
 	}
-	if draft.request.RegistryAuth, err = f.login.credentials(ctx, draft.request.Image); err != nil {
+	if err := f.login.addCredentials(ctx, &draft.request, draft.images); err != nil {
 		return err
 	}
 	daemon, err := connect(cmd, true)

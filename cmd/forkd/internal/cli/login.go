@@ -25,19 +25,26 @@ func (f *loginFlags) bind(cmd *cobra.Command) {
 	cmd.MarkFlagsMutuallyExclusive("username", "token-stdin")
 }
 
-// credentials returns nil for a build that asks no registry, or asks it anonymously.
-func (f *loginFlags) credentials(ctx context.Context, reference string) (*api.RegistryAuth, error) {
-	const maxSecret = 64 << 10
-	if reference == "" {
-		return nil, nil
+// addCredentials gives a build the login from the flags, or else those that Docker has for the registries of its images.
+func (f *loginFlags) addCredentials(ctx context.Context, request *api.SnapshotRequest, images []string) (err error) {
+	if len(images) > 0 && (f.passwordStdin || f.tokenStdin) {
+		request.RegistryAuth, err = f.read(ctx)
+		return err
 	}
-	if !f.passwordStdin && !f.tokenStdin {
-		saved, err := oci.DockerCredentials(reference)
-		if err != nil || saved == (oci.Credentials{}) {
-			return nil, err
+	request.RegistryAuths = map[string]api.RegistryAuth{}
+	for _, image := range images {
+		saved, err := oci.DockerCredentials(image)
+		if err != nil {
+			return err
+		} else if saved != (oci.Credentials{}) {
+			request.RegistryAuths[oci.RegistryOf(image)] = api.RegistryAuth(saved)
 		}
-		return new(api.RegistryAuth(saved)), nil
 	}
+	return nil
+}
+
+func (f *loginFlags) read(ctx context.Context) (*api.RegistryAuth, error) {
+	const maxSecret = 64 << 10
 	text, err := readInput(ctx, maxSecret+1)
 	if err != nil {
 		return nil, err

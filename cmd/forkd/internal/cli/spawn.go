@@ -36,15 +36,17 @@ func bindLifetime(cmd *cobra.Command, ttl, idlePause **float64) {
 // spawnFlags are shared by the commands that start sandboxes.
 type spawnFlags struct {
 	// child has the options that a flag sets as they are.
-	child       api.ChildOptions
-	tag         string
-	env, labels []string
-	memoryLimit int64
-	cpuLimit    float64
-	diskRate    float64
-	diskIOPS    int64
-	networkRate float64
-	egress      egressFlags
+	child              api.ChildOptions
+	tag                string
+	env, labels        []string
+	vcpus              int
+	memoryMiB, diskMiB int64
+	memoryLimit        int64
+	cpuLimit           float64
+	diskRate           float64
+	diskIOPS           int64
+	networkRate        float64
+	egress             egressFlags
 }
 
 func (f *spawnFlags) bind(cmd *cobra.Command) {
@@ -53,6 +55,9 @@ func (f *spawnFlags) bind(cmd *cobra.Command) {
 	flags.StringArrayVarP(&f.env, "env", "e", nil, "set NAME=value, or pass on NAME from here")
 	flags.StringArrayVarP(&f.labels, "label", "l", nil, "give it the label key=value")
 	flags.BoolVar(&f.child.Cold, "cold", false, "boot from the disk instead of restoring memory")
+	flags.IntVar(&f.vcpus, "vcpus", 0, "CPUs, if not the snapshot's")
+	flags.Int64Var(&f.memoryMiB, "memory-mib", 0, "memory, if not the snapshot's")
+	flags.Int64Var(&f.diskMiB, "disk-mib", 0, "size of the disk, if larger than the snapshot's")
 	bindMemoryLimit(cmd, &f.memoryLimit)
 	flags.Float64Var(&f.cpuLimit, "cpu-limit", 0, "the most CPUs' worth of time that it may use, such as 0.5")
 	bindWait(cmd, &f.child.WaitSecs)
@@ -79,6 +84,7 @@ func (f *spawnFlags) options(ctx context.Context, daemon connection, source stri
 	child := f.child
 	child.N, child.MemoryLimitMiB, child.CPULimit = &count, unlessZero(f.memoryLimit), unlessZero(f.cpuLimit)
 	child.DiskMiBPerSec, child.DiskIOPS, child.NetworkMiBPerSec = unlessZero(f.diskRate), unlessZero(f.diskIOPS), unlessZero(f.networkRate)
+	child.VCPUs, child.MemoryMiB, child.DiskMiB = unlessZero(f.vcpus), unlessZero(f.memoryMiB), unlessZero(f.diskMiB)
 	child.Env, envErr = parseEnv(f.env)
 	child.Labels, labelsErr = parseLabels(f.labels)
 	child.Network, child.Secrets, egressErr = f.egress.options(ctx, daemon, source)

@@ -12,23 +12,21 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"strings"
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/build/template"
 	"github.com/forkd/forkd/core/config/document"
+	"github.com/forkd/forkd/core/image/oci"
 )
-
-// source is a template, the file that it came from if any, and the directory that its paths start from.
-type source struct {
-	template.Template
-	file, dir string
-}
 
 // buildDraft is a request that lacks the ids of its uploads.
 type buildDraft struct {
 	request   api.SnapshotRequest
 	directory *template.Directory
 	uploads   []pendingUpload
+	// images are those that it will ask registries for.
+	images []string
 }
 
 type pendingUpload struct {
@@ -48,15 +46,24 @@ func (f *templateFlags) draft(from source) (*buildDraft, error) {
 		Tag: cmp.Or(f.tag, from.Tag), From: from.From, ImageName: from.ImageName, Kernel: absolute(f.kernel),
 		Env: overlay(from.Env, env), Labels: overlay(from.Labels, labels), Workdir: from.Workdir, User: from.User, Packages: from.Packages,
 		Warm: from.Warm, Start: from.Start, Ready: from.Ready, ReadyTimeoutSecs: from.ReadyTimeout.Seconds(),
-		VCPUs: unlessZero(from.VCPUs), MemoryMiB: unlessZero(from.MemoryMiB), DiskMiB: unlessZero(from.DiskMiB), Reuse: true, NoCache: f.noCache,
+		VCPUs: unlessZero(cmp.Or(f.vcpus, from.VCPUs)), MemoryMiB: unlessZero(cmp.Or(f.memoryMiB, from.MemoryMiB)), DiskMiB: unlessZero(cmp.Or(f.diskMiB, from.DiskMiB)),
+		Debian: from.Debian, Entrypoint: f.entrypoint, Reuse: true, NoCache: f.noCache,
 	}}
-	if d.request.Tag == "" {
+	if d.request.Tag == "" && from.kind == templateFile {
 		return nil, usageError("the snapshot needs a name: give --tag, or tag in %s", from.file)
+	} else if d.request.Tag == "" && !f.dryRun {
+		return nil, usageError("the snapshot needs a name: give --tag")
 	}
-	if err := d.addImage(from); err != nil {
-		return nil, err
+	err := f.docker.apply(&d.request, from)
+	if err == nil && from.kind == templateFile {
+		err = cmp.Or(d.addImage(from), d.addSteps(from))
+	} else if err == nil {
+		err = d.addContext(from)
 	}
-	if err := d.addSteps(from); err != nil {
+	for _, entry := range f.standIns {
+		err = cmp.Or(err, d.addStandIn(entry))
+	}
+	if err != nil {
 		d.close()
 		return nil, err
 	}
@@ -79,27 +86,36 @@ func (d *buildDraft) addImage(from source) error {
 	if !filepath.IsAbs(path) {
 		path = filepath.Join(from.dir, path)
 	}
-	info, err := os.Stat(path)
-	if err == nil && info.IsDir() {
-		if _, err = os.Stat(filepath.Join(path, "index.json")); err != nil {
-			err = fmt.Errorf("the directory %s is not an OCI layout: it has no index.json", path)
-		}
-	}
-	if from.Image == "" || (err != nil && !pathLike.MatchString(from.Image)) {
-		d.request.Image = from.Image
+	upload, exists, err := imageUpload(path)
+	if from.Image == "" || (!exists && !pathLike.MatchString(from.Image)) {
+		d.request.Image, d.images = from.Image, strings.Fields(from.Image)
 		return nil
+	} else if err != nil {
+		return err
 	}
-	if err != nil {
-		return fmt.Errorf("the image: %w", err)
-	}
-	upload := pendingUpload{sent: func(id string) { d.request.Image = "upload:" + id }}
-	if info.IsDir() {
-		upload.write = func(w io.Writer) error { return template.WriteTree(w, path) }
-	} else {
-		upload.write, upload.size = func(w io.Writer) error { return copyFile(w, path) }, info.Size()
-	}
+	upload.sent = func(id string) { d.request.Image = "upload:" + id }
 	d.uploads = append(d.uploads, upload)
 	return nil
+}
+
+// imageUpload refuses a file that holds no image, before any of it is sent. exists is true of a file or a layout.
+func imageUpload(path string) (upload pendingUpload, exists bool, err error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return upload, false, fmt.Errorf("the image: %w", err)
+	} else if !info.IsDir() {
+		upload.write, upload.size = func(w io.Writer) error { return copyFile(w, path) }, info.Size()
+		if !info.Mode().IsRegular() { // a pipe can be read only once
+			return upload, true, nil
+		}
+		archive := piped(upload.write)
+		defer archive.Close()
+		return upload, true, document.Locate(path, oci.CheckArchive(archive))
+	} else if _, err := os.Stat(filepath.Join(path, "index.json")); err != nil {
+		return upload, false, fmt.Errorf("the image: the directory %s is not an OCI layout: it has no index.json", path)
+	}
+	upload.write = func(w io.Writer) error { return template.WriteTree(w, path) }
+	return upload, true, nil
 }
 
 func copyFile(w io.Writer, path string) error {

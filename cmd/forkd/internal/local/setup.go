@@ -53,13 +53,18 @@ func Download(ctx context.Context, cfg config.Config, progress Progress, templat
 		return err
 	}
 	options := image.Options{Progress: progress, DebianMirror: cfg.DebianMirror}
-	if _, err := images.EnsureKernel(ctx, options); err != nil {
+	kernel, err := images.EnsureKernel(ctx, options)
+	if err == nil {
+		_, err = images.ModuleTree(ctx, kernel)
+	}
+	if err != nil {
 		return err
 	}
 	if _, err := images.EnsurePythonImage(ctx, options); err != nil {
 		return err
 	}
 	for _, shipped := range wanted {
+		options.Suite = shipped.Debian
 		options.Progress = func(line string) { progress(shipped.Tag + ": " + line) }
 		if err := images.Stock(ctx, options, shipped.Packages...); err != nil {
 			return err

@@ -28,7 +28,14 @@ var kernelDirs = []string{"/proc", "/sys", "/dev"}
 // Archive writes a tar of a directory's contents. A directory comes before what is in it.
 func Archive(ctx context.Context, dir string, output io.Writer) error {
 	archive := tar.NewWriter(output)
-	w := walker{ctx, func(header *tar.Header, content io.Reader) error {
+	if err := archiver(ctx, archive).children(dir, ""); err != nil {
+		return err
+	}
+	return archive.Close()
+}
+
+func archiver(ctx context.Context, archive *tar.Writer) walker {
+	return walker{ctx: ctx, add: func(header *tar.Header, content io.Reader) error {
 		header.ModTime = header.ModTime.Truncate(time.Second) // the writer would round it into the future
 		if err := archive.WriteHeader(header); err != nil || content == nil {
 			return err
@@ -36,10 +43,6 @@ func Archive(ctx context.Context, dir string, output io.Writer) error {
 		_, err := pour(archive, content)
 		return err
 	}}
-	if err := w.children(dir, ""); err != nil {
-		return err
-	}
-	return archive.Close()
 }
 
 // walker turns a tree into the entries of an archive. It follows no link.
@@ -47,6 +50,8 @@ type walker struct {
 	ctx context.Context
 	// add gets content for regular files alone.
 	add func(header *tar.Header, content io.Reader) error
+	// image is set for an export.
+	image *imageWalk
 }
 
 func (w walker) children(dir, prefix string) error {
@@ -66,6 +71,13 @@ func (w walker) visit(name, as string, info fs.FileInfo) (err error) {
 	}
 	status := info.Sys().(*syscall.Stat_t)
 	header := &tar.Header{Name: as, Mode: int64(status.Mode & 0o7777), Uid: int(status.Uid), Gid: int(status.Gid), ModTime: info.ModTime()}
+	if w.image != nil {
+		if isAgents(name, info) {
+			return nil
+		} else if w.image.describe(name, status, header); header.Typeflag == tar.TypeLink {
+			return w.add(header, nil)
+		}
+	}
 	switch status.Mode & unix.S_IFMT {
 	case unix.S_IFREG:
 		return w.addFile(name, header)

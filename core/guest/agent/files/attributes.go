@@ -23,7 +23,9 @@ func WriteOpenly(name, prefix string, attributes map[string]string, content io.R
 	}
 	file, err := os.OpenFile(path.Clean(target), os.O_WRONLY|os.O_CREATE|os.O_EXCL, fileMode)
 	if errors.Is(err, os.ErrExist) {
-		err = Write(name, nil, content)
+		if err = Write(name, nil, content); err == nil {
+			err = os.Chown(target, os.Geteuid(), os.Getegid())
+		}
 	} else if err == nil {
 		if err = file.Chmod(fileMode); err == nil {
 			_, err = pour(file, content)

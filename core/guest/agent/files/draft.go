@@ -71,7 +71,15 @@ func (d *draft) close() {
 	d.Close()
 }
 
-func descriptorPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
+var descriptorsDir = "/proc/self/fd/"
+
+// WorkFromProc makes /proc the working directory, and reaches descriptors from there. A thread that has entered a container has no other way to them.
+func WorkFromProc() error {
+	descriptorsDir = "self/fd/"
+	return os.Chdir("/proc")
+}
+
+func descriptorPath(fd int) string { return descriptorsDir + strconv.Itoa(fd) }
 
 func openDir(name string) (int, error) {
 	// Links are refused since callers have resolved them: one that is there now was put in meanwhile.

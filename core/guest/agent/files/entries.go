@@ -51,7 +51,7 @@ func (x *extractor) addDir(at place, name string, header *tar.Header) error {
 	mkdir := func() error { return unix.Mkdirat(at.dir, at.name, uint32(header.Mode)&dirMode|0o700) }
 	err := mkdir()
 	if errors.Is(err, unix.EEXIST) {
-		if !x.Layer {
+		if !x.Layer && (!x.Copy || !isDir(at.path)) {
 			return x.requireDir(name) // it is left as it is
 		}
 		if err = nil; !isDir(at.path) {
@@ -85,7 +85,7 @@ func (x *extractor) addHardLink(at place, header *tar.Header) error {
 	dir, err := x.resolver.follow(path.Dir(name))
 	source := path.Join(dir, path.Base(name))
 	if err == nil {
-		if x.Layer && shielded(source) {
+		if x.isImage() && shielded(source) {
 			return errShielded
 		}
 		_, err = os.Lstat(source)
@@ -131,7 +131,7 @@ func (x *extractor) setAttributes(fd int, header *tar.Header) error {
 		if errors.Is(err, unix.EBADF) { // it was opened with O_PATH
 			err = unix.Chmod(descriptorPath(fd), mode)
 		}
-		if err == nil && x.Layer {
+		if err == nil && x.isImage() {
 			err = setXattrs(fd, header)
 		}
 		if err != nil {

@@ -20,7 +20,11 @@ type ExtractOptions struct {
 	KeepOwners bool
 	// Layer applies the archive as a layer of an OCI image. It implies KeepOwners.
 	Layer bool
+	// Copy applies it as a Dockerfile's COPY, which is a layer that removes nothing and follows links to directories.
+	Copy bool
 }
+
+func (o ExtractOptions) isImage() bool { return o.Layer || o.Copy }
 
 // Extract unpacks a tar in a directory, which it makes if need be, and writes nothing outside it.
 func Extract(dir string, archive io.Reader, options ExtractOptions) error {
@@ -68,7 +72,7 @@ func (x *extractor) open(dir string) error {
 	if err != nil {
 		return failed(dir, err)
 	}
-	x.KeepOwners, x.resolver, x.written = x.KeepOwners || x.Layer, resolver{root: root, layer: x.Layer}, pathSet{}
+	x.KeepOwners, x.resolver, x.written = x.KeepOwners || x.isImage(), resolver{root: root, layer: x.isImage()}, pathSet{}
 	x.parent.given, x.parent.path = ".", root
 	return nil
 }
@@ -111,10 +115,9 @@ func (x *extractor) addEntry(header *tar.Header, content io.Reader) error {
 	if err != nil {
 		return err
 	}
-	if x.Layer {
-		if shielded(at.path) {
-			return errShielded
-		}
+	if x.isImage() && shielded(at.path) {
+		return errShielded
+	} else if x.Layer {
 		x.written.add(at.path)
 	}
 	if err := x.settle(at.path); err != nil {

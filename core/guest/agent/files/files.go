@@ -166,7 +166,7 @@ func moveByCopy(ctx context.Context, from, to string, info fs.FileInfo) error {
 	defer x.close()
 	draft := draftName(newPrefix)
 	defer os.RemoveAll(path.Join(path.Dir(to), draft))
-	if err := (walker{ctx, x.add}).visit(from, draft, info); err != nil {
+	if err := (walker{ctx: ctx, add: x.add}).visit(from, draft, info); err != nil {
 		return err
 	}
 	if err := x.settle(""); err != nil {

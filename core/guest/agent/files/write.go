@@ -9,6 +9,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/forkd/forkd/core/guest/wire"
 )
 
 const (
@@ -16,7 +18,7 @@ const (
 	// spoolDir holds an upload that cannot wait beside its target.
 	spoolDir = "/tmp"
 	// agentDir has files that the agent keeps open, such as the target of /etc/hosts.
-	agentDir = "/run/forkd"
+	agentDir = wire.AgentDir
 )
 
 // Write makes or replaces a file, through links, and changes nothing until all of content has come.

@@ -21,6 +21,7 @@ const usage = `This is forkd's command inside a sandbox.
   forkd outbox message TEXT queue a message for the caller
   forkd outbox METHOD URL [BODY [NAME:VALUE...]]
                             queue an HTTP request
+  forkd systemd             start the image's systemd, and wait for its units
 
 A TEXT or BODY of - is standard input.`
 
