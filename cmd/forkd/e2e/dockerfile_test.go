@@ -14,9 +14,12 @@ import (
 	"path"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
+	"sync"
 	"testing"
 
+	imagename "github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
@@ -125,6 +128,23 @@ func (d *daemon) dockerHost(t testing.TB, images map[string]v1.Image) box {
 	return b
 }
 
+// bakeTarget says in the words of `docker buildx bake` what the flags of a build say.
+func bakeTarget(name string, flags []string) map[string]any {
+	args := map[string]string{}
+	target := map[string]any{"dockerfile": "Dockerfile." + name, "tags": []string{name}, "args": args}
+	for pair := range slices.Chunk(flags, 2) {
+		switch key, value, _ := strings.Cut(pair[1], "="); pair[0] {
+		case "--build-arg":
+			args[key] = value
+		case "--target":
+			target["target"] = pair[1]
+		case "--secret":
+			target["secret"] = pair[1:]
+		}
+	}
+	return target
+}
+
 func TestDockerfilesGiveWhatDockerBuilds(t *testing.T) {
 	testenv.NotInLab(t)
 	testenv.Slow(t)
@@ -132,9 +152,14 @@ func TestDockerfilesGiveWhatDockerBuilds(t *testing.T) {
 	require.NoError(t, err)
 	cases, context, d := strings.Split(string(text), "\n== ")[1:], dockerContext(t), newDaemon(t)
 	require.GreaterOrEqual(t, len(cases), 30)
+	var names []string
+	flagsOf, targets := map[string][]string{}, map[string]any{}
 	for _, each := range cases {
 		title, dockerfile, _ := strings.Cut(each, "\n")
-		require.NoError(t, os.WriteFile(filepath.Join(context, "Dockerfile."+strings.Fields(title)[0]), []byte(dockerfile+"\n"), 0o644))
+		name := strings.Fields(title)[0]
+		names, flagsOf[name] = append(names, name), strings.Fields(title)[1:]
+		targets[name] = bakeTarget(name, flagsOf[name])
+		require.NoError(t, os.WriteFile(filepath.Join(context, "Dockerfile."+name), []byte(dockerfile+"\n"), 0o644))
 	}
 	base, tools := busyBox(t), ocitest.Image(t, v1.Config{}, layerOf(t,
 		ocitest.Entry{Header: tar.Header{Name: "opt/tool", Mode: 0o711, Uid: 3}, Content: "tool"}, ocitest.Link("opt/other", "/opt/tool")))
@@ -142,22 +167,31 @@ func TestDockerfilesGiveWhatDockerBuilds(t *testing.T) {
 	packed, err := exec.Command("tar", "-C", context, "-c", ".").Output()
 	require.NoError(t, err)
 	docker.filesAs("").put(t, "/context.tar", string(packed))
-	docker.sh(t, "mkdir /context && tar -C /context -xpf /context.tar")
+	bake, err := json.Marshal(map[string]any{"target": targets})
+	require.NoError(t, err)
+	docker.filesAs("").put(t, "/bake.json", string(bake))
+	// One command builds all, since Docker's takes seconds to start under emulation.
+	script := fmt.Sprintf("mkdir /context && cd /context && tar -xpf /context.tar && docker buildx bake --progress quiet -f /bake.json %s && docker save -o /saved.tar %[1]s", strings.Join(names, " "))
+	baked := sync.OnceValues(func() (api.ExecResult, error) {
+		return d.Exec(t.Context(), docker.ID, api.ExecRequest{Args: shell(script), TimeoutSecs: new(1200.0)})
+	})
+	go baked() //nolint:errcheck // see below
+	for _, name := range names {
+		build := d.command(slices.Concat([]string{"build", "-f", "Dockerfile." + name, "--tag", name}, flagsOf[name], standIns)...)
+		build.Dir = context
+		log, err := build.CombinedOutput()
+		assert.NoError(t, err, string(log))
+	}
+	result, err := baked()
+	require.NoError(t, err)
+	require.Zero(t, result.ExitCode, result.Stderr)
+	saved := docker.filesAs("").get(t, "/saved.tar")
 
-	for _, each := range cases {
-		title, _, _ := strings.Cut(each, "\n")
-		name, flags := strings.Fields(title)[0], strings.Fields(title)[1:]
+	for _, name := range names {
 		t.Run(name, func(t *testing.T) {
-			build := d.command(append(append([]string{"build", "-f", "Dockerfile." + name, "--tag", name}, flags...), standIns...)...)
-			var log bytes.Buffer
-			build.Dir, build.Stderr = context, &log
-			require.NoError(t, build.Start())
-			built := docker.try(t, fmt.Sprintf("cd /context && docker build --quiet -t %s -f Dockerfile.%[1]s %s . && docker save -o /saved.tar %[1]s", name, strings.Join(flags, " ")))
-			require.NoError(t, build.Wait(), log.String())
-			require.Zero(t, built.ExitCode, built.Stderr)
-
-			saved := docker.filesAs("").get(t, "/saved.tar")
-			reference, err := tarball.Image(func() (io.ReadCloser, error) { return io.NopCloser(strings.NewReader(saved)), nil }, nil)
+			tag, err := imagename.NewTag(name)
+			require.NoError(t, err)
+			reference, err := tarball.Image(func() (io.ReadCloser, error) { return io.NopCloser(strings.NewReader(saved)), nil }, &tag)
 			require.NoError(t, err)
 			child := d.childOf(t, name)
 			defer child.kill(t)
