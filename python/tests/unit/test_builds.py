@@ -49,6 +49,20 @@ def test_steps_keep_their_order(daemon):
     assert (first, copy["copy"]["to"], last) == ({"run": "first"}, ".", {"run": "last"})
 
 
+def test_a_compose_file_gets_only_the_variables_that_it_names(daemon, monkeypatch):
+    monkeypatch.setenv("VERSION", "17")
+    monkeypatch.setenv("PRIVATE", "sesame")
+    Path("app/compose.yaml").write_text("services: {db: {image: 'postgres:$VERSION'}}")
+    daemon.script += [stored, *BUILT]
+    forkd.Snapshot.build("t", compose="app/compose.yaml", context=".")
+    context, request, _ = (request.body for request in daemon.requests)
+    assert (request["compose"], request["compose_env"]) == ("app/compose.yaml", {"VERSION": "17"})
+    with tarfile.open(fileobj=io.BytesIO(context)) as tar:
+        assert {"app/compose.yaml", "app/lib/b"} < set(tar.getnames())
+    with pytest.raises(forkd.UsageError, match="outside the context"):
+        forkd.Snapshot.build("t", compose="app/compose.yaml", context="app/lib")
+
+
 def test_only_a_path_is_uploaded_as_the_image(daemon):
     daemon.script += [*BUILT, stored, *BUILT]
     forkd.Snapshot.build("t", image="app", registry_auth={"token": "x"})

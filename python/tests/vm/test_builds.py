@@ -111,3 +111,30 @@ def test_an_ignored_file_is_not_in_the_snapshot(tmp_path):
         (tmp_path / name).write_text(text)
     with Sandbox(Snapshot.build("app", from_="python", copy={tmp_path: "/srv"})) as sb:
         assert [each.name for each in sb.files.list("/srv")] == [".dockerignore", "main.py"]
+
+
+@pytest.mark.slow
+def test_a_dockerfile_at_two_sizes(tmp_path, layout):
+    dockerfile = """FROM base
+ARG WORD
+COPY --from=greeter /greeting /srv/
+COPY . /srv/
+RUN --mount=type=secret,id=key echo $WORD $(wc -c </run/secrets/key) >/srv/built
+WORKDIR /srv
+"""
+    (tmp_path / "Dockerfile").write_text(dockerfile, encoding="utf-16", newline="\r\n")
+    (tmp_path / ".dockerignore").write_text("*\n!main.py\n")
+    (tmp_path / "main.py").touch()
+    snapshot = Snapshot.build(
+        "app",
+        dockerfile=tmp_path / "Dockerfile",
+        build_args={"WORD": "given"},
+        build_contexts={"base": "snapshot://python", "greeter": f"oci-layout://{layout}"},
+        secrets={"key": "sesame"},
+    )
+    with Sandbox(snapshot, vcpus=2) as sb:
+        found = sb.commands.run("echo *; cat built; nproc").stdout
+        assert found == "built greeting main.py\ngiven 6\n2\n"
+        assert 'no service "db"' in sb.commands.run("true", service="db").stderr
+        with pytest.raises(forkd.ControllerError, match='no service "db"'):
+            sb.files.read("/srv/built", service="db")

@@ -52,6 +52,8 @@ def test_commands_and_files(daemon):
         sb.files.remove("notes")
         with pytest.raises(e2b.FileNotFoundException):
             sb.files.read("notes/c")
+        sb.files.write("/app/x.py", "pass")
+        assert sb.commands.run("stat -c %U /app /app/x.py").stdout == "user\nuser\n"
 
         query = e2b.SandboxQuery(metadata={"job": "a&b=c %41"})
         assert [each.sandbox_id for each in e2b.Sandbox.list(query).next_items()] == [sb.sandbox_id]
@@ -192,7 +194,6 @@ def test_a_create_that_is_sent_again_makes_one_sandbox(daemon, e2b_daemon):
         (lambda: create(network={"mask_request_host": "a.example"}), "maskRequestHost"),
         (lambda: create(timeout=-1), "timeout is -1"),
         (lambda: e2b.Volume.list(), "does not support GET /volumes"),
-        (lambda: e2b.Template.exists("base"), "does not support GET /templates"),
         (lambda: create(api_key="e2b_00"), "forkd e2b env"),
     ],
 )
@@ -200,6 +201,23 @@ def test_a_refusal_names_its_cause(attempt, cause):
     with pytest.raises(Exception, match=cause) as refused:
         attempt()
     assert refused.type.__module__ == "e2b.exceptions"
+
+
+@pytest.mark.slow
+def test_a_template_is_built_and_its_server_runs(tmp_path):
+    (tmp_path / "index.html").write_text("hello")
+    start = e2b.Template(file_context_path=tmp_path).from_template("python")
+    template = (
+        start.set_workdir("/srv/site")
+        .copy("index.html", "./")
+        .set_envs({"WORD": "there"})
+        .run_cmd("echo ' '$WORD >>index.html")
+        .set_start_cmd(SERVER, "curl -fs localhost:8000")
+    )
+    e2b.Template.build(template, "site:v1", cpu_count=1, memory_mb=512)
+    assert [e2b.Template.exists(name) for name in ("site", "absent")] == [True, False]
+    with e2b.Sandbox.create("site:v1") as sb:
+        assert sb.commands.run("curl -s localhost:8000").stdout == "hello there\n"
 
 
 @pytest.mark.slow
