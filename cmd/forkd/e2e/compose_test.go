@@ -78,7 +78,7 @@ func (b box) inService(t testing.TB, service, script string) api.ExecResult {
 	return b.execWith(t, api.ExecRequest{Service: service, Args: []string{"/bin/sh", "-c", script}})
 }
 
-const committedOrders = `/usr/lib/postgresql/15/bin/psql -h /tmp -Atc "select string_agg(item, ' ') from orders"`
+const committedOrders = `/usr/lib/postgresql/15/bin/psql -h localhost -Atc "select string_agg(item, ' ') from orders"`
 
 func TestAComposeStackIsForkedInMidTransaction(t *testing.T) {
 	testenv.RequireVMs(t)

@@ -106,7 +106,7 @@ func TestImageFromARegistryAFileAndALayout(t *testing.T) {
 	t.Run("a docker save file shares its layers, and is not kept", func(t *testing.T) {
 		again := user.forkd("from-image", ocitest.Save(t, map[string]v1.Image{"app": image}), "--tag", "again")
 		require.Equal(t, 2, strings.Count(again.stderr, "(cached)"), again.stderr)
-		require.Len(t, entries(t, d.dir+"/layers"), 1+2+2)
+		require.Len(t, entries(t, d.dir+"/layers"), 1+1+2+2, "python, the modules, the image, and the two boots")
 		require.Empty(t, entries(t, d.dir+"/uploads"))
 		require.Zero(t, d.info(t, "again").ChainDepth)
 	})
@@ -187,6 +187,8 @@ func TestImagesStoreTheirBaseOnce(t *testing.T) {
 		own := counted(append(someFiles("task", byte(i), 1<<20), ocitest.File("task/number", fmt.Sprint(i))))
 		references[i] = registry.Push(t, fmt.Sprint("task:", i), ocitest.Image(t, v1.Config{}, base[0], base[1], own))
 	}
+	// All images share the kernel's modules, which the first stores.
+	d.ok(t, "from-image", ocitest.Save(t, map[string]v1.Image{"tiny": ocitest.Image(t, v1.Config{}, layerOf(t, ocitest.File("file", "")))}), "--tag", "tiny")
 	before, memoryBefore := d.bytesBesideMemory(t)
 	var builds errgroup.Group
 	for i, reference := range references {
@@ -224,7 +226,7 @@ func TestImageKeepsItsLayersThroughCompactionAndAPack(t *testing.T) {
 	d.ok(t, "build", project, "--tag", "app")
 	eventually(t, "the chain is short", func() bool { return d.info(t, "app").ChainDepth == 1 })
 	after, _ := d.bytesBesideMemory(t)
-	require.Less(t, after-before, int64(32<<20), "the large layer is not copied")
+	require.Less(t, after-before, int64(48<<20), "it and the modules have 16 MiB each, and neither is copied")
 
 	pack := t.TempDir() + "/pack"
 	d.ok(t, "pack", "--tag", "app", "-o", pack)

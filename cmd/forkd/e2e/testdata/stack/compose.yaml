@@ -10,7 +10,7 @@ services:
       test: [CMD, test, -e, /tmp/listening]
       interval: 10m
       start_period: 20m
-      start_interval: 2s
+      start_interval: 5s
   db:
     image: servers
     user: postgres
@@ -20,7 +20,7 @@ services:
       test: /usr/lib/postgresql/15/bin/pg_isready -h /tmp
       interval: 10m
       start_period: 20m
-      start_interval: 2s
+      start_interval: 5s
   cache:
     image: servers
     command: redis-server --protected-mode no
@@ -28,7 +28,7 @@ services:
       test: redis-cli ping
       interval: 10m
       start_period: 20m
-      start_interval: 2s
+      start_interval: 5s
   once:
     image: servers
     command: "true"
