@@ -147,7 +147,7 @@ browser: packages
 assets: packages build
 	bin/forkd setup --download-only --data-dir "$(FORKD_TEST_ASSETS)"
 	cp --remove-destination /bin/busybox "$(FORKD_TEST_ASSETS)"
-ifneq ($(filter test test-all test-python,$(MAKECMDGOALS)),)
+ifneq ($(filter test test-all test-python soak,$(MAKECMDGOALS)),)
 	mkdir -p "$(CACHE)/templates" && cp -alf "$(FORKD_TEST_ASSETS)/." "$(CACHE)/templates"
 	bin/forkd setup --download-only --data-dir "$(CACHE)/templates" $(addprefix --template=,$(TEMPLATES))
 endif
@@ -188,6 +188,7 @@ generate: $(VENV)/ready
 	$(VENV)/bin/python python/generate_sync.py
 
 SOAK ?= 5000
+soak: TEMPLATES += docker
 soak: assets
 	FORKD_TEST_BIN="$(CURDIR)/bin" FORKD_TEST_ALL=1 FORKD_TEST_SOAK=$(SOAK) .ci/offline go test -v -count=1 -timeout=2h -run='TestSoak|TestEachWriteFails|TestPowerCut' ./cmd/forkd/e2e
 

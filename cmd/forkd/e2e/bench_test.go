@@ -26,8 +26,12 @@ func median(values []float64) float64 { return slices.Sorted(slices.Values(value
 
 // compare reports two cases in milliseconds, and the second as a multiple of the first.
 func compare(b *testing.B, names [2]string, cases ...func() float64) {
+	compareOver(b, samples, names, cases...)
+}
+
+func compareOver(b *testing.B, turns int, names [2]string, cases ...func() float64) {
 	var times [2][]float64
-	for range samples {
+	for range turns {
 		for i, measure := range cases {
 			times[i] = append(times[i], measure())
 		}

@@ -50,7 +50,7 @@ func stackPart(t testing.TB, without string) string {
 func (d *daemon) buildStack(t testing.TB) {
 	build := d.command("build", "-f", "compose.yaml", "--tag", "stack", "--memory-mib", "1024",
 		"--build-context", "servers=oci-layout://"+stackPart(t, `python|/systemd|libsystemd-`),
-		"--build-context", "python=oci-layout://"+stackPart(t, `postgresql|libicu|/systemd|libsystemd-|/usr/s?bin/[^pcts]`))
+		"--build-context", "python=oci-layout://"+stackPart(t, `postgresql|libicu|/systemd|libsystemd-|/usr/s?bin/[^cdpst]`))
 	build.Dir = t.TempDir()
 	require.NoError(t, os.CopyFS(build.Dir, stackFiles))
 	build.Dir += "/testdata/stack"
@@ -147,7 +147,8 @@ func TestPolicyAndSecretsCoverAStacksContainers(t *testing.T) {
 	hosts := newSecretHosts(t, w)
 	d, python := w.daemon(t, "FORKD_NETWORK=netns", "SSL_CERT_FILE="+hosts.roots), "--build-context=python=oci-layout://"+stackPart(t, `postgresql|libicu|/systemd|libsystemd-`)
 	project := writeFiles(t, map[string]string{"compose.yaml": "services:\n  agent: {image: python, command: sleep infinity}"})
-	d.ok(t, "build", project, "--tag", "stack", python)
+	log, err := d.command("build", project, "--tag", "stack", python).CombinedOutput()
+	require.NoError(t, err, string(log))
 	b := d.spawnFrom(t, "stack", api.ChildOptions{Secrets: apiKey(value), Network: &api.Network{Allow: []string{"api.example.com", "silent.test"}}})[0]
 	const fetch = `python3 -c "import os, urllib.request as u; print(u.urlopen(u.Request('https://%s/', headers={'Authorization': os.environ['API_KEY']})).status)"`
 	allowed := b.inService(t, "agent", fmt.Sprintf(fetch, "api.example.com"))
@@ -159,9 +160,9 @@ func TestPolicyAndSecretsCoverAStacksContainers(t *testing.T) {
 
 	t.Run("a service that fails its check fails the build with its log", func(t *testing.T) {
 		project := writeFiles(t, map[string]string{"compose.yaml": `services:
-  sick: {image: base, command: sh -c 'echo last words; sleep 999', healthcheck: {test: "false", interval: 1s, retries: 1}}`})
-		failed := d.forkd("build", project, "--tag", "sick", imageFor(t, "base", busyBox(t)))
-		require.Regexp(t, `(?s)failed with status 1.*last words.*sick is running \(0\) and unhealthy`, failed.stderr)
+  sick: {image: base, command: sh -c 'echo last words; sleep 999', healthcheck: {test: "false", timeout: 10m, interval: 1s, retries: 1}}`})
+		log, _ := d.command("build", project, "--tag", "sick", imageFor(t, "base", busyBox(t))).CombinedOutput()
+		require.Regexp(t, `(?s)failed with status 1.*last words.*sick is running \(0\) and unhealthy`, string(log))
 	})
 }
 
@@ -181,7 +182,7 @@ func BenchmarkStackFork(b *testing.B) {
 			return time.Since(began).Seconds() * 1000
 		}
 	}
-	compare(b, [2]string{"fork", "boot"},
+	compareOver(b, 3, [2]string{"fork", "boot"},
 		toAnswer(func(ctx context.Context) ([]api.Sandbox, error) { return d.Fork(ctx, source.ID, api.ChildOptions{}) }),
 		toAnswer(func(ctx context.Context) ([]api.Sandbox, error) {
 			return d.Spawn(ctx, api.SpawnRequest{SnapshotTag: "stack", ChildOptions: api.ChildOptions{Cold: true}})

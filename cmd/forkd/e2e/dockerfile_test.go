@@ -131,7 +131,7 @@ func (d *daemon) dockerHost(t testing.TB, images map[string]v1.Image) box {
 // bakeTarget says in the words of `docker buildx bake` what the flags of a build say.
 func bakeTarget(name string, flags []string) map[string]any {
 	args := map[string]string{}
-	target := map[string]any{"dockerfile": "Dockerfile." + name, "tags": []string{name}, "args": args}
+	target := map[string]any{"dockerfile": "Dockerfile." + name, "tags": []string{name}, "args": args, "network": "none"}
 	for pair := range slices.Chunk(flags, 2) {
 		switch key, value, _ := strings.Cut(pair[1], "="); pair[0] {
 		case "--build-arg":
@@ -154,8 +154,9 @@ func TestDockerfilesGiveWhatDockerBuilds(t *testing.T) {
 	require.GreaterOrEqual(t, len(cases), 30)
 	var names []string
 	flagsOf, targets := map[string][]string{}, map[string]any{}
-	for _, each := range cases {
-		title, dockerfile, _ := strings.Cut(each, "\n")
+	// Docker takes minutes for them under emulation, so only `make soak` has all.
+	for some := range slices.Chunk(cases, soakOr(1, 4)) {
+		title, dockerfile, _ := strings.Cut(some[len(some)-1], "\n")
 		name := strings.Fields(title)[0]
 		names, flagsOf[name] = append(names, name), strings.Fields(title)[1:]
 		targets[name] = bakeTarget(name, flagsOf[name])
@@ -170,10 +171,14 @@ func TestDockerfilesGiveWhatDockerBuilds(t *testing.T) {
 	bake, err := json.Marshal(map[string]any{"target": targets})
 	require.NoError(t, err)
 	docker.filesAs("").put(t, "/bake.json", string(bake))
-	// One command builds all, since Docker's takes seconds to start under emulation.
-	script := fmt.Sprintf("mkdir /context && cd /context && tar -xpf /context.tar && docker buildx bake --progress quiet -f /bake.json %s && docker save -o /saved.tar %[1]s", strings.Join(names, " "))
+	// Each command builds several, since Docker's takes seconds to start.
+	script := "mkdir /context && cd /context && tar -xpf /context.tar\n"
+	for some := range slices.Chunk(names, 6) {
+		script += "docker buildx bake --progress quiet -f /bake.json " + strings.Join(some, " ") + "\n"
+	}
+	script += "docker save -o /saved.tar $(docker images --format '{{.Repository}}')"
 	baked := sync.OnceValues(func() (api.ExecResult, error) {
-		return d.Exec(t.Context(), docker.ID, api.ExecRequest{Args: shell(script), TimeoutSecs: new(1200.0)})
+		return d.Exec(t.Context(), docker.ID, api.ExecRequest{Args: shell(script), TimeoutSecs: new(2400.0)})
 	})
 	go baked() //nolint:errcheck // see below
 	for _, name := range names {
@@ -192,7 +197,7 @@ func TestDockerfilesGiveWhatDockerBuilds(t *testing.T) {
 			tag, err := imagename.NewTag(name)
 			require.NoError(t, err)
 			reference, err := tarball.Image(func() (io.ReadCloser, error) { return io.NopCloser(strings.NewReader(saved)), nil }, &tag)
-			require.NoError(t, err)
+			require.NoError(t, err, result.Stderr)
 			child := d.childOf(t, name)
 			defer child.kill(t)
 			root, err := d.Files(child.ID, "0").Archive(within(t), "/")

@@ -108,7 +108,7 @@ func TestAnImageWithSystemdRunsItsUnits(t *testing.T) {
 	testenv.NotInLab(t)
 	testenv.Slow(t)
 	d := newDaemon(t)
-	d.ok(t, "from-image", stackPart(t, "postgresql|libicu|python"), "--tag", "root")
+	d.ok(t, "from-image", stackPart(t, `postgresql|libicu|python|init\.d`), "--tag", "root")
 	project := writeFiles(t, map[string]string{"Dockerfile": "FROM debian\nRUN systemctl enable redis-server\nCMD [\"/sbin/init\"]"})
 	d.ok(t, "build", project, "--tag", "machine", "--entrypoint", "--build-context", "debian=snapshot://root")
 	b := d.childOf(t, "machine")

@@ -44,6 +44,7 @@ func TestSoakRunsTheLongForms(t *testing.T) {
 		"appends": TestSandboxesAppendToAVolumeWhileOthersFork, "tools": TestOrdinaryToolsWorkOnAVolume,
 		"generations": TestGenerations, "pauses": TestPause, "rollbacks": TestRollback, "chains": TestLongChainsAreCompactedInTheBackground,
 		"instants": TestMemoryAndDiskAreFromOneInstant, "streams": TestStreamsLoseAndRepeatNothingAcrossBranches,
+		"Dockerfiles": TestDockerfilesGiveWhatDockerBuilds,
 	} {
 		t.Run(name, test)
 	}

@@ -161,7 +161,10 @@ func (id *identity) rename(hostname, machineID string) error {
 	err := errors.Join(
 		unix.Sethostname([]byte(hostname)),
 		rewrite(id.hostnameFile, func([]byte) []byte { return []byte(hostname + "\n") }),
-		rewrite(id.machineIDFile, func([]byte) []byte { return []byte(machineID + "\n") }),
+		rewrite(id.machineIDFile, func(old []byte) []byte {
+			keepJournal(string(bytes.TrimSpace(old)), machineID)
+			return []byte(machineID + "\n")
+		}),
 		rewrite(id.hostsFile, renamed),
 	)
 	// This opens only a file that has replaced the link, as sed -i does. The guest may have made it unwritable.

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"syscall"
@@ -109,6 +110,18 @@ func mountRun() error {
 		return err
 	}
 	return errors.Join(mountAll(mount{"tmpfs", "/run", "tmpfs", noDevices, "mode=0755,size=10%"}), attachMount(own, identityDir))
+}
+
+// keepJournal lets journalctl, which looks under the machine's id, find what journald goes on writing under an earlier one.
+func keepJournal(oldID, newID string) {
+	if unix.Access(systemdGroup, unix.F_OK) != nil {
+		return
+	}
+	for _, dir := range []string{"/run/log/journal/", "/var/log/journal/"} {
+		if written, err := filepath.EvalSymlinks(dir + oldID); err == nil {
+			_ = os.Symlink(filepath.Base(written), dir+newID) // it is there after a rollback
+		}
+	}
 }
 
 // takeOverSupervision waits for the worker that PID 1 had started, and then supervises as that did.

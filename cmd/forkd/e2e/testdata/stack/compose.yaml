@@ -9,6 +9,7 @@ services:
     healthcheck:
       test: [CMD, test, -e, /tmp/listening]
       interval: 10m
+      timeout: 10m
       start_period: 20m
       start_interval: 5s
   db:
@@ -19,6 +20,7 @@ services:
     healthcheck:
       test: /usr/lib/postgresql/15/bin/pg_isready -h /tmp
       interval: 10m
+      timeout: 10m
       start_period: 20m
       start_interval: 5s
   cache:
@@ -27,6 +29,7 @@ services:
     healthcheck:
       test: redis-cli ping
       interval: 10m
+      timeout: 10m
       start_period: 20m
       start_interval: 5s
   once:
