@@ -190,6 +190,7 @@ func TestDockerfilesGiveWhatDockerBuilds(t *testing.T) {
 	result, err := baked()
 	require.NoError(t, err)
 	require.Zero(t, result.ExitCode, result.Stderr)
+	assert.NotContains(t, result.Stderr, "ERROR")
 	saved := docker.filesAs("").get(t, "/saved.tar")
 
 	for _, name := range names {
@@ -197,7 +198,7 @@ func TestDockerfilesGiveWhatDockerBuilds(t *testing.T) {
 			tag, err := imagename.NewTag(name)
 			require.NoError(t, err)
 			reference, err := tarball.Image(func() (io.ReadCloser, error) { return io.NopCloser(strings.NewReader(saved)), nil }, &tag)
-			require.NoError(t, err, result.Stderr)
+			require.NoError(t, err)
 			child := d.childOf(t, name)
 			defer child.kill(t)
 			root, err := d.Files(child.ID, "0").Archive(within(t), "/")

@@ -65,7 +65,7 @@ func scriptOf(line instructions.ShellDependantCmdLine) (script string, isProgram
 	if script = line.Files[0].Data; line.Files[0].Chomp {
 		script = parser.ChompHeredocContent(script)
 	}
-	return script, strings.HasPrefix(script, "#!")
+	return script, strings.HasPrefix(line.Files[0].Data, "#!")
 }
 
 func inline(name string, mode int64, content string) (plan.Source, error) {
