@@ -128,23 +128,6 @@ func (d *daemon) dockerHost(t testing.TB, images map[string]v1.Image) box {
 	return b
 }
 
-// bakeTarget says in the words of `docker buildx bake` what the flags of a build say.
-func bakeTarget(name string, flags []string) map[string]any {
-	args := map[string]string{}
-	target := map[string]any{"dockerfile": "Dockerfile." + name, "tags": []string{name}, "args": args, "network": "none"}
-	for pair := range slices.Chunk(flags, 2) {
-		switch key, value, _ := strings.Cut(pair[1], "="); pair[0] {
-		case "--build-arg":
-			args[key] = value
-		case "--target":
-			target["target"] = pair[1]
-		case "--secret":
-			target["secret"] = pair[1:]
-		}
-	}
-	return target
-}
-
 func TestDockerfilesGiveWhatDockerBuilds(t *testing.T) {
 	testenv.NotInLab(t)
 	testenv.Slow(t)
@@ -153,13 +136,12 @@ func TestDockerfilesGiveWhatDockerBuilds(t *testing.T) {
 	cases, context, d := strings.Split(string(text), "\n== ")[1:], dockerContext(t), newDaemon(t)
 	require.GreaterOrEqual(t, len(cases), 30)
 	var names []string
-	flagsOf, targets := map[string][]string{}, map[string]any{}
+	flagsOf := map[string][]string{}
 	// Docker takes minutes for them under emulation, so only `make soak` has all.
 	for some := range slices.Chunk(cases, soakOr(1, 4)) {
 		title, dockerfile, _ := strings.Cut(some[len(some)-1], "\n")
 		name := strings.Fields(title)[0]
 		names, flagsOf[name] = append(names, name), strings.Fields(title)[1:]
-		targets[name] = bakeTarget(name, flagsOf[name])
 		require.NoError(t, os.WriteFile(filepath.Join(context, "Dockerfile."+name), []byte(dockerfile+"\n"), 0o644))
 	}
 	base, tools := busyBox(t), ocitest.Image(t, v1.Config{}, layerOf(t,
@@ -168,29 +150,25 @@ func TestDockerfilesGiveWhatDockerBuilds(t *testing.T) {
 	packed, err := exec.Command("tar", "-C", context, "-c", ".").Output()
 	require.NoError(t, err)
 	docker.filesAs("").put(t, "/context.tar", string(packed))
-	bake, err := json.Marshal(map[string]any{"target": targets})
-	require.NoError(t, err)
-	docker.filesAs("").put(t, "/bake.json", string(bake))
-	// Each command builds several, since Docker's takes seconds to start.
-	script := "mkdir /context && cd /context && tar -xpf /context.tar\n"
-	for some := range slices.Chunk(names, 6) {
-		script += "docker buildx bake --progress quiet -f /bake.json " + strings.Join(some, " ") + "\n"
+	// One at a time: buildx gives up on a Docker that is busy with others under emulation.
+	script := "set -e; mkdir /context; cd /context; tar -xpf /context.tar\n"
+	for _, name := range names {
+		script += fmt.Sprintf("docker build --quiet --network none -t %s -f Dockerfile.%[1]s %s .\n", name, strings.Join(flagsOf[name], " "))
 	}
-	script += "docker save -o /saved.tar $(docker images --format '{{.Repository}}')"
-	baked := sync.OnceValues(func() (api.ExecResult, error) {
+	script += "docker save -o /saved.tar " + strings.Join(names, " ")
+	dockerBuilds := sync.OnceValues(func() (api.ExecResult, error) {
 		return d.Exec(t.Context(), docker.ID, api.ExecRequest{Args: shell(script), TimeoutSecs: new(2400.0)})
 	})
-	go baked() //nolint:errcheck // see below
+	go dockerBuilds() //nolint:errcheck // the second call has the outcome
 	for _, name := range names {
 		build := d.command(slices.Concat([]string{"build", "-f", "Dockerfile." + name, "--tag", name}, flagsOf[name], standIns)...)
 		build.Dir = context
 		log, err := build.CombinedOutput()
 		assert.NoError(t, err, string(log))
 	}
-	result, err := baked()
+	result, err := dockerBuilds()
 	require.NoError(t, err)
 	require.Zero(t, result.ExitCode, result.Stderr)
-	assert.NotContains(t, result.Stderr, "ERROR")
 	saved := docker.filesAs("").get(t, "/saved.tar")
 
 	for _, name := range names {
