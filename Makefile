@@ -12,6 +12,7 @@ BIOME_VERSION := 2.6.12
 TYPESCRIPT_VERSION := 7.1.2
 JS_TOOLS := $(CACHE)/js-$(BIOME_VERSION)-$(TYPESCRIPT_VERSION)
 VENV := $(CACHE)/venv-$(firstword $(shell cksum python/requirements-dev.txt))
+HARNESSES := $(CACHE)/harnesses-$(firstword $(shell cksum python/requirements-harnesses.txt))
 E2B_NPM_VERSION := 2.52.0
 NPM := $(CACHE)/npm-$(E2B_NPM_VERSION)
 KUBERNETES_VERSION := 1.34.3
@@ -23,7 +24,7 @@ RELEASE := $(CACHE)/release-$(RELEASE_COMMIT)
 GO_BUILD := CGO_ENABLED=0 go build -trimpath -ldflags='-s -w'
 
 # The shipped templates that tests use. Their packages are fetched beforehand, since tests run offline.
-TEMPLATES := python-data
+TEMPLATES := python-data docker
 
 export FORKD_TEST_ASSETS := $(CACHE)/data
 export FORKD_TEST_WHEELHOUSE := $(VENV)/wheels
@@ -57,11 +58,12 @@ lint: linters
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/mypy core/guest/agent/inside/forkd.py
+	$(HARNESSES)/bin/mypy --python-version=3.12 --cache-dir=$(HARNESSES)/mypy-cache $(wildcard python/forkd/integrations/*.py python/examples/harnesses/*.py python/benchmarks/*.py)
 	cd bridge/web && $(JS_TOOLS)/node_modules/.bin/biome lint --error-on-warnings
 	$(JS_TOOLS)/node_modules/.bin/tsc --project bridge/web
 	$(SHELLCHECK)/bin/shellcheck --shell=sh --exclude=SC3067 .ci/* configs/kubernetes/leave-pod $$(find bridge cmd core plugins python -name '*.sh')
 
-linters: prerequisites $(GOLANGCI) $(VENV)/ready $(JS_TOOLS)/ready $(SHELLCHECK)/ready
+linters: prerequisites $(GOLANGCI) $(VENV)/ready $(HARNESSES)/ready $(JS_TOOLS)/ready $(SHELLCHECK)/ready
 
 # RUN narrows the Go tests, as go test's -run does.
 RUN ?= .
@@ -70,15 +72,15 @@ E2E = $(addprefix e2e-,$(shell seq $(SHARDS)))
 
 # Each target is a list of passes. Two run at a time, so the longest come first.
 check: PASSES = go-unit lint python-unit
-test test-all: PASSES = firecracker python $(E2E) go lint
+test test-all: PASSES = firecracker python agents $(E2E) go lint
 test-go: PASSES = $(E2E) go
-test-python: PASSES = python
+test-python: PASSES = python agents
 test-firecracker: PASSES = firecracker
 
 check: build linters
 test test-all: linters
 test test-all test-go: assets cluster-programs test-programs $(VENV)/ready
-test test-all test-python: assets cluster-programs browser $(VENV)/ready $(NPM)/ready
+test test-all test-python: assets cluster-programs browser $(VENV)/ready $(HARNESSES)/ready $(NPM)/ready
 test-firecracker: assets
 test-all: $(RELEASE)/bin/forkd build/race $(CACHE)/templates/stack.tar
 
@@ -87,7 +89,7 @@ test test-all test-go test-python test-firecracker: export FORKD_TEST_STRICT := 
 test-all: export FORKD_TEST_ALL := 1
 test-all: export PYTEST_FLAGS := -m ''
 test-all: export SHARDS := 6
-test-all: TEMPLATES += node coding-agent base code-interpreter-v1 docker
+test-all: TEMPLATES += node coding-agent base code-interpreter-v1
 
 check test test-all test-go test-python test-firecracker:
 	@rm -rf build/logs
@@ -97,6 +99,7 @@ check test test-all test-go test-python test-firecracker:
 # Each test program has a network namespace of its own, so that they can run side by side.
 GO_TEST = go test -v -count=1 -run='$(RUN)' -exec='"$(CURDIR)/.ci/offline"'
 PYTEST = env PATH="$(CURDIR)/bin:$$PATH" .ci/offline $(VENV)/bin/pytest --verbose --durations=0
+ASYNC_TESTS = -p asyncio --asyncio-mode=auto -o asyncio_default_fixture_loop_scope=function
 
 pass-lint:
 	@.ci/pass lint $(MAKE) --no-print-directory lint
@@ -112,6 +115,9 @@ pass-go:
 
 pass-python:
 	@CI=1 .ci/pass python $(PYTEST) $(PYTEST_FLAGS)
+
+pass-agents:
+	@CI=1 .ci/pass agents env PATH="$(CURDIR)/bin:$$PATH" .ci/offline $(HARNESSES)/bin/pytest --verbose --durations=0 $(ASYNC_TESTS) python/tests/agents $(PYTEST_FLAGS)
 
 pass-firecracker:
 	@.ci/pass firecracker .ci/firecracker-tests -test.run='$(RUN)'
@@ -161,6 +167,11 @@ $(VENV)/ready: | packages
 	$(VENV)/bin/pip install --quiet --no-index --find-links $(FORKD_TEST_WHEELHOUSE) --requirement python/requirements-dev.txt
 	touch $@
 
+$(HARNESSES)/ready:
+	.ci/conda-packages "$(HARNESSES)" python=3.12 uv
+	$(HARNESSES)/bin/uv pip install --quiet --python $(HARNESSES)/bin/python --requirement python/requirements-harnesses.txt
+	touch $@
+
 $(NPM)/ready: | packages
 	.ci/npm-packages "$(NPM)" e2b@$(E2B_NPM_VERSION)
 	touch $@
@@ -188,7 +199,6 @@ generate: $(VENV)/ready
 	$(VENV)/bin/python python/generate_sync.py
 
 SOAK ?= 5000
-soak: TEMPLATES += docker
 soak: assets
 	FORKD_TEST_BIN="$(CURDIR)/bin" FORKD_TEST_ALL=1 FORKD_TEST_SOAK=$(SOAK) .ci/offline go test -v -count=1 -timeout=2h -run='TestSoak|TestEachWriteFails|TestPowerCut' ./cmd/forkd/e2e
 

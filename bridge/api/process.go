@@ -10,6 +10,7 @@ type ProcessRequest struct {
 	Cwd         string            `json:"cwd,omitempty"`
 	User        string            `json:"user,omitempty"`
 	Service     string            `json:"service,omitempty" doc:"The Compose service in whose container it runs"`
+	Session     string            `json:"session,omitempty" doc:"The shell session that runs the command line, which is then the only element of args"`
 	Stdin       bool              `json:"stdin,omitempty" doc:"Keep standard input open"`
 	PTY         *Window           `json:"pty,omitempty" doc:"Give it a terminal of this size"`
 	TimeoutSecs float64           `json:"timeout_secs,omitempty" minimum:"0" maximum:"31536000" doc:"Default 0, which is no limit"`

@@ -40,6 +40,7 @@ type SnapshotRequest struct {
 	Dockerfile     string            `json:"dockerfile,omitempty" doc:"The text of one, in place of a base and steps"`
 	DockerfileName string            `json:"dockerfile_name,omitempty" doc:"What errors call it. Default Dockerfile"`
 	Compose        string            `json:"compose,omitempty" doc:"The path of a Compose file in the context, in place of a base and steps"`
+	ComposeTexts   []string          `json:"compose_texts,omitempty" maxItems:"16" doc:"Compose files to merge in order, and to read in the place of that one"`
 	ComposeEnv     map[string]string `json:"compose_env,omitempty" doc:"The variables that it may use, beside those of its .env"`
 	Context        string            `json:"context,omitempty" doc:"The upload that a Dockerfile copies from, or that has the Compose project"`
 	BuildArgs      map[string]string `json:"build_args,omitempty"`

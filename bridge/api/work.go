@@ -16,6 +16,7 @@ type ExecRequest struct {
 	Cwd         string            `json:"cwd,omitempty" doc:"Default: the user's home"`
 	User        string            `json:"user,omitempty" doc:"A name or uid, with an optional :group. Default root"`
 	Service     string            `json:"service,omitempty" doc:"The Compose service in whose container it runs"`
+	Session     string            `json:"session,omitempty" doc:"The shell session that runs the command line, which is then the only element of args"`
 	Stdin       string            `json:"stdin,omitempty"`
 	Encoding    string            `json:"encoding,omitempty" enum:"utf-8,base64" doc:"Of stdin and both outputs. Default utf-8"`
 }
@@ -39,6 +40,8 @@ type ExecResult struct {
 // EvalRequest runs Python in the warm interpreter.
 type EvalRequest struct {
 	Code        string   `json:"code" doc:"Statements. Variables last from call to call"`
+	AsValue     bool     `json:"as_value,omitempty" doc:"The result is the value in Transit's verbose JSON, in place of its repr"`
+	Title       string   `json:"title,omitempty" doc:"What the history says in place of the code"`
 	TimeoutSecs *float64 `json:"timeout_secs,omitempty" minimum:"0" maximum:"31536000" doc:"Default 30. 0 is no limit"`
 }
 

@@ -14,6 +14,7 @@ type execInput struct {
 	Target
 	Args        []string          `json:"args,omitempty" jsonschema:"A program and its arguments, run without a shell"`
 	Command     string            `json:"command,omitempty" jsonschema:"A shell command, in place of args"`
+	Session     string            `json:"session,omitempty" jsonschema:"Any name. The command runs in the shell of that name, which keeps its directory, variables and functions from call to call"`
 	TimeoutSecs *float64          `json:"timeout_secs,omitempty" jsonschema:"Default 30"`
 	Cwd         string            `json:"cwd,omitempty"`
 	Env         map[string]string `json:"env,omitempty"`
@@ -39,10 +40,14 @@ func (s *server) guestTools() {
 		func(ctx context.Context, in execInput) (api.ExecResult, error) {
 			if (in.Command == "") == (len(in.Args) == 0) {
 				return api.ExecResult{}, errdefs.Invalid.Errorf("give either command or args")
+			} else if in.Session != "" && in.Command == "" {
+				return api.ExecResult{}, errdefs.Invalid.Errorf("a session takes a command, and no args")
+			} else if in.Session != "" {
+				in.Args = []string{in.Command}
 			} else if in.Command != "" {
 				in.Args = api.Shell(in.Command)
 			}
-			result, err := s.Daemon.Exec(ctx, in.SandboxID, api.ExecRequest{Args: in.Args, TimeoutSecs: in.TimeoutSecs, Cwd: in.Cwd, Env: in.Env, Stdin: in.Stdin})
+			result, err := s.Daemon.Exec(ctx, in.SandboxID, api.ExecRequest{Args: in.Args, Session: in.Session, TimeoutSecs: in.TimeoutSecs, Cwd: in.Cwd, Env: in.Env, Stdin: in.Stdin})
 			result.Truncated = clipAll(&result.Stdout, &result.Stderr) || result.Truncated
 			return result, err
 		})

@@ -114,11 +114,11 @@ func decodeFrontend(given api.SnapshotRequest) (plan.Frontend, error) {
 	case given.Compose != "" && (given.Dockerfile+given.Target != "" || given.Context == ""):
 		return nil, errdefs.Invalid.Errorf("compose needs a context, and excludes dockerfile and target")
 	case given.Compose != "":
-		return compose.Build{Context: given.Context, Path: given.Compose, Env: given.ComposeEnv, Args: given.BuildArgs}, nil
+		return compose.Build{Context: given.Context, Path: given.Compose, Texts: given.ComposeTexts, Env: given.ComposeEnv, Args: given.BuildArgs}, nil
 	case given.Dockerfile != "":
 		return dockerfile.Build{Name: given.DockerfileName, Text: given.Dockerfile, Context: given.Context, Args: given.BuildArgs, Target: given.Target}, nil
-	case given.Context+given.Target != "" || len(given.BuildArgs)+len(given.Secrets)+len(given.ComposeEnv) > 0:
-		return nil, errdefs.Invalid.Errorf("context, target, build_args, secrets and compose_env need a dockerfile that is not empty, or compose")
+	case given.Context+given.Target != "" || len(given.BuildArgs)+len(given.Secrets)+len(given.ComposeEnv)+len(given.ComposeTexts) > 0:
+		return nil, errdefs.Invalid.Errorf("context, target, build_args, secrets, compose_env and compose_texts need a dockerfile that is not empty, or compose")
 	}
 	return nil, nil
 }

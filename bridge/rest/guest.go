@@ -43,7 +43,8 @@ func (h guestHandlers) exec(ctx context.Context, in *sandboxCall[api.ExecRequest
 		encode = base64.StdEncoding.EncodeToString
 	}
 	outcome, err := h.commands.Exec(ctx, in.ID, commands.Command{
-		Args: request.Args, Env: request.Env, Dir: request.Cwd, User: request.User, Service: request.Service, Stdin: stdin, Timeout: timeout(request.TimeoutSecs),
+		Args: request.Args, Env: request.Env, Dir: request.Cwd, User: request.User, Service: request.Service, Session: request.Session,
+		Stdin: stdin, Timeout: timeout(request.TimeoutSecs),
 	})
 	if err != nil {
 		return api.ExecResult{}, err
@@ -57,7 +58,7 @@ func (h guestHandlers) exec(ctx context.Context, in *sandboxCall[api.ExecRequest
 
 func (h guestHandlers) eval(ctx context.Context, in *sandboxCall[api.EvalRequest]) (api.EvalResult, error) {
 	limit := timeout(in.Body.TimeoutSecs)
-	outcome, err := h.commands.Eval(ctx, in.ID, in.Body.Code, limit)
+	outcome, err := h.commands.Eval(ctx, in.ID, commands.Code{Source: in.Body.Code, Title: in.Body.Title, AsValue: in.Body.AsValue, Timeout: limit})
 	if err != nil {
 		return api.EvalResult{}, err
 	}

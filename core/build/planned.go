@@ -13,6 +13,7 @@ import (
 	"github.com/forkd/forkd/core/build/filetree"
 	"github.com/forkd/forkd/core/build/plan"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/image/oci"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/snapshot/recipe"
@@ -59,14 +60,14 @@ func (j *job) makePlan(ctx context.Context) (string, error) {
 		return trees[id], err
 	}}
 	// What is wrong with the files is found before any registry is asked.
-	rough, err := j.Frontend.Plan(inputs)
+	rough, err := j.plan(inputs)
 	if err != nil {
 		return "", err
 	} else if err := cmp.Or(j.checkCredentials(rough.Images()), j.checkPlan(rough)); err != nil {
 		return "", err
 	}
 	inputs.Image = func(reference string) (plan.Config, error) { return p.openBase(ctx, reference) }
-	if p.Plan, err = j.Frontend.Plan(inputs); err != nil {
+	if p.Plan, err = j.plan(inputs); err != nil {
 		return "", err
 	}
 	for _, stage := range p.Stages() {
@@ -84,6 +85,20 @@ func (j *job) makePlan(ctx context.Context) (string, error) {
 		j.inherited.Dir = cmp.Or(j.inherited.Dir, "/")
 	}
 	return digest(p.stages[p.Target].digest, p.Target.Config, p.Start, p.KeepsRecipe), nil
+}
+
+// plan is the frontend's, followed by the recipe's own commands, which run as root.
+func (j *job) plan(inputs plan.Inputs) (*plan.Plan, error) {
+	planned, err := j.Frontend.Plan(inputs)
+	if err != nil {
+		return nil, err
+	}
+	for _, step := range j.Steps {
+		target, title := planned.Target, "run "+recipe.Abridge(step.Run)
+		run := &plan.Run{Args: guest.Shell(step.Run), Env: target.Config.Env, Dir: cmp.Or(target.Config.WorkingDir, "/")}
+		target.Steps = append(target.Steps, plan.Step{Title: title, Where: title, Run: run})
+	}
+	return planned, nil
 }
 
 func (j *job) tree(id string) (*filetree.Tree, error) {

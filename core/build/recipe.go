@@ -55,7 +55,7 @@ type Recipe struct {
 
 	// Debian is the release of the default image.
 	Debian string `json:",omitempty"`
-	// Frontend, such as a Dockerfile, takes the place of the base, the packages and the steps.
+	// Frontend, such as a Dockerfile, takes the place of the base, the packages and the copies.
 	Frontend plan.Frontend `json:",omitempty"`
 	// StandIns has what to use in place of images, by their names: an upload, a snapshot or another image.
 	StandIns map[string]string `json:",omitempty"`
@@ -94,8 +94,8 @@ func (r Recipe) check() error {
 		bases += min(len(base), 1)
 	}
 	switch {
-	case r.Frontend != nil && (bases > 0 || len(r.Packages)+len(r.Steps) > 0 || r.Debian != ""):
-		return errdefs.Invalid.Errorf("dockerfile and compose exclude from, image, rootfs, debian, packages and steps: build on the result instead")
+	case r.Frontend != nil && (bases > 0 || len(r.Packages) > 0 || r.Debian != "" || slices.ContainsFunc(r.Steps, func(s Step) bool { return s.Copy != nil })):
+		return errdefs.Invalid.Errorf("dockerfile and compose exclude from, image, rootfs, debian, packages and copy: build on the result instead")
 	case r.Debian != "" && bases > 0:
 		return errdefs.Invalid.Errorf("debian chooses the release of the default image, so it excludes from, image and rootfs")
 	case r.Entrypoint && (r.Start != "" || (r.Frontend == nil && r.Image == "")):

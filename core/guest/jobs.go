@@ -29,6 +29,8 @@ type Command struct {
 	User string
 	// Service names the Compose service in whose container it runs.
 	Service string
+	// Session names the shell session that runs the only one of Args.
+	Session string
 	// Stdin is nil for no input.
 	Stdin io.Reader
 	// Step makes it a Dockerfile's RUN.
@@ -48,6 +50,8 @@ type Code struct {
 	Dir, User string
 	// Timeout interrupts the code. 0 is no limit.
 	Timeout time.Duration
+	// AsValue asks for the result as data, in place of its repr.
+	AsValue bool
 }
 
 // Sink receives a job's output in the order of its writing.
@@ -59,12 +63,15 @@ type Sink struct {
 
 func (command Command) start() *wire.Start {
 	return &wire.Start{Job: command.Job, Env: command.Env, TimeoutMillis: millis(command.Timeout), Work: &wire.Start_Command{Command: &wire.Command{
-		Args: splitScript(command.Args), Dir: command.Dir, User: command.User, Service: command.Service, Stdin: command.Stdin != nil, Step: command.Step,
+		Args: splitScript(command.Args), Dir: command.Dir, User: command.User, Service: command.Service, Session: command.Session,
+		Stdin: command.Stdin != nil, Step: command.Step,
 	}}}
 }
 
 func (code Code) start() *wire.Start {
-	return &wire.Start{Job: code.Job, Env: code.Env, Dir: code.Dir, User: code.User, TimeoutMillis: millis(code.Timeout), Work: &wire.Start_Code{Code: code.Source}}
+	return &wire.Start{
+		Job: code.Job, Env: code.Env, Dir: code.Dir, User: code.User, TimeoutMillis: millis(code.Timeout), AsValue: code.AsValue, Work: &wire.Start_Code{Code: code.Source},
+	}
 }
 
 // millis rounds up, since 0 is no limit.

@@ -7,6 +7,8 @@ import (
 
 	"github.com/forkd/forkd/core/base/keyed"
 	"github.com/forkd/forkd/core/base/label"
+	"github.com/forkd/forkd/core/build/template"
+	"github.com/forkd/forkd/core/config/document"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/snapshot/objstore"
@@ -77,7 +79,18 @@ func (x *index) tagged(caller, tag string) (*entry, error) {
 	if tag == label.DefaultTag {
 		return nil, errdefs.NotFound.Errorf("snapshot %s not found: `forkd setup` on the daemon's host prepares it", tag)
 	}
-	return nil, errdefs.NotFound.Errorf("snapshot %s not found", tag)
+	return nil, errdefs.NotFound.Errorf("snapshot %s not found%s", tag, x.suggestTag(caller, tag))
+}
+
+// suggestTag names a tag that the caller can use and may have meant.
+func (x *index) suggestTag(caller, tag string) string {
+	known := append(template.ShippedNames(), label.DefaultTag)
+	for _, each := range x.byTag {
+		if name := each.manifest.Tag; x.visible(caller, name) == each && !each.deleting {
+			known = append(known, name)
+		}
+	}
+	return document.Suggest(tag, known)
 }
 
 // visible returns what a tag means to a caller: its own snapshot, or else a shared one.

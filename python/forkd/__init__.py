@@ -19,6 +19,7 @@ from forkd._errors import (
     ForkdError as ForkdError,
     GapError as GapError,
     GuestFileNotFoundError as GuestFileNotFoundError,
+    GuestTracebackError as GuestTracebackError,
     InternalError as InternalError,
     InvalidRequestError as InvalidRequestError,
     LocalFileError as LocalFileError,
@@ -29,6 +30,7 @@ from forkd._errors import (
     SetupError as SetupError,
     StdinClosedError as StdinClosedError,
     TooLargeError as TooLargeError,
+    TransferError as TransferError,
     UnauthorizedError as UnauthorizedError,
     UnavailableError as UnavailableError,
     UnsupportedError as UnsupportedError,
@@ -69,6 +71,7 @@ from forkd._sync.ports import Ports as Ports
 from forkd._sync.process import Evaluation as Evaluation, Process as Process
 from forkd._sync.process_group import ProcessGroup as ProcessGroup
 from forkd._sync.sandbox import Sandbox as Sandbox, SandboxGroup as SandboxGroup
+from forkd._sync.shell import Shell as Shell
 from forkd._sync.snapshot import Snapshot as Snapshot
 from forkd._sync.volume import Volume as Volume
 from forkd._version import __version__ as __version__
@@ -89,6 +92,7 @@ if TYPE_CHECKING:
         AsyncSandbox as AsyncSandbox,
         AsyncSandboxGroup as AsyncSandboxGroup,
     )
+    from forkd._async.shell import AsyncShell as AsyncShell
     from forkd._async.snapshot import AsyncSnapshot as AsyncSnapshot
     from forkd._async.volume import AsyncVolume as AsyncVolume
 else:

@@ -49,6 +49,8 @@ def spawn(tag: str, n: int, options: Mapping[str, Any]) -> Call[list[Json]]:
     """Other options go to the daemon as they are, and it names any that it does not know."""
     if "n" in options or "snapshot_tag" in options:
         raise UsageError("n and snapshot_tag are not options: use Sandbox.spawn(n, tag)")
+    if "template" in options:
+        raise UsageError("template is not an option: did you mean tag, the first argument?")
     body = {"snapshot_tag": tag, "n": n, **given(options)}
     call: Call[list[Json]] = Call("POST", "/v1/sandboxes", body, long=True, is_repeatable=True)
     return replace(call, first_use=setup_for(tag), remake_tag=tag)

@@ -22,28 +22,33 @@ _MAX_FILE_BYTES = (1 << 20) + 1
 def upload_dockerfile(daemon: Daemon, dockerfile: StrPath, context: StrPath | None) -> Json:
     """Return the fields of the build's request."""
     file = Path(dockerfile).expanduser()
-    text, directory = _text_of(file), _context_of(file, context)
+    text, directory = text_of(file), _context_of(file, context)
     ignore = [directory / ".forkdignore", Path(f"{file}.dockerignore"), directory / ".dockerignore"]
     return {
         "dockerfile": text or "\n",
         "dockerfile_name": file.name,
-        "context": _upload(daemon, directory, ignore),
+        "context": upload_context(daemon, directory, ignore),
     }
 
 
 def upload_compose(daemon: Daemon, compose: StrPath, context: StrPath | None) -> Json:
     """Return the fields of the build's request. Only variables that the file names are sent."""
     file = Path(compose).expanduser()
-    names = {*re.findall(r"\w+", _text_of(file)), "COMPOSE_PROFILES"}
-    directory = _context_of(file, context)
+    env, directory = mentioned(text_of(file), os.environ), _context_of(file, context)
     inside = Path(os.path.relpath(file, directory))
     if ".." in inside.parts:
         raise UsageError(f"the Compose file {str(file)!r} is outside the context")
     return {
         "compose": inside.as_posix(),
-        "compose_env": {name: value for name, value in os.environ.items() if name in names},
-        "context": _upload(daemon, directory, [directory / ".forkdignore"]),
+        "compose_env": env,
+        "context": upload_context(daemon, directory, [directory / ".forkdignore"]),
     }
+
+
+def mentioned(text: str, env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that a Compose file may use."""
+    names = {*re.findall(r"\w+", text), "COMPOSE_PROFILES"}
+    return {name: value for name, value in env.items() if name in names}
 
 
 def upload_stand_ins(daemon: Daemon, stand_ins: Mapping[str, str]) -> dict[str, str]:
@@ -60,7 +65,7 @@ def encode_secrets(secrets: Mapping[str, str | bytes]) -> dict[str, str]:
     return {name: b64encode(as_bytes(value)).decode() for name, value in secrets.items()}
 
 
-def _text_of(path: Path) -> str:
+def text_of(path: Path) -> str:
     with naming(path), path.open("rb") as file:
         data = file.read(_MAX_FILE_BYTES)
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -71,6 +76,6 @@ def _context_of(file: Path, context: StrPath | None) -> Path:
     return file.parent if context is None else Path(context).expanduser()
 
 
-def _upload(daemon: Daemon, directory: Path, ignore_files: list[Path]) -> str:
+def upload_context(daemon: Daemon, directory: Path, ignore_files: list[Path]) -> str:
     names = _ignore.names_in_context(daemon, directory, ignore_files)
     return _transfer.send(daemon, _calls.upload(_tar.of_names(directory, names, times=True)))

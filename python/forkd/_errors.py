@@ -111,6 +111,14 @@ class EvalError(ForkdError, RuntimeError):
         return f"forkd eval: {self.result.error}"
 
 
+class TransferError(ForkdError, TypeError):
+    """A function, an argument or a value cannot go between this machine and the guest."""
+
+
+class GuestTracebackError(ForkdError):
+    """The `__cause__` of an exception that a function raised in a guest. It has that traceback."""
+
+
 class ControllerError(ForkdError, RuntimeError):
     """The daemon refused a request. `body` is its parsed JSON, or else its text."""
 

@@ -10,7 +10,13 @@ from forkd._records import ProcessInfo, from_json
 from forkd._results import CommandResult, EvalResult, Output
 from forkd._wire import Call, Json
 
+CANNOT_RUN = 126
 _BASH_OR_SH = 'command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"'
+
+
+def shell_status(exit_code: int) -> int:
+    """What a shell would report, which is 128 + N after signal N."""
+    return exit_code if exit_code >= 0 else 128 - exit_code
 
 
 def args_of(command: Command) -> list[StrPath]:
@@ -24,8 +30,8 @@ def execute(sandbox_id: str, args: Sequence[StrPath], timeout: float, **fields: 
     return Call("POST", sandbox_path(sandbox_id) + "/exec", body, long=True, is_repeatable=True)
 
 
-def evaluate(sandbox_id: str, code: str, timeout: float) -> Call[Json]:
-    body = given({"code": code, "timeout_secs": timeout})
+def evaluate(sandbox_id: str, code: str, timeout: float, **fields: Any) -> Call[Json]:
+    body = given({"code": code, "timeout_secs": timeout, **fields})
     return Call("POST", sandbox_path(sandbox_id) + "/eval", body, long=True, is_repeatable=True)
 
 

@@ -119,6 +119,7 @@ class ProcessInfo:
     started_at_unix: float = 0
     epoch: int
     input_offset: int = 0
+    output_offset: int = 0
     exit_code: int | None = None
 
 

@@ -26,7 +26,7 @@ func ProcessSpec(request api.ProcessRequest) (spec commands.ProcessSpec, err err
 		return spec, errdefs.Invalid.Errorf("timeout_secs is %g, and must be from 0 to %d", request.TimeoutSecs, maxTimeoutSecs)
 	}
 	spec = commands.ProcessSpec{Code: request.Code, OpenStdin: request.Stdin, Command: commands.Command{
-		Args: request.Args, Env: request.Env, Dir: request.Cwd, User: request.User, Service: request.Service,
+		Args: request.Args, Env: request.Env, Dir: request.Cwd, User: request.User, Service: request.Service, Session: request.Session,
 		Timeout: Duration(request.TimeoutSecs),
 	}}
 	if request.PTY != nil {

@@ -121,6 +121,13 @@ func TestAComposeStackIsForkedInMidTransaction(t *testing.T) {
 		require.Equal(t, 1, source.try(t, "pgrep -f 'slee[p] 777'").ExitCode)
 		require.Contains(t, source.inService(t, "once", "true").Stderr, `no running service "once". It runs: cache, db, web`)
 	})
+	t.Run("a session runs in a service", func(t *testing.T) {
+		in := func(line string) api.ExecResult {
+			return source.execWith(t, api.ExecRequest{Service: "db", Session: "main", Args: []string{line}})
+		}
+		require.Empty(t, in("cd /etc; sleep 1 &").Stderr)
+		require.Equal(t, "/etc\npostgres\npostgres\n", in("pwd; id -un; cat /proc/1/comm").Stdout)
+	})
 	t.Run("files are the service's, and no link leads out", func(t *testing.T) {
 		files := guestFiles{d.Files(source.ID, "").InService("web")}
 		files.put(t, "note", "text")

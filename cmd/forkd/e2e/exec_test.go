@@ -25,6 +25,21 @@ func TestExec(t *testing.T) {
 			require.False(t, result.TimedOut)
 		}
 	})
+	t.Run("a session keeps its state through a timeout and a fork", func(t *testing.T) {
+		in := func(b box, line string, timeout float64) api.ExecResult {
+			return b.execWith(t, api.ExecRequest{Session: "main", Args: []string{line}, TimeoutSecs: &timeout})
+		}
+		require.Zero(t, in(child, "cd /srv; C=set", 0).ExitCode)
+		require.True(t, in(child, "while :; do :; done", 1).TimedOut)
+		fork := child.fork(t, 1)[0]
+		defer fork.kill(t)
+		require.Equal(t, "/srv spawn set\n", in(fork, "echo $PWD $A $C", 0).Stdout)
+	})
+	t.Run("code gives a value", func(t *testing.T) {
+		result, err := shared.Eval(within(t), child.ID, api.EvalRequest{Code: "[b'a', (1.5,)]", AsValue: true, TimeoutSecs: new(0.0)})
+		require.NoError(t, err)
+		require.Equal(t, new(`["~bYQ==", {"~#tuple": [1.5]}]`), result.Result)
+	})
 	t.Run("what cannot start says why", func(t *testing.T) {
 		for code, requests := range map[int]map[string]api.ExecRequest{
 			127: {

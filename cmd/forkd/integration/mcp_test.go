@@ -59,6 +59,15 @@ func TestMCP(t *testing.T) {
 		return d.Box(children[0].ID)
 	}
 
+	t.Run("a session's command is passed on as it is", func(t *testing.T) {
+		b := d.Start()
+		defer b.Kill()
+		require.Contains(t, call(t, "exec_command", b, message{"session": "main", "command": "echo hello"}), `hello\n`)
+		steps, err := d.History(t.Context(), b.ID)
+		require.NoError(t, err)
+		require.Equal(t, "echo hello", steps[0].Text)
+	})
+
 	t.Run("a sandbox is spawned, used, forked, branched and killed", func(t *testing.T) {
 		b := only(t, call(t, "spawn_sandboxes", box{}, message{"env": message{"A": "b"}}))
 		assert.Contains(t, call(t, "exec_command", b, message{"command": "echo $A; exit 3"}), `"exit_code":3`)

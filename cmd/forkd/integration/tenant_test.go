@@ -191,3 +191,13 @@ func TestAnEmulatingDaemonSaysSoAndRefusesTenants(t *testing.T) {
 		d.NewTenant("a", api.Quota{}).Start()
 	}, func(d *daemon) { d.Hypervisor.Isolation = hypervisor.Isolation_ISOLATION_EMULATED })
 }
+
+func TestNoTagOfAnotherTenantIsSuggested(t *testing.T) {
+	daemontest.Run(t, func(t *testing.T, d *daemon) {
+		owner, stranger := d.NewTenant("owner", api.Quota{}), d.NewTenant("stranger", api.Quota{})
+		owner.Start().Branch("merger-plans")
+		const misspelt = `{"snapshot_tag":"merger-plan"}`
+		assert.Contains(t, send(owner, "POST /v1/sandboxes", misspelt).Failure().Message, `did you mean "merger-plans"?`)
+		assert.Equal(t, "snapshot merger-plan not found", send(stranger, "POST /v1/sandboxes", misspelt).Failure().Message)
+	})
+}

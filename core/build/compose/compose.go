@@ -42,6 +42,8 @@ var FileNames = []string{"compose.yaml", "compose.yml", "docker-compose.yaml", "
 type Build struct {
 	// Context is the id of an upload, and Path the file's in that.
 	Context, Path string
+	// Texts, if there are any, are merged in order and read in the place of that file.
+	Texts []string `json:",omitempty"`
 	// Env has the variables that the file may use, beside those of its .env.
 	Env map[string]string
 	// Args are laid over each service's build arguments.

@@ -124,6 +124,17 @@ func TestNoFileOrVariableOfTheDaemonsHostIsRead(t *testing.T) {
 	assert.NotContains(t, fileForGuest(t, planned), word)
 }
 
+func TestTextsAreMergedInPlaceOfTheFile(t *testing.T) {
+	b := Build{Path: "absent.yaml", Texts: []string{`{"services": {"main": {"image": "a", "user": "first"}}}`, "services: {main: {user: second}}"}}
+	inputs := plan.Inputs{Upload: func(string) (*filetree.Tree, error) { return filetree.New(), nil }}
+	planned, err := b.Plan(inputs)
+	require.NoError(t, err)
+	assert.Regexp(t, "(?s)image: a.*user: second", fileForGuest(t, planned))
+	b.Texts = append(b.Texts, strings.Repeat("#", 1<<20))
+	_, err = b.Plan(inputs)
+	assert.ErrorContains(t, err, "over the limit of 1 MiB")
+}
+
 func TestMistakesAreNamed(t *testing.T) {
 	for text, cause := range map[string]string{
 		"services:\n\ta: {}":                                                   "line 2",

@@ -20,6 +20,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/forkd/forkd/core/build/filetree"
+	"github.com/forkd/forkd/core/config/document"
 )
 
 // The library warns through this logger, of an obsolete version key and of each variable that is not set.
@@ -62,16 +63,34 @@ func (p *project) readVariables(name, format string, known types.Mapping) (map[s
 	return variables, dotenv.ParseWithFormat(bytes.NewReader(text), relative(name), variables, known.Resolve, format)
 }
 
+func (p *project) configFiles(name string) (files []types.ConfigFile, err error) {
+	texts := p.Texts
+	if len(texts) == 0 {
+		text, err := p.read(name)
+		if err != nil {
+			return nil, err
+		}
+		texts = []string{string(text)}
+	}
+	left := document.MaxBytes
+	for _, text := range texts {
+		var keys struct{ Include any }
+		if left -= len(text); left < 0 {
+			return nil, errors.New("the files to merge are over the limit of 1 MiB")
+		} else if yaml.Unmarshal([]byte(text), &keys) == nil && keys.Include != nil {
+			return nil, errors.New("include is not supported: `docker compose config` writes one file of all")
+		}
+		files = append(files, types.ConfigFile{Filename: p.Path, Content: []byte(text)})
+	}
+	return files, nil
+}
+
 // load keeps the library from reading any file by itself, since it would read the daemon's.
 func (p *project) load() (*types.Project, error) {
 	file := path.Join(Dir, path.Clean("/"+p.Path))
-	text, err := p.read(file)
+	files, err := p.configFiles(file)
 	if err != nil {
 		return nil, err
-	}
-	var keys struct{ Include any }
-	if yaml.Unmarshal(text, &keys) == nil && keys.Include != nil {
-		return nil, errors.New("include is not supported: `docker compose config` writes one file of all")
 	}
 	dir, env := path.Dir(file), types.Mapping{}
 	maps.Copy(env, p.Env)
@@ -82,7 +101,7 @@ func (p *project) load() (*types.Project, error) {
 	}
 	bases := &extendedFiles{project: p, dir: dir}
 	defer bases.remove()
-	details := types.ConfigDetails{WorkingDir: dir, ConfigFiles: []types.ConfigFile{{Filename: p.Path, Content: text}}, Environment: env.Merge(defaults)}
+	details := types.ConfigDetails{WorkingDir: dir, ConfigFiles: files, Environment: env.Merge(defaults)}
 	loaded, err := loader.LoadWithContext(context.Background(), details, func(o *loader.Options) {
 		o.SetProjectName("compose", false)
 		o.SkipInclude, o.SkipResolveEnvironment, o.SkipResolveLabels, o.ResolvePaths = true, true, true, false

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -46,6 +47,19 @@ func Nearest(unknown string, known []string) (nearest string) {
 		}
 	}
 	return nearest
+}
+
+// Suggest returns ": did you mean …?" with a known name that is one or two slips from an unknown one, or else nothing.
+func Suggest(unknown string, known []string) string {
+	const slips = 2
+	near := slices.DeleteFunc(slices.Clone(known), func(name string) bool {
+		return name == unknown || len(name) > len(unknown)+slips || len(name) < len(unknown)-slips
+	})
+	slices.Sort(near)
+	if nearest := Nearest(unknown, near); nearest != "" && levenshtein.ComputeDistance(unknown, nearest) <= min(slips, len(unknown)/3) {
+		return fmt.Sprintf(": did you mean %q?", nearest)
+	}
+	return ""
 }
 
 // maxSize is far above any host's memory, and far enough below overflow to add to.

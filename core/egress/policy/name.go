@@ -33,10 +33,14 @@ func Canonical(name string) (canonical string, ok bool) {
 func endsInNumber(name string) bool { return numericEnd.MatchString(name) }
 
 // parseName reads a name as a user writes it, in any script.
+var sandboxID = regexp.MustCompile(`^sb-[0-9a-f]{8,}$`)
+
 func parseName(text string) (string, error) {
 	switch {
 	case text == "":
 		return "", errors.New("names no host")
+	case sandboxID.MatchString(text):
+		return "", errors.New("is a sandbox's id, and sandboxes cannot reach each other: run both as services of one Compose stack, or share a volume")
 	case strings.Contains(text, "*"):
 		return "", errors.New(`has a "*" that is not the first label of a domain, as in "*.example.com"; every public address is "0.0.0.0/0"`)
 	case strings.Contains(text, "/"):

@@ -79,32 +79,41 @@ func (s *server) launchCommand(command *wire.Command, env []string, streams *std
 	if len(command.GetArgs()) == 0 {
 		return nil, errors.New("the command is empty")
 	}
-	within, err := s.services.find(command.GetService())
+	p, err := s.programOf(command, env)
 	if err != nil {
 		return nil, err
 	}
-	p := program{args: command.GetArgs(), dir: within.dirOr(command.GetDir()), files: streams.files, terminal: command.GetTerminal() != nil, container: within}
-	err = within.enter(func() (err error) {
-		p.account, err = findAccount(within.userOr(command.GetUser()))
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
+	p.files = streams.files
 	p.account.own(streams.files[1:]...)
 	if command.GetStdin() {
 		p.account.own(streams.files[0])
 	}
-	switch {
-	case command.GetStep() != nil:
+	if command.GetStep() != nil {
 		if err := step.begin(command.GetStep()); err != nil {
 			return nil, err
 		}
+	}
+	return s.launcher.launch(p)
+}
+
+// programOf fills in what a command leaves to its user or its service.
+func (s *server) programOf(command *wire.Command, env []string) (p program, err error) {
+	within, err := s.services.find(command.GetService())
+	if err != nil {
+		return p, err
+	}
+	p = program{args: command.GetArgs(), dir: within.dirOr(command.GetDir()), terminal: command.GetTerminal() != nil, container: within}
+	err = within.enter(func() (err error) {
+		p.account, err = findAccount(within.userOr(command.GetUser()))
+		return err
+	})
+	switch {
+	case command.GetStep() != nil:
 		p.env = withDefaults(env, "HOME="+p.account.home)
 	case within != nil:
 		p.env = p.account.environment(withDefaults(env, within.env...))
 	default:
 		p.env = withDefaults(p.account.environment(env), "HOSTNAME="+s.identity.name())
 	}
-	return s.launcher.launch(p)
+	return p, err
 }

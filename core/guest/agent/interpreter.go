@@ -58,7 +58,11 @@ func (in *interpreter) eval(j *job, request *wire.Start) {
 	}
 	p.job.Store(j)
 	p.follow(request)
-	p.send(messageCode, request.GetCode())
+	if request.GetAsValue() {
+		p.send(messageValue, request.GetCode())
+	} else {
+		p.send(messageCode, request.GetCode())
+	}
 	exit := in.await(j, p)
 	j.markEnding()
 	p.streams.flush()

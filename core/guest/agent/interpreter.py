@@ -24,6 +24,7 @@ import forkd_errors
 import forkd_hooks
 import forkd_loop
 import forkd_renewal
+import forkd_values  # type: ignore[import-not-found]
 
 REQUESTS, REPLIES = 3, 4
 GUEST_MODULES = "/run/forkd/lib"
@@ -124,9 +125,9 @@ class Interpreter:
                 self.run_tasks()
             header = read_exactly(HEADER_SIZE)
             text = read_exactly(int.from_bytes(header[1:], "little")).decode()
-            if header[:1] == b"c":
+            if header[:1] in (b"c", b"v"):
                 self.in_call = True
-                reply = self.run(text)
+                reply = self.run(text, as_value=header[:1] == b"v")
                 with self.sending:
                     self.in_call = False
                     send(reply)
@@ -229,11 +230,11 @@ class Interpreter:
         except OSError as error:
             print(f"forkd: {error}", file=sys.stderr)
 
-    def run(self, source: str) -> bytes:
+    def run(self, source: str, as_value: bool) -> bytes:
         try:
             try:
                 self.running = True
-                text = self.run_and_show(source)
+                text = self.run_and_show(source, as_value)
             finally:
                 self.running = False
             reply = encode(b"d", "n") if text is None else encode(b"r", text) + encode(b"d", "v")
@@ -245,12 +246,14 @@ class Interpreter:
             os._exit(0)
         return reply
 
-    def run_and_show(self, source: str) -> str | None:
+    def run_and_show(self, source: str, as_value: bool) -> str | None:
         """Return the repr of the code's value, and display that and its figures."""
         try:
             value = self.execute(source)
             if value is None:
                 return None
+            if as_value:
+                return str(forkd_values.dumps(value))
             text = repr(value)
             if type(value).__module__ not in PLAIN_MODULES:
                 self.display.result(value, text)

@@ -106,7 +106,7 @@ func (s *server) control(request *wire.Control) (*job, error) {
 		if j.terminal == nil {
 			return nil, invalid("the process has no terminal")
 		}
-		onTerminal(j.terminal, func(fd int) { err = setWindow(fd, action.Resize) })
+		onOpen(j.terminal, func(fd int) { err = setWindow(fd, action.Resize) })
 	case *wire.Control_Signal:
 		if s.isNew(request.GetId()) {
 			err = j.signal(unix.Signal(action.Signal))
@@ -141,9 +141,9 @@ func (j *job) signal(signal unix.Signal) error {
 		j.stop(false)
 		return nil
 	case group == 0:
-		return invalid("code can only be interrupted: send INT")
+		return invalid("code and the commands of a session can only be interrupted: send INT")
 	case j.terminal != nil:
-		onTerminal(j.terminal, func(fd int) {
+		onOpen(j.terminal, func(fd int) {
 			if foreground, err := unix.IoctlGetUint32(fd, unix.TIOCGPGRP); err == nil && foreground > 1 {
 				group = int(foreground)
 			}
@@ -155,7 +155,7 @@ func (j *job) signal(signal unix.Signal) error {
 
 // isBusy goes by cgroups, which also hold the commands that were inherited and have no job any more.
 func (s *server) isBusy(interpreter *wire.Pong) bool {
-	expected := 0
+	expected := s.sessions.resting()
 	if interpreter.GetInterpreterPid() != 0 {
 		expected++
 	}

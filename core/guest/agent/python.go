@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/guest/wire"
+	client "github.com/forkd/forkd/python"
 )
 
 //go:embed *.py
@@ -25,6 +26,7 @@ var interpreterSources embed.FS
 // Messages to and from interpreter.py: a kind, a length and the data.
 const (
 	messageCode  = 'c'
+	messageValue = 'v'
 	messageEnv   = 'e'
 	messageDir   = 'w'
 	messageRenew = 's'
@@ -101,7 +103,8 @@ func startPython(l *launcher, request *wire.Start, first *job) (*python, error) 
 	}
 	// An earlier interpreter's files serve again, even if /run has filled up since.
 	if _, err := os.Stat(interpreterPath); err != nil {
-		if err := errors.Join(os.RemoveAll(interpreterDir), os.CopyFS(interpreterDir, interpreterSources)); err != nil {
+		if err := errors.Join(os.RemoveAll(interpreterDir), os.CopyFS(interpreterDir, interpreterSources),
+			os.WriteFile(interpreterDir+"/forkd_values.py", client.Values, 0o644)); err != nil {
 			return nil, errors.Join(err, os.RemoveAll(interpreterDir))
 		}
 	}

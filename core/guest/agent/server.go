@@ -44,6 +44,7 @@ type server struct {
 	running     *renewal.Processes
 	connections *renewal.Connections
 	services    services
+	sessions    sessions
 	volumes     volumes
 	desk        *inside.Desk
 
@@ -226,7 +227,10 @@ func (s *server) start(request *wire.Start) (*job, error) {
 	s.jobs[request.GetJob()] = j
 	switch work := request.GetWork().(type) {
 	case *wire.Start_Command:
-		if streams, err := commandStreams(j, work.Command); err != nil {
+		if work.Command.GetSession() != "" {
+			j.markLaunched()
+			go s.runInSession(j, work.Command, request.GetEnv())
+		} else if streams, err := commandStreams(j, work.Command); err != nil {
 			j.input.close()
 			j.fail(err)
 		} else {

@@ -54,9 +54,9 @@ func expectUTF8(terminal int) error {
 	return unix.IoctlSetTermios(terminal, unix.TCSETS, modes)
 }
 
-// onTerminal does nothing once the terminal is closed.
-func onTerminal(terminal *os.File, use func(fd int)) {
-	if raw, err := terminal.SyscallConn(); err == nil {
+// onOpen does nothing once the file is closed.
+func onOpen(file *os.File, use func(fd int)) {
+	if raw, err := file.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { use(int(fd)) })
 	}
 }

@@ -79,7 +79,7 @@ func (s *session) dispatch(request *wire.Request, reply *wire.Reply) error {
 	case *wire.Request_Freeze:
 		s.kernel.Frozen = true
 	case *wire.Request_Start:
-		return s.answerStart(op.Start, reply)
+		return s.answerStart(op.Start.Unguarded(), reply)
 	case *wire.Request_Read:
 		j := s.job(op.Read.GetJob())
 		if j == nil {

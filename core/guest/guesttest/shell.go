@@ -52,6 +52,8 @@ func (g *Guest) launch(j *job, command *wire.Command) {
 		g.finish(j, &wire.Exit{Code: 1, Failure: fmt.Sprintf("the guest has no user %q", command.GetUser())})
 	case !g.files[p.Dir].isDir():
 		g.finish(j, &wire.Exit{Code: 1, Failure: fmt.Sprintf("the working directory %s does not exist", p.Dir)})
+	case command.GetSession() != "": // which keeps nothing here
+		p.Rest = args[0]
 	case (name == "sh" || name == "bash") && script > 0 && script < len(args):
 		// The host wraps a script in one that looks for bash.
 		if p.Rest = args[script]; strings.Contains(p.Rest, "command -v bash") {

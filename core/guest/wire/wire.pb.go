@@ -15,11 +15,12 @@
 package wire
 
 import (
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
+
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 )
 
 const (
@@ -1156,8 +1157,9 @@ type Start struct {
 	//	*Start_File
 	//	*Start_Connect
 	//	*Start_Dial
-	//	*Start_ServiceCommand
-	//	*Start_ServiceFile
+	//	*Start_GuardedCommand
+	//	*Start_GuardedFile
+	//	*Start_GuardedCode
 	Work isStart_Work `protobuf_oneof:"work"`
 	// For code: where, and as whom, an interpreter is started if none runs.
 	Dir  string `protobuf:"bytes,9,opt,name=dir,proto3" json:"dir,omitempty"`
@@ -1166,7 +1168,9 @@ type Start struct {
 	// For a file operation: input follows in Write requests, so the reply comes at once.
 	Fed bool `protobuf:"varint,12,opt,name=fed,proto3" json:"fed,omitempty"`
 	// For a process: what the host wants to remember of it.
-	Note          []byte `protobuf:"bytes,14,opt,name=note,proto3" json:"note,omitempty"`
+	Note []byte `protobuf:"bytes,14,opt,name=note,proto3" json:"note,omitempty"`
+	// For code: its result is the value in Transit, in place of the repr.
+	AsValue       bool `protobuf:"varint,18,opt,name=as_value,json=asValue,proto3" json:"as_value,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1281,22 +1285,31 @@ func (x *Start) GetDial() string {
 	return ""
 }
 
-func (x *Start) GetServiceCommand() *Command {
+func (x *Start) GetGuardedCommand() *Command {
 	if x != nil {
-		if x, ok := x.Work.(*Start_ServiceCommand); ok {
-			return x.ServiceCommand
+		if x, ok := x.Work.(*Start_GuardedCommand); ok {
+			return x.GuardedCommand
 		}
 	}
 	return nil
 }
 
-func (x *Start) GetServiceFile() *FileOp {
+func (x *Start) GetGuardedFile() *FileOp {
 	if x != nil {
-		if x, ok := x.Work.(*Start_ServiceFile); ok {
-			return x.ServiceFile
+		if x, ok := x.Work.(*Start_GuardedFile); ok {
+			return x.GuardedFile
 		}
 	}
 	return nil
+}
+
+func (x *Start) GetGuardedCode() string {
+	if x != nil {
+		if x, ok := x.Work.(*Start_GuardedCode); ok {
+			return x.GuardedCode
+		}
+	}
+	return ""
 }
 
 func (x *Start) GetDir() string {
@@ -1334,6 +1347,13 @@ func (x *Start) GetNote() []byte {
 	return nil
 }
 
+func (x *Start) GetAsValue() bool {
+	if x != nil {
+		return x.AsValue
+	}
+	return false
+}
+
 type isStart_Work interface {
 	isStart_Work()
 }
@@ -1361,13 +1381,17 @@ type Start_Dial struct {
 	Dial string `protobuf:"bytes,13,opt,name=dial,proto3,oneof"`
 }
 
-type Start_ServiceCommand struct {
-	// Work that names a service. An agent that knows no services refuses these, where it would ignore the name.
-	ServiceCommand *Command `protobuf:"bytes,15,opt,name=service_command,json=serviceCommand,proto3,oneof"`
+type Start_GuardedCommand struct {
+	// Work that names a service or a session, or sets as_value. An older agent refuses these, where it would ignore that field.
+	GuardedCommand *Command `protobuf:"bytes,15,opt,name=guarded_command,json=guardedCommand,proto3,oneof"`
 }
 
-type Start_ServiceFile struct {
-	ServiceFile *FileOp `protobuf:"bytes,16,opt,name=service_file,json=serviceFile,proto3,oneof"`
+type Start_GuardedFile struct {
+	GuardedFile *FileOp `protobuf:"bytes,16,opt,name=guarded_file,json=guardedFile,proto3,oneof"`
+}
+
+type Start_GuardedCode struct {
+	GuardedCode string `protobuf:"bytes,17,opt,name=guarded_code,json=guardedCode,proto3,oneof"`
 }
 
 func (*Start_Command) isStart_Work() {}
@@ -1380,9 +1404,11 @@ func (*Start_Connect) isStart_Work() {}
 
 func (*Start_Dial) isStart_Work() {}
 
-func (*Start_ServiceCommand) isStart_Work() {}
+func (*Start_GuardedCommand) isStart_Work() {}
 
-func (*Start_ServiceFile) isStart_Work() {}
+func (*Start_GuardedFile) isStart_Work() {}
+
+func (*Start_GuardedCode) isStart_Work() {}
 
 type Command struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1396,8 +1422,10 @@ type Command struct {
 	// Gives it a terminal in place of pipes, with input open.
 	Terminal *Window `protobuf:"bytes,5,opt,name=terminal,proto3" json:"terminal,omitempty"`
 	// Runs it in the container of this Compose service, whose environment, directory and user are then the defaults.
-	Service       string     `protobuf:"bytes,6,opt,name=service,proto3" json:"service,omitempty"`
-	Step          *BuildStep `protobuf:"bytes,7,opt,name=step,proto3" json:"step,omitempty"`
+	Service string     `protobuf:"bytes,6,opt,name=service,proto3" json:"service,omitempty"`
+	Step    *BuildStep `protobuf:"bytes,7,opt,name=step,proto3" json:"step,omitempty"`
+	// Runs the only argument in the shell session of this name. The directory counts only if that has to be started.
+	Session       string `protobuf:"bytes,8,opt,name=session,proto3" json:"session,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1479,6 +1507,13 @@ func (x *Command) GetStep() *BuildStep {
 		return x.Step
 	}
 	return nil
+}
+
+func (x *Command) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
 }
 
 // BuildStep makes a command a Dockerfile's RUN, of which nothing lasts but its changes to the disk.
@@ -2512,7 +2547,7 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\"\x06\n" +
 	"\x04Sync\"\b\n" +
-	"\x06Freeze\"\x92\x04\n" +
+	"\x06Freeze\"\xd2\x04\n" +
 	"\x05Start\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\x04R\x03job\x12\x10\n" +
 	"\x03env\x18\x02 \x03(\tR\x03env\x12%\n" +
@@ -2523,15 +2558,17 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x04file\x18\a \x01(\v2\x16.forkd.agent.v1.FileOpH\x00R\x04file\x12\x1a\n" +
 	"\aconnect\x18\b \x01(\rH\x00R\aconnect\x12\x14\n" +
 	"\x04dial\x18\r \x01(\tH\x00R\x04dial\x12B\n" +
-	"\x0fservice_command\x18\x0f \x01(\v2\x17.forkd.agent.v1.CommandH\x00R\x0eserviceCommand\x12;\n" +
-	"\fservice_file\x18\x10 \x01(\v2\x16.forkd.agent.v1.FileOpH\x00R\vserviceFile\x12\x10\n" +
+	"\x0fguarded_command\x18\x0f \x01(\v2\x17.forkd.agent.v1.CommandH\x00R\x0eguardedCommand\x12;\n" +
+	"\fguarded_file\x18\x10 \x01(\v2\x16.forkd.agent.v1.FileOpH\x00R\vguardedFile\x12#\n" +
+	"\fguarded_code\x18\x11 \x01(\tH\x00R\vguardedCode\x12\x10\n" +
 	"\x03dir\x18\t \x01(\tR\x03dir\x12\x12\n" +
 	"\x04user\x18\n" +
 	" \x01(\tR\x04user\x12(\n" +
 	"\x04keep\x18\v \x01(\x0e2\x14.forkd.agent.v1.KeepR\x04keep\x12\x10\n" +
 	"\x03fed\x18\f \x01(\bR\x03fed\x12\x12\n" +
-	"\x04note\x18\x0e \x01(\fR\x04noteB\x06\n" +
-	"\x04work\"\xd6\x01\n" +
+	"\x04note\x18\x0e \x01(\fR\x04note\x12\x19\n" +
+	"\bas_value\x18\x12 \x01(\bR\aasValueB\x06\n" +
+	"\x04work\"\xf0\x01\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04args\x18\x01 \x03(\tR\x04args\x12\x10\n" +
 	"\x03dir\x18\x02 \x01(\tR\x03dir\x12\x12\n" +
@@ -2539,7 +2576,8 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x05stdin\x18\x04 \x01(\bR\x05stdin\x122\n" +
 	"\bterminal\x18\x05 \x01(\v2\x16.forkd.agent.v1.WindowR\bterminal\x12\x18\n" +
 	"\aservice\x18\x06 \x01(\tR\aservice\x12-\n" +
-	"\x04step\x18\a \x01(\v2\x19.forkd.agent.v1.BuildStepR\x04step\">\n" +
+	"\x04step\x18\a \x01(\v2\x19.forkd.agent.v1.BuildStepR\x04step\x12\x18\n" +
+	"\asession\x18\b \x01(\tR\asession\">\n" +
 	"\tBuildStep\x121\n" +
 	"\x06mounts\x18\x01 \x03(\v2\x19.forkd.agent.v1.StepMountR\x06mounts\"\xbb\x01\n" +
 	"\tStepMount\x12\x16\n" +
@@ -2705,8 +2743,8 @@ var file_core_guest_wire_wire_proto_depIdxs = []int32{
 	7,  // 23: forkd.agent.v1.Pong.usage:type_name -> forkd.agent.v1.Usage
 	13, // 24: forkd.agent.v1.Start.command:type_name -> forkd.agent.v1.Command
 	35, // 25: forkd.agent.v1.Start.file:type_name -> forkd.agent.v1.FileOp
-	13, // 26: forkd.agent.v1.Start.service_command:type_name -> forkd.agent.v1.Command
-	35, // 27: forkd.agent.v1.Start.service_file:type_name -> forkd.agent.v1.FileOp
+	13, // 26: forkd.agent.v1.Start.guarded_command:type_name -> forkd.agent.v1.Command
+	35, // 27: forkd.agent.v1.Start.guarded_file:type_name -> forkd.agent.v1.FileOp
 	1,  // 28: forkd.agent.v1.Start.keep:type_name -> forkd.agent.v1.Keep
 	16, // 29: forkd.agent.v1.Command.terminal:type_name -> forkd.agent.v1.Window
 	14, // 30: forkd.agent.v1.Command.step:type_name -> forkd.agent.v1.BuildStep
@@ -2766,8 +2804,9 @@ func file_core_guest_wire_wire_proto_init() {
 		(*Start_File)(nil),
 		(*Start_Connect)(nil),
 		(*Start_Dial)(nil),
-		(*Start_ServiceCommand)(nil),
-		(*Start_ServiceFile)(nil),
+		(*Start_GuardedCommand)(nil),
+		(*Start_GuardedFile)(nil),
+		(*Start_GuardedCode)(nil),
 	}
 	file_core_guest_wire_wire_proto_msgTypes[12].OneofWrappers = []any{}
 	file_core_guest_wire_wire_proto_msgTypes[15].OneofWrappers = []any{

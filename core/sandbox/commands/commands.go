@@ -18,6 +18,10 @@ import (
 	"github.com/forkd/forkd/core/tenant/idempotency"
 )
 
+const maxSessionName = 128
+
+var errSessionInput = errdefs.Invalid.Errorf("a command in a session has no input and no terminal: use a here-document, or run it outside the session")
+
 // Service runs commands in one host's sandboxes.
 type Service struct {
 	m       *sandbox.Manager
@@ -35,8 +39,20 @@ type Command struct {
 	Dir, User string
 	// Service names the Compose service in whose container it runs.
 	Service string
+	// Session names the shell session that runs the only one of Args.
+	Session string
 	Stdin   []byte
 	// Timeout is 0 for none.
+	Timeout time.Duration
+}
+
+// Code is Python for the warm interpreter.
+type Code struct {
+	Source string
+	// Title is what the history says in place of Source.
+	Title string
+	// AsValue asks for the result as data, in place of its repr.
+	AsValue bool
 	Timeout time.Duration
 }
 
@@ -50,16 +66,35 @@ type Outcome struct {
 func (o *Outcome) refuseCutResult() {
 	if o.Output.ResultCut && o.Exit.GetHasResult() {
 		o.Exit.Code, o.Exit.HasResult = 1, false
-		o.Exit.Failure = fmt.Sprintf("OutputError: the code ran, and the repr of its value is over the limit of %d bytes (limits.output_bytes): write it to a file", o.Output.Limit)
+		o.Exit.Failure = fmt.Sprintf("OutputError: the code ran, and its result is over the limit of %d bytes (limits.output_bytes): write it to a file", o.Output.Limit)
 	}
 }
 
 func (command Command) check() error {
-	if len(command.Args) == 0 || command.Args[0] == "" {
+	args := command.Args
+	switch {
+	case command.Session == "" && (len(args) == 0 || args[0] == ""):
 		return errdefs.Invalid.Errorf("args must name a program")
+	case command.Session == "":
+	case len(command.Session) > maxSessionName:
+		return errdefs.Invalid.Errorf("a session's name is over the limit of %d bytes", maxSessionName)
+	case len(args) != 1:
+		return errdefs.Invalid.Errorf("a session takes one command line, as the only element of args")
+	case len(command.Stdin) > 0:
+		return errSessionInput
+	default:
+		args = guest.Shell(args[0])
 	}
-	return errors.Join(guest.CheckArgs("args", command.Args), guest.CheckText("cwd", command.Dir), guest.CheckService(command.Service),
+	return errors.Join(guest.CheckArgs("args", args), guest.CheckText("cwd", command.Dir), guest.CheckService(command.Service),
 		guest.CheckText("user", command.User), guest.CheckEnv(command.Env))
+}
+
+// text is what the history says.
+func (command Command) text() string {
+	if command.Session != "" {
+		return command.Args[0]
+	}
+	return history.CommandText(command.Args)
 }
 
 // in fills in the sandbox's environment and its image's defaults.
@@ -70,7 +105,7 @@ func (command Command) in(ctx context.Context, r sandbox.Record) guest.Command {
 	}
 	filled := guest.Command{
 		Job: uint64(idempotency.Of(ctx)), Args: command.Args, Env: guest.MergeEnv(r.Env, command.Env),
-		Dir: command.Dir, User: cmp.Or(command.User, r.User), Service: command.Service, Timeout: command.Timeout,
+		Dir: command.Dir, User: cmp.Or(command.User, r.User), Service: command.Service, Session: command.Session, Timeout: command.Timeout,
 	}
 	if len(command.Stdin) > 0 {
 		filled.Stdin = bytes.NewReader(command.Stdin)
@@ -86,8 +121,8 @@ func defaultsFor(r sandbox.Record, service string) sandbox.Record {
 	return r
 }
 
-func codeIn(ctx context.Context, r sandbox.Record, source string, timeout time.Duration) guest.Code {
-	return guest.Code{Job: uint64(idempotency.Of(ctx)), Source: source, Env: r.Env, Dir: r.Dir, User: r.User, Timeout: timeout}
+func (code Code) in(ctx context.Context, r sandbox.Record) guest.Code {
+	return guest.Code{Job: uint64(idempotency.Of(ctx)), Source: code.Source, Env: r.Env, Dir: r.Dir, User: r.User, Timeout: code.Timeout, AsValue: code.AsValue}
 }
 
 // Exec runs a command to its end. If ctx ends first, so does the command.
@@ -95,17 +130,17 @@ func (svc *Service) Exec(ctx context.Context, id string, command Command) (*Outc
 	if err := command.check(); err != nil {
 		return nil, err
 	}
-	entry := history.Entry{Kind: history.Exec, Text: history.CommandText(command.Args), Job: uint64(idempotency.Of(ctx))}
+	entry := history.Entry{Kind: history.Exec, Text: command.text(), Job: uint64(idempotency.Of(ctx))}
 	return svc.runStep(ctx, id, entry, func(v sandbox.Visit, sink guest.Sink) (*wire.Exit, error) {
 		return v.Guest.Run(ctx, command.in(ctx, v.Record), sink)
 	})
 }
 
 // Eval runs Python in the warm interpreter, which keeps its variables.
-func (svc *Service) Eval(ctx context.Context, id, code string, timeout time.Duration) (*Outcome, error) {
-	entry := history.Entry{Kind: history.Eval, Text: code, Job: uint64(idempotency.Of(ctx))}
+func (svc *Service) Eval(ctx context.Context, id string, code Code) (*Outcome, error) {
+	entry := history.Entry{Kind: history.Eval, Text: cmp.Or(code.Title, code.Source), Job: uint64(idempotency.Of(ctx))}
 	return svc.runStep(ctx, id, entry, func(v sandbox.Visit, sink guest.Sink) (*wire.Exit, error) {
-		return v.Guest.Eval(ctx, codeIn(ctx, v.Record, code, timeout), sink)
+		return v.Guest.Eval(ctx, code.in(ctx, v.Record), sink)
 	})
 }
 

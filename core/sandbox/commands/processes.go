@@ -56,11 +56,13 @@ type ProcessRef struct {
 func (spec ProcessSpec) check() error {
 	if len(spec.Note) > wire.MaxNote {
 		return errdefs.TooLarge.Errorf("a process's note is over the limit of %d bytes", wire.MaxNote)
+	} else if spec.Session != "" && (spec.OpenStdin || spec.Terminal != nil) {
+		return errSessionInput
 	} else if spec.Code == nil {
 		return spec.Command.check()
 	}
-	if len(spec.Args) > 0 || len(spec.Env) > 0 || spec.Dir != "" || spec.User != "" || spec.Service != "" || spec.OpenStdin || spec.Terminal != nil {
-		return errdefs.Invalid.Errorf("code excludes args, env, cwd, user, service, stdin and pty")
+	if len(spec.Args) > 0 || len(spec.Env) > 0 || spec.Dir != "" || spec.User != "" || spec.Service+spec.Session != "" || spec.OpenStdin || spec.Terminal != nil {
+		return errdefs.Invalid.Errorf("code excludes args, env, cwd, user, service, session, stdin and pty")
 	}
 	return nil
 }
@@ -76,9 +78,9 @@ func (svc *Service) StartProcess(ctx context.Context, id string, spec ProcessSpe
 		if spec.Terminal != nil && !slices.ContainsFunc(process.Command.Env, func(entry string) bool { return strings.HasPrefix(entry, "TERM=") }) {
 			process.Command.Env = append(process.Command.Env, "TERM=xterm-256color")
 		}
-		entry := history.Entry{Kind: history.Exec, Text: history.CommandText(spec.Args), Job: job, Process: true}
+		entry := history.Entry{Kind: history.Exec, Text: spec.text(), Job: job, Process: true}
 		if process.Command.Job = job; spec.Code != nil {
-			process.Code = new(codeIn(ctx, v.Record, *spec.Code, spec.Timeout))
+			process.Code = new(Code{Source: *spec.Code, Timeout: spec.Timeout}.in(ctx, v.Record))
 			process.Code.Job, entry.Kind, entry.Text = job, history.Eval, cmp.Or(spec.Title, *spec.Code)
 		}
 		index, err := svc.history.Begin(ctx, v.Sandbox, entry)

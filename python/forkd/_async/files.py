@@ -51,12 +51,19 @@ class AsyncFiles:
     async def read_bytes(
         self, path: StrPath, *, user: str | None = None, service: str | None = None
     ) -> bytes:
+        return await self._read(path, user, service)
+
+    async def _read(
+        self, path: StrPath, user: str | None, service: str | None, enough: int | None = None
+    ) -> bytes:
         with io.BytesIO() as content:
             async with aclosing(
                 self._client.stream(self._calls_as(user, service).read(path))
             ) as chunks:
                 async for chunk in chunks:
                     content.write(chunk)
+                    if enough is not None and content.tell() >= enough:
+                        break
             return content.getvalue()
 
     async def write(

@@ -1,5 +1,6 @@
 """The part of a sandbox that works inside the guest."""
 
+from collections.abc import Callable
 from typing import Any
 
 from forkd import _calls, _process_calls
@@ -10,9 +11,11 @@ from forkd._async.handle import OnOutput
 from forkd._async.outbox import AsyncOutbox
 from forkd._async.ports import AsyncPorts
 from forkd._async.process import AsyncEvaluation
+from forkd._async.shell import AsyncShell
 from forkd._asyncio.starting import opening
 from forkd._attempts import Transcript
 from forkd._errors import EvalError
+from forkd._functions import Parcel, value_of
 from forkd._results import EvalResult
 from forkd._wire import Call, Json
 
@@ -29,6 +32,34 @@ class AsyncGuest:
         self._client = client
         # With one, calls are streamed, so that it has the output of one that never returns.
         self._transcript: Transcript | None = None
+
+    def shell(
+        self, name: str = "main", *, user: str | None = None, service: str | None = None
+    ) -> AsyncShell:
+        """The shell session of that name, user and service. Its first command starts it."""
+        return AsyncShell(self.commands, name, user, service)
+
+    async def value(self, code: str, timeout: float | None = None) -> Any:
+        """Like `eval`, but return the final expression as data: numbers, containers, arrays."""
+        return value_of(await self._evaluate(code, timeout))
+
+    async def call(
+        self, function: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> Any:
+        """Run a local function in the warm interpreter, and return its result as `value` does.
+
+        What it refers to goes with it. Its exception is raised here, with the guest's traceback.
+        """
+        parcel = Parcel(function)
+        code = parcel.call(parcel.arguments(args, kwargs))
+        return parcel.result(await self._evaluate(code, None, f"{parcel.name}(…)"))
+
+    async def _evaluate(
+        self, code: str, timeout: float | None, title: str | None = None
+    ) -> EvalResult:
+        limit = self.timeout if timeout is None else timeout
+        call = _process_calls.evaluate(self.id, code, limit, as_value=True, title=title)
+        return await self._client.send(call.then(_process_calls.eval_result))
 
     async def eval(self, code: str, timeout: float | None = None) -> str | None:
         """Run Python in the warm interpreter, whose variables last from call to call.

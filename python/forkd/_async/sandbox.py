@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import Any
 
 from typing_extensions import Self, Unpack
 
@@ -14,6 +15,7 @@ from forkd._async.exploring import AsyncExploring
 from forkd._async.feed import AsyncFeed, event_messages
 from forkd._async.group import AsyncGroup
 from forkd._async.lifecycle import start_children
+from forkd._async.mapping import DEFAULT_FORKS, fork_map
 from forkd._asyncio.concurrency import Startable, shielded
 from forkd._asyncio.starting import opening
 from forkd._calls import DEFAULT_TIMEOUT_SECS
@@ -158,6 +160,22 @@ class AsyncSandbox(AsyncExploring, Startable):
         With `at`, a step of its history, they start from the checkpoint before that step.
         """
         return AsyncSandboxGroup(await self._fork(n, at=at, timeout=timeout, keep=keep, **options))
+
+    async def fork_map(
+        self,
+        function: Callable[[Any], object],
+        items: Iterable[Any],
+        *,
+        concurrency: int = DEFAULT_FORKS,
+        timeout: float | None = None,
+        **options: Unpack[SpawnOptions],
+    ) -> builtins.list[Any]:
+        """`call` a function with each item, each in a fresh fork of it as it is now.
+
+        Results keep the items' order, with the exception in the place of one that failed.
+        `timeout` is for each item, and `options` are those of a fork.
+        """
+        return await fork_map(self, function, items, concurrency, timeout, options)
 
     async def __aenter__(self) -> Self:
         await self._started()

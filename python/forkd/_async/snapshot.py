@@ -53,9 +53,9 @@ class AsyncSnapshot(Tagged):
         `steps` takes the place of `copy` and `run`, with commands and copies in any order.
         `on_log` gets the log as it is written.
 
-        A `dockerfile` or a `compose` file takes the place of all those. Its `context` is its own
-        directory by default. `build_contexts` has stand-ins for images, and `secrets` what a RUN
-        can mount.
+        A `dockerfile` or a `compose` file takes the place of all those but `run`. Its `context` is
+        its own directory by default. `build_contexts` has stand-ins for images, and `secrets` what
+        a RUN can mount.
         """
         if (dockerfile and compose) or (context and not (dockerfile or compose)):
             raise UsageError("give one of dockerfile and compose, to which context belongs")
@@ -86,16 +86,7 @@ class AsyncSnapshot(Tagged):
             request["build_contexts"] = stand_ins
         if secrets:
             request["secrets"] = _docker.encode_secrets(secrets)
-        call = _calls.create_snapshot(request)
-        await client.send(call)
-        try:
-            await client.follow_build(tag, on_log, client.patience)
-        except NotFoundError as error:
-            is_first_use = any(sign in str(error) for sign in _SIGNS_OF_FIRST_USE)
-            if not (is_first_use and await client.prepare(_calls.remedy(call, error))):
-                raise
-            await client.send(call)
-            await client.follow_build(tag, on_log, client.patience)
+        await submit_build(client, request, on_log)
         return cls(daemon, tag)
 
     @classmethod
@@ -125,6 +116,21 @@ class AsyncSnapshot(Tagged):
     async def delete(self, *, cascade: bool = False, force: bool = False) -> None:
         """If it has descendants, `cascade` deletes them too and `force` leaves them working."""
         await AsyncClient(self._daemon).send(_calls.delete_snapshot(self.tag, cascade, force))
+
+
+async def submit_build(client: AsyncClient, request: Json, on_log: OnText | None) -> None:
+    """Start a build, and wait for its end."""
+    tag = request["tag"]
+    call = _calls.create_snapshot(request)
+    await client.send(call)
+    try:
+        await client.follow_build(tag, on_log, client.patience)
+    except NotFoundError as error:
+        is_first_use = any(sign in str(error) for sign in _SIGNS_OF_FIRST_USE)
+        if not (is_first_use and await client.prepare(_calls.remedy(call, error))):
+            raise
+        await client.send(call)
+        await client.follow_build(tag, on_log, client.patience)
 
 
 async def _image(daemon: Daemon, image: StrPath | None) -> str | None:

@@ -52,20 +52,32 @@ class Commands:
         `timeout` is in seconds: by default the sandbox's, and 0 for no limit. The callbacks get
         the text as it is written.
         """
+        data = b"" if stdin is None else as_bytes(stdin)
+        fields = {"env": env, "cwd": cwd, "user": user, "service": service}
+        return self._run(cmd, timeout, data, check, on_stdout, on_stderr, fields)
+
+    def _run(
+        self,
+        cmd: Command,
+        timeout: float | None,
+        stdin: bytes,
+        check: bool,
+        on_stdout: OnText | None,
+        on_stderr: OnText | None,
+        fields: Mapping[str, Any],
+    ) -> CommandResult:
         sandbox = self._sandbox
         limit = sandbox.timeout if timeout is None else timeout
-        data = b"" if stdin is None else as_bytes(stdin)
         is_followed = any(each is not None for each in (on_stdout, on_stderr, sandbox._transcript))
-        if not is_followed and len(data) <= _MAX_STDIN_IN_A_REQUEST:
-            call = _process_calls.run_command(
-                sandbox.id, cmd, limit, data, env=env, cwd=cwd, user=user, service=service
-            )
+        if not is_followed and len(stdin) <= _MAX_STDIN_IN_A_REQUEST:
+            call = _process_calls.run_command(sandbox.id, cmd, limit, stdin, **fields)
             result = sandbox._client.send(call)
         else:
-            process = self.start(
-                cmd, limit, env=env, cwd=cwd, user=user, service=service, stdin=bool(data)
+            args = _process_calls.args_of(cmd)
+            process = Process._start(
+                sandbox, args=args, timeout_secs=limit, **fields, stdin=bool(stdin)
             )
-            result = process._run(data, on_stdout, on_stderr)
+            result = process._run(stdin, on_stdout, on_stderr)
         if check and result.exit_code:
             raise CommandError(result)
         return result
@@ -106,13 +118,17 @@ class Commands:
                     process.close_stdin()
         return process
 
-    def attach(self, id: str) -> Process:
+    def attach(self, id: str, *, from_now: bool = False) -> Process:
         """Find a process of this sandbox, or of the one that it was forked from.
 
-        Its output is read from the start.
+        Its output is read from the start, or with `from_now` from what it writes next.
         """
         call = Call[Any]("GET", f"{self._sandbox._path}/processes/{segment(id)}", long=True)
-        return Process(self._sandbox, self._sandbox._client.send(call.then(process_info)))
+        info = self._sandbox._client.send(call.then(process_info))
+        process = Process(self._sandbox, info)
+        if from_now:
+            process._stream.reader.offset = info.output_offset
+        return process
 
     def list(self) -> builtins.list[ProcessInfo]:
         """The processes that were started and run, and the last that ended; the oldest first."""

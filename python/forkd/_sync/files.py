@@ -51,10 +51,17 @@ class Files:
     def read_bytes(
         self, path: StrPath, *, user: str | None = None, service: str | None = None
     ) -> bytes:
+        return self._read(path, user, service)
+
+    def _read(
+        self, path: StrPath, user: str | None, service: str | None, enough: int | None = None
+    ) -> bytes:
         with io.BytesIO() as content:
             with closing(self._client.stream(self._calls_as(user, service).read(path))) as chunks:
                 for chunk in chunks:
                     content.write(chunk)
+                    if enough is not None and content.tell() >= enough:
+                        break
             return content.getvalue()
 
     def write(

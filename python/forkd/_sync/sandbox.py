@@ -4,8 +4,9 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import Any
 
 from typing_extensions import Self, Unpack
 
@@ -21,6 +22,7 @@ from forkd._sync.exploring import Exploring
 from forkd._sync.feed import Feed, event_messages
 from forkd._sync.group import Group
 from forkd._sync.lifecycle import start_children
+from forkd._sync.mapping import DEFAULT_FORKS, fork_map
 from forkd._tags import Tagged, source_of
 from forkd._threads.concurrency import Startable, shielded
 
@@ -153,6 +155,22 @@ class Sandbox(Exploring, Startable):
         With `at`, a step of its history, they start from the checkpoint before that step.
         """
         return SandboxGroup(self._fork(n, at=at, timeout=timeout, keep=keep, **options))
+
+    def fork_map(
+        self,
+        function: Callable[[Any], object],
+        items: Iterable[Any],
+        *,
+        concurrency: int = DEFAULT_FORKS,
+        timeout: float | None = None,
+        **options: Unpack[SpawnOptions],
+    ) -> builtins.list[Any]:
+        """`call` a function with each item, each in a fresh fork of it as it is now.
+
+        Results keep the items' order, with the exception in the place of one that failed.
+        `timeout` is for each item, and `options` are those of a fork.
+        """
+        return fork_map(self, function, items, concurrency, timeout, options)
 
     def __enter__(self) -> Self:
         self._started()

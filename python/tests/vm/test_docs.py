@@ -20,4 +20,5 @@ BLOCKS = {
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_documented_example_runs_cleanly(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert run_python("-W", "error::DeprecationWarning", "-c", BLOCKS[name]).stderr == ""
+    (tmp_path / "example.py").write_text(BLOCKS[name])
+    assert run_python("-W", "error::DeprecationWarning", "example.py").stderr == ""

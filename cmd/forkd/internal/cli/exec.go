@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -19,9 +20,9 @@ var loginShell = []string{"/bin/sh", "-c", "command -v bash >/dev/null && exec b
 
 // execFlags are shared by the commands that start a program.
 type execFlags struct {
-	cwd, user, service string
-	timeoutSecs        float64
-	stdin, tty, detach bool
+	cwd, user, service, session string
+	timeoutSecs                 float64
+	stdin, tty, detach          bool
 }
 
 func (f *execFlags) bindAccount(cmd *cobra.Command) {
@@ -37,7 +38,7 @@ func (f *execFlags) bind(cmd *cobra.Command) {
 	bindTimeout(cmd, &f.timeoutSecs)
 	cmd.PreRun = func(cmd *cobra.Command, _ []string) {
 		if !cmd.Flags().Changed("stdin") {
-			f.stdin = !f.detach && (f.tty || !isTerminal(os.Stdin))
+			f.stdin = !f.detach && f.session == "" && (f.tty || !isTerminal(os.Stdin))
 		}
 		if (f.tty || f.detach) && !cmd.Flags().Changed("timeout-secs") {
 			f.timeoutSecs = 0
@@ -58,6 +59,9 @@ func needsCommand(_ *cobra.Command, args []string) error {
 
 func (f *execFlags) run(ctx context.Context, daemon connection, id string, args []string, env map[string]string) error {
 	request := api.ProcessRequest{Args: args, Env: env, Cwd: f.cwd, User: f.user, Service: f.service, TimeoutSecs: f.timeoutSecs, Stdin: f.stdin}
+	if f.session != "" {
+		request.Session, request.Args = f.session, []string{strings.Join(args, " ")} // as ssh does
+	}
 	if f.tty {
 		request.PTY = new(windowSize())
 	}
@@ -113,6 +117,7 @@ func execCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "exec [flags] ID -- COMMAND...", Short: "Run a command in a sandbox"}
 	running.bind(cmd)
 	cmd.Flags().BoolVarP(&running.detach, "detach", "d", false, "print its id and leave it running, by default with no time limit")
+	cmd.Flags().StringVar(&running.session, "session", "", "run it in the shell of this name, which keeps its directory and variables")
 	entries := cmd.Flags().StringArrayP("env", "e", nil, "set NAME=value, or pass on NAME from here")
 	return onSandbox(cmd, needsCommand, func(ctx context.Context, daemon connection, id string, args []string) error {
 		env, err := parseEnv(*entries)

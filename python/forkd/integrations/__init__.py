@@ -1,0 +1,1 @@
+"""Adapters for evaluation and agent frameworks. Each needs the extra of its name."""
