@@ -86,7 +86,7 @@ func (x *index) tagged(caller, tag string) (*entry, error) {
 func (x *index) suggestTag(caller, tag string) string {
 	known := append(template.ShippedNames(), label.DefaultTag)
 	for _, each := range x.byTag {
-		if name := each.manifest.Tag; x.visible(caller, name) == each && !each.deleting {
+		if name := each.manifest.Tag; !each.manifest.Checkpoint && x.visible(caller, name) == each && !each.deleting {
 			known = append(known, name)
 		}
 	}

@@ -192,9 +192,14 @@ def _closure_of(function: FunctionType) -> dict[str, Any]:
 
 def _is_own(definition: Any) -> bool:
     """True unless the guest can be expected to import it."""
-    name = getattr(definition, "__globals__", {}).get("__name__", definition.__module__)
+    # A wrapper has the name of what it wraps, and the globals of its decorator.
+    home = getattr(definition, "__globals__", {}).get("__name__", definition.__module__)
+    return "<" in definition.__qualname__ or any(map(_is_own_module, (home, definition.__module__)))
+
+
+def _is_own_module(name: str) -> bool:
     module = sys.modules.get(name)
-    if name == "__main__" or module is None or "<" in definition.__qualname__:
+    if name == "__main__" or module is None:
         return True
     file = getattr(module, "__file__", None)
     if file is None or name.partition(".")[0] in sys.stdlib_module_names:

@@ -92,23 +92,31 @@ func TestAComposeStackIsForkedInMidTransaction(t *testing.T) {
 	require.Equal(t, []string{"cache", "db", "once", "web"}, source.Services)
 	require.Equal(t, "shared 1", source.ask(t, "/add/shared"))
 
-	forks := source.fork(t, 8)
-	for i, fork := range forks {
-		require.Equal(t, fmt.Sprintf("shared own%d 2", i), fork.ask(t, fmt.Sprint("/add/own", i)))
+	// The lab's one core cannot carry nine stacks, so there they take turns.
+	atOnce := 8
+	if testenv.InLab() {
+		atOnce = 1
+		_, err := d.Pause(t.Context(), source.ID)
+		require.NoError(t, err)
 	}
-	for i, fork := range forks {
-		action, kept := "/commit", fmt.Sprintf("shared own%d", i)
-		if i%2 == 1 {
-			action, kept = "/rollback", ""
+	for first := 0; first < 8; first += atOnce {
+		forks := source.fork(t, atOnce)
+		for i, fork := range forks {
+			require.Equal(t, fmt.Sprintf("shared own%d 2", first+i), fork.ask(t, fmt.Sprint("/add/own", first+i)))
 		}
-		require.Equal(t, strings.TrimSpace(kept+" 2"), fork.ask(t, action))
-		require.Equal(t, kept+"\n", fork.inService(t, "db", committedOrders).Stdout)
+		for i, fork := range forks {
+			action, kept := "/commit", fmt.Sprintf("shared own%d", first+i)
+			if (first+i)%2 == 1 {
+				action, kept = "/rollback", ""
+			}
+			require.Equal(t, strings.TrimSpace(kept+" 2"), fork.ask(t, action))
+			require.Equal(t, kept+"\n", fork.inService(t, "db", committedOrders).Stdout)
+			fork.kill(t)
+		}
+		t.Log(first+atOnce, "forks have gone their own ways")
 	}
 	require.Equal(t, "\n", source.inService(t, "db", committedOrders).Stdout, "its transaction is still open")
 	require.Equal(t, "shared 1", source.ask(t, "/commit"))
-	for _, fork := range forks {
-		fork.kill(t)
-	}
 
 	t.Run("a command has its service's user, directory, variables and limits", func(t *testing.T) {
 		require.Equal(t, "/app $5 app.py\n", source.inService(t, "web", "echo $PWD $PRICE *").Stdout)

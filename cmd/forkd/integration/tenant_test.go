@@ -15,6 +15,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
+	"github.com/forkd/forkd/cmd/forkd/internal/daemontest"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/tenant/audit"

@@ -104,7 +104,7 @@ func TestShippedTemplatesLoad(t *testing.T) {
 		}
 	}
 	_, err := Shipped("../node")
-	assert.ErrorContains(t, err, "forkd has base, code-interpreter-v1, coding-agent, node, python-data")
+	assert.ErrorContains(t, err, "forkd has base, code-interpreter-v1, coding-agent, docker, node, python-data")
 }
 
 func pack(t *testing.T, dir string, c Copy, ignore ...string) (to string, archive []byte, err error) {

@@ -28,7 +28,7 @@ async def fork_map(
     if not packed:
         return []
     # The function is loaded once, in a fork that is then paused, so all items start alike.
-    [base] = await source._fork(1, **{"wait_secs": _QUEUE_SECS, **options})
+    [base] = await source._fork(1, **{"wait_secs": _QUEUE_SECS, "checkpoints": False, **options})
 
     async def apply(arguments: bytes | TransferError) -> object:
         if isinstance(arguments, TransferError):

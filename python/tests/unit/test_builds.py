@@ -66,10 +66,16 @@ def test_a_compose_file_gets_only_the_variables_that_it_names(daemon, monkeypatc
 def test_only_a_path_is_uploaded_as_the_image(daemon):
     daemon.script += [*BUILT, stored, *BUILT]
     forkd.Snapshot.build("t", image="app", registry_auth={"token": "x"})
-    forkd.Snapshot.build("t", image="./app/a")
+    with pytest.raises(ValueError, match="not a tar file"):
+        forkd.Snapshot.build("t", image="./app/a")
+    with tarfile.open("root", "w") as root:
+        root.add("app")
+    forkd.Snapshot.build("t", image="./root")
     named, _, _, local, _ = (request.body for request in daemon.requests)
     assert (named["image"], named["registry_auth"]) == ("app", {"token": "x"})
-    assert local["image"] == "upload:sha256:" + hashlib.sha256(b"a").hexdigest()
+    assert (
+        local["image"] == "upload:sha256:" + hashlib.sha256(Path("root").read_bytes()).hexdigest()
+    )
     with pytest.raises(FileNotFoundError, match=r"absent\.tar"):
         forkd.Snapshot.build("t", image="absent.tar")
 

@@ -1,6 +1,7 @@
 """The guest's half runs in this process. python/tests/agents has the tests on VMs."""
 
 import sys
+from contextlib import contextmanager
 
 import pytest
 
@@ -19,6 +20,11 @@ def call(monkeypatch):
     return run
 
 
+@contextmanager
+def entered(value):
+    yield value
+
+
 class Base:
     def child(self):
         return Derived()
@@ -35,6 +41,14 @@ def test_a_function_without_source_goes_as_bytecode(call):
 
 def test_classes_that_refer_to_each_other_are_each_made_once(call):
     assert call(Derived().child) is True
+
+
+def test_a_function_that_a_library_has_wrapped(call):
+    def use():
+        with entered(2) as value:
+            return value
+
+    assert call(use) == 2
 
 
 def test_lambdas_on_one_line_are_told_apart(call):

@@ -76,7 +76,7 @@ def test_a_mistake_is_named_and_nothing_is_sent(daemon, mistake, named):
 
 
 def test_a_string_command_gets_the_argv_that_go_gives_it(daemon):
-    script = re.search(r"`(command -v bash.*)`", (ROOT / "core/guest/text.go").read_text())[1]
+    script = re.search(r"`(command -v bash.*)`", (ROOT / "core/guest/shell.go").read_text())[1]
     Sandbox.connect("sb-1", timeout=7).commands.run("echo 'a b'")
     args = ["/bin/sh", "-c", script, "sh", "echo 'a b'"]
     assert daemon.requests[-1].body == {"args": args, "timeout_secs": 7, "encoding": "base64"}
