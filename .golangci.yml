@@ -75,6 +75,7 @@ linters:
             - github.com/forkd/forkd/core/base/ctxutil
             - github.com/forkd/forkd/core/base/fsutil
             - github.com/forkd/forkd/core/base/tarutil
+            - github.com/forkd/forkd/python # one embedded file
           deny:
             - { pkg: github.com/forkd/forkd, desc: the agent must stay small }
         plugins:

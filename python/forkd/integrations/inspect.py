@@ -198,7 +198,9 @@ def _define(config: Config | None, metadata: dict[str, str]) -> tuple[Definition
 
 def _define_stack(file: Path, text: str, metadata: dict[str, str]) -> tuple[Definition, list[str]]:
     try:
-        services = {name: dict(each) for name, each in yaml.safe_load(text)["services"].items()}
+        services = {
+            name: dict(each) for name, each in (yaml.safe_load(text) or {})["services"].items()
+        }
     except (yaml.YAMLError, KeyError, TypeError, AttributeError, ValueError) as error:
         raise UsageError(f"{file} is not a Compose file with services: {error}") from None
     default = next((name for name, each in services.items() if each.get("x-default")), "default")

@@ -3,6 +3,7 @@ services:
     build: web
     ports: ["${PORT:-8000}:8000"]
     env_file: web.env
+    tmpfs: /tmp # or the health check would find the last boot's file
     depends_on:
       db: {condition: service_healthy}
       cache: {condition: service_healthy}
