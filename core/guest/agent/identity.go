@@ -104,7 +104,7 @@ func openIdentity() (*identity, error) {
 	return id, errors.Join(errs...)
 }
 
-func (id *identity) renew(request *wire.Renew) error {
+func (id *identity) renew(request *wire.Renew, plain bool) error {
 	id.mu.Lock()
 	defer id.mu.Unlock()
 	if err := setClock(request.GetUnixNanos()); err != nil {
@@ -113,7 +113,7 @@ func (id *identity) renew(request *wire.Renew) error {
 	if err := id.reseedKernel(request.GetEntropy()); err != nil {
 		return fmt.Errorf("reseeding the kernel: %w", err)
 	}
-	if err := id.rename(request.GetHostname(), request.GetMachineId()); err != nil {
+	if err := id.rename(request.GetHostname(), request.GetMachineId(), plain); err != nil {
 		return fmt.Errorf("naming the machine: %w", err)
 	}
 	if request.GetOnline() != id.online {
@@ -153,26 +153,31 @@ func (id *identity) reseedKernel(entropy []byte) error {
 	return unix.IoctlSetInt(id.random, unix.RNDRESEEDCRNG, 0)
 }
 
-func (id *identity) rename(hostname, machineID string) error {
+func (id *identity) rename(hostname, machineID string, plain bool) error {
 	if hostname == "" {
 		return nil
 	}
-	renamed := func(hosts []byte) []byte { return withHostname(hosts, id.hostname, hostname) }
+	earlier := id.hostname
+	renamed := func(hosts []byte) []byte { return withHostname(hosts, earlier, hostname) }
 	err := errors.Join(
 		unix.Sethostname([]byte(hostname)),
 		rewrite(id.hostnameFile, func([]byte) []byte { return []byte(hostname + "\n") }),
 		rewrite(id.machineIDFile, func(old []byte) []byte {
-			keepJournal(string(bytes.TrimSpace(old)), machineID)
+			if !plain {
+				keepJournal(string(bytes.TrimSpace(old)), machineID)
+			}
 			return []byte(machineID + "\n")
 		}),
 		rewrite(id.hostsFile, renamed),
 	)
+	if id.hostname = hostname; plain {
+		return err
+	}
 	// This opens only a file that has replaced the link, as sed -i does. The guest may have made it unwritable.
 	if fd, err := unix.Open("/etc/hosts", unix.O_RDWR|unix.O_NOFOLLOW|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
 		_ = rewrite(fd, renamed)
 		unix.Close(fd)
 	}
-	id.hostname = hostname
 	return err
 }
 

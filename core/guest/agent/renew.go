@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"errors"
 	"log"
+	"os"
+	"slices"
 	"strconv"
 	"time"
 
@@ -34,8 +36,16 @@ func workloadProcesses() *renewal.Processes {
 	}}
 }
 
+// isPlain is true of a template in which only the interpreter runs, and whose /etc/hosts is still the agent's.
+// Until its next job it then has no connection to reset, no journal and no other file that names it.
+func (s *server) isPlain() bool {
+	_, replaced := os.Readlink("/etc/hosts")
+	interpreter := int(s.interpreter.describe().GetInterpreterPid())
+	return replaced == nil && !slices.ContainsFunc(cgroup(workloadDir).pids(), func(pid int) bool { return pid != interpreter })
+}
+
 // renewProcesses needs the kernel's randomness to be renewed first.
-func (s *server) renewProcesses(request *wire.Renew) {
+func (s *server) renewProcesses(request *wire.Renew, plain bool) {
 	if request.GetHostname() == "" { // it is leaving the pool, and was renewed as it entered
 		return
 	}
@@ -43,7 +53,9 @@ func (s *server) renewProcesses(request *wire.Renew) {
 		if err := s.running.Renew(); err != nil {
 			log.Printf("renewing the running processes: %v", err)
 		}
-		if err := s.connections.Reset(); err != nil {
+		if plain {
+			return
+		} else if err := s.connections.Reset(); err != nil {
 			log.Printf("resetting the connections that were open: %v", err)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -47,6 +48,8 @@ type server struct {
 	sessions    sessions
 	volumes     volumes
 	desk        *inside.Desk
+	// plain spares the children of a template some checks. See isPlain.
+	plain atomic.Bool
 
 	mu       sync.Mutex
 	jobs     map[uint64]*job
@@ -179,14 +182,16 @@ func answerStart(j *job, request *wire.Start, reply *wire.Reply) {
 }
 
 func (s *server) renew(request *wire.Renew) error {
-	if err := s.identity.renew(request); err != nil {
+	plain := s.plain.Swap(false)
+	if err := s.identity.renew(request, plain); err != nil {
 		return err
 	}
 	if !request.GetHasVolumes() && s.volumes.drop() {
 		s.launcher.indirect.Store(false)
 	}
 	s.desk.SetServed(request.GetAttended())
-	s.renewProcesses(request)
+	s.renewProcesses(request, plain)
+	s.plain.Store(request.GetHostname() == bootHostname && s.isPlain())
 	if !request.GetKeepJobs() {
 		// Jobs in flight run on in a child, but their results go to the source's caller.
 		s.mu.Lock()
@@ -209,6 +214,7 @@ func (s *server) renew(request *wire.Renew) error {
 
 // start runs the work at most once, however often it is asked for.
 func (s *server) start(request *wire.Start) (*job, error) {
+	s.plain.Store(false)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if j := s.jobs[request.GetJob()]; j != nil {
