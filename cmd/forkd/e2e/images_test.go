@@ -113,7 +113,7 @@ func TestImageFromARegistryAFileAndALayout(t *testing.T) {
 	t.Run("the layers go with the last tag, and no credential stays", func(t *testing.T) {
 		child.kill(t)
 		user.ok(t, "rmi", "app")
-		require.Len(t, entries(t, d.dir+"/layers"), 1+2+1)
+		require.Len(t, entries(t, d.dir+"/layers"), 1+1+2+1)
 		user.ok(t, "rmi", "again")
 		require.Len(t, entries(t, d.dir+"/layers"), 1)
 		store, err := os.ReadFile(d.dir + "/store.db")

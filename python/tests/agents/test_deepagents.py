@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import pytest
 from langchain_tests.integration_tests import SandboxIntegrationTests
@@ -7,9 +8,26 @@ from forkd import Sandbox
 from forkd.integrations.deepagents import ForkdSandbox
 from support import eventually
 
+# These expect what Deep Agents changed in 0.7: its own glob() now gives absolute paths of files,
+# on which its deny rules depend, and its write() replaces a file.
+OUTDATED = {
+    "test_glob",
+    "test_glob_basic_pattern",
+    "test_glob_hidden_files_explicitly",
+    "test_glob_with_character_class",
+    "test_glob_with_directories",
+    "test_glob_with_question_mark",
+    "test_write_existing_file_fails",
+}
+
 
 @pytest.mark.slow
 class TestLangChainsSuite(SandboxIntegrationTests):
+    @pytest.fixture(autouse=True)
+    def outdated(self, request):
+        if request.node.name in OUTDATED and not version("deepagents").startswith("0.6."):
+            request.applymarker(pytest.mark.xfail(raises=AssertionError, strict=True))
+
     @pytest.fixture(scope="class")
     def sandbox(self, module_daemon):
         with Sandbox(timeout=120) as sandbox:
@@ -24,6 +42,7 @@ def test_a_dockerfile_with_its_size_and_user(controller, tmp_path):
         assert backend.sandbox.info().memory_mib == 384
         written = backend.upload_files([("/etc/a", b""), ("/tmp/a", b"1\n"), ("/tmp", b"")])
         assert [each.error for each in written] == ["permission_denied", None, "is_directory"]
+        assert [each["path"] for each in backend.glob("a", "/tmp").matches] == ["/tmp/a"]
         assert backend.edit("/tmp/a", "1", "2").error is None
         assert [each.content for each in backend.download_files(["/tmp/a", "/b"])] == [b"2\n", None]
     assert controller.list_sandboxes() == []
