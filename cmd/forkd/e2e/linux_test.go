@@ -134,10 +134,10 @@ func TestASpawnHasAnySize(t *testing.T) {
 	d := newDaemon(t)
 	_, err := d.CreateSnapshot(within(t), api.SnapshotRequest{Tag: "app", From: "python", Run: []string{"head -c 50M /dev/urandom >/data"}, Warm: "answer = 42"})
 	require.NoError(t, err)
-	sum, size := d.childOf(t, "app").sh(t, "cksum /data"), api.ChildOptions{VCPUs: new(2), MemoryMiB: new(int64(768)), DiskMiB: new(int64(16 << 10))}
+	sum, size := d.childOf(t, "app").sh(t, "md5sum /data"), api.ChildOptions{VCPUs: new(2), MemoryMiB: new(int64(768)), DiskMiB: new(int64(16 << 10))}
 	before, _ := d.bytesBesideMemory(t)
 	b := d.spawnFrom(t, "app", size)[0]
-	const sizes = "echo $(nproc) $(awk '/MemTotal/ {print ($2 > 650000)}' /proc/meminfo) $(df -BG --output=size / | tail -1); cksum /data"
+	const sizes = "echo $(nproc) $(awk '/MemTotal/ {print ($2 > 650000)}' /proc/meminfo) $(df -BG --output=size / | tail -1); md5sum /data"
 	require.Equal(t, []string{"42", "2 1 16G\n" + sum}, []string{b.eval(t, "answer"), b.sh(t, sizes)})
 	after, _ := d.bytesBesideMemory(t)
 	require.Less(t, after-before, int64(25<<20), "the disk is shared")
