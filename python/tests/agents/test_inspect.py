@@ -109,7 +109,7 @@ def test_what_a_compose_file_asks_for(tmp_path):
     file.parent.mkdir()
     file.write_text(
         "services:\r\n  db: {image: '${SAMPLE_METADATA_DB}', mem_limit: 1.5gb}\r\n"
-        "  default: {build: ../shared, deploy: {resources: {limits: {memory: 512M, cpus: '0.5'}}}}",
+        "  default: {build: ../common, deploy: {resources: {limits: {memory: 512M, cpus: '0.5'}}}}",
         "utf-8-sig",
     )
     definition, services = _define(str(file), {"db": "redis", "answer": "42"})
