@@ -27,7 +27,7 @@ type session struct {
 	shell *shell
 }
 
-// join finds or makes a session, which lasts at least until leave.
+// join finds or makes a session, and counts the caller among its jobs.
 func (all *sessions) join(name sessionName) (*session, error) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
