@@ -12,6 +12,7 @@ from forkd import _calls
 from forkd._daemon import Daemon
 from forkd._errors import DaemonConnectionError, ForkdError
 from forkd._sync import transport
+from forkd._threads import workers
 from forkd._wire import Call, Reply
 
 DEFAULT_LEASE_SECS = 30
@@ -73,8 +74,7 @@ def acquire(daemon: Daemon, ids: Iterable[str], lease_secs: float) -> None:
         if holder is None:
             holder = _Holder(daemon)
             _holder_of[holder.key] = holder
-            renewer = holder.renew_while_held
-            threading.Thread(target=renewer, name="forkd-leases", daemon=True).start()
+            workers.start(holder.renew_while_held)
         holder.lease_of.update(dict.fromkeys(ids, lease_secs))
         holder.changed.notify()
 

@@ -32,7 +32,7 @@ def press_ctrl_c():
 
 
 def run(*command, env=None, cwd=None, check=True):
-    done = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=3600)
+    done = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=1200)
     assert not check or done.returncode == 0, f"{command}:\n{done.stdout}\n{done.stderr}"
     return done
 

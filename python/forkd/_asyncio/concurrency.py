@@ -4,12 +4,11 @@ import asyncio
 import inspect
 from asyncio import Lock, Queue, sleep
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar, cast
 
 from forkd._asyncio.starting import Startable
-from forkd._threads import scopes
+from forkd._threads import scopes, workers
 from forkd._threads.concurrency import FINISH_SECS, GRACE_SECS
 
 __all__ = ["Lock", "Queue", "Startable", "sleep"]
@@ -89,9 +88,8 @@ async def settled(value: Awaitable[Value] | Value) -> Value:
 
 async def blocking(function: Callable[[], Value]) -> Value:
     """Run it on a thread of its own, where cancellation reaches its calls to the daemon."""
-    thread, scope = ThreadPoolExecutor(1, thread_name_prefix="forkd"), scopes.Scope()
-    future = asyncio.wrap_future(thread.submit(scope.run, function))
-    thread.shutdown(wait=False)
+    scope = scopes.Scope()
+    future = asyncio.wrap_future(workers.submit(lambda: scope.run(function)))
     try:
         await asyncio.wait([future])
     except asyncio.CancelledError:

@@ -1,14 +1,17 @@
 """Waiting, and doing several things at once, with threads."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
+from functools import partial
 from queue import SimpleQueue
 from threading import Lock
 from typing import Generic, TypeVar
 
+from forkd._threads import workers
 from forkd._threads.scopes import Interrupted, Scope, interruptible, shielded
 
 __all__ = ["Lock", "interruptible", "shielded"]
@@ -86,12 +89,7 @@ def undoable(function: Callable[[], Value], undo: Callable[[Value], object]) -> 
     scope, over = Scope(), Queue[None]()
 
     def work() -> None:
-        if not future.set_running_or_notify_cancel():
-            return
-        try:
-            future.set_result(scope.run(function))
-        except BaseException as error:
-            future.set_exception(error)
+        workers.fulfil(future, lambda: scope.run(function))
         over.put_nowait(None)
 
     def clean_up() -> None:
@@ -104,7 +102,7 @@ def undoable(function: Callable[[], Value], undo: Callable[[Value], object]) -> 
 
     sleep(0)  # which raises in a scope that is interrupted already
     try:
-        threading.Thread(target=Context().run, args=[work], name="forkd", daemon=True).start()
+        workers.start(work)
         over.get()
     except BaseException:
         # On a thread, which another Ctrl-C does not reach and the interpreter's exit waits for.
@@ -125,35 +123,36 @@ def blocking(function: Callable[[], Value]) -> Value:
 
 
 def gather(functions: Sequence[Callable[[], Value]], concurrency: int) -> list[Value]:
-    threads = ThreadPoolExecutor(concurrency, thread_name_prefix="forkd")
     scope = Scope()
-    futures: list[Future[Value]] = []
+    futures = [Future[Value]() for _ in functions]
+    waiting = deque(
+        (future, partial(copy_context().run, scope.run, function))
+        for future, function in zip(futures, functions, strict=True)
+    )
+
+    def work() -> None:
+        with suppress(IndexError):
+            while True:
+                workers.fulfil(*waiting.popleft())
+
     try:
-        for function in functions:
-            futures.append(threads.submit(copy_context().run, scope.run, function))
+        for _ in range(min(concurrency, len(functions))):
+            workers.start(work)
         return [future.result() for future in futures]
     except BaseException:
         under_way = [future for future in futures if not future.cancel()]
         scope.interrupt()
         wait(under_way, GRACE_SECS)
         raise
-    finally:
-        threads.shutdown(wait=False)
 
 
 @contextmanager
 def background(function: Callable[[], object]) -> Iterator[None]:
     """Run it beside the block, and interrupt it at the block's end. It must not fail."""
     scope = Scope()
-
-    def work() -> None:
-        with suppress(Interrupted):
-            scope.run(function)
-
-    thread = threading.Thread(target=work, name="forkd", daemon=True)
-    thread.start()
+    done = workers.submit(lambda: scope.run(function))
     try:
         yield
     finally:
         scope.interrupt()
-        thread.join(GRACE_SECS)
+        wait([done], GRACE_SECS)

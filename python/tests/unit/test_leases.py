@@ -1,7 +1,6 @@
 import asyncio
-import threading
 
-from forkd import AsyncSandbox, Sandbox
+from forkd import AsyncSandbox, Sandbox, _leases
 from support import PATIENCE_SECS, eventually, run_python
 
 
@@ -9,25 +8,24 @@ def next_renewal(daemon):
     return sorted(daemon.renewals.get(timeout=PATIENCE_SECS))
 
 
-def renewers():
-    return {thread for thread in threading.enumerate() if thread.name == "forkd-leases"}
+def is_renewing(daemon):
+    return daemon.url in str(list(_leases._holder_of))
 
 
 def test_one_renewer_holds_what_is_owned_until_it_is_gone(daemon):
-    others = renewers()
     first = Sandbox()
     kept, forks = Sandbox(keep=True), first.fork(2, lease_secs=0.1)
     Sandbox.connect("sb-other")
     assert [request.body.get("lease_secs") for request in daemon.requests[:3]] == [30, None, 0.1]
     assert next_renewal(daemon) == ["sb-0", "sb-2", "sb-3"]
-    [renewer] = renewers() - others
 
     first.keep()
     daemon.gone.add("sb-2")
     while next_renewal(daemon) != ["sb-3"]:
         pass
+    assert is_renewing(daemon)
     forks.kill()
-    eventually(lambda: not renewer.is_alive())
+    eventually(lambda: not is_renewing(daemon))
     assert kept.id not in daemon.killed()
 
 

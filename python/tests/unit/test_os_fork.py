@@ -51,6 +51,20 @@ asyncio.run(main())
     assert len({each.client_port for each in daemon.requests}) == 1, "its connection broke"
 
 
+def test_no_thread_is_ending_when_a_call_returns(daemon):
+    """It would hold a lock of OpenSSL, which the child would wait for."""
+    program = """
+threads = set()
+threading.settrace(lambda *_: threads.add(threading.current_thread()))
+for _ in range(30):
+    with forkd.Sandbox() as sb, sb.fork(2) as group:
+        group.run("true")
+print(len(threads), sum(thread.is_alive() for thread in threads))
+"""
+    started, alive = map(int, run_python("-c", FORK + program).stdout.split())
+    assert 0 < started == alive < 30
+
+
 def test_open_streams_go_on(daemon):
     program = """
 sb = forkd.Sandbox.connect("sb-1")
