@@ -37,7 +37,7 @@ func workloadProcesses() *renewal.Processes {
 }
 
 // isPlain is true of a template in which only the interpreter runs, and whose /etc/hosts is still the agent's.
-// Until its next job it then has no connection to reset, no journal and no other file that names it.
+// Until its next job it then has no journal and no other file that names it.
 func (s *server) isPlain() bool {
 	_, replaced := os.Readlink("/etc/hosts")
 	interpreter := int(s.interpreter.describe().GetInterpreterPid())
@@ -45,7 +45,7 @@ func (s *server) isPlain() bool {
 }
 
 // renewProcesses needs the kernel's randomness to be renewed first.
-func (s *server) renewProcesses(request *wire.Renew, plain bool) {
+func (s *server) renewProcesses(request *wire.Renew) {
 	if request.GetHostname() == "" { // it is leaving the pool, and was renewed as it entered
 		return
 	}
@@ -53,9 +53,7 @@ func (s *server) renewProcesses(request *wire.Renew, plain bool) {
 		if err := s.running.Renew(); err != nil {
 			log.Printf("renewing the running processes: %v", err)
 		}
-		if plain {
-			return
-		} else if err := s.connections.Reset(); err != nil {
+		if err := s.connections.Reset(); err != nil {
 			log.Printf("resetting the connections that were open: %v", err)
 		}
 	}

@@ -190,7 +190,7 @@ func (s *server) renew(request *wire.Renew) error {
 		s.launcher.indirect.Store(false)
 	}
 	s.desk.SetServed(request.GetAttended())
-	s.renewProcesses(request, plain)
+	s.renewProcesses(request)
 	s.plain.Store(request.GetHostname() == bootHostname && s.isPlain())
 	if !request.GetKeepJobs() {
 		// Jobs in flight run on in a child, but their results go to the source's caller.
