@@ -10,7 +10,9 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
+	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/guest"
@@ -138,4 +140,14 @@ func (m *machine) start(qemu string, opts options, disks []string) error {
 		<-ended
 	}
 	return nil
+}
+
+// keepAwake gives the lab an interrupt each second. While it runs guests of its own, QEMU can forget that its timer's
+// interrupt is pending. That timer fires once, so the lab would sleep until the next interrupt of any other kind.
+func (m *machine) keepAwake(ctx context.Context) {
+	for ctxutil.Sleep(ctx, time.Second) == nil {
+		pinging, cancel := context.WithTimeout(ctx, time.Second)
+		_, _ = m.guest.Ping(pinging) // sending it is all that counts
+		cancel()
+	}
 }

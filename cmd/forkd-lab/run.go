@@ -71,6 +71,9 @@ func run(ctx context.Context, opts options) (int, error) {
 	if err := m.prepare(ctx, mounts); err != nil {
 		return 0, err
 	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	go m.keepAwake(ctx)
 	if opts.publish != "" {
 		if err := m.publish(ctx, opts.publish); err != nil {
 			return 0, fmt.Errorf("--publish: %w", err)
