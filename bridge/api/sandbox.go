@@ -21,6 +21,7 @@ type ChildOptions struct {
 	SelfForkLimit  *int              `json:"self_fork_limit,omitempty" minimum:"0" maximum:"1000000" doc:"How many descendants it may ever have by forks from inside. Default 0"`
 	TTLSecs        *float64          `json:"ttl_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Kill it after this long. 0 is never"`
 	IdlePauseSecs  *float64          `json:"idle_pause_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a call. 0 is never"`
+	Preemptible    *bool             `json:"preemptible,omitempty" doc:"While it is idle, it may be paused to make room for another. Its next call wakes it. wait_secs is then 600 by default"`
 	LeaseSecs      *float64          `json:"lease_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Pause it after this long without a renewal, and kill it a day later. A fork does not inherit it"`
 	WaitSecs       *float64          `json:"wait_secs,omitempty" minimum:"0" maximum:"315360000" doc:"Queue for this long if the quota or the host has no capacity. Its wake-ups do the same"`
 	Network        *Network          `json:"network,omitempty" doc:"Where it may go. Default: the public internet"`
@@ -72,6 +73,7 @@ type Sandbox struct {
 	Pooled             bool              `json:"pooled" doc:"It came from the warm pool"`
 	ExpiresAtUnix      *float64          `json:"expires_at_unix" doc:"When its time to live ends"`
 	IdlePauseSecs      *float64          `json:"idle_pause_secs"`
+	Preemptible        bool              `json:"preemptible"`
 	LeaseSecs          *float64          `json:"lease_secs"`
 	AbandonedAtUnix    *float64          `json:"abandoned_at_unix" doc:"When its lease lapsed"`
 	Epoch              uint64            `json:"epoch" doc:"Rises whenever the guest is rewound"`

@@ -117,10 +117,12 @@ type Snapshot struct {
 	Labels        map[string]string `json:"labels,omitempty"`
 	ExpiresAtUnix float64           `json:"expires_at_unix,omitempty"`
 	Shared        bool              `json:"shared,omitempty" doc:"It is the administrator's, and every tenant may use it"`
+	Size          *Size             `json:"size,omitempty" doc:"Only in a list that was asked for with sizes"`
 
 	BranchedFrom      string `json:"branched_from,omitempty" doc:"A sandbox's id, or compact: and a tag"`
 	PauseMS           *int64 `json:"pause_ms,omitempty" doc:"How long the branch stopped its source"`
 	PauseMicros       int64  `json:"pause_us,omitempty" doc:"The same, in microseconds"`
+	StoredBytes       *int64 `json:"stored_bytes,omitempty" doc:"The memory and disk that the branch stored, in any mode"`
 	DiffMS            *int64 `json:"diff_ms,omitempty"`
 	DiffPhysicalBytes *int64 `json:"diff_physical_bytes,omitempty" doc:"The memory and disk that the branch stored"`
 	DiffLogicalBytes  *int64 `json:"diff_logical_bytes,omitempty" doc:"The guest's memory"`

@@ -73,3 +73,18 @@ func (c operatorCalls) Pools(ctx context.Context) ([]api.Pool, error) {
 func (c operatorCalls) SetPoolSize(ctx context.Context, tag string, size int) (api.Pool, error) {
 	return call[api.Pool](ctx, c.transport, http.MethodPut, "/v1/pools"+segment(tag), api.PoolRequest{Size: size})
 }
+
+// DiskUsage says what takes the space in the daemon's data directory.
+func (c operatorCalls) DiskUsage(ctx context.Context) (api.DiskUsage, error) {
+	return call[api.DiskUsage](ctx, c.transport, http.MethodGet, "/v1/usage", nil)
+}
+
+// Prune frees what nothing needs, and lists that.
+func (c operatorCalls) Prune(ctx context.Context, request api.PruneRequest) (api.Pruned, error) {
+	return call[api.Pruned](ctx, c.transport, http.MethodPost, "/v1/prune", request)
+}
+
+// Collect removes from a store what no snapshot or stored sandbox needs.
+func (c operatorCalls) Collect(ctx context.Context, request api.CollectRequest) (api.Collected, error) {
+	return call[api.Collected](ctx, c.transport, http.MethodPost, "/v1/gc", request)
+}

@@ -19,6 +19,11 @@ func (c *Client) Snapshots(ctx context.Context, labels ...string) ([]api.Snapsho
 	return call[[]api.Snapshot](ctx, c.transport, http.MethodGet, snapshots+"?"+url.Values{"label": labels}.Encode(), nil)
 }
 
+// SnapshotsWithSizes is Snapshots that also measures what each takes on the daemon's disk.
+func (c *Client) SnapshotsWithSizes(ctx context.Context, labels ...string) ([]api.Snapshot, error) {
+	return call[[]api.Snapshot](ctx, c.transport, http.MethodGet, snapshots+"?"+url.Values{"label": labels, "sizes": {"true"}}.Encode(), nil)
+}
+
 // CreateSnapshot boots a parent and saves it.
 func (c *Client) CreateSnapshot(ctx context.Context, request api.SnapshotRequest) (api.Snapshot, error) {
 	return call[api.Snapshot](ctx, c.transport, http.MethodPost, snapshots, request)

@@ -44,6 +44,7 @@ func Handler(s *server.Server, tickets *web.Tickets) http.Handler {
 	addOutboxRoutes(m, e.Outbox)
 	addPackRoutes(m, e)
 	addTransferRoutes(m, e)
+	addSpaceRoutes(m, e)
 	addPoolRoutes(m, e.Pool)
 	addWorkspaceRoutes(m, e)
 	addFileRoutes(m, e.Commands)

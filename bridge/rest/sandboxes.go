@@ -73,7 +73,7 @@ func decodeSpec(options api.ChildOptions) sandbox.Request {
 		Size:    snapshot.Size{VCPUs: valueOr(options.VCPUs, 0), MemoryMiB: valueOr(options.MemoryMiB, 0), DiskMiB: valueOr(options.DiskMiB, 0)},
 		Limits:  cgroup.Limits{MemoryMiB: valueOr(options.MemoryLimitMiB, 0), CPU: valueOr(options.CPULimit, 0)},
 		Rates:   vm.Rates{DiskMiB: valueOr(options.DiskMiBPerSec, 0), DiskOperations: valueOr(options.DiskIOPS, 0), NetworkMiB: valueOr(options.NetworkMiBPerSec, 0)},
-		Volumes: decodeMounts(options.Volumes), SelfForkLimit: options.SelfForkLimit,
+		Volumes: decodeMounts(options.Volumes), SelfForkLimit: options.SelfForkLimit, Preemptible: options.Preemptible,
 		Settings: decodeSettings(api.SandboxPatch{
 			TTLSecs: options.TTLSecs, IdlePauseSecs: options.IdlePauseSecs, LeaseSecs: options.LeaseSecs, Labels: options.Labels,
 			Network: options.Network, Secrets: options.Secrets, Checkpoints: options.Checkpoints,
@@ -103,7 +103,7 @@ func encodeSandbox(status sandbox.Status) api.Sandbox {
 		Labels: labels, Epoch: status.Epoch, Pooled: status.Pooled, Pid: nullIfZero(status.Pid),
 		MemoryPrivateBytes: status.Memory.Private, MemoryPSSBytes: status.Memory.Proportional,
 		ForkedFrom: nullIfZero(status.ForkedFrom), HasBranched: status.Branches > 0, BranchCount: status.Branches,
-		ForkedAfter: status.ForkedAfter, Tentative: status.Tentative, Checkpoints: status.Checkpoints,
+		ForkedAfter: status.ForkedAfter, Tentative: status.Tentative, Preemptible: status.Preemptible, Checkpoints: status.Checkpoints,
 		SelfForkLimit: status.Family.Limit, SelfForkIndex: status.Family.Index,
 		ExpiresAtUnix: nullIfZero(unixSeconds(status.ExpiresAt)), IdlePauseSecs: nullIfZero(status.IdlePause.Seconds()),
 		LeaseSecs: nullIfZero(status.Lease.Seconds()), AbandonedAtUnix: nullIfZero(unixSeconds(status.AbandonedAt)),

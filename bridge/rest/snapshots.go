@@ -9,6 +9,7 @@ import (
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/engine"
+	"github.com/forkd/forkd/core/engine/space"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/snapshot"
 )
@@ -52,14 +53,29 @@ type deleteByLabelInput struct {
 	DeleteFlags
 }
 
+type listSnapshotsInput struct {
+	LabelFilter
+	Sizes bool `query:"sizes" doc:"Also measure what each takes on this host's disk"`
+}
+
 func addSnapshotRoutes(m *mux, e *engine.Engine) {
 	registerJSON(m, route{"list-snapshots", http.MethodGet, "/v1/snapshots", "List snapshots", 0},
-		func(ctx context.Context, in *LabelFilter) ([]api.Snapshot, error) {
+		func(ctx context.Context, in *listSnapshotsInput) ([]api.Snapshot, error) {
 			labels, err := label.Parse(in.Label)
 			if err != nil {
 				return nil, err
 			}
-			return encodeAll(e.Snapshots.List(ctx, labels), encodeSnapshot), nil
+			var sizes map[string]space.Size
+			if in.Sizes {
+				sizes, err = e.Space.SnapshotSizes(ctx)
+			}
+			return encodeAll(e.Snapshots.List(ctx, labels), func(summary snapshot.Summary) api.Snapshot {
+				encoded := encodeSnapshot(summary)
+				if size, isHere := sizes[summary.Key()]; isHere && summary.Manifest != nil {
+					encoded.Size = new(api.Size(size))
+				}
+				return encoded
+			}), err
 		})
 	registerJSON(m, route{"delete-snapshots", http.MethodDelete, "/v1/snapshots", "Delete snapshots by label, and list their tags", 0},
 		func(ctx context.Context, in *deleteByLabelInput) ([]string, error) {
@@ -119,7 +135,7 @@ func encodeSnapshot(summary snapshot.Summary) api.Snapshot {
 	}
 	if cost := manifest.Cost; cost != nil {
 		encoded.PauseMicros, encoded.PauseMS = cost.StoppedMicros, new((cost.StoppedMicros+500)/1000)
-		if !cost.Full {
+		if encoded.StoredBytes = &cost.StoredBytes; !cost.Full {
 			encoded.DiffMS, encoded.DiffPhysicalBytes, encoded.DiffLogicalBytes = encoded.PauseMS, &cost.StoredBytes, new(encoded.MemoryMiB<<20)
 		}
 	}

@@ -43,11 +43,19 @@ func addTransferRoutes(m *mux, e *engine.Engine) {
 	}
 }
 
-func streamTransfer(e *engine.Engine, url string, given *api.StoreAccess, run func(snapshot.Transfer) (snapshot.Summary, error)) (_ *huma.StreamResponse, err error) {
-	t := snapshot.Transfer{URL: url, Progress: &transfer.Progress{}}
-	if given != nil {
+// decodeStore uses the daemon's own credentials unless the caller has given any.
+func decodeStore(e *engine.Engine, url string, given *api.StoreAccess) (t snapshot.Transfer, err error) {
+	if t.URL, t.Progress = url, (&transfer.Progress{}); given == nil {
+		t.Access, err = objstore.FindAccess(url, e.Config.S3)
+	} else {
 		t.Access = objstore.Access{Endpoint: given.Endpoint, Region: given.Region, Key: given.Key, Secret: given.Secret, Token: given.Token}
-	} else if t.Access, err = objstore.FindAccess(url, e.Config.S3); err != nil {
+	}
+	return t, err
+}
+
+func streamTransfer(e *engine.Engine, url string, given *api.StoreAccess, run func(snapshot.Transfer) (snapshot.Summary, error)) (*huma.StreamResponse, error) {
+	t, err := decodeStore(e, url, given)
+	if err != nil {
 		return nil, err
 	}
 	return download(linesType, func(reply *server.LateReply) (err error) {

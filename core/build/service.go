@@ -57,8 +57,10 @@ type Service struct {
 	kept      *keptSteps
 	busySteps keyed.Locks
 	// slots bounds the builds that work at once. A tenant has one, since a build may last for hours.
-	slots    *admission.FairSemaphore
-	running  sync.WaitGroup
+	slots   *admission.FairSemaphore
+	running sync.WaitGroup
+	// working is shared by the builds, and held alone to remove what they might use.
+	working  sync.RWMutex
 	lifetime context.Context
 	end      context.CancelCauseFunc
 
@@ -164,6 +166,7 @@ func (s *Service) Start(caller context.Context, request Request) (*Build, error)
 		if err == nil {
 			s.kept.drop(ctx, j.Tag)
 			s.Uploads.settle(owner, j.imageUploads()...)
+			s.unstock(result)
 		}
 		return result, err
 	})
@@ -177,7 +180,9 @@ func (s *Service) launch(j *job, run func(context.Context) (Result, error)) *Bui
 	s.running.Go(func() {
 		defer cancel(nil)
 		stopReporting := b.Log.reportProgress()
+		s.working.RLock()
 		result, err := run(ctx)
+		s.working.RUnlock()
 		stopReporting()
 		if err != nil && ctx.Err() != nil {
 			err = context.Cause(ctx)

@@ -72,6 +72,7 @@ func Connect(ctx context.Context, cfg config.Config, occupied bool) (*Cluster, e
 	c.relay = relay{members: members, peers: peers, leaving: make(chan struct{})}
 	peer.Stream(peers, "select", c.inventory.serveSelect)
 	peer.Stream(peers, "renew", c.inventory.serveRenew)
+	peer.Stream(peers, "holdings", func(_ context.Context, _ struct{}, send peer.Send) { _ = send(c.holdings(), nil) })
 	peer.Stream(peers, "events", c.relay.serve)
 	members.Hooks = membership.Hooks{
 		OnRenew: c.followCordon, Fence: c.fence,
@@ -115,6 +116,7 @@ func (c *Cluster) Start(ctx context.Context) error {
 		c.Snapshots.Copies.Evict(ctx)
 		c.reap(ctx)
 	})
+	c.background.Go(c.collectRegularly)
 	return nil
 }
 

@@ -15,6 +15,7 @@ import (
 	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/cluster"
 	"github.com/forkd/forkd/core/config"
+	"github.com/forkd/forkd/core/engine/space"
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/sandbox"
@@ -25,6 +26,7 @@ import (
 	"github.com/forkd/forkd/core/sandbox/outbox"
 	"github.com/forkd/forkd/core/sandbox/pool"
 	"github.com/forkd/forkd/core/sandbox/ports"
+	"github.com/forkd/forkd/core/sandbox/reclaim"
 	"github.com/forkd/forkd/core/sandbox/workspace"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/snapshot/transfer"
@@ -70,6 +72,7 @@ type Engine struct {
 	Ports      *ports.Service
 	Pool       *pool.Pool
 	Workspaces *workspace.Manager
+	Space      *space.Service
 	Events     event.Bus
 	Calls      idempotency.Ledger
 	// Cluster is nil on a host that is alone.
@@ -79,6 +82,7 @@ type Engine struct {
 	reconciler *reconcile.Reconciler
 	launcher   *vm.Launcher
 	meter      *diskquota.Meter
+	reclaimer  *reclaim.Reclaimer
 }
 
 // Open starts the backends and recovers what the last daemon left. The caller has claimed the data directory.
@@ -170,6 +174,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	if err := e.Tenants.FinishDeletions(ctx); err != nil {
 		slog.Error("a tenant is only partly deleted: delete it again", "error", err)
 	}
+	e.Space = space.Start(space.Parts{DataDir: e.Config.DataDir, Snapshots: e.Snapshots, Builds: e.Builds, Volumes: e.Volumes, Sandboxes: e.Local, History: e.History})
 	if e.Cluster != nil {
 		return e.Cluster.Start(ctx)
 	}
@@ -200,6 +205,9 @@ func (e *Engine) backendsInUse() (names backend.Names, err error) {
 
 // Close stops the engine once no call is in flight. Sandboxes run on.
 func (e *Engine) Close() {
+	if e.Space != nil {
+		e.Space.Close()
+	}
 	if e.Cluster != nil {
 		e.Cluster.Close()
 	}
@@ -210,6 +218,7 @@ func (e *Engine) Close() {
 		e.Pool.Close()
 		e.Local.Close()
 		e.meter.Close()
+		e.reclaimer.Close()
 		e.Ports.Close()
 	}
 	e.reconciler.Close()

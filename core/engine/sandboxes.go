@@ -17,6 +17,7 @@ import (
 	"github.com/forkd/forkd/core/sandbox/outbox"
 	"github.com/forkd/forkd/core/sandbox/pool"
 	"github.com/forkd/forkd/core/sandbox/ports"
+	"github.com/forkd/forkd/core/sandbox/reclaim"
 	"github.com/forkd/forkd/core/sandbox/selffork"
 	"github.com/forkd/forkd/core/snapshot"
 	"github.com/forkd/forkd/core/vm"
@@ -34,6 +35,7 @@ func (e *Engine) openSandboxes(ctx context.Context, launcher *vm.Launcher) error
 	e.History, e.Outbox = history.New(m, e.path("history")), outbox.New(m, e.path("outbox"))
 	e.Commands, e.Changes = commands.New(m, e.History), changes.New(m, e.History)
 	e.Ports, e.meter = ports.New(m, e.LoopbackOnly()), diskquota.New(m)
+	e.reclaimer = reclaim.New(m)
 	families := selffork.New(m)
 	e.Pool = pool.New(m, e.Config.PoolSize)
 	if c := e.Cluster; c != nil {

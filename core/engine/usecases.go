@@ -4,12 +4,17 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
+	"strings"
 	"time"
 
+	"github.com/forkd/forkd/core/cluster/membership"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/sandbox"
 	"github.com/forkd/forkd/core/sandbox/workspace"
 	"github.com/forkd/forkd/core/snapshot"
+	"github.com/forkd/forkd/core/snapshot/objstore"
+	"github.com/forkd/forkd/core/snapshot/transfer"
 	"github.com/forkd/forkd/core/vm/cgroup"
 )
 
@@ -56,4 +61,21 @@ func (e *Engine) DeleteSnapshot(ctx context.Context, tag string, descendants sna
 		return nil
 	}
 	return err
+}
+
+// Collect removes from a store what no snapshot or stored sandbox needs.
+func (e *Engine) Collect(ctx context.Context, t snapshot.Transfer, dryRun bool) (transfer.Collected, error) {
+	if e.Cluster != nil && strings.TrimRight(t.URL, "/") == strings.TrimRight(e.Config.Cluster.Store, "/") {
+		return e.Cluster.Collect(ctx, dryRun)
+	}
+	store, err := objstore.OpenPath(t.URL, t.Access)
+	if err != nil {
+		return transfer.Collected{}, err
+	}
+	return transfer.Collect(ctx, store, dryRun, func(_ context.Context, names []string) (transfer.Needs, error) {
+		if slices.ContainsFunc(names, membership.IsClusterName) {
+			return transfer.Needs{}, errdefs.Conflict.Errorf("%s is a cluster's store: run this on one of its nodes, with the URL of its cluster.store", t.URL)
+		}
+		return transfer.Needs{Snapshots: names}, nil
+	})
 }

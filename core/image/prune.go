@@ -16,9 +16,18 @@ import (
 // It does nothing while a build or an import runs. The caller must not let it
 // run between obtaining a digest and adding that digest to keep.
 func (s *Store) Prune(ctx context.Context, keep []Digest) error {
+	return s.prune(ctx, func() []Digest { return slices.Concat(keep, s.current()) })
+}
+
+// PruneStock is Prune that also removes the images which were fetched for later.
+func (s *Store) PruneStock(ctx context.Context, keep []Digest) error {
+	return s.prune(ctx, func() []Digest { return slices.Concat(keep, s.Defaults()) })
+}
+
+func (s *Store) prune(ctx context.Context, keep func() []Digest) error {
 	return ifUnlocked(s.assets, func() error {
 		return ifUnlocked(s.blobs, func() error {
-			if err := s.removeBlobsExcept(ctx, slices.Concat(keep, s.current())); err != nil {
+			if err := s.removeBlobsExcept(ctx, keep()); err != nil {
 				return err
 			}
 			return errors.Join(s.removeDanglingRecords(), s.removeLeftovers())
@@ -26,9 +35,12 @@ func (s *Store) Prune(ctx context.Context, keep []Digest) error {
 	})
 }
 
-func (s *Store) current() []Digest {
+func (s *Store) current() []Digest { return append(s.Defaults(), s.stocked()...) }
+
+// Defaults returns the blobs of forkd's own kernel and image, which are always kept.
+func (s *Store) Defaults() []Digest {
 	kernel, _ := s.Kernel()
-	return slices.Concat(s.readRecord(kernelRecord).blobs(), s.readRecord(moduleTreeRecord(kernel)).blobs(), s.readRecord(pythonRecord).blobs(), s.stocked())
+	return slices.Concat(s.readRecord(kernelRecord).blobs(), s.readRecord(moduleTreeRecord(kernel)).blobs(), s.readRecord(pythonRecord).blobs())
 }
 
 // Discard is Prune for one blob that no snapshot names.

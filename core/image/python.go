@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	_ "embed"
+	"errors"
 	"io"
 	"os"
 	"slices"
@@ -98,6 +99,18 @@ func (s *Store) Stock(ctx context.Context, opts Options, extra ...string) error 
 	built, err := s.EnsurePythonImage(ctx, opts, extra...)
 	if name := pythonRecordWith(opts.suite(), extra); err == nil && s.readRecord(name).Stocked == nil {
 		return s.writeRecord(name, record{Image: &built, Stocked: extra, Suite: opts.Suite})
+	}
+	return err
+}
+
+// Unstock says that an image has found its use. From now on it lasts only as long as the snapshots that have it.
+func (s *Store) Unstock(root Digest) (err error) {
+	names, _ := fsutil.Names(s.assets)
+	for _, name := range names {
+		if r := s.readRecord(name); r.Stocked != nil && r.Image != nil && r.Image.Root == root {
+			r.Stocked = nil
+			err = errors.Join(err, s.writeRecord(name, r))
+		}
 	}
 	return err
 }

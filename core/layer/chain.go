@@ -2,6 +2,7 @@ package layer
 
 import (
 	"os"
+	"slices"
 
 	"github.com/forkd/forkd/core/errdefs"
 )
@@ -39,6 +40,11 @@ func (c Chain) Pieces(part Part) []Piece {
 		return nil
 	}
 	return asPieces(c[0].Parts[part].Extents, c[0].Path(part))
+}
+
+// Over returns the pieces of a file's extents, and of what shows through of those beneath.
+func Over(beneath []Piece, path string, extents []Extent) []Piece {
+	return overlay(slices.Clone(beneath), asPieces(extents, path))
 }
 
 func asPieces(extents []Extent, path string) []Piece {

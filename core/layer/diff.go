@@ -22,10 +22,21 @@ func Extents(pieces []Piece) []Extent {
 // Union returns what either list covers. Both are sorted.
 func Union(a, b []Extent) []Extent { return Extents(overlay(asPieces(a, ""), asPieces(b, ""))) }
 
+// Widen returns the whole units that sorted extents touch.
+func Widen(extents []Extent, unit int64) (wide []Extent) {
+	var reached int64
+	for _, extent := range extents {
+		if from, to := max(extent.Offset/unit*unit, reached), (extent.End()+unit-1)/unit*unit; from < to {
+			wide, reached = Append(wide, Extent{from, to - from}), to
+		}
+	}
+	return wide
+}
+
 // DropUnchanged returns the pages among a file's extents that differ from what
 // lies beneath, and frees the others' space unless that is little.
 func DropUnchanged(path string, extents []Extent, beneath []Piece) (changed []Extent, err error) {
-	file, err := os.OpenFile(path, os.O_RDWR, 0)
+	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
@@ -57,11 +68,24 @@ func DropUnchanged(path string, extents []Extent, beneath []Piece) (changed []Ex
 	if Total(extents)-Total(changed) <= min(Total(changed)/4, 1<<20) {
 		return changed, nil
 	}
-	for _, same := range Subtract(extents, changed) {
-		// Where holes cannot be made, the space is wasted and nothing more.
-		_ = unix.Fallocate(int(file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, same.Offset, same.Length)
+	return changed, Drop(path, Subtract(extents, changed))
+}
+
+// Drop frees the space of a file's extents.
+func Drop(path string, extents []Extent) error {
+	file, err := os.OpenFile(path, os.O_RDWR, 0)
+	if err != nil {
+		return err
 	}
-	return changed, nil
+	for _, extent := range extents {
+		_ = Punch(file, extent) // where holes cannot be made, the space is wasted and nothing more
+	}
+	return file.Close()
+}
+
+// Punch makes a range of a file a hole.
+func Punch(file *os.File, extent Extent) error {
+	return unix.Fallocate(int(file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, extent.Offset, extent.Length)
 }
 
 // Merge writes the chain as one layer in the directory dir, which hides what the chain hid.

@@ -59,6 +59,9 @@ type Layer struct {
 // Path returns the file of a part.
 func (l *Layer) Path(part Part) string { return filepath.Join(l.Dir, string(part)) }
 
+// Bytes is how much it holds of both parts.
+func (l *Layer) Bytes() int64 { return Total(l.Parts[Memory].Extents) + Total(l.Parts[Disk].Extents) }
+
 // StandsAlone reports whether a part's file reads as zeros outside its extents,
 // so that it can be used as it is where the layer is a chain's only one.
 func (l *Layer) StandsAlone(part Part) bool {

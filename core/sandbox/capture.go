@@ -90,9 +90,9 @@ func (op *Operation) advance(ctx context.Context, c capture) (*snapshot.Manifest
 	if err == nil {
 		// Until this has succeeded, the disk reads from the old head.
 		if err = c.captured.Committed(ctx, manifest.Layers); err == nil {
-			op.m.Snapshots.Release(ctx, old.refs()...)
+			op.m.Snapshots.Release(ctx, old.Refs()...)
 		} else {
-			op.pinned = append(op.pinned, old.refs()...)
+			op.pinned = append(op.pinned, old.Refs()...)
 		}
 	}
 	if err != nil && op.life.Err() == nil { // the snapshot is whole, and the next capture makes up for this

@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"time"
 
@@ -138,13 +139,15 @@ func (op *Operation) pauseIfDue(ctx context.Context, lookedIdle bool) error {
 	op.mu.Unlock()
 	switch {
 	case isPast(due.pause):
-		return op.Pause(ctx, func(record *Record) { record.Lifecycle.Boot = record.Lifecycle.BootAfterDeadline })
+		return op.Pause(ctx, func(record *Record) {
+			record.Lifecycle.Boot, record.Reason = record.Lifecycle.BootAfterDeadline, "its time to live has ended"
+		})
 	case lapsed && op.Record().State == Running:
 		return op.Pause(ctx, op.abandon)
 	case lapsed:
 		return op.Edit(ctx, func(record *Record) error { op.abandon(record); return nil })
 	case idle:
-		return op.Pause(ctx, func(*Record) {})
+		return op.Pause(ctx, func(record *Record) { record.Reason = fmt.Sprintf("it was idle for %s", record.IdlePause) })
 	}
 	return nil
 }

@@ -43,7 +43,7 @@ func (e *Editor) Save(ctx context.Context, record Record) error {
 	old, inst := e.current()
 	err := e.save(record, inst)
 	if err == nil {
-		e.m.Snapshots.Release(ctx, old.refs()...)
+		e.m.Snapshots.Release(ctx, old.Refs()...)
 	}
 	return err
 }
@@ -53,7 +53,7 @@ func (e *Editor) save(record Record, inst *vm.Instance) error {
 	if err := e.m.records.Put(record); err != nil {
 		return err
 	}
-	e.m.Snapshots.Retain(record.refs()...)
+	e.m.Snapshots.Retain(record.Refs()...)
 	e.set(record, inst)
 	return nil
 }
@@ -76,6 +76,7 @@ func (e *Editor) set(record Record, inst *vm.Instance) {
 	if before.ID != "" {
 		s.m.Events.Publish(event.Changed, record)
 	}
+	s.m.preemptible.Add(record.preemptibleVMs() - before.preemptibleVMs())
 	s.record, s.instance = record, inst
 	s.schedule()
 	s.mu.Unlock()

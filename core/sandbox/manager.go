@@ -12,6 +12,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/forkd/forkd/core/base/ident"
@@ -75,6 +76,8 @@ type Manager struct {
 	hooks    []Hooks
 	// capturing has a slot for each capture that is being written.
 	capturing *admission.FairSemaphore
+	// preemptible counts the sandboxes that run, and may be preempted.
+	preemptible atomic.Int64
 
 	mu        sync.Mutex
 	sandboxes map[string]*Sandbox
@@ -103,6 +106,7 @@ func New(parts Parts) *Manager {
 		TakeWarm: func(*snapshot.Manifest, Record, int) []WarmVM { return nil },
 	}
 	parts.Tenants.OnDelete(m.eraseTenant)
+	parts.Launcher.Controller.SetPreempter(preempter{m})
 	return m
 }
 
@@ -111,7 +115,7 @@ func (m *Manager) Insert(record Record) error {
 	if err := m.records.Put(record); err != nil {
 		return err
 	}
-	m.Snapshots.Retain(record.refs()...)
+	m.Snapshots.Retain(record.Refs()...)
 	m.add(record, nil)
 	return nil
 }
@@ -139,6 +143,7 @@ func (m *Manager) add(record Record, inst *vm.Instance) *Sandbox {
 }
 
 func (m *Manager) forget(s *Sandbox) {
+	m.preemptible.Add(-s.Record().preemptibleVMs())
 	call := s.Record().Call
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -86,7 +86,7 @@ func (op *Operation) commit(inst *vm.Instance, edit func(*Record)) (old Record, 
 
 // retire removes an old record's VM, if it has one, and only then releases what that was using. A failure is retried.
 func (s *Sandbox) retire(ctx context.Context, old Record) error {
-	refs := append(old.refs(), s.pinned...)
+	refs := append(old.Refs(), s.pinned...)
 	s.pinned = nil
 	release := func() { s.m.Snapshots.Release(ctx, refs...) }
 	if old.Instance == "" {

@@ -45,6 +45,8 @@ type Spec struct {
 	TTL       time.Duration `json:"ttl_ns,omitempty"`
 	Lifecycle Lifecycle     `json:"lifecycle,omitzero"`
 	IdlePause time.Duration `json:"idle_pause_ns,omitempty"`
+	// Preemptible means that it may be paused while it is idle, to make room for another.
+	Preemptible bool `json:"preemptible,omitempty"`
 	// Checkpoints is the most that it keeps. With 0 it takes none.
 	Checkpoints int `json:"checkpoints,omitempty"`
 	// Tentative means that it is killed when its lease lapses, and not paused.
@@ -147,8 +149,8 @@ type Port struct {
 	HostAddr netip.AddrPort `json:"host_addr"`
 }
 
-// refs are the snapshots and layers that the sandbox keeps from being deleted.
-func (r Record) refs() []snapshot.Ref {
+// Refs are the snapshots and layers that the sandbox keeps from being deleted.
+func (r Record) Refs() []snapshot.Ref {
 	if r.Remote != nil {
 		return nil
 	}

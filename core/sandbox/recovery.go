@@ -28,7 +28,7 @@ func (m *Manager) Recover(ctx context.Context) error {
 	wanted := map[string]vm.Wanted{}
 	for _, record := range records {
 		wanted[record.Instance] = vm.Wanted{Restored: len(record.Mapped) > 0, Owner: record.Tenant, Use: record.Use(), Limits: record.Limits}
-		m.Snapshots.Retain(record.refs()...)
+		m.Snapshots.Retain(record.Refs()...)
 	}
 	running, err := m.Launcher.Recover(ctx, wanted)
 	if err != nil {

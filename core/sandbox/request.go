@@ -24,6 +24,8 @@ type Request struct {
 	Settings
 	// Reseed gives the warm interpreter's generators new seeds.
 	Reseed *bool
+	// Preemptible lets the children be paused while they are idle, to make room for others.
+	Preemptible *bool `json:",omitempty"`
 	// Cold boots from the disk, and restores nothing.
 	Cold bool
 	// Size gives a built snapshot's children another machine. Any other source needs Cold for that.
@@ -64,6 +66,9 @@ func (m *Manager) Check(request Request) error {
 func (request Request) Sized(like Record) Record {
 	like.Limits = cgroup.Limits{MemoryMiB: cmp.Or(request.Limits.MemoryMiB, like.Limits.MemoryMiB), CPU: cmp.Or(request.Limits.CPU, like.Limits.CPU)}
 	like.VCPUs, like.MemoryMiB = cmp.Or(request.Size.VCPUs, like.VCPUs), cmp.Or(request.Size.MemoryMiB, like.MemoryMiB)
+	if like.Preemptible = *cmp.Or(request.Preemptible, &like.Preemptible); like.Preemptible {
+		like.Wait = cmp.Or(like.Wait, preemptibleWait)
+	}
 	like.Wait = *cmp.Or(request.Wait, &like.Wait)
 	return like
 }

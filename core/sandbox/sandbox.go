@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/forkd/forkd/core/base/host"
@@ -26,6 +27,8 @@ type Sandbox struct {
 	// erased is closed when all that it had is gone, or eraseErr says why not yet.
 	erased   chan struct{}
 	eraseErr error
+	// preempting is set while somebody tries to preempt it.
+	preempting atomic.Bool
 
 	// waking is held by the one call that waits for capacity to wake it.
 	waking lock
@@ -50,7 +53,9 @@ type Sandbox struct {
 	calls   int
 	// lastUsed is the end of the last call, and lastBusy that of the last process, as far as is known.
 	lastUsed, lastBusy, renewed time.Time
-	timer                       *time.Timer
+	// sparedUntil puts off the next attempt to preempt it.
+	sparedUntil time.Time
+	timer       *time.Timer
 }
 
 // lock is a mutex whose waiters can give up.
@@ -89,6 +94,14 @@ func (s *Sandbox) Guest() *guest.Client {
 		return inst.Guest
 	}
 	return nil
+}
+
+// Pid is its VMM's, or 0.
+func (s *Sandbox) Pid() int {
+	if _, inst := s.current(); inst != nil {
+		return inst.Pid
+	}
+	return 0
 }
 
 // Status also measures the VM.

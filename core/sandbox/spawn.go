@@ -97,8 +97,8 @@ func (s *Sandbox) ForkSource(ctx context.Context, request Request) (source Sourc
 			return err
 		}
 		child.Spec = s.Record().Spec
-		s.m.Snapshots.Retain(child.refs()...) // the source may be killed before its children are on record
-		source.Defaults, source.Release = child, func() { s.m.Snapshots.Release(ctx, append(child.refs(), source.Snapshot.Ref())...) }
+		s.m.Snapshots.Retain(child.Refs()...) // the source may be killed before its children are on record
+		source.Defaults, source.Release = child, func() { s.m.Snapshots.Release(ctx, append(child.Refs(), source.Snapshot.Ref())...) }
 		return nil
 	})
 	return source, err
@@ -215,7 +215,7 @@ func (m *Manager) launchChildren(ctx context.Context, reservations []*admission.
 	}
 	statuses := make([]Status, len(records))
 	for i, record := range records {
-		m.Snapshots.Retain(record.refs()...)
+		m.Snapshots.Retain(record.Refs()...)
 		// Without its PSS, which takes a walk of its page tables.
 		pid := instances[i].Pid
 		statuses[i] = Status{Record: m.add(record, instances[i]).Record(), Pid: pid, Memory: host.Memory{Private: host.PrivateMemory(pid)}}

@@ -54,7 +54,8 @@ func (c *Catalog) NewBranch(ctx context.Context, head string, options BranchOpti
 
 // CaptureOptions have a capture write its files into the branch.
 func (b *Branch) CaptureOptions() vm.CaptureOptions {
-	return vm.CaptureOptions{State: b.draft.StatePath(), Dir: b.draft.LayerDir(), Full: b.options.Full, Hold: b.options.Hold, Flushed: b.options.Flushed}
+	o := b.options
+	return vm.CaptureOptions{State: b.draft.StatePath(), Dir: b.draft.LayerDir(), Full: o.Full, Hold: o.Hold, Flushed: o.Flushed, Lean: o.Checkpoint}
 }
 
 // Summary describes the branch while it is being written.
@@ -85,7 +86,7 @@ func (b *Branch) Commit(ctx context.Context, capture *vm.Capture) (*Manifest, er
 	manifest.HostKernel, manifest.DiskSynced, manifest.Remakeable = host.KernelRelease(), capture.Synced, false
 	manifest.Cost = &Cost{
 		StoppedMicros: capture.Stopped.Microseconds(), Full: b.options.Full,
-		StoredBytes: layer.Total(top.Parts[layer.Memory].Extents) + layer.Total(top.Parts[layer.Disk].Extents),
+		StoredBytes: top.Bytes(),
 	}
 	return b.draft.Commit(ctx, manifest, b.options.Hold)
 }

@@ -65,6 +65,8 @@ type Catalog struct {
 	mu         sync.Mutex
 	index      *index
 	compacting bool
+	// lastErasure is closed when all that was queued for erasing is gone.
+	lastErasure chan struct{}
 }
 
 // Open reads the snapshots. Call Sweep once their references have been recovered.
@@ -109,6 +111,7 @@ func (c *Catalog) Close() {
 	c.end()
 	c.mu.Unlock()
 	c.background.Wait()
+	c.AwaitErasures()
 	c.layers.lazy.close()
 }
 

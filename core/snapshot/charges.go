@@ -30,6 +30,9 @@ type ledger struct {
 type charge struct {
 	owner string
 	bytes int64
+	// heir is the merged layer that stands for this one, and takes over its charge as far as that one is unpaid.
+	heir   string
+	unpaid int64
 }
 
 // Billing says how a draft counts against its owner's disk quota.
@@ -38,9 +41,9 @@ type Billing int
 const (
 	// Charged fails at the quota.
 	Charged Billing = iota
-	// Exempt may pass the quota, since it takes the place of a VM or of other layers.
+	// Exempt may pass the quota, since it takes the place of a VM.
 	Exempt
-	// Free is charged for elsewhere: on another node, or as the original of a remake.
+	// Free is charged for elsewhere: on another node, as the original of a remake, or as the layers that it merges.
 	Free
 )
 
@@ -58,8 +61,28 @@ func (l *ledger) charge(owner string, billing Billing, id, path string) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.forget(id)
-	l.charges[id] = charge{owner, bytes}
+	l.charges[id] = charge{owner: owner, bytes: bytes}
 	return nil
+}
+
+// chargeMerged counts a layer that stands for others. What those are charged covers it too, for as long as they are kept.
+func (l *ledger) chargeMerged(owner, id string, size int64, sources []string) {
+	if owner == tenant.Admin {
+		return
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var covered int64
+	for _, source := range sources {
+		paid, charged := l.charges[source]
+		if _, hasHeir := l.charges[paid.heir]; charged && !hasHeir {
+			paid.heir, covered = id, covered+paid.bytes
+			l.charges[source] = paid
+		}
+	}
+	unpaid := min(size, covered)
+	l.tenants.CountDisk(owner, size-unpaid)
+	l.charges[id] = charge{owner: owner, bytes: size - unpaid, unpaid: unpaid}
 }
 
 func (l *ledger) refund(id string) {
@@ -70,6 +93,11 @@ func (l *ledger) refund(id string) {
 
 func (l *ledger) forget(id string) {
 	if paid, ok := l.charges[id]; ok {
+		if heir, ok := l.charges[paid.heir]; ok {
+			moved := min(paid.bytes, heir.unpaid)
+			heir.bytes, heir.unpaid, paid.bytes = heir.bytes+moved, heir.unpaid-moved, paid.bytes-moved
+			l.charges[paid.heir] = heir
+		}
 		l.tenants.CountDisk(paid.owner, -paid.bytes)
 		delete(l.charges, id)
 	}

@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
+	"path/filepath"
 	"slices"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin/storage"
@@ -72,10 +74,37 @@ func (c *Catalog) acquireTooDeep(giveUp bool) (shortest *Manifest) {
 	return shortest
 }
 
-// shorten merges all of a chain but its base layers, which stay shared, in every snapshot that begins with that chain.
+// leastToSpare is the size from which on a layer is worth a place of its own in a chain.
+const leastToSpare = 8 << 20
+
+// runToMerge returns the longest run of layers between those that are spared: the largest few of which most still shows.
+// So a large write is stored once, however many small layers follow it.
+func runToMerge(chain layer.Chain, mostSpared int) (from, to int) {
+	showing := map[string]int64{}
+	for _, part := range layer.Parts {
+		for _, piece := range chain.Pieces(part) {
+			showing[filepath.Dir(piece.Path)] += piece.Length
+		}
+	}
+	spared := slices.DeleteFunc(slices.Clone(chain), func(l *layer.Layer) bool {
+		return showing[l.Dir] < max(leastToSpare, l.Bytes()/2)
+	})
+	slices.SortStableFunc(spared, func(a, b *layer.Layer) int { return cmp.Compare(showing[b.Dir], showing[a.Dir]) })
+	spared = spared[:min(len(spared), mostSpared)]
+	for start, i := 0, 0; i < len(chain); i++ {
+		if slices.Contains(spared, chain[i]) {
+			start = i + 1
+		} else if i+1-start > to-from {
+			from, to = start, i+1
+		}
+	}
+	return from, to
+}
+
+// shorten merges some of a chain's layers above its base, in every snapshot that has them in the same place.
 func (c *Catalog) shorten(ctx context.Context, long []string, base int) error {
 	owner := tenant.Caller(ctx)
-	d, err := c.NewDraft(ctx, Naming{}, Exempt)
+	d, err := c.NewDraft(ctx, Naming{}, Free)
 	if err != nil {
 		return err
 	}
@@ -84,10 +113,17 @@ func (c *Catalog) shorten(ctx context.Context, long []string, base int) error {
 	if err != nil {
 		return err
 	}
-	merged, err := d.addMerged(ctx, chain)
+	from, to := runToMerge(chain, c.CompactDepth/4)
+	chain, long, base = chain[from:to], long[:base+to], base+from
+	if _, err := chain.Merge(d.LayerDir()); err != nil {
+		return err
+	}
+	size := fsutil.Allocated(d.LayerDir())
+	merged, err := d.AddLayer(ctx, d.LayerDir())
 	if err != nil {
 		return err
 	}
+	c.ledger.chargeMerged(owner, merged, size, long[base:])
 	if _, err := c.layers.client.PersistLayers(ctx, &storage.Chain{Layers: []string{merged}}); err != nil {
 		return err
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/keyed"
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/snapshot/objstore"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -38,7 +39,7 @@ func (p *Copies) Export(ctx context.Context, id string) (stored Stored, err erro
 	found := c.index.byID[id]
 	stored = Stored{id, found.root}
 	c.mu.Unlock()
-	if stored.Root.Size == 0 {
+	if stored.Root.Size == 0 || (!c.isListed(manifest.Naming) && p.wasCollected(ctx, id)) {
 		if stored.Root, err = c.Transfers.send(ctx, manifest, c.Directory.StoreOf(id)); err == nil {
 			c.mu.Lock()
 			defer c.mu.Unlock()
@@ -46,6 +47,29 @@ func (p *Copies) Export(ctx context.Context, id string) (stored Stored, err erro
 		}
 	}
 	return stored, err
+}
+
+// wasCollected can be true on a node that was lost for a while, since nobody could ask it what it holds.
+func (p *Copies) wasCollected(ctx context.Context, id string) bool {
+	link, err := p.catalog.Directory.StoreOf(id).open(p.catalog.Cache)
+	if err == nil {
+		_, err = link.Store.Resolve(ctx)
+	}
+	return errors.Is(err, errdefs.NotFound)
+}
+
+// Held returns all the snapshots that this host has or is making. The root is zero where it is not known.
+func (p *Copies) Held() (held []Stored) {
+	c := p.catalog
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for id, found := range c.index.byID {
+		held = append(held, Stored{id, found.root})
+	}
+	for id := range c.index.drafts {
+		held = append(held, Stored{ID: id})
+	}
+	return held
 }
 
 // Import returns an acquired snapshot, which it fetches unless it is here.

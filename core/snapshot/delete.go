@@ -8,7 +8,10 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/label"
@@ -69,6 +72,26 @@ func (c *Catalog) DeleteCheckpoints(ctx context.Context, chosen func(sandbox, ta
 	return c.untag(ctx, c.manifests(func(m *Manifest) bool { return m.Checkpoint && chosen(m.BranchedFrom, m.Tag) })...)
 }
 
+// DiscardCheckpoints deletes those of a sandbox that is gone. Many lose their tags at once, and their files later:
+// after a crash they still belong to no sandbox, and are deleted then.
+func (c *Catalog) DiscardCheckpoints(ctx context.Context, sandbox string) error {
+	all := c.manifests(func(m *Manifest) bool { return m.Checkpoint && m.BranchedFrom == sandbox })
+	if len(all) < bulk {
+		return c.untag(ctx, all...)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, m := range all {
+		if found := c.index.byID[m.ID]; found != nil {
+			c.displace(found)
+		}
+	}
+	c.eraseLater(func(ctx context.Context) {
+		_ = c.Reconciler.Do(ctx, "deleting a sandbox's checkpoints", func(ctx context.Context) error { return c.untag(ctx, all...) })
+	})
+	return nil
+}
+
 // matching returns an owner's tagged snapshots that have the labels.
 func (c *Catalog) matching(owner string, labels map[string]string) []*Manifest {
 	return c.manifests(func(m *Manifest) bool { return m.Tag != "" && m.Owner == owner && label.Match(m.Labels, labels) })
@@ -113,18 +136,40 @@ func tagsOf(manifests []*Manifest) []string {
 }
 
 func (c *Catalog) untag(ctx context.Context, manifests ...*Manifest) error {
-	for _, m := range manifests {
-		if release := c.beforeDelete.Load(); release != nil {
-			(*release)(c.index.localOf(m))
-			for _, variant := range c.manifests(func(other *Manifest) bool { return other.VariantOf == m.ID }) {
-				(*release)(variant.ID)
-			}
-		}
-		if err := c.rewrite(ctx, m.ID, (*Manifest).dropName); err != nil {
-			return err
-		}
+	var group errgroup.Group
+	if group.SetLimit(1); len(manifests) >= bulk {
+		group.SetLimit(64) // so that they share their syncs
+		ctx = context.WithValue(ctx, inBulk{}, true)
 	}
-	return nil
+	var failed atomic.Bool
+	for _, m := range manifests {
+		group.Go(func() (err error) {
+			if !failed.Load() {
+				c.releaseUsers(m)
+				if err = c.rewrite(ctx, m.ID, (*Manifest).dropName); err != nil {
+					failed.Store(true)
+				}
+			}
+			return err
+		})
+	}
+	return group.Wait()
+}
+
+func (c *Catalog) releaseUsers(m *Manifest) {
+	release := c.beforeDelete.Load()
+	if release == nil {
+		return
+	}
+	ids := []string{c.index.localOf(m)}
+	c.mu.Lock()
+	for _, variant := range c.index.variants[m.ID] {
+		ids = append(ids, variant.manifest.ID)
+	}
+	c.mu.Unlock()
+	for _, id := range ids {
+		(*release)(id)
+	}
 }
 
 func (m *Manifest) dropName() { m.Naming = Naming{Owner: m.Owner, BranchedFrom: m.BranchedFrom} }
@@ -180,14 +225,20 @@ func (c *Catalog) setManifest(found *entry, m *Manifest) {
 		return
 	} else if other != nil {
 		// Until unlock has rewritten it, both have the tag on disk. After a crash the newer keeps it.
-		unnamed := *other.manifest
-		unnamed.dropName()
-		c.setManifest(other, &unnamed)
-		other.displaced, c.index.unused.displaced = true, append(c.index.unused.displaced, unnamed.ID)
+		c.displace(other)
+		c.index.unused.displaced = append(c.index.unused.displaced, other.manifest.ID)
 	}
 	c.index.byTag[m.Key()] = found
 	c.scheduleExpiry(found)
 	c.Events.Publish(event.Created, c.Summarize(m))
+}
+
+// displace takes a snapshot's tag in the index alone. It stays until it has been rewritten. It needs mu.
+func (c *Catalog) displace(found *entry) {
+	unnamed := *found.manifest
+	unnamed.dropName()
+	c.setManifest(found, &unnamed)
+	found.displaced = true
 }
 
 // scheduleExpiry needs mu.

@@ -43,7 +43,7 @@ type entry struct {
 	root   objstore.Object
 	absent bool
 	// deleting means that its manifest is being removed, or is gone, so it cannot be acquired either.
-	// displaced means that the manifest on disk still has a tag which is now another's.
+	// displaced means that the manifest on disk still has a tag which it has lost.
 	deleting, displaced bool
 	used                time.Time
 	// restores counts the VMs that were started from it.

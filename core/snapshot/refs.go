@@ -4,9 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"log/slog"
-	"os"
-	"path/filepath"
 
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/image"
@@ -105,55 +102,6 @@ func (c *Catalog) Release(ctx context.Context, refs ...Ref) {
 	for _, ref := range refs {
 		c.index.release(ref)
 	}
-}
-
-// unlock lets go of mu, and then brings the disk in line with the index. What fails is retried.
-func (c *Catalog) unlock(ctx context.Context) {
-	unused := c.index.unused
-	c.index.unused = garbage{}
-	c.mu.Unlock()
-	for _, blob := range unused.blobs {
-		// A retry could remove it under a later draft, so it is left to the next Sweep.
-		if err := c.Images.Discard(blob); err != nil {
-			slog.Warn("removing what a pack had brought", "blob", blob, "error", err)
-		}
-		c.ledger.removals.Done()
-	}
-	for _, id := range unused.displaced {
-		_ = c.Reconciler.Do(ctx, "untagging a replaced snapshot", func(ctx context.Context) error { return c.rewrite(ctx, id, func(*Manifest) {}) })
-	}
-	_ = c.Reconciler.Do(ctx, "removing a snapshot's data", func(ctx context.Context) error { return c.erase(ctx, unused) })
-}
-
-// erase removes manifests first, so that a crash never leaves one without its data.
-func (c *Catalog) erase(ctx context.Context, unused garbage) (err error) {
-	for _, id := range unused.snapshots {
-		if err := c.ifUnused(id, func() error { return os.RemoveAll(filepath.Join(c.directory(id), manifestFile)) }); err != nil {
-			return err
-		}
-		err = errors.Join(err, c.ifUnused(id, func() error { return os.RemoveAll(c.directory(id)) }))
-	}
-	for _, id := range unused.layers {
-		err = errors.Join(err, c.ifUnused(id, func() error {
-			if _, err := c.layers.client.RemoveLayer(ctx, &storage.Layer{Id: id}); err != nil {
-				return err
-			}
-			return c.layers.lazy.drop(id)
-		}))
-	}
-	return err
-}
-
-// ifUnused spares a snapshot or a layer that has been added again since it became garbage.
-func (c *Catalog) ifUnused(id string, remove func() error) error {
-	defer c.files.Acquire(id)()
-	c.mu.Lock()
-	used := c.index.isHere(id) || c.index.layerUsers[id] > 0
-	c.mu.Unlock()
-	if used {
-		return nil
-	}
-	return remove()
 }
 
 // Sweep removes all that belongs to nobody, and starts the work in the background. It runs at start-up, before any draft.

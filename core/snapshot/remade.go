@@ -4,7 +4,7 @@ package snapshot
 // recipe is run. The result is a snapshot without a tag, which lasts as long as the original does.
 
 // AgentRevision rises when the agent gets a fix that stored snapshots should have too. Those that can be remade then are.
-const AgentRevision = 3
+const AgentRevision = 4
 
 // CanUpgradeAgent reports whether a remake would give the snapshot a newer agent. That comes with the modules of forkd's own kernel.
 func (c *Catalog) CanUpgradeAgent(m *Manifest) bool {

@@ -51,5 +51,6 @@ func (c *Catalog) amend(ctx context.Context, tag string, edit func(*Naming)) (Su
 // EraseOwned deletes all the caller's tags on this host.
 func (c *Catalog) EraseOwned(ctx context.Context) error {
 	c.forgetFailures(tenant.Caller(ctx), func(string) bool { return true })
+	defer c.AwaitErasures()
 	return c.untag(ctx, c.matching(tenant.Caller(ctx), nil)...)
 }

@@ -50,11 +50,7 @@ func (s *Transfers) send(ctx context.Context, manifest *Manifest, t Transfer) (r
 		return root, err
 	}
 	defer s.catalog.Cache.Trim()
-	root, needed, err := link.Send(ctx, contents)
-	if err != nil {
-		return root, err
-	}
-	return root, link.Store.Publish(ctx, root, needed)
+	return link.Publish(ctx, contents)
 }
 
 // Pull adds the snapshot at a URL under tag, or if that is empty under its own.

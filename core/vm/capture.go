@@ -42,6 +42,9 @@ type CaptureOptions struct {
 	Hold bool
 	// Flushed says that Flush has just succeeded.
 	Flushed bool
+	// Lean lets the guest lose its file cache after large writes, which would otherwise be stored as memory too.
+	// It suits a capture that is seldom restored: children would each read the files again, in place of sharing them.
+	Lean bool
 }
 
 // Capture is an instance's memory, devices and disk from one instant, on their way to being a layer.
@@ -69,6 +72,12 @@ func (inst *Instance) Capture(ctx context.Context, options CaptureOptions) (*Cap
 	c := inst.launcher.newCapture(inst.ID, options)
 	c.inst, c.complete = inst, full || inst.tracking == fromZeros
 
+	if written := inst.discardFreeBlocks(ctx); options.Lean && written >= largeWrite {
+		inst.dropFileCache(ctx)
+	}
+	if options.Hold && options.Flushed { // it cannot be asked afterwards
+		inst.askForLayout(ctx)
+	}
 	vmms := inst.launcher.backends.Hypervisor.Client
 	request := &hypervisor.CaptureRequest{Id: inst.ID, State: options.State, Memory: c.path(layer.Memory), Full: full}
 	if _, err := vmms.PrepareCapture(ctx, request); err != nil && !errors.Is(err, errdefs.Unsupported) {
@@ -150,6 +159,9 @@ func (c *Capture) Finish(ctx context.Context, head layer.Chain) (*layer.Layer, e
 	pages := c.memory
 	if c.complete {
 		pages = layer.Union(pages, layer.Extents(beneath))
+	}
+	if pages, err = c.dropFreePages(ctx, pages, beneath); err != nil {
+		return nil, err
 	}
 	// A parent's first capture has nothing to drop but a few pages of zeros.
 	if len(head) > 0 {

@@ -12,6 +12,7 @@ import (
 	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/guest"
+	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/plugin"
 	"github.com/forkd/forkd/core/plugin/hypervisor"
 	"github.com/forkd/forkd/core/plugin/memory"
@@ -42,6 +43,8 @@ type Instance struct {
 	stoppedAt  time.Time
 	stoppedFor time.Duration
 	clockLag   time.Duration
+	// layout is nil until the guest has answered, and empty if it cannot say.
+	layout *wire.Layout
 }
 
 // attach connects to a VM that runs, and watches for its end.

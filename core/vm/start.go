@@ -26,6 +26,10 @@ var kernelArgs = []string{
 	"panic=-1",
 	// Otherwise a child's first touch of a fresh page would cost the host 2 MiB.
 	"transparent_hugepage=madvise",
+	// A capture leaves out free pages, so the kernel must not count on their being zeros.
+	"init_on_free=0",
+	// The CPUs' own lists would hold up to an eighth of the memory, which then looks used.
+	"sysctl.vm.percpu_pagelist_high_fraction=256",
 	// Idle guests should not wake, and a restore looks like a lockup to the watchdogs.
 	"nowatchdog", "rcupdate.rcu_cpu_stall_suppress=1", "sysctl.vm.compaction_proactiveness=0",
 	// Nothing in a guest uses pressure figures, auditing or the other security

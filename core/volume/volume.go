@@ -240,3 +240,14 @@ func (m *Manager) Erase(ctx context.Context) (err error) {
 	}
 	return err
 }
+
+// Directories returns where each volume of any owner has its files.
+func (m *Manager) Directories() map[Record]string {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	directories := map[Record]string{}
+	for _, f := range m.named {
+		directories[f.Record] = m.path(f.ID)
+	}
+	return directories
+}

@@ -45,6 +45,7 @@ class SpawnOptions(TypedDict, total=False):
     self_fork_limit: int | None
     ttl_secs: float | None
     idle_pause_secs: float | None
+    preemptible: bool | None
     lease_secs: float | None
     network: NetworkPolicy | None
     secrets: Mapping[str, Secret] | None

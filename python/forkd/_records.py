@@ -36,6 +36,7 @@ class SandboxInfo:
     branch_count: int = 0
     expires_at_unix: float | None = None
     idle_pause_secs: float | None = None
+    preemptible: bool = False
     lease_secs: float | None = None
     abandoned_at_unix: float | None = None
     memory_limit_mib: int | None = None

@@ -41,7 +41,7 @@ function snapshotView(tag, refresh) {
       facts,
       fact("Made", new Date(snapshot.created_at_unix * 1000).toLocaleString()),
       snapshot.memory_mib > 0 && fact("Machine", `${snapshot.vcpus} vCPU, ${snapshot.memory_mib} MiB`),
-      snapshot.pause_us > 0 && [fact("Its source paused", duration(snapshot.pause_us / 1000)), fact("Stored", size(snapshot.diff_physical_bytes ?? 0))],
+      snapshot.pause_us > 0 && [fact("Its source paused", duration(snapshot.pause_us / 1000)), fact("Stored", size(snapshot.stored_bytes ?? 0))],
       snapshot.warning && fact("Warning", snapshot.warning),
     );
   return { elements: [el(".title", el("i.diamond"), el("h2", tag), el(".actions", spawn)), facts], update };

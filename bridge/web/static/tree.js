@@ -20,7 +20,7 @@ function sandboxRow(sandbox, scale) {
 }
 
 function snapshotRow(snapshot) {
-  const stored = snapshot.diff_physical_bytes;
+  const stored = snapshot.stored_bytes;
   const aside = snapshot.status !== "ready" ? snapshot.status : stored === undefined ? "snapshot" : `branch, ${size(stored)}`;
   return [el("i.diamond"), el("span.name", snapshot.tag), el("span.aside", aside)];
 }

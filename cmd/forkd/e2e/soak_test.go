@@ -44,7 +44,8 @@ func TestSoakRunsTheLongForms(t *testing.T) {
 		"appends": TestSandboxesAppendToAVolumeWhileOthersFork, "tools": TestOrdinaryToolsWorkOnAVolume,
 		"generations": TestGenerations, "pauses": TestPause, "rollbacks": TestRollback, "chains": TestLongChainsAreCompactedInTheBackground,
 		"instants": TestMemoryAndDiskAreFromOneInstant, "streams": TestStreamsLoseAndRepeatNothingAcrossBranches,
-		"Dockerfiles": TestDockerfilesGiveWhatDockerBuilds,
+		"Dockerfiles": TestDockerfilesGiveWhatDockerBuilds, "checkpoints": TestCheckpointsStoreALargeWriteOnce,
+		"live data": TestLiveDataSurvivesWhatIsFreedAroundIt, "cluster": TestClusterOfTwo,
 	} {
 		t.Run(name, test)
 	}

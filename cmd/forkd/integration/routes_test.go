@@ -58,6 +58,10 @@ var routeCases = map[string]routeCase{
 	"POST /v1/snapshots/{tag}/push": adminOnly,
 	"POST /v1/snapshots/pull":       adminOnly,
 
+	"GET /v1/usage":  adminOnly,
+	"POST /v1/prune": adminOnly,
+	"POST /v1/gc":    adminOnly,
+
 	"GET /v1/nodes":         adminOnly,
 	"POST /v1/daemon/drain": adminOnly,
 

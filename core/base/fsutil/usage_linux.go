@@ -2,6 +2,7 @@ package fsutil
 
 import (
 	"io/fs"
+	"os"
 	"path/filepath"
 	"syscall"
 )
@@ -24,4 +25,50 @@ func FreeSpace(dir string) (int64, error) {
 		return 0, &fs.PathError{Op: "statfs", Path: dir, Err: err}
 	}
 	return int64(stat.Bavail) * stat.Bsize, nil
+}
+
+// RemovePromptly removes a directory of files, and does not wait for the blocks of large ones to be freed.
+// A file that is open loses only its name, and the file system frees it at its close, or after a crash.
+func RemovePromptly(dir string) error {
+	const large = 128 << 20
+	names, _ := Names(dir)
+	for _, name := range names {
+		if path := filepath.Join(dir, name); Allocated(path) >= large {
+			if file, err := os.Open(path); err == nil {
+				defer func() { go file.Close() }()
+			}
+		}
+	}
+	return os.RemoveAll(dir)
+}
+
+// Usage is what du reports of a directory: a file with several names counts once, and other file systems are left out.
+func Usage(dir string) (bytes int64) {
+	var root syscall.Stat_t
+	if syscall.Stat(dir, &root) != nil {
+		return 0
+	}
+	seen := map[uint64]bool{}
+	_ = filepath.Walk(dir+"/", func(_ string, info fs.FileInfo, err error) error {
+		if err != nil {
+			return nil //nolint:nilerr // what has gone meanwhile takes nothing
+		}
+		stat := info.Sys().(*syscall.Stat_t)
+		if stat.Dev != root.Dev && info.IsDir() {
+			return filepath.SkipDir
+		} else if stat.Dev == root.Dev && !seen[stat.Ino] {
+			bytes += stat.Blocks * 512
+		}
+		if stat.Nlink > 1 {
+			seen[stat.Ino] = true
+		}
+		return nil
+	})
+	return bytes
+}
+
+// IsNearlyFull reports whether a directory's file system has less left than both a twentieth of its size and 10 GiB.
+func IsNearlyFull(dir string) bool {
+	var stat syscall.Statfs_t
+	return syscall.Statfs(dir, &stat) == nil && stat.Bavail < stat.Blocks/20 && int64(stat.Bavail)*stat.Bsize < 10<<30
 }

@@ -78,6 +78,19 @@ func PrivateMemory(pid int) int64 {
 // WrittenMemory is PrivateMemory with what has been swapped out.
 func WrittenMemory(pid int) int64 { return statusBytes(pid, "RssAnon", "VmSwap") }
 
+// EverWrittenMemory estimates WrittenMemory as it would be if the process had given nothing back.
+func EverWrittenMemory(pid int) int64 {
+	belowPeak := statusBytes(pid, "VmHWM") - statusBytes(pid, "VmRSS")
+	// The peak misses pages that were written at different times, and a count of faults misses huge pages.
+	const minorFaults = 7 // counted from the field after the name
+	stat := fsutil.Text(fmt.Sprintf("/proc/%d/stat", pid))
+	var faults int64
+	if fields := strings.Fields(stat[strings.LastIndex(stat, ")")+1:]); len(fields) > minorFaults {
+		faults, _ = strconv.ParseInt(fields[minorFaults], 10, 64)
+	}
+	return max(WrittenMemory(pid)+belowPeak, faults*int64(os.Getpagesize()))
+}
+
 // statusBytes adds up sizes of a process, without parsing the other sixty lines.
 func statusBytes(pid int, names ...string) (total int64) {
 	status := fsutil.Text(fmt.Sprintf("/proc/%d/status", pid))

@@ -3,6 +3,7 @@ package membership
 import (
 	"context"
 	"log/slog"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -105,7 +106,7 @@ func (l *Local) Self() *Node {
 	slices.Sort(cached)
 	return &Node{
 		Key: l.Key, Name: l.Name, Address: l.Config.Cluster.Address, Platform: l.Snapshots.Platform(),
-		CPUs: runtime.NumCPU(), Running: l.Sandboxes.Count(func(string) bool { return true })[sandbox.Running], Capacity: l.Admission.Capacity().Vacancies, Cached: cached,
+		CPUs: runtime.NumCPU(), Running: l.Sandboxes.Count(func(string) bool { return true })[sandbox.Running], Capacity: l.Admission.VacanciesByPreempting(), Cached: cached,
 		RenewedAt: time.Now().UTC(), LeaseSecs: l.Config.Cluster.LeaseSecs, Draining: l.IsDraining(), Fresh: true,
 	}
 }
@@ -141,6 +142,11 @@ func (l *Local) StoreOf(id string) snapshot.Transfer {
 	}
 	return snapshot.Transfer{URL: l.Config.Cluster.Store + separator + id, Access: l.access}
 }
+
+var clusterName = regexp.MustCompile(`^(snap|sb)-[0-9a-f]{16,}$`)
+
+// IsClusterName reports whether a name in a store is one that StoreOf gives.
+func IsClusterName(name string) bool { return clusterName.MatchString(name) }
 
 // OpenStore opens what StoreOf names.
 func (l *Local) OpenStore(id string) (*objstore.Store, error) {

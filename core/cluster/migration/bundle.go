@@ -61,30 +61,39 @@ func (m *Migrator) upload(ctx context.Context, record sandbox.Record) (sent objs
 	store, openErr := m.OpenStore(record.ID)
 	if err = errors.Join(err, encodeErr, openErr); err != nil {
 		return sent, err
-	} else if sent, err = store.Put(ctx, encoded); err != nil {
-		return sent, err
 	}
-	return sent, store.Publish(ctx, sent, []objstore.Object{sent})
+	return store.Publish(ctx, func(string) (objstore.Object, []objstore.Object, error) {
+		sent, err := store.Put(ctx, encoded)
+		return sent, []objstore.Object{sent}, err
+	})
+}
+
+// ReadBundle fetches a stored sandbox.
+func (m *Migrator) ReadBundle(ctx context.Context, id string, object objstore.Object) (bundle Bundle, err error) {
+	store, err := m.OpenStore(id)
+	if err != nil {
+		return bundle, err
+	}
+	encoded, err := store.Get(ctx, object)
+	if err != nil {
+		return bundle, err
+	}
+	err = json.Unmarshal(encoded, &bundle)
+	if record := bundle.Record; bundle.Format > bundleFormat {
+		return bundle, fsutil.CheckFormat("the stored sandbox", bundle.Format, bundleFormat)
+	} else if err != nil || record.ID != id || plugin.CheckID(id) != nil || record.Remote == nil || record.State != sandbox.Paused {
+		return bundle, errdefs.Invalid.Errorf("what the store has for sandbox %.80s is not that sandbox, paused", id)
+	}
+	return bundle, nil
 }
 
 // download adds a sandbox that the cluster has made this node's. Its snapshots are fetched when they are first needed.
 func (m *Migrator) download(ctx context.Context, id string, object objstore.Object) error {
-	store, err := m.OpenStore(id)
+	bundle, err := m.ReadBundle(ctx, id, object)
 	if err != nil {
 		return err
 	}
-	encoded, err := store.Get(ctx, object)
-	if err != nil {
-		return err
-	}
-	var bundle Bundle
-	err = json.Unmarshal(encoded, &bundle)
 	record := bundle.Record
-	if bundle.Format > bundleFormat {
-		return fsutil.CheckFormat("the stored sandbox", bundle.Format, bundleFormat)
-	} else if err != nil || record.ID != id || plugin.CheckID(id) != nil || record.Remote == nil || record.State != sandbox.Paused {
-		return errdefs.Invalid.Errorf("what the store has for sandbox %.80s is not that sandbox, paused", id)
-	}
 	m.Sandboxes.AwaitErasures() // it may have left this node a moment ago
 	files := map[string][]byte{}
 	if len(bundle.History) > 0 {

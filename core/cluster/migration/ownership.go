@@ -129,7 +129,7 @@ func (m *Migrator) offer(ctx context.Context, e *sandbox.Editor, bundle objstore
 func (m *Migrator) migrate(ctx context.Context, s *sandbox.Sandbox, to string) error {
 	defer m.storing.Acquire(s.ID)()
 	err := s.Operate(ctx, func(ctx context.Context, op *sandbox.Operation) error {
-		if err := op.Pause(ctx, func(*sandbox.Record) {}); err != nil {
+		if err := op.Pause(ctx, func(record *sandbox.Record) { record.Reason = "its node was drained" }); err != nil {
 			return err
 		}
 		return s.LockRecord(ctx, func(e *sandbox.Editor) error {

@@ -95,6 +95,15 @@ func (t *Tags) Join(ctx context.Context) error {
 	return t.SaveIdentity()
 }
 
+// Stored asks the API server for the snapshots of all tags.
+func (t *Tags) Stored(ctx context.Context) (stored []snapshot.Stored, err error) {
+	err = t.listings.Reload(ctx)
+	for _, listing := range t.listings.All() {
+		stored = append(stored, snapshot.Stored{ID: listing.Manifest.ID, Root: listing.Root})
+	}
+	return stored, err
+}
+
 // Sync mirrors every tag as it is cached.
 func (t *Tags) Sync(ctx context.Context) {
 	syncAll(ctx, t.listings, t.Snapshots.Copies.Listed(), (*snapshot.Manifest).Key)

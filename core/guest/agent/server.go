@@ -95,6 +95,9 @@ func (s *server) dispatch(request *wire.Request, reply *wire.Reply) error {
 		if reply.Result = (&wire.Reply_Pong{Pong: pong}); op.Ping.GetBusy() {
 			pong.Busy = new(s.isBusy(pong))
 		}
+		if op.Ping.GetLayout() {
+			pong.Layout = memoryLayout()
+		}
 		var err error
 		if op.Ping.GetUsage() {
 			pong.Usage, err = measureUsage()
@@ -153,6 +156,12 @@ func (s *server) dispatch(request *wire.Request, reply *wire.Reply) error {
 		return err
 	case *wire.Request_Freeze:
 		return s.freeze()
+	case *wire.Request_FreeBlocks:
+		free, err := freeBlocks(wire.DiskDir, op.FreeBlocks)
+		reply.Result = &wire.Reply_Ranges{Ranges: free}
+		return err
+	case *wire.Request_Reclaim:
+		return reclaim(op.Reclaim)
 	case *wire.Request_Outbox:
 		reply.Result = &wire.Reply_Queued{Queued: s.desk.Outbox(op.Outbox)}
 	case *wire.Request_Attend:

@@ -105,7 +105,7 @@ func (s *session) dispatch(request *wire.Request, reply *wire.Reply) error {
 	case *wire.Request_Exchange:
 		s.await(func() bool { return !op.Exchange.GetWait() })
 		reply.Result = &wire.Reply_Calls{Calls: &wire.VolumeCalls{}}
-	case *wire.Request_SetClock, *wire.Request_Mounts, *wire.Request_FlushVolumes:
+	case *wire.Request_SetClock, *wire.Request_Mounts, *wire.Request_FlushVolumes, *wire.Request_Reclaim:
 	default:
 		return fmt.Errorf("the stand-in agent does not know the request %T", op)
 	}

@@ -194,3 +194,6 @@ func (r *Reader) fill(missing int) error {
 	}
 	return err
 }
+
+// MaxRanges is the most that one Ranges has.
+const MaxRanges = 32768

@@ -15,12 +15,11 @@
 package wire
 
 import (
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
-
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 )
 
 const (
@@ -217,6 +216,8 @@ type Request struct {
 	//	*Request_Freeze
 	//	*Request_Outbox
 	//	*Request_Attend
+	//	*Request_FreeBlocks
+	//	*Request_Reclaim
 	Op            isRequest_Op `protobuf_oneof:"op"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -408,6 +409,24 @@ func (x *Request) GetAttend() *Attend {
 	return nil
 }
 
+func (x *Request) GetFreeBlocks() *Ranges {
+	if x != nil {
+		if x, ok := x.Op.(*Request_FreeBlocks); ok {
+			return x.FreeBlocks
+		}
+	}
+	return nil
+}
+
+func (x *Request) GetReclaim() *Reclaim {
+	if x != nil {
+		if x, ok := x.Op.(*Request_Reclaim); ok {
+			return x.Reclaim
+		}
+	}
+	return nil
+}
+
 type isRequest_Op interface {
 	isRequest_Op()
 }
@@ -472,6 +491,14 @@ type Request_Attend struct {
 	Attend *Attend `protobuf:"bytes,17,opt,name=attend,proto3,oneof"`
 }
 
+type Request_FreeBlocks struct {
+	FreeBlocks *Ranges `protobuf:"bytes,18,opt,name=free_blocks,json=freeBlocks,proto3,oneof"`
+}
+
+type Request_Reclaim struct {
+	Reclaim *Reclaim `protobuf:"bytes,19,opt,name=reclaim,proto3,oneof"`
+}
+
 func (*Request_Ping) isRequest_Op() {}
 
 func (*Request_Renew) isRequest_Op() {}
@@ -502,6 +529,10 @@ func (*Request_Outbox) isRequest_Op() {}
 
 func (*Request_Attend) isRequest_Op() {}
 
+func (*Request_FreeBlocks) isRequest_Op() {}
+
+func (*Request_Reclaim) isRequest_Op() {}
+
 type Reply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -517,6 +548,7 @@ type Reply struct {
 	//	*Reply_Calls
 	//	*Reply_Queued
 	//	*Reply_Asks
+	//	*Reply_Ranges
 	Result        isReply_Result `protobuf_oneof:"result"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -643,6 +675,15 @@ func (x *Reply) GetAsks() *Asks {
 	return nil
 }
 
+func (x *Reply) GetRanges() *Ranges {
+	if x != nil {
+		if x, ok := x.Result.(*Reply_Ranges); ok {
+			return x.Ranges
+		}
+	}
+	return nil
+}
+
 type isReply_Result interface {
 	isReply_Result()
 }
@@ -675,6 +716,10 @@ type Reply_Asks struct {
 	Asks *Asks `protobuf:"bytes,10,opt,name=asks,proto3,oneof"`
 }
 
+type Reply_Ranges struct {
+	Ranges *Ranges `protobuf:"bytes,11,opt,name=ranges,proto3,oneof"`
+}
+
 func (*Reply_Pong) isReply_Result() {}
 
 func (*Reply_Output) isReply_Result() {}
@@ -689,12 +734,16 @@ func (*Reply_Queued) isReply_Result() {}
 
 func (*Reply_Asks) isReply_Result() {}
 
+func (*Reply_Ranges) isReply_Result() {}
+
 type Ping struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Asks for Pong.busy.
 	Busy bool `protobuf:"varint,1,opt,name=busy,proto3" json:"busy,omitempty"`
 	// Asks for Pong.usage, which takes a moment.
-	Usage         bool `protobuf:"varint,2,opt,name=usage,proto3" json:"usage,omitempty"`
+	Usage bool `protobuf:"varint,2,opt,name=usage,proto3" json:"usage,omitempty"`
+	// Asks for Pong.layout.
+	Layout        bool `protobuf:"varint,3,opt,name=layout,proto3" json:"layout,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -743,6 +792,13 @@ func (x *Ping) GetUsage() bool {
 	return false
 }
 
+func (x *Ping) GetLayout() bool {
+	if x != nil {
+		return x.Layout
+	}
+	return false
+}
+
 type Pong struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The warm interpreter's pid, or 0 when none is ready.
@@ -753,7 +809,8 @@ type Pong struct {
 	Busy  *bool  `protobuf:"varint,3,opt,name=busy,proto3,oneof" json:"busy,omitempty"`
 	Usage *Usage `protobuf:"bytes,4,opt,name=usage,proto3" json:"usage,omitempty"`
 	// The agent knows FileOp.detail.
-	Detail        bool `protobuf:"varint,5,opt,name=detail,proto3" json:"detail,omitempty"`
+	Detail        bool    `protobuf:"varint,5,opt,name=detail,proto3" json:"detail,omitempty"`
+	Layout        *Layout `protobuf:"bytes,6,opt,name=layout,proto3" json:"layout,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -823,6 +880,159 @@ func (x *Pong) GetDetail() bool {
 	return false
 }
 
+func (x *Pong) GetLayout() *Layout {
+	if x != nil {
+		return x.Layout
+	}
+	return nil
+}
+
+// Layout lets the host find the kernel's list of free pages in saved memory. It holds until the next boot.
+type Layout struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The physical address of the kernel's VMCOREINFO note.
+	Vmcoreinfo int64 `protobuf:"varint,1,opt,name=vmcoreinfo,proto3" json:"vmcoreinfo,omitempty"`
+	// How much of the memory lies from 4 GiB on, beyond the gap for devices.
+	HighBytes     int64 `protobuf:"varint,2,opt,name=high_bytes,json=highBytes,proto3" json:"high_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Layout) Reset() {
+	*x = Layout{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Layout) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Layout) ProtoMessage() {}
+
+func (x *Layout) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Layout.ProtoReflect.Descriptor instead.
+func (*Layout) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Layout) GetVmcoreinfo() int64 {
+	if x != nil {
+		return x.Vmcoreinfo
+	}
+	return 0
+}
+
+func (x *Layout) GetHighBytes() int64 {
+	if x != nil {
+		return x.HighBytes
+	}
+	return 0
+}
+
+// Ranges are bytes of the disk, in order. The request free_blocks names some, and its reply those among them that no file has.
+type Ranges struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Ranges        []*Ranges_Range        `protobuf:"bytes,1,rep,name=ranges,proto3" json:"ranges,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ranges) Reset() {
+	*x = Ranges{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ranges) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ranges) ProtoMessage() {}
+
+func (x *Ranges) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ranges.ProtoReflect.Descriptor instead.
+func (*Ranges) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Ranges) GetRanges() []*Ranges_Range {
+	if x != nil {
+		return x.Ranges
+	}
+	return nil
+}
+
+// Reclaim has the guest report its free pages to the VMM from now on.
+type Reclaim struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Also drop the file cache that is not in active use.
+	Cache         bool `protobuf:"varint,1,opt,name=cache,proto3" json:"cache,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Reclaim) Reset() {
+	*x = Reclaim{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Reclaim) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Reclaim) ProtoMessage() {}
+
+func (x *Reclaim) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Reclaim.ProtoReflect.Descriptor instead.
+func (*Reclaim) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Reclaim) GetCache() bool {
+	if x != nil {
+		return x.Cache
+	}
+	return false
+}
+
 // Usage is as the guest sees it, in bytes.
 type Usage struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -838,7 +1048,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[4]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -850,7 +1060,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[4]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -863,7 +1073,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{4}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Usage) GetBusyPerMille() uint32 {
@@ -931,7 +1141,7 @@ type Renew struct {
 
 func (x *Renew) Reset() {
 	*x = Renew{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[5]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -943,7 +1153,7 @@ func (x *Renew) String() string {
 func (*Renew) ProtoMessage() {}
 
 func (x *Renew) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[5]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -956,7 +1166,7 @@ func (x *Renew) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renew.ProtoReflect.Descriptor instead.
 func (*Renew) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{5}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Renew) GetUnixNanos() int64 {
@@ -1031,7 +1241,7 @@ type SetClock struct {
 
 func (x *SetClock) Reset() {
 	*x = SetClock{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[6]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1043,7 +1253,7 @@ func (x *SetClock) String() string {
 func (*SetClock) ProtoMessage() {}
 
 func (x *SetClock) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[6]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1056,7 +1266,7 @@ func (x *SetClock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetClock.ProtoReflect.Descriptor instead.
 func (*SetClock) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{6}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *SetClock) GetUnixNanos() int64 {
@@ -1075,7 +1285,7 @@ type Sync struct {
 
 func (x *Sync) Reset() {
 	*x = Sync{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[7]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1087,7 +1297,7 @@ func (x *Sync) String() string {
 func (*Sync) ProtoMessage() {}
 
 func (x *Sync) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[7]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1100,7 +1310,7 @@ func (x *Sync) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sync.ProtoReflect.Descriptor instead.
 func (*Sync) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{7}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{10}
 }
 
 // Freeze stops all commands and code for good, in a guest that is only there to have its files read.
@@ -1112,7 +1322,7 @@ type Freeze struct {
 
 func (x *Freeze) Reset() {
 	*x = Freeze{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[8]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1124,7 +1334,7 @@ func (x *Freeze) String() string {
 func (*Freeze) ProtoMessage() {}
 
 func (x *Freeze) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[8]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1137,7 +1347,7 @@ func (x *Freeze) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Freeze.ProtoReflect.Descriptor instead.
 func (*Freeze) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{8}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{11}
 }
 
 // Start begins a job unless it was begun before, and then reads it from offset 0.
@@ -1177,7 +1387,7 @@ type Start struct {
 
 func (x *Start) Reset() {
 	*x = Start{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1189,7 +1399,7 @@ func (x *Start) String() string {
 func (*Start) ProtoMessage() {}
 
 func (x *Start) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[9]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1202,7 +1412,7 @@ func (x *Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Start.ProtoReflect.Descriptor instead.
 func (*Start) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{9}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Start) GetJob() uint64 {
@@ -1432,7 +1642,7 @@ type Command struct {
 
 func (x *Command) Reset() {
 	*x = Command{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1444,7 +1654,7 @@ func (x *Command) String() string {
 func (*Command) ProtoMessage() {}
 
 func (x *Command) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[10]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1457,7 +1667,7 @@ func (x *Command) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command.ProtoReflect.Descriptor instead.
 func (*Command) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{10}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Command) GetArgs() []string {
@@ -1526,7 +1736,7 @@ type BuildStep struct {
 
 func (x *BuildStep) Reset() {
 	*x = BuildStep{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1538,7 +1748,7 @@ func (x *BuildStep) String() string {
 func (*BuildStep) ProtoMessage() {}
 
 func (x *BuildStep) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[11]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1551,7 +1761,7 @@ func (x *BuildStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BuildStep.ProtoReflect.Descriptor instead.
 func (*BuildStep) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{11}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *BuildStep) GetMounts() []*StepMount {
@@ -1579,7 +1789,7 @@ type StepMount struct {
 
 func (x *StepMount) Reset() {
 	*x = StepMount{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1591,7 +1801,7 @@ func (x *StepMount) String() string {
 func (*StepMount) ProtoMessage() {}
 
 func (x *StepMount) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[12]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1604,7 +1814,7 @@ func (x *StepMount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepMount.ProtoReflect.Descriptor instead.
 func (*StepMount) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{12}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *StepMount) GetTarget() string {
@@ -1666,7 +1876,7 @@ type Window struct {
 
 func (x *Window) Reset() {
 	*x = Window{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1678,7 +1888,7 @@ func (x *Window) String() string {
 func (*Window) ProtoMessage() {}
 
 func (x *Window) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[13]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1691,7 +1901,7 @@ func (x *Window) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Window.ProtoReflect.Descriptor instead.
 func (*Window) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{13}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Window) GetCols() uint32 {
@@ -1724,7 +1934,7 @@ type Read struct {
 
 func (x *Read) Reset() {
 	*x = Read{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1736,7 +1946,7 @@ func (x *Read) String() string {
 func (*Read) ProtoMessage() {}
 
 func (x *Read) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[14]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1749,7 +1959,7 @@ func (x *Read) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Read.ProtoReflect.Descriptor instead.
 func (*Read) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{14}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Read) GetJob() uint64 {
@@ -1800,7 +2010,7 @@ type Control struct {
 
 func (x *Control) Reset() {
 	*x = Control{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1812,7 +2022,7 @@ func (x *Control) String() string {
 func (*Control) ProtoMessage() {}
 
 func (x *Control) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[15]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1825,7 +2035,7 @@ func (x *Control) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Control.ProtoReflect.Descriptor instead.
 func (*Control) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{15}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Control) GetJob() uint64 {
@@ -1940,7 +2150,7 @@ type List struct {
 
 func (x *List) Reset() {
 	*x = List{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1952,7 +2162,7 @@ func (x *List) String() string {
 func (*List) ProtoMessage() {}
 
 func (x *List) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[16]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1965,7 +2175,7 @@ func (x *List) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use List.ProtoReflect.Descriptor instead.
 func (*List) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{16}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{19}
 }
 
 type Processes struct {
@@ -1977,7 +2187,7 @@ type Processes struct {
 
 func (x *Processes) Reset() {
 	*x = Processes{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1989,7 +2199,7 @@ func (x *Processes) String() string {
 func (*Processes) ProtoMessage() {}
 
 func (x *Processes) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[17]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2002,7 +2212,7 @@ func (x *Processes) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Processes.ProtoReflect.Descriptor instead.
 func (*Processes) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{17}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Processes) GetProcesses() []*Process {
@@ -2032,7 +2242,7 @@ type Process struct {
 
 func (x *Process) Reset() {
 	*x = Process{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2044,7 +2254,7 @@ func (x *Process) String() string {
 func (*Process) ProtoMessage() {}
 
 func (x *Process) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[18]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2057,7 +2267,7 @@ func (x *Process) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Process.ProtoReflect.Descriptor instead.
 func (*Process) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{18}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Process) GetJob() uint64 {
@@ -2143,7 +2353,7 @@ type Taken struct {
 
 func (x *Taken) Reset() {
 	*x = Taken{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2155,7 +2365,7 @@ func (x *Taken) String() string {
 func (*Taken) ProtoMessage() {}
 
 func (x *Taken) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[19]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2168,7 +2378,7 @@ func (x *Taken) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Taken.ProtoReflect.Descriptor instead.
 func (*Taken) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{19}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Taken) GetOffset() uint64 {
@@ -2200,7 +2410,7 @@ type Write struct {
 
 func (x *Write) Reset() {
 	*x = Write{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2212,7 +2422,7 @@ func (x *Write) String() string {
 func (*Write) ProtoMessage() {}
 
 func (x *Write) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[20]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2225,7 +2435,7 @@ func (x *Write) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Write.ProtoReflect.Descriptor instead.
 func (*Write) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{20}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Write) GetJob() uint64 {
@@ -2273,7 +2483,7 @@ type Chunk struct {
 
 func (x *Chunk) Reset() {
 	*x = Chunk{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[21]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2285,7 +2495,7 @@ func (x *Chunk) String() string {
 func (*Chunk) ProtoMessage() {}
 
 func (x *Chunk) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[21]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2298,7 +2508,7 @@ func (x *Chunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chunk.ProtoReflect.Descriptor instead.
 func (*Chunk) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{21}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Chunk) GetStream() Stream {
@@ -2328,7 +2538,7 @@ type Output struct {
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[22]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2340,7 +2550,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[22]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2353,7 +2563,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{22}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Output) GetOffset() uint64 {
@@ -2396,7 +2606,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_core_guest_wire_wire_proto_msgTypes[23]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2408,7 +2618,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_core_guest_wire_wire_proto_msgTypes[23]
+	mi := &file_core_guest_wire_wire_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2421,7 +2631,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{23}
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Exit) GetCode() int32 {
@@ -2473,11 +2683,63 @@ func (x *Exit) GetErrno() int32 {
 	return 0
 }
 
+type Ranges_Range struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Offset        int64                  `protobuf:"varint,1,opt,name=offset,proto3" json:"offset,omitempty"`
+	Length        int64                  `protobuf:"varint,2,opt,name=length,proto3" json:"length,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ranges_Range) Reset() {
+	*x = Ranges_Range{}
+	mi := &file_core_guest_wire_wire_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ranges_Range) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ranges_Range) ProtoMessage() {}
+
+func (x *Ranges_Range) ProtoReflect() protoreflect.Message {
+	mi := &file_core_guest_wire_wire_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ranges_Range.ProtoReflect.Descriptor instead.
+func (*Ranges_Range) Descriptor() ([]byte, []int) {
+	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{5, 0}
+}
+
+func (x *Ranges_Range) GetOffset() int64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *Ranges_Range) GetLength() int64 {
+	if x != nil {
+		return x.Length
+	}
+	return 0
+}
+
 var File_core_guest_wire_wire_proto protoreflect.FileDescriptor
 
 const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\n" +
-	"\x1acore/guest/wire/wire.proto\x12\x0eforkd.agent.v1\x1a\x1bcore/guest/wire/files.proto\x1a\x1ccore/guest/wire/inside.proto\x1a\x1dcore/guest/wire/volumes.proto\"\xa9\x06\n" +
+	"\x1acore/guest/wire/wire.proto\x12\x0eforkd.agent.v1\x1a\x1bcore/guest/wire/files.proto\x1a\x1ccore/guest/wire/inside.proto\x1a\x1dcore/guest/wire/volumes.proto\"\x99\a\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x18\n" +
 	"\arelease\x18\x02 \x03(\x04R\arelease\x12*\n" +
@@ -2496,8 +2758,11 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\rflush_volumes\x18\x0e \x01(\v2\x1c.forkd.agent.v1.FlushVolumesH\x00R\fflushVolumes\x120\n" +
 	"\x06freeze\x18\x0f \x01(\v2\x16.forkd.agent.v1.FreezeH\x00R\x06freeze\x120\n" +
 	"\x06outbox\x18\x10 \x01(\v2\x16.forkd.agent.v1.OutboxH\x00R\x06outbox\x120\n" +
-	"\x06attend\x18\x11 \x01(\v2\x16.forkd.agent.v1.AttendH\x00R\x06attendB\x04\n" +
-	"\x02op\"\xc5\x03\n" +
+	"\x06attend\x18\x11 \x01(\v2\x16.forkd.agent.v1.AttendH\x00R\x06attend\x129\n" +
+	"\vfree_blocks\x18\x12 \x01(\v2\x16.forkd.agent.v1.RangesH\x00R\n" +
+	"freeBlocks\x123\n" +
+	"\areclaim\x18\x13 \x01(\v2\x17.forkd.agent.v1.ReclaimH\x00R\areclaimB\x04\n" +
+	"\x02op\"\xf7\x03\n" +
 	"\x05Reply\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x121\n" +
@@ -2509,18 +2774,34 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\x05calls\x18\b \x01(\v2\x1b.forkd.agent.v1.VolumeCallsH\x00R\x05calls\x120\n" +
 	"\x06queued\x18\t \x01(\v2\x16.forkd.agent.v1.QueuedH\x00R\x06queued\x12*\n" +
 	"\x04asks\x18\n" +
-	" \x01(\v2\x14.forkd.agent.v1.AsksH\x00R\x04asksB\b\n" +
-	"\x06result\"0\n" +
+	" \x01(\v2\x14.forkd.agent.v1.AsksH\x00R\x04asks\x120\n" +
+	"\x06ranges\x18\v \x01(\v2\x16.forkd.agent.v1.RangesH\x00R\x06rangesB\b\n" +
+	"\x06result\"H\n" +
 	"\x04Ping\x12\x12\n" +
 	"\x04busy\x18\x01 \x01(\bR\x04busy\x12\x14\n" +
-	"\x05usage\x18\x02 \x01(\bR\x05usage\"\xbb\x01\n" +
+	"\x05usage\x18\x02 \x01(\bR\x05usage\x12\x16\n" +
+	"\x06layout\x18\x03 \x01(\bR\x06layout\"\xeb\x01\n" +
 	"\x04Pong\x12'\n" +
 	"\x0finterpreter_pid\x18\x01 \x01(\x05R\x0einterpreterPid\x12#\n" +
 	"\rnumpy_version\x18\x02 \x01(\tR\fnumpyVersion\x12\x17\n" +
 	"\x04busy\x18\x03 \x01(\bH\x00R\x04busy\x88\x01\x01\x12+\n" +
 	"\x05usage\x18\x04 \x01(\v2\x15.forkd.agent.v1.UsageR\x05usage\x12\x16\n" +
-	"\x06detail\x18\x05 \x01(\bR\x06detailB\a\n" +
-	"\x05_busy\"\xd2\x01\n" +
+	"\x06detail\x18\x05 \x01(\bR\x06detail\x12.\n" +
+	"\x06layout\x18\x06 \x01(\v2\x16.forkd.agent.v1.LayoutR\x06layoutB\a\n" +
+	"\x05_busy\"G\n" +
+	"\x06Layout\x12\x1e\n" +
+	"\n" +
+	"vmcoreinfo\x18\x01 \x01(\x03R\n" +
+	"vmcoreinfo\x12\x1d\n" +
+	"\n" +
+	"high_bytes\x18\x02 \x01(\x03R\thighBytes\"w\n" +
+	"\x06Ranges\x124\n" +
+	"\x06ranges\x18\x01 \x03(\v2\x1c.forkd.agent.v1.Ranges.RangeR\x06ranges\x1a7\n" +
+	"\x05Range\x12\x16\n" +
+	"\x06offset\x18\x01 \x01(\x03R\x06offset\x12\x16\n" +
+	"\x06length\x18\x02 \x01(\x03R\x06length\"\x1f\n" +
+	"\aReclaim\x12\x14\n" +
+	"\x05cache\x18\x01 \x01(\bR\x05cache\"\xd2\x01\n" +
 	"\x05Usage\x12$\n" +
 	"\x0ebusy_per_mille\x18\x01 \x01(\rR\fbusyPerMille\x12!\n" +
 	"\fmemory_total\x18\x02 \x01(\x04R\vmemoryTotal\x12\x1f\n" +
@@ -2677,7 +2958,7 @@ func file_core_guest_wire_wire_proto_rawDescGZIP() []byte {
 }
 
 var file_core_guest_wire_wire_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_core_guest_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_core_guest_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_core_guest_wire_wire_proto_goTypes = []any{
 	(Refusal)(0),         // 0: forkd.agent.v1.Refusal
 	(Keep)(0),            // 1: forkd.agent.v1.Keep
@@ -2686,81 +2967,90 @@ var file_core_guest_wire_wire_proto_goTypes = []any{
 	(*Reply)(nil),        // 4: forkd.agent.v1.Reply
 	(*Ping)(nil),         // 5: forkd.agent.v1.Ping
 	(*Pong)(nil),         // 6: forkd.agent.v1.Pong
-	(*Usage)(nil),        // 7: forkd.agent.v1.Usage
-	(*Renew)(nil),        // 8: forkd.agent.v1.Renew
-	(*SetClock)(nil),     // 9: forkd.agent.v1.SetClock
-	(*Sync)(nil),         // 10: forkd.agent.v1.Sync
-	(*Freeze)(nil),       // 11: forkd.agent.v1.Freeze
-	(*Start)(nil),        // 12: forkd.agent.v1.Start
-	(*Command)(nil),      // 13: forkd.agent.v1.Command
-	(*BuildStep)(nil),    // 14: forkd.agent.v1.BuildStep
-	(*StepMount)(nil),    // 15: forkd.agent.v1.StepMount
-	(*Window)(nil),       // 16: forkd.agent.v1.Window
-	(*Read)(nil),         // 17: forkd.agent.v1.Read
-	(*Control)(nil),      // 18: forkd.agent.v1.Control
-	(*List)(nil),         // 19: forkd.agent.v1.List
-	(*Processes)(nil),    // 20: forkd.agent.v1.Processes
-	(*Process)(nil),      // 21: forkd.agent.v1.Process
-	(*Taken)(nil),        // 22: forkd.agent.v1.Taken
-	(*Write)(nil),        // 23: forkd.agent.v1.Write
-	(*Chunk)(nil),        // 24: forkd.agent.v1.Chunk
-	(*Output)(nil),       // 25: forkd.agent.v1.Output
-	(*Exit)(nil),         // 26: forkd.agent.v1.Exit
-	(*Mounts)(nil),       // 27: forkd.agent.v1.Mounts
-	(*Exchange)(nil),     // 28: forkd.agent.v1.Exchange
-	(*FlushVolumes)(nil), // 29: forkd.agent.v1.FlushVolumes
-	(*Outbox)(nil),       // 30: forkd.agent.v1.Outbox
-	(*Attend)(nil),       // 31: forkd.agent.v1.Attend
-	(*VolumeCalls)(nil),  // 32: forkd.agent.v1.VolumeCalls
-	(*Queued)(nil),       // 33: forkd.agent.v1.Queued
-	(*Asks)(nil),         // 34: forkd.agent.v1.Asks
-	(*FileOp)(nil),       // 35: forkd.agent.v1.FileOp
+	(*Layout)(nil),       // 7: forkd.agent.v1.Layout
+	(*Ranges)(nil),       // 8: forkd.agent.v1.Ranges
+	(*Reclaim)(nil),      // 9: forkd.agent.v1.Reclaim
+	(*Usage)(nil),        // 10: forkd.agent.v1.Usage
+	(*Renew)(nil),        // 11: forkd.agent.v1.Renew
+	(*SetClock)(nil),     // 12: forkd.agent.v1.SetClock
+	(*Sync)(nil),         // 13: forkd.agent.v1.Sync
+	(*Freeze)(nil),       // 14: forkd.agent.v1.Freeze
+	(*Start)(nil),        // 15: forkd.agent.v1.Start
+	(*Command)(nil),      // 16: forkd.agent.v1.Command
+	(*BuildStep)(nil),    // 17: forkd.agent.v1.BuildStep
+	(*StepMount)(nil),    // 18: forkd.agent.v1.StepMount
+	(*Window)(nil),       // 19: forkd.agent.v1.Window
+	(*Read)(nil),         // 20: forkd.agent.v1.Read
+	(*Control)(nil),      // 21: forkd.agent.v1.Control
+	(*List)(nil),         // 22: forkd.agent.v1.List
+	(*Processes)(nil),    // 23: forkd.agent.v1.Processes
+	(*Process)(nil),      // 24: forkd.agent.v1.Process
+	(*Taken)(nil),        // 25: forkd.agent.v1.Taken
+	(*Write)(nil),        // 26: forkd.agent.v1.Write
+	(*Chunk)(nil),        // 27: forkd.agent.v1.Chunk
+	(*Output)(nil),       // 28: forkd.agent.v1.Output
+	(*Exit)(nil),         // 29: forkd.agent.v1.Exit
+	(*Ranges_Range)(nil), // 30: forkd.agent.v1.Ranges.Range
+	(*Mounts)(nil),       // 31: forkd.agent.v1.Mounts
+	(*Exchange)(nil),     // 32: forkd.agent.v1.Exchange
+	(*FlushVolumes)(nil), // 33: forkd.agent.v1.FlushVolumes
+	(*Outbox)(nil),       // 34: forkd.agent.v1.Outbox
+	(*Attend)(nil),       // 35: forkd.agent.v1.Attend
+	(*VolumeCalls)(nil),  // 36: forkd.agent.v1.VolumeCalls
+	(*Queued)(nil),       // 37: forkd.agent.v1.Queued
+	(*Asks)(nil),         // 38: forkd.agent.v1.Asks
+	(*FileOp)(nil),       // 39: forkd.agent.v1.FileOp
 }
 var file_core_guest_wire_wire_proto_depIdxs = []int32{
 	5,  // 0: forkd.agent.v1.Request.ping:type_name -> forkd.agent.v1.Ping
-	8,  // 1: forkd.agent.v1.Request.renew:type_name -> forkd.agent.v1.Renew
-	9,  // 2: forkd.agent.v1.Request.set_clock:type_name -> forkd.agent.v1.SetClock
-	12, // 3: forkd.agent.v1.Request.start:type_name -> forkd.agent.v1.Start
-	17, // 4: forkd.agent.v1.Request.read:type_name -> forkd.agent.v1.Read
-	23, // 5: forkd.agent.v1.Request.write:type_name -> forkd.agent.v1.Write
-	10, // 6: forkd.agent.v1.Request.sync:type_name -> forkd.agent.v1.Sync
-	18, // 7: forkd.agent.v1.Request.control:type_name -> forkd.agent.v1.Control
-	19, // 8: forkd.agent.v1.Request.list:type_name -> forkd.agent.v1.List
-	27, // 9: forkd.agent.v1.Request.mounts:type_name -> forkd.agent.v1.Mounts
-	28, // 10: forkd.agent.v1.Request.exchange:type_name -> forkd.agent.v1.Exchange
-	29, // 11: forkd.agent.v1.Request.flush_volumes:type_name -> forkd.agent.v1.FlushVolumes
-	11, // 12: forkd.agent.v1.Request.freeze:type_name -> forkd.agent.v1.Freeze
-	30, // 13: forkd.agent.v1.Request.outbox:type_name -> forkd.agent.v1.Outbox
-	31, // 14: forkd.agent.v1.Request.attend:type_name -> forkd.agent.v1.Attend
-	0,  // 15: forkd.agent.v1.Reply.refusal:type_name -> forkd.agent.v1.Refusal
-	6,  // 16: forkd.agent.v1.Reply.pong:type_name -> forkd.agent.v1.Pong
-	25, // 17: forkd.agent.v1.Reply.output:type_name -> forkd.agent.v1.Output
-	20, // 18: forkd.agent.v1.Reply.processes:type_name -> forkd.agent.v1.Processes
-	22, // 19: forkd.agent.v1.Reply.taken:type_name -> forkd.agent.v1.Taken
-	32, // 20: forkd.agent.v1.Reply.calls:type_name -> forkd.agent.v1.VolumeCalls
-	33, // 21: forkd.agent.v1.Reply.queued:type_name -> forkd.agent.v1.Queued
-	34, // 22: forkd.agent.v1.Reply.asks:type_name -> forkd.agent.v1.Asks
-	7,  // 23: forkd.agent.v1.Pong.usage:type_name -> forkd.agent.v1.Usage
-	13, // 24: forkd.agent.v1.Start.command:type_name -> forkd.agent.v1.Command
-	35, // 25: forkd.agent.v1.Start.file:type_name -> forkd.agent.v1.FileOp
-	13, // 26: forkd.agent.v1.Start.guarded_command:type_name -> forkd.agent.v1.Command
-	35, // 27: forkd.agent.v1.Start.guarded_file:type_name -> forkd.agent.v1.FileOp
-	1,  // 28: forkd.agent.v1.Start.keep:type_name -> forkd.agent.v1.Keep
-	16, // 29: forkd.agent.v1.Command.terminal:type_name -> forkd.agent.v1.Window
-	14, // 30: forkd.agent.v1.Command.step:type_name -> forkd.agent.v1.BuildStep
-	15, // 31: forkd.agent.v1.BuildStep.mounts:type_name -> forkd.agent.v1.StepMount
-	16, // 32: forkd.agent.v1.Control.resize:type_name -> forkd.agent.v1.Window
-	21, // 33: forkd.agent.v1.Processes.processes:type_name -> forkd.agent.v1.Process
-	1,  // 34: forkd.agent.v1.Process.keep:type_name -> forkd.agent.v1.Keep
-	26, // 35: forkd.agent.v1.Process.exit:type_name -> forkd.agent.v1.Exit
-	2,  // 36: forkd.agent.v1.Chunk.stream:type_name -> forkd.agent.v1.Stream
-	24, // 37: forkd.agent.v1.Output.chunks:type_name -> forkd.agent.v1.Chunk
-	26, // 38: forkd.agent.v1.Output.exit:type_name -> forkd.agent.v1.Exit
-	39, // [39:39] is the sub-list for method output_type
-	39, // [39:39] is the sub-list for method input_type
-	39, // [39:39] is the sub-list for extension type_name
-	39, // [39:39] is the sub-list for extension extendee
-	0,  // [0:39] is the sub-list for field type_name
+	11, // 1: forkd.agent.v1.Request.renew:type_name -> forkd.agent.v1.Renew
+	12, // 2: forkd.agent.v1.Request.set_clock:type_name -> forkd.agent.v1.SetClock
+	15, // 3: forkd.agent.v1.Request.start:type_name -> forkd.agent.v1.Start
+	20, // 4: forkd.agent.v1.Request.read:type_name -> forkd.agent.v1.Read
+	26, // 5: forkd.agent.v1.Request.write:type_name -> forkd.agent.v1.Write
+	13, // 6: forkd.agent.v1.Request.sync:type_name -> forkd.agent.v1.Sync
+	21, // 7: forkd.agent.v1.Request.control:type_name -> forkd.agent.v1.Control
+	22, // 8: forkd.agent.v1.Request.list:type_name -> forkd.agent.v1.List
+	31, // 9: forkd.agent.v1.Request.mounts:type_name -> forkd.agent.v1.Mounts
+	32, // 10: forkd.agent.v1.Request.exchange:type_name -> forkd.agent.v1.Exchange
+	33, // 11: forkd.agent.v1.Request.flush_volumes:type_name -> forkd.agent.v1.FlushVolumes
+	14, // 12: forkd.agent.v1.Request.freeze:type_name -> forkd.agent.v1.Freeze
+	34, // 13: forkd.agent.v1.Request.outbox:type_name -> forkd.agent.v1.Outbox
+	35, // 14: forkd.agent.v1.Request.attend:type_name -> forkd.agent.v1.Attend
+	8,  // 15: forkd.agent.v1.Request.free_blocks:type_name -> forkd.agent.v1.Ranges
+	9,  // 16: forkd.agent.v1.Request.reclaim:type_name -> forkd.agent.v1.Reclaim
+	0,  // 17: forkd.agent.v1.Reply.refusal:type_name -> forkd.agent.v1.Refusal
+	6,  // 18: forkd.agent.v1.Reply.pong:type_name -> forkd.agent.v1.Pong
+	28, // 19: forkd.agent.v1.Reply.output:type_name -> forkd.agent.v1.Output
+	23, // 20: forkd.agent.v1.Reply.processes:type_name -> forkd.agent.v1.Processes
+	25, // 21: forkd.agent.v1.Reply.taken:type_name -> forkd.agent.v1.Taken
+	36, // 22: forkd.agent.v1.Reply.calls:type_name -> forkd.agent.v1.VolumeCalls
+	37, // 23: forkd.agent.v1.Reply.queued:type_name -> forkd.agent.v1.Queued
+	38, // 24: forkd.agent.v1.Reply.asks:type_name -> forkd.agent.v1.Asks
+	8,  // 25: forkd.agent.v1.Reply.ranges:type_name -> forkd.agent.v1.Ranges
+	10, // 26: forkd.agent.v1.Pong.usage:type_name -> forkd.agent.v1.Usage
+	7,  // 27: forkd.agent.v1.Pong.layout:type_name -> forkd.agent.v1.Layout
+	30, // 28: forkd.agent.v1.Ranges.ranges:type_name -> forkd.agent.v1.Ranges.Range
+	16, // 29: forkd.agent.v1.Start.command:type_name -> forkd.agent.v1.Command
+	39, // 30: forkd.agent.v1.Start.file:type_name -> forkd.agent.v1.FileOp
+	16, // 31: forkd.agent.v1.Start.guarded_command:type_name -> forkd.agent.v1.Command
+	39, // 32: forkd.agent.v1.Start.guarded_file:type_name -> forkd.agent.v1.FileOp
+	1,  // 33: forkd.agent.v1.Start.keep:type_name -> forkd.agent.v1.Keep
+	19, // 34: forkd.agent.v1.Command.terminal:type_name -> forkd.agent.v1.Window
+	17, // 35: forkd.agent.v1.Command.step:type_name -> forkd.agent.v1.BuildStep
+	18, // 36: forkd.agent.v1.BuildStep.mounts:type_name -> forkd.agent.v1.StepMount
+	19, // 37: forkd.agent.v1.Control.resize:type_name -> forkd.agent.v1.Window
+	24, // 38: forkd.agent.v1.Processes.processes:type_name -> forkd.agent.v1.Process
+	1,  // 39: forkd.agent.v1.Process.keep:type_name -> forkd.agent.v1.Keep
+	29, // 40: forkd.agent.v1.Process.exit:type_name -> forkd.agent.v1.Exit
+	2,  // 41: forkd.agent.v1.Chunk.stream:type_name -> forkd.agent.v1.Stream
+	27, // 42: forkd.agent.v1.Output.chunks:type_name -> forkd.agent.v1.Chunk
+	29, // 43: forkd.agent.v1.Output.exit:type_name -> forkd.agent.v1.Exit
+	44, // [44:44] is the sub-list for method output_type
+	44, // [44:44] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_core_guest_wire_wire_proto_init() }
@@ -2787,6 +3077,8 @@ func file_core_guest_wire_wire_proto_init() {
 		(*Request_Freeze)(nil),
 		(*Request_Outbox)(nil),
 		(*Request_Attend)(nil),
+		(*Request_FreeBlocks)(nil),
+		(*Request_Reclaim)(nil),
 	}
 	file_core_guest_wire_wire_proto_msgTypes[1].OneofWrappers = []any{
 		(*Reply_Pong)(nil),
@@ -2796,9 +3088,10 @@ func file_core_guest_wire_wire_proto_init() {
 		(*Reply_Calls)(nil),
 		(*Reply_Queued)(nil),
 		(*Reply_Asks)(nil),
+		(*Reply_Ranges)(nil),
 	}
 	file_core_guest_wire_wire_proto_msgTypes[3].OneofWrappers = []any{}
-	file_core_guest_wire_wire_proto_msgTypes[9].OneofWrappers = []any{
+	file_core_guest_wire_wire_proto_msgTypes[12].OneofWrappers = []any{
 		(*Start_Command)(nil),
 		(*Start_Code)(nil),
 		(*Start_File)(nil),
@@ -2808,8 +3101,8 @@ func file_core_guest_wire_wire_proto_init() {
 		(*Start_GuardedFile)(nil),
 		(*Start_GuardedCode)(nil),
 	}
-	file_core_guest_wire_wire_proto_msgTypes[12].OneofWrappers = []any{}
-	file_core_guest_wire_wire_proto_msgTypes[15].OneofWrappers = []any{
+	file_core_guest_wire_wire_proto_msgTypes[15].OneofWrappers = []any{}
+	file_core_guest_wire_wire_proto_msgTypes[18].OneofWrappers = []any{
 		(*Control_Signal)(nil),
 		(*Control_Resize)(nil),
 		(*Control_Kill)(nil),
@@ -2822,7 +3115,7 @@ func file_core_guest_wire_wire_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_core_guest_wire_wire_proto_rawDesc), len(file_core_guest_wire_wire_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   24,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -107,6 +107,7 @@ func Storage(t *testing.T, spec plugin.Spec) {
 	})
 	t.Run("writes need not be aligned", func(t *testing.T) { s.testUnalignedWrites(t, chain) })
 	t.Run("a rebased disk exports against its new chain", func(t *testing.T) { s.testRebase(t, chain) })
+	t.Run("a discard, if there is one, spares what was written since it began", func(t *testing.T) { s.testDiscard(t, chain) })
 	t.Run("disks match a model through random writes, seals and rebases", s.testAgainstModel)
 	t.Run("what is missing or malformed is refused by class", func(t *testing.T) {
 		got(client.ViewMemory(ctx, &storage.ViewMemoryRequest{Chain: []string{"base", "absent"}})).fails(t, errdefs.NotFound)

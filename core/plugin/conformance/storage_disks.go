@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -11,7 +12,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
+	"github.com/forkd/forkd/core/plugin/memory"
 	"github.com/forkd/forkd/core/plugin/storage"
 )
 
@@ -143,6 +146,30 @@ func (s storageSuite) testRebase(t *testing.T, chain []string) {
 	d.restart()
 	d.commit(d.seal())
 	d.release()
+}
+
+func (s storageSuite) testDiscard(t *testing.T, chain []string) {
+	d, ctx := s.track(t, "discarded", chain), t.Context()
+	defer d.release()
+	d.write(pages("12345"), 0)
+	stored, err := s.client.BeginDiscard(ctx, &storage.Instance{Id: d.id})
+	if errors.Is(err, errdefs.Unsupported) {
+		return
+	}
+	require.NoError(t, err)
+	require.Equal(t, []layer.Extent{{Length: 5 * page}}, memory.DecodeExtents(stored.GetExtents()))
+	d.write(pages("N"), page)
+	for range 2 {
+		got(s.client.Discard(ctx, &storage.DiscardRequest{Id: d.id, Extents: memory.EncodeExtents([]layer.Extent{{Length: 4*page + 1}})})).ok(t)
+	}
+	d.write(pages("L"), 3*page)
+	seal, _ := d.seal()
+	staged, extents := s.export(t, seal)
+	require.Equal(t, []layer.Extent{{Offset: page, Length: page}, {Offset: 3 * page, Length: 2 * page}}, extents)
+	for _, path := range []string{d.path, filepath.Join(staged, string(layer.Disk))} {
+		require.Regexp(t, "^.N.L5", readPages(t, path))
+	}
+	require.NoError(t, os.RemoveAll(staged))
 }
 
 func (s storageSuite) testAgainstModel(t *testing.T) {

@@ -193,6 +193,8 @@ type Info struct {
 	CapturesWithPause bool `protobuf:"varint,15,opt,name=captures_with_pause,json=capturesWithPause,proto3" json:"captures_with_pause,omitempty"`
 	// It implements PrepareLoad.
 	PreparesLoads bool `protobuf:"varint,16,opt,name=prepares_loads,json=preparesLoads,proto3" json:"prepares_loads,omitempty"`
+	// Its guests have a balloon, and the pages that they report as free go back to the host.
+	FreesPages    bool `protobuf:"varint,17,opt,name=frees_pages,json=freesPages,proto3" json:"frees_pages,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -335,6 +337,13 @@ func (x *Info) GetCapturesWithPause() bool {
 func (x *Info) GetPreparesLoads() bool {
 	if x != nil {
 		return x.PreparesLoads
+	}
+	return false
+}
+
+func (x *Info) GetFreesPages() bool {
+	if x != nil {
+		return x.FreesPages
 	}
 	return false
 }
@@ -1234,7 +1243,7 @@ var File_core_plugin_hypervisor_hypervisor_proto protoreflect.FileDescriptor
 const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"\n" +
 	"'core/plugin/hypervisor/hypervisor.proto\x12\x13forkd.hypervisor.v1\x1a\x1fcore/plugin/memory/memory.proto\x1a!core/plugin/network/network.proto\"\x0e\n" +
-	"\fProbeRequest\"\xdf\x04\n" +
+	"\fProbeRequest\"\x80\x05\n" +
 	"\x04Info\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12<\n" +
 	"\tisolation\x18\x02 \x01(\x0e2\x1e.forkd.hypervisor.v1.IsolationR\tisolation\x12\x12\n" +
@@ -1254,7 +1263,9 @@ const file_core_plugin_hypervisor_hypervisor_proto_rawDesc = "" +
 	"disk_rates\x18\r \x01(\bR\tdiskRates\x12#\n" +
 	"\rnetwork_rates\x18\x0e \x01(\bR\fnetworkRates\x12.\n" +
 	"\x13captures_with_pause\x18\x0f \x01(\bR\x11capturesWithPause\x12%\n" +
-	"\x0eprepares_loads\x18\x10 \x01(\bR\rpreparesLoads\"l\n" +
+	"\x0eprepares_loads\x18\x10 \x01(\bR\rpreparesLoads\x12\x1f\n" +
+	"\vfrees_pages\x18\x11 \x01(\bR\n" +
+	"freesPages\"l\n" +
 	"\vConfinement\x12\x18\n" +
 	"\acgroups\x18\x01 \x03(\tR\acgroups\x12\x10\n" +
 	"\x03uid\x18\x02 \x01(\rR\x03uid\x12\x10\n" +

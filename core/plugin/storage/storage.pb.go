@@ -807,6 +807,102 @@ func (x *Instance) GetId() string {
 	return ""
 }
 
+type Ranges struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Extents       []*memory.Extent       `protobuf:"bytes,1,rep,name=extents,proto3" json:"extents,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ranges) Reset() {
+	*x = Ranges{}
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ranges) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ranges) ProtoMessage() {}
+
+func (x *Ranges) ProtoReflect() protoreflect.Message {
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ranges.ProtoReflect.Descriptor instead.
+func (*Ranges) Descriptor() ([]byte, []int) {
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *Ranges) GetExtents() []*memory.Extent {
+	if x != nil {
+		return x.Extents
+	}
+	return nil
+}
+
+type DiscardRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Extents       []*memory.Extent       `protobuf:"bytes,2,rep,name=extents,proto3" json:"extents,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DiscardRequest) Reset() {
+	*x = DiscardRequest{}
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DiscardRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DiscardRequest) ProtoMessage() {}
+
+func (x *DiscardRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DiscardRequest.ProtoReflect.Descriptor instead.
+func (*DiscardRequest) Descriptor() ([]byte, []int) {
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *DiscardRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *DiscardRequest) GetExtents() []*memory.Extent {
+	if x != nil {
+		return x.Extents
+	}
+	return nil
+}
+
 type MeasureRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Ids           []string               `protobuf:"bytes,1,rep,name=ids,proto3" json:"ids,omitempty"`
@@ -816,7 +912,7 @@ type MeasureRequest struct {
 
 func (x *MeasureRequest) Reset() {
 	*x = MeasureRequest{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[16]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -828,7 +924,7 @@ func (x *MeasureRequest) String() string {
 func (*MeasureRequest) ProtoMessage() {}
 
 func (x *MeasureRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[16]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -841,7 +937,7 @@ func (x *MeasureRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MeasureRequest.ProtoReflect.Descriptor instead.
 func (*MeasureRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{16}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *MeasureRequest) GetIds() []string {
@@ -861,7 +957,7 @@ type Sizes struct {
 
 func (x *Sizes) Reset() {
 	*x = Sizes{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[17]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -873,7 +969,7 @@ func (x *Sizes) String() string {
 func (*Sizes) ProtoMessage() {}
 
 func (x *Sizes) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[17]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -886,7 +982,7 @@ func (x *Sizes) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sizes.ProtoReflect.Descriptor instead.
 func (*Sizes) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{17}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Sizes) GetBytes() map[string]int64 {
@@ -904,7 +1000,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[18]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -916,7 +1012,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[18]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -929,7 +1025,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{18}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{20}
 }
 
 type Holdings struct {
@@ -942,7 +1038,7 @@ type Holdings struct {
 
 func (x *Holdings) Reset() {
 	*x = Holdings{}
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[19]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -954,7 +1050,7 @@ func (x *Holdings) String() string {
 func (*Holdings) ProtoMessage() {}
 
 func (x *Holdings) ProtoReflect() protoreflect.Message {
-	mi := &file_core_plugin_storage_storage_proto_msgTypes[19]
+	mi := &file_core_plugin_storage_storage_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -967,7 +1063,7 @@ func (x *Holdings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holdings.ProtoReflect.Descriptor instead.
 func (*Holdings) Descriptor() ([]byte, []int) {
-	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{19}
+	return file_core_plugin_storage_storage_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Holdings) GetLayers() []string {
@@ -1028,7 +1124,12 @@ const file_core_plugin_storage_storage_proto_rawDesc = "" +
 	"\aextents\x18\x01 \x03(\v2\x17.forkd.memory.v1.ExtentR\aextents\x12\x14\n" +
 	"\x05exact\x18\x02 \x01(\bR\x05exact\"\x1a\n" +
 	"\bInstance\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\tR\x02id\"\"\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\";\n" +
+	"\x06Ranges\x121\n" +
+	"\aextents\x18\x01 \x03(\v2\x17.forkd.memory.v1.ExtentR\aextents\"S\n" +
+	"\x0eDiscardRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x121\n" +
+	"\aextents\x18\x02 \x03(\v2\x17.forkd.memory.v1.ExtentR\aextents\"\"\n" +
 	"\x0eMeasureRequest\x12\x10\n" +
 	"\x03ids\x18\x01 \x03(\tR\x03ids\"{\n" +
 	"\x05Sizes\x128\n" +
@@ -1040,7 +1141,7 @@ const file_core_plugin_storage_storage_proto_rawDesc = "" +
 	"\vListRequest\"8\n" +
 	"\bHoldings\x12\x16\n" +
 	"\x06layers\x18\x01 \x03(\tR\x06layers\x12\x14\n" +
-	"\x05disks\x18\x02 \x03(\tR\x05disks2\xcb\a\n" +
+	"\x05disks\x18\x02 \x03(\tR\x05disks2\xd6\b\n" +
 	"\aStorage\x12?\n" +
 	"\x05Probe\x12\x1e.forkd.storage.v1.ProbeRequest\x1a\x16.forkd.storage.v1.Info\x12E\n" +
 	"\bAddLayer\x12!.forkd.storage.v1.AddLayerRequest\x1a\x16.forkd.storage.v1.Done\x12@\n" +
@@ -1055,7 +1156,9 @@ const file_core_plugin_storage_storage_proto_rawDesc = "" +
 	"\n" +
 	"ExportSeal\x12#.forkd.storage.v1.ExportSealRequest\x1a\x1a.forkd.storage.v1.Exported\x12E\n" +
 	"\n" +
-	"RebaseDisk\x12\x1f.forkd.storage.v1.RebaseRequest\x1a\x16.forkd.storage.v1.Done\x12:\n" +
+	"RebaseDisk\x12\x1f.forkd.storage.v1.RebaseRequest\x1a\x16.forkd.storage.v1.Done\x12D\n" +
+	"\fBeginDiscard\x12\x1a.forkd.storage.v1.Instance\x1a\x18.forkd.storage.v1.Ranges\x12C\n" +
+	"\aDiscard\x12 .forkd.storage.v1.DiscardRequest\x1a\x16.forkd.storage.v1.Done\x12:\n" +
 	"\x04Wait\x12\x1a.forkd.storage.v1.Instance\x1a\x16.forkd.storage.v1.Lost\x12A\n" +
 	"\vReleaseDisk\x12\x1a.forkd.storage.v1.Instance\x1a\x16.forkd.storage.v1.Done\x12I\n" +
 	"\fMeasureDisks\x12 .forkd.storage.v1.MeasureRequest\x1a\x17.forkd.storage.v1.Sizes\x12A\n" +
@@ -1073,7 +1176,7 @@ func file_core_plugin_storage_storage_proto_rawDescGZIP() []byte {
 	return file_core_plugin_storage_storage_proto_rawDescData
 }
 
-var file_core_plugin_storage_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_core_plugin_storage_storage_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_core_plugin_storage_storage_proto_goTypes = []any{
 	(*ProbeRequest)(nil),      // 0: forkd.storage.v1.ProbeRequest
 	(*Info)(nil),              // 1: forkd.storage.v1.Info
@@ -1091,52 +1194,60 @@ var file_core_plugin_storage_storage_proto_goTypes = []any{
 	(*ExportSealRequest)(nil), // 13: forkd.storage.v1.ExportSealRequest
 	(*Exported)(nil),          // 14: forkd.storage.v1.Exported
 	(*Instance)(nil),          // 15: forkd.storage.v1.Instance
-	(*MeasureRequest)(nil),    // 16: forkd.storage.v1.MeasureRequest
-	(*Sizes)(nil),             // 17: forkd.storage.v1.Sizes
-	(*ListRequest)(nil),       // 18: forkd.storage.v1.ListRequest
-	(*Holdings)(nil),          // 19: forkd.storage.v1.Holdings
-	nil,                       // 20: forkd.storage.v1.Sizes.BytesEntry
-	(*memory.Extent)(nil),     // 21: forkd.memory.v1.Extent
-	(*memory.View)(nil),       // 22: forkd.memory.v1.View
+	(*Ranges)(nil),            // 16: forkd.storage.v1.Ranges
+	(*DiscardRequest)(nil),    // 17: forkd.storage.v1.DiscardRequest
+	(*MeasureRequest)(nil),    // 18: forkd.storage.v1.MeasureRequest
+	(*Sizes)(nil),             // 19: forkd.storage.v1.Sizes
+	(*ListRequest)(nil),       // 20: forkd.storage.v1.ListRequest
+	(*Holdings)(nil),          // 21: forkd.storage.v1.Holdings
+	nil,                       // 22: forkd.storage.v1.Sizes.BytesEntry
+	(*memory.Extent)(nil),     // 23: forkd.memory.v1.Extent
+	(*memory.View)(nil),       // 24: forkd.memory.v1.View
 }
 var file_core_plugin_storage_storage_proto_depIdxs = []int32{
 	12, // 0: forkd.storage.v1.RebaseRequest.seal:type_name -> forkd.storage.v1.Seal
 	12, // 1: forkd.storage.v1.ExportSealRequest.seal:type_name -> forkd.storage.v1.Seal
-	21, // 2: forkd.storage.v1.Exported.extents:type_name -> forkd.memory.v1.Extent
-	20, // 3: forkd.storage.v1.Sizes.bytes:type_name -> forkd.storage.v1.Sizes.BytesEntry
-	0,  // 4: forkd.storage.v1.Storage.Probe:input_type -> forkd.storage.v1.ProbeRequest
-	8,  // 5: forkd.storage.v1.Storage.AddLayer:input_type -> forkd.storage.v1.AddLayerRequest
-	4,  // 6: forkd.storage.v1.Storage.PersistLayers:input_type -> forkd.storage.v1.Chain
-	4,  // 7: forkd.storage.v1.Storage.LocateLayers:input_type -> forkd.storage.v1.Chain
-	3,  // 8: forkd.storage.v1.Storage.RemoveLayer:input_type -> forkd.storage.v1.Layer
-	9,  // 9: forkd.storage.v1.Storage.ViewMemory:input_type -> forkd.storage.v1.ViewMemoryRequest
-	10, // 10: forkd.storage.v1.Storage.CreateDisk:input_type -> forkd.storage.v1.CreateDiskRequest
-	12, // 11: forkd.storage.v1.Storage.SealDisk:input_type -> forkd.storage.v1.Seal
-	13, // 12: forkd.storage.v1.Storage.ExportSeal:input_type -> forkd.storage.v1.ExportSealRequest
-	6,  // 13: forkd.storage.v1.Storage.RebaseDisk:input_type -> forkd.storage.v1.RebaseRequest
-	15, // 14: forkd.storage.v1.Storage.Wait:input_type -> forkd.storage.v1.Instance
-	15, // 15: forkd.storage.v1.Storage.ReleaseDisk:input_type -> forkd.storage.v1.Instance
-	16, // 16: forkd.storage.v1.Storage.MeasureDisks:input_type -> forkd.storage.v1.MeasureRequest
-	18, // 17: forkd.storage.v1.Storage.List:input_type -> forkd.storage.v1.ListRequest
-	1,  // 18: forkd.storage.v1.Storage.Probe:output_type -> forkd.storage.v1.Info
-	2,  // 19: forkd.storage.v1.Storage.AddLayer:output_type -> forkd.storage.v1.Done
-	2,  // 20: forkd.storage.v1.Storage.PersistLayers:output_type -> forkd.storage.v1.Done
-	5,  // 21: forkd.storage.v1.Storage.LocateLayers:output_type -> forkd.storage.v1.Folders
-	2,  // 22: forkd.storage.v1.Storage.RemoveLayer:output_type -> forkd.storage.v1.Done
-	22, // 23: forkd.storage.v1.Storage.ViewMemory:output_type -> forkd.memory.v1.View
-	11, // 24: forkd.storage.v1.Storage.CreateDisk:output_type -> forkd.storage.v1.Disk
-	2,  // 25: forkd.storage.v1.Storage.SealDisk:output_type -> forkd.storage.v1.Done
-	14, // 26: forkd.storage.v1.Storage.ExportSeal:output_type -> forkd.storage.v1.Exported
-	2,  // 27: forkd.storage.v1.Storage.RebaseDisk:output_type -> forkd.storage.v1.Done
-	7,  // 28: forkd.storage.v1.Storage.Wait:output_type -> forkd.storage.v1.Lost
-	2,  // 29: forkd.storage.v1.Storage.ReleaseDisk:output_type -> forkd.storage.v1.Done
-	17, // 30: forkd.storage.v1.Storage.MeasureDisks:output_type -> forkd.storage.v1.Sizes
-	19, // 31: forkd.storage.v1.Storage.List:output_type -> forkd.storage.v1.Holdings
-	18, // [18:32] is the sub-list for method output_type
-	4,  // [4:18] is the sub-list for method input_type
-	4,  // [4:4] is the sub-list for extension type_name
-	4,  // [4:4] is the sub-list for extension extendee
-	0,  // [0:4] is the sub-list for field type_name
+	23, // 2: forkd.storage.v1.Exported.extents:type_name -> forkd.memory.v1.Extent
+	23, // 3: forkd.storage.v1.Ranges.extents:type_name -> forkd.memory.v1.Extent
+	23, // 4: forkd.storage.v1.DiscardRequest.extents:type_name -> forkd.memory.v1.Extent
+	22, // 5: forkd.storage.v1.Sizes.bytes:type_name -> forkd.storage.v1.Sizes.BytesEntry
+	0,  // 6: forkd.storage.v1.Storage.Probe:input_type -> forkd.storage.v1.ProbeRequest
+	8,  // 7: forkd.storage.v1.Storage.AddLayer:input_type -> forkd.storage.v1.AddLayerRequest
+	4,  // 8: forkd.storage.v1.Storage.PersistLayers:input_type -> forkd.storage.v1.Chain
+	4,  // 9: forkd.storage.v1.Storage.LocateLayers:input_type -> forkd.storage.v1.Chain
+	3,  // 10: forkd.storage.v1.Storage.RemoveLayer:input_type -> forkd.storage.v1.Layer
+	9,  // 11: forkd.storage.v1.Storage.ViewMemory:input_type -> forkd.storage.v1.ViewMemoryRequest
+	10, // 12: forkd.storage.v1.Storage.CreateDisk:input_type -> forkd.storage.v1.CreateDiskRequest
+	12, // 13: forkd.storage.v1.Storage.SealDisk:input_type -> forkd.storage.v1.Seal
+	13, // 14: forkd.storage.v1.Storage.ExportSeal:input_type -> forkd.storage.v1.ExportSealRequest
+	6,  // 15: forkd.storage.v1.Storage.RebaseDisk:input_type -> forkd.storage.v1.RebaseRequest
+	15, // 16: forkd.storage.v1.Storage.BeginDiscard:input_type -> forkd.storage.v1.Instance
+	17, // 17: forkd.storage.v1.Storage.Discard:input_type -> forkd.storage.v1.DiscardRequest
+	15, // 18: forkd.storage.v1.Storage.Wait:input_type -> forkd.storage.v1.Instance
+	15, // 19: forkd.storage.v1.Storage.ReleaseDisk:input_type -> forkd.storage.v1.Instance
+	18, // 20: forkd.storage.v1.Storage.MeasureDisks:input_type -> forkd.storage.v1.MeasureRequest
+	20, // 21: forkd.storage.v1.Storage.List:input_type -> forkd.storage.v1.ListRequest
+	1,  // 22: forkd.storage.v1.Storage.Probe:output_type -> forkd.storage.v1.Info
+	2,  // 23: forkd.storage.v1.Storage.AddLayer:output_type -> forkd.storage.v1.Done
+	2,  // 24: forkd.storage.v1.Storage.PersistLayers:output_type -> forkd.storage.v1.Done
+	5,  // 25: forkd.storage.v1.Storage.LocateLayers:output_type -> forkd.storage.v1.Folders
+	2,  // 26: forkd.storage.v1.Storage.RemoveLayer:output_type -> forkd.storage.v1.Done
+	24, // 27: forkd.storage.v1.Storage.ViewMemory:output_type -> forkd.memory.v1.View
+	11, // 28: forkd.storage.v1.Storage.CreateDisk:output_type -> forkd.storage.v1.Disk
+	2,  // 29: forkd.storage.v1.Storage.SealDisk:output_type -> forkd.storage.v1.Done
+	14, // 30: forkd.storage.v1.Storage.ExportSeal:output_type -> forkd.storage.v1.Exported
+	2,  // 31: forkd.storage.v1.Storage.RebaseDisk:output_type -> forkd.storage.v1.Done
+	16, // 32: forkd.storage.v1.Storage.BeginDiscard:output_type -> forkd.storage.v1.Ranges
+	2,  // 33: forkd.storage.v1.Storage.Discard:output_type -> forkd.storage.v1.Done
+	7,  // 34: forkd.storage.v1.Storage.Wait:output_type -> forkd.storage.v1.Lost
+	2,  // 35: forkd.storage.v1.Storage.ReleaseDisk:output_type -> forkd.storage.v1.Done
+	19, // 36: forkd.storage.v1.Storage.MeasureDisks:output_type -> forkd.storage.v1.Sizes
+	21, // 37: forkd.storage.v1.Storage.List:output_type -> forkd.storage.v1.Holdings
+	22, // [22:38] is the sub-list for method output_type
+	6,  // [6:22] is the sub-list for method input_type
+	6,  // [6:6] is the sub-list for extension type_name
+	6,  // [6:6] is the sub-list for extension extendee
+	0,  // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_core_plugin_storage_storage_proto_init() }
@@ -1150,7 +1261,7 @@ func file_core_plugin_storage_storage_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_core_plugin_storage_storage_proto_rawDesc), len(file_core_plugin_storage_storage_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   21,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

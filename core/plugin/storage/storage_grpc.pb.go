@@ -35,6 +35,8 @@ const (
 	Storage_SealDisk_FullMethodName      = "/forkd.storage.v1.Storage/SealDisk"
 	Storage_ExportSeal_FullMethodName    = "/forkd.storage.v1.Storage/ExportSeal"
 	Storage_RebaseDisk_FullMethodName    = "/forkd.storage.v1.Storage/RebaseDisk"
+	Storage_BeginDiscard_FullMethodName  = "/forkd.storage.v1.Storage/BeginDiscard"
+	Storage_Discard_FullMethodName       = "/forkd.storage.v1.Storage/Discard"
 	Storage_Wait_FullMethodName          = "/forkd.storage.v1.Storage/Wait"
 	Storage_ReleaseDisk_FullMethodName   = "/forkd.storage.v1.Storage/ReleaseDisk"
 	Storage_MeasureDisks_FullMethodName  = "/forkd.storage.v1.Storage/MeasureDisks"
@@ -74,6 +76,12 @@ type StorageClient interface {
 	// exports are against that chain, and the seal and earlier ones can go. A seal
 	// that is never followed by this was lost, and the next export makes up for it.
 	RebaseDisk(ctx context.Context, in *RebaseRequest, opts ...grpc.CallOption) (*Done, error)
+	// BeginDiscard lists what the disk has stored since its last seal, and starts to note the writes that follow.
+	// A backend that cannot tell those leaves both calls unimplemented.
+	BeginDiscard(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Ranges, error)
+	// Discard gives up ranges that the guest had no use for at some moment since BeginDiscard, except
+	// what was written since that call. They may then read as anything, and are left out of exports.
+	Discard(ctx context.Context, in *DiscardRequest, opts ...grpc.CallOption) (*Done, error)
 	// Wait answers when the disk, or a view that was open beside it, can no longer
 	// be served to a running VMM. The disk's data stays, and can still be sealed.
 	// A backend of plain files leaves it unimplemented.
@@ -195,6 +203,26 @@ func (c *storageClient) RebaseDisk(ctx context.Context, in *RebaseRequest, opts 
 	return out, nil
 }
 
+func (c *storageClient) BeginDiscard(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Ranges, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Ranges)
+	err := c.cc.Invoke(ctx, Storage_BeginDiscard_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *storageClient) Discard(ctx context.Context, in *DiscardRequest, opts ...grpc.CallOption) (*Done, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Done)
+	err := c.cc.Invoke(ctx, Storage_Discard_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *storageClient) Wait(ctx context.Context, in *Instance, opts ...grpc.CallOption) (*Lost, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Lost)
@@ -268,6 +296,12 @@ type StorageServer interface {
 	// exports are against that chain, and the seal and earlier ones can go. A seal
 	// that is never followed by this was lost, and the next export makes up for it.
 	RebaseDisk(context.Context, *RebaseRequest) (*Done, error)
+	// BeginDiscard lists what the disk has stored since its last seal, and starts to note the writes that follow.
+	// A backend that cannot tell those leaves both calls unimplemented.
+	BeginDiscard(context.Context, *Instance) (*Ranges, error)
+	// Discard gives up ranges that the guest had no use for at some moment since BeginDiscard, except
+	// what was written since that call. They may then read as anything, and are left out of exports.
+	Discard(context.Context, *DiscardRequest) (*Done, error)
 	// Wait answers when the disk, or a view that was open beside it, can no longer
 	// be served to a running VMM. The disk's data stays, and can still be sealed.
 	// A backend of plain files leaves it unimplemented.
@@ -318,6 +352,12 @@ func (UnimplementedStorageServer) ExportSeal(context.Context, *ExportSealRequest
 }
 func (UnimplementedStorageServer) RebaseDisk(context.Context, *RebaseRequest) (*Done, error) {
 	return nil, status.Error(codes.Unimplemented, "method RebaseDisk not implemented")
+}
+func (UnimplementedStorageServer) BeginDiscard(context.Context, *Instance) (*Ranges, error) {
+	return nil, status.Error(codes.Unimplemented, "method BeginDiscard not implemented")
+}
+func (UnimplementedStorageServer) Discard(context.Context, *DiscardRequest) (*Done, error) {
+	return nil, status.Error(codes.Unimplemented, "method Discard not implemented")
 }
 func (UnimplementedStorageServer) Wait(context.Context, *Instance) (*Lost, error) {
 	return nil, status.Error(codes.Unimplemented, "method Wait not implemented")
@@ -532,6 +572,42 @@ func _Storage_RebaseDisk_Handler(srv interface{}, ctx context.Context, dec func(
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Storage_BeginDiscard_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Instance)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StorageServer).BeginDiscard(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Storage_BeginDiscard_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StorageServer).BeginDiscard(ctx, req.(*Instance))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Storage_Discard_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DiscardRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StorageServer).Discard(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Storage_Discard_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StorageServer).Discard(ctx, req.(*DiscardRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Storage_Wait_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(Instance)
 	if err := dec(in); err != nil {
@@ -650,6 +726,14 @@ var Storage_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RebaseDisk",
 			Handler:    _Storage_RebaseDisk_Handler,
+		},
+		{
+			MethodName: "BeginDiscard",
+			Handler:    _Storage_BeginDiscard_Handler,
+		},
+		{
+			MethodName: "Discard",
+			Handler:    _Storage_Discard_Handler,
 		},
 		{
 			MethodName: "Wait",

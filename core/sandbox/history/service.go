@@ -66,7 +66,7 @@ func (svc *Service) rolledBack(ctx context.Context, s *sandbox.Sandbox, tag stri
 func (svc *Service) erase(ctx context.Context, s *sandbox.Sandbox) error {
 	err := svc.Of(s).Erase()
 	if s.Record().Checkpoints > 0 {
-		err = errors.Join(err, svc.m.Snapshots.DeleteCheckpoints(ctx, func(owner, _ string) bool { return owner == s.ID }))
+		err = errors.Join(err, svc.m.Snapshots.DiscardCheckpoints(ctx, s.ID))
 	}
 	return err
 }

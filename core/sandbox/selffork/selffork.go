@@ -135,7 +135,7 @@ func (svc *Service) fork(ctx context.Context, s *sandbox.Sandbox, ask uint64, co
 		return nil, err
 	}
 	request := sandbox.Request{Count: count, Pinned: record.Pinned, Family: &sandbox.Family{Limit: record.Family.Limit, Head: head, Ask: ask}}
-	request.IdlePause = new(time.Duration) // a child that only computes would look idle
+	request.IdlePause, request.Preemptible = new(time.Duration), new(false) // a child that only computes would look idle
 	if _, err := svc.m.Fork(ctx, s.ID, request); err != nil {
 		return nil, errors.Join(err, svc.charge(context.WithoutCancel(ctx), head, -count))
 	} else if s.WasKilled() {

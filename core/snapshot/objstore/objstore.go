@@ -50,6 +50,9 @@ type backend interface {
 	get(ctx context.Context, o Object, offset, length int64) ([]byte, error)
 	publish(ctx context.Context, root Object, needed []Object) error
 	resolve(ctx context.Context) (Object, error)
+	named(name string) backend
+	names(ctx context.Context) ([]string, error)
+	unpublish(ctx context.Context) error
 }
 
 // Store is the objects beside one name.
@@ -143,9 +146,33 @@ func (s *Store) GetPart(ctx context.Context, o Object, offset, length int64, isS
 	})
 }
 
-// Publish points the URL's name at root. A registry is also told what that needs, so that it keeps them.
-func (s *Store) Publish(ctx context.Context, root Object, needed []Object) error {
-	_, err := retry(ctx, s, func(ctx context.Context) (Object, error) { return root, s.backend.publish(ctx, root, needed) })
+// Publish runs send, and points the URL's name at the root that it returns. A registry is also told what that needs, so that it keeps them.
+// send gets the id of the store's last collection, and runs again if another has overlapped it.
+func (s *Store) Publish(ctx context.Context, send func(collection string) (root Object, needed []Object, err error)) (Object, error) {
+	for {
+		before, err := s.awaitCollection(ctx)
+		if err != nil {
+			return Object{}, err
+		}
+		root, needed, err := send(before.ID)
+		if err != nil {
+			return root, err
+		}
+		// Asked before, so that the name keeps what it had, and afterwards, since a collection may have just missed it.
+		now, err := s.lastCollection(ctx)
+		if err == nil && now == before {
+			if err = s.do(ctx, func(ctx context.Context) error { return s.backend.publish(ctx, root, needed) }); err == nil {
+				now, err = s.lastCollection(ctx)
+			}
+		}
+		if err != nil || now == before {
+			return root, err
+		}
+	}
+}
+
+func (s *Store) do(ctx context.Context, attempt func(context.Context) error) error {
+	_, err := retry(ctx, s, func(ctx context.Context) (struct{}, error) { return struct{}{}, attempt(ctx) })
 	return err
 }
 

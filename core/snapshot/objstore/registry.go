@@ -150,3 +150,21 @@ func (r *repository) resolve(ctx context.Context) (Object, error) {
 	}
 	return Object{manifest.Config.Digest.Hex, manifest.Config.Size}, nil
 }
+
+func (r *repository) named(tag string) backend {
+	return &repository{reference: r.reference.Context().Tag(tag), auth: r.auth}
+}
+
+func (r *repository) names(ctx context.Context) ([]string, error) {
+	tags, err := remote.List(r.reference.Context(), r.options(ctx)...)
+	return tags, explainRegistry(err)
+}
+
+// unpublish goes by the digest, since most registries delete no tag.
+func (r *repository) unpublish(ctx context.Context) error {
+	found, err := remote.Head(r.reference, r.options(ctx)...)
+	if err == nil {
+		err = remote.Delete(r.reference.Context().Digest(found.Digest.String()), r.options(ctx)...)
+	}
+	return explainRegistry(err)
+}

@@ -6,9 +6,11 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"maps"
 	"net/url"
 	"os"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/minio/minio-go/v7"
@@ -109,3 +111,29 @@ func (b *bucket) resolve(ctx context.Context) (root Object, err error) {
 	}
 	return root, err
 }
+
+func (b *bucket) named(name string) backend { return &bucket{b.client, b.bucket, b.directory, name} }
+
+// list returns the sizes of the keys that are directly in one of the store's directories.
+func (b *bucket) list(ctx context.Context, directory string) (map[string]int64, error) {
+	sizes, prefix := map[string]int64{}, path.Join(b.directory, directory)+"/"
+	for found := range b.client.ListObjectsIter(ctx, b.bucket, minio.ListObjectsOptions{Prefix: prefix}) {
+		if found.Err != nil {
+			return nil, explainS3(found.Err)
+		} else if !strings.HasSuffix(found.Key, "/") {
+			sizes[strings.TrimPrefix(found.Key, prefix)] = found.Size
+		}
+	}
+	return sizes, ctx.Err() // a listing that was cut short must not pass for a whole one
+}
+
+func (b *bucket) names(ctx context.Context) ([]string, error) {
+	sizes, err := b.list(ctx, "snapshots")
+	return slices.Sorted(maps.Keys(sizes)), err
+}
+
+func (b *bucket) remove(ctx context.Context, key string) error {
+	return explainS3(b.client.RemoveObject(ctx, b.bucket, key, minio.RemoveObjectOptions{}))
+}
+
+func (b *bucket) unpublish(ctx context.Context) error { return b.remove(ctx, b.pointer()) }

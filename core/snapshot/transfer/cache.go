@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/forkd/forkd/core/base/fsutil"
@@ -24,6 +25,8 @@ type Cache struct {
 	Limit int64
 
 	inUse keyed.Locks
+	// whole has the files of which a store was seen to have every chunk, by its last collection and their index.
+	whole sync.Map
 }
 
 func (c *Cache) indexPath(content layer.Content) string {
@@ -53,7 +56,12 @@ func (c *Cache) partial(ctx context.Context, hash string) (path string, release 
 }
 
 // Trim removes the files that were used longest ago, until the rest are within the limit.
-func (c *Cache) Trim() {
+func (c *Cache) Trim() { c.trimTo(c.Limit) }
+
+// Clear removes all that no transfer is using.
+func (c *Cache) Clear() { c.trimTo(-1) }
+
+func (c *Cache) trimTo(limit int64) {
 	entries, _ := os.ReadDir(c.Dir)
 	var files []fs.FileInfo
 	for _, entry := range entries {
@@ -65,7 +73,7 @@ func (c *Cache) Trim() {
 	var kept int64
 	for i, info := range files {
 		path := filepath.Join(c.Dir, info.Name())
-		if size := fsutil.Allocated(path); i < maxCached && kept+size <= c.Limit {
+		if size := fsutil.Allocated(path); i < maxCached && kept+size <= limit {
 			kept += size
 		} else if release, _ := c.inUse.TryLock(info.Name()); release != nil {
 			_ = os.Remove(path)

@@ -3,13 +3,9 @@ package transfer
 import (
 	"bytes"
 	"encoding/json"
-	"io"
 	"math/rand/v2"
-	"net/http"
-	"net/http/httptest"
 	"os"
 	"path/filepath"
-	"sync"
 	"testing"
 	"time"
 
@@ -22,26 +18,7 @@ import (
 	"github.com/forkd/forkd/core/snapshot/pack"
 )
 
-// linkTo serves objects by their paths, as S3 would.
-func linkTo(t *testing.T, objects map[string][]byte) Link {
-	var mu sync.Mutex
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		body, _ := io.ReadAll(r.Body)
-		mu.Lock()
-		defer mu.Unlock()
-		if r.Method == http.MethodPut {
-			objects[r.URL.Path] = body
-		} else if data, found := objects[r.URL.Path]; found {
-			http.ServeContent(w, r, "", time.Now(), bytes.NewReader(data))
-		} else {
-			w.WriteHeader(http.StatusNotFound)
-		}
-	}))
-	t.Cleanup(server.Close)
-	store, err := objstore.Open("s3://bucket/path/name", objstore.Access{Endpoint: server.URL, Region: "here"})
-	require.NoError(t, err)
-	return Link{Store: store, Cache: &Cache{Dir: t.TempDir(), Limit: 1 << 30}, Progress: &Progress{}}
-}
+func linkTo(t *testing.T, objects map[string][]byte) Link { return (&bucket{objects: objects}).link(t) }
 
 // patchy has runs of zeros, of text and of noise.
 func patchy(seed byte, size int) []byte {
@@ -65,7 +42,7 @@ func write(t *testing.T, path string, data []byte) string {
 	return path
 }
 
-func send(t *testing.T, link Link, state, memory, disk []byte) {
+func contentsOf(t *testing.T, state, memory, disk []byte) pack.Contents {
 	dir := t.TempDir()
 	write(t, filepath.Join(dir, string(layer.Memory)), memory)
 	write(t, filepath.Join(dir, string(layer.Disk)), disk)
@@ -73,9 +50,12 @@ func send(t *testing.T, link Link, state, memory, disk []byte) {
 	require.NoError(t, err)
 	l, err = l.Persist()
 	require.NoError(t, err)
-	root, needed, err := link.Send(t.Context(), pack.Contents{Manifest: json.RawMessage(`{"tag":"a"}`), State: write(t, filepath.Join(t.TempDir(), "state"), state), Layers: layer.Chain{l}})
+	return pack.Contents{Manifest: json.RawMessage(`{"tag":"a"}`), State: write(t, filepath.Join(t.TempDir(), "state"), state), Layers: layer.Chain{l}}
+}
+
+func send(t *testing.T, link Link, state, memory, disk []byte) {
+	_, err := link.Publish(t.Context(), contentsOf(t, state, memory, disk))
 	require.NoError(t, err)
-	require.NoError(t, link.Store.Publish(t.Context(), root, needed))
 }
 
 func published(t *testing.T, link Link) *Root {

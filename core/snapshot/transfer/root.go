@@ -44,6 +44,8 @@ type Link struct {
 	Progress *Progress
 	// Verify reads back what the store has, and sends again what is missing or damaged.
 	Verify bool
+	// collection is the id of the store's last one, if it has had any.
+	collection string
 }
 
 func (l Link) get(ctx context.Context, o objstore.Object) ([]byte, error) {

@@ -14,6 +14,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 
@@ -42,8 +43,16 @@ func wholeFile(ctx context.Context, path, sum string) (source, error) {
 	return source{path: path, content: layer.Content{Size: info.Size(), SHA256: sum, Extents: []layer.Extent{{Length: info.Size()}}}}, err
 }
 
-// Send gives the store what it lacks of a snapshot, and returns the root and all that this needs.
-func (l Link) Send(ctx context.Context, c pack.Contents) (root objstore.Object, needed []objstore.Object, err error) {
+// Publish gives the store what it lacks of a snapshot, points the store's name at that, and returns its root.
+func (l Link) Publish(ctx context.Context, c pack.Contents) (objstore.Object, error) {
+	return l.Store.Publish(ctx, func(collection string) (objstore.Object, []objstore.Object, error) {
+		l.collection = collection
+		return l.send(ctx, c)
+	})
+}
+
+// send returns the root and all that this needs.
+func (l Link) send(ctx context.Context, c pack.Contents) (root objstore.Object, needed []objstore.Object, err error) {
 	state, err := wholeFile(ctx, c.State, "")
 	sources, blobs := []source{state}, slices.Sorted(maps.Keys(c.Blobs))
 	for _, blob := range blobs {
@@ -108,12 +117,37 @@ func (l Link) Offer(ctx context.Context, data []byte) (objstore.Object, error) {
 	return o, err
 }
 
-// sendFile sends the index last, so a store that has that has the rest.
+// hasFile goes by the index alone in a store that was never collected. A collection may have left one without its chunks.
+func (l Link) hasFile(ctx context.Context, o objstore.Object, index *Index) (bool, error) {
+	has, err := l.Store.Has(ctx, o)
+	key := [2]string{l.collection, o.SHA256}
+	if _, checked := l.Cache.whole.Load(key); !has || err != nil || l.collection == "" || checked {
+		return has, err
+	}
+	group, asking := errgroup.WithContext(ctx)
+	group.SetLimit(workers)
+	var lacks atomic.Bool
+	for _, c := range index.Chunks {
+		group.Go(func() error {
+			has, err := l.Store.Has(asking, c.Object)
+			lacks.CompareAndSwap(false, !has)
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil || lacks.Load() {
+		return false, err
+	} else if len(index.Chunks) > workers { // a small one is as soon asked for again
+		l.Cache.whole.Store(key, true)
+	}
+	return true, nil
+}
+
+// sendFile sends the index last, so a store that has that has had the rest.
 func (l Link) sendFile(ctx context.Context, s source) (*Index, objstore.Object, error) {
 	packed := l.Cache.index(s.content)
 	if index, err := decodeIndex(packed); err == nil && !l.Verify {
 		o := objstore.ObjectOf(packed)
-		if has, err := l.Store.Has(ctx, o); has || err != nil {
+		if has, err := l.hasFile(ctx, o, index); has || err != nil {
 			l.Progress.Done.Add(layer.Total(s.content.Extents))
 			return index, o, err
 		}

@@ -40,6 +40,9 @@ type Controller struct {
 	warm      int
 	warmBytes int64
 	poll      *time.Timer
+	// preempter is nil until the sandboxes are known. preempting is set while it works for the queue.
+	preempter  Preempter
+	preempting bool
 	// checked is the free memory that CheckFree last measured.
 	checked   int64
 	checkedAt time.Time
@@ -88,7 +91,9 @@ func (c *Controller) Admit(ctx context.Context, request Request) ([]*Reservation
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if request.Wait <= 0 || c.isHopeless(request) {
+	if request.Wait <= 0 {
+		return c.admitPreempting(ctx, request)
+	} else if c.isHopeless(request) {
 		return c.admitNow(request)
 	}
 	a, w := c.account(request.Owner), &waiter{request, make(chan []*Reservation, 1)}
@@ -177,6 +182,7 @@ func (c *Controller) dispatch() {
 		a.queue = a.queue[1:]
 		w.granted <- c.grant(w.Request)
 	}
+	c.preemptForQueue()
 	waiting := false
 	for owner, a := range c.accounts {
 		if waiting = waiting || len(a.queue) > 0; a.reservations == 0 && len(a.queue) == 0 {

@@ -94,6 +94,8 @@ func (*driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootReq
 				GuestCid: new(int64(guestCID)), UdsPath: new(vmm.ChannelSocket),
 			}))),
 			a.send(ctx, http.MethodPut, "/entropy", struct{}{}, nil),
+			// It does nothing until the guest loads its driver. Hinting, the other way to free pages, has a race.
+			a.send(ctx, http.MethodPut, "/balloon", map[string]any{"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true}, nil),
 		)
 		if err != nil {
 			return err

@@ -57,6 +57,7 @@ func (d *driver) Probe() (*hypervisor.Info, error) {
 	d.patches = jail.CanTrap() && fsutil.Text("/proc/sys/kernel/yama/ptrace_scope") < "2"
 	return &hypervisor.Info{
 		Patches:       d.patches,
+		FreesPages:    true,
 		Cgroups:       true,
 		DiskRates:     true,
 		NetworkRates:  true,

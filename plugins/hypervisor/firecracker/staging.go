@@ -65,7 +65,8 @@ func stageInMemory(v *vmm.VMM) *staging {
 	return s
 }
 
-func (s *staging) fits(v *vmm.VMM) bool { return host.WrittenMemory(v.Pid()) <= s.capacity }
+// fits also counts the pages that the balloon has taken back, which a diff has as zeros.
+func (s *staging) fits(v *vmm.VMM) bool { return host.EverWrittenMemory(v.Pid()) <= s.capacity }
 
 func (s *staging) close() {
 	if s != nil {

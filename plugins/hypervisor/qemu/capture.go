@@ -3,6 +3,7 @@ package qemu
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"os"
 	"slices"
 
@@ -14,6 +15,9 @@ import (
 
 // maxHeld is the most memory that a capture keeps back, to write once the guest runs again.
 const maxHeld = 64 << 20
+
+// worthTracking is the size of a diff from which on the next ones had better not repeat it.
+const worthTracking = 8 << 20
 
 func (*driver) Pause(ctx context.Context, v *vmm.VMM) error {
 	return withMonitor(ctx, v, func(m *monitor) error { return stop(m, v) })
@@ -75,7 +79,14 @@ func bufferForWrittenPages(v *vmm.VMM) []byte {
 	if err != nil {
 		return nil
 	}
-	extents, _ := memory.writtenPages()
+	extents, _ := memory.diff(v)
+	if v.Tracking == vmm.Untried && layer.Total(extents) > worthTracking {
+		v.Tracking = vmm.Tracked
+		if err := memory.track(); err != nil {
+			v.Tracking = vmm.Untrackable
+			slog.Info("each capture of this guest takes all that it has written since it started", "pid", v.Pid(), "cause", err)
+		}
+	}
 	const untilThePause = 256 << 10
 	if size := layer.Total(extents); size <= maxHeld {
 		buffer := make([]byte, size+untilThePause)
@@ -115,10 +126,23 @@ func (m *monitor) saveDevices(path string) error {
 	return m.execute("xen-save-devices-state", map[string]any{"filename": path, "live": false}, nil)
 }
 
-// capture saves the pages that are no longer those of the mapped file. They
-// count from the boot or load, patches included, and not from the last capture.
-func (m mapping) capture(v *vmm.VMM, path string, full bool, buffer []byte) ([]layer.Extent, error) {
-	extents, err := m.writtenPages()
+// diff lists the pages that a capture must have. Without tracking they count from the boot or load, patches included.
+func (m mapping) diff(v *vmm.VMM) ([]layer.Extent, error) {
+	if v.Tracking == vmm.Tracked && !v.MayHaveForgotten {
+		return m.changedPages()
+	}
+	return m.writtenPages()
+}
+
+func (m mapping) capture(v *vmm.VMM, path string, full bool, buffer []byte) (extents []layer.Extent, err error) {
+	if full {
+		extents, err = m.writtenPages()
+	} else {
+		extents, err = m.diff(v)
+	}
+	if err == nil && v.Tracking == vmm.Tracked {
+		err = m.forgetChanges()
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -23,19 +23,31 @@ const (
 	entryIsFile  = 1 << 61
 
 	pagemapScan = 0xc0606610
+	scanProtect = 1 << 0
+	scanWritten = 1 << 1
 	scanIsFile  = 1 << 2
 	scanPresent = 1 << 3
 	scanSwapped = 1 << 4
 )
 
 // writtenPages finds the pages that are no longer the file's, in memory or swapped out.
-func (m mapping) writtenPages() ([]layer.Extent, error) {
+func (m mapping) writtenPages() ([]layer.Extent, error) { return m.pages(0, 0) }
+
+// changedPages is writtenPages for those since forgetChanges, in a mapping that is tracked.
+func (m mapping) changedPages() ([]layer.Extent, error) { return m.pages(0, scanWritten) }
+
+func (m mapping) forgetChanges() error {
+	_, err := m.pages(scanProtect, scanWritten)
+	return err
+}
+
+func (m mapping) pages(flags, required uint64) ([]layer.Extent, error) {
 	pagemap, err := os.Open(fmt.Sprintf("/proc/%d/pagemap", m.pid))
 	if err != nil {
 		return nil, err
 	}
 	defer pagemap.Close()
-	extents, err := m.scan(pagemap)
+	extents, err := m.scan(pagemap, flags, required)
 	if errors.Is(err, unix.ENOTTY) { // before Linux 6.7
 		return m.readEntries(pagemap)
 	}
@@ -43,7 +55,7 @@ func (m mapping) writtenPages() ([]layer.Extent, error) {
 }
 
 // scan costs what the guest has touched, and not its size.
-func (m mapping) scan(pagemap *os.File) (extents []layer.Extent, err error) {
+func (m mapping) scan(pagemap *os.File, flags, required uint64) (extents []layer.Extent, err error) {
 	regions := make([]struct{ start, end, categories uint64 }, 4096)
 	var pinner runtime.Pinner
 	pinner.Pin(&regions[0])
@@ -52,9 +64,9 @@ func (m mapping) scan(pagemap *os.File) (extents []layer.Extent, err error) {
 		size, flags, start, end, walkEnd, regions, count, maxPages uint64
 		inverted, required, anyOf, returned                        uint64
 	}{
-		start: uint64(m.address), end: uint64(m.address + m.size),
+		flags: flags, start: uint64(m.address), end: uint64(m.address + m.size),
 		regions: uint64(uintptr(unsafe.Pointer(&regions[0]))), count: uint64(len(regions)),
-		inverted: scanIsFile, required: scanIsFile, anyOf: scanPresent | scanSwapped,
+		inverted: scanIsFile, required: scanIsFile | required, anyOf: scanPresent | scanSwapped,
 	}
 	request.size = uint64(unsafe.Sizeof(request))
 	for request.start < request.end {

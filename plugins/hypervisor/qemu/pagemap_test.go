@@ -35,7 +35,7 @@ func TestBothWaysFindTheWrittenPagesAlone(t *testing.T) {
 	read, err := m.readEntries(pagemap)
 	require.NoError(t, err)
 	require.Equal(t, written, read)
-	scanned, err := m.scan(pagemap)
+	scanned, err := m.scan(pagemap, 0, 0)
 	if errors.Is(err, unix.ENOTTY) {
 		t.Skip("this kernel has no PAGEMAP_SCAN")
 	}

@@ -99,5 +99,5 @@ func dropSeals(dir, except string) error {
 
 func (b *backend) ReleaseDisk(_ context.Context, instance *storage.Instance) (*storage.Done, error) {
 	defer b.locks.Acquire(instance.GetId())()
-	return &storage.Done{}, os.RemoveAll(filepath.Join(b.DisksDir, instance.GetId()))
+	return &storage.Done{}, fsutil.RemovePromptly(filepath.Join(b.DisksDir, instance.GetId()))
 }

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/layer"
 	"github.com/forkd/forkd/core/plugin"
@@ -179,6 +180,24 @@ func (b *backend) RebaseDisk(_ context.Context, request *storage.RebaseRequest) 
 	})
 }
 
+func (b *backend) BeginDiscard(_ context.Context, instance *storage.Instance) (*storage.Ranges, error) {
+	defer b.locks.Acquire(instance.GetId())()
+	d, err := b.loadDisk(instance.GetId())
+	if err != nil {
+		return nil, err
+	}
+	return &storage.Ranges{Extents: memory.EncodeExtents(d.BeginDiscard())}, nil
+}
+
+func (b *backend) Discard(_ context.Context, request *storage.DiscardRequest) (*storage.Done, error) {
+	defer b.locks.Acquire(request.GetId())()
+	d, err := b.loadDisk(request.GetId())
+	if err != nil {
+		return nil, err
+	}
+	return &storage.Done{}, d.Discard(memory.DecodeExtents(request.GetExtents()))
+}
+
 func (b *backend) Wait(ctx context.Context, instance *storage.Instance) (*storage.Lost, error) {
 	d := b.disks.Get(instance.GetId())
 	if d == nil && !cowdisk.Exists(b.diskDir(instance.GetId())) {
@@ -208,5 +227,5 @@ func (b *backend) ReleaseDisk(_ context.Context, instance *storage.Instance) (*s
 			return &storage.Done{}, b.spares.Keep(d.chain, b.diskDir(id))
 		}
 	}
-	return &storage.Done{}, errors.Join(err, os.RemoveAll(b.diskDir(id)))
+	return &storage.Done{}, errors.Join(err, fsutil.RemovePromptly(b.diskDir(id)))
 }

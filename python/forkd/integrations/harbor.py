@@ -42,6 +42,9 @@ class ForkdOptions(EnvironmentOptions):
     idle_pause_secs: float | None = Field(
         default=None, description="Pause a trial that has been idle this long, until its next call."
     )
+    preemptible: bool = Field(
+        default=False, description="Pause an idle trial when another needs its memory."
+    )
 
 
 class ForkdEnvironment(BaseEnvironment):
@@ -110,6 +113,7 @@ class ForkdEnvironment(BaseEnvironment):
             labels={"harbor": self.session_id[-60:]},
             network=_policy(self.network_policy) or None,
             idle_pause_secs=self.options.idle_pause_secs,
+            preemptible=self.options.preemptible,
         )
         await self._upload_environment_dir_after_start()
 

@@ -76,7 +76,10 @@ class ForkdSandboxEnvironment(SandboxEnvironment):
         environment = _environments.setdefault(definition.tag, AsyncEnvironment(definition))
         # As with Inspect's own provider, only a Compose file can ask for a network.
         sandbox = await environment.spawn(
-            labels={_LABEL: "sample"}, network=None if services else {"allow": []}
+            labels={_LABEL: "sample"},
+            network=None if services else {"allow": []},
+            # Inspect has no options for a provider, and a task's configuration is Docker's.
+            preemptible=os.environ.get("FORKD_PREEMPTIBLE", "").lower() in ("1", "true"),
         )
         _running[sandbox.id] = sandbox
         return {name: cls(sandbox, name) for name in services} or {"default": cls(sandbox)}

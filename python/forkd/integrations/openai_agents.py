@@ -51,6 +51,7 @@ class ForkdSandboxClientOptions(BaseSandboxClientOptions):
     network: dict[str, list[str]] | None = None
     env: dict[str, str] | None = None
     idle_pause_secs: float | None = None
+    preemptible: bool | None = None
     saved_ttl_secs: float = 30 * 24 * 3600
 
 

@@ -104,6 +104,7 @@ func newRoot() *cobra.Command {
 	group("Exploring", exploreCommand(), adoptCommand(), diffCommand(), mergeCommand(), outboxCommand(), logCommand(), undoCommand(), uiCommand(), mcpCommand())
 	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotDiffCommand(), snapshotInfoCommand(), snapshotCompactCommand(),
 		rmiCommand(), packCommand(), unpackCommand(), pushCommand(), pullCommand(), poolCommand())
+	group("Disk space", dfCommand(), pruneCommand(), gcCommand())
 	group("Compatibility", e2bCommand())
 	group("Tenants", tenantCommand(), capacityCommand())
 	group("Clusters", nodesCommand(), drainCommand())

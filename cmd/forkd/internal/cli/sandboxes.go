@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,17 +30,33 @@ func lsCommand() *cobra.Command {
 		if hasTenants {
 			columns = append(columns, "TENANT")
 		}
-		if slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Node != "" }) {
+		hasNodes := slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Node != "" })
+		if hasNodes {
 			columns = append(columns, "NODE")
+		}
+		if slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.State != "running" }) {
+			columns = append(columns, "REASON")
 		}
 		return printTable(cmd, sandboxes, strings.Join(columns, " "), func(s api.Sandbox) []any {
 			row := []any{s.ID, s.SnapshotTag, s.State, s.Isolation, mebibytes(s.MemoryPrivateBytes), age(s.CreatedAtUnix), formatLabels(s.Labels)}
 			if hasTenants {
 				row = append(row, s.Tenant)
 			}
-			return append(row, s.Node)[:len(columns)]
+			if hasNodes {
+				row = append(row, s.Node)
+			}
+			return append(row, shortReason(s))[:len(columns)]
 		})
 	})
+}
+
+// shortReason leaves out the console, with which the reason for a failure may end.
+func shortReason(s api.Sandbox) string {
+	if s.Reason == nil && s.State == "paused" {
+		return "it was asked to pause"
+	}
+	first, _, _ := strings.Cut(*cmp.Or(s.Reason, new("")), "\n")
+	return first
 }
 
 func formatLabels(labels map[string]string) string {

@@ -19,12 +19,16 @@ func imagesCommand() *cobra.Command {
 	cmd := command("images", "List snapshots")
 	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "only those with the label key=value")
 	return tableCommand(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Snapshot, error) {
-		return daemon.Snapshots(ctx, labels...)
-	}, "TAG STATUS HYPERVISOR VCPUS MEMORY AGE LABELS NOTE", func(s api.Snapshot) []any {
+		return daemon.SnapshotsWithSizes(ctx, labels...)
+	}, "TAG STATUS HYPERVISOR VCPUS MEMORY SIZE SHARED AGE LABELS NOTE", func(s api.Snapshot) []any {
 		if s.Stale {
 			s.Warning = cmp.Or(s.Warning, "the next spawn remakes it for this host")
 		}
-		return []any{s.Tag, s.Status, s.Hypervisor, s.VCPUs, fmt.Sprint(s.MemoryMiB, " MiB"), age(s.CreatedAtUnix), formatLabels(s.Labels), s.Warning}
+		own, shared := "-", "-"
+		if s.Size != nil {
+			own, shared = mebibytes(s.Size.OwnBytes), mebibytes(s.Size.SharedBytes)
+		}
+		return []any{s.Tag, s.Status, s.Hypervisor, s.VCPUs, fmt.Sprint(s.MemoryMiB, " MiB"), own, shared, age(s.CreatedAtUnix), formatLabels(s.Labels), s.Warning}
 	})
 }
 

@@ -65,6 +65,11 @@ func (f *spawnFlags) bind(cmd *cobra.Command) {
 	flags.Int64Var(&f.diskIOPS, "disk-iops", 0, "the most reads and writes of its disk in a second")
 	flags.Float64Var(&f.networkRate, "network-mib-per-sec", 0, "the most that its network may carry in a second, in each direction (Firecracker only)")
 	bindLifetime(cmd, &f.child.TTLSecs, &f.child.IdlePauseSecs)
+	flags.BoolFunc("preemptible", "let it be paused while it is idle, to make room for others", func(text string) error {
+		preemptible, err := strconv.ParseBool(text)
+		f.child.Preemptible = &preemptible
+		return err
+	})
 	f.egress.bind(cmd)
 	bindVolumes(cmd, &f.child.Volumes)
 	bindCheckpoints(cmd, &f.child.Checkpoints)

@@ -45,19 +45,24 @@ func pullCommand() *cobra.Command {
 	})
 }
 
-// transfer gives the daemon the caller's own credentials, if it has any, and shows the progress.
-func transfer(cmd *cobra.Command, url, verb string, run func(*api.StoreAccess, func(api.TransferEvent)) (api.TransferEvent, error)) (done api.TransferEvent, err error) {
+// ownAccess returns the caller's own credentials for a store, or nil if it has none.
+func ownAccess(cmd *cobra.Command, url string) (*api.StoreAccess, error) {
 	cfg, err := loadConfig(cmd)
 	if err != nil {
-		return done, err
+		return nil, err
 	}
 	own, err := objstore.FindAccess(url, cfg.S3)
+	if err != nil || (own.Key == "" && own.Token == "" && (own.Endpoint == "" || own.InstanceRole)) {
+		return nil, err
+	}
+	return &api.StoreAccess{Endpoint: own.Endpoint, Region: own.Region, Key: own.Key, Secret: own.Secret, Token: own.Token}, nil
+}
+
+// transfer shows the progress.
+func transfer(cmd *cobra.Command, url, verb string, run func(*api.StoreAccess, func(api.TransferEvent)) (api.TransferEvent, error)) (done api.TransferEvent, err error) {
+	access, err := ownAccess(cmd, url)
 	if err != nil {
 		return done, err
-	}
-	var access *api.StoreAccess
-	if own.Key != "" || own.Token != "" || (own.Endpoint != "" && !own.InstanceRole) {
-		access = &api.StoreAccess{Endpoint: own.Endpoint, Region: own.Region, Key: own.Key, Secret: own.Secret, Token: own.Token}
 	}
 	show := func(text string) {
 		if isTerminal(os.Stderr) {

@@ -55,9 +55,21 @@ type VMM struct {
 	MemoryAddress int64
 	// MayHaveForgotten says that an earlier run of the plugin may have taken a diff, and died before its answer.
 	MayHaveForgotten bool
+	// Tracking is for a driver whose VMM does not track writes by itself.
+	Tracking Tracking
 	// Unwritten is set by a driver whose capture holds the memory, and has not created its file.
 	Unwritten func(path string) error
 }
+
+// Tracking says whether the host's kernel notes a guest's writes.
+type Tracking int
+
+// The values of Tracking.
+const (
+	Untried Tracking = iota
+	Tracked
+	Untrackable
+)
 
 // Stopping notes the start of a pause.
 func (v *VMM) Stopping() {

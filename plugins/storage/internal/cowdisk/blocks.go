@@ -38,6 +38,25 @@ func (s blockSet) add(extent layer.Extent) {
 	}
 }
 
+// remove takes out every block that the extent touches.
+func (s blockSet) remove(extent layer.Extent) {
+	for block := extent.Offset / blockSize; len(s) > 0 && block*blockSize < extent.End(); block++ {
+		if s[block/blocksPerWord] &^= 1 << (block % blocksPerWord); s[block/blocksPerWord] == 0 {
+			delete(s, block/blocksPerWord)
+		}
+	}
+}
+
+func (s blockSet) without(other blockSet) blockSet {
+	left := blockSet{}
+	for index, word := range s {
+		if word &^= other[index]; word != 0 {
+			left[index] = word
+		}
+	}
+	return left
+}
+
 // extents are sorted, and end at size.
 func (s blockSet) extents(size int64) []layer.Extent {
 	var extents []layer.Extent

@@ -16,6 +16,7 @@ import (
 	"sync"
 
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/layer"
 )
 
 // Base is the content of a chain.
@@ -43,6 +44,8 @@ type Disk struct {
 	// current is the number of the overlay that takes writes. The first write creates it.
 	current int
 	closed  bool
+	// recent has the blocks written since BeginDiscard, and is nil outside a discard.
+	recent blockSet
 }
 
 // Size is fixed.
@@ -99,16 +102,19 @@ func (d *Disk) WriteAt(data []byte, offset int64) (int, error) {
 	if d.closed {
 		return 0, os.ErrClosed
 	}
-	if len(d.overlays) == 0 || d.overlays[len(d.overlays)-1].number != d.current {
+	if d.writable() == nil {
 		fresh, err := createOverlay(d.dir, d.current, d.size, "")
 		if err != nil {
 			return 0, err
 		}
 		d.overlays = append(d.overlays, fresh)
 	}
+	if d.recent != nil {
+		d.recent.add(layer.Extent{Offset: offset, Length: int64(len(data))})
+	}
 	blocks, err := d.wholeBlocks(data, offset)
 	if err == nil {
-		err = d.overlays[len(d.overlays)-1].write(blocks, blockStart(offset))
+		err = d.writable().write(blocks, blockStart(offset))
 	}
 	if err != nil {
 		return 0, err

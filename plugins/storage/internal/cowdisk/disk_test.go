@@ -163,3 +163,14 @@ func TestSealsAndRebasesLoseNoConcurrentWrite(t *testing.T) {
 	writers.Wait()
 	require.NoError(t, d.Close())
 }
+
+func TestADiscardThatASealHasOvertakenFreesNothing(t *testing.T) {
+	d, _ := create(t)
+	write(t, d, "s", 0)
+	d.BeginDiscard()
+	require.NoError(t, d.Seal("one"))
+	write(t, d, "n", 1)
+	require.NoError(t, d.Discard([]layer.Extent{{Length: testSize}}))
+	require.Equal(t, "snbbb", firstLetters(t, d))
+	require.NoError(t, d.Close())
+}

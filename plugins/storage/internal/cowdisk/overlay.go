@@ -24,6 +24,8 @@ type overlay struct {
 	data    *os.File
 	journal *journal
 	blocks  blockSet
+	// discarded are those of its blocks that are holes again. Forgetting them costs only their place in an export.
+	discarded blockSet
 
 	// dirty is for the data, grown for the journal, and unlisted for the directory's entries.
 	dirty, grown, unlisted bool
@@ -88,6 +90,7 @@ func (o *overlay) write(data []byte, offset int64) error {
 	if _, err := o.data.WriteAt(data, offset); err != nil {
 		return err
 	}
+	o.discarded.remove(layer.Extent{Offset: offset, Length: int64(len(data))})
 	if o.unqueued += len(data); o.unqueued >= writeBehind {
 		o.unqueued = 0
 		go func() {

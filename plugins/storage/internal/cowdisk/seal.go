@@ -29,7 +29,7 @@ func (d *Disk) Seal(name string) error {
 	if err := os.WriteFile(overlayPath(d.dir, d.current+1, sealSuffix+name), nil, 0o600); err != nil {
 		return err
 	}
-	d.current++
+	d.current, d.recent = d.current+1, nil
 	d.seals = append(d.seals, seal{name, d.current})
 	return nil
 }
@@ -58,13 +58,13 @@ func (d *Disk) Export(name, path string) ([]layer.Extent, error) {
 		return nil, err
 	}
 	if len(overlays) == 1 && os.Link(overlays[0].data.Name(), path) == nil {
-		return overlays[0].blocks.extents(d.size), nil
+		return overlays[0].live().extents(d.size), nil
 	}
 	merged := blockSet{}
 	err = layer.Create(path, d.size, func(target *os.File) error {
 		for _, o := range slices.Backward(overlays) {
 			visible := blockSet{}
-			for index, word := range o.blocks {
+			for index, word := range o.live() {
 				visible[index] = word &^ merged[index]
 				merged[index] |= word
 			}

@@ -116,7 +116,7 @@ func (s *Store) RemoveLayer(_ context.Context, request *storage.Layer) (*storage
 	dir := filepath.Join(s.dir, request.GetId())
 	defer s.cache.Forget(dir)
 	defer func() { s.standsAlone.Take(dir) }()
-	return &storage.Done{}, os.RemoveAll(dir)
+	return &storage.Done{}, fsutil.RemovePromptly(dir)
 }
 
 // Flats are a backend's files that each hold the whole memory of a chain, named by its top layer.
