@@ -120,13 +120,15 @@ def test_sizes_and_network_rules_that_change(controller, tmp_path):
     (tmp_path / "Dockerfile").write_text("FROM snapshot://python\n")
     allowed = NetworkPolicy(network_mode="allowlist", allowed_hosts=["*.a.test", "203.0.113.0/24"])
     config = EnvironmentConfig(cpus=2, memory_mb=320)
+    paths = TrialPaths(tmp_path / "c")
     trial = ForkdEnvironment(
-        tmp_path, "a", "b", TrialPaths(tmp_path / "c"), config, network_policy=allowed
+        tmp_path, "a", "b", paths, config, network_policy=allowed, preemptible=True
     )
 
     async def main():
         await trial.start(force_build=False)
         info = await trial.sandbox.info()
+        assert info.preemptible
         assert (info.vcpus, info.memory_mib, info.network) == (
             2,
             320,

@@ -82,9 +82,11 @@ def test_ctrl_c_leaves_no_sandbox(controller, project, harness_env):
         assert harness.poll() is None
         return [s for s in Sandbox.list() if "sleep 999" in [e.text for e in s.history()]]
 
-    with subprocess.Popen(EVAL, cwd=project, env=harness_env()) as harness:
+    env = harness_env() | {"FORKD_PREEMPTIBLE": "1"}
+    with subprocess.Popen(EVAL, cwd=project, env=env) as harness:
         try:
             eventually(lambda: len(sleepers()) == 2)
+            assert [each.info().preemptible for each in sleepers()] == [True, True]
         finally:
             harness.send_signal(signal.SIGINT)
     assert controller.list_sandboxes() == []

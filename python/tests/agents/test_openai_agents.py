@@ -56,11 +56,11 @@ def test_a_saved_session_keeps_its_processes(controller, tmp_path):
 def test_a_sandbox_that_survives_is_used_again(controller):
     async def main():
         client = ForkdSandboxClient()
-        session = await client.create()
+        session = await client.create(options=ForkdSandboxClientOptions(preemptible=True))
         await session.start()
         await session.exec("touch made")
         async with await client.resume(session.state) as again:
             assert (await again.exec("ls")).stdout == b"made\n"
-            assert len(controller.list_sandboxes()) == 1
+            assert [each["preemptible"] for each in controller.list_sandboxes()] == [True]
 
     asyncio.run(main())
