@@ -6,15 +6,11 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
-	"fmt"
 	"io"
-	"math/rand/v2"
 	"net/http"
 	"regexp"
 	"strings"
-	"time"
 
-	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/errdefs"
 )
 
@@ -61,13 +57,6 @@ type Store struct {
 	backend backend
 }
 
-const (
-	attempts       = 7
-	attemptTimeout = 2 * time.Minute
-	// firstDelay doubles with each attempt.
-	firstDelay = 100 * time.Millisecond
-)
-
 // Open takes s3://BUCKET/PATH/NAME or oci://REGISTRY/REPOSITORY:TAG. It sends nothing yet.
 func Open(url string, access Access) (s *Store, err error) {
 	s = &Store{URL: url}
@@ -82,26 +71,6 @@ func Open(url string, access Access) (s *Store, err error) {
 		err = errdefs.Invalid.Errorf("the URL must be like s3://bucket/path/name or oci://registry/repository:tag")
 	}
 	return s, err
-}
-
-// retry never gives the class Unauthorized, which is about forkd's own token.
-func retry[T any](ctx context.Context, s *Store, attempt func(context.Context) (T, error)) (result T, err error) {
-	for tried := 1; ; tried++ {
-		bounded, cancel := context.WithTimeout(ctx, attemptTimeout)
-		result, err = attempt(bounded)
-		cancel()
-		// Damage may have happened on the way, so it gets one more chance.
-		again := (errors.Is(err, errdefs.Unavailable) && tried < attempts) || (errors.Is(err, ErrDamaged) && tried < 2)
-		if err == nil {
-			return result, nil
-		} else if ctx.Err() != nil {
-			return result, context.Cause(ctx)
-		} else if !again {
-			return result, fmt.Errorf("%s: %w", s.URL, err)
-		}
-		delay := firstDelay << (tried - 1)
-		_ = ctxutil.Sleep(ctx, delay/2+rand.N(delay)) // the next attempt finds out
-	}
 }
 
 // ErrDamaged is wrapped by the error for an object that is missing, or is not what its name says.
@@ -171,11 +140,6 @@ func (s *Store) Publish(ctx context.Context, send func(collection string) (root 
 	}
 }
 
-func (s *Store) do(ctx context.Context, attempt func(context.Context) error) error {
-	_, err := retry(ctx, s, func(ctx context.Context) (struct{}, error) { return struct{}{}, attempt(ctx) })
-	return err
-}
-
 // Resolve returns what was published under the URL's name.
 func (s *Store) Resolve(ctx context.Context) (Object, error) { return retry(ctx, s, s.backend.resolve) }
 
@@ -207,10 +171,3 @@ func readUpTo(body io.Reader, length int64) ([]byte, error) {
 	data, err := io.ReadAll(io.LimitReader(body, length))
 	return data, classify(0, err)
 }
-
-// network keeps a connection for each of a transfer's workers, and gives up on a silent server.
-var network = func() *http.Transport {
-	transport := http.DefaultTransport.(*http.Transport).Clone()
-	transport.MaxIdleConnsPerHost, transport.DisableCompression, transport.ResponseHeaderTimeout = 32, true, 30*time.Second
-	return transport
-}()
