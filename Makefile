@@ -37,8 +37,11 @@ export FORKD_TEST_RELEASE := $(RELEASE)/bin
 build: prerequisites
 	$(GO_BUILD) -o bin/ ./cmd/...
 
-demo: assets $(VENV)/ready
-	@.ci/demo "$(VENV)/bin/python"
+demo: build
+	@.ci/packages "$(PYTHON)" demo
+	bin/forkd setup --download-only --data-dir "$(FORKD_TEST_ASSETS)"
+	@$(PYTHON) -m venv "$(CACHE)/demo" && FORKD_CLIENT_ONLY=1 "$(CACHE)/demo/bin/pip" install --quiet .
+	@.ci/demo "$(CACHE)/demo/bin/python"
 
 # The command goes through the environment, so that make and the shell leave its quotes and dollars alone.
 unexport CMD
@@ -61,7 +64,7 @@ lint: linters
 	$(HARNESSES)/bin/mypy --python-version=3.12 --cache-dir=$(HARNESSES)/mypy-cache $(wildcard python/forkd/integrations/*.py python/examples/harnesses/*.py python/benchmarks/*.py)
 	cd bridge/web && $(JS_TOOLS)/node_modules/.bin/biome lint --error-on-warnings
 	$(JS_TOOLS)/node_modules/.bin/tsc --project bridge/web
-	$(SHELLCHECK)/bin/shellcheck --shell=sh --exclude=SC3067 .ci/* configs/kubernetes/leave-pod $$(find bridge cmd core plugins python -name '*.sh')
+	$(SHELLCHECK)/bin/shellcheck --shell=sh --exclude=SC3067 .ci/* $$(find bridge cmd core plugins python -name '*.sh')
 
 linters: prerequisites $(GOLANGCI) $(VENV)/ready $(HARNESSES)/ready $(JS_TOOLS)/ready $(SHELLCHECK)/ready
 
@@ -82,7 +85,7 @@ test test-all: linters
 test test-all test-go: assets cluster-programs test-programs $(VENV)/ready
 test test-all test-python: assets cluster-programs browser $(VENV)/ready $(HARNESSES)/ready $(NPM)/ready
 test-firecracker: assets
-test-all: $(RELEASE)/bin/forkd build/race $(CACHE)/templates/stack.tar
+test-all: $(RELEASE)/bin/forkd build/race $(CACHE)/templates/stack.tar $(CACHE)/templates/host.tar
 
 # A test that lacks what make installs then fails, where it would skip.
 test test-all test-go test-python test-firecracker: export FORKD_TEST_STRICT := 1
@@ -158,8 +161,8 @@ ifneq ($(filter test test-all test-python soak,$(MAKECMDGOALS)),)
 	bin/forkd setup --download-only --data-dir "$(CACHE)/templates" $(addprefix --template=,$(TEMPLATES))
 endif
 
-$(CACHE)/templates/stack.tar: | packages
-	mkdir -p "$(@D)" && .ci/stack-image "$@"
+$(CACHE)/templates/%.tar: | packages
+	mkdir -p "$(@D)" && .ci/$*-image "$@"
 
 $(VENV)/ready: | packages
 	$(PYTHON) -m venv --clear $(VENV)

@@ -32,6 +32,9 @@ proxy_domain: localhost
 # jail: true
 jail_first_id: 1879048192
 
+# Unset, VMMs are in the daemon's own cgroup, or beneath it.
+# cgroup_parent: /forkd
+
 # Unset, these programs are searched for.
 # firecracker: /usr/local/bin/firecracker
 # qemu: /usr/bin/qemu-system-x86_64

@@ -73,6 +73,9 @@ func (m *machine) assemble(ctx context.Context, opts options, shares []string) (
 		errs = append(errs, os.Symlink(images.Path(blob), m.path(name)))
 	}
 	disks = []string{"image,readonly=on", "disk"}
+	if opts.root != "" {
+		disks[0], errs = "root,readonly=on", append(errs, m.convertRoot(opts.root))
+	}
 	for i, share := range shares {
 		name := fmt.Sprint("share", i)
 		disks, errs = append(disks, name), append(errs, packShare(ctx, share, m.path(name)))
@@ -81,6 +84,19 @@ func (m *machine) assemble(ctx context.Context, opts options, shares []string) (
 		disks, errs = append(disks, "kept"), append(errs, m.attachKept(ctx, opts.disk))
 	}
 	return disks, errors.Join(errs...)
+}
+
+func (m *machine) convertRoot(path string) error {
+	archive, err := os.Open(path)
+	if err != nil {
+		return fmt.Errorf("--root: %w", err)
+	}
+	defer archive.Close()
+	root, err := os.Create(m.path("root"))
+	if err != nil {
+		return err
+	}
+	return errors.Join(image.WriteExt4(archive, root), root.Close())
 }
 
 func (m *machine) attachKept(ctx context.Context, file string) error {

@@ -21,7 +21,7 @@ const exitLab = 125
 
 type options struct {
 	shares, env, modules []string
-	disk, publish        string
+	root, disk, publish  string
 	cpus, memoryMiB      int
 	command              []string
 	config               config.Config
@@ -56,6 +56,7 @@ func execute() (status int) {
 	flags := cmd.Flags()
 	flags.SetInterspersed(false)
 	flags.StringArrayVar(&opts.shares, "share", nil, "copy this directory into the lab")
+	flags.StringVar(&opts.root, "root", "", "boot this tar of a root file system, in place of the default image")
 	flags.StringVar(&opts.disk, "disk", "", "mount the ext4 image FILE, which is made if need be, on "+keptDir+", and keep its changes")
 	flags.StringVar(&opts.publish, "publish", "", "pass connections to this loopback ADDRESS:PORT on to the same port in the lab")
 	flags.StringArrayVarP(&opts.env, "env", "e", nil, "set NAME=value; FORKD_* variables are passed on anyway")

@@ -48,7 +48,7 @@ func run(ctx context.Context, opts options) (int, error) {
 	}
 	qemu, err := host.FindProgram(opts.config.QEMU, "qemu-system-x86_64")
 	if err != nil {
-		return 0, fmt.Errorf("%w: install QEMU with `apt-get install qemu-system-x86`", err)
+		return 0, fmt.Errorf("%w: run `%s`", err, host.InstallCommand("qemu-system-x86"))
 	}
 	m := &machine{}
 	// Not /tmp, which may be memory, or one of the shares.

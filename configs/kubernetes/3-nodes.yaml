@@ -36,16 +36,21 @@ spec:
             - {name: FORKD_CLUSTER_LISTEN, value: "$(HOST_IP):8890"}
             - {name: FORKD_LISTEN, value: "$(HOST_IP):8889"}
             - {name: FORKD_DATA_DIR, value: /var/lib/forkd}
+            # The runtime kills all that is in the pod's own cgroup, so only the daemon stays there.
+            - {name: FORKD_CGROUP_PARENT, value: /forkd}
             - {name: FORKD_REQUIRE_KVM, value: "true"}
             - {name: FORKD_JAIL, value: "true"}
           volumeMounts: &mounts
             # The next pod must see the disks that this one's storage helper has mounted.
             - {name: data, mountPath: /var/lib/forkd, mountPropagation: Bidirectional}
             - {name: cgroups, mountPath: /sys/fs/cgroup}
+            # A capture passes through it, and a pod's own has only 64 MiB.
+            - {name: shm, mountPath: /dev/shm}
       containers:
         - name: forkd
           image: *image
-          command: [nsenter, --target=1, --cgroup, leave-pod, forkd, serve]
+          # With the host's view of the cgroups, the daemon can start its plugins outside the pod's.
+          command: [nsenter, --target=1, --cgroup, forkd, serve]
           securityContext: {privileged: true}
           envFrom: *settings
           env: *env
@@ -66,6 +71,7 @@ spec:
       volumes:
         - {name: data, hostPath: {path: /var/lib/forkd, type: DirectoryOrCreate}}
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: shm, emptyDir: {medium: Memory}}
 ---
 apiVersion: v1
 kind: Service

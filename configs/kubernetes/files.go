@@ -5,5 +5,5 @@ import "embed"
 
 // Files has the manifests, which apply in the order of their names, and what goes into the image.
 //
-//go:embed *.yaml Dockerfile leave-pod
+//go:embed *.yaml Dockerfile
 var Files embed.FS

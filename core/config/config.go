@@ -32,6 +32,8 @@ type Config struct {
 	Jail *bool
 	// JailFirstID starts the JailIDs uids and gids that VMMs run under.
 	JailFirstID uint32
+	// CgroupParent is the cgroup that holds all that outlives the daemon, or empty for the daemon's own.
+	CgroupParent string
 	// Firecracker, QEMU and Agent are paths of programs, or empty to search for them.
 	Firecracker, QEMU, Agent string
 	// PluginDir holds third-party plugins.

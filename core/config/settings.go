@@ -32,6 +32,7 @@ var settings = []setting{
 	single("require_kvm", "", parseSwitch, func(c *Config) **bool { return &c.RequireKVM }),
 	single("jail", "", parseSwitch, func(c *Config) **bool { return &c.Jail }),
 	single("jail_first_id", "1879048192", parseFirstID, func(c *Config) *uint32 { return &c.JailFirstID }),
+	single("cgroup_parent", "", parseCgroup, func(c *Config) *string { return &c.CgroupParent }),
 	pathSetting("firecracker", func(c *Config) *string { return &c.Firecracker }),
 	pathSetting("qemu", func(c *Config) *string { return &c.QEMU }),
 	pathSetting("agent", func(c *Config) *string { return &c.Agent }),

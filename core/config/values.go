@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"net/url"
+	"path"
 	"regexp"
 	"strconv"
 	"strings"
@@ -143,4 +144,12 @@ func assignResolvers(c *Config, value any) error {
 	}
 	c.DNS = strings.Join(entries, ",")
 	return nil
+}
+
+func parseCgroup(text string) (string, error) {
+	group := path.Clean(text)
+	if !path.IsAbs(group) || group == "/" || strings.HasPrefix(group, "/sys/fs/cgroup") {
+		return "", errors.New("give a path from the root of the cgroups, such as /forkd")
+	}
+	return group, nil
 }

@@ -98,7 +98,11 @@ func Open(ctx context.Context, options Options) (*Engine, error) {
 func (e *Engine) path(name string) string { return filepath.Join(e.Config.DataDir, name) }
 
 func (e *Engine) open(ctx context.Context, options Options) error {
-	groups := cgroup.Open()
+	groups, err := cgroup.Open(e.Config.CgroupParent)
+	if err != nil {
+		return err
+	}
+	options.Registry.Cgroup = groups.Plugins
 	inUse, err := e.backendsInUse()
 	if err != nil {
 		return err

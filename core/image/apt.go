@@ -9,11 +9,9 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strings"
-	"syscall"
 
 	"github.com/forkd/forkd/core/errdefs"
 )
@@ -49,10 +47,10 @@ func IdentifySystem(osRelease string) (System, error) {
 func (s System) KeyringPath() string { return "/usr/share/keyrings/" + s.ID + "-archive-keyring.gpg" }
 
 // sources are forkd's choice: a guest's own list could name any address or file of the host.
-func (s System) sources(ctx context.Context, debianMirror, scratch string) (sources []string, err error) {
+func (s System) sources(tools toolbox, debianMirror string) (sources []string, err error) {
 	archive := debianMirror
 	if archive == "" || s.ID != "debian" {
-		if archive, err = defaultArchive(ctx, s.ID, scratch); err != nil {
+		if archive, err = tools.defaultArchive(s.ID); err != nil {
 			return nil, err
 		}
 	}
@@ -67,25 +65,23 @@ func (s System) sources(ctx context.Context, debianMirror, scratch string) (sour
 
 // FetchPackages downloads the .deb files that a system lacks to have the
 // packages, whose names the caller has checked. The files last until use returns.
-func (s *Store) FetchPackages(ctx context.Context, opts Options, system System, packages []string, use func(debs fs.FS) error) (err error) {
-	apt, err := needTool("apt-get", "apt")
+func (s *Store) FetchPackages(ctx context.Context, opts Options, system System, packages []string, use func(debs fs.FS) error) error {
+	return s.withToolbox(ctx, opts, func(tools toolbox) error {
+		if err := tools.fetchPackages(ctx, opts, system, packages); err != nil {
+			return err
+		}
+		root, _ := tools.scratch()
+		return use(os.DirFS(filepath.Join(root, "var/cache/apt/archives")))
+	})
+}
+
+func (t toolbox) fetchPackages(ctx context.Context, opts Options, system System, packages []string) error {
+	sources, err := system.sources(t, opts.DebianMirror)
 	if err != nil {
 		return err
 	}
-	workspace, err := s.newWorkspace()
-	if err != nil {
-		return err
-	}
-	defer func() {
-		err = errors.Join(err, removeWorkspace(workspace.Name()))
-		workspace.Close()
-	}()
-	root := workspace.Name()
-	sources, err := system.sources(ctx, opts.DebianMirror, filepath.Join(root, "empty"))
-	if err != nil {
-		return err
-	}
-	if err := prepareApt(root, system, sources); err != nil {
+	root, inside := t.scratch()
+	if err := prepareApt(root, inside, system, sources); err != nil {
 		return err
 	}
 	for _, args := range [][]string{
@@ -93,9 +89,8 @@ func (s *Store) FetchPackages(ctx context.Context, opts Options, system System, 
 		append([]string{"install", "--download-only", "--yes", "--no-install-recommends", "--no-remove", "--"}, packages...),
 	} {
 		log := &buildLog{report: opts.report}
-		cmd := exec.Command(apt, append([]string{"--quiet"}, args...)...)
-		cmd.Env, cmd.Dir, cmd.Stderr = toolEnvironment("APT_CONFIG="+filepath.Join(root, "apt.conf")), "/", log
-		cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+		cmd := t.command([]string{"APT_CONFIG=" + filepath.Join(inside, "apt.conf")}, "apt-get", append([]string{"--quiet"}, args...)...)
+		cmd.Stderr = log
 		runErr, readErr := runPiped(ctx, cmd, func(output io.Reader) error { return reportLines(output, opts) })
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
@@ -104,7 +99,7 @@ func (s *Store) FetchPackages(ctx context.Context, opts Options, system System, 
 			return log.class().Errorf("could not fetch the packages for %s %s: apt-get %s: %w\n%s", system.ID, system.Suite, args[0], err, log.cause())
 		}
 	}
-	return use(os.DirFS(filepath.Join(root, "var/cache/apt/archives")))
+	return nil
 }
 
 func reportLines(output io.Reader, opts Options) error {
@@ -116,7 +111,7 @@ func reportLines(output io.Reader, opts Options) error {
 }
 
 // prepareApt gives apt a root of its own, so that it reads none of the host's settings and changes none of its state.
-func prepareApt(root string, system System, sources []string) error {
+func prepareApt(root, inside string, system System, sources []string) error {
 	for _, dir := range []string{
 		"etc/apt/apt.conf.d", "etc/apt/preferences.d", "etc/apt/trusted.gpg.d", "var/lib/dpkg", "var/lib/apt/lists/partial", "var/cache/apt/archives/partial",
 	} {
@@ -126,7 +121,7 @@ func prepareApt(root string, system System, sources []string) error {
 	}
 	settings := fmt.Sprintf(`Dir "%s/"; Dir::State::status "%[1]s/var/lib/dpkg/status";
 APT::Architecture "amd64"; APT::Architectures { "amd64"; }; Acquire::Languages "none"; %s
-`, root, exactNames)
+`, inside, exactNames)
 	var errs []error
 	for name, content := range map[string][]byte{
 		"apt.conf":                        []byte(settings),

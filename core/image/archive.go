@@ -1,10 +1,8 @@
 package image
 
 import (
-	"context"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 
@@ -16,18 +14,13 @@ var knownSuites = map[string]string{"debian": debianSuite, "ubuntu": "jammy"}
 
 var firstSource = regexp.MustCompile(`(?m)^deb (?:\[.*?\] )?(https?://\S+)`)
 
-// defaultArchive asks mmdebstrap where a system's packages are, by having it start an empty one in scratch. That needs no network.
-func defaultArchive(ctx context.Context, systemID, scratch string) (string, error) {
-	program, err := needTool("mmdebstrap", "mmdebstrap")
-	if err != nil {
-		return "", err
-	}
-	cmd := exec.CommandContext(ctx, program, "--quiet", "--mode=chrootless", "--variant=extract", "--format=directory", "--architectures=amd64",
-		"--skip=check/chrootless", "--skip=update", "--skip=cleanup", knownSuites[systemID], scratch)
-	cmd.Env, cmd.Dir = toolEnvironment(), "/"
+// defaultArchive asks mmdebstrap where a system's packages are, by having it start an empty one. That needs no network.
+func (t toolbox) defaultArchive(systemID string) (string, error) {
+	outside, inside := t.scratch()
 	// An older one fails for want of packages, once it has written the list.
-	output, err := cmd.CombinedOutput()
-	sources, _ := os.ReadFile(filepath.Join(scratch, "etc/apt/sources.list"))
+	output, err := t.command(nil, "mmdebstrap", "--quiet", "--mode=chrootless", "--variant=extract", "--format=directory", "--architectures=amd64",
+		"--skip=check/chrootless", "--skip=update", "--skip=cleanup", knownSuites[systemID], inside+"/empty").CombinedOutput()
+	sources, _ := os.ReadFile(filepath.Join(outside, "empty/etc/apt/sources.list"))
 	if found := firstSource.FindSubmatch(sources); found != nil {
 		return string(found[1]), nil
 	}

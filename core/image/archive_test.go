@@ -1,8 +1,8 @@
 package image
 
 import (
+	"os"
 	"os/exec"
-	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -15,7 +15,10 @@ func TestEachSystemHasADefaultArchive(t *testing.T) {
 		testenv.Missing(t, "mmdebstrap is not installed")
 	}
 	for _, system := range []System{{ID: "debian", Suite: "trixie"}, {ID: "ubuntu", Suite: "noble"}} {
-		sources, err := system.sources(t.Context(), "", filepath.Join(t.TempDir(), "empty"))
+		workspace, err := os.Open(t.TempDir())
+		require.NoError(t, err)
+		defer workspace.Close()
+		sources, err := system.sources(toolbox{workspace: workspace}, "")
 		require.NoError(t, err)
 		require.Len(t, sources, 3)
 		require.Regexp(t, `^deb http://\S+/`+system.ID+`(-security)? `+system.Suite+"-security main", sources[2])

@@ -41,32 +41,24 @@ func (s *Store) bootstrap(ctx context.Context, opts Options, subject string, rec
 	if err != nil {
 		return err
 	}
-	workspace, err := s.newWorkspace()
-	if err != nil {
-		return err
-	}
-	defer func() {
-		if err := removeWorkspace(workspace.Name()); err != nil {
-			opts.report("could not clear the build directory: " + err.Error())
-		}
-		workspace.Close()
-	}()
-
 	log := &buildLog{report: func(step string) { opts.report(subject + ": " + step) }}
-	cmd := exec.Command(b.program, slices.Concat(
-		[]string{"--mode=" + b.mode, "--format=tar", "--architectures=amd64", "--verbose", "--keyring=" + debianKeyring},
-		recipe, []string{opts.suite(), "-"}, sources)...)
-	cmd.Env, cmd.Dir, cmd.Stderr = toolEnvironment("TMPDIR="+workspace.Name()), "/", log
-	cmd.ExtraFiles = []*os.File{workspace}
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
-	if b.privateMounts {
-		cmd.SysProcAttr.Unshareflags = syscall.CLONE_NEWNS
-	}
-
-	runErr, consumeErr := runPiped(ctx, cmd, consume)
+	var runErr, consumeErr error
+	err = s.withToolbox(ctx, opts, func(tools toolbox) error {
+		_, scratch := tools.scratch()
+		cmd := tools.command([]string{"TMPDIR=" + scratch}, "mmdebstrap", slices.Concat(
+			[]string{"--mode=" + b.mode, "--format=tar", "--architectures=amd64", "--verbose", "--keyring=" + debianKeyring},
+			recipe, []string{opts.suite(), "-"}, sources)...)
+		if cmd.Stderr = log; b.privateMounts {
+			cmd.SysProcAttr.Unshareflags = syscall.CLONE_NEWNS
+		}
+		runErr, consumeErr = runPiped(ctx, cmd, consume)
+		return nil
+	})
 	switch {
 	case ctx.Err() != nil:
 		return ctx.Err()
+	case err != nil:
+		return err
 	case runErr != nil:
 		return log.class().Errorf("could not build the %s: mmdebstrap: %w\n%s", subject, runErr, log.cause())
 	case consumeErr != nil:

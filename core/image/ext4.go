@@ -9,9 +9,9 @@ import (
 	"github.com/Microsoft/hcsshim/ext4/tar2ext4"
 )
 
-// writeExt4 turns a tar stream into a compact read-only file system. It needs
+// WriteExt4 turns a tar stream into a compact read-only file system. It needs
 // neither root nor an unpacked tree to keep owners, modes and device nodes.
-func writeExt4(archive io.Reader, file *os.File) error {
+func WriteExt4(archive io.Reader, file *os.File) error {
 	if err := tar2ext4.ConvertTarToExt4(archive, file); err != nil {
 		return err
 	}

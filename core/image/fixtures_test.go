@@ -11,8 +11,10 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
+	"github.com/ProtonMail/go-crypto/openpgp/armor"
 	"github.com/klauspost/compress/zstd"
 	"github.com/pierrec/lz4/v4"
 	"github.com/stretchr/testify/require"
@@ -62,7 +64,7 @@ func override[T any](t *testing.T, variable *T, value T) {
 // e2fs runs one of the e2fsprogs, which must succeed.
 func e2fs(t *testing.T, tool string, args ...string) string {
 	t.Helper()
-	program, err := needTool(tool, "e2fsprogs")
+	program, err := host.FindProgram("", tool)
 	require.NoError(t, err)
 	output, err := exec.Command(program, args...).CombinedOutput()
 	require.NoError(t, err, "%s", output)
@@ -170,7 +172,11 @@ func fakeHost(t *testing.T, tools ...string) string {
 	bin := t.TempDir()
 	t.Setenv("PATH", bin)
 	override(t, &host.UsualDirs, nil)
-	override(t, &debianKeyring, writeTemp(t, nil))
+	key, err := armor.Decode(strings.NewReader(releaseKey))
+	require.NoError(t, err)
+	keyring, err := io.ReadAll(key.Body)
+	require.NoError(t, err)
+	override(t, &debianKeyring, writeTemp(t, keyring))
 	override(t, &subIDFiles, []string{writeTemp(t, fmt.Appendf(nil, "%d:100000:65536\n4242:200000:65536\n", os.Geteuid()))})
 	for _, tool := range tools {
 		writeScript(t, filepath.Join(bin, tool), "")

@@ -83,7 +83,7 @@ func (s *Store) EnsurePythonImage(ctx context.Context, opts Options, extra ...st
 	return ensure(ctx, s, opts, find, func() error {
 		root, err := s.putWritten(ctx, func(file *os.File) error {
 			return s.bootstrap(ctx, opts, subject, pythonRecipe(opts.suite(), extra), func(archive io.Reader) error {
-				return writeExt4(archive, file)
+				return WriteExt4(archive, file)
 			})
 		})
 		if err != nil {
@@ -132,7 +132,7 @@ func (s *Store) EmptyImage(ctx context.Context) (Image, error) {
 	if image := s.readRecord(name).Image; image != nil {
 		return *image, nil
 	}
-	root, err := s.putWritten(ctx, func(file *os.File) error { return writeExt4(strings.NewReader(""), file) })
+	root, err := s.putWritten(ctx, func(file *os.File) error { return WriteExt4(strings.NewReader(""), file) })
 	if err != nil {
 		return Image{}, err
 	}

@@ -40,7 +40,7 @@ type Options struct {
 	// Progress receives short lines for a person to read. It may be nil.
 	Progress func(line string)
 	// DebianMirror is the URL of a Debian archive, whose security updates are
-	// at the same URL plus "-security". Empty means mmdebstrap's default.
+	// at the same URL plus "-security". Empty means Debian's own.
 	DebianMirror string
 	// Suite is the code name of an image's Debian release, or empty for the default.
 	Suite string

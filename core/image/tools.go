@@ -1,15 +1,12 @@
 package image
 
 import (
-	"bytes"
 	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
-	"os/user"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 
@@ -24,17 +21,14 @@ var (
 	mountTable    = "/proc/self/mounts"
 )
 
-// needTool's error says how to install the program.
-func needTool(name, debianPackage string) (string, error) {
-	path, err := host.FindProgram("", name)
+// FindFormatter returns the path of mkfs.ext4.
+func FindFormatter() (string, error) {
+	path, err := host.FindProgram("", "mkfs.ext4")
 	if err != nil {
-		return "", errdefs.Unsupported.Errorf("%w: as root, run `apt-get install %s`", err, debianPackage)
+		return "", errdefs.Unsupported.Errorf("%w: run `%s`", err, host.InstallCommand("e2fsprogs"))
 	}
 	return path, nil
 }
-
-// FindFormatter returns the path of mkfs.ext4.
-func FindFormatter() (string, error) { return needTool("mkfs.ext4", "e2fsprogs") }
 
 // toolEnvironment keeps the caller's locale, Python settings and the like from
 // shaping what a tool makes.
@@ -61,81 +55,61 @@ func CheckBuildTools() error {
 
 // builder is a way to run mmdebstrap that works for the present user.
 type builder struct {
-	program string
-	mode    string
+	mode string
 	// privateMounts starts mmdebstrap in a mount namespace that shares nothing
 	// with the host's. Without root, its own user namespace has that effect.
 	privateMounts bool
 }
 
 func findBuilder(uid int) (builder, error) {
-	var packages, steps []string
-	program, err := host.FindProgram("", "mmdebstrap")
-	if err != nil {
-		packages = append(packages, "mmdebstrap")
+	b, own := builder{mode: "unshare"}, hasOwnTools()
+	var steps []string
+	if uid != 0 {
+		steps = userNamespaceNeeds(uid)
 	}
-	if _, err := os.Stat(debianKeyring); err != nil {
-		packages = append(packages, "debian-archive-keyring")
-	}
-	b := builder{program: program, mode: "unshare"}
-	if uid == 0 {
+	switch {
+	case !own:
+		if b.mode = "root"; len(steps) == 0 {
+			steps = probeNamespaces(asRoot("mount --rbind /dev /dev"), "run it with sudo, or on Debian or Ubuntu run `sudo apt-get install mmdebstrap debian-archive-keyring`")
+		}
+	case uid == 0:
 		// Root in a container may be unable to mount; mmdebstrap then does without.
 		if b.privateMounts = canUnshareMounts(); !b.privateMounts {
 			b.mode = "root"
 		}
-	} else if morePackages, moreSteps := userNamespaceNeeds(program, uid); len(morePackages)+len(moreSteps) > 0 {
-		if hasTools("fakechroot", "fakeroot") {
-			b.mode = "fakechroot"
-		} else {
-			packages, steps = append(packages, morePackages...), moreSteps
+	default:
+		if len(steps) == 0 {
+			// Ask mmdebstrap itself: AppArmor may grant it namespaces that forkd is denied.
+			steps = probeNamespaces(toolbox{}.command(nil, "mmdebstrap", "--unshare-helper", "true"), "run `sudo apt-get install fakechroot fakeroot`")
+		}
+		if len(steps) > 0 && hasTools("fakechroot", "fakeroot") {
+			b.mode, steps = "fakechroot", nil
 		}
 	}
-	if len(packages) > 0 {
-		steps = slices.Insert(steps, 0, fmt.Sprintf("run `apt-get install %s`", strings.Join(packages, " ")))
-	}
 	if len(steps) > 0 {
-		return builder{}, errdefs.Unsupported.Errorf("this host cannot build guest images yet; as root, %s", strings.Join(steps, ", and "))
+		return builder{}, errdefs.Unsupported.Errorf("this host cannot build guest images yet: %s", strings.Join(steps, ", and "))
 	}
 	return b, nil
 }
 
-// userNamespaceNeeds lists what stands between a plain user and a build in a user namespace.
-func userNamespaceNeeds(mmdebstrap string, uid int) (packages, steps []string) {
-	if !hasTools("newuidmap", "newgidmap") {
-		packages = append(packages, "uidmap")
-	}
-	name := strconv.Itoa(uid)
-	if account, err := user.LookupId(name); err == nil {
-		name = account.Username
-	}
-	if slices.ContainsFunc(subIDFiles, func(file string) bool { return !grantsIDs(file, name, uid) }) {
-		steps = append(steps, fmt.Sprintf("give %[1]s a free range in /etc/subuid and /etc/subgid, as in "+
-			"`usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 %[1]s`", name))
-	}
-	if mmdebstrap == "" || len(packages)+len(steps) > 0 {
-		return packages, steps
-	}
-	// Ask mmdebstrap itself: AppArmor may grant it namespaces that forkd is denied.
-	probe := exec.Command(mmdebstrap, "--unshare-helper", "true")
-	probe.Env, probe.Dir = toolEnvironment(), "/"
+func probeNamespaces(probe *exec.Cmd, otherwise string) (steps []string) {
 	if output, err := probe.CombinedOutput(); err != nil {
-		cause, _, _ := bytes.Cut(bytes.TrimSpace(output), []byte("\n"))
-		steps = append(steps, fmt.Sprintf("allow unprivileged user namespaces (%s) or run `apt-get install fakechroot fakeroot`", cause))
+		cause, _, _ := strings.Cut(strings.TrimSpace(string(output)), "\n")
+		return []string{fmt.Sprintf("allow user and mount namespaces (%s), or %s", cmp.Or(cause, err.Error()), otherwise)}
 	}
-	return packages, steps
+	return nil
 }
 
-func grantsIDs(file, name string, uid int) bool {
-	table, err := os.ReadFile(file)
-	if err != nil {
-		return false
+// userNamespaceNeeds lists what a plain user lacks for a build in a user namespace.
+func userNamespaceNeeds(uid int) (steps []string) {
+	if !hasTools("newuidmap", "newgidmap") {
+		steps = append(steps, fmt.Sprintf("run `%s`", host.InstallCommand("uidmap")))
 	}
-	for line := range strings.Lines(string(table)) {
-		if owner, _, _ := strings.Cut(line, ":"); owner == name || owner == strconv.Itoa(uid) {
-			return true
-		}
+	if slices.ContainsFunc(subIDFiles, func(file string) bool { first, _ := subordinateIDs(file, uid); return first == "" }) {
+		steps = append(steps, fmt.Sprintf("give %[1]s a free range in /etc/subuid and /etc/subgid, as in "+
+			"`sudo usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 %[1]s`", userName(uid)))
 	}
-	return false
+	return steps
 }
 
 func hasTools(names ...string) bool {

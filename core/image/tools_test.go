@@ -19,7 +19,7 @@ func TestFindingAToolNeedsNoPath(t *testing.T) {
 	t.Setenv("PATH", "")
 	_, err := FindFormatter()
 	assert.ErrorIs(t, err, errdefs.Unsupported)
-	assert.EqualError(t, err, "mkfs.ext4 is not installed: as root, run `apt-get install e2fsprogs`")
+	assert.EqualError(t, err, "mkfs.ext4 is not installed: run `sudo apt-get install e2fsprogs`")
 
 	override(t, &host.UsualDirs, []string{bin})
 	path, err := FindFormatter()
@@ -28,12 +28,10 @@ func TestFindingAToolNeedsNoPath(t *testing.T) {
 }
 
 func TestBareHostGetsOneMessage(t *testing.T) {
-	override(t, &debianKeyring, filepath.Join(fakeHost(t), "absent"))
-	_, err := findBuilder(0)
-	assert.ErrorContains(t, err, "`apt-get install mmdebstrap debian-archive-keyring`")
-	_, err = findBuilder(plainUser + 1)
+	fakeHost(t, "dnf")
+	_, err := findBuilder(plainUser + 1)
 	assert.ErrorIs(t, err, errdefs.Unsupported)
-	assert.ErrorContains(t, err, "`apt-get install mmdebstrap debian-archive-keyring uidmap`")
+	assert.ErrorContains(t, err, "`sudo dnf install shadow-utils`")
 	assert.ErrorContains(t, err, "/etc/subuid")
 }
 
@@ -45,7 +43,7 @@ func TestPlainUserFallsBackToFakechroot(t *testing.T) {
 
 	writeScript(t, filepath.Join(bin, "mmdebstrap"), "echo 'E: unshare syscall failed' >&2; exit 1")
 	_, err = findBuilder(plainUser)
-	assert.ErrorContains(t, err, "allow unprivileged user namespaces (E: unshare syscall failed)")
+	assert.ErrorContains(t, err, "allow user and mount namespaces (E: unshare syscall failed)")
 
 	writeScript(t, filepath.Join(bin, "fakechroot"), "")
 	writeScript(t, filepath.Join(bin, "fakeroot"), "")

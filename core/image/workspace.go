@@ -6,13 +6,11 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
 
 	"github.com/forkd/forkd/core/base/fsutil"
-	"github.com/forkd/forkd/core/base/host"
 )
 
 // A workspace is the directory in which mmdebstrap assembles a system. It is
@@ -93,11 +91,11 @@ func removeWorkspace(path string) error {
 		return err
 	}
 	// The files belong to subordinate ids. The outcome shows in the last step.
-	if mmdebstrap, err := host.FindProgram("", "mmdebstrap"); err == nil {
-		remove := exec.Command(mmdebstrap, "--unshare-helper", "rm", "-rf", "--one-file-system", "--", path)
-		remove.Env, remove.Dir = toolEnvironment(), "/"
-		_ = remove.Run()
+	remove := asRoot(`rm -rf --one-file-system -- "$1"`, path)
+	if hasOwnTools() {
+		remove = toolbox{}.command(nil, "mmdebstrap", "--unshare-helper", "rm", "-rf", "--one-file-system", "--", path)
 	}
+	_ = remove.Run()
 	return os.RemoveAll(path)
 }
 

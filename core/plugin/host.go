@@ -36,6 +36,8 @@ type Spec struct {
 	Command  []string
 	DataDir  string
 	Settings map[string]string
+	// Cgroup is the directory of the v2 group that it starts in, or empty for this process's.
+	Cgroup string
 }
 
 // Process is a running backend. One that dies is started again by the next
@@ -43,6 +45,7 @@ type Spec struct {
 type Process struct {
 	title   string
 	command []string
+	cgroup  string
 	env     Env
 	// sockets is open so that the path to its socket is short, however long the data directory's is.
 	sockets *os.File
@@ -66,6 +69,7 @@ func (k Kind[Server, Client]) Start(spec Spec) (Client, *Process, error) {
 	p := &Process{
 		title:   fmt.Sprintf("the %s plugin %q", k.Name, spec.Name),
 		command: spec.Command,
+		cgroup:  spec.Cgroup,
 		env:     Env{DataDir: spec.DataDir, StateDir: filepath.Join(spec.DataDir, "run", k.Name+"."+spec.Name), Settings: spec.Settings},
 	}
 	socketDir := p.env.socketDir()
@@ -156,6 +160,14 @@ func (p *Process) launch() (*run, error) {
 	cmd.ExtraFiles = []*os.File{theirs}
 	// In a group of its own, Ctrl-C at the daemon's terminal leaves it to finish the calls in flight.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	if p.cgroup != "" {
+		group, err := os.Open(p.cgroup)
+		if err != nil {
+			return nil, errors.Join(err, ours.Close())
+		}
+		defer group.Close()
+		cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(group.Fd())
+	}
 	cmd.Env = append(os.Environ(),
 		envVariable+"="+string(env),
 		fmt.Sprintf("%s=/proc/%d/fd/%d", goplugin.EnvUnixSocketDir, os.Getpid(), p.sockets.Fd()))

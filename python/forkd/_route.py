@@ -77,7 +77,9 @@ def _tls_context(is_secure: bool, ca_cert: str | None) -> ssl.SSLContext:
         # httpx wants one all the same. This one loads no certificates, and so trusts nobody.
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if ca_cert is None:
-        return httpx.create_ssl_context()
+        context = httpx.create_ssl_context()  # certifi's, since Python on macOS may have no others
+        context.load_default_certs()
+        return context
     try:
         return ssl.create_default_context(cafile=os.path.expanduser(ca_cert))
     except OSError as error:

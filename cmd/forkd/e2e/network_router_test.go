@@ -11,8 +11,10 @@ import (
 	"time"
 
 	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
 	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/base/testenv"
 )
@@ -136,4 +138,63 @@ func TestTheHostDoesNotBecomeARouter(t *testing.T) {
 		require.Equal(t, settings, w.forwardingState(t))
 		w.setSysctl(t, setting, "0")
 	}
+}
+
+func TestAFirewallThatRejectsForwarding(t *testing.T) {
+	testenv.NotInLab(t)
+	w := newInternet(t)
+	w.website(t)
+	load := func(table string, rules ...[]expr.Any) {
+		w.onHost(t, func() error {
+			firewall := &nftables.Conn{}
+			firewall.FlushRuleset()
+			forward := firewall.AddChain(&nftables.Chain{
+				Table: firewall.AddTable(&nftables.Table{Name: table, Family: nftables.TableFamilyINet}), Name: "filter_FORWARD",
+				Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookForward, Priority: nftables.ChainPriorityRef(10),
+			})
+			for _, rule := range rules {
+				firewall.AddRule(&nftables.Rule{Table: forward.Table, Chain: forward, Exprs: rule})
+			}
+			return firewall.Flush()
+		})
+	}
+	device := func(key expr.MetaKey, prefix string, verdict expr.VerdictKind) []expr.Any {
+		return []expr.Any{&expr.Meta{Key: key, Register: 1}, &expr.Cmp{Register: 1, Data: []byte(prefix)}, &expr.Verdict{Kind: verdict}}
+	}
+	d := w.directory(t, "FORKD_NETWORK=auto")
+	doctor := func() (report string) {
+		w.onHost(t, func() error { report = d.forkd("doctor").stdout; return nil })
+		return report
+	}
+	reject := []expr.Any{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_ADMIN_PROHIBITED}}
+
+	load("filter", device(expr.MetaKeyIIFNAME, "other", expr.VerdictDrop))
+	require.Regexp(t, `ok +network +netns`, doctor())
+	load("filter", []expr.Any{&expr.Counter{}, &expr.Verdict{Kind: expr.VerdictDrop}})
+	require.Contains(t, doctor(), `nft insert rule inet "filter" "filter_FORWARD"`)
+	load("firewalld", device(expr.MetaKeyIIFNAME, "forkd", expr.VerdictAccept), device(expr.MetaKeyOIFNAME, "forkd", expr.VerdictAccept), reject)
+	require.Regexp(t, `ok +network +netns`, doctor())
+	load("firewalld", reject)
+	require.Regexp(t, `warn +network .*firewall-cmd(?s:.*)ok +network +user`, doctor())
+	w.onHost(t, d.serve)
+	require.Equal(t, hostAddress+"/", d.prober(t).probe(t, `fetch, "web.test"`))
+}
+
+func TestSegmentsFitAnUplinkWithASmallMTU(t *testing.T) {
+	testenv.NotInLab(t)
+	w := newInternet(t)
+	listener := w.listen(t, w.server(t, "one.test")+":7")
+	w.onHost(t, func() error {
+		return netlink.LinkSetMTU(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "world"}}, 1300)
+	})
+	b := w.daemon(t, "FORKD_NETWORK=netns").prober(t)
+	require.Equal(t, "True", b.eval(t, `kept = connect("one.test"); kept.getsockopt(6, socket.TCP_MAXSEG) <= 1260`))
+	conn, err := listener.Accept()
+	require.NoError(t, err)
+	file, err := conn.(*net.TCPConn).File()
+	require.NoError(t, errors.Join(err, conn.Close()))
+	defer file.Close()
+	size, err := unix.GetsockoptInt(int(file.Fd()), unix.IPPROTO_TCP, unix.TCP_MAXSEG)
+	require.NoError(t, err)
+	require.LessOrEqual(t, size, 1260)
 }

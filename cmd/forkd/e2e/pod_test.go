@@ -1,59 +1,46 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
+	"slices"
 	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/bridge/client"
-	"github.com/forkd/forkd/configs/kubernetes"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/base/testenv"
-	"github.com/forkd/forkd/core/config/datadir"
 )
 
-// No kubelet runs here. The test does what one does to a container: a signal, and then the end of its cgroup.
+// No kubelet runs here. The test does what one does to a container that hangs: it kills all in its cgroup.
 func TestSandboxesOutlastThePodsCgroup(t *testing.T) {
 	if !testenv.InLab() {
 		t.Skip("it changes the host's cgroups, so it runs in the lab")
 	}
 	testenv.Slow(t)
-	const pod = "/sys/fs/cgroup/pod"
-	script, err := kubernetes.Files.ReadFile("leave-pod")
-	require.NoError(t, err)
-	d := newDir(t)
-	runPod := func(use func()) {
-		require.NoError(t, os.Mkdir(pod, 0o755))
-		group, err := os.Open(pod)
-		require.NoError(t, err)
-		defer group.Close()
-		cmd := exec.Command("sh", "-c", string(script), "leave-pod", testenv.Program("forkd"), "serve")
-		cmd.Env, cmd.SysProcAttr = d.command().Env, &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(group.Fd())}
-		require.NoError(t, cmd.Start())
-		eventually(t, "it serves", func() bool {
-			address, err := datadir.ReadAddress(d.dir)
-			d.Client, _ = client.New(address.URL, d.token())
-			return err == nil && address.Pid == cmd.Process.Pid
-		})
-		use()
-		require.NoError(t, cmd.Process.Signal(syscall.SIGTERM))
-		require.NoError(t, cmd.Wait())
-		require.NoError(t, os.WriteFile(filepath.Join(pod, "cgroup.kill"), []byte("1"), 0))
-		require.NoError(t, os.Remove(pod))
-	}
-	var b box
+	d := newDir(t, "FORKD_CGROUP_PARENT=/outside-the-pod")
+	d.cgroup = delegate(t)
+	require.NoError(t, d.serve())
 	limited := api.ChildOptions{MemoryLimitMiB: new(int64(1024))}
-	runPod(func() {
-		b = d.spawnFrom(t, "python", limited)[0]
+	boxes := []box{d.one(t), d.spawnFrom(t, "python", limited)[0]}
+	for _, b := range boxes {
 		b.eval(t, "kept = 7")
-	})
-	runPod(func() {
+	}
+	require.Equal(t, fmt.Sprint(d.process.Process.Pid), fsutil.Text(filepath.Join(d.cgroup, "cgroup.procs")))
+
+	plugins := d.plugins()
+	require.NoError(t, d.process.Process.Signal(syscall.SIGSTOP))
+	require.NoError(t, os.WriteFile(filepath.Join(d.cgroup, "cgroup.kill"), []byte("1"), 0))
+	<-d.exited
+	eventually(t, "the plugins have ended", func() bool { return !slices.ContainsFunc(plugins, isAlive) })
+	require.NoError(t, os.Remove(d.cgroup))
+	d.cgroup = delegate(t)
+	require.NoError(t, d.serve())
+	for _, b := range boxes {
 		require.Equal(t, "7", b.eval(t, "kept"))
-		b.kill(t)
-		d.spawnFrom(t, "python", limited)[0].kill(t)
-	})
+	}
+	require.Contains(t, groupsOf(t, d.spawnFrom(t, "python", limited)[0])[0], "/outside-the-pod/")
 }

@@ -42,11 +42,7 @@ func TestSystemdAcceptsTheUnit(t *testing.T) {
 	require.NoError(t, os.WriteFile(path, []byte(strings.ReplaceAll(text, unit["ExecStart"][0], testenv.Program("forkd"))), 0o644))
 	output, err := exec.Command("systemd-analyze", "verify", path).CombinedOutput()
 	require.NoError(t, err, "%s", output)
-	for line := range strings.Lines(string(output)) {
-		if strings.Contains(line, "forkd.service") {
-			require.Contains(t, line, "DelegateSubgroup", "only that is too new for some")
-		}
-	}
+	require.NotContains(t, string(output), "forkd.service")
 }
 
 // It stands in for systemd: the unit's capabilities and umask, and a restart that signals the daemon alone.

@@ -42,6 +42,11 @@ func ProcessMemory(pid int) Memory {
 	return Memory{Private: kibibytes(fields["Anonymous"]), Proportional: kibibytes(fields["Pss"])}
 }
 
+// ProcessGroups returns the ids of a process's supplementary groups.
+func ProcessGroups(pid int) []string {
+	return strings.Fields(procFields(fmt.Sprintf("/proc/%d/status", pid))["Groups"])
+}
+
 // procFields reads "name: value" lines up to the first empty one.
 func procFields(path string) map[string]string {
 	first, _, _ := strings.Cut(fsutil.Text(path), "\n\n")

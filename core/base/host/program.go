@@ -28,3 +28,14 @@ func FindProgram(configured, name string) (string, error) {
 	}
 	return "", fmt.Errorf("%s is not installed", name)
 }
+
+// rpmNames has the packages that Fedora and Amazon Linux name otherwise than Debian.
+var rpmNames = map[string]string{"uidmap": "shadow-utils"}
+
+// InstallCommand is how a package, by its name in Debian, is installed on this host.
+func InstallCommand(name string) string {
+	if _, err := FindProgram("", "dnf"); err == nil {
+		return "sudo dnf install " + cmp.Or(rpmNames[name], name)
+	}
+	return "sudo apt-get install " + name
+}

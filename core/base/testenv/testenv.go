@@ -133,6 +133,9 @@ func linkFiles(from, to string) error {
 // StackImage returns the tar of a root file system with PostgreSQL, Redis, Python and systemd.
 func StackImage(t testing.TB) string { return prepared(t, "../templates/stack.tar") }
 
+// HostImage returns the tar of a stock Debian 13 server's root file system.
+func HostImage(t testing.TB) string { return prepared(t, "../templates/host.tar") }
+
 // BusyBox returns the path of a static one.
 func BusyBox(t testing.TB) string { return prepared(t, "busybox") }
 

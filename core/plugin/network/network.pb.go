@@ -123,7 +123,9 @@ type Info struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	LinkKind LinkKind               `protobuf:"varint,1,opt,name=link_kind,json=linkKind,proto3,enum=forkd.network.v1.LinkKind" json:"link_kind,omitempty"`
 	// What may keep guests from the network on this host, and how to fix it.
-	Warning       string `protobuf:"bytes,2,opt,name=warning,proto3" json:"warning,omitempty"`
+	Warning string `protobuf:"bytes,2,opt,name=warning,proto3" json:"warning,omitempty"`
+	// The warning is about something that is known to be there, so "auto" prefers another backend.
+	Blocked       bool `protobuf:"varint,3,opt,name=blocked,proto3" json:"blocked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -170,6 +172,13 @@ func (x *Info) GetWarning() string {
 		return x.Warning
 	}
 	return ""
+}
+
+func (x *Info) GetBlocked() bool {
+	if x != nil {
+		return x.Blocked
+	}
+	return false
 }
 
 type Link struct {
@@ -802,10 +811,11 @@ var File_core_plugin_network_network_proto protoreflect.FileDescriptor
 const file_core_plugin_network_network_proto_rawDesc = "" +
 	"\n" +
 	"!core/plugin/network/network.proto\x12\x10forkd.network.v1\"\x0e\n" +
-	"\fProbeRequest\"Y\n" +
+	"\fProbeRequest\"s\n" +
 	"\x04Info\x127\n" +
 	"\tlink_kind\x18\x01 \x01(\x0e2\x1a.forkd.network.v1.LinkKindR\blinkKind\x12\x18\n" +
-	"\awarning\x18\x02 \x01(\tR\awarning\"\x82\x01\n" +
+	"\awarning\x18\x02 \x01(\tR\awarning\x12\x18\n" +
+	"\ablocked\x18\x03 \x01(\bR\ablocked\"\x82\x01\n" +
 	"\x04Link\x12.\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1a.forkd.network.v1.LinkKindR\x04kind\x12\x1c\n" +
 	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12\x10\n" +

@@ -74,12 +74,14 @@ func (r Registry) Start(ctx context.Context, inUse Names) (*Set, error) {
 	}()
 	go func() { failures <- choose(ctx, r, names, memory.Kind, memory.MemoryClient.Probe, &set.Memory) }()
 	go func() { failures <- choose(ctx, r, names, storage.Kind, storage.StorageClient.Probe, &set.Storage) }()
-	// Auto passes over a network whose links the hypervisor does not take.
+	// Auto passes over a network whose links the hypervisor does not take, or that the host blocks.
 	probeNetwork := func(client network.NetworkClient, ctx context.Context, request *network.ProbeRequest, _ ...grpc.CallOption) (*network.Info, error) { //nolint:revive // a method's order
 		info, err := client.Probe(ctx, request)
 		<-hypervisorChosen
 		if offers := set.Hypervisor.Info; err == nil && names["network"] == Auto && offers != nil && !slices.Contains(offers.GetLinkKinds(), info.GetLinkKind()) {
 			err = errdefs.Unsupported.Errorf("%s %s does not take a %s: install a newer one", set.Hypervisor.Name, offers.GetVersion(), info.GetLinkKind())
+		} else if names["network"] == Auto && info.GetBlocked() {
+			err = errdefs.Unsupported.Errorf("%s", info.GetWarning())
 		}
 		return info, err
 	}

@@ -27,6 +27,8 @@ type Registry struct {
 	Config config.Config
 	// Builtins are in the order in which Auto prefers them.
 	Builtins []Builtin
+	// Cgroup is as in plugin.Spec.
+	Cgroup string
 }
 
 // candidates returns the backends to try for a configured name.
@@ -47,7 +49,7 @@ func (r Registry) candidates(kind, name string) ([]plugin.Spec, error) {
 			settings := map[string]string{}
 			maps.Copy(settings, backend.Settings)
 			maps.Copy(settings, r.Config.SettingsFor(kind, backend.Name))
-			specs = append(specs, plugin.Spec{Name: backend.Name, Command: backend.Command, DataDir: r.Config.DataDir, Settings: settings})
+			specs = append(specs, plugin.Spec{Name: backend.Name, Command: backend.Command, DataDir: r.Config.DataDir, Settings: settings, Cgroup: r.Cgroup})
 		}
 	}
 	if len(specs) == 0 {

@@ -1,4 +1,4 @@
-// Package cgroup limits a VMM's memory, CPU time and threads, in groups beneath the daemon's own.
+// Package cgroup limits a VMM's memory, CPU time and threads, in groups beneath the daemon's own or a configured one.
 package cgroup
 
 import (
@@ -11,6 +11,7 @@ import (
 
 	"github.com/containerd/cgroups/v3"
 	"github.com/containerd/cgroups/v3/cgroup1"
+	"github.com/containerd/cgroups/v3/cgroup2"
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/base/fsutil"
@@ -47,15 +48,34 @@ type hierarchy interface {
 type Host struct {
 	// MaxThreads applies to every group.
 	MaxThreads int
-	hierarchy  hierarchy
+	// Plugins is the directory of the group in which plugins start, or empty for the daemon's own. VMMs and helpers inherit it.
+	Plugins   string
+	hierarchy hierarchy
 }
 
 // Open may move this process into a group of its own, so call it before starting others.
-func Open() Host { return open(stepDown) }
+// With a parent, this process stays where its service manager can end it, and all else goes there.
+func Open(parent string) (Host, error) {
+	if parent == "" || cgroups.Mode() != cgroups.Unified {
+		return open(stepDown), nil
+	}
+	leaf := filepath.Join(parent, daemonLeaf)
+	if _, err := cgroup2.NewManager(mountPoint, leaf, &cgroup2.Resources{CPU: &cgroup2.CPU{}, Memory: &cgroup2.Memory{}, Pids: &cgroup2.Pids{}}); err != nil {
+		return Host{}, errdefs.Invalid.Errorf("cgroup_parent %s cannot be used: %w", parent, err)
+	}
+	return Host{Plugins: filepath.Join(mountPoint, leaf), hierarchy: unified{parent: parent}}, nil
+}
 
 // Check says why a daemon that was started as this process was could not enforce limits, if so. It changes nothing.
-func Check() error {
-	_, err := open(checkAlone).Locate("", Limits{MemoryMiB: 1, CPU: 1})
+func Check(parent string) error {
+	h := open(checkAlone)
+	if parent != "" && cgroups.Mode() == cgroups.Unified {
+		for !fsutil.Exists(filepath.Join(mountPoint, parent)) {
+			parent = filepath.Dir(parent)
+		}
+		h.hierarchy = unified{parent: parent}
+	}
+	_, err := h.Locate("", Limits{MemoryMiB: 1, CPU: 1})
 	return err
 }
 

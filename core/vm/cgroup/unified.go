@@ -13,7 +13,7 @@ import (
 	"github.com/forkd/forkd/core/base/fsutil"
 )
 
-// daemonLeaf holds the daemon, since a group cannot both hold processes and limit its children.
+// daemonLeaf holds the plugins and, without a configured parent, the daemon, since a group cannot both hold processes and limit its children.
 const daemonLeaf = "forkd-daemon"
 
 // unified is cgroup v2.

@@ -73,7 +73,7 @@ func (a api) diffBare(ctx context.Context, dir string) (time.Duration, error) {
 // StartCPU starts a Firecracker in dir, and returns the CPU time that it has used when its API answers. It needs no KVM.
 func StartCPU(ctx context.Context, settings map[string]string, dir string) (time.Duration, error) {
 	d, socket := &driver{program: settings["path"], fallback: settings["fallback"]}, filepath.Join(dir, vmm.ControlSocket)
-	if err := d.find(); err != nil {
+	if _, err := d.find(); err != nil {
 		return 0, err
 	}
 	cmd := exec.Command(d.program, "--api-sock", vmm.ControlSocket, "--level", "Off")

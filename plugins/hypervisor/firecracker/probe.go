@@ -23,30 +23,46 @@ import (
 // oldestVersion has the last of the fixes to the restore path, which every fork takes.
 var oldestVersion = []int{1, 16, 1}
 
-func (d *driver) find() error {
-	program, err := host.FindProgram(d.program, "firecracker")
-	if err != nil && d.program == "" && d.fallback != "" {
-		program, err = host.FindProgram(d.fallback, "")
+// find passes over one on PATH that is too old.
+func (d *driver) find() (version string, err error) {
+	candidates := []string{d.program}
+	if d.program == "" && d.fallback != "" {
+		candidates = append(candidates, d.fallback)
 	}
-	if err != nil {
-		return errdefs.NotFound.Errorf("%w: `forkd setup` fetches Firecracker", err)
+	for _, candidate := range candidates {
+		var program string
+		if program, err = host.FindProgram(candidate, "firecracker"); err != nil {
+			err = errdefs.NotFound.Errorf("%w: `forkd setup` fetches Firecracker", err)
+		} else if version, err = versionOf(program); err == nil {
+			d.program = program
+			break
+		}
 	}
-	d.program = program
-	return nil
+	return version, err
+}
+
+func checkHost() error {
+	if err := host.CheckKVM(); err != nil {
+		return errdefs.Unsupported.Errorf("Firecracker needs KVM, and %w", err)
+	}
+	return checkIsolatedLink()
+}
+
+// IsMissing reports whether this user could run Firecracker here, and the settings lead to none that is recent enough.
+func IsMissing(settings map[string]string) bool {
+	if checkHost() != nil {
+		return false
+	}
+	_, err := (&driver{program: settings["path"], fallback: settings["fallback"]}).find()
+	return err != nil
 }
 
 func (d *driver) Probe() (*hypervisor.Info, error) {
-	if err := host.CheckKVM(); err != nil {
-		return nil, errdefs.Unsupported.Errorf("Firecracker needs KVM, and %w", err)
-	}
-	if err := d.find(); err != nil {
+	if err := checkHost(); err != nil {
 		return nil, err
 	}
-	version, err := d.version()
+	version, err := d.find()
 	if err != nil {
-		return nil, err
-	}
-	if err := checkIsolatedLink(); err != nil {
 		return nil, err
 	}
 	format, err := d.StateFormat()
@@ -83,16 +99,16 @@ func (d *driver) StateFormat() (string, error) {
 	return "Firecracker state " + format, nil
 }
 
-func (d *driver) version() (string, error) {
-	output, _ := exec.Command(d.program, "--version").Output()
+func versionOf(program string) (string, error) {
+	output, _ := exec.Command(program, "--version").Output()
 	found := make([]int, 3)
 	if _, err := fmt.Sscanf(string(output), "Firecracker v%d.%d.%d", &found[0], &found[1], &found[2]); err != nil {
-		return "", errdefs.Unsupported.Errorf("%s does not report a Firecracker version: it printed %.80q", d.program, output)
+		return "", errdefs.Unsupported.Errorf("%s does not report a Firecracker version: it printed %.80q", program, output)
 	}
 	version := fmt.Sprintf("%d.%d.%d", found[0], found[1], found[2])
 	if slices.Compare(found, oldestVersion) < 0 {
 		return "", errdefs.Unsupported.Errorf("%s is Firecracker %s, and forkd needs %d.%d.%d or later",
-			d.program, version, oldestVersion[0], oldestVersion[1], oldestVersion[2])
+			program, version, oldestVersion[0], oldestVersion[1], oldestVersion[2])
 	}
 	return version, nil
 }

@@ -74,7 +74,7 @@ func (l *load) finish(ctx context.Context) error {
 		l.pipe.Close()
 	}
 	pieces := memory.DecodePieces(l.request.GetSource().GetPatches())
-	if len(pieces) == 0 {
+	if len(pieces) == 0 && !l.yama {
 		go feed()
 		err := withMonitor(ctx, l.vmm, (*monitor).awaitRunning)
 		if err == nil {
@@ -91,6 +91,7 @@ func (l *load) finish(ctx context.Context) error {
 		if _, err := m.running(); err != nil {
 			return err
 		}
+		l.admitSuccessors(l.vmm.Pid())
 		if err := patches.Apply(l.vmm.Pid(), l.request.GetMachine().GetMemoryMib()<<20); err != nil {
 			return err
 		}
@@ -107,6 +108,6 @@ func (l *load) isRoutine() bool {
 		_ = raw.Control(func(fd uintptr) { capacity, _ = unix.FcntlInt(fd, unix.F_GETPIPE_SZ, 0) })
 	}
 	last := l.lastLoaded.Load()
-	return last != nil && bytes.Equal(*last, l.state) && len(l.state) <= capacity &&
+	return !l.yama && last != nil && bytes.Equal(*last, l.state) && len(l.state) <= capacity &&
 		len(l.request.GetSource().GetPatches()) == 0 && l.vmm.Link.Kind != network.LinkKind_LINK_KIND_ENDPOINT
 }

@@ -30,7 +30,7 @@ import (
 
 type driver struct {
 	program      string
-	kvm          bool
+	kvm, yama    bool
 	emulatedArgs func() []string
 	// lastLoaded is a device state that QEMU has accepted.
 	lastLoaded atomic.Pointer[[]byte]
@@ -46,10 +46,10 @@ var versionPattern = regexp.MustCompile(`version ((\d+)\.(\d+)\.\d+)`)
 func (d *driver) Probe() (*hypervisor.Info, error) {
 	var err error
 	if d.program, err = host.FindProgram(d.program, "qemu-system-x86_64"); err != nil {
-		return nil, errdefs.NotFound.Errorf("%w: install QEMU with `apt-get install qemu-system-x86`", err)
+		return nil, errdefs.NotFound.Errorf("%w: run `%s`", err, host.InstallCommand("qemu-system-x86"))
 	}
 	noKVM := host.CheckKVM()
-	d.kvm = noKVM == nil
+	d.kvm, d.yama = noKVM == nil, onlyAncestorsTrace()
 	info, err := d.describe()
 	if err == nil && !d.kvm {
 		info.Note = noKVM.Error()
@@ -128,6 +128,7 @@ func (d *driver) Boot(ctx context.Context, v *vmm.VMM, request *hypervisor.BootR
 		if err := m.execute("human-monitor-command", map[string]any{"command-line": "o /b 0x43 0x30"}, nil); err != nil {
 			return err
 		}
+		d.admitSuccessors(v.Pid())
 		return m.execute("cont", nil, nil)
 	})
 }

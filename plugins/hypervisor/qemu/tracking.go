@@ -3,14 +3,9 @@ package qemu
 import (
 	"errors"
 	"fmt"
-	"runtime"
-	"slices"
-	"strconv"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // QEMU tells nobody which pages its guest has changed. From Linux 6.7 the kernel does, for memory that is
@@ -43,7 +38,7 @@ func (m mapping) track() error {
 		return err
 	}
 	defer unix.Close(process)
-	theirs, err := callIn(m.pid, unix.SYS_USERFAULTFD, unix.O_CLOEXEC|uffdUserModeOnly)
+	theirs, err := callIn(m.pid, unix.SYS_USERFAULTFD, unix.O_CLOEXEC|uffdUserModeOnly, 0)
 	if err != nil {
 		return fmt.Errorf("making a userfaultfd in QEMU: %w", err)
 	}
@@ -71,82 +66,4 @@ func ioctl(fd int, number uintptr, request *[4]uint64) error {
 		return errno
 	}
 	return nil
-}
-
-// callIn makes a system call in another process. It passes over the first thread, whose stops would reach whoever waits for the process.
-func callIn(pid int, number, argument uint64) (result int, err error) {
-	names, err := fsutil.Names(fmt.Sprintf("/proc/%d/task", pid))
-	if err != nil {
-		return 0, err
-	}
-	runtime.LockOSThread() // a tracer is a thread
-	defer runtime.UnlockOSThread()
-	err = errors.New("it has only one thread")
-	for _, name := range slices.DeleteFunc(names, func(name string) bool { return name == strconv.Itoa(pid) }) {
-		tid, _ := strconv.Atoi(name)
-		if result, err = tracee(tid).call(number, argument); !errors.Is(err, errNotWaiting) && !errors.Is(err, unix.ESRCH) {
-			break
-		}
-	}
-	return result, err
-}
-
-var errNotWaiting = errors.New("no thread waits in a system call")
-
-// tracee is a thread's id.
-type tracee int
-
-// call runs the instruction in which the thread waits once more, with other registers. The wait then starts again, as after a signal.
-func (t tracee) call(number, argument uint64) (result int, err error) {
-	tid := int(t)
-	if err := unix.PtraceSeize(tid); err != nil {
-		return 0, err
-	}
-	var signal unix.Signal
-	defer func() {
-		_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_DETACH, uintptr(tid), 0, uintptr(signal), 0, 0)
-	}()
-	if signal, err = t.stopAfter(unix.PtraceInterrupt); err != nil {
-		return 0, err
-	}
-	var saved unix.PtraceRegs
-	if err := unix.PtraceGetRegs(tid, &saved); err != nil {
-		return 0, err
-	} else if signal != 0 || int64(saved.Orig_rax) != unix.SYS_FUTEX {
-		return 0, errNotWaiting
-	}
-	const instructionLength, noCall = 2, ^uint64(0)
-	registers := saved
-	registers.Rip, registers.Rax, registers.Rdi, registers.Orig_rax = saved.Rip-instructionLength, number, argument, noCall
-	if err := unix.PtraceSetRegs(tid, &registers); err != nil {
-		return 0, err
-	}
-	signal, err = t.stopAfter(unix.PtraceSingleStep)
-	if err = errors.Join(err, unix.PtraceGetRegs(tid, &registers), unix.PtraceSetRegs(tid, &saved)); err != nil {
-		return 0, err
-	} else if signal != 0 || registers.Rip != saved.Rip {
-		return 0, errNotWaiting
-	} else if result = int(int64(registers.Rax)); result < 0 {
-		return 0, unix.Errno(-result)
-	}
-	return result, nil
-}
-
-// stopAfter returns the signal that has stopped the thread in place of the request, if any did. That is to be passed on.
-func (t tracee) stopAfter(request func(tid int) error) (unix.Signal, error) {
-	var status unix.WaitStatus
-	_ = request(int(t)) // it fails if the thread has ended, which must be waited for too
-	_, err := unix.Wait4(int(t), &status, unix.WALL, nil)
-	for errors.Is(err, unix.EINTR) {
-		_, err = unix.Wait4(int(t), &status, unix.WALL, nil)
-	}
-	switch {
-	case err != nil:
-		return 0, err
-	case !status.Stopped():
-		return 0, unix.ESRCH
-	case status.StopSignal() == unix.SIGTRAP:
-		return 0, nil
-	}
-	return status.StopSignal(), nil
 }

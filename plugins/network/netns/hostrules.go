@@ -6,13 +6,10 @@ import (
 	"log/slog"
 	"os"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
-
-	"github.com/forkd/forkd/core/base/fsutil"
 )
 
 // repairInterval is how soon guests get their network back after the host's firewall was reloaded.
@@ -99,6 +96,9 @@ func (h *hostRules) ensureTable(host nft) error {
 	}
 	replaceTable(host.Conn, nat.Table)
 	host.addRules(host.AddChain(nat.Chain), commentData(h.owner.table()), then(&expr.Masq{}, device(expr.MetaKeyIIFNAME, h.owner.devices())))
+	clamp := hooked(nat.Table, "clamp", nftables.ChainTypeFilter, nftables.ChainHookForward, *nftables.ChainPriorityMangle)
+	host.addRules(host.AddChain(clamp.Chain), nil,
+		clampSegments(device(expr.MetaKeyIIFNAME, h.owner.devices())), clampSegments(device(expr.MetaKeyOIFNAME, h.owner.devices())))
 	return host.Flush()
 }
 
@@ -153,12 +153,4 @@ func removeRules(owner owner) {
 	if err != nil && !errors.Is(err, os.ErrPermission) {
 		slog.Warn("removing forkd's rules from the host's firewall", "error", err)
 	}
-}
-
-func legacyFirewallWarning() string {
-	if !slices.Contains(strings.Fields(fsutil.Text("/proc/thread-self/net/ip_tables_names")), "filter") {
-		return ""
-	}
-	return "the host uses iptables-legacy, whose rules forkd cannot see. If its FORWARD policy is DROP, " +
-		"run `iptables-legacy -A FORWARD -i forkd+ -j ACCEPT` and the same with -o, or set network to user"
 }

@@ -7,6 +7,7 @@
 package netns
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -56,7 +57,8 @@ func (d *driver) Probe() (*network.Info, error) {
 	if err := host.InNetworkNamespace(scratch, d.rehearse); err != nil {
 		return nil, errdefs.Unsupported.Errorf("%w: it needs Linux 5.12 or later with /dev/net/tun, veth, nftables with NAT, and nfnetlink_queue", err)
 	}
-	return &network.Info{LinkKind: network.LinkKind_LINK_KIND_TAP, Warning: legacyFirewallWarning()}, nil
+	blocker := blockingFirewall()
+	return &network.Info{LinkKind: network.LinkKind_LINK_KIND_TAP, Warning: cmp.Or(blocker, legacyFirewallWarning()), Blocked: blocker != ""}, nil
 }
 
 func (d *driver) rehearse() error {

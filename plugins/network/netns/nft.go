@@ -2,7 +2,6 @@ package netns
 
 import (
 	"encoding/binary"
-	"errors"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/userdata"
@@ -94,12 +93,7 @@ func (n nft) query(kind int, flags netlink.HeaderFlags, family nftables.TableFam
 	messages, err := n.socket.Execute(get)
 	for _, message := range messages {
 		const header = 4
-		decoded, malformed := netlink.UnmarshalAttributes(message.Data[min(header, len(message.Data)):])
-		fields := map[uint16][]byte{}
-		for _, attribute := range decoded {
-			fields[attribute.Type] = attribute.Data
-		}
-		replies, err = append(replies, fields), errors.Join(err, malformed)
+		replies = append(replies, attributesOf(message.Data[min(header, len(message.Data)):]))
 	}
 	return replies, err
 }
@@ -113,4 +107,14 @@ func (n nft) addRules(chain *nftables.Chain, comment []byte, rules ...rule) {
 
 func commentData(comment string) []byte {
 	return userdata.AppendString(nil, userdata.TypeComment, comment)
+}
+
+// attributesOf returns those that the kernel has encoded, by their types.
+func attributesOf(encoded []byte) map[uint16][]byte {
+	fields := map[uint16][]byte{}
+	decoded, _ := netlink.UnmarshalAttributes(encoded)
+	for _, attribute := range decoded {
+		fields[attribute.Type&^unix.NLA_F_NESTED] = attribute.Data
+	}
+	return fields
 }

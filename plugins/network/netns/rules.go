@@ -160,3 +160,17 @@ func address(offset uint32, op expr.CmpOp, prefix netip.Prefix) rule {
 	field := &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: 4}
 	return append(rule{field}, masked(net.CIDRMask(prefix.Bits(), 32), op, prefix.Addr().AsSlice())...)
 }
+
+// clampSegments lowers the segment size in a TCP handshake to what its route carries. A guest's link has an MTU of 1500,
+// a VPN or a cloud's network often has less, and many servers never hear that their packets were too large.
+func clampSegments(match rule) rule {
+	const flagsOffset, syn, maxSegmentOption = 13, 0x02, 2
+	return slices.Concat(match, isTCP, rule{
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: flagsOffset, Len: 1},
+		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 1, Mask: []byte{syn}, Xor: []byte{0}},
+		&expr.Cmp{Register: 1, Op: expr.CmpOpNeq, Data: []byte{0}},
+		&expr.Rt{Register: 1, Key: expr.RtTCPMSS},
+		&expr.Byteorder{SourceRegister: 1, DestRegister: 1, Op: expr.ByteorderHton, Len: 2, Size: 2},
+		&expr.Exthdr{SourceRegister: 1, Op: expr.ExthdrOpTcpopt, Type: maxSegmentOption, Offset: 2, Len: 2},
+	})
+}

@@ -1,9 +1,11 @@
 import json
 from pathlib import Path
 
+import certifi
 import pytest
 
 from forkd import DaemonConnectionError, Sandbox
+from forkd._route import _route_for
 from support import PATIENCE_SECS, run
 
 
@@ -20,6 +22,14 @@ def test_calls_and_streams_over_tls(api, prepared_data_directory, monkeypatch, t
         url = json.loads(Path(settings["FORKD_DATA_DIR"], "daemon.json").read_text())["tls_url"]
         with pytest.raises(DaemonConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
             api.Sandbox.connect(local.id, url=url)
+        with monkeypatch.context() as company:
+            # Stands in for the system's store, which httpx alone would pass over for the file.
+            name = run("openssl", "x509", "-hash", "-noout", "-in", cert).stdout.strip()
+            (tmp_path / f"{name}.0").symlink_to(cert)
+            company.setenv("SSL_CERT_DIR", str(tmp_path))
+            company.setenv("SSL_CERT_FILE", certifi.where())
+            _route_for.cache_clear()
+            assert api.Sandbox.connect(local.id, url=url).id == local.id
         monkeypatch.setenv("FORKD_CA_CERT", str(cert))
         remote = api.Sandbox.connect(local.id, url=url, timeout=PATIENCE_SECS)
         assert remote.eval("6 * 7") == "42"

@@ -103,7 +103,10 @@ func linkFiles(from, to string) error {
 }
 
 func (r *rig) start() error {
-	cgroup.Open() // under cgroup v2 the daemon can set limits only if this process has made way, as a daemon does
+	// Under cgroup v2 the daemon can set limits only if this process has made way, as a daemon does.
+	if _, err := cgroup.Open(r.Config.CgroupParent); err != nil {
+		return err
+	}
 	if err := r.forkd("start"); err != nil {
 		return err
 	}

@@ -19,6 +19,7 @@ import (
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/engine"
+	"github.com/forkd/forkd/core/image"
 )
 
 func hostCommands() []*cobra.Command {
@@ -42,11 +43,14 @@ func addListenFlag(cmd *cobra.Command) *cobra.Command {
 }
 
 func setupCommand() *cobra.Command {
-	var downloadOnly bool
+	var downloadOnly, firecrackerOnly bool
 	var templates []string
 	cmd := hostCommand("setup", "Prepare the data directory: VMM, kernel, image and the snapshot \"python\"", func(cmd *cobra.Command, cfg config.Config) error {
 		prepare, began := local.Setup, time.Now()
-		if downloadOnly {
+		if firecrackerOnly {
+			_, err := image.EnsureFirecracker(cmd.Context(), cfg.DataDir, cfg.FirecrackerReleases, note)
+			return err
+		} else if downloadOnly {
 			prepare = local.Download
 		}
 		if err := prepare(cmd.Context(), cfg, note, templates...); err != nil {
@@ -56,6 +60,7 @@ func setupCommand() *cobra.Command {
 		return nil
 	})
 	cmd.Flags().BoolVar(&downloadOnly, "download-only", false, "do only what needs the internet, and boot nothing")
+	cmd.Flags().BoolVar(&firecrackerOnly, "firecracker-only", false, "download only Firecracker, also on a host that cannot run it")
 	cmd.Flags().StringSliceVar(&templates, "template", nil, "also download the packages of a template that comes with forkd")
 	return cmd
 }
@@ -125,29 +130,6 @@ func stopCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&kill, "kill", false, "kill all its sandboxes first")
 	cmd.Flags().BoolVar(&pause, "pause", false, "pause all its sandboxes first, so that they outlast a reboot")
 	cmd.MarkFlagsMutuallyExclusive("kill", "pause")
-	return cmd
-}
-
-func doctorCommand() *cobra.Command {
-	var verify, repair bool
-	cmd := addJSONFlag(hostCommand("doctor", "Say what works on this host, and how to fix the rest", func(cmd *cobra.Command, cfg config.Config) error {
-		var findings []local.Finding
-		var err error
-		if !verify && !repair {
-			findings = local.Diagnose(cmd.Context(), cfg)
-		} else if findings, err = local.Verify(cmd.Context(), cfg, repair); err != nil {
-			return err
-		}
-		err = printTable(cmd, findings, "STATUS CHECK DETAIL", func(f local.Finding) []any { return []any{f.Verdict, f.Check, f.Detail} })
-		for _, finding := range findings {
-			if finding.Verdict == local.Fail {
-				return exitError{status: exitFailure}
-			}
-		}
-		return err
-	}))
-	cmd.Flags().BoolVar(&verify, "verify", false, "check the data directory against its records and hashes instead; the daemon must be stopped")
-	cmd.Flags().BoolVar(&repair, "repair", false, "--verify, and set aside what keeps the daemon from working; it erases nothing")
 	return cmd
 }
 

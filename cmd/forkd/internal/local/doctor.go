@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -52,8 +53,12 @@ func (r *report) add(check, good string, err error, verdict Verdict) {
 func Diagnose(ctx context.Context, cfg config.Config) []Finding {
 	var r report
 	r.add("kvm", "runs guests", host.CheckKVM(), Warn)
-	r.add("cgroups", "enforce limits on memory and CPU", cgroup.Check(), Warn)
-	if err := probe(ctx, cfg, func(set *backend.Set) { r.addBackends(set); r.addConfinement(cfg, set) }); err != nil {
+	r.add("cgroups", "enforce limits on memory and CPU", cgroup.Check(cfg.CgroupParent), Warn)
+	if err := probe(ctx, cfg, func(set *backend.Set) {
+		r.addBackends(set)
+		r.addConfinement(cfg, set)
+		r.addKernel(readKernelSettings(cfg, set))
+	}); err != nil {
 		verdict := Fail
 		if needsFirecracker(cfg) {
 			verdict = Warn
@@ -111,9 +116,20 @@ func (r *report) addDaemon(ctx context.Context, cfg config.Config) {
 	}
 	c, err := daemon.Client("")
 	r.add("daemon", fmt.Sprintf("%s, pid %d", daemon.URL, daemon.Pid), err, Fail)
+	if lacksKVMGroup(daemon.Pid) {
+		r.add("daemon", "", errors.New("it was started before you joined the group of /dev/kvm, so it emulates: run `forkd stop --kill`, and the next one uses KVM"), Warn)
+	}
 	if err == nil {
 		r.add("snapshot", label.DefaultTag+" is ready", checkDefault(ctx, c), Warn)
 	}
+}
+
+// lacksKVMGroup reports whether a process lacks the group by which this one opens /dev/kvm.
+func lacksKVMGroup(pid int) bool {
+	var device unix.Stat_t
+	own, _ := os.Getgroups()
+	return os.Geteuid() != 0 && unix.Stat("/dev/kvm", &device) == nil && device.Mode&0o006 == 0 &&
+		slices.Contains(own, int(device.Gid)) && !slices.Contains(host.ProcessGroups(pid), fmt.Sprint(device.Gid))
 }
 
 // nearestDir returns dir, or its nearest ancestor that exists.

@@ -85,6 +85,9 @@ func Serve(ctx context.Context, cfg config.Config) error {
 	logStart(e, url)
 	listeners.logExposure()
 	serving := slices.Compact([]net.Listener{listeners.public, listeners.local})
+	if listeners.forwarded != nil {
+		serving = append(serving, listeners.forwarded)
+	}
 	if e.Cluster != nil {
 		serving = append(serving, tls.NewListener(listeners.peers, e.Cluster.Peers.TLS))
 	}

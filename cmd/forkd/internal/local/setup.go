@@ -9,7 +9,6 @@ import (
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/base/fsutil"
-	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/build/template"
@@ -21,6 +20,7 @@ import (
 	"github.com/forkd/forkd/core/image"
 	"github.com/forkd/forkd/core/tenant"
 	"github.com/forkd/forkd/core/vm/backend"
+	"github.com/forkd/forkd/plugins/hypervisor/firecracker"
 )
 
 const buildingParent = "booting the parent and saving it as the snapshot " + label.DefaultTag
@@ -98,17 +98,22 @@ func needsFirecracker(cfg config.Config) bool {
 	if (cfg.Hypervisor != backend.Auto && cfg.Hypervisor != "firecracker") || cfg.Firecracker != "" {
 		return false
 	}
-	_, absent := host.FindProgram("", "firecracker")
-	return absent != nil && image.InstalledFirecracker(cfg.DataDir) == "" && host.CheckKVM() == nil
+	return firecracker.IsMissing(builtinSettings(cfg)["firecracker"])
 }
 
 func fetchVMM(ctx context.Context, cfg config.Config, progress Progress) error {
 	if !needsFirecracker(cfg) {
 		return nil
 	}
-	if _, err := image.EnsureFirecracker(ctx, cfg.DataDir, cfg.FirecrackerReleases, progress); err != nil {
-		return fmt.Errorf("%w\nPut a firecracker on PATH, or set FORKD_HYPERVISOR=qemu to do without", err)
+	_, err := image.EnsureFirecracker(ctx, cfg.DataDir, cfg.FirecrackerReleases, progress)
+	if err == nil {
+		return nil
 	}
+	err = fmt.Errorf("%w\nPut a firecracker on PATH, or set FORKD_HYPERVISOR=qemu to do without", err)
+	if !isSetUp(cfg) || ctx.Err() != nil {
+		return err
+	}
+	progress(err.Error()) // what has worked without it goes on
 	return nil
 }
 

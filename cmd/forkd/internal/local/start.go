@@ -93,10 +93,8 @@ func Start(ctx context.Context, cfg config.Config, serveArgs []string, progress 
 	if _, err := engineOptions(cfg); err != nil {
 		return nil, err
 	}
-	if !isSetUp(cfg) {
-		if err := fetchVMM(ctx, cfg, progress); err != nil {
-			return nil, err
-		}
+	if err := fetchVMM(ctx, cfg, progress); err != nil {
+		return nil, err
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout,
 		fmt.Errorf("no daemon has come up in %s; see %s", startTimeout, filepath.Join(cfg.DataDir, logFile)))

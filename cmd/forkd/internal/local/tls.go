@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
 	"sync"
@@ -21,6 +22,8 @@ type listeners struct {
 	public, local net.Listener
 	// peers is for the other nodes of a cluster, and nil without one.
 	peers net.Listener
+	// forwarded is public's port on loopback, where `kubectl port-forward` connects to a node. It may be nil.
+	forwarded net.Listener
 }
 
 // open needs a close even after an error.
@@ -28,13 +31,21 @@ func (l *listeners) open(cfg config.Config) (err error) {
 	if l.public, err = listen(cfg.Listen); err != nil {
 		return err
 	}
+	if address := l.public.Addr().(*net.TCPAddr); cfg.Cluster.Store != "" && address.IP.IsGlobalUnicast() {
+		if l.forwarded, err = listen(fmt.Sprint("127.0.0.1:", address.Port)); err != nil {
+			slog.Warn("kubectl port-forward will not reach this node", "error", err)
+		}
+	}
 	if l.local = l.public; cfg.TLSCert != "" {
 		keys := &keyPair{certFile: cfg.TLSCert, keyFile: cfg.TLSKey}
 		if err := keys.reload(); err != nil {
 			return err
 		}
 		// Websockets and the proxy take over a connection, which HTTP/2 does not allow.
-		l.public = tls.NewListener(l.public, &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: []string{"http/1.1"}, GetCertificate: keys.get})
+		secure := &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: []string{"http/1.1"}, GetCertificate: keys.get}
+		if l.public = tls.NewListener(l.public, secure); l.forwarded != nil {
+			l.forwarded = tls.NewListener(l.forwarded, secure)
+		}
 		if l.local, err = listen("127.0.0.1:0"); err != nil {
 			return err
 		}
@@ -74,7 +85,7 @@ func (l *listeners) logExposure() {
 }
 
 func (l *listeners) close() {
-	for _, listener := range []net.Listener{l.public, l.local, l.peers} {
+	for _, listener := range []net.Listener{l.public, l.local, l.forwarded, l.peers} {
 		if listener != nil {
 			listener.Close()
 		}

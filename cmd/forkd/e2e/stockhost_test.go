@@ -1,0 +1,59 @@
+package e2e
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/forkd/forkd/core/base/host"
+	"github.com/forkd/forkd/core/base/testenv"
+)
+
+// stageHost takes the assets, both sets of programs and Firecracker.
+const stageHost = `set -e
+root=$PWD/../../..
+cp testdata/stock-host.sh "$0"
+cd "$0"
+mkdir -p old/bin new/bin
+cp -rL "$1/assets" "$1/blobs" .
+cp "$2/forkd" "$2/forkd-agent" old/bin
+cp -r "$2/../configs" old
+cp "$3/forkd" "$3/forkd-agent" new/bin
+cp -r "$root/configs" new
+cp "$4" firecracker
+chmod -R a+rX .`
+
+// shellBlock is the first block of shell commands below a heading.
+var shellBlock = regexp.MustCompile("(?m)^#+ (.*)\n(?:[^#`\n].*\n|`[^`].*\n|\n)*```sh\n([^`]*)```")
+
+func onAStockHost(t *testing.T, scenario string) {
+	testenv.Slow(t)
+	testenv.NotInLab(t)
+	firecracker, err := host.FindProgram(os.Getenv("FORKD_FIRECRACKER"), "firecracker")
+	if err != nil {
+		t.Skip("!!! SKIPPING THE STOCK HOST: no firecracker on PATH, and FORKD_FIRECRACKER is not set !!!")
+	}
+	stage, err := os.MkdirTemp("/var/tmp", "forkd-host-") // systemd may empty /tmp
+	require.NoError(t, err)
+	defer os.RemoveAll(stage)
+	page, err := os.ReadFile("../../../docs/install.md")
+	require.NoError(t, err)
+	require.NoError(t, os.Mkdir(stage+"/docs", 0o755))
+	for _, block := range shellBlock.FindAllSubmatch(page, -1) {
+		require.NoError(t, os.WriteFile(filepath.Join(stage, "docs", string(block[1])), block[2], 0o644))
+	}
+	output, err := exec.Command("sh", "-c", stageHost, stage, testenv.Assets(), os.Getenv("FORKD_TEST_RELEASE"), testenv.Program(""), firecracker).CombinedOutput()
+	require.NoError(t, err, "%s", output)
+
+	lab := exec.Command("timeout", "25m", testenv.Program("forkd-lab"), "--data-dir", testenv.Assets(), "--root", testenv.HostImage(t), "--share", stage, "--", "sh", "stock-host.sh", scenario)
+	lab.Dir, lab.Env, lab.Stdout, lab.Stderr = stage, []string{"PATH=" + os.Getenv("PATH"), "FORKD_DNS=none"}, t.Output(), t.Output()
+	require.NoError(t, lab.Run())
+}
+
+func TestTheServiceOnAStockHost(t *testing.T) { onAStockHost(t, "as_a_service") }
+
+func TestAPlainUserOnAStockHost(t *testing.T) { onAStockHost(t, "as_a_plain_user") }
