@@ -4,7 +4,8 @@ set -eux
 stage=$PWD
 follow() { (cd "$stage/$1" && sh -ex "$stage/docs/$2"); }
 download() { mkdir -p "$1" && cp -rs "$stage/assets" "$stage/blobs" "$1"; }
-await_service() { timeout 300 sh -c 'until grep -q "\"pid\": *$(systemctl show --value -p MainPID forkd)\b" /var/lib/forkd/daemon.json; do sleep 1; done'; }
+# shellcheck disable=SC2016 # the inner shell expands it
+await_service() { timeout 300 sh -c 'until grep -qs "\"pid\": *$(systemctl show --value -p MainPID forkd)\b" /var/lib/forkd/daemon.json; do sleep 1; done'; }
 remembers() { [ "$(forkd eval "$1" kept)" = 7 ]; }
 
 as_a_service() {
@@ -32,9 +33,12 @@ as_a_service() {
 	rm /usr/local/bin/firecracker
 }
 
-as_user() { runuser --user user -- env PATH="$stage/new/bin:$PATH" FORKD_POOL_SIZE=0 "$@"; }
+as_user() { runuser --user user -- env PATH="$stage/new/bin:$PATH" FORKD_POOL_SIZE=0 FORKD_FIRECRACKER_RELEASES=http://127.0.0.1:8000 "$@"; }
 
 as_a_plain_user() {
+	# It has no release at first, so that the user gets QEMU.
+	mkdir /srv/releases
+	python3 -m http.server --bind 127.0.0.1 --directory /srv/releases 8000 >/dev/null 2>&1 &
 	as_user forkd doctor | grep 'usermod -aG kvm'
 	USER=user follow new 'For yourself'
 	download /home/user/.local/share/forkd
@@ -46,7 +50,7 @@ as_a_plain_user() {
 	[ "$(as_user forkd eval "$(as_user forkd fork "$id")" kept)" = 7 ]
 
 	as_user forkd stop --kill
-	install firecracker /usr/local/bin/
+	ln -s "$stage/download" /srv/releases
 	as_user sh -e "$stage/docs/Checking the host" | tee /dev/stderr | grep -c -E '^ok +(hypervisor +firecracker|pause)' | grep -x 2
 	as_user sh -e "$stage/docs/Upgrading and uninstalling"
 	[ ! -e /home/user/.local/share/forkd ]
