@@ -48,6 +48,8 @@ type Options struct {
 	Backends *backend.Set
 	// Agent is the path of forkd-agent.
 	Agent string
+	// IsDiskLow, if set, is asked in place of the data directory's file system.
+	IsDiskLow func() bool
 	// Accept may refuse the backends, before anything is written to the data directory.
 	Accept func(*backend.Set) error
 }
@@ -178,7 +180,7 @@ func (e *Engine) open(ctx context.Context, options Options) error {
 	if err := e.Tenants.FinishDeletions(ctx); err != nil {
 		slog.Error("a tenant is only partly deleted: delete it again", "error", err)
 	}
-	e.Space = space.Start(space.Parts{DataDir: e.Config.DataDir, Snapshots: e.Snapshots, Builds: e.Builds, Volumes: e.Volumes, Sandboxes: e.Local, History: e.History})
+	e.Space = space.Start(space.Parts{DataDir: e.Config.DataDir, Snapshots: e.Snapshots, Builds: e.Builds, Volumes: e.Volumes, Sandboxes: e.Local, History: e.History}, options.IsDiskLow)
 	if e.Cluster != nil {
 		return e.Cluster.Start(ctx)
 	}

@@ -159,4 +159,10 @@ func TestImageWithPackagesIsBuiltOnceAndKeptIfStocked(t *testing.T) {
 	assert.Equal(t, 3, builds(Options{Refresh: true}, "jq", "zip"))
 	require.NoError(t, store.Prune(t.Context(), nil))
 	assert.Equal(t, 3, builds(Options{}, "jq", "zip"))
+
+	stocked, err := store.EnsurePythonImage(t.Context(), Options{}, "jq", "zip")
+	require.NoError(t, err)
+	require.NoError(t, store.Unstock(stocked.Root))
+	require.NoError(t, store.Prune(t.Context(), nil))
+	assert.False(t, store.Has(stocked.Root), "once a snapshot has had it, it goes with the last one")
 }

@@ -72,6 +72,16 @@ func TestDiskSpace(t *testing.T) {
 			require.NoError(t, err)
 			assert.Greater(t, *full.StoredBytes, int64(noise))
 		},
+		"what is left over goes by itself only when the disk runs low": func(t *testing.T, d *daemon) {
+			require.NoError(t, failure(d.Upload(t.Context(), bytes.NewReader(ocitest.Tar(t, ocitest.File("big", strings.Repeat("x", noise)))))))
+			for _, isLow := range []bool{false, true} {
+				d.DiskLow.Store(isLow)
+				advance(16 * time.Minute)
+				usage, err := d.DiskUsage(t.Context())
+				require.NoError(t, err)
+				assert.Equal(t, !isLow, usage.FreeableBytes > noise)
+			}
+		},
 		"a prune takes an upload that no build came for, and nothing that is in use": func(t *testing.T, d *daemon) {
 			b := founder(d.Caller)
 			live(t, b, "a", "a")

@@ -18,6 +18,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -42,6 +43,8 @@ type Host struct {
 	Config config.Config
 	// Hypervisor is what the fake says of itself. Another StateFormat stands for an upgrade of the VMM.
 	Hypervisor *hypervisor.Info
+	// DiskLow stands for a file system that is nearly full.
+	DiskLow atomic.Bool
 	guesttest.World
 	Faults
 
@@ -91,7 +94,7 @@ func (h *Host) path(names ...string) string {
 
 // Options are for one engine.Open.
 func (h *Host) Options() engine.Options {
-	return engine.Options{Registry: backend.Registry{Config: h.Config}, Backends: h.Backends(), Agent: h.path(agentFile)}
+	return engine.Options{Registry: backend.Registry{Config: h.Config}, Backends: h.Backends(), Agent: h.path(agentFile), IsDiskLow: h.DiskLow.Load}
 }
 
 // Backends returns clients of the fakes. Their calls pass through the host's faults.

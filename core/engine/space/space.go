@@ -39,14 +39,17 @@ type Service struct {
 	watching sync.WaitGroup
 }
 
-// Start also prunes whenever the disk is nearly full.
-func Start(parts Parts) *Service {
+// Start also prunes whenever the disk is nearly full. isLow may be nil, and the file system then says so.
+func Start(parts Parts, isLow func() bool) *Service {
+	if isLow == nil {
+		isLow = func() bool { return fsutil.IsNearlyFull(parts.DataDir) }
+	}
 	s := &Service{parts: parts}
 	var ctx context.Context
 	ctx, s.stop = context.WithCancel(tenant.As(context.Background(), tenant.Admin))
 	s.watching.Go(func() {
 		for ctxutil.Sleep(ctx, checkInterval) == nil {
-			if !fsutil.IsNearlyFull(parts.DataDir) {
+			if !isLow() {
 				continue
 			} else if pruned, err := s.Prune(ctx, false); err != nil && ctx.Err() == nil {
 				slog.Warn("pruning, since the disk is nearly full", "error", err)
