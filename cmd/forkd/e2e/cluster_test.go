@@ -56,6 +56,7 @@ func TestClusterOfTwo(t *testing.T) {
 	f.run(t, "repeats", repeatsMeet)
 	f.run(t, "workspaces", workspacesHaveOneNode)
 	f.run(t, "a move", aMoveKeepsAll)
+	f.restart(t, nil, nil) // the move has left a node drained
 	f.run(t, "garbage", theStoreHoldsWhatIsAlive)
 
 	roomForTwo := []string{"FORKD_LIMITS_CHILD_RESERVE_BYTES=400MiB", "FORKD_LIMITS_MEMORY_BYTES=1190MiB"}

@@ -71,5 +71,4 @@ func theStoreHoldsWhatIsAlive(t *testing.T, f *fleet) {
 	alive := storedUnder(t, f.store, "fresh/")
 	t.Logf("the store had %d bytes, has %d after a collection, and %d are alive", before, after, alive)
 	require.LessOrEqual(t, float64(after), 1.2*float64(alive))
-	f.restart(t, nil, nil)
 }
