@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/containerd/cgroups/v3"
 	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/bridge/api"
@@ -128,6 +129,9 @@ func TestDaemonThatCannotStartSaysWhyAndLeavesNothing(t *testing.T) {
 		"apt-get install qemu-system-x86":   {"FORKD_HYPERVISOR=qemu", "FORKD_QEMU=/absent/qemu"},
 		"/absent/forkd-agent is missing":    {"FORKD_AGENT=/absent/forkd-agent"},
 		`backend "firecracker" cannot work`: {"FORKD_HYPERVISOR=firecracker", "FORKD_FIRECRACKER=/bin/true"},
+	}
+	if cgroups.Mode() != cgroups.Unified {
+		causes["needs a host with cgroup v2"] = []string{"FORKD_CGROUP_PARENT=/forkd", "KUBERNETES_SERVICE_HOST=127.0.0.1"}
 	}
 	if host.CheckKVM() != nil {
 		causes["require_kvm is set"] = []string{"FORKD_REQUIRE_KVM=true"}

@@ -4,6 +4,7 @@ package cgroup
 import (
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -56,7 +57,9 @@ type Host struct {
 // Open may move this process into a group of its own, so call it before starting others.
 // With a parent, this process stays where its service manager can end it, and all else goes there.
 func Open(parent string) (Host, error) {
-	if parent == "" || cgroups.Mode() != cgroups.Unified {
+	if isLegacy := cgroups.Mode() != cgroups.Unified; parent != "" && isLegacy && os.Getenv("KUBERNETES_SERVICE_HOST") != "" {
+		return Host{}, errdefs.Unsupported.Errorf("forkd's pod needs a host with cgroup v2, or its sandboxes would end with it")
+	} else if parent == "" || isLegacy {
 		return open(stepDown), nil
 	}
 	leaf := filepath.Join(parent, daemonLeaf)
