@@ -52,7 +52,7 @@ func (s *session) installModules(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("giving the guest its kernel's modules: %w", err)
 	}
-	return nil
+	return g.DropCache(ctx) // or the snapshot's memory would have them too
 }
 
 // blankSteps come before an image's layers, so that all images share one copy of the modules, which the boot installs.

@@ -37,3 +37,9 @@ func (c *Client) Reclaim(ctx context.Context, cache bool) error {
 	_, err := c.callPromptly(ctx, &wire.Request{Op: &wire.Request_Reclaim{Reclaim: &wire.Reclaim{Cache: cache}}})
 	return err
 }
+
+// DropCache is Sync, after which the guest's memory holds no file that is not in use.
+func (c *Client) DropCache(ctx context.Context) error {
+	_, err := c.call(ctx, &wire.Request{Op: &wire.Request_Sync{Sync: &wire.Sync{DropCache: true}}})
+	return err
+}

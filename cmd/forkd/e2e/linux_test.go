@@ -19,6 +19,7 @@ func TestAGuestIsAWholeLinux(t *testing.T) {
 	b := shared.one(t)
 	t.Run("modules load on demand", func(t *testing.T) {
 		require.NotContains(t, b.sh(t, "cat /proc/modules"), "tun")
+		require.Equal(t, "0", b.sh(t, "fincore --noheadings --raw --output PAGES $(find /lib/modules/$(uname -r)/ -name '*.ko*') | sort -u"), "none is in the parent's memory")
 		b.sh(t, `ip tuntap add tun0 mode tun; ip link add br0 type bridge; ip link add near type veth peer name far
 			truncate -s 1M /tmp/disk; losetup --find /tmp/disk; test -s /lib/modules/$(uname -r)/modules.dep`)
 		// A batch that begins and ends is the least that nftables answers.

@@ -221,6 +221,7 @@ func TestAChildStartsBeforeItsMemoryHasArrived(t *testing.T) {
 	registry.BlobBytes.Store(0)
 	_, err = to.Pull(within(t), api.PullRequest{URL: url, Access: registryAccess, Lazy: true}, nil)
 	require.NoError(t, err)
+	eager := registry.BlobBytes.Load() // the disk, which is never lazy
 	m.refusing(func(r *http.Request) int {
 		var from, to int64
 		requests.Add(1)
@@ -243,7 +244,8 @@ func TestAChildStartsBeforeItsMemoryHasArrived(t *testing.T) {
 	m.refuse.Store(nil)
 	eventually(t, "all has arrived", func() bool { return !arriving(to) })
 	lacked := registry.BlobBytes.Load()
-	t.Logf("this host has the image, and lacked %d", lacked)
-	require.Less(t, early, lacked/4)
+	t.Logf("this host has the image, and lacked %d, of which the pull fetched %d", lacked, eager)
+	require.Less(t, early, pushed.MovedBytes/4)
+	require.Less(t, early-eager, (lacked-eager)/4)
 	require.Equal(t, "45", child.fork(t, 1)[0].eval(t, "int(np.arange(10).sum())"))
 }

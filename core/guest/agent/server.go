@@ -111,7 +111,9 @@ func (s *server) dispatch(request *wire.Request, reply *wire.Reply) error {
 		if err := s.identity.saveEdits(); err != nil {
 			log.Printf("saving the edits of /etc/hosts and /etc/resolv.conf: %v", err) // the other files matter more
 		}
-		unix.Sync()
+		if unix.Sync(); request.GetSync().GetDropCache() {
+			_ = writeSetting("/proc/sys/vm", "drop_caches", 1) // or they take memory, and no more
+		}
 	case *wire.Request_Start:
 		j, err := s.start(op.Start.Unguarded())
 		if err != nil {

@@ -1278,7 +1278,9 @@ func (x *SetClock) GetUnixNanos() int64 {
 
 // Sync flushes the guest's file systems to its disk.
 type Sync struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Then the guest forgets the files that it has cached and that no process has mapped.
+	DropCache     bool `protobuf:"varint,1,opt,name=drop_cache,json=dropCache,proto3" json:"drop_cache,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1311,6 +1313,13 @@ func (x *Sync) ProtoReflect() protoreflect.Message {
 // Deprecated: Use Sync.ProtoReflect.Descriptor instead.
 func (*Sync) Descriptor() ([]byte, []int) {
 	return file_core_guest_wire_wire_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Sync) GetDropCache() bool {
+	if x != nil {
+		return x.DropCache
+	}
+	return false
 }
 
 // Freeze stops all commands and code for good, in a guest that is only there to have its files read.
@@ -2826,8 +2835,10 @@ const file_core_guest_wire_wire_proto_rawDesc = "" +
 	"\battended\x18\t \x01(\bR\battended\")\n" +
 	"\bSetClock\x12\x1d\n" +
 	"\n" +
-	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\"\x06\n" +
-	"\x04Sync\"\b\n" +
+	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\"%\n" +
+	"\x04Sync\x12\x1d\n" +
+	"\n" +
+	"drop_cache\x18\x01 \x01(\bR\tdropCache\"\b\n" +
 	"\x06Freeze\"\xd2\x04\n" +
 	"\x05Start\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\x04R\x03job\x12\x10\n" +
