@@ -75,7 +75,8 @@ E2E = $(addprefix e2e-,$(shell seq $(SHARDS)))
 
 # Each target is a list of passes. Two run at a time, so the longest come first.
 check: PASSES = go-unit lint python-unit
-test test-all: PASSES = firecracker python agents $(E2E) go lint
+test: PASSES = firecracker python agents $(E2E) go lint
+test-all: PASSES = firecracker python agents qemu10 $(E2E) go lint
 test-go: PASSES = $(E2E) go
 test-python: PASSES = python agents
 test-firecracker: PASSES = firecracker
@@ -85,7 +86,7 @@ test test-all: linters
 test test-all test-go: assets cluster-programs test-programs $(VENV)/ready
 test test-all test-python: assets cluster-programs browser $(VENV)/ready $(HARNESSES)/ready $(NPM)/ready
 test-firecracker: assets
-test-all: $(RELEASE)/bin/forkd build/race $(CACHE)/templates/stack.tar $(CACHE)/templates/host.tar
+test-all: $(RELEASE)/bin/forkd build/race $(CACHE)/templates/stack.tar $(CACHE)/templates/host.tar $(CACHE)/bare/assets
 
 # A test that lacks what make installs then fails, where it would skip.
 test test-all test-go test-python test-firecracker: export FORKD_TEST_STRICT := 1
@@ -125,6 +126,9 @@ pass-agents:
 pass-firecracker:
 	@.ci/pass firecracker .ci/firecracker-tests -test.run='$(RUN)'
 
+pass-qemu10:
+	@.ci/pass qemu10 .ci/qemu10-tests
+
 # The race detector slows a daemon too much for all shards, so only the first of test-all has it.
 pass-e2e-%:
 	@FORKD_TEST_BIN="$(CURDIR)/$(if $(and $(FORKD_TEST_ALL),$(filter 1,$*)),build/race,bin)" FORKD_TEST_PLAIN_BIN="$(CURDIR)/bin" \
@@ -163,6 +167,9 @@ endif
 
 $(CACHE)/templates/%.tar: | packages
 	mkdir -p "$(@D)" && .ci/$*-image "$@"
+
+$(CACHE)/bare/assets: $(wildcard core/image/*) | build packages
+	.ci/bare-setup "$(@D)"
 
 $(VENV)/ready: | packages
 	$(PYTHON) -m venv --clear $(VENV)

@@ -66,3 +66,16 @@ func onAStockHost(t *testing.T, scenario string) {
 func TestTheServiceOnAStockHost(t *testing.T) { onAStockHost(t, "as_a_service") }
 
 func TestAPlainUserOnAStockHost(t *testing.T) { onAStockHost(t, "as_a_plain_user") }
+
+func TestWhatWasSetUpWithoutDebiansToolsRuns(t *testing.T) {
+	testenv.Slow(t)
+	testenv.NotInLab(t)
+	d, bare := &daemon{dir: t.TempDir()}, testenv.BareAssets(t)
+	require.NoError(t, exec.Command("cp", "-rs", bare+"/assets", bare+"/blobs", d.dir).Run())
+	d.ok(t, "setup")
+	require.NoError(t, d.serve())
+	defer func() { require.NoError(t, d.finish()) }()
+	b := d.one(t)
+	require.Equal(t, "21", b.eval(t, "int(np.arange(7).sum())"))
+	require.Equal(t, "user\nroot", b.sh(t, "stat -c %U /home/user; su user -c 'sudo id -un'; dpkg --audit"))
+}

@@ -136,6 +136,9 @@ func StackImage(t testing.TB) string { return prepared(t, "../templates/stack.ta
 // HostImage returns the tar of a stock Debian 13 server's root file system.
 func HostImage(t testing.TB) string { return prepared(t, "../templates/host.tar") }
 
+// BareAssets returns a data directory that was set up without Debian's tools on the host.
+func BareAssets(t testing.TB) string { return prepared(t, "../bare") }
+
 // BusyBox returns the path of a static one.
 func BusyBox(t testing.TB) string { return prepared(t, "busybox") }
 

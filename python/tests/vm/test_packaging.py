@@ -92,6 +92,43 @@ def test_an_editable_install_runs_the_readme(checkout, environment, prepared_dat
     check_whole_installation(environment, prepared_data_directory)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("installer", [["pipx"], ["uv", "tool"]], ids=["pipx", "uv"])
+def test_the_command_line_is_installed_upgraded_and_removed_as_a_tool(
+    installer, checkout, environment, prepared_data_directory, tmp_path
+):
+    program, wheels = tmp_path / "bin/forkd", str(environment.wheelhouse)
+    settings = {
+        "PIPX_HOME": str(tmp_path / "tools"),
+        "PIPX_BIN_DIR": str(program.parent),
+        "PIP_NO_INDEX": "1",
+        "PIP_FIND_LINKS": wheels,
+        "UV_TOOL_DIR": str(tmp_path / "tools"),
+        "UV_TOOL_BIN_DIR": str(program.parent),
+        "UV_PYTHON": sys.executable,
+        "UV_OFFLINE": "1",
+        "UV_NO_CACHE": "1",
+        "UV_FIND_LINKS": wheels,
+    }
+
+    def manage(*args):
+        run(sys.executable, "-m", *installer, *args, cwd=checkout, env=os.environ | settings)
+
+    def forkd(*args):
+        env = {"PATH": environment.path, **prepared_data_directory}
+        return run(program, *args, env=env).stdout.strip()
+
+    manage("install", ".")
+    sandbox = forkd("fork")
+    forkd("eval", sandbox, "kept = 7")
+    manage("install", "--force" if installer == ["pipx"] else "--reinstall", ".")
+    forkd("stop")
+    assert forkd("eval", forkd("fork", sandbox), "kept") == "7"
+    forkd("stop", "--kill")
+    manage("uninstall", "forkd")
+    assert not program.is_symlink()
+
+
 def build_wheel(checkout, target, prelude="", **variables):
     """Build with nothing on PATH but what is in `target`."""
     program = f"{prelude}\nimport hatchling.build as b; print(b.build_wheel({str(target)!r}))"
