@@ -18,6 +18,7 @@ NPM := $(CACHE)/npm-$(E2B_NPM_VERSION)
 KUBERNETES_VERSION := 1.34.3
 SEAWEEDFS_VERSION := 4.18
 CLUSTER := $(CACHE)/cluster-$(KUBERNETES_VERSION)-$(SEAWEEDFS_VERSION)
+KUBELET := $(CACHE)/kubelet-$(KUBERNETES_VERSION)
 # The last release, whose data directories must open.
 RELEASE_COMMIT := 023d792
 RELEASE := $(CACHE)/release-$(RELEASE_COMMIT)
@@ -30,9 +31,10 @@ export FORKD_TEST_ASSETS := $(CACHE)/data
 export FORKD_TEST_WHEELHOUSE := $(VENV)/wheels
 export FORKD_TEST_NPM := $(NPM)
 export FORKD_TEST_CLUSTER := $(CLUSTER)/bin
+export FORKD_TEST_KUBELET := $(KUBELET)/bin
 export FORKD_TEST_RELEASE := $(RELEASE)/bin
 
-.PHONY: build demo cluster cluster-programs lint linters check test test-all test-go test-python test-firecracker test-programs generate soak fuzz names clean prerequisites packages browser assets
+.PHONY: build demo cluster cluster-programs lint linters check test test-all test-go test-python test-firecracker test-programs generate soak fuzz names clean prerequisites packages browser assets pod-image
 
 build: prerequisites
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -86,7 +88,7 @@ test test-all: linters
 test test-all test-go: assets cluster-programs test-programs $(VENV)/ready
 test test-all test-python: assets cluster-programs browser $(VENV)/ready $(HARNESSES)/ready $(NPM)/ready
 test-firecracker: assets
-test-all: $(RELEASE)/bin/forkd build/race $(CACHE)/templates/stack.tar $(CACHE)/templates/host.tar $(CACHE)/bare/assets
+test-all: $(RELEASE)/bin/forkd build/race $(CACHE)/templates/stack.tar $(CACHE)/templates/host.tar $(CACHE)/bare/assets pod-image
 
 # A test that lacks what make installs then fails, where it would skip.
 test test-all test-go test-python test-firecracker: export FORKD_TEST_STRICT := 1
@@ -165,11 +167,14 @@ ifneq ($(filter test test-all test-python soak,$(MAKECMDGOALS)),)
 	bin/forkd setup --download-only --data-dir "$(CACHE)/templates" $(addprefix --template=,$(TEMPLATES))
 endif
 
-$(CACHE)/templates/%.tar: | packages
+$(CACHE)/templates/%.tar: .ci/%-image | packages
 	mkdir -p "$(@D)" && .ci/$*-image "$@"
 
 $(CACHE)/bare/assets: $(wildcard core/image/*) | build packages
 	.ci/bare-setup "$(@D)"
+
+pod-image: packages $(KUBELET)/ready
+	.ci/pod-image "$(KUBELET)" "$(CACHE)/pod"
 
 $(VENV)/ready: | packages
 	$(PYTHON) -m venv --clear $(VENV)
@@ -196,6 +201,10 @@ $(SHELLCHECK)/ready:
 
 $(CLUSTER)/ready:
 	.ci/conda-packages "$(CLUSTER)" kubernetes-server=$(KUBERNETES_VERSION) etcd seaweedfs=$(SEAWEEDFS_VERSION)
+	touch $@
+
+$(KUBELET)/ready:
+	.ci/conda-packages "$(KUBELET)" kubernetes-node=$(KUBERNETES_VERSION) kubernetes-client=$(KUBERNETES_VERSION) runc buildah
 	touch $@
 
 $(GOLANGCI): | packages

@@ -29,7 +29,7 @@ const (
 )
 
 var labModules = []string{
-	"virtio_blk", "virtio-rng", "overlay", "kvm-amd", "tun", "loop",
+	"virtio_blk", "virtio-rng", "overlay", "kvm-amd", "tun", "loop", "virtio_net",
 	// For the network backend netns. Nothing in the lab loads a module on demand.
 	"veth", "crc32c_generic", "nft_chain_nat", "nft_ct", "nft_masq", "nft_queue", "nft_redir", "nft_reject_ipv4",
 	"nf_conntrack_netlink", "nfnetlink_queue",
@@ -127,6 +127,10 @@ func (m *machine) start(qemu string, opts options, disks []string) error {
 		args = append(args, "-drive", fmt.Sprintf("if=none,id=d%d,format=raw,cache=unsafe,file.locking=off,file=%s", i, disk),
 			"-device", fmt.Sprint("virtio-blk-pci,drive=d", i))
 	}
+	network, err := networkArgs(opts.reach)
+	if err != nil {
+		return err
+	}
 	channel, err := fsutil.ListenUnix(m.path(channelSocket))
 	if err != nil {
 		return err
@@ -137,7 +141,7 @@ func (m *machine) start(qemu string, opts options, disks []string) error {
 		return err
 	}
 	defer log.Close()
-	cmd := exec.Command(qemu, args...)
+	cmd := exec.Command(qemu, append(args, network...)...)
 	cmd.Dir, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = m.dir, log, log, []*os.File{channel}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	if err := cmd.Start(); err != nil {

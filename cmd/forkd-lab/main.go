@@ -21,6 +21,7 @@ const exitLab = 125
 
 type options struct {
 	shares, env, modules []string
+	reach                []string
 	root, disk, publish  string
 	cpus, memoryMiB      int
 	command              []string
@@ -59,6 +60,7 @@ func execute() (status int) {
 	flags.StringVar(&opts.root, "root", "", "boot this tar of a root file system, in place of the default image")
 	flags.StringVar(&opts.disk, "disk", "", "mount the ext4 image FILE, which is made if need be, on "+keptDir+", and keep its changes")
 	flags.StringVar(&opts.publish, "publish", "", "pass connections to this loopback ADDRESS:PORT on to the same port in the lab")
+	flags.StringArrayVar(&opts.reach, "reach", nil, "give the lab an eth0, on which `192.0.2.X:PORT=127.0.0.1:PORT` leads to that port of the host")
 	flags.StringArrayVarP(&opts.env, "env", "e", nil, "set NAME=value; FORKD_* variables are passed on anyway")
 	flags.StringArrayVar(&opts.modules, "module", nil, "load this kernel module too")
 	flags.IntVar(&opts.cpus, "cpus", 1, "CPUs, which take turns on one of the host's")

@@ -63,7 +63,8 @@ spec:
             periodSeconds: 2
             failureThreshold: 900
           readinessProbe: {httpGet: *health, periodSeconds: 5, timeoutSeconds: 5}
-          livenessProbe: {httpGet: *health, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6}
+          # A daemon that hangs cannot drain, so it does not get the pod's time for that.
+          livenessProbe: {httpGet: *health, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6, terminationGracePeriodSeconds: 10}
           lifecycle:
             preStop:
               exec:

@@ -25,15 +25,7 @@ cp -r "$2/../configs" old
 cp "$3/forkd" "$3/forkd-agent" new/bin
 cp -r "$root/configs" new
 cp "$4" firecracker
-release=v1.16.1-x86_64
-mkdir -p download/v1.16.1/release-$release
-(
-	cd download/v1.16.1
-	cp "$4" release-$release/firecracker-$release
-	echo unused >release-$release/jailer-$release
-	tar -czf firecracker-$release.tgz release-$release
-	sha256sum firecracker-$release.tgz >firecracker-$release.tgz.sha256.txt
-)
+"$root/.ci/firecracker-release" . "$4"
 chmod -R a+rX .`
 
 // shellBlock is the first block of shell commands below a heading.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"crypto/rand"
+	"encoding/base64"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -24,10 +25,13 @@ import (
 	"github.com/forkd/forkd/configs/kubernetes"
 )
 
-// Kubernetes is a control plane without controllers, so no pod ever runs.
+// ServiceAddress is where a pod looks for the API server.
+const ServiceAddress = "192.0.2.1:443"
+
+// Kubernetes is a control plane. It makes no pods before StartControllers.
 type Kubernetes struct {
-	API  Server
-	etcd Server
+	API                          Server
+	etcd, controllers, scheduler Server
 	// Address is the API server's, and NodeToken that of the shipped service account.
 	Address, NodeToken string
 	dir, adminToken    string
@@ -44,6 +48,7 @@ func StartKubernetes(dir string) (*Kubernetes, error) {
 	k.API = Server{Log: k.path("apiserver.log"), Ready: func() error { return k.Call(http.MethodGet, "/readyz", nil, nil) }, Args: []string{
 		program("kube-apiserver"), "--etcd-servers=http://" + etcd, "--bind-address=127.0.0.1", "--secure-port=" + port, "--cert-dir=" + dir,
 		"--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none", "--service-cluster-ip-range=192.0.2.0/24", "--allow-privileged",
+		"--kubelet-preferred-address-types=Hostname",
 		"--authorization-mode=RBAC", "--anonymous-auth=false", "--token-auth-file=" + k.path("tokens.csv"), "--service-account-issuer=forkd",
 		"--service-account-key-file=" + k.path("accounts.key"), "--service-account-signing-key-file=" + k.path("accounts.key"),
 	}}
@@ -57,10 +62,24 @@ func StartKubernetes(dir string) (*Kubernetes, error) {
 	return k, err
 }
 
-// Stop ends both servers.
+// StartControllers starts what gives a DaemonSet its pods, with the kubeconfig of WriteAdminConfig.
+func (k *Kubernetes) StartControllers(kubeconfig string) error {
+	flags := []string{"--kubeconfig=" + kubeconfig, "--leader-elect=false", "--secure-port=0"}
+	k.scheduler = Server{Log: k.path("scheduler.log"), Args: append([]string{program("kube-scheduler")}, flags...), Ready: func() error { return nil }}
+	k.controllers = Server{
+		Log: k.path("controllers.log"), Args: append([]string{program("kube-controller-manager"), "--root-ca-file=" + k.path("apiserver.crt")}, flags...),
+		Ready: func() error {
+			return k.Call(http.MethodGet, "/api/v1/namespaces/forkd/configmaps/kube-root-ca.crt", nil, nil)
+		},
+	}
+	return errors.Join(k.scheduler.Start(), k.controllers.Start())
+}
+
+// Stop ends all its servers.
 func (k *Kubernetes) Stop() {
-	k.API.Stop()
-	k.etcd.Stop()
+	for _, server := range []*Server{&k.scheduler, &k.controllers, &k.API, &k.etcd} {
+		server.Stop()
+	}
 }
 
 func (k *Kubernetes) path(name string) string { return filepath.Join(k.dir, name) }
@@ -155,11 +174,24 @@ func (k *Kubernetes) signIn() error {
 
 // Settings returns the variables that make a daemon a node, which reaches the API server at an address.
 func (k *Kubernetes) Settings(node, address string) ([]string, error) {
-	const kubeconfig = `{"apiVersion": "v1", "kind": "Config", "current-context": "forkd",
-"clusters": [{"name": "forkd", "cluster": {"server": %q, "certificate-authority": %q}}],
-"users": [{"name": "forkd", "user": {"token": %q}}],
-"contexts": [{"name": "forkd", "context": {"cluster": "forkd", "user": "forkd", "namespace": "forkd"}}]}`
 	path := k.path(node + ".kubeconfig")
 	return []string{"FORKD_CLUSTER_STORE=s3://" + Bucket + "/cluster", "FORKD_CLUSTER_NODE=" + node, "FORKD_CLUSTER_KUBECONFIG=" + path},
-		os.WriteFile(path, fmt.Appendf(nil, kubeconfig, "https://"+address, k.path("apiserver.crt"), k.NodeToken), 0o600)
+		k.writeConfig(path, address, k.NodeToken)
+}
+
+// WriteAdminConfig writes the administrator's kubeconfig, which reaches the API server at an address.
+func (k *Kubernetes) WriteAdminConfig(path, address string) error {
+	return k.writeConfig(path, address, k.adminToken)
+}
+
+func (k *Kubernetes) writeConfig(path, address, token string) error {
+	const kubeconfig = `{"apiVersion": "v1", "kind": "Config", "current-context": "forkd",
+"clusters": [{"name": "forkd", "cluster": {"server": %q, "certificate-authority-data": %q}}],
+"users": [{"name": "forkd", "user": {"token": %q}}],
+"contexts": [{"name": "forkd", "context": {"cluster": "forkd", "user": "forkd", "namespace": "forkd"}}]}`
+	authority, err := os.ReadFile(k.path("apiserver.crt"))
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(path, fmt.Appendf(nil, kubeconfig, "https://"+address, base64.StdEncoding.EncodeToString(authority), token), 0o600)
 }
