@@ -69,3 +69,12 @@ type Version struct {
 type DashboardLink struct {
 	Path string `json:"path" doc:"Follows the daemon's URL"`
 }
+
+// MaxLogBytes is the most of a log that one reply has.
+const MaxLogBytes = 256 << 10
+
+// Log is the end of a log.
+type Log struct {
+	Text   string `json:"text" doc:"At most 256 KiB"`
+	Offset int64  `json:"offset" doc:"Where to go on from"`
+}

@@ -101,6 +101,7 @@ const (
 	MessageAttached = "attached"
 	MessageGap      = "gap"
 	MessageInput    = "input"
+	MessageScreen   = "screen"
 	MessageExit     = "exit"
 	MessageError    = "error"
 )
@@ -114,6 +115,7 @@ type StreamRequest struct {
 	InputOffset *uint64 `json:"input_offset,omitempty"`
 	Epoch       *uint64 `json:"epoch,omitempty"`
 	Ack         bool    `json:"ack,omitempty"`
+	Screen      *Window `json:"screen,omitempty"`
 	Signal      any     `json:"signal,omitempty"`
 	Cols        int     `json:"cols,omitempty"`
 	Rows        int     `json:"rows,omitempty"`
@@ -124,9 +126,30 @@ type StreamReply struct {
 	Type    string   `json:"type"`
 	Process *Process `json:"process,omitempty"`
 	*Gap
+	*Screen
 	*InputResult
 	*ProcessExit
 	Code errdefs.Class `json:"code,omitempty"`
+}
+
+// Screen is what a terminal shows.
+type Screen struct {
+	// Scrolled has the lines that have left the top since the last message.
+	Scrolled [][]Span `json:"scrolled"`
+	Lines    [][]Span `json:"lines"`
+	// These modes change what keys and pastes must send.
+	ApplicationKeys bool `json:"application_keys"`
+	BracketedPaste  bool `json:"bracketed_paste"`
+}
+
+// Span is text of one style. A colour is a number below 16, or #rrggbb.
+type Span struct {
+	Text string `json:"text"`
+	// Cells is the width of a character that is not ASCII.
+	Cells      int      `json:"cells,omitempty"`
+	Foreground string   `json:"foreground,omitempty"`
+	Background string   `json:"background,omitempty"`
+	Styles     []string `json:"styles,omitempty"`
 }
 
 // Gap is output that is gone.

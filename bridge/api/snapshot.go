@@ -137,7 +137,7 @@ const (
 
 // BranchRequest saves a sandbox as a snapshot.
 type BranchRequest struct {
-	Tag     string            `json:"tag,omitempty" doc:"Default: made from the sandbox's id"`
+	Tag     string            `json:"tag,omitempty" doc:"Default: branch- and 16 random digits"`
 	Mode    string            `json:"mode,omitempty" enum:"diff,full,live" doc:"diff, the default, stores what changed; full starts a chain of its own; live is diff"`
 	Wait    *bool             `json:"wait,omitempty" doc:"With false, the reply is 202 once the source runs again, and the snapshot is finished in the background"`
 	Labels  map[string]string `json:"labels,omitempty"`

@@ -68,6 +68,7 @@ type HostCapacity struct {
 	FreeSandboxes   *int  `json:"free_sandboxes" doc:"How many more would be admitted. Null is any number"`
 	FreeMemoryMiB   int64 `json:"free_memory_mib" doc:"Neither in use nor reserved"`
 	FreeDiskMiB     int64 `json:"free_disk_mib"`
+	MemoryMiB       int64 `json:"memory_mib" doc:"All that sandboxes could have on an empty host"`
 	ChildReserveMiB int64 `json:"child_reserve_mib"`
 	CPUs            int   `json:"cpus"`
 }

@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"fmt"
 	"net/http"
 
 	"github.com/forkd/forkd/bridge/api"
@@ -87,4 +88,14 @@ func (c operatorCalls) Prune(ctx context.Context, request api.PruneRequest) (api
 // Collect removes from a store what no snapshot or stored sandbox needs.
 func (c operatorCalls) Collect(ctx context.Context, request api.CollectRequest) (api.Collected, error) {
 	return call[api.Collected](ctx, c.transport, http.MethodPost, "/v1/gc", request)
+}
+
+// DaemonLog returns the end of the daemon's log, from the offset of an earlier reply or 0.
+func (c operatorCalls) DaemonLog(ctx context.Context, offset int64) (api.Log, error) {
+	return call[api.Log](ctx, c.transport, http.MethodGet, fmt.Sprint("/v1/daemon/log?offset=", offset), nil)
+}
+
+// Console is DaemonLog for a sandbox's kernel and VMM.
+func (c operatorCalls) Console(ctx context.Context, id string, offset int64) (api.Log, error) {
+	return call[api.Log](ctx, c.transport, http.MethodGet, fmt.Sprint(sandboxes, segment(id), "/console?offset=", offset), nil)
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/server"
+	"github.com/forkd/forkd/bridge/ws"
 	"github.com/forkd/forkd/core/errdefs"
 	"github.com/forkd/forkd/core/tenant"
 )
@@ -30,6 +31,7 @@ type mux struct {
 	routes  *http.ServeMux
 	api     huma.API
 	latency latency
+	screens ws.Screens
 	// traits are by a route's pattern.
 	traits map[string]trait
 }

@@ -26,6 +26,11 @@ type ProcessInput struct {
 	Epoch string `query:"epoch" pattern:"^[0-9]{1,18}$" doc:"Fail with rolled_back unless the sandbox still has this epoch"`
 }
 
+type listProcessesInput struct {
+	ID   string `path:"id"`
+	Wake bool   `query:"wake" default:"true" doc:"With false, the call does not count as use, and fails with conflict unless the sandbox runs"`
+}
+
 type processCall[Request any] struct {
 	ProcessInput
 	Body Request
@@ -49,7 +54,15 @@ func addProcessRoutes(m *mux, processes *commands.Service) {
 			process, err := processes.StartProcess(ctx, in.ID, spec)
 			return codec.Process(process), err
 		})
-	registerJSON(m, route{"list-processes", http.MethodGet, processesPath, "List those that run, and the last that ended", 0}, answering[sandboxInput](processes.Processes, each(codec.Process)))
+	registerJSON(m, route{"list-processes", http.MethodGet, processesPath, "List those that run, and the last that ended", 0},
+		func(ctx context.Context, in *listProcessesInput) ([]api.Process, error) {
+			list := processes.Processes
+			if !in.Wake {
+				list = processes.Peek
+			}
+			listed, err := list(ctx, in.ID)
+			return encodeAll(listed, codec.Process), err
+		})
 	registerJSON(m, route{"get-process", http.MethodGet, processPath, "Describe a process", 0},
 		func(ctx context.Context, in *ProcessInput) (api.Process, error) {
 			process, err := processes.Control(ctx, in.ref(), &wire.Control{})

@@ -34,6 +34,7 @@ func Handler(s *server.Server, tickets *web.Tickets) http.Handler {
 	m := &mux{server: s, routes: routes, api: humago.New(routes, config), traits: map[string]trait{}, latency: newLatency()}
 	tenantHandlers{e}.addRoutes(m)
 	addDaemonRoutes(m, e, tickets)
+	addLogRoutes(m, e)
 	addNodeRoutes(m, e.Cluster)
 	addSnapshotRoutes(m, e)
 	addSandboxRoutes(m, e)

@@ -126,6 +126,7 @@ func (h tenantHandlers) capacity(ctx context.Context, _ *none) (api.Capacity, er
 	return api.Capacity{
 		Host: api.HostCapacity{
 			FreeSandboxes: host.Vacancies, FreeMemoryMiB: host.FreeBytes >> 20, FreeDiskMiB: disk >> 20, ChildReserveMiB: host.ReserveBytes >> 20, CPUs: runtime.NumCPU(),
+			MemoryMiB: host.TotalBytes >> 20,
 		},
 		Tenant: api.TenantCapacity{
 			Name: nullIfZero(caller), Quota: encodeQuota(quota), Usage: usage,

@@ -49,7 +49,7 @@ func registerSocket[In any](m *mux, id, path, summary string, serve func(ws.Brid
 				r, w := humago.Unwrap(call)
 				lifetime, end := m.server.LifetimeFor(r)
 				defer end()
-				bridge := ws.Bridge{Engine: m.server.Engine, Lifetime: lifetime}
+				bridge := ws.Bridge{Engine: m.server.Engine, Lifetime: lifetime, Screens: &m.screens}
 				err := bridge.Check(r)
 				if err == nil {
 					err = serve(bridge, w, r, in)

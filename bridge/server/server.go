@@ -19,6 +19,7 @@ type Options struct {
 	Token string
 	// Lifetime ends the work that outlasts its request.
 	Lifetime context.Context
+	Log      *RecentLog
 	// Stop asks the daemon to shut down.
 	Stop func()
 }

@@ -48,6 +48,13 @@ func (q *inputQueue) put(ctx context.Context, data []byte, end bool) error {
 	return nil
 }
 
+// offer drops data that does not fit: a program that asks its terminal and never reads must not stop its own output.
+func (q *inputQueue) offer(data []byte) {
+	if q.capacity.TryAcquire(int64(len(data))) {
+		q.add(guest.Input{Data: data})
+	}
+}
+
 // add joins small pieces, which would each cost a round trip to the guest.
 func (q *inputQueue) add(piece guest.Input) {
 	q.mu.Lock()
@@ -57,10 +64,7 @@ func (q *inputQueue) add(piece guest.Input) {
 	} else {
 		q.pending = append(q.pending, piece)
 	}
-	select {
-	case q.arrived <- struct{}{}:
-	default:
-	}
+	notify(q.arrived)
 }
 
 // take waits for the next piece. Call done once the process has it.

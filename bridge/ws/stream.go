@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"sync"
 	"time"
 	"unicode/utf8"
 
@@ -20,6 +21,7 @@ import (
 	"github.com/forkd/forkd/core/guest"
 	"github.com/forkd/forkd/core/guest/wire"
 	"github.com/forkd/forkd/core/sandbox/commands"
+	"github.com/forkd/forkd/core/tenant"
 )
 
 // openingTime is how long a client has for its first message.
@@ -28,6 +30,7 @@ const openingTime = time.Minute
 // stream is one client's connection to one process.
 type stream struct {
 	commands *commands.Service
+	screens  *Screens
 	conn     *wsconn.Conn
 	maxBytes int64
 
@@ -36,6 +39,8 @@ type stream struct {
 	ref      commands.ProcessRef
 	reader   *guest.Reader
 	input    *inputQueue
+	// viewer is nil unless the client has asked for a screen.
+	viewer *viewer
 	// acks says that the client acknowledges output itself. next is the offset that it expects.
 	acks bool
 	next uint64
@@ -49,10 +54,13 @@ func (b Bridge) Stream(w http.ResponseWriter, r *http.Request, id string) {
 	}
 	conn.SetReadLimit(0) // receive bounds a message itself, so that it can name the limit
 	s := &stream{
-		commands: b.Engine.Commands, conn: conn, maxBytes: b.Engine.Config.Limits.MessageBytes,
+		commands: b.Engine.Commands, screens: b.Screens, conn: conn, maxBytes: b.Engine.Config.Limits.MessageBytes,
 		attached: make(chan struct{}), ref: commands.ProcessRef{Sandbox: id},
 	}
 	b.converse(conn, s.listen, s.talk)
+	if s.viewer != nil {
+		s.viewer.close()
+	}
 }
 
 func (s *stream) listen(ctx context.Context) error {
@@ -109,8 +117,28 @@ func (s *stream) attach(ctx context.Context, request api.StreamRequest) (err err
 	s.ref.Process, s.ref.Epoch = process.ID(), &process.Epoch
 	s.acks, s.next = request.Ack, request.Offset
 	s.reader, s.input = guest.NewReader(request.Offset, s.sendOutput), newInputQueue(request.InputOffset)
+	if request.Screen != nil {
+		if err := s.openScreen(ctx, *request.Screen, process); err != nil {
+			return err
+		}
+	}
 	defer close(s.attached)
 	return s.conn.SendJSON(api.StreamReply{Type: api.MessageAttached, Process: new(codec.Process(process))})
+}
+
+// openScreen gives the process's terminal the screen's size, and has its output drawn there.
+func (s *stream) openScreen(ctx context.Context, size api.Window, process commands.Process) (err error) {
+	if s.viewer, err = s.screens.open(tenant.Caller(ctx), size, process.GetOutputOffset(), s.input.offer); err != nil {
+		return err
+	}
+	s.reader = guest.NewReader(s.next, func(offset uint64, chunk *wire.Chunk) error {
+		defer s.reader.Acknowledge(offset + uint64(len(chunk.GetData())))
+		return s.viewer.draw(ctx, offset, chunk.GetData())
+	})
+	if process.GetExit() != nil {
+		return nil
+	}
+	return codec.Resize(ctx, s.commands, s.ref, size)
 }
 
 func (s *stream) obey(ctx context.Context, request api.StreamRequest, input []byte) error {
@@ -120,7 +148,9 @@ func (s *stream) obey(ctx context.Context, request api.StreamRequest, input []by
 	case api.MessageCloseStdin:
 		return s.input.put(ctx, nil, true)
 	case api.MessageAck:
-		if s.acks {
+		if s.viewer != nil {
+			notify(s.viewer.acked)
+		} else if s.acks {
 			s.reader.Acknowledge(request.Offset)
 			s.reader.Prompt()
 		}
@@ -143,15 +173,20 @@ func (s *stream) talk(ctx context.Context) error {
 		return context.Cause(ctx)
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
-	fed := make(chan struct{})
-	go func() {
-		defer close(fed)
-		cancel(s.feed(ctx))
-	}()
+	var helpers sync.WaitGroup
+	helpers.Go(func() { cancel(s.feed(ctx)) })
+	if s.viewer != nil {
+		helpers.Go(func() { cancel(s.viewer.sendFrames(ctx, s.conn)) })
+	}
 	exit, err := s.commands.Follow(ctx, s.ref, s.reader)
 	cancel(err)
-	if <-fed; err != nil {
+	if helpers.Wait(); err != nil {
 		return context.Cause(ctx)
+	}
+	if s.viewer != nil {
+		if err := s.viewer.sendFrame(s.conn); err != nil {
+			return err
+		}
 	}
 	return s.conn.SendJSON(api.StreamReply{Type: api.MessageExit, ProcessExit: codec.Exit(exit)})
 }

@@ -35,6 +35,7 @@ type Bridge struct {
 	Engine *engine.Engine
 	// Lifetime ends them all, and names their caller.
 	Lifetime context.Context
+	Screens  *Screens
 }
 
 // Check says why a request may not become a websocket, if so. Call it before the others.

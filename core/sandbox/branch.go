@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 	"time"
 
@@ -31,7 +30,7 @@ type BranchRequest struct {
 func (m *Manager) Branch(ctx context.Context, id string, request BranchRequest) (snapshot.Summary, error) {
 	naming := snapshot.Naming{Tag: request.Tag, Labels: request.Labels, Replace: request.Replace}
 	if naming.Tag == "" {
-		naming.Tag = ident.New(fmt.Sprintf("branch-%s-%d", id, time.Now().Unix()))
+		naming.Tag = ident.New("branch")
 	}
 	if request.TTL > 0 {
 		naming.ExpiresAt = time.Now().UTC().Add(request.TTL)

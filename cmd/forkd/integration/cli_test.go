@@ -107,7 +107,7 @@ func TestCommandLineMistakes(t *testing.T) {
 		c.exitsWith(2, cause, strings.Fields(line)...)
 	}
 	for line, cause := range map[string]string{
-		"fork absent": "sandbox absent not found",
+		"fork sb-absent": "sandbox sb-absent not found",
 		"snapshot-diff --from python --tag python --exec true": "already exists",
 		"pack ../python":   "is not 1 to 64 letters",
 		"pack python -o .": "not a regular file",

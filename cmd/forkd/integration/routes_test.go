@@ -50,6 +50,7 @@ var routeCases = map[string]routeCase{
 	"GET /v1/events":       {status: 101},
 	"GET /metrics":         adminOnly,
 	"POST /v1/daemon/stop": adminOnly,
+	"GET /v1/daemon/log":   adminOnly,
 	"POST /v1/uploads":     {body: "no tar", status: 400, want: "not a whole tar"},
 
 	"POST /v1/uploads/ignored": {body: `{"file":"LmVudg==","paths":["a",".env"]}`, status: 200, want: "[false,true]"},
@@ -113,6 +114,7 @@ var routeCases = map[string]routeCase{
 	"POST /v1/sandboxes":                     ofNamed("snapshot", "", `{"snapshot_tag":"{name}"}`),
 	"POST /v1/sandboxes/renew":               {body: `{"ids":["{id}"]}`, status: 200, want: `"missing":["{id}"]`},
 	"GET /v1/sandboxes/{id}":                 ofSandbox("", ""),
+	"GET /v1/sandboxes/{id}/console":         ofSandbox("", ""),
 	"PATCH /v1/sandboxes/{id}":               ofSandbox("", `{"ttl_secs":0.001}`),
 	"DELETE /v1/sandboxes/{id}":              ofSandbox("", ""),
 	"POST /v1/sandboxes/{id}/exec":           ofSandbox("", `{"args":["true"]}`),

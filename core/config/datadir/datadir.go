@@ -82,6 +82,9 @@ func ReadAddress(dir string) (address Address, err error) {
 // TokenPath returns the file that holds the administrator's token.
 func TokenPath(dir string) string { return filepath.Join(dir, tokenFile) }
 
+// LogPath returns the log of a daemon that was started in the background.
+func LogPath(dir string) string { return filepath.Join(dir, "daemon.log") }
+
 // EnsureToken returns the administrator's token, and makes it the first time. The caller has the claim.
 func EnsureToken(dir string) (string, error) {
 	if !fsutil.Exists(TokenPath(dir)) {

@@ -11,3 +11,6 @@ var Kind = plugin.Kind[HypervisorServer, HypervisorClient]{
 	NewClient:     NewHypervisorClient,
 	Unimplemented: UnimplementedHypervisorServer{},
 }
+
+// LogName is the file in an instance's directory that `forkd logs` shows: the guest's console and the VMM's own messages.
+const LogName = "vmm.log"

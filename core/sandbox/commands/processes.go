@@ -99,12 +99,30 @@ func (svc *Service) StartProcess(ctx context.Context, id string, spec ProcessSpe
 // Processes lists those that run and the last that ended, the oldest first.
 func (svc *Service) Processes(ctx context.Context, id string) (processes []Process, err error) {
 	err = svc.m.Visit(ctx, id, func(v sandbox.Visit) error {
-		list, err := v.Guest.Processes(ctx)
-		for _, process := range list {
-			processes = append(processes, Process{process, v.Record.Epoch})
-		}
+		processes, err = listProcesses(ctx, v.Guest, v.Record.Epoch)
 		return err
 	})
+	return processes, err
+}
+
+// Peek is Processes for an onlooker, who must neither wake the sandbox nor keep it awake.
+func (svc *Service) Peek(ctx context.Context, id string) ([]Process, error) {
+	s, err := svc.m.Find(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	record, client := s.Record(), s.Guest()
+	if client == nil {
+		return nil, errdefs.Conflict.Errorf("sandbox %s is not running", id)
+	}
+	return listProcesses(ctx, client, record.Epoch)
+}
+
+func listProcesses(ctx context.Context, client *guest.Client, epoch uint64) (processes []Process, err error) {
+	list, err := client.Processes(ctx)
+	for _, process := range list {
+		processes = append(processes, Process{process, epoch})
+	}
 	return processes, err
 }
 

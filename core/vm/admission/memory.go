@@ -22,12 +22,16 @@ type Memory struct {
 	Budget int64
 }
 
-func (m Memory) couldHold(count int) bool {
+func (m Memory) total() int64 {
 	_, total := m.Host()
 	if total -= m.HostReserve; m.Budget > 0 {
 		total = min(total, m.Budget)
 	}
-	return m.ChildReserve == 0 || int64(count) <= total/m.ChildReserve
+	return total
+}
+
+func (m Memory) couldHold(count int) bool {
+	return m.ChildReserve == 0 || int64(count) <= m.total()/m.ChildReserve
 }
 
 // ErrFull is wrapped by a refusal for want of the host's memory.
@@ -83,7 +87,7 @@ func (c *Controller) CheckFree() error {
 // Capacity is what the host has left.
 type Capacity struct {
 	// FreeBytes is what is neither in use nor reserved.
-	FreeBytes, ReserveBytes int64
+	FreeBytes, ReserveBytes, TotalBytes int64
 	// Vacancies is how many more VMs would be admitted, in the place of warm VMs if need be, or nil for any number.
 	Vacancies *int
 }
@@ -93,7 +97,7 @@ func (c *Controller) Capacity() Capacity {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	reserve := c.options.Memory.ChildReserve
-	capacity := Capacity{FreeBytes: max(c.freeBytes()-reserve*int64(len(c.reservations)), 0), ReserveBytes: reserve}
+	capacity := Capacity{FreeBytes: max(c.freeBytes()-reserve*int64(len(c.reservations)), 0), ReserveBytes: reserve, TotalBytes: c.options.Memory.total()}
 	if reserve > 0 {
 		capacity.Vacancies = new(int(capacity.FreeBytes / reserve))
 	}

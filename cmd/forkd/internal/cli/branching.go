@@ -37,7 +37,6 @@ func branchCommand() *cobra.Command {
 	var branching branchFlags
 	cmd := &cobra.Command{
 		Use: "branch ID", Short: "Save a sandbox as a snapshot while it runs on, and print the tag",
-		Example: "  tag=$(forkd branch $id)\n  forkd rollback $id $tag",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if !slices.Contains([]string{api.ModeDiff, api.ModeFull, api.ModeLive}, branching.mode) {
 				return fmt.Errorf("--mode %q is not diff, full or live", branching.mode)

@@ -71,8 +71,7 @@ func snapshotCommand() *cobra.Command {
 	var live bool
 	cmd := &cobra.Command{
 		Use: "snapshot --tag TAG", Short: "Boot a parent or restore a snapshot, prepare it and save it",
-		Example: "  forkd snapshot --tag tables --from python --warm 'table = np.arange(10**6)'",
-		Args:    cobra.MatchAll(cobra.NoArgs, checkSnapshotForm),
+		Args: cobra.MatchAll(cobra.NoArgs, checkSnapshotForm),
 		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, _ []string) error {
 			if cmd.Flags().Changed("from-sandbox") {
 				if live {
@@ -96,6 +95,9 @@ func snapshotCommand() *cobra.Command {
 	flags.BoolVar(&live, "live", false, "with --from-sandbox: the mode live")
 	flags.BoolVar(&branching.noWait, "no-wait", false, "with --from-sandbox: return before the snapshot is written")
 	cmd.MarkFlagsMutuallyExclusive("diff", "live")
+	for _, name := range []string{"from-sandbox", "diff", "live", "no-wait"} { // the Rust forkd's form of branch
+		_ = flags.MarkHidden(name)
+	}
 	return addJSONFlag(cmd)
 }
 
@@ -122,7 +124,6 @@ func snapshotDiffCommand() *cobra.Command {
 	var timeoutSecs float64
 	cmd := &cobra.Command{
 		Use: "snapshot-diff --from TAG --tag TAG --exec COMMAND", Short: "Run a command on a snapshot, and save what it changed", Args: cobra.NoArgs,
-		Example: "  forkd snapshot-diff --from python --tag app --exec 'mkdir /srv/app'",
 		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, _ []string) error {
 			if err := checkTagIsFree(ctx, daemon, branching.tag); err != nil {
 				return err

@@ -18,13 +18,16 @@ func diffCommand() *cobra.Command {
 	var namesOnly bool
 	cmd := &cobra.Command{
 		Use: "diff ID [DIR]", Short: "Print what a sandbox has changed on its disk, as a patch", Args: cobra.RangeArgs(1, 2),
-		Example: "  forkd diff $id /srv/app | git apply",
 	}
 	cmd.Flags().StringVar(&options.Against, "against", "", "a sandbox's id or a tag (default: where it was spawned or forked)")
 	cmd.Flags().StringArrayVar(&options.Exclude, "exclude", nil, excludeUsage)
 	cmd.Flags().BoolVar(&namesOnly, "name-status", false, "list the files, with no patches")
 	return printing(cmd, func(ctx context.Context, daemon connection, args []string) ([]api.Change, error) {
 		options.Path = append(args, "")[1]
+		id, tag, err := daemon.idOrTag(ctx, options.Against)
+		if options.Against = id + tag; err != nil {
+			return nil, err
+		}
 		return daemon.Diff(ctx, args[0], options)
 	}, func(changes []api.Change) error {
 		if namesOnly || wantsJSON(cmd) {

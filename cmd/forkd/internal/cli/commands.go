@@ -77,3 +77,17 @@ func parentCommand(cmd *cobra.Command, children ...*cobra.Command) *cobra.Comman
 	cmd.AddCommand(children...)
 	return cmd
 }
+
+// operandAt returns what a command's usage line calls an argument, such as ID.
+func operandAt(cmd *cobra.Command, index int) string {
+	use, _, _ := strings.Cut(cmd.Use, "-- ")
+	operands := slices.DeleteFunc(operand.FindAllString(use, -1), func(word string) bool { return word[0] == '-' })
+	if len(operands) == 0 {
+		return ""
+	}
+	name, repeats := strings.CutSuffix(strings.Trim(operands[min(index, len(operands)-1)], "[]"), "...")
+	if index >= len(operands) && !repeats {
+		return ""
+	}
+	return name
+}

@@ -12,19 +12,10 @@ func completeNames(cmd *cobra.Command) {
 	for _, child := range cmd.Commands() {
 		completeNames(child)
 	}
-	var operands []string
-	words := strings.Fields(cmd.Use)[1:]
-	for i, word := range words {
-		if word == "--" {
-			break
-		} else if word != "[flags]" && !strings.HasPrefix(word, "--") && (i == 0 || !strings.HasPrefix(words[i-1], "--")) {
-			operands = append(operands, strings.Trim(word, "[]"))
-		}
-	}
-	if cmd.ValidArgsFunction == nil && len(operands) > 0 {
+	if cmd.ValidArgsFunction == nil && operandAt(cmd, 0) != "" {
 		cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
-			operand, repeats := strings.CutSuffix(operands[min(len(args), len(operands)-1)], "...")
-			if (len(args) >= len(operands) && !repeats) || (operand != "ID" && operand != "TAG") {
+			operand := operandAt(cmd, len(args))
+			if operand != "ID" && operand != "TAG" && operand != "ID|TAG" {
 				return nil, cobra.ShellCompDirectiveDefault
 			}
 			return slices.DeleteFunc(knownNames(cmd, operand), func(name string) bool { return slices.Contains(args, name) }), cobra.ShellCompDirectiveNoFileComp
@@ -45,10 +36,11 @@ func knownNames(cmd *cobra.Command, operand string) (names []string) {
 	if err != nil {
 		return nil
 	}
-	if operand == "ID" {
+	if strings.Contains(operand, "ID") {
 		sandboxes, _ := daemon.Sandboxes(cmd.Context())
 		names = idsOf(sandboxes)
-	} else {
+	}
+	if strings.Contains(operand, "TAG") {
 		snapshots, _ := daemon.Snapshots(cmd.Context())
 		for _, snapshot := range snapshots {
 			names = append(names, snapshot.Tag)

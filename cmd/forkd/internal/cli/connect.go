@@ -10,11 +10,14 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/errdefs"
 )
+
+var errNoDaemon = errors.New("no daemon is running")
 
 func loadConfig(cmd *cobra.Command) (config.Config, error) {
 	file, _ := cmd.Flags().GetString("config")
@@ -34,6 +37,8 @@ type connection struct {
 	*client.Client
 	// prepare is nil unless the daemon is a local one whose data directory is ours to set up.
 	prepare func(context.Context, need) error
+	// listed spares a command that is given many prefixes a call for each.
+	listed *[]api.Sandbox
 }
 
 // need is what a call wants of the data directory.
@@ -45,9 +50,15 @@ const (
 )
 
 // withDaemon makes a command's body that calls the daemon, starting a local one if none is named and none answers.
+// The body gets the whole id wherever the usage line has ID.
 func withDaemon(run func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
 		daemon, err := connect(cmd, true)
+		for i := 0; i < len(args) && err == nil; i++ {
+			if operandAt(cmd, i) == "ID" {
+				args[i], err = daemon.wholeID(cmd.Context(), args[i])
+			}
+		}
 		if err != nil {
 			return err
 		}
@@ -62,9 +73,11 @@ func connect(cmd *cobra.Command, mayStart bool) (daemon connection, err error) {
 	}
 	if address := givenURL(cmd); address != "" {
 		daemon.Client, err = clientOf(cmd, cfg, address)
-		return daemon, err
+	} else {
+		daemon, err = connectLocal(cmd, cfg, mayStart)
 	}
-	return connectLocal(cmd, cfg, mayStart)
+	daemon.listed = new([]api.Sandbox)
+	return daemon, err
 }
 
 // clientOf sends the data directory's token to no other host.

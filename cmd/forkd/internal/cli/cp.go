@@ -23,16 +23,18 @@ const progressDelay = 300 * time.Millisecond
 
 func cpCommand() *cobra.Command {
 	var user, service string
-	cmd := copyCommand("sandbox", "ID", func(daemon connection, id string) client.Files { return daemon.Files(id, user).InService(service) })
+	cmd := copyCommand("sandbox", "ID", func(ctx context.Context, daemon connection, id string) (client.Files, error) {
+		id, err := daemon.wholeID(ctx, id)
+		return daemon.Files(id, user).InService(service), err
+	})
 	cmd.Short = "Copy a file or directory to, from or between sandboxes"
-	cmd.Example = "  forkd cp ./app $id:/srv/\n  forkd cp $id:/srv/app/report.pdf .\n  git archive HEAD | forkd cp - $id:/srv/app/"
 	cmd.Flags().StringVarP(&user, "user", "u", "", "whose rights and ownership apply in the sandbox (default: as for commands)")
 	cmd.Flags().StringVar(&service, "service", "", "use the files of this Compose service's container")
 	return cmd
 }
 
 // copyCommand copies to and from a kind of owner, whose name before a path is shown as operand.
-func copyCommand(kind, operand string, filesOf func(daemon connection, owner string) client.Files) *cobra.Command {
+func copyCommand(kind, operand string, filesOf func(ctx context.Context, daemon connection, owner string) (client.Files, error)) *cobra.Command {
 	var quiet bool
 	cmd := &cobra.Command{
 		Use: "cp SOURCE TARGET",
@@ -54,7 +56,11 @@ a directory travels as a tar.`,
 			var places [2]place
 			for i, arg := range args {
 				if id := sandboxOf(arg, runtime.GOOS); id != "" {
-					places[i] = newGuestPlace(filesOf(daemon, id), arg[len(id)+1:])
+					files, err := filesOf(ctx, daemon, id)
+					if err != nil {
+						return err
+					}
+					places[i] = newGuestPlace(files, arg[len(id)+1:])
 				} else if arg == "-" {
 					places[i] = standardStreams{}
 				} else {

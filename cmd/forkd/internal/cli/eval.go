@@ -23,8 +23,8 @@ const maxInput = 64 << 20
 func evalCommand() *cobra.Command {
 	var timeoutSecs float64
 	cmd := &cobra.Command{
-		Use: "eval [flags] ID CODE", Short: "Run Python in a sandbox's warm interpreter; with CODE as -, from standard input",
-		Example: "  forkd eval $id 'np.arange(10).sum()'",
+		Use: "eval [flags] ID CODE", Short: "Run Python in a sandbox's warm interpreter",
+		Long: "Run Python in a sandbox's warm interpreter. With CODE as -, it is read from standard input.",
 	}
 	bindTimeout(cmd, &timeoutSecs)
 	return addJSONFlag(onSandbox(cmd, cobra.MinimumNArgs(1), func(ctx context.Context, daemon connection, id string, args []string) error {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 	"strings"
@@ -52,7 +53,7 @@ func bindTimeout(cmd *cobra.Command, seconds *float64) {
 
 func needsCommand(_ *cobra.Command, args []string) error {
 	if len(args) == 0 {
-		return errors.New("a command is required, after --")
+		return errors.New("a command is required")
 	}
 	return nil
 }
@@ -84,7 +85,20 @@ func (f *execFlags) run(ctx context.Context, daemon connection, id string, args 
 	if exit.TimedOut {
 		note(fmt.Sprintf("the command was stopped after %g s (--timeout-secs)", f.timeoutSecs))
 	}
-	return passOnExit(exit)
+	err = passOnExit(exit)
+	if exit.ExitCode == exitNotFound && exit.Error != nil && f.session == "" {
+		suggestCommand(ctx, daemon, args)
+	}
+	return err
+}
+
+// suggestCommand is for a program that was not found because it is a shell's line, or a snapshot.
+func suggestCommand(ctx context.Context, daemon connection, args []string) {
+	if strings.ContainsAny(args[0], " \t\n|&;<>$*=") || args[0] == "cd" {
+		note("no shell reads the command. For one, write: sh -c " + plainText(quoteForShell(strings.Join(args, " ")), ""))
+	} else if _, err := daemon.SnapshotInfo(ctx, args[0]); err == nil {
+		note(fmt.Sprintf("%s is a snapshot. To start from it, write: forkd run --tag %[1]s -- COMMAND", args[0]))
+	}
 }
 
 func (f *execFlags) runInFresh(ctx context.Context, daemon connection, spawning spawnFlags, args []string) error {
@@ -96,16 +110,37 @@ func (f *execFlags) runInFresh(ctx context.Context, daemon connection, spawning 
 	return f.run(ctx, daemon, children[0].ID, args, nil)
 }
 
+// isTagBeforeCommand tells `app -e A=b -- true` from `git diff -- a`: nothing but flags of run stands before the dashes.
+func isTagBeforeCommand(cmd *cobra.Command, args []string) bool {
+	if len(args) < 2 {
+		return false
+	}
+	probe := pflag.NewFlagSet("", pflag.ContinueOnError)
+	probe.SetInterspersed(false)
+	probe.SetOutput(io.Discard)
+	probe.AddFlagSet(cmd.Flags())
+	err := probe.ParseAll(args[1:], func(*pflag.Flag, string) error { return nil })
+	return err == nil && probe.ArgsLenAtDash() == 0
+}
+
 func runCommand() *cobra.Command {
 	var spawning spawnFlags
 	var running execFlags
+	var program []string
 	cmd := &cobra.Command{
-		Use: "run [flags] -- COMMAND...", Short: "Run a command in a fresh sandbox, and remove that", Args: needsCommand,
-		Example: "  forkd run -- python3 -c 'print(6 * 7)'",
-		RunE: withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, args []string) error {
-			return running.runInFresh(ctx, daemon, spawning, args)
+		Use: "run [flags] [TAG] -- COMMAND...", Short: "Run a command in a new sandbox, and then remove the sandbox",
+		Args: func(cmd *cobra.Command, args []string) (err error) {
+			if program = args; cmd.ArgsLenAtDash() < 0 && spawning.tag == "" && isTagBeforeCommand(cmd, args) {
+				spawning.tag = args[0]
+				program, err = parseFlagsBefore(cmd, args[1:])
+			}
+			return cmp.Or(err, needsCommand(cmd, program))
+		},
+		RunE: withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, _ []string) error {
+			return running.runInFresh(ctx, daemon, spawning, program)
 		}),
 	}
+	ignoreFlags(cmd, "rm")
 	cmd.Flags().SetInterspersed(false)
 	spawning.bind(cmd)
 	running.bind(cmd)
@@ -114,7 +149,8 @@ func runCommand() *cobra.Command {
 
 func execCommand() *cobra.Command {
 	var running execFlags
-	cmd := &cobra.Command{Use: "exec [flags] ID -- COMMAND...", Short: "Run a command in a sandbox"}
+	cmd := &cobra.Command{Use: "exec [flags] ID COMMAND...", Short: "Run a command in a sandbox"}
+	cmd.Flags().SetInterspersed(false)
 	running.bind(cmd)
 	cmd.Flags().BoolVarP(&running.detach, "detach", "d", false, "print its id and leave it running, by default with no time limit")
 	cmd.Flags().StringVar(&running.session, "session", "", "run it in the shell of this name, which keeps its directory and variables")
@@ -132,7 +168,7 @@ func shellCommand() *cobra.Command {
 	var spawning spawnFlags
 	running := execFlags{stdin: true, tty: true}
 	cmd := &cobra.Command{
-		Use: "shell [flags] [ID]", Short: "Open a terminal in a sandbox, or in a fresh one that is removed afterwards",
+		Use: "shell [flags] [ID]", Short: "Open a terminal in a sandbox, or in a temporary one",
 		Args: func(cmd *cobra.Command, args []string) (err error) {
 			cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) {
 				if len(args) > 0 && flag.Changed && !slices.Contains([]string{"cwd", "user", "env", "service"}, flag.Name) {

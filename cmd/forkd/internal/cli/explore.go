@@ -42,14 +42,16 @@ func exploreCommand() *cobra.Command {
 	var f exploreFlags
 	var id string
 	cmd := &cobra.Command{
-		Use: "explore [flags] [ID] [-- COMMAND...]", Short: "Try commands in forks of a sandbox, and have it become the best",
-		Example: "  forkd explore $id -c 'git apply a.patch' -c 'git apply b.patch' --check 'make test'\n" +
-			"  forkd explore --repo . -n 4 --allow api.example.com --secret KEY@api.example.com -- agent 'fix the tests'",
+		Use: "explore [flags] [SANDBOX] [-- COMMAND...]", Short: "Try commands in forks of a sandbox, and have it become the best",
 		Args: func(cmd *cobra.Command, args []string) (err error) {
 			id, err = f.parse(cmd, args)
 			return err
 		},
 		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, _ []string) error {
+			id, err := daemon.wholeID(ctx, id)
+			if err != nil {
+				return err
+			}
 			result, err := f.explore(ctx, cmd, daemon, id)
 			if result.Attempts == nil || ctx.Err() != nil {
 				return err

@@ -10,14 +10,16 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/forkd/forkd/core/base/label"
 )
 
-// ignoreFlags accepts switches of the Rust forkd that are needless here.
+// ignoreFlags accepts switches of the Rust forkd or of Docker that are needless here. "force,f" has a short form.
 func ignoreFlags(cmd *cobra.Command, names ...string) {
 	for _, name := range names {
-		cmd.Flags().Bool(name, false, "no effect")
+		name, short, _ := strings.Cut(name, ",")
+		cmd.Flags().BoolP(name, short, false, "no effect")
 		_ = cmd.Flags().MarkHidden(name)
 	}
 }
@@ -90,24 +92,33 @@ func parseEnv(entries []string) (map[string]string, error) {
 // onSandbox completes a command whose sandbox is its first argument, or --target as the Rust forkd has it.
 func onSandbox(cmd *cobra.Command, check cobra.PositionalArgs, run func(ctx context.Context, daemon connection, id string, args []string) error) *cobra.Command {
 	target := cmd.Flags().String("target", "", "the sandbox's guest_addr, in place of ID")
-	split := func(args []string) (string, []string) {
-		if id, _, _ := strings.Cut(*target, ":"); id != "" || len(args) == 0 || cmd.ArgsLenAtDash() == 0 {
-			return id, args
-		}
-		return args[0], args[1:]
-	}
-	cmd.Args = func(_ *cobra.Command, args []string) error {
-		id, rest := split(args)
-		if id == "" {
+	_ = cmd.Flags().MarkHidden("target")
+	var id string
+	var rest []string
+	cmd.Args = func(_ *cobra.Command, args []string) (err error) {
+		if id, _, _ = strings.Cut(*target, ":"); id != "" {
+			rest = args
+		} else if len(args) == 0 || cmd.ArgsLenAtDash() == 0 {
 			return errors.New("a sandbox's id is required; `forkd ls` lists them")
+		} else if id, rest = args[0], args[1:]; cmd.Annotations[passesOnStatus] != "" {
+			rest, err = parseFlagsBefore(cmd, rest)
 		}
-		return check(cmd, rest)
+		return cmp.Or(err, check(cmd, rest))
 	}
-	cmd.RunE = withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, args []string) error {
-		id, rest := split(args)
-		return run(ctx, daemon, id, rest)
-	})
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		return withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, ids []string) error {
+			return run(ctx, daemon, ids[0], rest)
+		})(cmd, []string{id})
+	}
 	return cmd
+}
+
+// parseFlagsBefore takes the flags between an operand and a guest's command, whose own flags are left alone.
+func parseFlagsBefore(cmd *cobra.Command, args []string) (command []string, err error) {
+	if err = cmd.Flags().Parse(args); err == nil && cmd.Flags().Changed("help") {
+		err = pflag.ErrHelp
+	}
+	return cmd.Flags().Args(), err
 }
 
 func requireFlags(cmd *cobra.Command, names ...string) {

@@ -36,7 +36,6 @@ func parseForwarding(text string) (forwarding, error) {
 func forwardCommand() *cobra.Command {
 	return addJSONFlag(&cobra.Command{
 		Use: "forward ID [[ADDRESS:]LOCAL:]PORT...", Short: "Bring a sandbox's TCP ports to this machine, until Ctrl-C", Args: cobra.MinimumNArgs(2),
-		Example: "  forkd forward $id 8000 15432:5432 0:3000    # 0 picks a free port",
 		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, args []string) error {
 			id := args[0]
 			if _, err := daemon.Sandbox(ctx, id); err != nil {

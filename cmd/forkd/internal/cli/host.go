@@ -6,8 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
-	"os"
 	"slices"
 	"time"
 
@@ -67,11 +65,6 @@ func setupCommand() *cobra.Command {
 
 func serveCommand() *cobra.Command {
 	return addListenFlag(hostCommand("serve", "Run the daemon in the foreground", func(cmd *cobra.Command, cfg config.Config) error {
-		var level slog.Level
-		if err := level.UnmarshalText([]byte(cfg.LogLevel)); err != nil {
-			return err
-		}
-		slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
 		err := local.Serve(cmd.Context(), cfg)
 		if errors.Is(err, fsutil.ErrLocked) {
 			return exitError{local.ExitBusy, err}
@@ -130,6 +123,12 @@ func stopCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&kill, "kill", false, "kill all its sandboxes first")
 	cmd.Flags().BoolVar(&pause, "pause", false, "pause all its sandboxes first, so that they outlast a reboot")
 	cmd.MarkFlagsMutuallyExclusive("kill", "pause")
+	cmd.Args = func(_ *cobra.Command, args []string) error {
+		if len(args) > 0 {
+			return errors.New("stop ends the daemon. For a sandbox, use `forkd pause ID` or `forkd kill ID`")
+		}
+		return nil
+	}
 	return cmd
 }
 

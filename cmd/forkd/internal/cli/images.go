@@ -42,8 +42,7 @@ func buildCommand() *cobra.Command {
 	var file string
 	cmd := &cobra.Command{
 		Use: "build [DIR|FILE]", Args: cobra.MaximumNArgs(1),
-		Short:   "Build a snapshot from a template, a Dockerfile or a Compose file, repeating only the steps that changed",
-		Example: "  forkd build --tag app\n  forkd build -f ci/forkd.yaml\n  forkd build -f compose.yaml --tag stack",
+		Short: "Build a snapshot from a Dockerfile, a Compose file or a template",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			from, err := findSource(file, strings.Join(args, ""))
 			if err != nil {
@@ -65,8 +64,7 @@ func fromImageCommand() *cobra.Command {
 	var t template.Template
 	cmd := &cobra.Command{
 		Use: "from-image REFERENCE|LAYOUT|FILE --tag TAG", Args: cobra.ExactArgs(1),
-		Short:   "Make a snapshot of an OCI image: from a registry, a layout directory, a `docker save` file or a tar of a root",
-		Example: "  forkd from-image python:3.12-slim --tag py312\n  forkd from-image ./app.tar --tag app",
+		Short: "Make a snapshot of an OCI image: from a registry, a layout directory, a `docker save` file or a tar of a root",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if t.Image = args[0]; t.Image == "" {
 				return usageError("the image's name is empty")

@@ -4,16 +4,16 @@ package cli
 
 import (
 	"context"
-	"errors"
+	"fmt"
 
 	"github.com/spf13/cobra"
 
+	"github.com/forkd/forkd/bridge/api"
 	"github.com/forkd/forkd/cmd/forkd/internal/local"
+	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/config"
 	"github.com/forkd/forkd/core/config/datadir"
 )
-
-var errNoDaemon = errors.New("no daemon is running")
 
 func connectLocal(cmd *cobra.Command, cfg config.Config, mayStart bool) (daemon connection, err error) {
 	found, err := findLocal(cmd, cfg, mayStart)
@@ -55,4 +55,20 @@ func findLocal(cmd *cobra.Command, cfg config.Config, mayStart bool) (*local.Dae
 func localToken(cfg config.Config) string {
 	token, _ := datadir.ReadToken(cfg.DataDir)
 	return token
+}
+
+func logOfLastDaemon(cmd *cobra.Command) (logReader, error) {
+	cfg, err := loadConfig(cmd)
+	if err != nil {
+		return nil, err
+	}
+	path := datadir.LogPath(cfg.DataDir)
+	if !fsutil.Exists(path) {
+		return nil, fmt.Errorf("%w, and none has left a log in %s. For the service, run: journalctl -u forkd", errNoDaemon, cfg.DataDir)
+	}
+	note("no daemon is running; this is " + path)
+	return func(offset int64) (api.Log, error) {
+		text, end, err := fsutil.ReadTail(path, offset, api.MaxLogBytes)
+		return api.Log{Text: string(text), Offset: end}, err
+	}, nil
 }

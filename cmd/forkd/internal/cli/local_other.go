@@ -28,3 +28,5 @@ func connectLocal(*cobra.Command, config.Config, bool) (connection, error) {
 }
 
 func localToken(config.Config) string { return "" }
+
+func logOfLastDaemon(*cobra.Command) (logReader, error) { return nil, errNotAHost }

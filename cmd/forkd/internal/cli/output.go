@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"regexp"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -94,4 +95,20 @@ func mebibytes(bytes int64) string { return fmt.Sprintf("%.1f MiB", float64(byte
 func decodeTo(out io.Writer, encoded string) error {
 	_, err := io.Copy(out, base64.NewDecoder(base64.StdEncoding, strings.NewReader(encoded)))
 	return err
+}
+
+var plainInShell = regexp.MustCompile(`^[\w.:/-]+$`)
+
+func quoteForShell(word string) string {
+	if plainInShell.MatchString(word) {
+		return word
+	}
+	return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+}
+
+func printNames(cmd *cobra.Command, names []string) error {
+	if len(names) == 0 && !wantsJSON(cmd) {
+		return nil
+	}
+	return printValue(cmd, append([]string{}, names...), strings.Join(names, "\n"))
 }

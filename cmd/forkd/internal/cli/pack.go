@@ -30,7 +30,6 @@ func packCommand() *cobra.Command {
 	var tag, output string
 	cmd := &cobra.Command{
 		Use: "pack TAG", Short: "Write a snapshot and its chain to one file, and print the path",
-		Example: "  forkd pack tables -o - | ssh HOST forkd unpack -",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) > 1 || (len(args) == 1) == (tag != "") {
 				return errors.New("give one tag, as the argument or with --tag")

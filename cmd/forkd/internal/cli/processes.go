@@ -10,18 +10,28 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd/forkd/bridge/api"
-	"github.com/forkd/forkd/bridge/client"
 )
 
 func psCommand() *cobra.Command {
-	cmd := command("ps ID", "List a sandbox's processes, and the last that ended")
-	return tableCommand(cmd, oneArg((*client.Client).Processes), "PROCESS PID KIND STATE AGE COMMAND", func(p api.Process) []any {
-		state := "running"
-		if p.Exit != nil {
-			state = fmt.Sprint("exited ", p.Exit.ExitCode)
+	cmd := command("ps [ID]", "List a sandbox's processes, or without an id the sandboxes")
+	list := bindList(cmd)
+	cmd.RunE = withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, args []string) error {
+		if len(args) == 0 {
+			return list(ctx, daemon)
 		}
-		return []any{p.ID, p.Pid, p.Kind, state, age(int64(p.StartedAtUnix)), fmt.Sprintf("%.80s", strings.Join(p.Args, " "))}
+		processes, err := daemon.Processes(ctx, args[0])
+		if err != nil {
+			return err
+		}
+		return printTable(cmd, processes, "PROCESS PID KIND STATE AGE COMMAND", func(p api.Process) []any {
+			state := "running"
+			if p.Exit != nil {
+				state = fmt.Sprint("exited ", p.Exit.ExitCode)
+			}
+			return []any{p.ID, p.Pid, p.Kind, state, age(int64(p.StartedAtUnix)), fmt.Sprintf("%.80s", strings.Join(p.Args, " "))}
+		})
 	})
+	return addJSONFlag(cmd)
 }
 
 func attachCommand() *cobra.Command {

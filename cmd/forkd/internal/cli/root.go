@@ -19,6 +19,7 @@ const (
 	exitFailure     = 1
 	exitUsage       = 2
 	exitOwnFailure  = 125
+	exitNotFound    = 127
 	exitInterrupted = 130
 )
 
@@ -70,7 +71,7 @@ func Main() int {
 		exit = exitError{exitFailure, err}
 	}
 	if exit.cause != nil {
-		note(plainText(exit.cause.Error(), "\n"))
+		note(plainText(exit.cause.Error()+nextStep(cmd, exit.cause), "\n"))
 	}
 	return exit.status
 }
@@ -87,28 +88,32 @@ func newRoot() *cobra.Command {
 	flags.String("config", "", "configuration file (FORKD_CONFIG)")
 	flags.String("data-dir", "", "data directory (FORKD_DATA_DIR)")
 	flags.String("daemon-url", "", "the daemon to call, in place of a local one (FORKD_URL)")
-	flags.String("daemon-token", "", "its token (FORKD_TOKEN)")
+	flags.String("daemon-token", "", "the token for the daemon (FORKD_TOKEN)")
 
 	group := func(title string, commands ...*cobra.Command) {
-		root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
+		root.AddGroup(&cobra.Group{ID: title, Title: title})
 		for _, command := range commands {
 			command.GroupID = title
 			root.AddCommand(command)
 		}
 	}
-	group("Sandboxes", passingOnStatus(runCommand()), forkCommand(), passingOnStatus(execCommand()), evalCommand(), passingOnStatus(shellCommand()),
-		attachCommand(), psCommand(), pingCommand(), lsCommand(), eventsCommand(), setCommand(), killCommand())
-	group("Files and network", cpCommand(), volumeCommand(), forwardCommand(), denialsCommand())
-	group("Images", buildCommand(), fromImageCommand(), buildLogCommand())
-	group("Branching", branchCommand(), rollbackCommand(), pauseCommand(), resumeCommand(), restartCommand(), workspaceCommand())
-	group("Exploring", exploreCommand(), adoptCommand(), diffCommand(), mergeCommand(), outboxCommand(), logCommand(), undoCommand(), uiCommand(), mcpCommand())
-	group("Snapshots", imagesCommand(), snapshotCommand(), snapshotDiffCommand(), snapshotInfoCommand(), snapshotCompactCommand(),
-		rmiCommand(), packCommand(), unpackCommand(), pushCommand(), pullCommand(), poolCommand())
-	group("Disk space", dfCommand(), pruneCommand(), gcCommand())
-	group("Compatibility", e2bCommand())
-	group("Tenants", tenantCommand(), capacityCommand())
-	group("Clusters", nodesCommand(), drainCommand())
-	group("This host", append(hostCommands(), versionCommand())...)
+	group(dailyGroup, passingOnStatus(runCommand()), forkCommand(), passingOnStatus(execCommand()), passingOnStatus(shellCommand()), evalCommand(),
+		cpCommand(), lsCommand(), killCommand(), buildCommand(), imagesCommand(), uiCommand())
+	group("Sandboxes", psCommand(), attachCommand(), inspectCommand(), logsCommand(), eventsCommand(), setCommand(), pauseCommand(), resumeCommand(), restartCommand())
+	group("History", branchCommand(), rollbackCommand(), logCommand(), undoCommand())
+	group("Exploring", exploreCommand(), adoptCommand(), diffCommand(), mergeCommand(), outboxCommand())
+	group("Snapshots", snapshotCommand(), fromImageCommand(), buildLogCommand(), rmiCommand(), poolCommand(), packCommand(), unpackCommand(), pushCommand(), pullCommand())
+	group("Storage", volumeCommand(), dfCommand(), pruneCommand(), gcCommand())
+	group("Network", forwardCommand(), denialsCommand())
+	group("Integrations", mcpCommand(), e2bCommand())
+	group("Servers", tenantCommand(), capacityCommand(), nodesCommand(), drainCommand())
+	group(hostGroup, append(hostCommands(), versionCommand())...)
+	// The Rust forkd's verbs, which others here replace.
+	for _, command := range []*cobra.Command{pingCommand(), snapshotDiffCommand(), snapshotInfoCommand(), snapshotCompactCommand(), workspaceCommand()} {
+		command.Hidden = true
+		root.AddCommand(command)
+	}
+	addHelp(root)
 	completeNames(root)
 	return root
 }

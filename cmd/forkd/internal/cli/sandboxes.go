@@ -21,32 +21,51 @@ const parallelCalls = 8
 
 func lsCommand() *cobra.Command {
 	cmd := command("ls", "List sandboxes")
-	labels := cmd.Flags().StringArrayP("label", "l", nil, "only those with the label key=value")
-	return printing(cmd, func(ctx context.Context, daemon connection, _ []string) ([]api.Sandbox, error) {
-		return daemon.Sandboxes(ctx, *labels...)
-	}, func(sandboxes []api.Sandbox) error {
-		columns := strings.Fields("ID SNAPSHOT STATE ISOLATION MEMORY AGE LABELS")
-		hasTenants := slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Tenant != "" })
+	list := bindList(cmd)
+	cmd.RunE = withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, _ []string) error {
+		return list(ctx, daemon)
+	})
+	return addJSONFlag(cmd)
+}
+
+// bindList gives a command the flags of ls, and returns its body.
+func bindList(cmd *cobra.Command) func(context.Context, connection) error {
+	labels := cmd.Flags().StringArrayP("label", "l", nil, "only sandboxes with the label key=value")
+	quiet := cmd.Flags().BoolP("quiet", "q", false, "print only the sandboxes' ids")
+	ignoreFlags(cmd, "all,a")
+	return func(ctx context.Context, daemon connection) error {
+		sandboxes, err := daemon.Sandboxes(ctx, *labels...)
+		if err != nil {
+			return err
+		} else if *quiet {
+			return printNames(cmd, idsOf(sandboxes))
+		}
+		return printSandboxes(cmd, sandboxes)
+	}
+}
+
+func printSandboxes(cmd *cobra.Command, sandboxes []api.Sandbox) error {
+	columns := strings.Fields("ID SNAPSHOT STATE ISOLATION MEMORY AGE LABELS")
+	hasTenants := slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Tenant != "" })
+	if hasTenants {
+		columns = append(columns, "TENANT")
+	}
+	hasNodes := slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Node != "" })
+	if hasNodes {
+		columns = append(columns, "NODE")
+	}
+	if slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.State != "running" }) {
+		columns = append(columns, "REASON")
+	}
+	return printTable(cmd, sandboxes, strings.Join(columns, " "), func(s api.Sandbox) []any {
+		row := []any{s.ID, s.SnapshotTag, s.State, s.Isolation, mebibytes(s.MemoryPrivateBytes), age(s.CreatedAtUnix), formatLabels(s.Labels)}
 		if hasTenants {
-			columns = append(columns, "TENANT")
+			row = append(row, s.Tenant)
 		}
-		hasNodes := slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.Node != "" })
 		if hasNodes {
-			columns = append(columns, "NODE")
+			row = append(row, s.Node)
 		}
-		if slices.ContainsFunc(sandboxes, func(s api.Sandbox) bool { return s.State != "running" }) {
-			columns = append(columns, "REASON")
-		}
-		return printTable(cmd, sandboxes, strings.Join(columns, " "), func(s api.Sandbox) []any {
-			row := []any{s.ID, s.SnapshotTag, s.State, s.Isolation, mebibytes(s.MemoryPrivateBytes), age(s.CreatedAtUnix), formatLabels(s.Labels)}
-			if hasTenants {
-				row = append(row, s.Tenant)
-			}
-			if hasNodes {
-				row = append(row, s.Node)
-			}
-			return append(row, shortReason(s))[:len(columns)]
-		})
+		return append(row, shortReason(s))[:len(columns)]
 	})
 }
 
@@ -72,7 +91,7 @@ func killCommand() *cobra.Command {
 	var tag string
 	var labels []string
 	cmd := &cobra.Command{
-		Use: "kill [ID...]", Short: "End sandboxes and erase their disks",
+		Use: "kill [ID...]", Aliases: []string{"rm"}, Short: "End sandboxes and erase their disks",
 		Args: func(_ *cobra.Command, ids []string) error {
 			if selects := all || tag != "" || len(labels) > 0; selects == (len(ids) > 0) {
 				return errors.New("give either ids, or one of --all, --tag and --label")
@@ -90,6 +109,7 @@ func killCommand() *cobra.Command {
 			return killAll(ctx, daemon.Client, ids)
 		}),
 	}
+	ignoreFlags(cmd, "force,f")
 	cmd.Flags().BoolVar(&all, "all", false, "all of them")
 	cmd.Flags().StringVar(&tag, "tag", "", "all children of this snapshot")
 	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "all with the label key=value")

@@ -80,7 +80,7 @@ func rmiCommand() *cobra.Command {
 				if err != nil {
 					return err
 				}
-				return printTags(cmd, deleted)
+				return printNames(cmd, deleted)
 			}
 			var deleted []string
 			var errs []error
@@ -92,7 +92,7 @@ func rmiCommand() *cobra.Command {
 				}
 			}
 			if wantsJSON(cmd) {
-				errs = append(errs, printTags(cmd, deleted))
+				errs = append(errs, printNames(cmd, deleted))
 			}
 			return errors.Join(errs...)
 		}),
@@ -102,13 +102,6 @@ func rmiCommand() *cobra.Command {
 	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "all with the label key=value; their tags are printed")
 	cmd.MarkFlagsMutuallyExclusive("cascade", "force")
 	return addJSONFlag(cmd)
-}
-
-func printTags(cmd *cobra.Command, tags []string) error {
-	if len(tags) == 0 && !wantsJSON(cmd) {
-		return nil
-	}
-	return printValue(cmd, append([]string{}, tags...), strings.Join(tags, "\n"))
 }
 
 func tagOf(snapshot api.Snapshot) string { return snapshot.Tag }

@@ -59,7 +59,6 @@ func pruneCommand() *cobra.Command {
 func gcCommand() *cobra.Command {
 	var request api.CollectRequest
 	cmd := command("gc URL", "Remove from a store what no snapshot or stored sandbox needs")
-	cmd.Example = "  forkd gc s3://bucket/team --dry-run"
 	bindDryRun(cmd, &request.DryRun)
 	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (none api.Collected, err error) {
 		if request.Access, err = ownAccess(cmd, args[0]); err != nil {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -65,7 +66,7 @@ func (f *spawnFlags) bind(cmd *cobra.Command) {
 	flags.Int64Var(&f.diskIOPS, "disk-iops", 0, "the most reads and writes of its disk in a second")
 	flags.Float64Var(&f.networkRate, "network-mib-per-sec", 0, "the most that its network may carry in a second, in each direction (Firecracker only)")
 	bindLifetime(cmd, &f.child.TTLSecs, &f.child.IdlePauseSecs)
-	flags.BoolFunc("preemptible", "let it be paused while it is idle, to make room for others", func(text string) error {
+	flags.BoolFunc("preemptible", "let it be paused while it is idle, to free memory for others", func(text string) error {
 		preemptible, err := strconv.ParseBool(text)
 		f.child.Preemptible = &preemptible
 		return err
@@ -109,11 +110,12 @@ func forkCommand() *cobra.Command {
 	var flags spawnFlags
 	var count, step int
 	cmd := &cobra.Command{
-		Use: "fork [ID]", Aliases: []string{"spawn"},
-		Short:   "Start children of a sandbox as it is now, or of a snapshot, and print their ids",
-		Example: "  id=$(forkd fork)\n  forkd fork $id -n 10",
+		Use: "fork [ID|TAG]", Aliases: []string{"spawn"},
+		Short: "Start copies of a sandbox or a snapshot, and print their ids",
 		Args: func(cmd *cobra.Command, args []string) error {
-			if len(args) > 0 && flags.tag != "" {
+			if slices.Contains(args, "") { // an unset variable must not turn a fork into a spawn
+				return errors.New("the sandbox's id is empty")
+			} else if len(args) > 0 && flags.tag != "" {
 				return errors.New("give either a sandbox's id or --tag")
 			} else if cmd.Flags().Changed("at") && (len(args) == 0 || step < 1) {
 				return errors.New("--at needs a sandbox's id, and the index of a step that `forkd log` shows")
@@ -126,13 +128,18 @@ func forkCommand() *cobra.Command {
 	cmd.Flags().IntVar(&step, "at", 0, "start from the checkpoint before this `step` of its history")
 	ignoreValues(cmd, "settle-secs")
 	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) ([]api.Sandbox, error) {
-		if len(args) == 0 {
+		id, tag, err := daemon.idOrTag(ctx, strings.Join(args, ""))
+		if err != nil {
+			return nil, err
+		} else if id == "" && step > 0 {
+			return nil, usageError("--at needs a sandbox's id, and %.80q is none", tag)
+		} else if flags.tag = cmp.Or(tag, flags.tag); id == "" {
 			return flags.spawn(ctx, daemon, count)
 		}
-		options, err := flags.options(ctx, daemon, args[0], count)
+		options, err := flags.options(ctx, daemon, id, count)
 		if err != nil {
 			return nil, err
 		}
-		return warnOf(daemon.ForkAt(ctx, args[0], step, options))
+		return warnOf(daemon.ForkAt(ctx, id, step, options))
 	}, func(children []api.Sandbox) string { return strings.Join(idsOf(children), "\n") })
 }

@@ -64,7 +64,6 @@ func tenantCreateCommand() *cobra.Command {
 	var network networkFlags
 	cmd := &cobra.Command{
 		Use: "create NAME", Short: "Add a tenant, and print its token", Args: cobra.ExactArgs(1),
-		Example: "  token=$(forkd tenant create acme --max-sandboxes 50 --max-disk-mib 20480)",
 	}
 	bindGrant(cmd, &grant, &network)
 	return valueCommand(cmd, func(ctx context.Context, daemon connection, args []string) (api.Tenant, error) {

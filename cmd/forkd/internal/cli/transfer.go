@@ -16,7 +16,6 @@ func pushCommand() *cobra.Command {
 	var verify bool
 	cmd := &cobra.Command{
 		Use: "push URL --tag TAG", Short: "Store a snapshot in S3 or a registry, and print the URL", Args: cobra.ExactArgs(1),
-		Example: "  forkd push s3://bucket/team/tables --tag tables\n  forkd push oci://registry.example/team/tables:v1 --tag tables",
 	}
 	cmd.Flags().StringVar(&tag, "tag", "", "the snapshot")
 	cmd.Flags().BoolVar(&verify, "verify", false, "read back what the store has, and send again what is damaged")

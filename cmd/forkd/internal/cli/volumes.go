@@ -16,13 +16,14 @@ import (
 func volumeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "volume", Short: "Keep directories that sandboxes share, and that outlive them",
-		Example: "  forkd volume create data\n  forkd volume cp ./tables data:/\n  forkd run --volume data:/data -- ls /data",
 	}
 	create := makingVolume("create NAME", "Make an empty volume", oneArg((*client.Client).CreateVolume))
 	clone := makingVolume("clone SOURCE NAME", "Make a volume that is a copy of another", func(ctx context.Context, daemon connection, args []string) (api.Volume, error) {
 		return daemon.CloneVolume(ctx, args[0], args[1])
 	})
-	cp := copyCommand("volume", "NAME", func(daemon connection, name string) client.Files { return daemon.VolumeFiles(name) })
+	cp := copyCommand("volume", "NAME", func(_ context.Context, daemon connection, name string) (client.Files, error) {
+		return daemon.VolumeFiles(name), nil
+	})
 	cp.Short = "Copy a file or directory to, from or between volumes"
 	return parentCommand(cmd, create, clone, volumeListCommand(), cp, volumeDeleteCommand())
 }

@@ -55,6 +55,8 @@ type Daemon struct {
 	*Caller
 	// Engine is replaced by each start.
 	Engine *engine.Engine
+	// Log is what the API gives as the daemon's. Nothing else writes to it.
+	Log server.RecentLog
 	// AllowLeaks turns the check at the end off, for a test that damages its data directory.
 	AllowLeaks bool
 
@@ -133,7 +135,7 @@ func (d *Daemon) TryStart() error {
 	go func() {
 		defer close(stopped)
 		defer e.Close()
-		assert.NoError(d.t, local.ServeAPI(ctx, []net.Listener{listener}, server.Options{Engine: e, Token: adminToken}))
+		assert.NoError(d.t, local.ServeAPI(ctx, []net.Listener{listener}, server.Options{Engine: e, Token: adminToken, Log: &d.Log}))
 	}()
 	if d.Caller == nil {
 		d.Caller = d.As(adminToken)

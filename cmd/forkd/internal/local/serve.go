@@ -5,9 +5,11 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"net/http"
+	"os"
 	"slices"
 	"sync"
 	"syscall"
@@ -45,6 +47,12 @@ func engineOptions(cfg config.Config) (options engine.Options, err error) {
 // Serve runs the daemon until ctx ends or a client stops it. Sandboxes run on after that.
 func Serve(ctx context.Context, cfg config.Config) error {
 	host.SlowRuntimeMonitor()
+	var level slog.Level
+	if err := level.UnmarshalText([]byte(cfg.LogLevel)); err != nil {
+		return err
+	}
+	recent := &server.RecentLog{}
+	slog.SetDefault(slog.New(slog.NewTextHandler(io.MultiWriter(recent, os.Stderr), &slog.HandlerOptions{Level: level})))
 	options, err := engineOptions(cfg)
 	if err != nil {
 		return err
@@ -91,7 +99,7 @@ func Serve(ctx context.Context, cfg config.Config) error {
 	if e.Cluster != nil {
 		serving = append(serving, tls.NewListener(listeners.peers, e.Cluster.Peers.TLS))
 	}
-	return ServeAPI(ctx, serving, server.Options{Engine: e, Token: token})
+	return ServeAPI(ctx, serving, server.Options{Engine: e, Token: token, Log: recent})
 }
 
 func listen(address string) (net.Listener, error) {

@@ -23,7 +23,6 @@ const (
 	// ExitBusy is the exit status of a daemon whose data directory another forkd has.
 	ExitBusy = 75
 
-	logFile       = "daemon.log"
 	healthTimeout = 2 * time.Second
 	pollInterval  = 20 * time.Millisecond
 	busyInterval  = 500 * time.Millisecond
@@ -97,7 +96,7 @@ func Start(ctx context.Context, cfg config.Config, serveArgs []string, progress 
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout,
-		fmt.Errorf("no daemon has come up in %s; see %s", startTimeout, filepath.Join(cfg.DataDir, logFile)))
+		fmt.Errorf("no daemon has come up in %s; see %s", startTimeout, datadir.LogPath(cfg.DataDir)))
 	defer cancel()
 	for tries := 0; ; tries++ {
 		daemon, err := startOnce(ctx, cfg, serveArgs)
@@ -127,7 +126,7 @@ func startOnce(ctx context.Context, cfg config.Config, serveArgs []string) (*Dae
 	if err := os.MkdirAll(cfg.DataDir, 0o700); err != nil {
 		return nil, fmt.Errorf("creating the data directory: %w", err)
 	}
-	log, err := os.OpenFile(filepath.Join(cfg.DataDir, logFile), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600)
+	log, err := os.OpenFile(datadir.LogPath(cfg.DataDir), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return nil, err
 	}

@@ -11,11 +11,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/forkd/forkd/core/base/ctxutil"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
 )
 
 const (
-	// logName holds the VMM's own messages and the guest's console.
-	logName = "vmm.log"
 	// keptLog is how much of a log stays on disk: a guest can write to its console without end.
 	keptLog      = 256 << 10
 	trimInterval = 5 * time.Second
@@ -28,7 +27,7 @@ var crashStart = regexp.MustCompile(`BUG: |kernel BUG at|[^\]\n]*\[#1\]|Kernel p
 
 // OpenLog opens it for appending.
 func (v *VMM) OpenLog() (*os.File, error) {
-	return os.OpenFile(v.Path(logName), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	return os.OpenFile(v.Path(hypervisor.LogName), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 }
 
 func trimLog(until context.Context, path string) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/forkd/forkd/core/base/fsutil"
 	"github.com/forkd/forkd/core/errdefs"
+	"github.com/forkd/forkd/core/plugin/hypervisor"
 )
 
 // startOnce refuses to repeat a start that the plugin's death cut short. That may have
@@ -37,7 +38,7 @@ func (v *VMM) checkStarted() error {
 // findUnrecorded is for a plugin that died between a fork and its record. Only the
 // VMM leads a session and has this very log as its standard output.
 func (v *VMM) findUnrecorded() {
-	log, err := os.Stat(v.Path(logName))
+	log, err := os.Stat(v.Path(hypervisor.LogName))
 	if err != nil || v.Process != (identity{}) {
 		return
 	}

@@ -8,11 +8,13 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/forkd/forkd/core/plugin/hypervisor"
 )
 
 func TestAVMMThatWasNeverRecordedIsFoundByItsLog(t *testing.T) {
 	v := &VMM{record: record{Dir: t.TempDir()}}
-	log, err := os.Create(v.Path(logName))
+	log, err := os.Create(v.Path(hypervisor.LogName))
 	require.NoError(t, err)
 	defer log.Close()
 	start := func(leads bool) int {

@@ -233,7 +233,7 @@ func (v *VMM) WhileHeld(call, work func() error) error {
 
 func (v *VMM) watch(isChild bool) bool {
 	if v.process = attach(v.Process, isChild); v.process != nil {
-		go trimLog(v.process.ended, v.Path(logName))
+		go trimLog(v.process.ended, v.Path(hypervisor.LogName))
 	}
 	return v.process != nil
 }
@@ -249,7 +249,7 @@ func (v *VMM) obituary() string {
 	if v.process != nil {
 		manner = context.Cause(v.process.ended)
 	}
-	if tail := logTail(v.Path(logName)); tail != "" {
+	if tail := logTail(v.Path(hypervisor.LogName)); tail != "" {
 		return fmt.Sprintf("%v; its log ends:\n%s", manner, tail)
 	}
 	return manner.Error()
