@@ -20,13 +20,19 @@ const policy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src
 var static embed.FS
 
 // Owns reports whether a request is for the dashboard.
-func Owns(r *http.Request) bool { return strings.HasPrefix(path.Clean(r.URL.Path)+"/", Path) }
+func Owns(r *http.Request) bool {
+	return r.URL.Path == "/" || strings.HasPrefix(path.Clean(r.URL.Path)+"/", Path)
+}
 
 // Handler serves the dashboard to anybody, since its files hold nothing of a daemon's.
 func Handler(tickets *Tickets) http.Handler {
 	files, _ := fs.Sub(static, "static")
 	routes := http.NewServeMux()
 	routes.Handle("GET "+Path, http.StripPrefix(Path, http.FileServerFS(files)))
+	routes.HandleFunc("GET /{$}", func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Location", "."+Path) // relative, for a proxy that adds a prefix
+		w.WriteHeader(http.StatusFound)
+	})
 	routes.HandleFunc("POST "+Path+"session", tickets.redeem)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		for name, value := range map[string]string{

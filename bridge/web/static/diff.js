@@ -1,8 +1,11 @@
 // What a sandbox has changed on its disk, side by side.
 
-import { call, sandboxPath } from "./api.js";
-import { el, empty, fill, form } from "./dom.js";
-import { nameOf } from "./tree.js";
+import { sandboxPath } from "./api.js";
+import { el } from "./dom.js";
+import { stepsOf } from "./history.js";
+import { notRunning } from "./processes.js";
+import { keep, query, set } from "./state.js";
+import { bound, empty, form, isCheckpoint, nameOf, option } from "./widgets.js";
 
 const [OPEN_FILES, SHOWN_FILES, SHOWN_ROWS] = [12, 1000, 5000];
 
@@ -17,7 +20,7 @@ function rowsOf(patch) {
     } else if (!inHunk || line.startsWith("diff ")) {
       inHunk = false;
     } else if (line[0] === " ") {
-      paired = rows.push([["", before++, text], ["", after++, text]]);
+      paired = rows.push([["", before++, text], ["twin", after++, text]]);
     } else if (line[0] === "-") {
       rows.push([["deleted", before++, text], null]);
     } else if (line[0] === "+") {
@@ -40,39 +43,46 @@ function bodyOf({ patch = "", too_large }) {
   return [el(".sides", rows.slice(0, SHOWN_ROWS).map((row) => (Array.isArray(row) ? row.map(cell) : el("span.hunk", row)))), note && empty(note)];
 }
 
-function file(change, index) {
-  const element = el("details", el("summary", el(`span.badge.${change.change}`, change.change), change.path));
-  element.ontoggle = () => element.children.length === 1 && element.append(el("div", bodyOf(change)));
-  element.open = index < OPEN_FILES;
-  return element;
+function files(changes, key) {
+  // A body is made once, when its file is first opened.
+  const bodies = keep(["diff", key], () => changes.slice(0, OPEN_FILES).map((change) => el("div", bodyOf(change))));
+  const file = (change, index) =>
+    el(
+      "details",
+      { key: change.path, open: index < OPEN_FILES, ontoggle: () => bodies[index] || set(bodies, { [index]: el("div", bodyOf(change)) }) },
+      el("summary", el(`span.badge.${change.change}`, change.change), change.path),
+      bodies[index],
+    );
+  return [
+    changes.slice(0, SHOWN_FILES).map(file),
+    changes.length === 0 && empty("Nothing differs."),
+    changes.length > SHOWN_FILES && empty(`${changes.length - SHOWN_FILES} more files differ.`),
+  ];
 }
 
-export function diffTab(view) {
-  const directory = el("input", { value: "/", ariaLabel: "Directory", required: true });
-  const option = (value, label) => el("option", { value }, `against ${label}`);
-  const against = el(
-    "select",
-    { ariaLabel: "Against" },
-    option("", view.sandbox.forked_from ? "its fork point" : "its start"),
-    view.world.sandboxes.filter(({ id }) => id !== view.id).map((other) => option(other.id, nameOf(other))),
-    view.world.snapshots.map(({ tag }) => option(tag, tag)),
-  );
-  const files = el(".scroll.files");
-  let asked = 0;
-  async function compare() {
-    const turn = ++asked;
-    fill(files, empty("Comparing…"));
-    const query = new URLSearchParams({ path: directory.value, against: against.value });
-    const content = await call("GET", `${sandboxPath(view.id)}/diff?${query}`).then(
-      (changes) => [
-        changes.slice(0, SHOWN_FILES).map(file),
-        changes.length === 0 && empty("Nothing differs."),
-        changes.length > SHOWN_FILES && empty(`${changes.length - SHOWN_FILES} more files differ.`),
-      ],
-      (error) => empty(error.message),
-    );
-    if (turn === asked) fill(files, content);
-  }
-  compare();
-  return { element: el(".column", form(compare, directory, against, el("button.primary", "Compare")), files) };
+/** Changes whenever a sandbox is rewound or takes a step. It is undefined until that is known. */
+function versionOf({ id, epoch }) {
+  const steps = stepsOf(id);
+  return steps && [epoch, steps.at(-1)?.index, steps.at(-1)?.outcome];
+}
+
+export function diffTab({ sandbox, world, act, model }) {
+  if (sandbox.state === "paused") return notRunning(sandbox, act);
+  const others = world.sandboxes.filter(({ id }) => id !== sandbox.id);
+  const choices = new Map([["", sandbox.forked_from ? "its fork point" : "its start"]]);
+  for (const other of others) choices.set(other.id, nameOf(other));
+  for (const { tag } of world.snapshots.filter((each) => !isCheckpoint(each))) choices.set(tag, tag);
+  const against = choices.has(model.against) ? model.against : "";
+  const versions = [sandbox, ...others.filter(({ id }) => id === against)].map(versionOf);
+  const [path, version] = [`${sandboxPath(sandbox.id)}/diff?${new URLSearchParams({ path: model.path, against })}`, [versions, model.comparisons]];
+  const { value = null, error = null } = versions.every(Boolean) ? query(path, { version }) : {};
+  return [
+    form(
+      "Compare",
+      () => set(model, { path: model.directory, comparisons: model.comparisons + 1 }),
+      el("input", bound(model, "directory", "Directory", { required: true })),
+      el("select", bound(model, "against", "Against", { value: against }), [...choices].map(([value, label]) => option(value, `against ${label}`))),
+    ),
+    el(".scroll.files", value ? files(value, [path, version]) : empty(error?.message ?? "Comparing…")),
+  ];
 }

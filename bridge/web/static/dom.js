@@ -1,69 +1,51 @@
-// Builds the page. A string only ever becomes a text node, so nothing from a guest can be markup.
+// Describes the page, and changes the document to match. What has not changed is not touched, so selections,
+// scroll positions and the focus stay. A string only ever becomes a text node, so nothing from a guest can be markup.
 
-/** Makes an element from "tag.class.class", its properties if any, and its children. */
+/** Describes an element by "tag.class.class", its properties if any, and its children. A `key` tells siblings apart. */
 export function el(selector, ...parts) {
   const [tag, ...classes] = selector.split(".");
-  const element = document.createElement(tag || "div");
-  element.classList.add(...classes.filter(Boolean));
-  if (parts[0]?.constructor === Object) Object.assign(element, parts.shift());
-  return fill(element, ...parts);
+  const { key = "", ...properties } = parts[0]?.constructor === Object && !parts[0].tag ? parts.shift() : {};
+  const children = parts.flat(Infinity).filter((child) => child !== false && child !== null && child !== undefined && child !== "");
+  return {
+    tag: tag || "div",
+    kind: `${tag}.${classes[0] ?? ""} ${key}`,
+    properties: { className: classes.join(" "), ...properties },
+    children: children.map((child) => (child.tag ? child : { kind: "", text: String(child) })),
+  };
 }
 
-export function fill(element, ...children) {
-  element.replaceChildren();
-  for (const child of children.flat(Infinity)) {
-    if (child !== false && child !== null && child !== undefined) element.append(child);
+const descriptions = new WeakMap();
+
+function patch(node, next) {
+  const last = descriptions.get(node);
+  if (last === next) return;
+  descriptions.set(node, next);
+  if (!next.tag) {
+    // Appending keeps a selection in text that grows.
+    if (next.text.startsWith(node.data)) node.appendData(next.text.slice(node.length));
+    else node.data = next.text;
+    return;
   }
-  return element;
+  const { style = {}, follows = false, created = null, ...properties } = next.properties;
+  const atEnd = follows && node.scrollHeight - node.scrollTop - node.clientHeight < 40;
+  render(node, next.children);
+  for (const [name, value] of Object.entries(properties)) {
+    // The user changes a value too. Any other property is set only when its description changes.
+    if (value !== (name === "value" ? node.value : last?.properties[name])) node[name] = value;
+  }
+  for (const name of Object.keys({ ...last?.properties.style, ...style })) node.style[name] = style[name] ?? "";
+  if (atEnd) queueMicrotask(() => node.scrollTo(0, node.scrollHeight));
+  if (!last && created) queueMicrotask(() => created(node));
 }
 
-export function report(error) {
-  const notice = el(".notice", { onclick: () => notice.remove() }, error.message);
-  document.getElementById("notices").append(notice);
-  setTimeout(() => notice.remove(), 12000);
-}
-
-/** A button that waits for its action, and shows what went wrong. With a question, it asks first. */
-export function button(selector, label, action, question) {
-  const element = el(`button${selector}`, { type: "button" }, label);
-  element.onclick = async () => {
-    if (question && !confirm(question)) return;
-    element.disabled = true;
-    await Promise.resolve().then(action).catch(report);
-    element.disabled = false;
-  };
-  return element;
-}
-
-export function form(submit, ...fields) {
-  const element = el("form.bar", fields);
-  element.onsubmit = (event) => {
-    event.preventDefault();
-    submit().catch(report);
-  };
-  return element;
-}
-
-export const empty = (text) => el("p.empty", text);
-
-export function size(bytes) {
-  const mebibytes = bytes / 2 ** 20;
-  return mebibytes >= 1024 ? `${(mebibytes / 1024).toFixed(1)} GiB` : `${mebibytes.toFixed(mebibytes < 10 ? 1 : 0)} MiB`;
-}
-
-export function duration(ms) {
-  if (ms < 1000) return `${Math.round(ms)} ms`;
-  return ms < 90000 ? `${(ms / 1000).toFixed(1)} s` : `${Math.round(ms / 60000)} min`;
-}
-
-export const sharedBytes = (sandbox) => Math.max(0, sandbox.memory_pss_bytes - sandbox.memory_private_bytes);
-
-/** A bar of private and shared memory, which is full at scale bytes. */
-export function meter(own, shared, scale) {
-  const part = (kind, bytes) => {
-    const element = el(`i.${kind}`);
-    element.style.width = `${(100 * bytes) / (scale || 1)}%`;
-    return element;
-  };
-  return el("span.meter", { title: `${size(own)} private, ${size(shared)} of shared memory` }, part("private", own), part("shared", shared));
+export function render(parent, children) {
+  const unused = Map.groupBy([...parent.childNodes].reverse(), (node) => descriptions.get(node)?.kind);
+  const nodes = children.map((child) => unused.get(child.kind)?.pop() ?? (child.tag ? document.createElement(child.tag) : new Text()));
+  for (const node of [...unused.values()].flat()) node.remove();
+  let place = parent.firstChild;
+  nodes.forEach((node, index) => {
+    if (node === place) place = place.nextSibling;
+    else parent.insertBefore(node, place);
+    patch(node, children[index]);
+  });
 }

@@ -1,79 +1,73 @@
-// Signs in, and keeps the page in step with the daemon.
+// Signs in, and lays out the page.
 
 import { call, redeem, setToken, socket, token } from "./api.js";
-import { showDetail } from "./detail.js";
-import { el, fill, meter, report, sharedBytes, size } from "./dom.js";
-import { drawTree } from "./tree.js";
+import { el } from "./dom.js";
+import { hostView, totals } from "./host.js";
+import { sandboxView } from "./sandbox.js";
+import { snapshotView } from "./snapshot.js";
+import { keep, notices, query, redraw, refresh, report, show } from "./state.js";
+import { treeView } from "./tree.js";
+import { bound, empty, form, linkTo, snapshotKey } from "./widgets.js";
 
 // Events tell of changes at once. Memory has none, so it is polled.
 const POLL_MS = 3000;
-const byId = (id) => document.getElementById(id);
-let world = { sandboxes: [], snapshots: [] };
-let [events, timer, loading, stale] = [null, 0, false, false];
 
-function drawTotals(reachable) {
-  const sum = (of) => world.sandboxes.reduce((total, sandbox) => total + of(sandbox), 0);
-  const [own, shared] = [sum((sandbox) => sandbox.memory_private_bytes), sum(sharedBytes)];
-  const figure = (value, label, kind = "") => el(`span.figure.${kind}`, el("b", value), ` ${label}`);
-  fill(
-    byId("totals"),
-    !reachable && el("span.badge.failed", "The daemon does not answer"),
-    world.sandboxes.some((sandbox) => sandbox.isolation === "emulated") && el("span.badge.paused", "Emulated: not a security boundary"),
-    figure(sum((sandbox) => sandbox.state === "running"), "running"),
-    figure(sum((sandbox) => sandbox.state === "paused"), "paused"),
-    figure(size(own), "private", "private"),
-    figure(size(shared), "shared", "shared"),
-    meter(own, shared, own + shared),
+function signIn() {
+  const model = keep("sign in", () => ({ token: "" }));
+  async function submit() {
+    setToken(model.token.replace(/[^!-~]/g, ""));
+    await call("GET", "/version");
+  }
+  return el(
+    "section.sign-in",
+    el("h2", "Sign in"),
+    el("p", "Run ", el("code", "forkd ui"), ", or paste a token."),
+    form("Sign in", submit, el("input", bound(model, "token", "Token", { type: "password", autocomplete: "off", required: true }))),
   );
 }
 
-function draw() {
-  const selected = decodeURIComponent(location.hash.slice(1));
-  drawTree(byId("tree"), world, selected);
-  showDetail(byId("detail"), world, selected, refresh);
+/** Gives nothing until all of it has arrived. */
+function loadWorld() {
+  keep(["events", token()], () => socket("/v1/events", { received: refresh, closed: refresh }));
+  const answers = ["sandboxes", "snapshots", "capacity"].map((name) => query(`/v1/${name}`, { version: token(), everyMs: POLL_MS }));
+  const [sandboxes, snapshots, capacity] = answers.map(({ value }) => value);
+  return { world: sandboxes && snapshots && capacity && { sandboxes, snapshots, capacity }, error: answers.find(({ error }) => error)?.error };
 }
 
-async function refresh() {
-  stale = true;
-  if (loading) return;
-  clearTimeout(timer);
-  [loading, stale] = [true, false];
-  try {
-    if (token() && !document.hidden) await load();
-  } catch (error) {
-    drawTotals(false);
-    if (error.status) report(error);
-  }
-  byId("sign-in").hidden = Boolean(token());
-  document.querySelector("main").hidden = byId("totals").hidden = !token();
-  [loading, timer] = [false, setTimeout(refresh, stale ? 100 : POLL_MS)];
+function detail(world) {
+  const sandbox = world.sandboxes.find(({ id }) => linkTo(id) === location.hash);
+  const snapshot = world.snapshots.find(({ tag }) => linkTo(snapshotKey(tag)) === location.hash);
+  const content = sandbox ? sandboxView(sandbox, world) : snapshot ? snapshotView(snapshot, world) : hostView(world);
+  return el("article", { key: sandbox || snapshot ? location.hash : "" }, content);
 }
 
-async function load() {
-  const [sandboxes, snapshots] = await Promise.all([call("GET", "/v1/sandboxes"), call("GET", "/v1/snapshots")]);
-  world = { sandboxes, snapshots };
-  events ??= Object.assign(socket("/v1/events"), { onmessage: refresh, onclose: () => (events = null) });
-  drawTotals(true);
-  draw();
+function page() {
+  const { world = null, error = null } = token() ? loadWorld() : {};
+  return el(
+    "body",
+    el(
+      "header",
+      el("h1", el("a", { href: "#" }, el("img", { src: "icon.svg", alt: "" }), "forkd")),
+      error && el("span.badge.failed", error.message),
+      world && totals(world),
+    ),
+    !token() ? signIn() : world ? el("main", treeView(world), detail(world)) : empty("Loading…"),
+    el(".notices", { id: "notices", role: "alert" }, [...notices].map(({ text, close }) => el(".notice", { onclick: close }, text))),
+  );
 }
 
-async function follow() {
+async function navigate() {
   const ticket = location.hash.match(/^#ticket=(\w+)$/)?.[1];
-  if (!ticket) return draw();
-  history.replaceState(null, "", location.pathname);
-  await redeem(ticket).catch(report);
-  events?.close();
-  await refresh();
+  if (ticket) {
+    history.replaceState(null, "", location.pathname);
+    await redeem(ticket).catch(report);
+  }
+  show(page);
 }
 
-byId("sign-in").onsubmit = (event) => {
-  event.preventDefault();
-  const field = /** @type {HTMLInputElement} */ (byId("token"));
-  setToken(field.value.replace(/[^!-~]/g, ""));
-  field.form.reset();
+addEventListener("hashchange", navigate);
+document.addEventListener("visibilitychange", () => {
   refresh();
-};
-addEventListener("hashchange", follow);
-document.addEventListener("visibilitychange", refresh);
-await follow();
-await refresh();
+  redraw();
+});
+await navigate();

@@ -1,100 +1,111 @@
-// A shell in the sandbox: draws a screen, and sends it keys.
+// A shell in the sandbox. The daemon emulates the terminal, and this draws its screen and sends it keys.
+// The shell belongs to the guest, so it runs on when the page goes, and a fork has it too.
 
-import { stream } from "./api.js";
-import { el, fill } from "./dom.js";
-import { Screen } from "./screen.js";
+import { el } from "./dom.js";
+import { encodeKey, encodePaste } from "./keys.js";
+import { follow, notRunning, processesOf } from "./processes.js";
+import { keep, set, task } from "./state.js";
+import { button } from "./widgets.js";
 
-const SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l"];
-const CURSOR_KEYS = { ArrowUp: "A", ArrowDown: "B", ArrowRight: "C", ArrowLeft: "D", Home: "H", End: "F" };
-const KEYS = { Enter: "\r", Backspace: "\x7f", Tab: "\t", Escape: "\x1b", Delete: "\x1b[3~", PageUp: "\x1b[5~", PageDown: "\x1b[6~" };
+// The last word marks the shell as the dashboard's.
+const SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l", "forkd-dashboard"];
+const SCROLLBACK = 2000;
+const [MAX_COLS, MAX_ROWS] = [400, 150];
+const RESIZE_MS = 150;
 
-/** Gives nothing for plain text, which arrives as input, and for the browser's own keys. */
-function encode({ key, ctrlKey, altKey, shiftKey, metaKey }, applicationKeys) {
-  if (metaKey || (ctrlKey && (shiftKey || altKey)) || (shiftKey && key === "Tab")) return "";
-  if (CURSOR_KEYS[key]) return `\x1b${ctrlKey ? "[1;5" : applicationKeys ? "O" : "["}${CURSOR_KEYS[key]}`;
-  if (ctrlKey && /^[ a-z[\\\]]$/.test(key)) return String.fromCharCode(key.charCodeAt(0) & 31);
-  return altKey && /^[a-z.]$/.test(key) ? `\x1b${key}` : (KEYS[key] ?? "");
+const colour = (name) => name && (name[0] === "#" ? name : `var(--ansi-${name})`);
+
+function span({ text, cells, foreground, background, styles = [] }) {
+  const [color, behind] = styles.includes("reverse") ? [colour(background) ?? "var(--deep)", colour(foreground) ?? "var(--text)"] : [colour(foreground), colour(background)];
+  return el(["span", cells ? "cell" : "text", ...styles].join("."), { style: { color, background: behind, width: cells && `${cells}ch` } }, text);
 }
 
-function drawLine(cells, cursor = -1) {
-  const runs = [];
-  cells.forEach(({ text, pen }, x) => {
-    const last = runs.at(-1);
-    if (last?.pen === pen && x !== cursor && !last.isCursor) last.text += text;
-    else runs.push({ text, pen, isCursor: x === cursor });
+/** Each connection draws the shell's output anew from its start, which is how lines are wrapped again at another size. */
+function attach(sandbox, process, size) {
+  const view = { past: [], screen: null, status: "" };
+  let count = 0;
+  const connection = follow(sandbox, process, view, {
+    opening: () => ({ screen: size }),
+    received(message) {
+      if (message.type === "attached") view.past = [];
+      if (message.type !== "screen") return;
+      view.past = [...view.past, ...message.scrolled.map((spans) => el(".line", { key: count++ }, spans.map(span)))].slice(-SCROLLBACK);
+      set(view, { screen: message });
+      requestAnimationFrame(() => connection.send({ type: "ack" }));
+    },
   });
-  return el("div", runs.map(({ text, pen, isCursor }) => {
-    const span = el(isCursor ? "span.cursor" : "span", text);
-    const [color, background] = pen.inverse ? [pen.back ?? "var(--deep)", pen.fore ?? "var(--text)"] : [pen.fore, pen.back];
-    Object.assign(span.style, { color, background, fontWeight: pen.bold && "bold", textDecoration: pen.underline && "underline" });
-    return span;
-  }));
+  function type(text) {
+    for (const piece of text.match(/.{1,65536}/gsu) ?? []) connection.send(new TextEncoder().encode(`\0${piece}`));
+  }
+  return Object.assign(view, { type, stop: connection.stop });
 }
 
-export function terminalTab(view) {
-  const [past, present, ruler] = [el("div"), el("div"), el("span.ruler", "0".repeat(100))];
-  const keys = el("textarea.keys", { ariaLabel: "Terminal", autocapitalize: "off", spellcheck: false });
-  const element = el(".terminal.scroll", { onclick: () => getSelection().isCollapsed && keys.focus() }, ruler, past, present, keys);
-  const screen = new Screen(80, 24, (answer) => session?.type(answer));
-  let [session, frame, started] = [null, 0, false];
+function measure() {
+  const fit = { size: null, watch: (element) => observer.observe(element), stop: () => observer.disconnect() };
+  let timer = 0;
+  const observer = new ResizeObserver(([{ target, contentRect }]) => {
+    const cell = target.querySelector(".ruler").getBoundingClientRect();
+    const count = (length, unit, most) => Math.min(most, Math.max(4, Math.floor(length / unit)));
+    const size = { cols: count(contentRect.width, cell.width / 100, MAX_COLS), rows: count(contentRect.height, cell.height, MAX_ROWS) };
+    clearTimeout(timer);
+    if (contentRect.width) timer = setTimeout(set, fit.size ? RESIZE_MS : 0, fit, { size });
+  });
+  return fit;
+}
 
-  function show(text) {
-    screen.write(text);
-    if (frame) return;
-    frame = requestAnimationFrame(() => {
-      frame = 0;
-      past.append(...screen.scrolledOff.splice(0).map((cells) => drawLine(cells)));
-      while (past.children.length > Screen.SCROLLBACK) past.firstChild.remove();
-      fill(present, screen.lines.map((cells, y) => drawLine(cells, y === screen.y && screen.showsCursor ? screen.x : -1)));
-      element.scrollTop = element.scrollHeight;
-    });
-  }
-
-  function start() {
-    started = true;
-    session = stream(view.id, { type: "start", args: SHELL, env: { TERM: "xterm-256color" }, pty: { cols: screen.cols, rows: screen.rows } }, {
-      output: (_, text) => show(text),
-      ended(why) {
-        session = null;
-        show(`\r\n${why} Press a key for a new shell.\r\n`);
-      },
-    });
-  }
-
-  const type = (text) => (session ? session.type(text) : start());
-  keys.onkeydown = (event) => {
-    const text = encode(event, screen.applicationKeys);
+function keyboard(view) {
+  const send = (text, { target }) => {
+    view?.type(text);
+    target.parentElement.scrollTo(0, target.parentElement.scrollHeight);
+  };
+  const intercept = (encode) => (event) => {
+    const text = encode(event, view?.screen ?? {});
     if (!text) return;
     event.preventDefault();
-    type(text);
+    send(text, event);
   };
-  keys.oninput = (event) => {
-    if (event.isComposing || !keys.value) return;
-    const text = keys.value.replaceAll("\n", "\r").replaceAll("\x1b", "");
-    keys.value = "";
-    type(event.inputType === "insertFromPaste" && screen.bracketsPastes ? `\x1b[200~${text}\x1b[201~` : text);
-  };
-  keys.addEventListener("compositionend", keys.oninput);
-  const resizing = new ResizeObserver(([{ contentRect: room }]) => {
-    if (!room.width) return;
-    const { width, height } = ruler.getBoundingClientRect();
-    screen.resize(Math.max(20, Math.floor((100 * room.width) / width)), Math.max(4, Math.floor(room.height / height)));
-    session?.tell({ type: "resize", cols: screen.cols, rows: screen.rows });
-    if (!started) start();
-    show("");
-  });
-  resizing.observe(element);
-  // Nothing could reach the shell again.
-  const hangUp = () => session?.tell({ type: "signal", signal: "HUP" });
-  addEventListener("pagehide", hangUp);
-  return {
-    element,
-    focus: () => keys.focus(),
-    close() {
-      hangUp();
-      removeEventListener("pagehide", hangUp);
-      resizing.disconnect();
-      session?.close();
+  function typed(event) {
+    if (event.isComposing || !event.target.value) return;
+    send(event.target.value.replaceAll("\n", "\r"), event);
+    event.target.value = "";
+  }
+  return el("textarea.keys", {
+    ariaLabel: "Terminal",
+    autocapitalize: "off",
+    spellcheck: false,
+    onkeydown: intercept(encodeKey),
+    onpaste: intercept(({ clipboardData }, screen) => encodePaste(clipboardData.getData("text"), screen)),
+    oninput: typed,
+    created(element) {
+      element.addEventListener("compositionend", (event) => element.oninput(event));
+      element.focus({ preventScroll: true });
     },
-  };
+  });
+}
+
+export function terminalTab({ sandbox, act }) {
+  if (sandbox.state !== "running") return notRunning(sandbox, act);
+  const fit = keep(["fit", sandbox.id], measure);
+  const shell = keep(["shell", sandbox.id, sandbox.epoch], () => ({ id: null, tried: false }));
+  const [processes, starting] = [processesOf(sandbox), task(["shell", sandbox.id])];
+  const start = async () => set(shell, { id: (await act("processes", { args: SHELL, pty: fit.size })).id });
+  if (processes && fit.size && !shell.tried) {
+    shell.tried = true;
+    shell.id = processes.findLast(({ running, args }) => running && args?.[3] === SHELL[3])?.id;
+    if (!shell.id) starting.run(start);
+  }
+  const view = shell.id && keep(["screen", sandbox.id, sandbox.epoch, shell.id, fit.size], () => attach(sandbox, shell.id, fit.size));
+  const hasEnded = shell.id ? processes?.some(({ id, running }) => id === shell.id && !running) : shell.tried && !starting.busy;
+  const focus = ({ currentTarget }) => getSelection().isCollapsed && currentTarget.querySelector(".keys").focus({ preventScroll: true });
+  return [
+    el(
+      ".terminal.scroll",
+      { follows: true, created: fit.watch, onclick: focus },
+      el("span.ruler"),
+      el(".past", view?.past),
+      el(".present", view?.screen?.lines.map((spans) => el(".line", spans.map(span)))),
+      keyboard(view),
+    ),
+    (view?.status || hasEnded) && el(".overlay", view?.status, hasEnded && button(".small", "New shell", start)),
+  ];
 }

@@ -1,21 +1,35 @@
 // The tree: a fork hangs under its source, a sandbox under its snapshot, and a branch under the sandbox that was saved.
 
-import { el, empty, fill, meter, sharedBytes, size } from "./dom.js";
+import { el } from "./dom.js";
+import { set } from "./state.js";
+import { bound, empty, isCheckpoint, labelsOf, linkTo, meter, sharedBytes, shortId, size, snapshotKey } from "./widgets.js";
 
-export const linkTo = (key) => `#${encodeURIComponent(key)}`;
-export const snapshotKey = (tag) => `tag:${tag}`;
-export const nameOf = (sandbox) => sandbox.labels.name ?? sandbox.id;
-export const isCheckpoint = (snapshot) => snapshot.tag.startsWith(`checkpoint-${snapshot.branched_from}-`);
+const search = { text: "" };
+
+export const labelChips = (subject) =>
+  el(".chips", labelsOf(subject).map((label) => el("button.chip", { key: label, title: "Filter by this", onclick: () => set(search, { text: label }) }, label)));
+
+/** A whole label must match as a whole, so that customer=acme does not find customer=acme-2. */
+function matcher(nodes) {
+  const labels = new Set(nodes.flatMap((node) => node.labels));
+  const text = search.text.trim();
+  const words = labels.has(text) ? [text] : text.split(/\s+/);
+  return (node) => words.every((word) => (labels.has(word) ? node.labels.includes(word) : `${node.text} ${node.labels}`.toLowerCase().includes(word.toLowerCase())));
+}
 
 function sandboxRow(sandbox, scale) {
+  const { name, ...labels } = sandbox.labels;
+  const own = sandbox.memory_private_bytes;
   return [
     el(`i.dot.${sandbox.state}`, { title: sandbox.state }),
-    el("span.name", nameOf(sandbox)),
+    el(
+      "span.lines",
+      el("span.line", el("span.name", name || sandbox.id), name && el("code.note", shortId(sandbox))),
+      Object.keys(labels).length > 0 && el("small.note", labelsOf({ labels }).join("  ")),
+    ),
     sandbox.tentative && el("span.badge", "trial"),
     sandbox.self_fork_index > 0 && el("span.badge", `child ${sandbox.self_fork_index}`),
-    sandbox.state === "running"
-      ? el("span.aside", size(sandbox.memory_private_bytes), meter(sandbox.memory_private_bytes, sharedBytes(sandbox), scale))
-      : el("span.aside", sandbox.state),
+    el("span.aside", sandbox.state === "running" ? [size(own), meter(scale, { private: own, shared: sharedBytes(sandbox) })] : sandbox.state),
   ];
 }
 
@@ -26,20 +40,21 @@ function snapshotRow(snapshot) {
 }
 
 function nodesOf({ sandboxes, snapshots }) {
-  const scale = Math.max(0, ...sandboxes.map((sandbox) => sandbox.memory_pss_bytes));
+  const scale = sandboxes.reduce((most, sandbox) => Math.max(most, sandbox.memory_pss_bytes), 0);
   const nodes = new Map();
-  const add = (key, parents, row) => nodes.set(key, { key, parents, row, children: [] });
+  const add = (key, subject, text, parents, row) => nodes.set(key, { key, text, labels: labelsOf(subject), parents, row, children: [] });
   for (const snapshot of snapshots.filter((each) => !isCheckpoint(each))) {
-    add(snapshotKey(snapshot.tag), [snapshot.branched_from], snapshotRow(snapshot));
+    add(snapshotKey(snapshot.tag), snapshot, snapshot.tag, [snapshot.branched_from], () => snapshotRow(snapshot));
   }
   for (const sandbox of sandboxes) {
-    const checkpointed = sandbox.snapshot_tag.match(/^checkpoint-(.*)-\d+$/)?.[1];
-    add(sandbox.id, [sandbox.forked_from, snapshotKey(sandbox.snapshot_tag), checkpointed], sandboxRow(sandbox, scale));
+    const { id, state, snapshot_tag: tag, tenant = "", node = "" } = sandbox;
+    const parents = [sandbox.forked_from, snapshotKey(tag), tag.match(/^checkpoint-(.*)-\d+$/)?.[1]];
+    add(id, sandbox, [id, state, tag, tenant, node].join(" "), parents, () => sandboxRow(sandbox, scale));
   }
   return nodes;
 }
 
-export function drawTree(container, world, selected) {
+export function treeView(world) {
   const [nodes, roots] = [nodesOf(world), []];
   for (const node of nodes.values()) {
     // A tag can be given again, even to a branch of a sandbox that came from it.
@@ -47,15 +62,24 @@ export function drawTree(container, world, selected) {
     node.parent = node.parents.map((key) => nodes.get(key)).find((other) => other && !descends(other));
     (node.parent?.children ?? roots).push(node);
   }
-  const rows = new Map([...container.querySelectorAll("a")].map((row) => [row.getAttribute("href"), row]));
-  const focused = document.activeElement;
-  const list = (branch) =>
-    el("ul", branch.map(({ key, row, children }) => {
-      // The same element, so that a click or the focus outlasts a redrawing.
-      const link = rows.get(linkTo(key)) ?? el("a.row", { href: linkTo(key) });
-      link.ariaCurrent = String(key === selected);
-      return el("li", fill(link, row), children.length > 0 && list(children));
-    }));
-  fill(container, el("h2", "Snapshots and sandboxes"), roots.length ? list(roots) : empty("Nothing yet. Try forkd fork."));
-  if (focused instanceof HTMLElement && container.contains(focused)) focused.focus({ preventScroll: true });
+  const matches = matcher([...nodes.values()]);
+  // What does not match stays, faintly, above what does.
+  const items = (branch) =>
+    branch.flatMap((node) => {
+      const [below, isMatch, href] = [items(node.children), matches(node), linkTo(node.key)];
+      if (!isMatch && below.length === 0) return [];
+      const row = el(isMatch ? "a.row" : "a.row.faint", { href, ariaCurrent: String(href === location.hash) }, node.row());
+      return el("li", { key: node.key }, row, below.length > 0 && el("ul", below));
+    });
+  const shown = items(roots);
+  return el(
+    "nav",
+    { ariaLabel: "Snapshots and sandboxes" },
+    el("input.search", bound(search, "text", "Filter", { type: "search", placeholder: "Filter by label, id or state" })),
+    el(
+      ".scroll",
+      el("a.row", { href: "#", ariaCurrent: String(location.hash.length < 2) }, el("i.square"), "This host", el("span.aside", "capacity and disk")),
+      shown.length ? el("ul", shown) : search.text && empty("Nothing matches."),
+    ),
+  );
 }
