@@ -34,7 +34,7 @@ export FORKD_TEST_CLUSTER := $(CLUSTER)/bin
 export FORKD_TEST_KUBELET := $(KUBELET)/bin
 export FORKD_TEST_RELEASE := $(RELEASE)/bin
 
-.PHONY: build demo cluster cluster-programs lint linters check test test-all test-go test-python test-firecracker test-programs generate soak fuzz names clean prerequisites packages browser assets pod-image
+.PHONY: build demo cluster cluster-programs lint linters check test test-all test-go test-python test-firecracker test-programs generate docs soak fuzz names clean prerequisites packages browser assets pod-image
 
 build: prerequisites
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -204,7 +204,7 @@ $(CLUSTER)/ready:
 	touch $@
 
 $(KUBELET)/ready:
-	.ci/conda-packages "$(KUBELET)" kubernetes-node=$(KUBERNETES_VERSION) kubernetes-client=$(KUBERNETES_VERSION) runc buildah
+	.ci/conda-packages "$(KUBELET)" kubernetes-node=$(KUBERNETES_VERSION) kubernetes-client=$(KUBERNETES_VERSION) runc buildah netavark
 	touch $@
 
 $(GOLANGCI): | packages
@@ -225,6 +225,10 @@ FUZZTIME ?= 30s
 fuzz:
 	set -e; for file in $$(git grep -l '^func Fuzz' '*_test.go'); do \
 		go test -run='^$$' -fuzz=. -fuzztime=$(FUZZTIME) -fuzzminimizetime=2s ./$$(dirname $$file); done
+
+# After changing a verb, a setting or a route.
+docs:
+	FORKD_GENERATE_DOCS=1 go test -count=1 -run=TestTheReferenceIsCurrent ./bridge/rest ./cmd/forkd/internal/cli ./core/config
 
 # After adding anything that users can rely on.
 names: $(VENV)/ready

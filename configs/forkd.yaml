@@ -1,4 +1,4 @@
-# Every key, at its default. docs/configuration.md describes them.
+# Every key, at its default. docs/reference/configuration.md describes them.
 # Use it with: forkd serve --config configs/forkd.yaml
 
 listen: 127.0.0.1:8889

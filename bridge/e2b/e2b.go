@@ -1,5 +1,5 @@
 // Package e2b serves the protocols of E2B's SDKs: the control plane, and what its sandboxes answer
-// on their ports. A handler translates, calls core and translates back. docs/e2b.md says what differs.
+// on their ports. A handler translates, calls core and translates back. docs/reference/integrations.md says what differs.
 package e2b
 
 import (

@@ -92,6 +92,9 @@ func register[In, Out any](m *mux, r route, handle func(context.Context, *In) (*
 	if r.path == HealthPath {
 		operation.Security = []map[string][]string{{}}
 	}
+	if m.has(r.method+" "+r.path, adminOnly) {
+		operation.Description = "For the administrator alone"
+	}
 	if r.method == http.MethodPost && !m.has(r.method+" "+r.path, streamed) {
 		operation.Parameters = []*huma.Param{keyParameter, replayOnlyParameter}
 	}

@@ -1,4 +1,4 @@
-// Package ws serves the websockets, whose protocols docs/streams.md gives. Its callers have checked the token.
+// Package ws serves the websockets, whose protocols docs/reference/streams.md gives. Its callers have checked the token.
 package ws
 
 import (

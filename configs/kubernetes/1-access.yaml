@@ -1,4 +1,4 @@
-# The namespace, and all that a node may do. docs/kubernetes.md describes the deployment.
+# The namespace, and all that a node may do. docs/reference/cluster.md describes the deployment.
 apiVersion: v1
 kind: Namespace
 metadata:

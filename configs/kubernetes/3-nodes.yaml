@@ -1,4 +1,4 @@
-# Set the image, and make the Secret forkd-settings first: docs/kubernetes.md.
+# Set the image, and make the Secret forkd-settings first: docs/reference/cluster.md.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: forkd, namespace: forkd}

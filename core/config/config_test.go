@@ -142,11 +142,3 @@ func TestSamples(t *testing.T) {
 	assert.Equal(t, "qemu", emulated.Hypervisor)
 	assert.Equal(t, "/home/ada/.cache/forkd-emulated", emulated.DataDir)
 }
-
-func TestEveryKeyIsDocumented(t *testing.T) {
-	page, err := os.ReadFile("../../docs/configuration.md")
-	require.NoError(t, err)
-	for _, s := range settings {
-		assert.Contains(t, string(page), "| `"+s.key+"` |")
-	}
-}

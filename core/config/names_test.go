@@ -1,7 +1,10 @@
 package config
 
 import (
+	"cmp"
 	"testing"
+
+	"github.com/stretchr/testify/require"
 
 	"github.com/forkd/forkd/core/base/testenv"
 )
@@ -12,4 +15,16 @@ func TestReleasedKeysStay(t *testing.T) {
 		keys = append(keys, s.key)
 	}
 	testenv.RequireReleased(t, "testdata/released.txt", keys)
+}
+
+func TestTheReferenceIsCurrent(t *testing.T) {
+	var rows [][]string
+	for _, s := range settings {
+		require.NotEmpty(t, s.meaning, s.key)
+		rows = append(rows, []string{"`" + s.key + "`", cmp.Or(s.shownDefault, "none"), s.meaning})
+	}
+	var page testenv.Page
+	page.Paragraph("## Keys")
+	page.Table([]string{"Key", "Default", "Meaning"}, rows)
+	page.RequireIn(t, "../../docs/reference/configuration.md")
 }

@@ -51,3 +51,19 @@ def e2b_variables(**variables):
 def python_blocks(page):
     text = (ROOT / page).read_text("utf-8")
     return re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def pages():
+    return [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def follow_guide(name, env, directory):
+    """Run a guide's blocks in one shell, but for those that install, and return the output."""
+    text = (ROOT / f"docs/guides/{name}.md").read_text("utf-8")
+    script = ""
+    for kind, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if kind == "python":
+            script += f"cat >program.py <<'END'\n{block}END\n{sys.executable} program.py\n"
+        elif not block.startswith("pip install"):
+            script += block
+    return run("sh", "-ec", f"exec </dev/null\n{script}", env=env, cwd=directory).stdout

@@ -54,7 +54,7 @@ export const linkTo = (key) => `#${encodeURIComponent(key)}`;
 export const snapshotKey = (tag) => `tag:${tag}`;
 export const isCheckpoint = (snapshot) => snapshot.tag.startsWith(`checkpoint-${snapshot.branched_from}-`);
 
-// Forks inherit the name, so the start of the id goes with it.
-export const shortId = ({ id }) => id.slice(0, 9);
+// Forks inherit the name, so the start of the id goes with it. In a cluster, a node's ids all start alike.
+export const shortId = ({ id, node }) => (node ? id : id.slice(0, 9));
 export const nameOf = (sandbox) => (sandbox.labels.name ? `${sandbox.labels.name} (${shortId(sandbox)})` : sandbox.id);
 export const labelsOf = ({ labels = {} }) => Object.entries(labels).map(([key, value]) => `${key}=${value}`);

@@ -13,7 +13,7 @@ import (
 	"github.com/forkd/forkd/core/base/testenv"
 )
 
-// What docs/performance.md measures beside `forkd bench`. Each runs once (-benchtime=1x), takes
+// What docs/reference/performance.md measures beside `forkd bench`. Each runs once (-benchtime=1x), takes
 // turns between the cases that it compares, and reports medians.
 
 const (

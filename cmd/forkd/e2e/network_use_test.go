@@ -145,7 +145,7 @@ func (w *internet) output(t testing.TB, cmd *exec.Cmd) string {
 
 func TestNetworkManualsExamples(t *testing.T) {
 	testenv.NotInLab(t)
-	page, err := os.ReadFile("../../../docs/network.md")
+	page, err := os.ReadFile("../../../docs/reference/network.md")
 	require.NoError(t, err)
 	require.NotContains(t, string(page), "```python", "only shell examples are run")
 	w := newInternet(t)

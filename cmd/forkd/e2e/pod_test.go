@@ -99,22 +99,29 @@ func (c podCluster) kubectl(args ...string) string {
 	return strings.TrimSpace(string(output))
 }
 
-func (c podCluster) awaitPod() { c.kubectl("rollout", "status", "daemonset/forkd", "--timeout=10m") }
+// awaitPod returns the name of the only pod, once that is another than the former one, and ready.
+func (c podCluster) awaitPod(former string) string {
+	c.Helper()
+	for began := time.Now(); ; time.Sleep(time.Second) {
+		listed, _ := c.command("get", "pods", "--output=jsonpath={.items[*].metadata.name} {.items[*].status.containerStatuses[0].ready}").Output()
+		if name, ready, _ := strings.Cut(string(listed), " "); name != former && ready == "true" {
+			c.Logf("pod %s took %.0f s", name, time.Since(began).Seconds())
+			return name
+		}
+		require.Less(c, time.Since(began), 2*patience, "gave up waiting for a pod: %s", listed)
+	}
+}
 
 func (c podCluster) exec(args ...string) string {
 	c.Helper()
 	return c.kubectl(append([]string{"exec", "daemonset/forkd", "--container=forkd", "--"}, args...)...)
 }
 
-func (c podCluster) pod(field string) string {
-	return c.kubectl("get", "pods", "--output=jsonpath={.items[*]."+field+"}")
-}
-
 func TestTheDaemonSetUnderAKubelet(t *testing.T) {
 	testenv.Slow(t)
 	testenv.NotInLab(t)
 	c := newPodCluster(t)
-	c.awaitPod()
+	pod := c.awaitPod("")
 	id := c.exec("forkd", "fork", "--memory-limit-mib", "1024")
 	c.exec("forkd", "eval", id, "kept = 7")
 
@@ -130,10 +137,8 @@ func TestTheDaemonSetUnderAKubelet(t *testing.T) {
 		require.Contains(t, c.exec("cat", fmt.Sprintf("/proc/%d/cgroup", *before.Pid)), "/forkd/", "the same VMM, after %s", after)
 	}
 
-	first := c.pod("metadata.name")
 	c.kubectl("set", "image", "daemonset/forkd", "*=registry.example/forkd:second")
-	c.awaitPod()
-	require.NotEqual(t, first, c.pod("metadata.name"))
+	pod = c.awaitPod(pod)
 	runsOn("a rolling update")
 	// Its disk was mounted by the first pod.
 	child := c.exec("forkd", "fork", id)
@@ -146,9 +151,9 @@ func TestTheDaemonSetUnderAKubelet(t *testing.T) {
 	runsOn("the replacement of a hung daemon")
 
 	c.kubectl("drain", "localhost", "--ignore-daemonsets")
-	c.kubectl("delete", "pods", "--all", "--timeout=10m")
+	c.kubectl("delete", "pod", pod, "--timeout=10m")
 	require.Contains(t, c.kubectl("get", "sandboxes.forkd.github.io", "--output=yaml"), id, "the hook has stored it")
 	c.kubectl("uncordon", "localhost")
-	c.awaitPod()
+	c.awaitPod(pod)
 	require.Equal(t, "7", c.exec("forkd", "eval", id, "kept"))
 }

@@ -53,7 +53,7 @@ func TestAdmissionKeepsWithinTheDaemonsCgroup(t *testing.T) {
 	d.one(t)
 }
 
-// FORKD_TEST_ROLLOUTS=1600 makes this the figure in docs/performance.md.
+// FORKD_TEST_ROLLOUTS=1600 makes this a test of load.
 func TestRolloutsSubmittedAtOnceAllRun(t *testing.T) {
 	testenv.NotInLab(t)
 	testenv.Slow(t)

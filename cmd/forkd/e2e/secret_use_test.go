@@ -41,7 +41,7 @@ require("https").get("https://api.example.com/", {headers: {authorization: proce
 
 func TestSecretsManualsExamples(t *testing.T) {
 	testenv.NotInLab(t)
-	page, err := os.ReadFile("../../../docs/secrets.md")
+	page, err := os.ReadFile("../../../docs/reference/secrets.md")
 	require.NoError(t, err)
 	w, value := newInternet(t), rand.Text()
 	hosts := newSecretHosts(t, w)

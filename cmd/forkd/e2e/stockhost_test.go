@@ -41,11 +41,13 @@ func onAStockHost(t *testing.T, scenario string) {
 	stage, err := os.MkdirTemp("/var/tmp", "forkd-host-") // systemd may empty /tmp
 	require.NoError(t, err)
 	defer os.RemoveAll(stage)
-	page, err := os.ReadFile("../../../docs/install.md")
-	require.NoError(t, err)
 	require.NoError(t, os.Mkdir(stage+"/docs", 0o755))
-	for _, block := range shellBlock.FindAllSubmatch(page, -1) {
-		require.NoError(t, os.WriteFile(filepath.Join(stage, "docs", string(block[1])), block[2], 0o644))
+	for _, guide := range []string{"install", "server"} {
+		page, err := os.ReadFile("../../../docs/guides/" + guide + ".md")
+		require.NoError(t, err)
+		for _, block := range shellBlock.FindAllSubmatch(page, -1) {
+			require.NoError(t, os.WriteFile(filepath.Join(stage, "docs", string(block[1])), block[2], 0o644))
+		}
 	}
 	output, err := exec.Command("sh", "-c", stageHost, stage, testenv.Assets(), os.Getenv("FORKD_TEST_RELEASE"), testenv.Program(""), firecracker).CombinedOutput()
 	require.NoError(t, err, "%s", output)

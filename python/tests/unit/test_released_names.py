@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 import forkd
+from support import pages
 
 MADE_BY_USERS = ("Sandbox", "AsyncSandbox", "Controller")
 RELEASED = Path(__file__).with_name("released.txt")
-ROOT = Path(__file__).parents[3]
 IS_RECORDING = bool(os.environ.get("FORKD_RECORD_NAMES"))  # each test runs without the variables
 
 
@@ -38,8 +38,7 @@ def names_in(name, value):
 
 def documented(names):
     """Keeps the names of which the manual has every word, and one of each sync and async pair."""
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    words = {word for page in pages for word in re.findall(r"\w+", page.read_text())}
+    words = {word for page in pages() for word in re.findall(r"\w+", page.read_text())}
     return {
         name
         for name in names

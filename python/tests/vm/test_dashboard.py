@@ -310,7 +310,9 @@ def own_daemon(monkeypatch):
     return start
 
 
-def test_output_and_terminal_carry_on_through_a_restart(browser, own_daemon, prepared_data_directory):
+def test_output_and_terminal_carry_on_through_a_restart(
+    browser, own_daemon, prepared_data_directory
+):
     def restart():
         run("forkd", "stop")
         expect(page.locator(".panel")).to_contain_text("Reconnecting")
@@ -390,7 +392,9 @@ def test_a_redraw_keeps_the_selection_the_scrolling_and_a_choice(page):
         expect(page.get_by_label("Snapshot to roll back to")).to_have_value("first")
 
 
-def test_a_first_sandbox_with_undo_from_an_empty_directory(browser, own_daemon, unused_data_directory):
+def test_a_first_sandbox_with_undo_from_an_empty_directory(
+    browser, own_daemon, unused_data_directory
+):
     with open_page(browser, own_daemon(unused_data_directory)) as page:
         assert Controller().list_snapshots() == []
         page.goto(link())

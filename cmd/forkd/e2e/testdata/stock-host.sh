@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs as root on Debian 13 in the lab. The working directory has the clones old/ and new/, and the blocks of docs/install.md in docs/.
+# Runs as root on Debian 13 in the lab. The working directory has the clones old/ and new/, and the blocks of the guides in docs/.
 set -eux
 stage=$PWD
 follow() { (cd "$stage/$1" && sh -ex "$stage/docs/$2"); }
@@ -11,7 +11,7 @@ remembers() { [ "$(forkd eval "$1" kept)" = 7 ]; }
 as_a_service() {
 	download /var/lib/forkd
 	install firecracker /usr/local/bin/
-	follow old 'As a service'
+	follow old 'Installing the service'
 	await_service
 	old=$(forkd fork --memory-limit-mib 1024)
 	forkd eval "$old" 'kept = 7'
@@ -23,8 +23,8 @@ as_a_service() {
 	await_service
 	remembers "$old"
 
-	systemctl restart forkd
-	await_service
+	follow new 'Turning on TLS'
+	follow new 'Adding a tenant' | grep '^6\.'
 	remembers "$(forkd fork "$old")"
 	# That is what lets a systemd before 254 start the service again.
 	[ -z "$(cat "/sys/fs/cgroup$(systemctl show --value -p ControlGroup forkd)/cgroup.subtree_control")" ]
@@ -40,7 +40,7 @@ as_a_plain_user() {
 	mkdir /srv/releases
 	python3 -m http.server --bind 127.0.0.1 --directory /srv/releases 8000 >/dev/null 2>&1 &
 	as_user forkd doctor | grep 'usermod -aG kvm'
-	USER=user follow new 'For yourself'
+	USER=user follow new 'Using KVM'
 	download /home/user/.local/share/forkd
 	chown -hR user /home/user
 	as_user sh -e "$stage/docs/Checking the host" | tee /dev/stderr | grep -c -E '^ok +(hypervisor +qemu 10|isolation +kvm|pause)' | grep -x 3

@@ -1,4 +1,4 @@
-// Package streamtest is a client of …/stream for tests. It is written from docs/streams.md, apart from the real ones.
+// Package streamtest is a client of …/stream for tests. It is written from docs/reference/streams.md, apart from the real ones.
 package streamtest
 
 import (
