@@ -13,8 +13,8 @@ type ExecRequest struct {
 	Args        []string          `json:"args" nullable:"false"`
 	TimeoutSecs *float64          `json:"timeout_secs,omitempty" minimum:"0" maximum:"31536000" doc:"Default 30. 0 is no limit"`
 	Env         map[string]string `json:"env,omitempty"`
-	Cwd         string            `json:"cwd,omitempty" doc:"Default: the user's home"`
-	User        string            `json:"user,omitempty" doc:"A name or uid, with an optional :group. Default root"`
+	Cwd         string            `json:"cwd,omitempty" doc:"Default: the snapshot's, or the user's home"`
+	User        string            `json:"user,omitempty" doc:"A name or uid, with an optional :group. Default: the snapshot's, or root"`
 	Service     string            `json:"service,omitempty" doc:"The Compose service in whose container it runs"`
 	Session     string            `json:"session,omitempty" doc:"The shell session that runs the command line, which is then the only element of args"`
 	Stdin       string            `json:"stdin,omitempty"`

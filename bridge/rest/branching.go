@@ -43,7 +43,7 @@ func addBranchingRoutes(m *mux, sandboxes sandbox.Service, steps *history.Servic
 		func(ctx context.Context, in *sandboxCall[api.RollbackRequest]) (api.Sandbox, error) {
 			return encoded(sandboxes.Rollback(ctx, in.ID, in.Body.Tag))
 		})
-	registerJSON(m, route{"pause", http.MethodPost, sandboxPath + "/pause", "Put a sandbox on disk and end its process", 0}, answering[sandboxInput](sandboxes.Pause, encodeSandbox))
+	registerJSON(m, route{"pause", http.MethodPost, sandboxPath + "/pause", "Put a sandbox on disk and free its memory", 0}, answering[sandboxInput](sandboxes.Pause, encodeSandbox))
 	registerJSON(m, route{"resume", http.MethodPost, sandboxPath + "/resume", "Wake a paused sandbox", 0},
 		func(ctx context.Context, in *sandboxCall[*api.ResumeRequest]) (api.Sandbox, error) {
 			return encoded(sandboxes.Resume(ctx, in.ID, sandbox.ResumeOptions{Wait: optionalDuration(valueOr(in.Body, api.ResumeRequest{}).WaitSecs)}))

@@ -35,8 +35,10 @@ func main() {
 }
 
 func execute() (status int) {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
+	// A closed pipe must not skip the clean-up, and a closed socket of --publish must not end the lab.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	var opts options
 	cmd := &cobra.Command{
 		Use:   "forkd-lab [--share DIR]... -- COMMAND...",

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/forkd/forkd/core/base/host"
@@ -122,7 +123,9 @@ var passThrough = guest.Sink{Live: true, Write: func(stream wire.Stream, data []
 	if stream != wire.Stream_STREAM_STDOUT {
 		out = os.Stderr
 	}
-	_, _ = out.Write(data) // a closed pipe raises SIGPIPE, which ends the lab
+	if _, err := out.Write(data); errors.Is(err, syscall.EPIPE) {
+		_ = syscall.Kill(os.Getpid(), syscall.SIGHUP)
+	}
 }}
 
 // runCommand keeps the working directory and the entries of PATH that are shared.

@@ -3,6 +3,7 @@
 import { sandboxPath } from "./api.js";
 import { el } from "./dom.js";
 import { query } from "./state.js";
+import { isTerminalStep } from "./terminal.js";
 import { button, duration, empty, nameOf } from "./widgets.js";
 
 const SHOWN = 200;
@@ -19,7 +20,7 @@ function step(entry, { sandbox, act }) {
     el(`i.dot.${entry.outcome}`, { title: entry.outcome }),
     el("span.index", index),
     el("span.badge", entry.kind),
-    el("div", el("pre", entry.text), entry.error && el("pre.stderr", entry.error)),
+    el("div", el("pre", isTerminalStep(entry) ? "A shell in the tab Terminal" : entry.text), entry.error && el("pre.stderr", entry.error)),
     el(
       "span.aside",
       entry.branches.map((tag) => el("span.badge", tag)),

@@ -60,7 +60,7 @@ function diskRow(item, { sandboxes, snapshots }, largest) {
     { key: `${item.kind} ${item.tenant} ${item.name}` },
     el("td", el("span.badge", item.kind)),
     el("td.wide", name, item.tenant && el("span.note", ` of ${item.tenant}`)),
-    el("td.bars", meter(largest, { private: item.own_bytes, shared: item.shared_bytes })),
+    el("td.bars", meter(largest, { private: item.own_bytes })),
     el("td.amount", size(item.own_bytes)),
     el("td.amount", size(item.shared_bytes)),
     el("td", snapshot ? deleteButton(snapshot, ".danger.small") : item.freeable && el("span.note", "unused")),
@@ -69,7 +69,7 @@ function diskRow(item, { sandboxes, snapshots }, largest) {
 
 function diskTable(usage, world) {
   const items = usage.items.slice(0, SHOWN_ITEMS);
-  const largest = Math.max(...items.map((item) => item.own_bytes + item.shared_bytes));
+  const largest = Math.max(...items.map((item) => item.own_bytes));
   const question = `Remove ${size(usage.freeable_bytes)} of unused images, build steps and downloads?`;
   return [
     el(".title", el("h3", "What takes the disk"), usage.freeable_bytes > 0 && el(".actions", button(".small", "Prune", () => call("POST", "/v1/prune", {}), { question }))),

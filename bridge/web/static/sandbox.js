@@ -17,17 +17,18 @@ const chosen = { tab: "History" };
 
 function facts(sandbox, { sandboxes }) {
   const allowed = sandbox.network.allow;
+  const { name: _inTitle, ...labels } = sandbox.labels;
   const source = sandboxes.find(({ id }) => id === sandbox.forked_from);
   return el(
     "dl",
     fact("Id", sandbox.id),
     source ? fact("Fork of", el("a", { href: linkTo(source.id) }, nameOf(source))) : fact("From", sandbox.snapshot_tag),
     fact("Private memory", size(sandbox.memory_private_bytes)),
-    fact("Shared memory", size(sharedBytes(sandbox))),
+    fact("Part of shared", size(sharedBytes(sandbox))),
     fact("Network", allowed ? allowed.join(", ") || "offline" : "public"),
     fact("Runs on", [sandbox.node, sandbox.hypervisor, sandbox.isolation].filter(Boolean).join(", ")),
     sandbox.tenant && fact("Tenant", sandbox.tenant),
-    labelsOf(sandbox).length > 0 && fact("Labels", labelChips(sandbox)),
+    labelsOf({ labels }).length > 0 && fact("Labels", labelChips({ labels })),
     sandbox.reason && fact("Reason", el("pre", sandbox.reason)),
     sandbox.warning && fact("Warning", el("pre", sandbox.warning)),
   );

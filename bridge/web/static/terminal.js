@@ -9,13 +9,16 @@ import { button } from "./widgets.js";
 
 // The last word marks the shell as the dashboard's.
 const SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l", "forkd-dashboard"];
+export const isTerminalStep = ({ text }) => text.startsWith(`${SHELL[0]} ${SHELL[1]} '${SHELL[2]}' ${SHELL[3]}`);
 const SCROLLBACK = 2000;
 const [MAX_COLS, MAX_ROWS] = [400, 150];
 const RESIZE_MS = 150;
 
 const colour = (name) => name && (name[0] === "#" ? name : `var(--ansi-${name})`);
 
-function span({ text, cells, foreground, background, styles = [] }) {
+function span({ text, cells, foreground, background: given, styles = [] }) {
+  // Curses paints on black, which must match the terminal's own background.
+  const background = given === "0" ? undefined : given;
   const [color, behind] = styles.includes("reverse") ? [colour(background) ?? "var(--deep)", colour(foreground) ?? "var(--text)"] : [colour(foreground), colour(background)];
   return el(["span", cells ? "cell" : "text", ...styles].join("."), { style: { color, background: behind, width: cells && `${cells}ch` } }, text);
 }

@@ -85,6 +85,7 @@ func TestCommandLine(t *testing.T) {
 		require.NoError(t, err)
 		d.ok(t, "stop")
 		require.False(t, isAlive(address.Pid))
+		require.Contains(t, d.ok(t, "logs"), address.URL)
 		d.ok(t, "kill", ids[0])
 		var left []api.Sandbox
 		require.NoError(t, json.Unmarshal([]byte(d.ok(t, "ls", "--json")), &left))
@@ -93,6 +94,14 @@ func TestCommandLine(t *testing.T) {
 		d.ok(t, "kill", "--all")
 		require.Empty(t, d.leftovers())
 	})
+}
+
+func TestLogsByTheStartOfAnID(t *testing.T) {
+	testenv.RequireVMs(t)
+	b := shared.one(t)
+	shared.ok(t, "exec", b.ID[3:11], "sh", "-c", "echo '<2>a word of the kernel' >/dev/kmsg")
+	eventually(t, "the console has it", func() bool { return strings.Contains(shared.ok(t, "logs", b.ID[:11]), "a word of the kernel") })
+	require.Contains(t, shared.ok(t, "logs"), "level=INFO")
 }
 
 func TestFirstUseByTwoClientsAtOnce(t *testing.T) {

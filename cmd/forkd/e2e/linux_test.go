@@ -143,6 +143,9 @@ func TestASpawnHasAnySize(t *testing.T) {
 	after, _ := d.bytesBesideMemory(t)
 	require.Less(t, after-before, int64(25<<20), "the disk is shared")
 
+	if testenv.InLab() {
+		return // packing takes minutes there, and does not depend on the VMM
+	}
 	b.eval(t, "answer += 1")
 	pack, branch := t.TempDir()+"/pack", b.branch(t)
 	d.ok(t, "pack", "--tag", branch, "-o", pack)

@@ -48,8 +48,14 @@ func newPodCluster(t *testing.T) podCluster {
 	output, err := exec.Command("sh", "-c", stageNode, stage, testenv.Assets(), c.tools, images).CombinedOutput()
 	require.NoError(t, err, "%s", output)
 
+	// The lab would take minutes to store the guest's image. With this push's indexes, it finds that there.
+	const storeURL = "s3://" + rig.Bucket + "/forkd"
+	seeder := newDaemon(t, store.Settings()...)
+	seeder.ok(t, "push", storeURL+"/seed", "--tag", "python")
+	require.NoError(t, os.CopyFS(stage+"/forkd/transfers", os.DirFS(seeder.dir+"/transfers")))
+
 	const storeAddress = "192.0.2.3:9000"
-	c.kubectl("create", "secret", "generic", "forkd-settings", "--from-literal=FORKD_CLUSTER_STORE=s3://"+rig.Bucket+"/forkd",
+	c.kubectl("create", "secret", "generic", "forkd-settings", "--from-literal=FORKD_CLUSTER_STORE="+storeURL,
 		"--from-literal=AWS_ACCESS_KEY_ID="+store.Key, "--from-literal=AWS_SECRET_ACCESS_KEY="+store.Secret,
 		"--from-literal=FORKD_S3_ENDPOINT=http://"+storeAddress, "--from-literal=FORKD_POOL_SIZE=0", "--from-literal=FORKD_DNS=none")
 	c.kubectl("patch", "daemonset", "forkd", "--patch", `{"spec": {"template": {"spec": {

@@ -48,7 +48,7 @@ func branchCommand() *cobra.Command {
 		}),
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&branching.tag, "tag", "", "the snapshot's name (default: made from the id)")
+	flags.StringVar(&branching.tag, "tag", "", "the snapshot's name (default: a random one)")
 	flags.StringVar(&branching.mode, "mode", api.ModeDiff, "diff stores what changed, full starts a chain of its own, live is diff")
 	flags.BoolVar(&branching.noWait, "no-wait", false, "return once the sandbox runs again, before the snapshot is written")
 	flags.StringArrayVarP(&branching.labels, "label", "l", nil, "give the snapshot the label key=value")
@@ -115,7 +115,7 @@ func setCommand() *cobra.Command {
 }
 
 func pauseCommand() *cobra.Command {
-	return changeEachCommand("pause ID...", "Put sandboxes on disk and end their processes; any call wakes them", (*client.Client).Pause)
+	return changeEachCommand("pause ID...", "Put sandboxes on disk and free their memory; any call wakes them", (*client.Client).Pause)
 }
 
 func resumeCommand() *cobra.Command {

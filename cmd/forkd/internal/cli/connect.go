@@ -55,7 +55,9 @@ func withDaemon(run func(ctx context.Context, cmd *cobra.Command, daemon connect
 	return func(cmd *cobra.Command, args []string) error {
 		daemon, err := connect(cmd, true)
 		for i := 0; i < len(args) && err == nil; i++ {
-			if operandAt(cmd, i) == "ID" {
+			if i == cmd.ArgsLenAtDash() && strings.Contains(cmd.Use, "-- ") {
+				break // the guest's command begins
+			} else if operandAt(cmd, i) == "ID" {
 				args[i], err = daemon.wholeID(cmd.Context(), args[i])
 			}
 		}

@@ -42,7 +42,7 @@ func exploreCommand() *cobra.Command {
 	var f exploreFlags
 	var id string
 	cmd := &cobra.Command{
-		Use: "explore [flags] [SANDBOX] [-- COMMAND...]", Short: "Try commands in forks of a sandbox, and have it become the best",
+		Use: "explore [flags] [ID] [-- COMMAND...]", Short: "Try commands in forks of a sandbox, and have it become the best",
 		Args: func(cmd *cobra.Command, args []string) (err error) {
 			id, err = f.parse(cmd, args)
 			return err
