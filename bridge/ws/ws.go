@@ -46,11 +46,11 @@ func (b Bridge) Check(r *http.Request) error {
 	if err := server.CheckOrigin(r); err != nil {
 		return err
 	}
-	// A page can have its own name resolve to loopback, and its origin then matches.
+	// A page can have its own name resolve to loopback, and its origin then matches. It has no certificate for that name.
 	local, _ := r.Context().Value(http.LocalAddrContextKey).(net.Addr)
 	name := strings.ToLower((&url.URL{Host: r.Host}).Hostname())
-	if local != nil && client.IsLoopback(local.String()) && !client.IsLoopback(name) && !slices.Contains(b.Engine.Config.Hosts, name) {
-		return errdefs.Forbidden.Errorf("the Host %.100q is not loopback: behind a proxy, name it in the setting hosts", r.Host)
+	if r.TLS == nil && local != nil && client.IsLoopback(local.String()) && !client.IsLoopback(name) && !slices.Contains(b.Engine.Config.Hosts, name) {
+		return errdefs.Forbidden.Errorf("the Host %.100q is not loopback: use 127.0.0.1, or add that name to `hosts` in the daemon's configuration", r.Host)
 	}
 	return nil
 }

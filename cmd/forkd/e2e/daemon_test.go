@@ -71,7 +71,7 @@ func TestGuestThatPanicsFailsWithItsLastWords(t *testing.T) {
 	_, err := shared.Exec(within(t), pair[0].ID, api.ExecRequest{Args: shell("echo c >/proc/sysrq-trigger")})
 	require.ErrorIs(t, err, errdefs.Conflict)
 	eventually(t, "it has failed", func() bool { return pair[0].refresh(t).State == "failed" })
-	require.Contains(t, text(pair[0].refresh(t).Reason), "Kernel panic")
+	require.Regexp(t, "(?s)^the guest's kernel panicked:.*Kernel panic", text(pair[0].refresh(t).Reason))
 	_, err = shared.Ping(within(t), pair[0].ID)
 	require.ErrorContains(t, err, "has failed")
 	require.Equal(t, "2", pair[1].eval(t, "1 + 1"))

@@ -113,7 +113,11 @@ func TestAFailedCallSaysWhatToDoNext(t *testing.T) {
 		c.exitsWith(1, next, strings.Fields(line)...)
 	}
 	c.withToken(c.NewTenant("small", api.Quota{MaxSandboxes: new(0)}).Token).exitsWith(1, "`forkd capacity`", "fork")
-	c.exitsWith(2, "`forkd kill ID`", "stop", "sb-1")
+	for line, next := range map[string]string{
+		"stop sb-1": "`forkd kill ID`", "start sb-1": "`forkd resume ID`", "run -d python": "`forkd fork`", "commit sb-1": "branch", "rollback sb-1": "rollback ID TAG",
+	} {
+		c.exitsWith(2, next, strings.Fields(line)...)
+	}
 }
 
 func TestHelpPutsTheDailyVerbsFirst(t *testing.T) {

@@ -174,7 +174,7 @@ func TestBudgetCountsPrivateMemoryAndReserves(t *testing.T) {
 	r := newRig(t, 100, nil)
 	r.options.Memory.Budget = 10 * reserve
 	r.take("a", 1)[0].occupants[0].Up(4 * reserve)
-	require.Equal(t, Capacity{5 * reserve, reserve, new(5)}, r.Capacity())
+	require.Equal(t, Capacity{5 * reserve, reserve, 10 * reserve, new(5)}, r.Capacity())
 }
 
 func TestTurnsGoRoundTheOwners(t *testing.T) {

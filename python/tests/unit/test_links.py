@@ -42,4 +42,5 @@ def test_the_readme_leads_to_every_page():
 
 def test_the_code_names_only_pages_that_exist():
     named = run("git", "grep", "-ohE", r"docs/[a-z/-]+\.md", cwd=ROOT).stdout.split()
-    assert named and [name for name in named if not (ROOT / name).exists()] == []
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []

@@ -20,11 +20,11 @@ as_a_service() {
 	await_service
 	remembers "$old"
 	follow new 'Replacing the unit'
-	await_service
 	remembers "$old"
 
 	follow new 'Turning on TLS'
 	follow new 'Adding a tenant' | grep '^6\.'
+	[ ! -e /var/lib/forkd/daemon.log ] # no command has started a daemon of its own
 	remembers "$(forkd fork "$old")"
 	# That is what lets a systemd before 254 start the service again.
 	[ -z "$(cat "/sys/fs/cgroup$(systemctl show --value -p ControlGroup forkd)/cgroup.subtree_control")" ]

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"fmt"
 	"regexp"
 	"slices"
 	"strings"
@@ -16,11 +17,12 @@ var operand = regexp.MustCompile(`--\S+ \S+|\[?[A-Z]\S*`)
 // command takes the arguments that its usage line names. Those in brackets are optional.
 func command(use, short string) *cobra.Command {
 	most := len(slices.DeleteFunc(operand.FindAllString(use, -1), func(word string) bool { return word[0] == '-' }))
-	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.ExactArgs(most)}
-	if optional := strings.Count(use, "["); optional > 0 {
-		cmd.Args = cobra.RangeArgs(most-optional, most)
-	}
-	return cmd
+	return &cobra.Command{Use: use, Short: short, Args: func(cmd *cobra.Command, args []string) error {
+		if len(args) < most-strings.Count(use, "[") || len(args) > most {
+			return fmt.Errorf("the arguments do not match: %s %s", cmd.Parent().CommandPath(), use)
+		}
+		return nil
+	}}
 }
 
 // daemonCall gets from the daemon what a command prints.

@@ -86,19 +86,10 @@ func (f *execFlags) run(ctx context.Context, daemon connection, id string, args 
 		note(fmt.Sprintf("the command was stopped after %g s (--timeout-secs)", f.timeoutSecs))
 	}
 	err = passOnExit(exit)
-	if exit.ExitCode == exitNotFound && exit.Error != nil && f.session == "" {
-		suggestCommand(ctx, daemon, args)
+	if exit.ExitCode == exitNotFound && exit.Error != nil && (strings.ContainsAny(args[0], " \t\n|&;<>$*=") || args[0] == "cd") {
+		note("no shell reads the command. For one, write: sh -c " + plainText(quoteForShell(strings.Join(args, " ")), ""))
 	}
 	return err
-}
-
-// suggestCommand is for a program that was not found because it is a shell's line, or a snapshot.
-func suggestCommand(ctx context.Context, daemon connection, args []string) {
-	if strings.ContainsAny(args[0], " \t\n|&;<>$*=") || args[0] == "cd" {
-		note("no shell reads the command. For one, write: sh -c " + plainText(quoteForShell(strings.Join(args, " ")), ""))
-	} else if _, err := daemon.SnapshotInfo(ctx, args[0]); err == nil {
-		note(fmt.Sprintf("%s is a snapshot. To start from it, write: forkd run --tag %[1]s -- COMMAND", args[0]))
-	}
 }
 
 func (f *execFlags) runInFresh(ctx context.Context, daemon connection, spawning spawnFlags, args []string) error {
@@ -136,10 +127,23 @@ func runCommand() *cobra.Command {
 			}
 			return cmp.Or(err, needsCommand(cmd, program))
 		},
-		RunE: withDaemon(func(ctx context.Context, _ *cobra.Command, daemon connection, _ []string) error {
-			return running.runInFresh(ctx, daemon, spawning, program)
+		RunE: withDaemon(func(ctx context.Context, cmd *cobra.Command, daemon connection, _ []string) error {
+			err := running.runInFresh(ctx, daemon, spawning, program)
+			// The first word was run as a program, and may have been meant as Docker means it.
+			if errors.As(err, new(exitError)) && spawning.tag == "" && cmd.ArgsLenAtDash() < 0 {
+				if _, absent := daemon.SnapshotInfo(ctx, program[0]); absent == nil {
+					note(fmt.Sprintf("to start from the snapshot %s, write: forkd run --tag %[1]s -- COMMAND", program[0]))
+				}
+			}
+			return err
 		}),
 	}
+	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
+		if unknown, ok := errors.AsType[*pflag.NotExistError](err); ok && slices.Contains([]string{"d", "detach", "p", "publish", "name"}, unknown.GetSpecifiedName()) {
+			return fmt.Errorf("%w: `forkd fork` starts a sandbox that stays, and `forkd forward` brings its ports here", err)
+		}
+		return err
+	})
 	ignoreFlags(cmd, "rm")
 	cmd.Flags().SetInterspersed(false)
 	spawning.bind(cmd)

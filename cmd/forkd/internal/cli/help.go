@@ -34,6 +34,12 @@ Flags:
 "forkd VERB --help" has each verb's flags and examples. The start of an id serves as the id.
 `
 
+// dockerVerbs has the nearest verb to each of Docker's that forkd lacks.
+var dockerVerbs = map[string]string{
+	"commit": "branch", "compose": "build", "create": "fork", "image": "images", "info": "capacity", "load": "unpack",
+	"port": "forward", "save": "pack", "stats": "ls", "system": "df", "top": "ps", "unpause": "resume",
+}
+
 func addHelp(root *cobra.Command) {
 	root.SetCompletionCommandGroupID(hostGroup)
 	var add func(*cobra.Command)
@@ -46,6 +52,10 @@ func addHelp(root *cobra.Command) {
 		}
 	}
 	add(root)
+	for docker, verb := range dockerVerbs {
+		cmd, _, _ := root.Find([]string{verb})
+		cmd.SuggestFor = append(cmd.SuggestFor, docker)
+	}
 	// A template would be inherited by every verb.
 	ordinary := root.UsageFunc()
 	root.SetUsageFunc(func(cmd *cobra.Command) error {
@@ -74,6 +84,8 @@ func nextStep(cmd *cobra.Command, err error) string {
 		return "\nCheck FORKD_URL, and that the daemon runs. On its host, `forkd logs` says why it has stopped."
 	case !isRefusal || refusal.Errno != "":
 		return ""
+	case class == errdefs.Conflict && cmd.Name() != "restart" && (strings.Contains(message, " has failed") || strings.Contains(message, "panicked")):
+		return "\n`forkd restart ID` boots a failed sandbox from its disk."
 	case class == errdefs.NotFound && listers[subject] != "":
 		return fmt.Sprintf("\n`%s` lists what exists.", listers[subject])
 	case class == errdefs.OverQuota || (class == errdefs.Unavailable && strings.Contains(message, "the host is full")):

@@ -74,7 +74,7 @@ func serveCommand() *cobra.Command {
 }
 
 func startCommand() *cobra.Command {
-	return addJSONFlag(addListenFlag(hostCommand("start", "Start the daemon in the background unless it runs, and print its URL",
+	cmd := addJSONFlag(addListenFlag(hostCommand("start", "Start the daemon in the background unless it runs, and print its URL",
 		func(cmd *cobra.Command, cfg config.Config) error {
 			daemon, err := findLocal(cmd, cfg, true)
 			if err != nil {
@@ -82,6 +82,7 @@ func startCommand() *cobra.Command {
 			}
 			return printValue(cmd, daemon, daemon.URL)
 		})))
+	return forNoSandbox(cmd, "`forkd resume ID` or `forkd restart ID`")
 }
 
 func stopCommand() *cobra.Command {
@@ -123,9 +124,14 @@ func stopCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&kill, "kill", false, "kill all its sandboxes first")
 	cmd.Flags().BoolVar(&pause, "pause", false, "pause all its sandboxes first, so that they outlast a reboot")
 	cmd.MarkFlagsMutuallyExclusive("kill", "pause")
+	return forNoSandbox(cmd, "`forkd pause ID` or `forkd kill ID`")
+}
+
+// forNoSandbox is for the daemon's verbs that Docker has for containers.
+func forNoSandbox(cmd *cobra.Command, instead string) *cobra.Command {
 	cmd.Args = func(_ *cobra.Command, args []string) error {
 		if len(args) > 0 {
-			return errors.New("stop ends the daemon. For a sandbox, use `forkd pause ID` or `forkd kill ID`")
+			return fmt.Errorf("%s is for the daemon. For a sandbox, use %s", cmd.Name(), instead)
 		}
 		return nil
 	}

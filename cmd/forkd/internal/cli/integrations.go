@@ -28,7 +28,7 @@ func e2bCommand() *cobra.Command {
 				fmt.Printf("export %s=%s\n", name, quoteForShell(value))
 			}
 			if !slices.ContainsFunc(snapshots, func(s api.Snapshot) bool { return s.Tag == "base" || s.Tag == "code-interpreter-v1" }) {
-				note("a template's first use takes minutes; to get that over with: forkd run --tag base -- true (or --tag code-interpreter-v1)")
+				note("a template's first use takes minutes; to get that over with: forkd run base -- true (or code-interpreter-v1)")
 			}
 			return nil
 		}),

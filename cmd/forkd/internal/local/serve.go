@@ -15,6 +15,8 @@ import (
 	"syscall"
 	"time"
 
+	systemd "github.com/coreos/go-systemd/v22/daemon"
+
 	"github.com/forkd/forkd/bridge"
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/bridge/server"
@@ -91,6 +93,9 @@ func Serve(ctx context.Context, cfg config.Config) error {
 		return err
 	}
 	logStart(e, url)
+	if _, err := systemd.SdNotify(true, systemd.SdNotifyReady); err != nil {
+		return err
+	}
 	listeners.logExposure()
 	serving := slices.Compact([]net.Listener{listeners.public, listeners.local})
 	if listeners.forwarded != nil {

@@ -9,6 +9,7 @@ import (
 	"github.com/forkd/forkd/bridge/client"
 	"github.com/forkd/forkd/core/base/ctxutil"
 	"github.com/forkd/forkd/core/base/fsutil"
+	"github.com/forkd/forkd/core/base/host"
 	"github.com/forkd/forkd/core/base/label"
 	"github.com/forkd/forkd/core/build"
 	"github.com/forkd/forkd/core/build/template"
@@ -178,6 +179,9 @@ func buildThrough(ctx context.Context, daemon *Daemon, progress Progress) error 
 	}
 	if err := checkDefault(ctx, c); !errors.Is(err, errdefs.NotFound) {
 		return err
+	}
+	if host.CheckKVM() != nil {
+		progress(EmulationWarning)
 	}
 	progress(buildingParent)
 	if _, err = c.CreateSnapshot(ctx, api.SnapshotRequest{Tag: label.DefaultTag}); err == nil {

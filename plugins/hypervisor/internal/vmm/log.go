@@ -43,22 +43,22 @@ func trimLog(until context.Context, path string) {
 }
 
 // logTail returns the end of a log as plain text, since the guest wrote part of it.
-func logTail(path string) string {
+func logTail(path string) (plain string, panicked bool) {
 	file, err := os.Open(path)
 	if err != nil {
-		return ""
+		return "", false
 	}
 	defer file.Close()
 	info, err := file.Stat()
 	if err != nil {
-		return ""
+		return "", false
 	}
 	tail := make([]byte, min(info.Size(), searchedLog))
 	n, _ := file.ReadAt(tail, info.Size()-int64(len(tail)))
 	text := string(tail[:n])
 	start := max(0, len(text)-reportedLog)
 	// A crash's cause is in its first lines, and a long stack follows.
-	if strings.Contains(text, "Kernel panic") {
+	if panicked = strings.Contains(text, "Kernel panic"); panicked {
 		start = crashStart.FindStringIndex(text)[0]
 	}
 	return strings.TrimSpace(strings.Map(func(r rune) rune {
@@ -66,5 +66,5 @@ func logTail(path string) string {
 			return r
 		}
 		return -1
-	}, text[start:min(len(text), start+reportedLog)]))
+	}, text[start:min(len(text), start+reportedLog)])), panicked
 }

@@ -18,6 +18,7 @@ func TestACrashIsReportedFromItsFirstLine(t *testing.T) {
 		path := filepath.Join(t.TempDir(), "vmm.log")
 		log := "[ 1.0] earlier\n[ 2.0] " + first + "\n" + strings.Repeat("[ 2.1]  a frame of the stack\n", 200) + "[ 2.2] Kernel panic - not syncing\n"
 		require.NoError(t, os.WriteFile(path, []byte(log), 0o600))
-		require.True(t, strings.HasPrefix(logTail(path), first), logTail(path))
+		tail, _ := logTail(path)
+		require.True(t, strings.HasPrefix(tail, first), tail)
 	}
 }

@@ -249,7 +249,9 @@ func (v *VMM) obituary() string {
 	if v.process != nil {
 		manner = context.Cause(v.process.ended)
 	}
-	if tail := logTail(v.Path(hypervisor.LogName)); tail != "" {
+	if tail, panicked := logTail(v.Path(hypervisor.LogName)); panicked {
+		return "the guest's kernel panicked:\n" + tail
+	} else if tail != "" {
 		return fmt.Sprintf("%v; its log ends:\n%s", manner, tail)
 	}
 	return manner.Error()
