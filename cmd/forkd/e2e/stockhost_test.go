@@ -25,6 +25,8 @@ cp -r "$2/../configs" old
 cp "$3/forkd" "$3/forkd-agent" new/bin
 cp -r "$root/configs" new
 cp "$4" firecracker
+sed -n '/^...python$/,/^...$/p' "$root/README.md" | sed '1d;$d' >README.py
+FORKD_CLIENT_ONLY=1 "$FORKD_TEST_WHEELHOUSE/../bin/pip" install --quiet --no-index --find-links "$FORKD_TEST_WHEELHOUSE" --target python "$root"
 "$root/.ci/firecracker-release" . "$4"
 chmod -R a+rX .`
 

@@ -40,9 +40,13 @@ as_a_plain_user() {
 	mkdir /srv/releases
 	python3 -m http.server --bind 127.0.0.1 --directory /srv/releases 8000 >/dev/null 2>&1 &
 	as_user forkd doctor | grep 'usermod -aG kvm'
-	USER=user follow new 'Using KVM'
 	download /home/user/.local/share/forkd
 	chown -hR user /home/user
+	# A guest would take many minutes to boot, emulated within the lab's emulation.
+	as_user forkd start
+	as_user forkd logs | grep 'guests are emulated'
+	USER=user follow new 'Using KVM'
+	as_user forkd stop --kill
 	as_user sh -e "$stage/docs/Checking the host" | tee /dev/stderr | grep -c -E '^ok +(hypervisor +qemu 10|isolation +kvm|pause)' | grep -x 3
 	id=$(as_user forkd fork)
 	as_user forkd eval "$id" 'kept = 7'
@@ -52,6 +56,7 @@ as_a_plain_user() {
 	as_user forkd stop --kill
 	ln -s "$stage/download" /srv/releases
 	as_user sh -e "$stage/docs/Checking the host" | tee /dev/stderr | grep -c -E '^ok +(hypervisor +firecracker|pause)' | grep -x 2
+	as_user env PYTHONPATH="$stage/python" python3 "$stage/README.py" | grep -E "^\[('[0-9.]+',? ?){4}\]$"
 	as_user sh -e "$stage/docs/Upgrading and uninstalling"
 	[ ! -e /home/user/.local/share/forkd ]
 }
@@ -60,6 +65,8 @@ as_a_plain_user() {
 chgrp kvm /dev/kvm
 chmod 660 /dev/kvm
 chmod 666 /dev/net/tun /dev/fuse
+mount -t securityfs securityfs /sys/kernel/security
+apparmor_parser --replace --skip-cache /etc/apparmor.d
 sysctl kernel.yama.ptrace_scope=1
 forkd systemd
 rm /usr/local/bin/forkd
